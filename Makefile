@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
+
+.PHONY: help build demo test lint types bench dist clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+
+build: $(VENV)/.built ## Compile the core and install the checkout into .venv
+
+demo: build $(VENV)/.group-demo ## Run the scan service under gunicorn and watch the guard work
+	$(BIN)/python -m examples.scan_service.demo
+
+test: build $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint _native/*.pyx _native/*.pxd
+
+# mypy cannot follow package-dir, so it is given the packages as the wheel lays them out.
+types: build $(VENV)/.group-lint ## Run mypy --strict on the source
+	rm -rf build/typed
+	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
+	cd build/typed && ../../$(BIN)/mypy --strict --cache-dir ../mypy pyguard
+
+bench: build $(VENV)/.group-bench ## Measure pyguard beside its peers
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+dist: $(VENV)/.group-test ## Build an sdist and a wheel in dist/
+	$(BIN)/python -m build
+
+clean: ## Remove everything that make has made
+	rm -rf $(VENV) build dist *.egg-info _native/*.so
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml $(VENV)/.made
+	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+$(VENV)/.built: setup.py $(NATIVE) $(VENV)/.group-build
+	@echo "Compiling the core"
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@

@@ -1,0 +1,36 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+
+cdef struct Address:
+    # IPv4 is held in its IPv6-mapped form, so that addresses compare by value.
+    uint64_t high
+    uint64_t low
+
+
+cdef struct Network:
+    Address base
+    Address mask
+
+
+cdef inline bint is_ipv4(Address address) noexcept nogil:
+    return address.high == 0 and address.low >> 32 == 0xFFFF
+
+
+cdef inline Address prefix_mask(int bits) noexcept nogil:
+    cdef Address mask
+    mask.high = 0 if bits == 0 else ~0ULL << (64 - min(bits, 64))
+    mask.low = 0 if bits <= 64 else ~0ULL << (128 - bits)
+    return mask
+
+
+@cython.final
+cdef class Networks:
+    cdef Network* networks
+    cdef Py_ssize_t size
+
+    cdef bint contains(self, Address address) noexcept
+
+
+cdef bint parse_address(str text, Address* address) noexcept
+cdef str format_address(Address address)

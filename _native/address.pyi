@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+from typing import final
+
+@final
+class Networks:
+    def __new__(cls, ranges: Sequence[tuple[str, int]]) -> Networks: ...

@@ -1,0 +1,128 @@
+"""IP addresses, as servers and proxies write them."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND
+from libc.string cimport memchr, memcpy
+
+
+cdef extern from "<arpa/inet.h>" nogil:
+    enum:
+        AF_INET
+        AF_INET6
+        INET6_ADDRSTRLEN
+    int inet_pton(int family, const char* text, void* packed)
+    const char* inet_ntop(int family, const void* packed, char* text, unsigned size)
+
+
+cdef bint _is_port(const char* at, const char* end) noexcept:
+    """Whether what follows an address is nothing, or a port."""
+    if at == end:
+        return True
+    if at[0] != b":" or not 2 <= end - at <= 6:
+        return False
+    at += 1
+    while at < end and b"0" <= at[0] <= b"9":
+        at += 1
+    return at == end
+
+
+cdef bint _parse_ipv4(const char* at, const char* end, Address* address) noexcept:
+    cdef uint64_t value = 0, part
+    cdef const char* start
+    cdef int i
+    for i in range(4):
+        start = at
+        part = 0
+        while at < end and at - start < 3 and b"0" <= at[0] <= b"9":
+            part = part * 10 + (at[0] - 48)
+            at += 1
+        if at == start or part > 255 or (at - start > 1 and start[0] == b"0"):
+            return False
+        value = value << 8 | part
+        if i < 3:
+            if at == end or at[0] != b".":
+                return False
+            at += 1
+    address.high = 0
+    address.low = 0xFFFF00000000ULL | value
+    return _is_port(at, end)
+
+
+cdef bint _parse_ipv6(const char* at, const char* end, Address* address) noexcept:
+    cdef char[INET6_ADDRSTRLEN] text
+    cdef unsigned char[16] packed
+    cdef const char* stop
+    cdef int i
+    if at[0] == b"[":
+        stop = <const char*>memchr(at, b"]", end - at)
+        if stop == NULL or not _is_port(stop + 1, end):
+            return False
+        at += 1
+        end = stop
+    stop = <const char*>memchr(at, b"%", end - at)  # a zone
+    if stop != NULL:
+        end = stop
+    if end - at >= INET6_ADDRSTRLEN or memchr(at, 0, end - at) != NULL:
+        return False
+    memcpy(text, at, end - at)
+    text[end - at] = 0
+    if inet_pton(AF_INET6, text, packed) != 1:
+        return False
+    for i in range(8):
+        address.high = address.high << 8 | packed[i]
+        address.low = address.low << 8 | packed[8 + i]
+    return True
+
+
+cdef bint parse_address(str text, Address* address) noexcept:
+    """Read an address, with or without a port, brackets or a zone."""
+    cdef const char* start = <const char*>PyUnicode_DATA(text)
+    cdef Py_ssize_t size = len(text)
+    if size == 0 or PyUnicode_KIND(text) != 1:
+        return False
+    return _parse_ipv4(start, start + size, address) or _parse_ipv6(start, start + size, address)
+
+
+cdef str format_address(Address address):
+    cdef char[INET6_ADDRSTRLEN] text
+    cdef unsigned char[16] packed
+    cdef int i
+    for i in range(8):
+        packed[i] = address.high >> (56 - 8 * i) & 0xFF
+        packed[8 + i] = address.low >> (56 - 8 * i) & 0xFF
+    if is_ipv4(address):
+        inet_ntop(AF_INET, packed + 12, text, INET6_ADDRSTRLEN)
+    else:
+        inet_ntop(AF_INET6, packed, text, INET6_ADDRSTRLEN)
+    return text.decode("ascii")
+
+
+@cython.final
+cdef class Networks:
+    """Address ranges, each given as its first address and the length of its prefix."""
+
+    def __cinit__(self, ranges):
+        cdef Network* network
+        self.networks = <Network*>PyMem_Malloc(len(ranges) * sizeof(Network))
+        if self.networks == NULL:
+            raise MemoryError
+        for first, bits in ranges:
+            network = &self.networks[self.size]
+            if not parse_address(<str?>first, &network.base):
+                raise ValueError(f"{first!r} is not an address")
+            network.mask = prefix_mask(bits if ":" in first else bits + 96)
+            self.size += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.networks)
+
+    cdef bint contains(self, Address address) noexcept:
+        cdef Network* network
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            network = &self.networks[i]
+            if (address.high & network.mask.high == network.base.high
+                    and address.low & network.mask.low == network.base.low):
+                return True
+        return False

@@ -1,0 +1,114 @@
+"""Token-bucket arithmetic, as pure functions of an entry, a shape and the time.
+
+A bucket is stored as the time at which it will be full again (GCRA). Its *debt* is how far away
+that is. Debts are counted in *ticks*, a fraction of a nanosecond chosen for each rate so that a
+token is a whole number of them: sums are then exact and nothing drifts.
+
+An entry's head is  tag:40 span:14 ticks:10  and its tail is the whole nanoseconds. The span is the
+time that the bucket takes to fill, to three digits. It gives the share in use to a reader that
+does not know the rate (eviction), or that has a new one. A span of 0 means "no bucket here".
+"""
+
+from libc.math cimport floor, llround
+from libc.stdint cimport uint64_t
+
+from .atomics cimport Pair, Wide
+from .clock cimport NEVER, divide_up
+
+
+cdef extern from *:
+    """
+    static const uint64_t pg_powers_of_ten[19] = {
+        1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000, 10000000000,
+        100000000000, 1000000000000, 10000000000000, 100000000000000, 1000000000000000,
+        10000000000000000, 1, 1};
+    """
+    const uint64_t[19] _POWERS "pg_powers_of_ten"
+    const uint64_t LONGEST_WAIT "86400000000000ULL"
+
+cdef enum:
+    TAG_SHIFT = 24
+    SPAN_SHIFT = 10
+    SPAN_MASK = 0x3FFF
+    TICKS_MASK = 0x3FF
+
+
+cdef struct Shape:
+    uint64_t period  # nanoseconds
+    uint64_t burst  # tokens
+    uint64_t ticks_per_ns
+    uint64_t token  # ticks
+    uint64_t capacity  # ticks
+    uint64_t deepest  # nanoseconds: the most debt that spending and reserving can reach
+    uint64_t span
+
+
+cdef inline uint64_t encode_span(uint64_t ns) noexcept nogil:
+    cdef uint64_t exponent = 0
+    while ns >= 1000:
+        ns //= 10
+        exponent += 1
+    return 1 + exponent * 900 + (max(ns, <uint64_t>100) - 100)
+
+
+cdef inline uint64_t decode_span(uint64_t span) noexcept nogil:
+    return (100 + (span - 1) % 900) * _POWERS[(span - 1) // 900]
+
+
+cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
+    return (head >> SPAN_SHIFT) & SPAN_MASK
+
+
+cdef inline bint needs_reshaping(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
+    return entry.tail >= now and (
+        span_of(entry.head) != shape.span or entry.tail - now > shape.deepest)
+
+
+cdef inline uint64_t debt_of(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
+    cdef Wide ns
+    if entry.tail < now:
+        return 0
+    if not needs_reshaping(shape, entry, now):
+        return (entry.tail - now) * shape.ticks_per_ns + min(
+            entry.head & TICKS_MASK, shape.ticks_per_ns - 1)
+    # The rate has changed, and the share in use is kept; or the entry is junk, and is drained.
+    ns = <Wide>(entry.tail - now) * decode_span(shape.span) // decode_span(span_of(entry.head))
+    return shape.capacity if ns > shape.deepest else <uint64_t>ns * shape.ticks_per_ns
+
+
+cdef inline Pair entry_for(
+    const Shape* shape, uint64_t digest, uint64_t debt, uint64_t now
+) noexcept nogil:
+    cdef Pair entry
+    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | debt % shape.ticks_per_ns
+    entry.tail = now + debt // shape.ticks_per_ns
+    return entry
+
+
+cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
+    """The ticks that a cost takes, to a millionth of a token; NEVER if no bucket holds them."""
+    cdef uint64_t millionths
+    if shape.burst == 0 or cost > shape.burst:
+        return NEVER
+    if cost == floor(cost):
+        return <uint64_t>cost * shape.token
+    millionths = max(1, llround((cost - floor(cost)) * 1e6))
+    return <uint64_t>cost * shape.token + <uint64_t>(
+        (<Wide>shape.token * millionths + 999999) // 1000000)
+
+
+cdef inline uint64_t delay_for(const Shape* shape, uint64_t debt, uint64_t price) noexcept nogil:
+    """Nanoseconds until the bucket can pay."""
+    if price == NEVER:
+        return NEVER
+    if price == 0 or debt + price <= shape.capacity:
+        return 0
+    return divide_up(debt + price - shape.capacity, shape.ticks_per_ns)
+
+
+cdef inline uint64_t tokens_left(const Shape* shape, uint64_t debt) noexcept nogil:
+    return (shape.capacity - debt) // shape.token if debt < shape.capacity else 0
+
+
+cdef inline uint64_t time_to_fill(const Shape* shape, uint64_t debt) noexcept nogil:
+    return divide_up(debt, shape.ticks_per_ns)

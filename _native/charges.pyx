@@ -1,0 +1,124 @@
+"""Takes tokens from several buckets, from all of them or from none, and gives them back."""
+
+from .atomics cimport Pair, swap_pair
+from .bucket cimport debt_of, delay_for, entry_for, needs_reshaping
+from .clock cimport read_clock
+from .layout cimport keep_file
+from .table cimport Place, find, insert, note_refusal
+
+
+cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) noexcept nogil:
+    """Fill in the debt and the delay, and say whether the bucket has an entry."""
+    cdef bint found = find(table, charge.digest, place)
+    # Read after the entry: a time from before another worker's charge would overstate the debt.
+    charge.at = read_clock(clock)
+    charge.debt = debt_of(charge.shape, place.seen, charge.at) if found else 0
+    charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+    return found
+
+
+cdef inline bint _write(
+    Table* table, Charge* charge, Place* place, bint found, uint64_t debt
+) noexcept nogil:
+    cdef Pair entry = entry_for(charge.shape, charge.digest, debt, charge.at)
+    keep_file(table.memory, entry.tail)
+    if not found:
+        return insert(table, charge.digest, entry, charge.at)
+    return swap_pair(&place.keys.entries[place.way], place.seen, entry.head, entry.tail)
+
+
+cdef inline bint _can_pay(
+    Table* table, Clock clock, Charge* charge, Place* place, bint* found
+) noexcept nogil:
+    found[0] = _look(table, clock, charge, place)
+    if not is_short(charge):
+        return True
+    if found[0] and charge.shape.burst:
+        note_refusal(place, charge.digest, charge.at)
+        if needs_reshaping(charge.shape, place.seen, charge.at):
+            _write(table, charge, place, True, charge.debt)  # from now it refills at the new rate
+    return False
+
+
+cdef inline bint _take(Table* table, Clock clock, Charge* charge) noexcept nogil:
+    cdef Place place
+    cdef bint found = False
+    while _can_pay(table, clock, charge, &place, &found):
+        if charge.price == 0:
+            return True
+        if _write(table, charge, &place, found, charge.debt + charge.price):
+            charge.debt += charge.price
+            charge.taken = True
+            return True
+    return False
+
+
+cdef bint _all_can_pay(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
+    cdef Place place
+    cdef bint found = False, enough = True
+    cdef size_t i
+    for i in range(count):
+        if not _can_pay(table, clock, &charges[i], &place, &found) and not charges[i].shadow:
+            enough = False
+    return enough
+
+
+cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
+    """Check all, charge in order, and undo if another worker emptied a bucket in between."""
+    cdef size_t i
+    if count > 1 and not _all_can_pay(table, clock, charges, count):
+        return False
+    for i in range(count):
+        if not _take(table, clock, &charges[i]) and not charges[i].shadow:
+            undo_all(table, clock, charges, i)
+            return False
+    return True
+
+
+cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
+    cdef Place place
+    cdef size_t i
+    for i in range(count):
+        _look(table, clock, &charges[i], &place)
+
+
+cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
+    """The part of a charge that can be undone without ever admitting one too many.
+
+    Not what has refilled since, which a full bucket would have spilled. And not what later
+    waiters have been placed behind: their turns are fixed, and would be given out twice.
+    """
+    cdef uint64_t elapsed = now.at - then.at, owed
+    if elapsed > then.debt // now.shape.ticks_per_ns:
+        return 0
+    owed = then.debt - elapsed * now.shape.ticks_per_ns
+    if now.debt > max(owed, now.shape.capacity):
+        return min(owed, now.price - min(now.price, now.debt - owed))
+    return min(owed, now.price)
+
+
+cdef void _give_back(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
+    cdef Place place
+    cdef uint64_t debt
+    while _look(table, clock, charge, &place):
+        debt = charge.debt - min(
+            charge.debt, charge.price if then == NULL else _still_owed(charge, then))
+        if _write(table, charge, &place, True, debt):
+            charge.debt = debt
+            break
+    charge.taken = False
+
+
+cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
+    cdef Charge then
+    cdef size_t i
+    for i in range(count):
+        if charges[i].taken:
+            then = charges[i]
+            _give_back(table, clock, &charges[i], &then)
+            charges[i].delay = 0
+
+
+cdef void refund(Table* table, Clock clock, Charge* charge) noexcept nogil:
+    """Put the whole price back, up to a full bucket."""
+    _give_back(table, clock, charge, NULL)

@@ -1,0 +1,27 @@
+from libc.stdint cimport uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+
+cdef extern from *:
+    const uint64_t MILLISECOND "1000000ULL"
+    const uint64_t SECOND "1000000000ULL"
+    const uint64_t NEVER "UINT64_MAX"
+
+# Where an injected clock keeps its nanoseconds, or NULL for the system's monotonic clock.
+ctypedef const uint64_t* Clock
+
+
+cdef inline uint64_t read_clock(Clock clock) noexcept nogil:
+    cdef timespec now
+    if clock != NULL:
+        return clock[0]
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
+
+
+cdef inline uint64_t divide_up(uint64_t amount, uint64_t unit) noexcept nogil:
+    return amount // unit + (amount % unit != 0)
+
+
+cdef inline object as_seconds(uint64_t span):
+    return None if span == NEVER else span / 1e9

@@ -1,0 +1,27 @@
+cimport cython
+
+from .address cimport Networks
+from .headers cimport Style
+from .host cimport Attachment
+from .paths cimport Match, Paths
+from .permit cimport Permit
+from .request cimport Proxies, Request
+from .rule cimport CompiledRule
+
+
+@cython.final
+cdef class Gate:
+    cdef readonly Attachment attachment
+    cdef readonly Proxies proxies
+    cdef Style style
+    cdef tuple rules
+    cdef list everywhere
+    cdef Paths paths
+    cdef Paths exempt_paths
+    cdef Networks exempt_networks
+    cdef tuple exempt_tests
+
+    cdef bint exempts(self, Request request) except -1
+    cdef list matches(self, Request request)
+    cdef int apply(self, CompiledRule rule, Match match, Permit permit) except -1
+    cpdef Permit enter(self, Request request)

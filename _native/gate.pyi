@@ -1,0 +1,27 @@
+from collections.abc import Callable, Iterable
+from typing import final
+
+from pyguard._native.address import Networks
+from pyguard._native.host import Attachment
+from pyguard._native.permit import Permit
+from pyguard._native.request import Proxies, Request
+from pyguard._native.rule import CompiledRule
+
+@final
+class Gate:
+    def __init__(
+        self,
+        attachment: Attachment,
+        proxies: Proxies,
+        *,
+        rules: Iterable[CompiledRule],
+        headers: str,
+        exempt_paths: Iterable[object],
+        exempt_networks: Networks,
+        exempt_tests: Iterable[Callable[[Request], bool]],
+    ) -> None: ...
+    @property
+    def attachment(self) -> Attachment: ...
+    @property
+    def proxies(self) -> Proxies: ...
+    def enter(self, request: Request) -> Permit: ...

@@ -1,0 +1,104 @@
+"""The one gate under every adapter: finds the rules of a request, and asks for its permit."""
+
+cimport cython
+
+from .keys cimport Readings, hash_key
+
+from .headers import STYLES
+
+
+@cython.final
+cdef class Gate:
+    def __init__(self, Attachment attachment not None, Proxies proxies not None, *, rules, headers,
+                 exempt_paths, Networks exempt_networks not None, exempt_tests):
+        cdef CompiledRule rule
+        cdef Match match
+        self.attachment = attachment
+        self.proxies = proxies
+        self.style = STYLES[headers]
+        self.rules = tuple(rules)
+        self.everywhere = []
+        for index, rule in enumerate(self.rules):
+            for pattern in rule.patterns:
+                self.paths = self.paths or Paths()
+                self.paths.add(pattern, index)
+            if not rule.patterns:
+                match = Match()
+                match.rule = index
+                self.everywhere.append(match)
+        for pattern in exempt_paths:
+            self.exempt_paths = self.exempt_paths or Paths()
+            self.exempt_paths.add(pattern, 0)
+        self.exempt_networks = exempt_networks
+        self.exempt_tests = tuple(exempt_tests)
+
+    cdef bint exempts(self, Request request) except -1:
+        if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
+                and request.other_path is None):
+            return True
+        if self.exempt_networks.size:
+            request.locate()
+            if request.has_address and self.exempt_networks.contains(request.address):
+                return True
+        for test in self.exempt_tests:
+            if test(request):
+                return True
+        return False
+
+    cdef list matches(self, Request request):
+        """In the order of the rules. One that fits in several ways is there several times."""
+        cdef list found
+        if self.paths is None:
+            return self.everywhere
+        found = self.everywhere[:]
+        self.paths.match_loosely(request.route(), found)
+        if request.other_path is not None:
+            self.paths.match_loosely(request.other_path, found)
+        if len(found) > 1:
+            found.sort()
+        return found
+
+    cdef int apply(self, CompiledRule rule, Match match, Permit permit) except -1:
+        cdef Request request = permit.request
+        cdef tuple rates = rule.rates
+        cdef double cost = rule.cost
+        cdef Readings key
+        if rule.methods is not None and request.method_name() not in rule.methods:
+            return 0
+        if rule.when is not None and not rule.when(request):
+            return 0
+        if rule.find_rates is not None:
+            rates = rule.find_rates(request)
+            if rates is None:
+                return 0
+        if rule.find_cost is not None and rates:
+            cost = rule.find_cost(request)
+        key.first = key.last = rule.record.digest
+        if rates or rule.concurrency_per_key:
+            hash_key(permit.host, rule.key, request, match, &key)
+        permit.claim(rule, rates, key.first, cost, False)
+        if key.last != key.first:
+            permit.claim(rule, rates, key.last, cost, True)
+        return 0
+
+    cpdef Permit enter(self, Request request):
+        cdef Permit permit = Permit.__new__(Permit)
+        cdef Py_ssize_t applied = -1
+        cdef CompiledRule rule
+        cdef Match match
+        cdef bint preflight
+        permit.attachment = self.attachment
+        permit.host = self.attachment.host
+        permit.style = self.style
+        permit.request = request
+        if not self.attachment.enabled or self.exempts(request):
+            return permit
+        preflight = request.is_preflight()
+        for match in self.matches(request):
+            rule = <CompiledRule>self.rules[match.rule]
+            # A preflight meets only the rules that name its method.
+            if match.rule != applied and not (preflight and rule.methods is None):
+                self.apply(rule, match, permit)
+            applied = match.rule
+        permit.enter()
+        return permit

@@ -1,0 +1,44 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .clock cimport Clock
+from .layout cimport Memory
+from .mapping cimport Mapping
+from .table cimport Table
+
+
+cdef enum:
+    SIGHTINGS = 256
+
+cdef struct Sighting:
+    uint64_t ticket
+    uint64_t at
+
+
+@cython.final
+@cython.no_gc
+cdef class Host:
+    cdef Mapping mapping
+    cdef Memory* memory
+    cdef Table table
+    cdef uint64_t secret0, secret1
+    cdef Sighting sightings[SIGHTINGS]
+    cdef dict lines
+    cdef Py_ssize_t users
+    cdef object __weakref__
+
+    cdef uint64_t join(self) noexcept
+    cdef bint is_alive(self, uint64_t ticket) noexcept
+
+
+@cython.final
+cdef class Attachment:
+    cdef readonly Host host
+    cdef Clock clock
+    cdef Py_buffer injected
+    cdef public bint enabled
+    cdef readonly bint closed
+
+
+cdef inline uint64_t own_ticket(Host host) noexcept:
+    return host.mapping.ticket if host.mapping.ticket else host.join()

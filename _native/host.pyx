@@ -1,0 +1,135 @@
+"""A process's view of host memory, and who else is alive in it."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.string cimport memcpy
+
+from .atomics cimport Pair, add, load, load_pair, swap, swap_pair
+from .clock cimport MILLISECOND, read_clock
+from .layout cimport (
+    HEADER_BYTES, SLOT_CELLS, TICKET_MASK, TIMER_CELLS, WAYS, KeySet, keep_file,
+)
+from .mapping cimport attach, claim_ticket, detach, ticket_is_claimed, unmap
+from .table cimport copy_entries
+
+LAYOUT = 1
+HEADER_SIZE = HEADER_BYTES
+
+
+cdef uint64_t _sets_per_half(uint64_t max_keys) noexcept:
+    # Three entries for two keys: at that load a key all but never finds both of its sets full.
+    return max(<uint64_t>2, max_keys * 3 // (4 * WAYS))
+
+
+def file_size(uint64_t max_keys):
+    return sizeof(Memory) + 2 * _sets_per_half(max_keys) * sizeof(KeySet)
+
+
+@cython.final
+@cython.no_gc  # the collector would drop weak references to it before its locks go
+cdef class Host:
+    """One mapped state file, shared by the guards of this process that name it."""
+
+    def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None):
+        self.secret0 = int.from_bytes(secret[:8], "little")
+        self.secret1 = int.from_bytes(secret[8:], "little")
+        self.lines = {}
+        header = header.ljust(HEADER_BYTES, b"\0")
+        attach(&self.mapping, fd, file_size(max_keys), header)
+        self.memory = self.table.memory = self.mapping.memory
+        self.table.sets = <KeySet*>(self.memory + 1)
+        self.table.half = _sets_per_half(max_keys)
+        self.table.max_keys = max_keys
+        keep_file(self.memory, read_clock(NULL))
+
+    def __dealloc__(self):
+        unmap(&self.mapping)
+
+    @property
+    def max_keys(self):
+        return self.table.max_keys
+
+    @property
+    def evictions(self):
+        return load(&self.memory.evictions)
+
+    @property
+    def attached(self):
+        return self.mapping.fd >= 0
+
+    def detach(self):
+        detach(&self.mapping)
+
+    def inherit(self, Host old not None, uint64_t now):
+        """Take over all that is in a file of another size. Nobody else may be using either."""
+        memcpy(<char*>self.memory + HEADER_BYTES, <char*>old.memory + HEADER_BYTES,
+               sizeof(Memory) - HEADER_BYTES)
+        copy_entries(&self.table, &old.table, now)
+
+    cdef uint64_t join(self) noexcept:
+        """Take a ticket, and clear what dead processes left, earlier holders of it included."""
+        cdef uint64_t ticket = 0, cell
+        cdef Pair timer
+        cdef size_t i
+        while ticket == 0 or not claim_ticket(&self.mapping, ticket):
+            ticket = add(&self.memory.tickets, 1) & TICKET_MASK
+        for i in range(SLOT_CELLS):
+            cell = self.memory.slots[i]
+            if cell and not self.is_alive(cell & TICKET_MASK):
+                swap(&self.memory.slots[i], cell, 0)
+        for i in range(TIMER_CELLS):
+            if self.memory.timers[i].head:
+                timer = load_pair(&self.memory.timers[i])
+                if not self.is_alive(timer.head & TICKET_MASK):
+                    swap_pair(&self.memory.timers[i], timer, 0, 0)
+        self.mapping.ticket = ticket
+        # Whoever was waiting in line did so in the parent process.
+        self.lines = {}
+        return ticket
+
+    cdef bint is_alive(self, uint64_t ticket) noexcept:
+        """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""
+        cdef Sighting* sighting = &self.sightings[ticket % SIGHTINGS]
+        cdef uint64_t now
+        if ticket == self.mapping.ticket:
+            return ticket != 0
+        now = read_clock(NULL)
+        if sighting.ticket == ticket and now - sighting.at < 50 * MILLISECOND:
+            return True
+        if not ticket_is_claimed(&self.mapping, ticket):
+            return False
+        sighting.ticket = ticket
+        sighting.at = now
+        return True
+
+
+@cython.final
+cdef class Attachment:
+    """What the parts of one guard have in common: its host, its clock and its switch."""
+
+    def __init__(self, Host host not None, injected, bint enabled):
+        self.host = host
+        self.enabled = enabled
+        host.users += 1
+        if injected is not None:
+            PyObject_GetBuffer(injected, &self.injected, PyBUF_SIMPLE)
+            self.clock = <Clock>self.injected.buf
+
+    def __dealloc__(self):
+        if self.clock != NULL:
+            PyBuffer_Release(&self.injected)
+
+    @property
+    def is_real_time(self):
+        return self.clock == NULL
+
+    def now(self):
+        return read_clock(self.clock)
+
+    def close(self):
+        self.enabled = False
+        if not self.closed:
+            self.closed = True
+            self.host.users -= 1
+            if self.host.users == 0:
+                self.host.detach()

@@ -1,0 +1,33 @@
+"""Turns keys into the keyed hashes that host memory stores in their place.
+
+Each part of a key is hashed under the hash of the parts before it and under its own kind, so
+("a:b", "c") and ("a", "b:c") differ, as do an address and a header that spells one.
+"""
+
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
+from libc.stdint cimport uint64_t
+
+from .host cimport Host
+from .siphash cimport siphash
+
+
+cdef enum:  # 1, 2 and 4 are text of that many bytes a character
+    BYTES_PART = 1
+    ADDRESS_PART = 8
+    MISSING_PART = 9
+
+
+cdef inline uint64_t hash_part(
+    Host host, uint64_t before, uint64_t kind, const void* data, size_t size
+) noexcept:
+    return siphash(host.secret0 ^ before, host.secret1 + kind, data, size)
+
+
+cdef inline uint64_t hash_text(Host host, uint64_t before, object text) noexcept:
+    # Python stores equal strings alike, so there is nothing to encode, and nothing that can fail.
+    cdef size_t width = PyUnicode_KIND(text)
+    return hash_part(host, before, width, PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text) * width)
+
+
+cpdef object plain_key(object key)
+cdef uint64_t hash_plain(Host host, uint64_t before, object key) noexcept

@@ -1,0 +1,34 @@
+"""Hashes the keys that users' code supplies."""
+
+
+cdef object _plain_part(object part):
+    kind = type(part)
+    if kind is str or kind is bytes:
+        return part
+    if isinstance(part, str):
+        return str.__str__(part)
+    if isinstance(part, (bytes, bytearray, memoryview)):
+        return bytes(part)
+    if kind is int and not -1e300 < part < 1e300:
+        return hex(part)  # str() refuses very long numbers
+    # The default text holds the object's address, which would give each request its own bucket.
+    if part is None or kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
+        raise TypeError(f"a key must be text, bytes, a number or a tuple, not {kind.__name__}")
+    return str(part)
+
+
+cpdef object plain_key(object key):
+    """The key as text, bytes or a tuple of these, which can be hashed with no user code run."""
+    if isinstance(key, (tuple, list)):
+        return tuple(["" if part is None else _plain_part(part) for part in key])
+    return _plain_part(key)
+
+
+cdef uint64_t hash_plain(Host host, uint64_t before, object key) noexcept:
+    if isinstance(key, str):
+        return hash_text(host, before, key)
+    if isinstance(key, bytes):
+        return hash_part(host, before, BYTES_PART, <const char*><bytes>key, len(<bytes>key))
+    for part in <tuple>key:
+        before = hash_plain(host, before, part)
+    return before

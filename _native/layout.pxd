@@ -1,0 +1,91 @@
+"""The state file, byte for byte. Any change here needs a new LAYOUT in host.pyx.
+
+All zeros is a valid empty state. Every change is one atomic instruction, so a worker that is
+killed or stopped leaves nothing half-written, and readers check what they read: junk can cost a
+bucket or a count, never a crash or a lock-out.
+"""
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from .atomics cimport Pair, load, swap
+from .clock cimport SECOND
+
+
+cdef enum:
+    HEADER_BYTES = 128
+    WAYS = 8
+    RECORDS = 1024
+    STRIPES = 16
+    SLICES = 10
+    RECENT = 128
+    SLOT_CELLS = 32768
+    TIMER_CELLS = 8192
+    TICKET_MASK = 0xFFFFF
+
+cdef enum Counter:
+    SERVED
+    REFUSED
+    SHADOWED
+    FAILED
+    COUNTERS
+
+
+cdef struct KeySet:
+    # Swapped whole by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
+    Pair entries[WAYS]
+    # The 24 bits of each hash that the entry has no room for, and when it was last refused.
+    # Plain stores by any worker. A stale one misleads eviction or a resize about one key.
+    uint32_t hints[WAYS]
+
+
+cdef struct History:
+    # Written by whoever records a result. Each pair names the epoch that it belongs to, so
+    # nothing needs clearing. A crash between them loses that one result: see window.pxd.
+    Pair run
+    Pair slices[SLICES]
+    uint64_t last_failure
+    uint32_t recent[RECENT]
+
+
+cdef struct Circuit:
+    Pair state  # swapped whole by the worker that makes a transition: see breaker.pyx
+    uint64_t next_check  # a hint from the last worker to look for overdue calls
+    History history
+
+
+cdef struct Memory:
+    # These two keep their place in every layout, so that any release can tidy up after any other.
+    char header[HEADER_BYTES]  # written once, before the file has its name
+    uint64_t keep_until  # raised by any worker: after this, nothing in the file matters
+
+    uint64_t _apart[7]
+    uint64_t tickets  # the last ticket given to a process
+    uint64_t claims  # the last number given to an insert into the key table
+    uint64_t evictions
+    uint64_t _aligned[5]
+
+    # The directory of rules, limiters and breakers: see records.pyx.
+    uint64_t names[RECORDS]
+    uint64_t named_at[RECORDS]
+    Circuit circuits[RECORDS]
+    # Added to by the workers of one stripe, so that workers seldom share a cache line.
+    uint64_t counters[STRIPES][RECORDS][<int>COUNTERS]
+
+    # Each cell has one owner, a ticket. Others may clear it once that process is dead.
+    uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx
+    uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
+    Pair timers[TIMER_CELLS]  # record:10 epoch:34 ticket:20 and a deadline, see timers.pxd
+
+    # The key sets follow.
+
+
+cdef inline void raise_to(uint64_t* word, uint64_t value) noexcept nogil:
+    cdef uint64_t seen = load(word)
+    while seen < value and not swap(word, seen, value):
+        seen = load(word)
+
+
+cdef inline void keep_file(Memory* memory, uint64_t until) noexcept nogil:
+    # The slack makes this a rare write.
+    if until > memory.keep_until:
+        raise_to(&memory.keep_until, until + 60 * SECOND)

@@ -1,0 +1,2 @@
+IN_USE_BYTE: int
+REPAIR_BYTE: int

@@ -1,0 +1,63 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .breaker cimport Call
+from .charges cimport Charge
+from .headers cimport Style
+from .host cimport Attachment, Host
+from .request cimport Request
+from .rule cimport CompiledRule
+from .slots cimport Slot
+
+
+cdef enum:
+    INLINE_CHARGES = 4
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Claim:
+    cdef CompiledRule rule
+    cdef tuple rates
+    cdef uint64_t key
+    cdef size_t first, last  # its charges
+    cdef bint repeat  # a second reading of the key of the claim before
+    cdef bint shadowed
+    cdef Slot slot, key_slot, place
+    cdef Call call
+    cdef Claim next
+
+
+@cython.final
+cdef class Permit:
+    cdef Attachment attachment
+    cdef Host host
+    cdef Style style
+    cdef readonly Request request
+    cdef readonly object refusal
+    cdef readonly bint waiting
+    cdef readonly bint watches
+    cdef readonly bint has_breaker
+    cdef bint finished
+    cdef Claim claims, last_claim
+    cdef Charge* charges
+    cdef size_t size, room
+    cdef Charge inline_charges[INLINE_CHARGES]
+    # The slot that last kept the request out.
+    cdef Claim blocker
+    cdef uint64_t resource
+
+    cdef int claim(
+        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
+    ) except -1
+    cdef int enter(self) except -1
+    cdef bint pass_breakers(self) except -1
+    cdef bint charge(self) except -1
+    cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1
+    cdef bint occupy(self) except -1
+    cdef int vacate(self) except -1
+    cdef int admit(self) except -1
+    cdef int refuse(self, Claim claim, object refusal) except -1
+    cdef int refuse_for_tokens(self) except -1
+    cdef int add_headers_to(self, list headers, bint binary) except -1
+    cpdef finish(self, int status, object error, bint complete)

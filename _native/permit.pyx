@@ -1,0 +1,263 @@
+"""One request's way through the gate: breakers, then tokens, then slots; all of them or none."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.string cimport memcpy
+
+from .breaker cimport ADMITTED, FAILURE, IS_OPEN, NEITHER, SUCCESS, Outcome
+from .charges cimport is_short, longest_delay, look_all, prepare, refund, take_all, undo_all
+from .clock cimport as_seconds
+from .headers cimport add_headers
+from .host cimport own_ticket
+from .layout cimport REFUSED, SERVED, SHADOWED
+from .rate cimport Rate
+from .records cimport count
+from .siphash cimport vary
+from .slots cimport release_slot, take_slot
+
+from .refusals import Refused, overloaded, rate_limited
+
+# Set in the environ or scope when a failure is not the route's fault.
+EXCUSED = "pyguard.excused"
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Claim:
+    """What one rule asks of one request."""
+
+
+@cython.final
+cdef class Permit:
+    """What the gate says to a request.
+
+    - `refusal` is set: answer with it. Nothing is held.
+    - `waiting`: nothing is held yet, and a `Waiter` has to take it from here.
+    - Otherwise it is admitted. If it `watches`, call `finish` when the response has ended.
+    """
+
+    def __cinit__(self):
+        self.charges = self.inline_charges
+        self.room = INLINE_CHARGES
+
+    def __del__(self):
+        if self.watches and not self.finished:
+            self.finish(0, None, False)
+
+    def __dealloc__(self):
+        if self.charges != self.inline_charges:
+            PyMem_Free(self.charges)
+
+    cdef int claim(
+        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
+    ) except -1:
+        cdef Claim claim = Claim.__new__(Claim)
+        cdef Charge* charge
+        if self.size + len(rates) > self.room:
+            self.room = 2 * (self.size + len(rates))
+            charge = <Charge*>PyMem_Malloc(self.room * sizeof(Charge))
+            if charge == NULL:
+                raise MemoryError
+            memcpy(charge, self.charges, self.size * sizeof(Charge))
+            if self.charges != self.inline_charges:
+                PyMem_Free(self.charges)
+            self.charges = charge
+        claim.rule = rule
+        claim.rates = rates
+        claim.key = key
+        claim.repeat = repeat
+        claim.first = self.size
+        for rate in rates:
+            charge = &self.charges[self.size]
+            prepare(charge, <Rate?>rate, key, cost)
+            charge.shadow = rule.shadow
+            charge.listed = not (rule.shadow or repeat)
+            self.size += 1
+        claim.last = self.size
+        if self.claims is None:
+            self.claims = claim
+        else:
+            self.last_claim.next = claim
+        self.last_claim = claim
+        self.has_breaker |= rule.breaker is not None
+        self.watches |= (self.has_breaker or rule.charge_when is not None
+                         or rule.concurrency > 0 or rule.concurrency_per_key > 0)
+        return 0
+
+    cdef int enter(self) except -1:
+        if self.has_breaker and not self.pass_breakers():
+            return 0
+        if not self.charge():
+            if not self.waiting:
+                self.refuse_for_tokens()
+        elif not self.watches or self.occupy():
+            self.admit()
+        elif self.refusal is None:
+            undo_all(&self.host.table, self.attachment.clock, self.charges, self.size)
+            self.waiting = True
+        return 0
+
+    cdef bint pass_breakers(self) except -1:
+        cdef Claim claim = self.claims
+        while claim is not None:
+            if claim.rule.breaker is not None and not claim.rule.shadow:
+                if claim.rule.breaker.is_open():
+                    self.refuse(claim, claim.rule.breaker.refusal(IS_OPEN))
+                    return False
+            claim = claim.next
+        return True
+
+    cdef bint charge(self) except -1:
+        """Take the tokens. If some are short, `waiting` says whether all come soon enough."""
+        cdef Claim claim = self.claims
+        cdef size_t i
+        if take_all(&self.host.table, self.attachment.clock, self.charges, self.size):
+            return True
+        self.waiting = True
+        while claim is not None:
+            for i in range(claim.first, claim.last):
+                if self.charges[i].delay > claim.rule.wait and not claim.rule.shadow:
+                    self.waiting = False
+            claim = claim.next
+        return False
+
+    cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1:
+        """Take a slot, unless others in this process have been waiting longer for it."""
+        if limit == 0:
+            return True
+        own_ticket(self.host)
+        line = self.host.lines.get(resource) if self.host.lines else None
+        if (line is None or (<list>line)[0].permit is self) and take_slot(
+                self.host, resource, limit, slot):
+            return True
+        if claim.rule.shadow:
+            claim.shadowed = True
+            return True
+        self.blocker = claim
+        self.resource = resource
+        self.vacate()
+        if claim.rule.wait == 0:
+            self.refuse(claim, overloaded(claim.rule.record.name))
+        return False
+
+    cdef bint occupy(self) except -1:
+        """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
+        cdef Claim claim = self.claims
+        cdef CompiledRule rule
+        cdef int verdict
+        while claim is not None:
+            rule = claim.rule
+            claim.shadowed = False
+            # Not the bare key: a global one is the rule's own hash.
+            if not self.take(claim, vary(claim.key, 1), rule.concurrency_per_key, &claim.key_slot):
+                return False
+            if not claim.repeat and not self.take(
+                    claim, rule.record.digest, rule.concurrency, &claim.slot):
+                return False
+            claim = claim.next
+        claim = self.claims
+        while claim is not None:
+            rule = claim.rule
+            if rule.breaker is not None and not claim.repeat:
+                verdict = rule.breaker.admit(&claim.call)
+                if verdict != ADMITTED and not rule.shadow:
+                    self.vacate()
+                    self.refuse(claim, rule.breaker.refusal(verdict))
+                    return False
+                claim.shadowed |= verdict != ADMITTED
+            claim = claim.next
+        return True
+
+    cdef int vacate(self) except -1:
+        cdef Claim claim = self.claims
+        while claim is not None:
+            release_slot(self.host, &claim.slot)
+            release_slot(self.host, &claim.key_slot)
+            if claim.call.ticket:
+                claim.rule.breaker.finish(&claim.call, NEITHER)
+            claim = claim.next
+        return 0
+
+    cdef int admit(self) except -1:
+        cdef Claim claim = self.claims
+        cdef size_t i
+        self.waiting = False
+        while claim is not None:
+            if claim.rule.shadow:
+                for i in range(claim.first, claim.last):
+                    claim.shadowed |= is_short(&self.charges[i])
+                if claim.shadowed:  # a refusal would have cost nothing
+                    undo_all(&self.host.table, self.attachment.clock,
+                             self.charges + claim.first, claim.last - claim.first)
+            if not claim.repeat:
+                count(claim.rule.record, SHADOWED if claim.shadowed else SERVED)
+                if claim.call.ticket:
+                    count(claim.rule.breaker._record, SERVED)
+            claim = claim.next
+        return 0
+
+    cdef int refuse(self, Claim claim, object refusal) except -1:
+        cdef size_t i
+        self.refusal = refusal
+        self.waiting = self.watches = False
+        count(claim.rule.record, REFUSED)
+        if refusal.status != 429:
+            undo_all(&self.host.table, self.attachment.clock, self.charges, self.size)
+            look_all(&self.host.table, self.attachment.clock, self.charges, self.size)
+            for i in range(self.size):
+                self.charges[i].delay = 0
+        return 0
+
+    cdef int refuse_for_tokens(self) except -1:
+        """Blame the rule whose tokens are furthest away: waiting for those is enough for all."""
+        cdef uint64_t delay = longest_delay(self.charges, self.size)
+        cdef Claim claim = self.claims
+        while claim.next is not None and longest_delay(
+                self.charges + claim.first, claim.last - claim.first) != delay:
+            claim = claim.next
+        return self.refuse(claim, rate_limited(claim.rule.record.name, as_seconds(delay)))
+
+    cdef int add_headers_to(self, list headers, bint binary) except -1:
+        return add_headers(
+            headers, self.style, binary, self.charges, self.size, self.refusal is not None)
+
+    def headers(self, bint binary=False):
+        """The rate-limit headers: as text, or as ASGI's lower-case bytes."""
+        cdef list headers = []
+        self.add_headers_to(headers, binary)
+        return headers
+
+    cpdef finish(self, int status, object error, bint complete):
+        """The response is over; only the first call counts.
+
+        `status` is 0 if none was given, `error` is what the app raised, and `complete` is false
+        if the response was cut short.
+        """
+        cdef Claim claim = self.claims
+        cdef Outcome outcome
+        cdef size_t i
+        if self.finished or not self.watches:
+            return
+        self.finished = True
+        if isinstance(error, Exception) and not status:
+            status = error.status if isinstance(error, Refused) else 500
+        try:
+            while claim is not None:
+                if claim.call.ticket:
+                    if self.request.raw.get(EXCUSED):
+                        outcome = NEITHER
+                    elif error is not None:
+                        outcome = claim.rule.breaker.judge(error)
+                    elif status >= 500:
+                        outcome = FAILURE
+                    else:
+                        outcome = SUCCESS if complete and 0 < status < 400 else NEITHER
+                    claim.rule.breaker.finish(&claim.call, outcome)
+                if (status and claim.rule.charge_when is not None
+                        and not claim.rule.charge_when(status)):
+                    for i in range(claim.first, claim.last):
+                        if self.charges[i].taken:
+                            refund(&self.host.table, self.attachment.clock, &self.charges[i])
+                claim = claim.next
+        finally:
+            self.vacate()

@@ -1,0 +1,19 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .bucket cimport Shape
+
+
+cdef enum:
+    MOST_RATES = 8
+
+
+@cython.final
+cdef class Rate:
+    cdef Shape shape
+    cdef readonly uint64_t count
+    cdef readonly bytes label
+    cdef readonly bytes policy
+
+
+cdef double checked_cost(object cost) except -1

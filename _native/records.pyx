@@ -1,0 +1,82 @@
+"""Gives each rule, limiter and breaker a place in host memory, for its counters and its state.
+
+Places are found by name, so workers agree however their rules are ordered. When all are taken,
+the name that was registered longest ago gives way, so deploys never use them up. Every use checks
+that the place is still its own. Buckets and slots do not depend on it.
+"""
+
+cimport cython
+from libc.string cimport memset
+
+from .atomics cimport load, store, swap
+from .clock cimport NEVER, read_clock
+from .keyhash cimport hash_text
+from .layout cimport COUNTERS, RECORDS, Circuit, Memory
+
+MAX_NAMES = 1000
+
+cdef enum:
+    CLEARING = 2  # real names are odd
+
+
+cdef size_t _find(Memory* memory, uint64_t digest) noexcept:
+    """The name's place, or RECORDS. If a race has given it two, all agree on the first."""
+    cdef size_t i, found = RECORDS
+    for i in range(RECORDS):
+        if load(&memory.names[i]) == digest:
+            if found == RECORDS:
+                found = i
+            else:
+                swap(&memory.names[i], digest, CLEARING)
+    return found
+
+
+cdef void _place(Memory* memory, uint64_t digest, uint64_t now) noexcept:
+    cdef size_t i, oldest = 0
+    cdef uint64_t name, age, most = 0, evicted = 0
+    for i in range(RECORDS):
+        name = load(&memory.names[i])
+        if name == digest:
+            return
+        if name == 0:
+            store(&memory.named_at[i], now)
+            swap(&memory.names[i], 0, digest)
+            return
+        age = load(&memory.named_at[i])
+        age = now - age if age <= now else NEVER if age > 2 * now else 0
+        if age >= most:
+            oldest, most, evicted = i, age, name
+    store(&memory.named_at[oldest], now)
+    if swap(&memory.names[oldest], evicted, CLEARING):
+        memset(&memory.circuits[oldest], 0, sizeof(Circuit))
+        for i in range(STRIPES):
+            memset(memory.counters[i][oldest], 0, sizeof(uint64_t) * <int>COUNTERS)
+        swap(&memory.names[oldest], CLEARING, digest)
+
+
+@cython.final
+cdef class Record:
+    def __init__(self, Attachment attachment not None, str kind not None, name):
+        self.attachment = attachment
+        self.host = attachment.host
+        self.name = name
+        self.digest = hash_text(self.host, hash_text(self.host, 0, kind), self.name) | 1
+        self.register()
+
+    cdef void register(self) noexcept:
+        cdef Memory* memory = self.host.memory
+        cdef size_t index = _find(memory, self.digest)
+        while index == RECORDS:
+            _place(memory, self.digest, read_clock(NULL))
+            index = _find(memory, self.digest)
+        store(&memory.named_at[index], read_clock(NULL))
+        self.index = index
+
+    def counts(self):
+        """The host's totals of served, refused, shadowed and failed."""
+        cdef size_t index = index_of(self), stripe, counter
+        totals = [0] * <int>COUNTERS
+        for stripe in range(STRIPES):
+            for counter in range(<int>COUNTERS):
+                totals[counter] += load(&self.host.memory.counters[stripe][index][counter])
+        return tuple(totals)

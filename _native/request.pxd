@@ -1,0 +1,42 @@
+cimport cython
+
+from .address cimport Address, Networks
+
+
+@cython.final
+cdef class HeaderName:
+    cdef str wsgi
+    cdef bytes asgi
+
+
+@cython.final
+cdef class Proxies:
+    cdef Networks trusted
+    cdef bint trusts_unix
+    cdef Py_ssize_t hops
+    cdef Address ipv6_mask
+    cdef object warn
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Request:
+    cdef readonly object raw
+    cdef dict fields
+    cdef bint asgi
+    cdef Proxies proxies
+    cdef str _path
+    cdef str other_path
+    cdef bint located, has_address
+    cdef Address address
+
+    cdef str method_name(self)
+    cdef str route(self)
+    cdef str query(self)
+    cdef str header(self, HeaderName name, str separator)
+    cdef int locate(self) except -1
+    cdef bint is_preflight(self) except -1
+
+
+cdef Request new_request(object raw, bint asgi, Proxies proxies)
+cdef str from_wsgi(str text)

@@ -1,0 +1,241 @@
+"""One view of a request, over a WSGI environ or an ASGI scope. Nothing is read until needed."""
+
+cimport cython
+
+from .address cimport format_address, parse_address, prefix_mask
+
+from collections.abc import Mapping
+
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_ASCII(object)
+
+
+@cython.final
+cdef class HeaderName:
+    def __init__(self, str name not None):
+        key = name.upper().replace("-", "_")
+        self.wsgi = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key
+        self.asgi = name.lower().encode("latin-1", "replace")
+
+
+cdef HeaderName FORWARDED_FOR = HeaderName("X-Forwarded-For")
+cdef HeaderName FORWARDED = HeaderName("Forwarded")
+cdef HeaderName REAL_IP = HeaderName("X-Real-IP")
+cdef HeaderName ORIGIN = HeaderName("Origin")
+cdef HeaderName REQUESTED_METHOD = HeaderName("Access-Control-Request-Method")
+cdef HeaderName CONTENT_LENGTH = HeaderName("Content-Length")
+cdef HeaderName TRANSFER_ENCODING = HeaderName("Transfer-Encoding")
+
+cdef Networks PRIVATE = Networks([
+    ("10.0.0.0", 8), ("172.16.0.0", 12), ("192.168.0.0", 16), ("127.0.0.0", 8),
+    ("100.64.0.0", 10), ("169.254.0.0", 16), ("::1", 128), ("fc00::", 7), ("fe80::", 10),
+])
+
+
+@cython.final
+cdef class Proxies:
+    """Whose forwarding headers count. ``warn`` is called once if a proxy seems to be missing."""
+
+    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, warn):
+        self.trusted = trusted
+        self.trusts_unix = trusts_unix
+        self.hops = hops
+        self.ipv6_mask = prefix_mask(ipv6_prefix)
+        self.warn = None if hops or trusts_unix or trusted.size else warn
+
+    def request(self, raw, bint asgi, path=None):
+        """``path`` is for a framework that knows better what it will route on."""
+        request = new_request(raw, asgi, self)
+        if path is not None:
+            request._path = _text(path)
+        return request
+
+
+cdef inline str _text(object value):
+    if isinstance(value, str):
+        return <str>value if type(value) is str else str.__str__(value)
+    return (<bytes>value).decode("latin-1") if isinstance(value, bytes) else ""
+
+
+cdef str from_wsgi(str text):
+    """WSGI gives bytes as latin-1; frameworks read them as UTF-8."""
+    if PyUnicode_IS_ASCII(text):
+        return text
+    return text.encode("latin-1", "replace").decode("utf-8", "replace")
+
+
+cdef Request new_request(object raw, bint asgi, Proxies proxies):
+    cdef Request request = Request.__new__(Request)
+    request.raw = raw
+    request.fields = <dict>raw if type(raw) is dict else dict(raw)
+    request.asgi = asgi
+    request.proxies = proxies
+    return request
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Request:
+    """What a rule's callables get: the same under WSGI and ASGI.
+
+        Rule("scan", rate="5/second", key=lambda request: request.headers.get("X-Device-Id"))
+    """
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("requests are made by the guard")
+
+    @property
+    def method(self):
+        """In upper case. A WebSocket handshake is a GET."""
+        return self.method_name()
+
+    @property
+    def path(self):
+        """Decoded, and without the prefix at which the app is mounted."""
+        return self.route()
+
+    @property
+    def client(self):
+        """The client's address, behind any trusted proxies; ``None`` if it has none."""
+        self.locate()
+        return format_address(self.address) if self.has_address else None
+
+    @property
+    def headers(self):
+        """A read-only mapping that ignores the case of names. Repeated headers are joined."""
+        return Headers(self)
+
+    @property
+    def environ(self):
+        return None if self.asgi else self.raw
+
+    @property
+    def scope(self):
+        return self.raw if self.asgi else None
+
+    def _header(self, str name not None):
+        return self.header(HeaderName(name), "; " if name.lower() == "cookie" else ",")
+
+    def _header_names(self):
+        if self.asgi:
+            return {_text(name).lower(): None for name, _ in self.fields.get("headers") or ()}
+        return {
+            key.removeprefix("HTTP_").replace("_", "-").lower(): None
+            for key in self.fields
+            if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
+        }
+
+    cdef str method_name(self):
+        cdef str method = _text(self.fields.get("method" if self.asgi else "REQUEST_METHOD"))
+        if method == "GET" or method == "POST":
+            return method
+        return method.upper() or "GET"
+
+    cdef str route(self):
+        cdef str path, root
+        if self._path is not None:
+            return self._path
+        if not self.asgi:
+            path = from_wsgi(_text(self.fields.get("PATH_INFO")))
+        else:
+            path = _text(self.fields.get("path"))
+            root = _text(self.fields.get("root_path"))
+            if root and path.startswith(root):
+                if len(path) == len(root) or path[len(root)] == "/":
+                    path = path[len(root):]
+                else:
+                    # Some frameworks strip a prefix that ends inside a segment, and some do not.
+                    self.other_path = path[len(root):]
+        self._path = path or "/"
+        return self._path
+
+    cdef str query(self):
+        return _text(self.fields.get("query_string" if self.asgi else "QUERY_STRING"))
+
+    cdef str header(self, HeaderName name, str separator):
+        """A header's value, or None. With no separator, only the first of several lines."""
+        cdef list lines = None
+        cdef Py_ssize_t size = len(name.asgi)
+        if not self.asgi:
+            value = self.fields.get(name.wsgi)
+            return None if value is None else _text(value)
+        for key, value in self.fields.get("headers") or ():
+            if len(key) == size and (key == name.asgi or key.lower() == name.asgi):
+                if separator is None:
+                    return _text(value)
+                if lines is None:
+                    lines = []
+                lines.append(_text(value))
+        return None if lines is None else separator.join(lines)
+
+    cdef int locate(self) except -1:
+        """Find the client: the peer or, from the right, the first hop that is not trusted."""
+        cdef Proxies proxies = self.proxies
+        cdef str forwarded
+        cdef Py_ssize_t start, end, hops = 0
+        if self.located:
+            return 0
+        self.located = True
+        peer = (self.fields.get("client") or ("",))[0] if self.asgi else self.fields.get(
+            "REMOTE_ADDR")
+        self.has_address = parse_address(_text(peer), &self.address)
+        if not (proxies.hops or (
+                proxies.trusted.contains(self.address) if self.has_address
+                else proxies.trusts_unix)):
+            if proxies.warn is not None:
+                _suspect_proxy(self)
+            return 0
+        forwarded = self.header(FORWARDED_FOR, ",")
+        if not forwarded:
+            return 0
+        end = len(forwarded)
+        while end > 0:
+            start = forwarded.rfind(",", 0, end)
+            hop = forwarded[start + 1:end].strip()
+            end = start
+            hops += 1 if hop else 0
+            if hop and hops >= proxies.hops:
+                self.has_address = parse_address(hop, &self.address)
+                if not (self.has_address and proxies.trusted.contains(self.address)):
+                    break
+        return 0
+
+    cdef bint is_preflight(self) except -1:
+        """A browser's CORS preflight. One with a body is somebody's attempt at a free request."""
+        return (
+            self.method_name() == "OPTIONS"
+            and self.header(ORIGIN, None) is not None
+            and self.header(REQUESTED_METHOD, None) is not None
+            and self.header(CONTENT_LENGTH, None) in (None, "", "0")
+            and self.header(TRANSFER_ENCODING, None) is None
+        )
+
+
+cdef int _suspect_proxy(Request request) except -1:
+    if request.has_address and not PRIVATE.contains(request.address):
+        return 0
+    if (request.header(FORWARDED_FOR, None) or request.header(FORWARDED, None)
+            or request.header(REAL_IP, None)):
+        warn, request.proxies.warn = request.proxies.warn, None
+        warn()
+    return 0
+
+
+class Headers(Mapping):
+    __slots__ = ("_request",)
+
+    def __init__(self, request):
+        self._request = request
+
+    def __getitem__(self, name):
+        value = self._request._header(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def __iter__(self):
+        return iter(self._request._header_names())
+
+    def __len__(self):
+        return len(self._request._header_names())

@@ -1,0 +1,24 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .breaker cimport Machine
+from .records cimport Record
+
+
+@cython.final
+cdef class CompiledRule:
+    cdef readonly Record record
+    cdef tuple patterns
+    cdef frozenset methods
+    cdef object when
+    cdef tuple key
+    cdef tuple rates
+    cdef object find_rates
+    cdef double cost
+    cdef object find_cost
+    cdef object charge_when
+    cdef uint64_t concurrency, concurrency_per_key
+    cdef uint64_t wait
+    cdef long long queue
+    cdef Machine breaker
+    cdef bint shadow

@@ -1,0 +1,31 @@
+from collections.abc import Callable, Iterable
+from typing import final
+
+from pyguard._native.breaker import Machine
+from pyguard._native.keys import KeyPart
+from pyguard._native.rate import Rate
+from pyguard._native.records import Record
+from pyguard._native.request import Request
+
+@final
+class CompiledRule:
+    def __init__(
+        self,
+        record: Record,
+        *,
+        patterns: Iterable[object],
+        methods: Iterable[str],
+        when: Callable[[Request], bool] | None,
+        key: Iterable[KeyPart],
+        rates: tuple[Rate, ...] | Callable[[Request], tuple[Rate, ...] | None],
+        cost: float | Callable[[Request], float],
+        charge_when: Callable[[int], bool] | None,
+        concurrency: int,
+        concurrency_per_key: int,
+        wait: int,
+        queue: int | None,
+        breaker: Machine | None,
+        shadow: bool,
+    ) -> None: ...
+    @property
+    def record(self) -> Record: ...

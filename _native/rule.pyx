@@ -1,0 +1,36 @@
+"""A rule in the form that the gate reads."""
+
+cimport cython
+
+from .rate cimport Rate
+
+
+@cython.final
+cdef class CompiledRule:
+    """Its settings are already checked, and its callables never raise.
+
+    No patterns, no methods or a limit of 0 mean "any". A queue of None is the server's default.
+    """
+
+    def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
+                 charge_when, concurrency, concurrency_per_key, wait, queue, breaker, shadow):
+        self.record = record
+        self.patterns = tuple(patterns)
+        self.methods = frozenset(methods) or None
+        self.when = when
+        self.key = tuple(key)
+        if callable(rates):
+            self.find_rates = rates
+        else:
+            self.rates = tuple([<Rate?>rate for rate in rates])
+        if callable(cost):
+            self.find_cost = cost
+        else:
+            self.cost = cost
+        self.charge_when = charge_when
+        self.concurrency = concurrency
+        self.concurrency_per_key = concurrency_per_key
+        self.wait = 0 if shadow else wait
+        self.queue = -1 if queue is None else queue
+        self.breaker = breaker
+        self.shadow = shadow

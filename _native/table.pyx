@@ -1,0 +1,154 @@
+"""The key table: a fixed number of buckets, found by the keyed hash of their key, with no locks.
+
+A key may live in any of the 16 entries of two sets, one in each half of the table. They are tried
+in turns, left first, which puts a new key in the emptier set. An entry is never blank again once
+used, so a search can stop at the first blank one.
+
+Two workers may insert one key at once, in different entries. So each first writes a *claim* (the
+tag, no span, and a number of its own), then looks at the other 15. One of the two must see the
+other. It gives way to a bucket and cancels a claim; and a claim that is still there becomes the
+bucket. A claim left by a dead worker is simply a free entry.
+"""
+
+from libc.stdint cimport uint32_t
+
+from .atomics cimport add, load, load_pair, swap_pair
+from .bucket cimport LONGEST_WAIT, TAG_SHIFT, decode_span, span_of
+from .layout cimport WAYS
+from .siphash cimport vary
+
+
+cdef enum:
+    CHOICES = 2 * WAYS
+    VACANT = 1  # the head of an entry that is free, but not blank
+    STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
+    SPARED_STEPS = 4
+
+
+cdef inline void _locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
+    sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
+    sets[1] = table.sets + table.half + ((vary(digest, 0) >> 32) * table.half >> 32)
+
+
+cdef inline bint _is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
+    return (head ^ digest << TAG_SHIFT) >> TAG_SHIFT == 0
+
+
+cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
+    return <uint32_t>(digest >> 40) << 8 | stamp
+
+
+cdef inline uint32_t _stamp(uint64_t now) noexcept nogil:
+    return 1 + (now >> STAMP_SHIFT) % 255
+
+
+cdef bint find(Table* table, uint64_t digest, Place* place) noexcept nogil:
+    cdef KeySet* sets[2]
+    cdef uint64_t head
+    cdef size_t turn
+    _locate(table, digest, sets)
+    for turn in range(CHOICES):
+        place.keys = sets[turn & 1]
+        place.way = turn >> 1
+        head = load(&place.keys.entries[place.way].head)
+        if head == 0:
+            break
+        if _is_tagged(head, digest):
+            place.seen = load_pair(&place.keys.entries[place.way])
+            if _is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+                return True
+    return False
+
+
+cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil:
+    cdef uint32_t hint = _hint(digest, _stamp(now))
+    if place.keys.hints[place.way] != hint:
+        place.keys.hints[place.way] = hint
+
+
+cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
+    """What dropping an entry would forgive: the share of its burst in use; more if just refused."""
+    cdef uint64_t span = span_of(entry.head), fill
+    cdef uint32_t stamp = hint & 0xFF
+    cdef float share
+    if span == 0 or entry.tail < now:
+        return 0
+    fill = decode_span(span)
+    if entry.tail - now > 2 * (fill + LONGEST_WAIT):
+        return 0  # junk
+    share = min(<float>(entry.tail - now) / <float>fill, <float>2)
+    if stamp and (_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
+        return share + 4
+    return share
+
+
+cdef inline float _choose(KeySet** sets, uint64_t now, Place* place) noexcept nogil:
+    cdef float least = 0, worth
+    cdef KeySet* keys
+    cdef Pair seen
+    cdef size_t turn
+    for turn in range(CHOICES):
+        keys = sets[turn & 1]
+        seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
+        worth = _worth(seen, keys.hints[turn >> 1], now) if seen.head else 0
+        if turn == 0 or worth < least:
+            least = worth
+            place.keys = keys
+            place.way = turn >> 1
+            place.seen = seen
+            if worth == 0:
+                break
+    return least
+
+
+cdef inline bint _is_only_claim(KeySet** sets, uint64_t digest, Pair* own) noexcept nogil:
+    cdef Pair* other
+    cdef Pair seen
+    cdef size_t turn
+    for turn in range(CHOICES):
+        other = &sets[turn & 1].entries[turn >> 1]
+        if other != own and _is_tagged(load(&other.head), digest):
+            seen = load_pair(other)
+            if _is_tagged(seen.head, digest) and seen.head > VACANT:
+                if span_of(seen.head) or not swap_pair(other, seen, VACANT, 0):
+                    return False
+    return True
+
+
+cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil:
+    """Add a key that `find` did not find. False if another worker got in the way: look again."""
+    cdef KeySet* sets[2]
+    cdef Place place
+    cdef Pair claim
+    cdef Pair* own
+    cdef float worth
+    _locate(table, digest, sets)
+    worth = _choose(sets, now, &place)
+    if _is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+        return False
+    own = &place.keys.entries[place.way]
+    claim.head = digest << TAG_SHIFT | 2
+    claim.tail = add(&table.memory.claims, 1)
+    if not swap_pair(own, place.seen, claim.head, claim.tail):
+        return False
+    if worth > 0:
+        add(&table.memory.evictions, 1)
+    if not _is_only_claim(sets, digest, own):
+        swap_pair(own, claim, VACANT, 0)
+        return False
+    place.keys.hints[place.way] = _hint(digest, 0)
+    return swap_pair(own, claim, entry.head, entry.tail)
+
+
+cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil:
+    cdef Pair entry
+    cdef uint64_t i, digest
+    cdef uint32_t hint
+    cdef size_t way
+    for i in range(2 * old.half):
+        for way in range(WAYS):
+            entry = old.sets[i].entries[way]
+            hint = old.sets[i].hints[way]
+            if _worth(entry, hint, now) > 0:
+                digest = <uint64_t>(hint >> 8) << 40 | entry.head >> TAG_SHIFT
+                insert(table, digest, entry, now)

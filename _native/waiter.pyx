@@ -1,0 +1,125 @@
+"""The decisions of a request that waits. The sleeping in between is done by the caller."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .charges cimport longest_delay, undo_all
+from .clock cimport read_clock
+from .host cimport Host, own_ticket
+from .permit cimport Claim, Permit
+from .siphash cimport vary
+from .slots cimport release_slot, take_slot
+
+from .refusals import overloaded
+
+
+@cython.final
+cdef class Waiter:
+    """Call `reserve`, sleep that long, call `advance` until it returns 0; and always `leave`.
+
+    A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
+    stands in a line, which is this process's. `wake` is called when it reaches the front.
+    """
+
+    cdef readonly Permit permit
+    cdef readonly object wake
+    cdef Host host
+    cdef uint64_t default_queue, since, resource
+    cdef list line
+
+    def __init__(self, Permit permit not None, uint64_t default_queue, wake):
+        self.permit = permit
+        self.host = permit.host
+        self.default_queue = default_queue
+        self.wake = wake
+        self.since = read_clock(permit.attachment.clock)
+
+    @property
+    def attachment(self):
+        return self.permit.attachment
+
+    @property
+    def is_first(self):
+        return self.line is None or self.line[0] is self
+
+    cdef bint _queue(self, Claim claim) noexcept:
+        cdef uint64_t limit = self.default_queue
+        if claim.rule.queue >= 0:
+            limit = claim.rule.queue
+        return claim.place.cell != NULL or take_slot(
+            self.host, vary(claim.rule.record.digest, 2), limit, &claim.place)
+
+    cdef void _leave_queues(self, Claim but) noexcept:
+        cdef Claim claim = self.permit.claims
+        while claim is not None:
+            if claim is not but:
+                release_slot(self.host, &claim.place)
+            claim = claim.next
+
+    cdef int _leave_line(self) except -1:
+        cdef list line = self.line
+        cdef bint was_first = self.is_first
+        if line is None:
+            return 0
+        self.line = None
+        line.remove(self)
+        if not line:
+            self.host.lines.pop(self.resource, None)
+        elif was_first:
+            (<Waiter>line[0]).wake()
+        return 0
+
+    def reserve(self):
+        """Take the tokens, from the future if need be. Return the nanoseconds until they come."""
+        cdef Permit permit = self.permit
+        cdef Claim claim = permit.claims
+        cdef size_t i
+        cdef bint queued = False
+        while claim is not None:
+            if not claim.repeat:
+                queued = claim.rule.wait > 0 and claim.last > claim.first and self._queue(claim)
+            for i in range(claim.first, claim.last):
+                permit.charges[i].patience = claim.rule.wait if queued else 0
+            claim = claim.next
+        if not permit.charge():
+            permit.refuse_for_tokens()
+            return 0
+        permit.waiting = True
+        claim = permit.claims
+        while claim is not None:
+            i = claim.next.last if claim.next is not None and claim.next.repeat else claim.last
+            if longest_delay(permit.charges + claim.first, i - claim.first) == 0:
+                release_slot(self.host, &claim.place)
+            claim = claim.next
+        return longest_delay(permit.charges, permit.size)
+
+    def advance(self):
+        """Try for the slots. Return the nanoseconds left to wait, or 0 once it is decided."""
+        cdef Permit permit = self.permit
+        cdef uint64_t waited
+        if not permit.waiting:
+            return 0
+        if permit.occupy():
+            permit.admit()
+        if not permit.waiting:
+            return 0
+        waited = read_clock(permit.attachment.clock) - self.since
+        self._leave_queues(permit.blocker)
+        if waited >= permit.blocker.rule.wait or not self._queue(permit.blocker):
+            permit.refuse(permit.blocker, overloaded(permit.blocker.rule.record.name))
+            return 0
+        if self.line is None or self.resource != permit.resource:
+            self._leave_line()
+            own_ticket(self.host)
+            self.resource = permit.resource
+            self.line = self.host.lines.setdefault(self.resource, [])
+            self.line.append(self)
+        return permit.blocker.rule.wait - waited
+
+    def leave(self):
+        cdef Permit permit = self.permit
+        self._leave_queues(None)
+        if permit.waiting:  # it was cancelled
+            permit.watches = False
+            undo_all(&self.host.table, permit.attachment.clock, permit.charges, permit.size)
+        self._leave_line()

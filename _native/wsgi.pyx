@@ -1,0 +1,185 @@
+"""The WSGI request path (PEP 3333), for requests that are admitted."""
+
+cimport cython
+
+from .gate cimport Gate
+from .permit cimport Permit
+from .request cimport new_request
+
+import sys
+
+from .refusals import Refused
+
+
+cdef enum:
+    # A last chunk up to this size goes straight into the socket's buffer.
+    SMALL_CHUNK = 65536
+
+
+cdef class Application:
+    """The compiled part of ``WSGIMiddleware``, which supplies the three methods for slow paths."""
+
+    cdef public object app
+    cdef Gate gate
+
+    def __init__(self, app, Gate gate not None):
+        self.app = app
+        self.gate = gate
+
+    def __call__(self, environ, start_response):
+        cdef Permit permit = self.gate.enter(new_request(environ, False, self.gate.proxies))
+        cdef Exchange exchange
+        if permit.waiting:
+            self._wait(permit)
+        if permit.refusal is not None:
+            return self._refuse(permit, permit.refusal, start_response, None)
+        if permit.has_breaker:
+            self._watch_input(environ)
+        exchange = Exchange.__new__(Exchange)
+        exchange.application = self
+        exchange.permit = permit
+        exchange.server = start_response
+        exchange.unsent = -1
+        try:
+            body = self.app(environ, exchange)
+        except Refused as refusal:
+            return exchange.replace(refusal)
+        except BaseException as error:
+            permit.finish(0, error, False)
+            raise
+        return exchange.wrap(body, environ)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Exchange:
+    """Stands in for ``start_response``."""
+
+    cdef Application application
+    cdef Permit permit
+    cdef object server
+    cdef int status
+    cdef long long unsent  # bytes of the Content-Length, or -1
+
+    def __call__(self, status, headers, exc_info=None):
+        cdef list all_headers = list(headers)
+        if self.permit.watches:
+            self.note(status, all_headers)
+        self.permit.add_headers_to(all_headers, False)
+        if exc_info is None:
+            self.status = self.status or 200
+            return self.server(status, all_headers)
+        return self.server(status, all_headers, exc_info)
+
+    cdef int note(self, status, list headers) except -1:
+        self.status = _number(status[:3])
+        self.unsent = -1
+        for name, value in headers:
+            if len(name) == 14 and name.lower() == "content-length":
+                self.unsent = _number(value)
+        return 0
+
+    cdef object replace(self, refusal):
+        """Answer with a refusal that escaped the app. If it is too late, the server raises it."""
+        self.permit.finish(0, refusal, False)
+        return self.application._refuse(
+            self.permit, refusal, self.server, sys.exc_info() if self.status else None)
+
+    cdef object wrap(self, body, environ):
+        cdef Body wrapped
+        cdef bint is_list = type(body) is list or type(body) is tuple
+        if is_list and not self.permit.watches:
+            return body
+        if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
+            if self.permit.watches:
+                _finish_on_close(body, self.permit, self.status)
+            return body
+        wrapped = SizedBody.__new__(SizedBody) if is_list else Body.__new__(Body)
+        wrapped.exchange = self
+        wrapped.body = body
+        if is_list and self.unsent < 0 and len(body) == 1:
+            self.unsent = len(body[0])
+        return wrapped
+
+
+cdef long long _number(text) except? -1:
+    try:
+        return int(text)
+    except (ValueError, TypeError, OverflowError):
+        return -1
+
+
+cdef bint _is_file(body, file_wrapper) except -1:
+    if isinstance(file_wrapper, type):
+        return isinstance(body, file_wrapper)
+    # uWSGI's is a function that returns the file itself.
+    return file_wrapper is not None and hasattr(body, "fileno")
+
+
+cdef object _finish_on_close(body, Permit permit, int status):
+    """The server must get its own wrapper back, or it will not use sendfile."""
+    close_file = getattr(body, "close", None)
+
+    def close():
+        try:
+            if close_file is not None:
+                close_file()
+        finally:
+            permit.finish(status, None, True)
+
+    try:
+        body.close = close
+    except AttributeError:
+        permit.finish(status, None, True)
+
+
+cdef class Body:
+    """The app's iterable, watched to its end."""
+
+    cdef Exchange exchange
+    cdef object body
+    cdef object chunks
+    cdef bint closed
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        cdef Exchange exchange = self.exchange
+        try:
+            if self.chunks is None:
+                self.chunks = iter(self.body)
+            chunk = next(self.chunks, self)
+        except Refused as refusal:
+            self.chunks = iter(exchange.replace(refusal))
+            return next(self.chunks)
+        except BaseException as error:
+            exchange.permit.finish(0, error, False)
+            raise
+        if chunk is self:
+            exchange.permit.finish(exchange.status, None, True)
+            raise StopIteration
+        if exchange.unsent > 0:
+            exchange.unsent -= len(chunk)
+            # Once the client has this it may ask again at once, and its slot should be free.
+            if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:
+                exchange.permit.finish(exchange.status, None, True)
+        return chunk
+
+    def close(self):
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            if hasattr(self.body, "close"):
+                self.body.close()
+        finally:
+            self.exchange.permit.finish(self.exchange.status, None, False)
+
+
+@cython.final
+cdef class SizedBody(Body):
+    """Servers work out a Content-Length from a body of length 1."""
+
+    def __len__(self):
+        return len(self.body)

@@ -1,0 +1,36 @@
+"""What every adapter needs from a guard."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from pyguard._native.permit import EXCUSED, Permit
+from pyguard._native.refusals import Refused
+from pyguard.answers import Answer, Answers
+from pyguard.config.errors import ConfigError, show
+from pyguard.guard import Guard
+
+Raw = MutableMapping[str, Any]  # an environ or a scope
+
+
+class Front:
+    def __init__(self, guard: Guard) -> None:
+        if not isinstance(guard, Guard):
+            raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard")
+        self.gate = guard._gate
+        self._answers = Answers(guard._settings.on_refusal)
+
+    def enter(self, raw: Raw, *, asgi: bool, path: str | None = None) -> Permit:
+        return self.gate.enter(self.gate.proxies.request(raw, asgi, path))
+
+    def answer(self, permit: Permit, refusal: Refused) -> Answer:
+        return self._answers.to(permit.request, refusal, permit.headers())
+
+    def answer_from_view(self, raw: Raw, refusal: Refused, *, asgi: bool) -> Answer:
+        """For a framework's error handler. The answer passes the adapter again on its way out."""
+        excuse(raw)
+        return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
+
+
+def excuse(raw: Raw) -> None:
+    """Tell the route's breaker that however this request ends, the route is not to blame."""
+    raw[EXCUSED] = True

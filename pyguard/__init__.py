@@ -1,0 +1,33 @@
+"""Rate limits, circuit breakers and concurrency caps for WSGI and ASGI services."""
+
+try:
+    from pyguard._native.limiter import Decision
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"pyguard's compiled core is not built in {__path__[0]}. In the checkout, run `make build` "
+        "and use .venv/bin/python, or run `pip install -e .`. If pyguard is installed already, "
+        "start Python outside the checkout, whose sources hide it."
+    ) from error
+
+from pyguard._native.refusals import BreakerOpen, Overloaded, RateLimited, Refused
+from pyguard._native.request import Request
+from pyguard.breaker import Breaker, BreakerState
+from pyguard.config.errors import ConfigError
+from pyguard.config.rule import Rule
+from pyguard.guard import Guard
+from pyguard.limiter import Limiter
+
+__all__ = [
+    "Breaker",
+    "BreakerOpen",
+    "BreakerState",
+    "ConfigError",
+    "Decision",
+    "Guard",
+    "Limiter",
+    "Overloaded",
+    "RateLimited",
+    "Refused",
+    "Request",
+    "Rule",
+]

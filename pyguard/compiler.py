@@ -1,0 +1,80 @@
+"""Turns rules into the form that the gate reads, with users' callables made safe to call."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+from pyguard._native.keyhash import plain_key
+from pyguard._native.keys import KeyPart
+from pyguard._native.rate import Rate
+from pyguard._native.records import Record
+from pyguard._native.request import Request
+from pyguard._native.rule import CompiledRule
+from pyguard.breaker import Breaker
+from pyguard.config import values
+from pyguard.config.keys import Key
+from pyguard.config.rates import parse_rates
+from pyguard.config.rule import Rule
+from pyguard.logs import Unusable, forgiving
+from pyguard.spellings import speller
+
+
+def predicate(
+    function: Callable[[Any], object], what: str, instead: bool, effect: str
+) -> Callable[..., bool]:
+    return forgiving(lambda argument: bool(function(argument)), what, instead, effect)
+
+
+def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any]) -> Any:
+    def call(request: Request) -> Any:
+        value = function(request)
+        try:
+            return parse(value)
+        except (ValueError, TypeError) as error:
+            raise Unusable(f"returned a bad {type(value).__name__}: {error}") from None
+
+    return call
+
+
+def _key_part(rule: Rule, key: Key) -> KeyPart:
+    if key.function is None:
+        return KeyPart(key.source, key.name, speller(key.source))
+    find = _checked(key.function, values.optional(plain_key))
+    effect = "the client's address is used instead"
+    return KeyPart(key.source, "", forgiving(find, f"{rule._owner}: key", None, effect))
+
+
+def _rates(rule: Rule) -> tuple[Rate, ...] | Callable[[Request], tuple[Rate, ...] | None]:
+    if not callable(rule.rate):
+        return rule._parsed.rates
+    parse = lru_cache(1024)(partial(parse_rates, name=rule.name, burst=rule.burst))
+    find = _checked(rule.rate, lambda text: () if text is None else parse(text))
+    return forgiving(find, f"{rule._owner}: rate", None, "the rule is skipped")
+
+
+def _cost(rule: Rule) -> float | Callable[[Request], float]:
+    if not callable(rule.cost):
+        return values.cost(rule.cost)
+    find = _checked(rule.cost, values.cost)
+    return forgiving(find, f"{rule._owner}: cost", 1.0, "the request costs 1")
+
+
+def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> CompiledRule:
+    parsed, owner = rule._parsed, rule._owner
+    return CompiledRule(
+        record,
+        patterns=parsed.patterns,
+        methods=parsed.methods,
+        when=rule.when and predicate(rule.when, f"{owner}: when", True, "the rule applies"),
+        key=[_key_part(rule, key) for key in parsed.key],
+        rates=_rates(rule),
+        cost=_cost(rule),
+        charge_when=rule.charge_when
+        and predicate(rule.charge_when, f"{owner}: charge_when", True, "the charge stays"),
+        concurrency=rule.concurrency or 0,
+        concurrency_per_key=rule.concurrency_per_key or 0,
+        wait=parsed.wait,
+        queue=rule.queue,
+        breaker=breaker,
+        shadow=rule.shadow,
+    )

@@ -1,0 +1,1 @@
+"""Settings: read from what people type, and checked once."""

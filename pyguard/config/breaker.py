@@ -1,0 +1,77 @@
+"""A breaker's settings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from pyguard._native.breaker import MAX_DURATION
+from pyguard.config import values
+from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
+from pyguard.config.errors import read, reject_unknown
+
+
+class BreakerOptions(TypedDict, total=False):
+    """The settings as users give them."""
+
+    failure_rate: float
+    min_calls: int
+    window: Duration
+    recovery: Duration
+    probes: int
+    successes: int
+    slow: Duration | None
+    concurrency: int | None
+    ignore: type[BaseException] | tuple[type[BaseException], ...] | list[type[BaseException]]
+    fallback: Callable[..., Any] | None
+    on_change: Callable[[str, Any, Any], object] | None
+
+
+@dataclass(frozen=True)
+class BreakerSettings:
+    """The settings once checked. Times are nanoseconds."""
+
+    failure_rate: float = 0.5
+    min_calls: int = 20
+    window: int = 10 * SECOND
+    recovery: int = 5 * SECOND
+    probes: int = 2
+    successes: int = 2
+    slow: int | None = None
+    concurrency: int | None = None
+    ignore: tuple[type[BaseException], ...] = ()
+    fallback: Callable[..., Any] | None = None
+    on_change: Callable[..., object] | None = None
+
+
+def _share(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ValueError("must be a share from 0 to 1, such as 0.5")
+    return value
+
+
+def _exceptions(value: object) -> tuple[type[BaseException], ...]:
+    kinds = tuple(values.several(value))
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ValueError("must be exception classes")
+    return kinds
+
+
+_CHECKS: dict[str, Callable[[object], object]] = {
+    "failure_rate": _share,
+    "min_calls": values.whole(1),
+    "window": duration(10 * MILLISECOND, MAX_DURATION),
+    "recovery": duration(MILLISECOND, MAX_DURATION),
+    "probes": values.whole(1, 1_000_000),
+    "successes": values.whole(1, 1_000_000),
+    "slow": values.optional(duration(MILLISECOND, MAX_DURATION)),
+    "concurrency": values.optional(values.whole(1)),
+    "ignore": _exceptions,
+    "fallback": values.optional(values.any_function),
+    "on_change": values.optional(values.function("name", "old", "new")),
+}
+
+
+def parse_breaker(owner: str, options: Mapping[str, object]) -> dict[str, Any]:
+    """The given settings, checked, as arguments for ``BreakerSettings``."""
+    reject_unknown(owner, options, _CHECKS)
+    return {name: read(owner, name, value, _CHECKS[name]) for name, value in options.items()}

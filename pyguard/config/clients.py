@@ -1,0 +1,50 @@
+"""Settings about who a request is from: trusted proxies and exemptions."""
+
+import ipaddress
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyguard.config import values
+from pyguard.config.patterns import Pattern, parse_pattern
+
+Range = tuple[str, int]  # the first address, and the length of the prefix
+
+
+class Trust(NamedTuple):
+    ranges: list[Range]
+    unix: bool
+    hops: int
+
+
+class Exemptions(NamedTuple):
+    paths: list[Pattern]
+    ranges: list[Range]
+    tests: list[Callable[..., Any]]
+
+
+def _range(value: object, advice: str) -> Range:
+    try:
+        network = ipaddress.ip_network(str(value).strip())
+    except ValueError as error:
+        raise ValueError(f"{error}; {advice}") from None
+    return str(network.network_address).partition("%")[0], network.prefixlen
+
+
+def parse_trust(value: object) -> Trust:
+    if isinstance(value, int):
+        return Trust([], False, values.whole(0, 32)(value))
+    items = [str(item).strip().lower() for item in values.several(value)]
+    advice = 'give ranges such as "10.0.0.0/8", "unix", or the number of proxies'
+    return Trust([_range(item, advice) for item in items if item != "unix"], "unix" in items, 0)
+
+
+def parse_exemptions(value: object) -> Exemptions:
+    found = Exemptions([], [], [])
+    for item in values.several(value):
+        if callable(item):
+            found.tests.append(values.function("request")(item))
+        elif isinstance(item, str) and item.strip().startswith("/"):
+            found.paths.append(parse_pattern(item, strict=True))
+        else:
+            found.ranges.append(_range(item, 'a path starts with "/"'))
+    return found

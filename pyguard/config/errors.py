@@ -1,0 +1,41 @@
+"""How a bad setting is reported: where it is, what is wrong, and what would be right."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ConfigError(ValueError):
+    """A setting is wrong. The message names the rule and the setting."""
+
+    __module__ = "pyguard"
+
+
+def show(value: object) -> str:
+    """A value as it may appear in a message or a log: short, quoted, and on one line."""
+    text = repr(value)
+    if isinstance(value, str) and '"' not in value:
+        text = f'"{text[1:-1]}"'
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word.lower()[:100], choices, n=1)
+    return f'did you mean "{close[0]}"?' if close else f"use one of {', '.join(choices)}"
+
+
+def reject_unknown(owner: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{owner}: unknown setting {show(name)}; {suggest(str(name), known)}")
+
+
+def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> T:
+    """Parse a setting. ``parse`` raises ``ValueError`` with the reason alone."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{owner}: {setting} {show(value)}: {error}") from None

@@ -1,0 +1,94 @@
+"""A guard's settings."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pyguard._native.headers import STYLES
+from pyguard._native.records import MAX_NAMES
+from pyguard.config import values
+from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
+from pyguard.config.errors import ConfigError, read, reject_unknown, show, suggest
+from pyguard.config.rule import Rule
+from pyguard.testing import FakeClock
+
+MAX_KEYS = 100_000_000
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    name: str
+    rules: tuple[Rule, ...]
+    exempt: Exemptions
+    trusted_proxies: Trust
+    ipv6_prefix: int
+    state_dir: str | None
+    max_keys: int
+    headers: str
+    on_refusal: Callable[..., object] | None
+    enabled: bool
+    clock: FakeClock | None
+
+
+def _rules(value: object) -> tuple[Rule, ...]:
+    rules = tuple(values.several(value))
+    if not all(isinstance(rule, Rule) for rule in rules):
+        raise ValueError("must be a list of Rule objects")
+    if len(rules) > MAX_NAMES:
+        raise ValueError(f"give at most {MAX_NAMES:,} rules")
+    return rules
+
+
+def _check_names_differ(rules: tuple[Rule, ...]) -> None:
+    """In headers too, where case is ignored and each of several rates has a name of its own."""
+    taken: dict[object, Rule] = {}
+    for rule in rules:
+        for label in {rule.name.lower(), *(rate.label.lower() for rate in rule._parsed.rates)}:
+            if label in taken:
+                raise ConfigError(f"{rule._owner}: name is taken by {taken[label]._owner}")
+            taken[label] = rule
+
+
+def _state_dir(value: object) -> str:
+    path = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    if not path or "\0" in path:
+        raise ValueError("must be a directory's path")
+    return path
+
+
+def _headers(value: object) -> str:
+    style = value.strip().lower() if isinstance(value, str) else ""
+    if style not in STYLES:
+        raise ValueError(f"unknown style; {suggest(style, STYLES)}")
+    return style
+
+
+def _clock(value: object) -> FakeClock:
+    if not isinstance(value, FakeClock):
+        raise ValueError("must be a pyguard.testing.FakeClock")
+    return value
+
+
+_CHECKS: dict[str, Callable[[object], Any]] = {
+    "name": values.name,
+    "rules": _rules,
+    "exempt": parse_exemptions,
+    "trusted_proxies": parse_trust,
+    "ipv6_prefix": values.whole(1, 128),
+    "state_dir": values.optional(_state_dir),
+    "max_keys": values.whole(1, MAX_KEYS),
+    "headers": _headers,
+    "on_refusal": values.optional(values.function("request", "refusal")),
+    "enabled": values.flag,
+    "clock": values.optional(_clock),
+}
+
+
+def parse_guard(name: object, **given: object) -> GuardSettings:
+    owner = f"guard {show(name)}"
+    reject_unknown(owner, given, _CHECKS)
+    given["name"] = name
+    settings = GuardSettings(**{key: read(owner, key, given[key], _CHECKS[key]) for key in _CHECKS})
+    _check_names_differ(settings.rules)
+    return settings

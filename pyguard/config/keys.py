@@ -1,0 +1,37 @@
+"""Keys: ``"ip"``, ``"global"``, ``"header:N"``, ``"query:N"``, ``"cookie:N"``, ``"param:N"``."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyguard.config import values
+from pyguard.config.errors import suggest
+
+TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"  # what HTTP allows in a method or a header's name
+
+_ALONE = ("ip", "global")
+_NAMED = ("header", "query", "cookie", "param")
+
+
+class Key(NamedTuple):
+    source: str
+    name: str = ""
+    function: Callable[..., Any] | None = None
+
+
+def parse_key(value: object) -> Key:
+    if callable(value):
+        return Key("callable", function=values.function("request")(value))
+    if not isinstance(value, str):
+        raise ValueError('must be text such as "ip" or "header:X-Api-Key", a callable, or a list')
+    source, _, name = value.partition(":")
+    source, name = source.strip().lower(), name.strip()
+    if source not in _ALONE + _NAMED:
+        raise ValueError(f"unknown kind of key; {suggest(source, _ALONE + _NAMED)}")
+    if source in _ALONE and name:
+        raise ValueError(f'"{source}" takes no name')
+    if source in _NAMED and not name:
+        raise ValueError(f'say which, as in "{source}:NAME"')
+    if source == "header" and not re.fullmatch(TOKEN, name):
+        raise ValueError("not a header's name; for several parts, give a list")
+    return Key(source, name)

@@ -1,0 +1,65 @@
+"""Path patterns: ``/a/<id>`` and ``/a/{id}`` match one segment, a final ``/*`` the rest."""
+
+import re
+from typing import NamedTuple
+
+from pyguard._native.paths import MAX_SEGMENTS
+
+_MAX_TEXT = 2000
+
+
+class Pattern(NamedTuple):
+    segments: tuple[str | None, ...]  # None is any one segment
+    rest: bool  # anything may follow, or nothing
+    params: dict[str, int]  # where each named segment is; the rest is at len(segments)
+
+
+def _placeholder(segment: str) -> tuple[str, str] | None:
+    """The name and the converter, in Flask's and Django's spelling or in Starlette's."""
+    if found := re.fullmatch(r"<(?:(\w+)(?:\(.*\))?:)?(\w+)>", segment):
+        return found[2], found[1] or ""
+    if found := re.fullmatch(r"\{(\w+)(?::(\w+))?\}", segment):
+        return found[1], found[2] or ""
+    return None
+
+
+def _literal(segment: str) -> str:
+    if re.search(r"[<>{}*]", segment):
+        raise ValueError("a placeholder must be a whole segment, and * the whole last one")
+    if re.search(r"[?#]", segment):
+        raise ValueError('a pattern has no query string; use key="query:NAME" or when=')
+    if "%" in segment:
+        from urllib.parse import unquote
+
+        segment = unquote(segment)
+    if segment in (".", "..") or "/" in segment:
+        raise ValueError('a segment cannot be "." or "..", or hold an escaped slash')
+    return segment
+
+
+def parse_pattern(value: object, *, strict: bool = False) -> Pattern:
+    """A ``strict`` pattern, for an exemption, keeps its final slash and is no wider than it reads."""
+    text = value.strip() if isinstance(value, str) else ""
+    if not text.startswith("/") and text != "*":
+        raise ValueError('a path starts with "/", as in "/users/<id>" or "/scan/*"')
+    parts = [part for part in text.split("/") if part]
+    if len(text) > _MAX_TEXT or len(parts) > MAX_SEGMENTS:
+        raise ValueError(f"a path has at most {MAX_SEGMENTS} segments and {_MAX_TEXT} characters")
+    segments: list[str | None] = []
+    params: dict[str, int] = {}
+    for position, part in enumerate(parts):
+        name, converter = _placeholder(part) or ("", "")
+        if name in params:
+            raise ValueError(f'"{name}" is named twice')
+        if name:
+            params[name] = position
+        if part == "*" or converter == "path":
+            if position < len(parts) - 1:
+                raise ValueError(f"{part} matches the rest of the path, so it must come last")
+            return Pattern(tuple(segments), True, params)
+        if strict and converter not in ("", "str", "string"):
+            raise ValueError(f"{part} would exempt any segment; write <{name}>, or use a predicate")
+        segments.append(None if name else _literal(part))
+    if strict and text.endswith("/"):
+        segments.append("")
+    return Pattern(tuple(segments), False, params)

@@ -1,0 +1,52 @@
+"""Rates: ``"100/minute"``, ``"5 per 30 seconds"``, ``"10/second; 1000/day"``."""
+
+import re
+
+from pyguard._native.rate import MAX_COUNT, MAX_RATES, Rate
+from pyguard.config.durations import DAY, SECOND, parse_span
+
+_MAX_TEXT = 500
+_MAX_PERIOD = 3650 * DAY
+_ADVICE = 'write a rate such as "100/minute", "5 per 30 seconds" or "10/second; 1000/day"'
+
+
+def _parse_one(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(-?[0-9][0-9.,_]*)\s*(?:/|per\b)\s*(.+)", text)
+    if not found:
+        raise ValueError(_ADVICE)
+    if not re.fullmatch(r"[0-9]+|[1-9][0-9]{0,2}(?:[,_][0-9]{3})+", found[1]):
+        raise ValueError('the count must be a whole number, 0 or more; 0.5 a second is "1/2s"')
+    count, period = int(re.sub("[,_]", "", found[1])), parse_span(found[2])
+    if count > MAX_COUNT:
+        raise ValueError(f"the count must be at most {MAX_COUNT:,}")
+    if not 1000 <= period <= _MAX_PERIOD:
+        raise ValueError("the period must be from a microsecond to ten years")
+    return count, period
+
+
+def _label(name: str) -> bytes:
+    """The name as a Structured Fields string, which holds printable ASCII only."""
+    escaped = re.sub(rb"[^ -$&-~]", lambda byte: b"%%%02X" % byte[0][0], name.encode())
+    return b'"%b"' % escaped.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+
+
+def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
+    if not isinstance(text, str) or len(text) > _MAX_TEXT:
+        raise ValueError(_ADVICE)
+    parts = re.split(r";|(?<=[a-z])\s*,", text.lower())
+    rates = [_parse_one(part.strip()) for part in parts if part.strip()]
+    if not rates:
+        raise ValueError(_ADVICE)
+    if len(rates) > MAX_RATES:
+        raise ValueError(f"give at most {MAX_RATES} rates")
+    if len({period for _, period in rates}) < len(rates):
+        raise ValueError("two rates have the same period; keep the lower")
+    if len(rates) == 1:
+        count, period = rates[0]
+        return (Rate(count, period, count if burst is None else burst, _label(name)),)
+    if burst is not None:
+        raise ValueError("burst goes with one rate only")
+    return tuple(
+        Rate(count, period, count, _label(f"{name}-{period / SECOND:.15g}s"))
+        for count, period in rates
+    )

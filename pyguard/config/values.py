@@ -1,0 +1,85 @@
+"""Checks for plain values. Each returns the value to use, or raises ``ValueError``."""
+
+import inspect
+from collections.abc import Callable, Iterator, Set
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_NAME_BYTES = 200
+MAX_NUMBER = 10**14
+
+
+def name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text, and not empty")
+    if len(value.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"must be at most {MAX_NAME_BYTES} bytes long")
+    return str.__str__(value)
+
+
+def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+            raise ValueError(f"must be a whole number from {least} to {most:,}")
+        return value
+
+    return check
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be True or False")
+    return value
+
+
+def cost(value: object) -> float:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise ValueError("must be a number, 0 or more")
+    return min(value, 1e300)
+
+
+def any_function(value: object) -> Callable[..., Any]:
+    if not callable(value):
+        raise ValueError("must be a callable")
+    return value
+
+
+def function(*parameters: str) -> Callable[[object], Callable[..., Any]]:
+    """A callable that the guard can call, and need not await, with these arguments."""
+
+    def check(value: object) -> Callable[..., Any]:
+        candidate = any_function(value)
+        if inspect.iscoroutinefunction(candidate):
+            raise ValueError("must be a plain function, not an async one")
+        try:
+            inspect.signature(candidate, follow_wrapped=False).bind(*parameters)
+        except TypeError:
+            raise ValueError(f"must take the arguments ({', '.join(parameters)})") from None
+        except ValueError:
+            pass  # some built-in callables have no signature
+        return candidate
+
+    return check
+
+
+def optional(check: Callable[[Any], T]) -> Callable[[object], T | None]:
+    return lambda value: None if value is None else check(value)
+
+
+def several(value: object) -> list[Any]:
+    """One value, or a list of them."""
+    # Not any iterable: text is one, and so is an address range.
+    if isinstance(value, list | tuple | Set | Iterator):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def one_or_more(check: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
+    def check_all(value: object) -> tuple[T, ...]:
+        items = several(value)
+        if not items:
+            raise ValueError("must not be empty")
+        return tuple(check(item) for item in items)
+
+    return check_all

@@ -1,0 +1,93 @@
+"""Wraps each kind of function so that a breaker judges its real outcome: awaited, or iterated."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import aclosing
+from typing import Any
+
+from pyguard._native.breaker import Machine
+from pyguard._native.calls import CallPermit, guard_function
+from pyguard._native.refusals import Refused
+
+Function = Callable[..., Any]
+
+
+def guarded(breaker: Machine, function: Function) -> Function:
+    is_plain = inspect.isroutine(function) or inspect.isclass(function)
+    for code in (function,) if is_plain else (function, type(function).__call__):
+        if inspect.isasyncgenfunction(code):
+            return _async_generator(breaker, function)
+        if inspect.iscoroutinefunction(code):
+            return _coroutine(breaker, function)
+        if inspect.isgeneratorfunction(code):
+            return _generator(breaker, function)
+    return guard_function(breaker, function, _finish_later)
+
+
+def _admit(breaker: Machine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:
+    """A permit, or else what the fallback returns."""
+    try:
+        return CallPermit(breaker), None
+    except Refused as refusal:
+        if breaker._fallback is None:
+            raise
+        return None, breaker._fallback(refusal, *args, **kwargs)
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _finish_later(permit: CallPermit, awaitable: Awaitable[Any]) -> Any:
+    with permit:
+        return await awaitable
+
+
+def _coroutine(breaker: Machine, function: Function) -> Function:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        permit, instead = _admit(breaker, args, kwargs)
+        if permit is None:
+            return await _settled(instead)
+        with permit:
+            return await function(*args, **kwargs)
+
+    return call
+
+
+def _generator(breaker: Machine, function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        permit, instead = _admit(breaker, args, kwargs)
+        if permit is None:
+            return (yield from instead or ())
+        with permit:
+            return (yield from function(*args, **kwargs))
+
+    return call
+
+
+def _async_generator(breaker: Machine, function: Function) -> Function:
+    async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        permit, instead = _admit(breaker, args, kwargs)
+        if permit is None:
+            if hasattr(instead, "__aiter__"):
+                async for item in instead:
+                    yield item
+            else:
+                for item in await _settled(instead) or ():
+                    yield item
+            return
+        with permit:
+            # Async generators have no `yield from`: values and errors are passed in by hand.
+            async with aclosing(function(*args, **kwargs)) as items:
+                step = items.asend(None)
+                while True:
+                    try:
+                        item = await step
+                    except StopAsyncIteration:
+                        return
+                    try:
+                        step = items.asend((yield item))
+                    except Exception as error:
+                        step = items.athrow(error)
+
+    return call

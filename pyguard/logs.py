@@ -1,0 +1,55 @@
+"""The ``pyguard`` logger, and users' callables that must not take a request down with them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import logging
+
+T = TypeVar("T")
+
+_QUIET_SECONDS = 60
+
+
+def logger() -> logging.Logger:
+    import logging  # it takes as long to import as the rest of pyguard
+
+    return logging.getLogger("pyguard")
+
+
+def forgiving(function: Callable[..., T], what: str, instead: T, effect: str) -> Callable[..., T]:
+    """Wrap a user's callable so that it returns ``instead`` rather than raise.
+
+    The error is logged at most once a minute, with its type and traceback but not its message,
+    which may quote a client's key.
+    """
+    quiet_until = 0.0
+
+    def call(*args: Any) -> T:
+        nonlocal quiet_until
+        try:
+            return function(*args)
+        except Exception as error:
+            if time.monotonic() >= quiet_until:
+                quiet_until = time.monotonic() + _QUIET_SECONDS
+                _report(error, what, effect)
+            return instead
+
+    return call
+
+
+class Unusable(Exception):
+    """A callable's result is of no use. The message is ours, and safe to log."""
+
+
+def _report(error: Exception, what: str, effect: str) -> None:
+    import traceback
+
+    if isinstance(error, Unusable):
+        logger().error("%s %s; %s", what, error, effect)
+    else:
+        frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        logger().error("%s raised %s; %s\n%s", what, type(error).__name__, effect, frames)

@@ -1,0 +1,49 @@
+"""Reduces the unusual spellings of a key to the one that the app will see.
+
+The gate calls these only for values that have escapes, quotes or an odd form.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+
+def _param(value: str) -> str:
+    """Routers read ``007``, ``+7`` and Arabic-Indic seven as 7, and a UUID in several forms."""
+    text = value.strip()
+    digits = text.lower().removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
+    if re.fullmatch("[0-9a-f]{32}", digits) and not text.isdigit():
+        return digits
+    whole, _, zeros = text.partition(".")
+    try:
+        return value if zeros.strip("0") else str(int(whole.lstrip("0_") or whole[:1]))
+    except ValueError:
+        return value
+
+
+def _query() -> Callable[[str], str]:
+    from urllib.parse import unquote_plus
+
+    return lambda text: unquote_plus(text, encoding="latin-1")
+
+
+def _cookie() -> Callable[[str, str, list[str]], list[str]]:
+    from http.cookies import SimpleCookie
+
+    from werkzeug.sansio.http import parse_cookie
+
+    decode = SimpleCookie().value_decode
+
+    def read(header: str, name: str, values: list[str]) -> list[str]:
+        """Flask takes the first, minding quotes; Django and Starlette split at every semicolon."""
+        return [parse_cookie(header).get(name, ""), decode(values[-1])[0] if values else ""]
+
+    return read
+
+
+def speller(source: str) -> Callable[..., Any] | None:
+    if source == "query":
+        return _query()
+    if source == "cookie":
+        return _cookie()
+    return _param if source == "param" else None

@@ -1,0 +1,154 @@
+"""Opens a guard's state file: makes it, repairs it or resizes it, while others do the same.
+
+A new file gets its header under a temporary name and is then linked into place, so of several
+workers that start together one wins and nobody waits. The rest of it is zeros, which every opener
+reserves again: a full disk is then an error here, not a bus error under load.
+"""
+
+import _thread
+import errno
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE
+from pyguard.config.errors import ConfigError, show
+from pyguard.logs import logger
+from pyguard.state.directory import file_name, state_directory
+from pyguard.state.header import Header, this_boot
+from pyguard.state.locks import is_still_at, try_lock
+from pyguard.state.sweep import sweep
+
+_PATIENCE_SECONDS = 10
+
+# A process maps a file once, by device and inode, because its locks belong to the process.
+_hosts: weakref.WeakValueDictionary[tuple[int, int], Host] = weakref.WeakValueDictionary()
+# By process, since a fork may come while another thread holds it.
+_opening: dict[int, _thread.RLock] = {}
+
+
+def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) -> Host:
+    """``now`` is the time on an injected clock."""
+    with _explained(name, max_keys), _opening.setdefault(os.getpid(), _thread.RLock()):
+        directory = state_directory(state_dir)
+        path = os.path.join(directory, file_name(name))
+        sweep(directory, lambda status: _mapped(status) is not None)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (host := _try_open(path, max_keys, now)) is None:
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "another process is stuck repairing the file", path)
+            time.sleep(0.001)
+    if host.max_keys != max_keys:
+        logger().warning(
+            "guard %s: max_keys stays at %d until all workers that use its state have stopped",
+            show(name),
+            host.max_keys,
+        )
+    return host
+
+
+def private_host(max_keys: int) -> Host:
+    """State with no name, shared only with forked children."""
+    with _explained("private", max_keys), ExitStack() as cleanup:
+        fd = os.memfd_create("pyguard")
+        cleanup.callback(os.close, fd)
+        host = _map(fd, Header.new(max_keys))
+        cleanup.pop_all()
+    return host
+
+
+@contextmanager
+def _explained(name: str, max_keys: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
+            advice = (
+                f"the state directory is too full for {file_size(max_keys) / 1e6:.1f} MB: "
+                "make room, lower max_keys, or set state_dir to another"
+            )
+        raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
+
+
+def _mapped(status: os.stat_result) -> Host | None:
+    host = _hosts.get((status.st_dev, status.st_ino))
+    return host if host is not None and host.attached else None
+
+
+def _map(fd: int, header: Header) -> Host:
+    """On success the host owns the descriptor."""
+    os.posix_fallocate(fd, 0, file_size(header.max_keys))
+    status = os.fstat(fd)
+    host = Host(fd, header.pack(), header.max_keys, header.secret)
+    _hosts[status.st_dev, status.st_ino] = host
+    return host
+
+
+def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
+    """``None`` if something changed, or another process is changing it: try again."""
+    try:
+        if host := _mapped(os.lstat(path)):
+            return host
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        with _draft(path, Header.new(max_keys)) as draft, suppress(FileExistsError):
+            os.link(draft, path)
+        return None
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, fd)
+        if os.fstat(fd).st_uid != os.geteuid():
+            raise OSError(errno.EPERM, "the file belongs to another user", path)
+        header = Header.read(fd)
+        if header is None or header.layout != LAYOUT or header.boot != this_boot():
+            _discard(fd, path, damaged=header is None)
+            return None
+        resize = header.max_keys != max_keys and try_lock(fd, IN_USE_BYTE, exclusive=True)
+        if not (resize or try_lock(fd, IN_USE_BYTE, exclusive=False)) or not is_still_at(fd, path):
+            return None
+        if resize and os.fstat(fd).st_size < file_size(header.max_keys):
+            os.unlink(path)  # nobody has had room to use it, and less may be asked for now
+            return None
+        host = _map(fd, header)
+        cleanup.pop_all()
+    if not resize:
+        return host
+    try:
+        _resize(host, path, header._replace(max_keys=max_keys), now or time.monotonic_ns())
+    finally:
+        host.detach()
+    return None
+
+
+@contextmanager
+def _draft(path: str, header: Header) -> Iterator[str]:
+    draft = f"{path}.{os.urandom(8).hex()}"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "wb") as file:
+            file.write(header.pack())
+        yield draft
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _discard(fd: int, path: str, *, damaged: bool) -> None:
+    if try_lock(fd, REPAIR_BYTE, exclusive=True) and is_still_at(fd, path):
+        os.unlink(path)
+        if damaged:
+            logger().warning("state file %s is damaged: starting with a new one", show(path))
+
+
+def _resize(old: Host, path: str, header: Header, now: int) -> None:
+    with _draft(path, header) as draft, ExitStack() as cleanup:
+        fd = os.open(draft, os.O_RDWR)
+        cleanup.callback(os.close, fd)
+        new = _map(fd, header)
+        cleanup.pop_all()
+        new.inherit(old, now)
+        new.detach()
+        os.replace(draft, path)

@@ -1,0 +1,23 @@
+"""Locks on single bytes of a state file. None of them is ever waited for."""
+
+import errno
+import fcntl
+import os
+
+
+def try_lock(fd: int, byte: int, *, exclusive: bool) -> bool:
+    try:
+        fcntl.lockf(fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, byte)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise
+    return True
+
+
+def is_still_at(fd: int, path: str) -> bool:
+    """A lock proves nothing if the file was removed or replaced before it was granted."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,24 @@
+"""Help for the tests of services that use pyguard."""
+
+import mmap
+
+from pyguard.config.durations import Duration, parse_duration
+
+# Far from zero and a round number, so that windows begin when the test does.
+_START = 10**18
+
+
+class FakeClock:
+    """A clock that stands still until it is told to move. Forked workers share it.
+
+    clock = FakeClock()
+    guard = Guard("api", rules=[Rule("all", rate="1/minute")], clock=clock)
+    clock.advance(60)
+    """
+
+    def __init__(self) -> None:
+        self._memory = memoryview(mmap.mmap(-1, 8)).cast("Q")
+        self._memory[0] = _START
+
+    def advance(self, seconds: Duration) -> None:
+        self._memory[0] += parse_duration(seconds)

@@ -1,0 +1,112 @@
+"""Waiting for tokens and slots.
+
+The logic is written once, as generators that yield how long to sleep. ``run`` drives them in a
+thread or a greenlet, and ``run_async`` on an event loop.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import Protocol
+
+from pyguard._native.host import Attachment
+from pyguard._native.limiter import Reservation
+from pyguard._native.permit import Permit
+from pyguard._native.waiter import Waiter
+
+Sleeps = Generator[float, None, None]
+Plan = Callable[[Callable[[], object]], Sleeps]  # given a function that cuts a sleep short
+
+# Other processes free slots, and tests move a fake clock, without telling anyone.
+_POLL = 0.002
+_CHEAP_QUEUE = 100
+_COSTLY_QUEUE = 1  # where a waiter holds a worker
+
+
+def _pause(attachment: Attachment, nanoseconds: int) -> Sleeps:
+    """With a fake clock this ends when the clock is moved far enough, or after as much real time."""
+    until, real_until = attachment.now() + nanoseconds, time.monotonic_ns() + nanoseconds
+    while (left := min(until - attachment.now(), real_until - time.monotonic_ns())) > 0:
+        yield left / 1e9 if attachment.is_real_time else _POLL
+
+
+def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps:
+    waiter = Waiter(permit, queue, wake)
+    try:
+        yield from _pause(waiter.attachment, waiter.reserve())
+        while left := waiter.advance():
+            patient = waiter.attachment.is_real_time and not waiter.is_first
+            yield left / 1e9 if patient else min(left / 1e9, _POLL)
+    finally:
+        waiter.leave()
+
+
+def redeem(reservation: Reservation, attachment: Attachment) -> Sleeps:
+    try:
+        yield from _pause(attachment, reservation.delay)
+    except GeneratorExit:
+        reservation.cancel()
+        raise
+
+
+class _Event(Protocol):
+    def set(self) -> object: ...
+    def clear(self) -> object: ...
+    def wait(self, timeout: float) -> object: ...
+
+
+def _in_greenlet() -> bool:
+    gevent = sys.modules.get("gevent")
+    monkey = sys.modules.get("gevent.monkey")
+    return gevent is not None and (
+        isinstance(gevent.getcurrent(), gevent.Greenlet)
+        or (monkey is not None and monkey.is_module_patched("socket"))
+    )
+
+
+def _new_event() -> _Event:
+    if _in_greenlet():
+        import gevent.event
+
+        return gevent.event.Event()
+    import threading
+
+    return threading.Event()
+
+
+def run(plan: Plan) -> None:
+    bell = _new_event()
+    with closing(plan(bell.set)) as sleeps:
+        for seconds in sleeps:
+            bell.wait(seconds)
+            bell.clear()
+
+
+async def run_async(plan: Plan) -> None:
+    import asyncio
+
+    loop, bell = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(bell.set)
+
+    with closing(plan(wake)) as sleeps:
+        for seconds in sleeps:
+            alarm = loop.call_later(seconds, bell.set)
+            try:
+                await bell.wait()
+            finally:
+                alarm.cancel()
+            bell.clear()
+
+
+def wait(permit: Permit) -> None:
+    """Return once a waiting permit is admitted or refused."""
+    queue = _CHEAP_QUEUE if _in_greenlet() else _COSTLY_QUEUE
+    run(lambda wake: _take_turn(permit, queue, wake))
+
+
+async def wait_async(permit: Permit) -> None:
+    await run_async(lambda wake: _take_turn(permit, _CHEAP_QUEUE, wake))
