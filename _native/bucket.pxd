@@ -79,9 +79,10 @@ cdef inline uint64_t debt_of(const Shape* shape, Pair entry, uint64_t now) noexc
 cdef inline Pair entry_for(
     const Shape* shape, uint64_t digest, uint64_t debt, uint64_t now
 ) noexcept nogil:
+    cdef uint64_t ns = debt // shape.ticks_per_ns if shape.ticks_per_ns > 1 else debt
     cdef Pair entry
-    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | debt % shape.ticks_per_ns
-    entry.tail = now + debt // shape.ticks_per_ns
+    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | debt - ns * shape.ticks_per_ns
+    entry.tail = now + ns
     return entry
 
 
@@ -90,6 +91,8 @@ cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
     cdef uint64_t millionths
     if shape.burst == 0 or cost > shape.burst:
         return NEVER
+    if cost == 1:
+        return shape.token
     if cost == floor(cost):
         return <uint64_t>cost * shape.token
     millionths = max(1, llround((cost - floor(cost)) * 1e6))
