@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
 
 .PHONY: help build demo test lint types bench dist clean

@@ -15,7 +15,7 @@ NATIVE = Path("_native")
 PACKAGE = "pyguard._native"
 
 FLAGS = ["-Wall", "-Wno-sign-compare"]  # Cython compares loop counters with enums
-FLAGS += ["-O0", "-g", "-Werror"] if os.environ.get("PYGUARD_DEBUG") else ["-O3", "-g0"]
+FLAGS += ["-O0", "-g", "-Werror"] if os.environ.get("PYGUARD_DEBUG") else ["-O3", "-g0", "-fno-plt"]
 if platform.machine() == "x86_64":
     FLAGS.append("-mcx16")
 

@@ -20,6 +20,11 @@ static inline uint64_t pg_load(const uint64_t *word) {
     return __atomic_load_n(word, __ATOMIC_SEQ_CST);
 }
 
+/* For skimming: it orders nothing, so what it finds has to be read again. */
+static inline uint64_t pg_glance(const uint64_t *word) {
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
 static inline void pg_store(uint64_t *word, uint64_t value) {
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
 }

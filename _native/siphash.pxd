@@ -37,7 +37,7 @@ cdef inline uint64_t siphash(
     v[1] = k1 ^ 0x646F72616E646F6DULL
     v[2] = k0 ^ 0x6C7967656E657261ULL
     v[3] = k1 ^ 0x7465646279746573ULL
-    for i in range(size >> 3):
+    for _ in range(size >> 3):
         memcpy(&word, at, 8)
         _absorb(v, word)
         at += 8

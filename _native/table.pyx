@@ -12,7 +12,7 @@ bucket. A claim left by a dead worker is simply a free entry.
 
 from libc.stdint cimport uint32_t
 
-from .atomics cimport add, load, load_pair, swap_pair
+from .atomics cimport add, glance, load, load_pair, swap_pair
 from .bucket cimport LONGEST_WAIT, TAG_SHIFT, decode_span, span_of
 from .layout cimport WAYS
 from .siphash cimport vary
@@ -50,7 +50,7 @@ cdef bint find(Table* table, uint64_t digest, Place* place) noexcept nogil:
     for turn in range(CHOICES):
         place.keys = sets[turn & 1]
         place.way = turn >> 1
-        head = load(&place.keys.entries[place.way].head)
+        head = glance(&place.keys.entries[place.way].head)
         if head == 0:
             break
         if _is_tagged(head, digest):
@@ -83,21 +83,23 @@ cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil
 
 
 cdef inline float _choose(KeySet** sets, uint64_t now, Place* place) noexcept nogil:
-    cdef float least = 0, worth
+    cdef float least = 100, worth
     cdef KeySet* keys
     cdef Pair seen
-    cdef size_t turn
+    cdef size_t turn, best = 0
+    place.seen.head = place.seen.tail = 0
     for turn in range(CHOICES):
         keys = sets[turn & 1]
         seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
         worth = _worth(seen, keys.hints[turn >> 1], now) if seen.head else 0
-        if turn == 0 or worth < least:
+        if worth < least:
             least = worth
-            place.keys = keys
-            place.way = turn >> 1
+            best = turn
             place.seen = seen
             if worth == 0:
                 break
+    place.keys = sets[best & 1]
+    place.way = best >> 1
     return least
 
 

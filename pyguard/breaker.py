@@ -10,7 +10,6 @@ from pyguard._native.calls import CallPermit
 from pyguard._native.records import Record
 from pyguard.config.breaker import BreakerSettings
 from pyguard.config.errors import ConfigError, show
-from pyguard.decorating import guarded
 from pyguard.logs import forgiving, logger
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,6 +55,8 @@ class Breaker(Machine):
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""
+        from pyguard.decorating import guarded  # it needs inspect, which is slow to import
+
         if not callable(function):
             raise TypeError(f"a breaker decorates a callable, not {type(function).__name__}")
         return cast(F, functools.wraps(function)(guarded(self, function)))

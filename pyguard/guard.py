@@ -49,7 +49,7 @@ class Guard:
         clock: FakeClock | None = None,
         **unknown: object,
     ) -> None:
-        self._settings = settings = parse_guard(
+        self._settings = parse_guard(
             name,
             rules=rules,
             exempt=exempt,
@@ -136,7 +136,7 @@ class Guard:
 
     def _attach(self) -> Attachment:
         settings = self._settings
-        injected = settings.clock and settings.clock._memory
+        injected = settings.clock._memory if settings.clock else None
         if not settings.enabled:
             host = private_host(1)
         elif injected and settings.state_dir is None:

@@ -25,7 +25,7 @@ _COSTLY_QUEUE = 1  # where a waiter holds a worker
 
 
 def _pause(attachment: Attachment, nanoseconds: int) -> Sleeps:
-    """With a fake clock this ends when the clock is moved far enough, or after as much real time."""
+    """Under a fake clock it ends when that is moved far enough, or after as much real time."""
     until, real_until = attachment.now() + nanoseconds, time.monotonic_ns() + nanoseconds
     while (left := min(until - attachment.now(), real_until - time.monotonic_ns())) > 0:
         yield left / 1e9 if attachment.is_real_time else _POLL

@@ -1,8 +1,7 @@
 """A breaker's settings."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from pyguard._native.breaker import MAX_DURATION
 from pyguard.config import values
@@ -19,15 +18,14 @@ class BreakerOptions(TypedDict, total=False):
     recovery: Duration
     probes: int
     successes: int
-    slow: Duration | None
+    slow: "Duration | None"
     concurrency: int | None
     ignore: type[BaseException] | tuple[type[BaseException], ...] | list[type[BaseException]]
     fallback: Callable[..., Any] | None
     on_change: Callable[[str, Any, Any], object] | None
 
 
-@dataclass(frozen=True)
-class BreakerSettings:
+class BreakerSettings(NamedTuple):
     """The settings once checked. Times are nanoseconds."""
 
     failure_rate: float = 0.5

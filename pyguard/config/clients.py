@@ -1,6 +1,5 @@
 """Settings about who a request is from: trusted proxies and exemptions."""
 
-import ipaddress
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +22,8 @@ class Exemptions(NamedTuple):
 
 
 def _range(value: object, advice: str) -> Range:
+    import ipaddress
+
     try:
         network = ipaddress.ip_network(str(value).strip())
     except ValueError as error:

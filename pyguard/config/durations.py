@@ -3,11 +3,14 @@
 import math
 import re
 from collections.abc import Callable
-from datetime import timedelta
+from typing import TYPE_CHECKING, TypeAlias
 
 from pyguard.config.errors import suggest
 
-Duration = float | timedelta | str
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+Duration: TypeAlias = "float | timedelta | str"
 
 MILLISECOND = 10**6
 SECOND = 10**9
@@ -62,14 +65,16 @@ def parse_span(text: str) -> int:
 
 
 def parse_duration(value: object) -> int:
-    if isinstance(value, timedelta):
-        return _times(value // timedelta(microseconds=1), 1000)
     if isinstance(value, int | float) and not isinstance(value, bool):
         return _times(value, SECOND)
-    if not isinstance(value, str):
+    if isinstance(value, str):
+        text = value.strip()
+        return parse_span(text + "s" if text[-1:].isdigit() else text)
+    from datetime import timedelta
+
+    if not isinstance(value, timedelta):
         raise ValueError('must be seconds, a timedelta, or text such as "250ms"')
-    text = value.strip()
-    return parse_span(text + "s" if text[-1:].isdigit() else text)
+    return _times(value // timedelta(microseconds=1), 1000)
 
 
 def duration(least: int, most: int) -> Callable[[object], int]:

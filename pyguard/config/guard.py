@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyguard._native.headers import STYLES
 from pyguard._native.records import MAX_NAMES
@@ -16,8 +15,7 @@ from pyguard.testing import FakeClock
 MAX_KEYS = 100_000_000
 
 
-@dataclass(frozen=True)
-class GuardSettings:
+class GuardSettings(NamedTuple):
     name: str
     rules: tuple[Rule, ...]
     exempt: Exemptions

@@ -38,7 +38,7 @@ def _literal(segment: str) -> str:
 
 
 def parse_pattern(value: object, *, strict: bool = False) -> Pattern:
-    """A ``strict`` pattern, for an exemption, keeps its final slash and is no wider than it reads."""
+    """A ``strict`` pattern, an exemption, keeps its final slash and is no wider than it reads."""
     text = value.strip() if isinstance(value, str) else ""
     if not text.startswith("/") and text != "*":
         raise ValueError('a path starts with "/", as in "/users/<id>" or "/scan/*"')

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from pyguard._native.rate import MAX_WAIT, Rate
 from pyguard._native.request import Request
@@ -32,7 +31,6 @@ class Parsed(NamedTuple):
     breaker: dict[str, Any] | None
 
 
-@dataclass(frozen=True)
 class Rule:
     """A limit on the requests that it matches. Every rule that matches applies.
 
@@ -43,29 +41,74 @@ class Rule:
     It needs at least one of ``rate``, ``concurrency``, ``concurrency_per_key`` and ``breaker``.
     """
 
-    name: str
-    _: KW_ONLY
-    path: str | Sequence[str] | None = None
-    methods: str | Collection[str] | None = None
-    when: Callable[[Request], object] | None = None
-    rate: str | Callable[[Request], str | None] | None = None
-    burst: int | None = None
-    key: KeySetting | Sequence[KeySetting] = "ip"
-    cost: float | Callable[[Request], float] = 1
-    charge_when: Callable[[int], object] | None = None
-    concurrency: int | None = None
-    concurrency_per_key: int | None = None
-    wait: Duration | None = None
-    queue: int | None = None
-    breaker: bool | BreakerOptions | None = False
-    shadow: bool = False
-    _parsed: Parsed = field(init=False, repr=False, compare=False)
+    # Frozen by hand: importing dataclasses would take half as long again as all of pyguard.
+    def __init__(
+        self,
+        name: str,
+        *,
+        path: str | Sequence[str] | None = None,
+        methods: str | Collection[str] | None = None,
+        when: Callable[[Request], object] | None = None,
+        rate: str | Callable[[Request], str | None] | None = None,
+        burst: int | None = None,
+        key: KeySetting | Sequence[KeySetting] = "ip",
+        cost: float | Callable[[Request], float] = 1,
+        charge_when: Callable[[int], object] | None = None,
+        concurrency: int | None = None,
+        concurrency_per_key: int | None = None,
+        wait: "Duration | None" = None,
+        queue: int | None = None,
+        breaker: bool | BreakerOptions | None = False,
+        shadow: bool = False,
+        **unknown: object,
+    ) -> None:
+        self.name = name
+        self.path = path
+        self.methods = methods
+        self.when = when
+        self.rate = rate
+        self.burst = burst
+        self.key = key
+        self.cost = cost
+        self.charge_when = charge_when
+        self.concurrency = concurrency
+        self.concurrency_per_key = concurrency_per_key
+        self.wait = wait
+        self.queue = queue
+        self.breaker = breaker
+        self.shadow = shadow
+        reject_unknown(self._owner, unknown, vars(self))
+        self._parsed = self._parse()
+        self._check_together()
 
-    def __new__(cls, name: object = None, *_: object, **settings: object) -> Self:
-        reject_unknown(f"rule {show(name)}", settings, [f.name for f in fields(cls) if f.init])
-        return super().__new__(cls)
+    def __setattr__(self, setting: str, value: object) -> None:
+        if "_parsed" in vars(self):
+            raise AttributeError("a rule cannot be changed; make a new one")
+        super().__setattr__(setting, value)
 
-    def __post_init__(self) -> None:
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self._given() == other._given()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        given = "".join(f", {setting}={value!r}" for setting, value in self._given().items())
+        return f"Rule({given.removeprefix(', name=')})"
+
+    def _given(self) -> dict[str, Any]:
+        """The name, and the settings that differ from their defaults."""
+        defaults = Rule.__init__.__kwdefaults__ or {}
+        return {"name": self.name} | {
+            setting: getattr(self, setting)
+            for setting, default in defaults.items()
+            if getattr(self, setting) != default
+        }
+
+    def _parse(self) -> Parsed:
         self._read("name", values.name)
         self._read("when", values.optional(values.function("request")))
         self._read("burst", values.optional(values.whole(1)))
@@ -75,19 +118,14 @@ class Rule:
         self._read("concurrency_per_key", values.optional(values.whole(1)))
         self._read("queue", values.optional(values.whole(0)))
         self._read("shadow", values.flag)
-        parsed = Parsed(
-            patterns=self._read("path", values.optional(values.one_or_more(parse_pattern))) or (),
+        return Parsed(
+            patterns=self._read("path", _patterns),
             methods=self._read("methods", _methods),
             rates=self._read("rate", self._rates),
             key=self._read("key", values.one_or_more(parse_key)),
             wait=self._read("wait", values.optional(parse_wait)) or 0,
             breaker=self._breaker(),
         )
-        object.__setattr__(self, "_parsed", parsed)
-        self._check_together()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
     @property
     def _owner(self) -> str:
@@ -117,8 +155,8 @@ class Rule:
         if self.rate is None:
             if not has_slots and parsed.breaker is None:
                 self._fail("rate", "the rule limits nothing; give a rate, concurrency or breaker")
-            for setting, default in (("burst", None), ("cost", 1), ("charge_when", None)):
-                if getattr(self, setting) != default:
+            for setting in ("burst", "cost", "charge_when"):
+                if setting in self._given():
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
                 self._fail("wait", "needs a rate or concurrency to wait for")
@@ -130,8 +168,12 @@ class Rule:
             ):
                 self._fail("key", f"each of the rule's paths must have a <{part.name}>")
 
-    def _fail(self, setting: str, reason: str) -> None:
+    def _fail(self, setting: str, reason: str) -> NoReturn:
         raise ConfigError(f"{self._owner}: {setting} {show(getattr(self, setting))}: {reason}")
+
+
+def _patterns(value: object) -> tuple[Pattern, ...]:
+    return () if value is None else values.one_or_more(parse_pattern)(value)
 
 
 def _breaker_flag(value: object) -> bool:

@@ -1,6 +1,5 @@
 """Checks for plain values. Each returns the value to use, or raises ``ValueError``."""
 
-import inspect
 from collections.abc import Callable, Iterator, Set
 from typing import Any, TypeVar
 
@@ -49,6 +48,8 @@ def function(*parameters: str) -> Callable[[object], Callable[..., Any]]:
     """A callable that the guard can call, and need not await, with these arguments."""
 
     def check(value: object) -> Callable[..., Any]:
+        import inspect
+
         candidate = any_function(value)
         if inspect.iscoroutinefunction(candidate):
             raise ValueError("must be a plain function, not an async one")

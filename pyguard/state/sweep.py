@@ -33,9 +33,9 @@ def _remove_if_spent(path: str, is_mapped: Callable[[os.stat_result], bool]) -> 
     fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     try:
         # Asked first too, so that a guard that is starting is not held up by the lock.
-        if _is_spent(fd, path) and try_lock(fd, IN_USE_BYTE, exclusive=True):
-            if _is_spent(fd, path) and is_still_at(fd, path):
-                os.unlink(path)
+        is_ours = _is_spent(fd, path) and try_lock(fd, IN_USE_BYTE, exclusive=True)
+        if is_ours and _is_spent(fd, path) and is_still_at(fd, path):
+            os.unlink(path)
     finally:
         os.close(fd)
 

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pyguard import Guard
+from pyguard.testing import FakeClock
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=5000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("timeout") is None:
+            item.add_marker(pytest.mark.timeout(300))
+
+
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path, monkeypatch):
+    """No test, nor a process that it starts, touches the machine's real state directory."""
+    path = tmp_path / "state"
+    monkeypatch.setenv("PYGUARD_STATE_DIR", str(path))
+    return path
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def make_guard(clock):
+    """Makes guards on the test's fake clock, unless given clock=None, and closes them after."""
+    made = []
+
+    def make(*rules, name="test", **options):
+        made.append(Guard(name, rules, **{"clock": clock, "max_keys": 1000, **options}))
+        return made[-1]
+
+    yield make
+    for guard in made:
+        guard.close()
