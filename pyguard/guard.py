@@ -144,7 +144,9 @@ class Guard:
         else:
             now = injected[0] if injected else None
             host = open_host(settings.name, settings.state_dir, settings.max_keys, now)
-        return Attachment(host, injected, settings.enabled)
+        return Attachment(
+            host, settings.clock._buffer if settings.clock else None, settings.enabled
+        )
 
     def _record(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._records:

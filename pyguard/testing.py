@@ -1,6 +1,7 @@
 """Help for the tests of services that use pyguard."""
 
 import mmap
+from typing import Any
 
 from pyguard.config.durations import Duration, parse_duration
 
@@ -17,7 +18,9 @@ class FakeClock:
     """
 
     def __init__(self) -> None:
-        self._memory = memoryview(mmap.mmap(-1, 8)).cast("Q")
+        # Guards borrow this, not the view: collecting a borrowed memoryview crashes CPython.
+        self._buffer: Any = mmap.mmap(-1, 8)
+        self._memory = memoryview(self._buffer).cast("Q")
         self._memory[0] = _START
 
     def advance(self, seconds: Duration) -> None:
