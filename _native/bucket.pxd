@@ -4,9 +4,10 @@ A bucket is stored as the time at which it will be full again (GCRA). Its *debt*
 that is. Debts are counted in *ticks*, a fraction of a nanosecond chosen for each rate so that a
 token is a whole number of them: sums are then exact and nothing drifts.
 
-An entry's head is  tag:40 span:14 ticks:10  and its tail is the whole nanoseconds. The span is the
-time that the bucket takes to fill, to three digits. It gives the share in use to a reader that
-does not know the rate (eviction), or that has a new one. A span of 0 means "no bucket here".
+An entry's head is  tag:40 span:14 ticks:10.  Its tail is that time in nanoseconds, rounded up by
+`ticks`, so that a reader of the tail alone forgives nothing. The span is the time that the bucket
+takes to fill, to three digits. It gives the share in use to a reader that does not know the rate
+(eviction), or that has a new one. A span of 0 means "no bucket here".
 """
 
 from libc.math cimport floor, llround
@@ -60,16 +61,16 @@ cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
 
 
 cdef inline bint needs_reshaping(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
-    return entry.tail >= now and (
+    return entry.tail > now and (
         span_of(entry.head) != shape.span or entry.tail - now > shape.deepest)
 
 
 cdef inline uint64_t debt_of(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
     cdef Wide ns
-    if entry.tail < now:
+    if entry.tail <= now:
         return 0
     if not needs_reshaping(shape, entry, now):
-        return (entry.tail - now) * shape.ticks_per_ns + min(
+        return (entry.tail - now) * shape.ticks_per_ns - min(
             entry.head & TICKS_MASK, shape.ticks_per_ns - 1)
     # The rate has changed, and the share in use is kept; or the entry is junk, and is drained.
     ns = <Wide>(entry.tail - now) * decode_span(shape.span) // decode_span(span_of(entry.head))
@@ -79,9 +80,9 @@ cdef inline uint64_t debt_of(const Shape* shape, Pair entry, uint64_t now) noexc
 cdef inline Pair entry_for(
     const Shape* shape, uint64_t digest, uint64_t debt, uint64_t now
 ) noexcept nogil:
-    cdef uint64_t ns = debt // shape.ticks_per_ns if shape.ticks_per_ns > 1 else debt
+    cdef uint64_t ns = divide_up(debt, shape.ticks_per_ns) if shape.ticks_per_ns > 1 else debt
     cdef Pair entry
-    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | debt - ns * shape.ticks_per_ns
+    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | ns * shape.ticks_per_ns - debt
     entry.tail = now + ns
     return entry
 

@@ -13,6 +13,15 @@ MAX_COUNT = 100_000_000_000_000
 cdef object LONGEST_FILL = 50 * 365 * 86400 * SECOND
 
 
+cdef object _ticks_per_ns(count, period, finest):
+    """If it can be had, a tick that makes a cost of four decimals exact; failing that, a token."""
+    for_parts = count * 10_000 // gcd(count * 10_000, period)
+    if for_parts <= finest:
+        return for_parts
+    for_tokens = count // gcd(count, period)
+    return finest - finest % for_tokens or finest
+
+
 @cython.final
 cdef class Rate:
     """``count`` tokens every ``period`` nanoseconds. ``label`` names it in headers."""
@@ -32,7 +41,7 @@ cdef class Rate:
             raise ValueError("the bucket would take more than 50 years to fill")
         # The deepest debt plus any price must fit in 64 bits.
         finest = min(TICKS_MASK + 1, (1 << 62) // (fill + LONGEST_WAIT))
-        ticks_per_ns = min(count // gcd(count, period), finest)
+        ticks_per_ns = _ticks_per_ns(count, period, finest)
         token = -(-period * ticks_per_ns // count)  # rounded up, so it never admits too many
         if token * count * 10_000 >= period * ticks_per_ns * 10_001:
             raise ValueError("too fast to count to within 0.01%; use a rounder number")

@@ -1,0 +1,25 @@
+"""A token bucket as a textbook has it, in exact fractions. Times are nanoseconds."""
+
+from fractions import Fraction
+
+
+class Bucket:
+    def __init__(self, count, period, burst):
+        self.rate = Fraction(count) / period
+        self.burst = burst
+        self.tokens = Fraction(burst)
+
+    def advance(self, time):
+        self.give(time * self.rate)
+
+    def give(self, tokens):
+        self.tokens = min(self.burst, self.tokens + tokens)
+
+    def take(self, cost):
+        self.tokens -= cost
+
+    def has(self, cost):
+        return cost <= self.tokens
+
+    def time_until(self, tokens):
+        return max(0, tokens - self.tokens) / self.rate
