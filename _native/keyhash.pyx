@@ -12,7 +12,9 @@ cdef object _plain_part(object part):
     if kind is int and not -1e300 < part < 1e300:
         return hex(part)  # str() refuses very long numbers
     # The default text holds the object's address, which would give each request its own bucket.
-    if part is None or kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
+    # A set's text is in another order in each process.
+    if part is None or isinstance(part, (set, frozenset)) or (
+            kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):
         raise TypeError(f"a key must be text, bytes, a number or a tuple, not {kind.__name__}")
     return str(part)
 
