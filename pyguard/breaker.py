@@ -57,6 +57,8 @@ class Breaker(Machine):
         """Guard a function, a coroutine function, a generator or an async generator."""
         from pyguard.decorating import guarded  # it needs inspect, which is slow to import
 
+        if isinstance(function, staticmethod | classmethod):
+            return cast(F, type(function)(self(function.__func__)))
         if not callable(function):
             raise TypeError(f"a breaker decorates a callable, not {type(function).__name__}")
         return cast(F, functools.wraps(function)(guarded(self, function)))

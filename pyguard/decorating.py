@@ -87,7 +87,9 @@ def _async_generator(breaker: Machine, function: Function) -> Function:
                         return
                     try:
                         step = items.asend((yield item))
-                    except Exception as error:
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
                         step = items.athrow(error)
 
     return call
