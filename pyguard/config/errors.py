@@ -14,7 +14,10 @@ class ConfigError(ValueError):
 
 def show(value: object) -> str:
     """A value as it may appear in a message or a log: short, quoted, and on one line."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # a number with thousands of digits
+        text = f"<{type(value).__name__}>"
     if isinstance(value, str) and '"' not in value:
         text = f'"{text[1:-1]}"'
     return text if len(text) <= 120 else text[:117] + "..."

@@ -11,7 +11,7 @@ _ADVICE = 'write a rate such as "100/minute", "5 per 30 seconds" or "10/second; 
 
 
 def _parse_one(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(-?[0-9][0-9.,_]*)\s*(?:/|per\b)\s*(.+)", text)
+    found = re.fullmatch(r"(-?[0-9][0-9.,_]*)\s*(?:/|per\b)\s*(.+)", text, re.DOTALL)
     if not found:
         raise ValueError(_ADVICE)
     if not re.fullmatch(r"[0-9]+|[1-9][0-9]{0,2}(?:[,_][0-9]{3})+", found[1]):

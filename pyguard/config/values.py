@@ -1,6 +1,7 @@
 """Checks for plain values. Each returns the value to use, or raises ``ValueError``."""
 
-from collections.abc import Callable, Iterator, Set
+from collections import deque
+from collections.abc import Callable, Iterator, Set, ValuesView
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -51,8 +52,12 @@ def function(*parameters: str) -> Callable[[object], Callable[..., Any]]:
         import inspect
 
         candidate = any_function(value)
-        if inspect.iscoroutinefunction(candidate):
-            raise ValueError("must be a plain function, not an async one")
+        # What these return is always true: as an exemption, one would exempt everybody.
+        for code in (candidate, type(candidate).__call__):
+            if inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code):
+                raise ValueError("must be a plain function, not an async one")
+            if inspect.isgeneratorfunction(code):
+                raise ValueError("must be a plain function, not a generator")
         try:
             inspect.signature(candidate, follow_wrapped=False).bind(*parameters)
         except TypeError:
@@ -71,7 +76,7 @@ def optional(check: Callable[[Any], T]) -> Callable[[object], T | None]:
 def several(value: object) -> list[Any]:
     """One value, or a list of them."""
     # Not any iterable: text is one, and so is an address range.
-    if isinstance(value, list | tuple | Set | Iterator):
+    if isinstance(value, list | tuple | Set | ValuesView | deque | Iterator):
         return list(value)
     return [] if value is None else [value]
 
