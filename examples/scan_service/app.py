@@ -1,0 +1,92 @@
+"""The scan API. It needs ENGINE, the host and port of a running engine."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from http.client import HTTPConnection, HTTPException
+
+from flask import Flask, abort, request
+
+from pyguard import Guard, Rule
+from pyguard.middleware.flask import FlaskGuard
+
+ENGINE = os.environ["ENGINE"]
+DEVICE = "header:X-Device-Id"
+
+logging.basicConfig(format="  [worker %(process)d] %(levelname)s %(name)s: %(message)s")
+
+guard = Guard(
+    "scan-api",
+    rules=[
+        Rule("address", rate="500/second"),  # loose: phones share their carriers' addresses
+        Rule("device", path="/scan/*", rate="1000/day", burst=20, key=DEVICE),
+        # Running or waiting, full scans hold at most four workers. The rest stay free.
+        Rule("full", path="/scan/full", concurrency=2, wait=10, queue=2),
+    ],
+    exempt=["/healthz", "/stats"],
+)
+
+app = Flask(__name__)
+app.config["MAX_CONTENT_LENGTH"] = 10_000_000
+FlaskGuard(guard).init_app(app)
+
+
+class EngineError(Exception):
+    """The engine could not be reached, or answered with an error."""
+
+
+def announce(name: str, old: str, new: str) -> None:
+    print(f"  [worker {os.getpid()}] breaker {name}: {old} -> {new}\n", end="", flush=True)
+
+
+@guard.breaker("engine", min_calls=5, recovery=3, concurrency=4, on_change=announce)
+def ask_engine(path: str, sample: bytes | None = None, *, timeout: float) -> dict[str, str]:
+    connection = HTTPConnection(ENGINE, timeout=timeout)
+    try:
+        connection.request("GET" if sample is None else "POST", path, sample)
+        answer = connection.getresponse()
+        if answer.status != 200:
+            raise EngineError(f"status {answer.status}")
+        return json.load(answer)
+    except (ConnectionError, HTTPException) as error:
+        raise EngineError("no answer") from error
+    finally:
+        connection.close()
+
+
+@app.get("/scan/realtime")
+def realtime_scan():
+    # Checked outside the breaker: a client's mistake must not count against the engine.
+    digest = request.args.get("sha256", "").lower()
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        abort(400, "sha256 must be 64 hexadecimal digits")
+    return {"sha256": digest, "worker": os.getpid(), **ask_engine(f"/hashes/{digest}", timeout=3)}
+
+
+@app.post("/scan/full")
+def full_scan():
+    sample = request.get_data()
+    digest = hashlib.sha256(sample).hexdigest()
+    return {"sha256": digest, "worker": os.getpid(), **ask_engine("/scan", sample, timeout=10)}
+
+
+@app.get("/healthz")
+def health():
+    return {"ok": True}
+
+
+@app.get("/stats")
+def stats():
+    return guard.stats()
+
+
+@app.errorhandler(EngineError)
+def engine_failed(error: EngineError):
+    return {"error": "the engine failed"}, 502
+
+
+@app.errorhandler(TimeoutError)
+def engine_timed_out(error: TimeoutError):
+    return {"error": "the engine did not answer in time"}, 504

@@ -1,0 +1,108 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+@contextmanager
+def running_demo(scratch):
+    command = [sys.executable, "-m", "examples.scan_service.demo"]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def survivors(output):
+    """The living members of the process groups that the demo says it started."""
+    groups = {int(pid) for pid in re.findall(r"\(pid (\d+)\)", output)}
+    assert len(groups) == 2
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if os.getpgid(process.pid) in groups and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+        except (ProcessLookupError, psutil.NoSuchProcess):
+            continue
+    return found
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("demo")
+    with running_demo(scratch) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 0, output
+    _, noisy, full, failing, hung = re.split(r"\n\d\. ", output)
+    return SimpleNamespace(
+        output=output, scratch=scratch, noisy=noisy, full=full, failing=failing, hung=hung
+    )
+
+
+def statuses(scene):
+    return [int(status) for status in re.findall(r"scan: (\d+) after", scene)]
+
+
+def test_noisy_device_gets_its_burst_and_quiet_one_is_served(demo):
+    assert "noisy device: 20 x 200, 80 x 429 " in demo.noisy
+    assert "quiet device: 5 x 200\n" in demo.noisy
+    assert re.search(r"Retry-After: \d+\n", demo.noisy)
+
+
+def test_full_scans_take_turns_while_realtime_scans_are_served(demo):
+    found = statuses(demo.full)
+    assert found.count(200) >= 4
+    assert found.count(200) + found.count(503) == 6
+    assert "in the engine at once: 2\n" in demo.full
+    assert re.search(r"meanwhile: \d+ x 200, median", demo.full)
+
+
+def test_breaker_opens_probes_and_closes(demo):
+    changes = re.findall(r"breaker engine: \w+ -> (\w+)", demo.failing)
+    assert changes == ["open", "half_open", "open", "half_open", "closed"]
+    *failures, first_probe, second_probe = statuses(demo.failing)
+    assert (set(failures), first_probe, second_probe) == ({502}, 200, 200)
+    assert "ten more scans: 10 x 503; 0 reached the engine" in demo.failing
+
+
+def test_hung_engine_holds_only_some_workers(demo):
+    found = statuses(demo.hung)
+    assert sorted(found[:7]) == [503] * 3 + [504] * 4
+    assert found[7:] == [504, 200, 200]
+    assert "health check: 200" in demo.hung
+
+
+def test_demo_leaves_nothing_behind(demo):
+    wait_until(lambda: not survivors(demo.output))
+    assert list(demo.scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_interrupted_demo_leaves_nothing_behind(tmp_path, stop):
+    with running_demo(tmp_path) as process:
+        output = ""
+        while "\n2. " not in output:
+            line = process.stdout.readline()
+            assert line, output
+            output += line
+        assert survivors(output)
+        assert list(tmp_path.glob("*/*.pyguard"))
+        process.send_signal(stop)
+        assert process.wait() == 128 + stop
+    wait_until(lambda: not survivors(output))
+    assert list(tmp_path.iterdir()) == []
