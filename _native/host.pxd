@@ -28,6 +28,7 @@ cdef class Host:
     cdef object __weakref__
 
     cdef uint64_t join(self) noexcept
+    cdef void bury_dead(self) noexcept
     cdef bint is_alive(self, uint64_t ticket) noexcept
 
 

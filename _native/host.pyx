@@ -68,11 +68,20 @@ cdef class Host:
 
     cdef uint64_t join(self) noexcept:
         """Take a ticket, and clear what dead processes left, earlier holders of it included."""
-        cdef uint64_t ticket = 0, cell
-        cdef Pair timer
-        cdef size_t i
+        cdef uint64_t ticket = 0
         while ticket == 0 or not claim_ticket(&self.mapping, ticket):
             ticket = add(&self.memory.tickets, 1) & TICKET_MASK
+        self.bury_dead()
+        self.mapping.ticket = ticket
+        # Whoever was waiting in line did so in the parent process.
+        self.lines = {}
+        return ticket
+
+    cdef void bury_dead(self) noexcept:
+        """Clear every slot and timer that no live process owns."""
+        cdef uint64_t cell
+        cdef Pair timer
+        cdef size_t i
         for i in range(SLOT_CELLS):
             cell = self.memory.slots[i]
             if cell and not self.is_alive(cell & TICKET_MASK):
@@ -82,10 +91,6 @@ cdef class Host:
                 timer = load_pair(&self.memory.timers[i])
                 if not self.is_alive(timer.head & TICKET_MASK):
                     swap_pair(&self.memory.timers[i], timer, 0, 0)
-        self.mapping.ticket = ticket
-        # Whoever was waiting in line did so in the parent process.
-        self.lines = {}
-        return ticket
 
     cdef bint is_alive(self, uint64_t ticket) noexcept:
         """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""

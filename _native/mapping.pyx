@@ -15,13 +15,15 @@ from posix.mman cimport (
     mmap, munmap,
 )
 from posix.signal cimport SA_ONSTACK, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
-from posix.stat cimport fstat, struct_stat
 from posix.types cimport off_t
-from posix.unistd cimport close, pwrite
+from posix.unistd cimport close, getpid, pwrite
 
 
 cdef extern from "<fcntl.h>" nogil:
     int posix_fallocate(int fd, off_t start, off_t size)
+
+cdef extern from "<signal.h>" nogil:
+    const int SI_TKILL
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -91,18 +93,18 @@ cdef bint _regrow(Mapping* mapping) noexcept nogil:
 cdef void _on_bus_error(int number, siginfo_t* info, void* context) noexcept nogil:
     """Touching a file that someone has truncated is a bus error: regrow it and carry on.
 
-    The size is checked as well as the address, which is lost if faulthandler passes the signal on.
+    A later handler, such as faulthandler's, puts this one back and raises the signal anew, which
+    loses the address. Returning then runs the instruction again: if it still faults, the signal
+    comes straight here.
     """
-    cdef struct_stat status
-    cdef bint mended = False
     cdef Mapping* mapping = attached
-    while mapping != NULL:
-        if (<size_t>(<char*>info.si_addr - <char*>mapping.memory) < mapping.size
-                or fstat(mapping.fd, &status) == 0 and <size_t>status.st_size < mapping.size):
-            mended |= _regrow(mapping)
-        mapping = mapping.next
-    if mended:
+    if mapping != NULL and info.si_code == SI_TKILL and info.si_pid == getpid():
         return
+    while mapping != NULL:
+        if <size_t>(<char*>info.si_addr - <char*>mapping.memory) < mapping.size:
+            if _regrow(mapping):
+                return
+        mapping = mapping.next
     if earlier_handler.sa_flags & SA_SIGINFO:
         (<InfoHandler><void*>earlier_handler.sa_sigaction)(number, info, context)
     elif earlier_handler.sa_handler == SIG_DFL or earlier_handler.sa_handler == SIG_IGN:

@@ -64,6 +64,9 @@ cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) no
         if _total(host, resource, False) >= limit and _total(host, resource, True) >= limit:
             break
         slot.cell = _add_hold(host.memory, resource, slot.mark)
+        if slot.cell == NULL:  # perhaps for junk, or for what the dead held of other resources
+            host.bury_dead()
+            slot.cell = _add_hold(host.memory, resource, slot.mark)
         if slot.cell == NULL:
             break
         if _total(host, resource, False) <= limit:

@@ -32,7 +32,10 @@ def state_directory(given: str | None) -> str:
     given = given or os.environ.get("PYGUARD_STATE_DIR", "").strip()
     user = os.geteuid()
     path = os.path.expanduser(given) or os.path.join(_scratch_directory(), f"pyguard-{user}")
-    os.makedirs(path, mode=0o700, exist_ok=True)
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(f"{show(path)} is not a directory") from None
     # Anyone can leave a link at the default path.
     status = os.stat(path) if given else os.lstat(path)
     if given and status.st_mode & stat.S_ISVTX and status.st_uid in (0, user):

@@ -8,6 +8,7 @@ reserves again: a full disk is then an error here, not a bus error under load.
 import _thread
 import errno
 import os
+import stat
 import time
 import weakref
 from collections.abc import Iterator
@@ -91,8 +92,13 @@ def _map(fd: int, header: Header) -> Host:
 def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     """``None`` if something changed, or another process is changing it: try again."""
     try:
-        if host := _mapped(os.lstat(path)):
+        status = os.lstat(path)
+        if host := _mapped(status):
             return host
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EEXIST, "not a regular file", path)
+        # Before the open too, where it would only be "permission denied".
+        _check_owner(status, path)
         fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     except FileNotFoundError:
         with _draft(path, Header.new(max_keys)) as draft, suppress(FileExistsError):
@@ -100,8 +106,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         return None
     with ExitStack() as cleanup:
         cleanup.callback(os.close, fd)
-        if os.fstat(fd).st_uid != os.geteuid():
-            raise OSError(errno.EPERM, "the file belongs to another user", path)
+        _check_owner(os.fstat(fd), path)
         header = Header.read(fd)
         if header is None or header.layout != LAYOUT or header.boot != this_boot():
             _discard(fd, path, damaged=header is None)
@@ -117,10 +122,14 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     if not resize:
         return host
     try:
-        _resize(host, path, header._replace(max_keys=max_keys), now or time.monotonic_ns())
+        return _resize(host, path, header._replace(max_keys=max_keys), now or time.monotonic_ns())
     finally:
         host.detach()
-    return None
+
+
+def _check_owner(status: os.stat_result, path: str) -> None:
+    if status.st_uid != os.geteuid():
+        raise OSError(errno.EPERM, "the file belongs to another user", path)
 
 
 @contextmanager
@@ -143,12 +152,14 @@ def _discard(fd: int, path: str, *, damaged: bool) -> None:
             logger().warning("state file %s is damaged: starting with a new one", show(path))
 
 
-def _resize(old: Host, path: str, header: Header, now: int) -> None:
+def _resize(old: Host, path: str, header: Header, now: int) -> Host:
     with _draft(path, header) as draft, ExitStack() as cleanup:
         fd = os.open(draft, os.O_RDWR)
         cleanup.callback(os.close, fd)
+        # In use before it has its name, or workers that want other sizes would resize it for ever.
+        try_lock(fd, IN_USE_BYTE, exclusive=False)
         new = _map(fd, header)
         cleanup.pop_all()
         new.inherit(old, now)
-        new.detach()
         os.replace(draft, path)
+    return new
