@@ -13,7 +13,7 @@ bucket. A claim left by a dead worker is simply a free entry.
 from libc.stdint cimport uint32_t
 
 from .atomics cimport add, glance, load, load_pair, swap_pair
-from .bucket cimport LONGEST_WAIT, TAG_SHIFT, decode_span, span_of
+from .bucket cimport LONGEST_WAIT, TAG_SHIFT, TICKS_MASK, decode_span, span_of
 from .layout cimport WAYS
 from .siphash cimport vary
 
@@ -71,7 +71,7 @@ cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil
     cdef uint64_t span = span_of(entry.head), fill
     cdef uint32_t stamp = hint & 0xFF
     cdef float share
-    if span == 0 or entry.tail < now:
+    if span == 0 or entry.tail < now or entry.tail == now and not entry.head & TICKS_MASK:
         return 0
     fill = decode_span(span)
     if entry.tail - now > 2 * (fill + LONGEST_WAIT):

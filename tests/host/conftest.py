@@ -1,0 +1,3 @@
+from tests.support.processes import workers
+
+__all__ = ["workers"]
