@@ -46,6 +46,7 @@ cdef class Permit:
     # The slot that last kept the request out.
     cdef Claim blocker
     cdef uint64_t resource
+    cdef uint64_t arrival  # its number among the waiters of this process; 0 unless it is one
 
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat

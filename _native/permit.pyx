@@ -127,9 +127,9 @@ cdef class Permit:
             return True
         own_ticket(self.host)
         line = self.host.lines.get(resource) if self.host.lines else None
-        if (line is None or (<list>line)[0].permit is self) and take_slot(
-                self.host, resource, limit, slot):
-            return True
+        if line is None or 0 < self.arrival <= (<Permit>(<list>line)[0].permit).arrival:
+            if take_slot(self.host, resource, limit, slot):
+                return True
         if claim.rule.shadow:
             claim.shadowed = True
             return True

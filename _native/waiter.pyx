@@ -12,6 +12,8 @@ from .slots cimport release_slot, take_slot
 
 from .refusals import overloaded
 
+cdef uint64_t arrivals = 0
+
 
 @cython.final
 cdef class Waiter:
@@ -19,6 +21,7 @@ cdef class Waiter:
 
     A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
     stands in a line, which is this process's. `wake` is called when it reaches the front.
+    Lines are in order of arrival, so one that needs several slots keeps its turn in each.
     """
 
     cdef readonly Permit permit
@@ -28,6 +31,9 @@ cdef class Waiter:
     cdef list line
 
     def __init__(self, Permit permit not None, uint64_t default_queue, wake):
+        global arrivals
+        arrivals += 1
+        permit.arrival = arrivals
         self.permit = permit
         self.host = permit.host
         self.default_queue = default_queue
@@ -55,6 +61,17 @@ cdef class Waiter:
             if claim is not but:
                 release_slot(self.host, &claim.place)
             claim = claim.next
+
+    cdef int _join_line(self, uint64_t resource) except -1:
+        cdef Py_ssize_t place
+        own_ticket(self.host)
+        self.resource = resource
+        self.line = self.host.lines.setdefault(resource, [])
+        place = len(self.line)
+        while place and (<Waiter>self.line[place - 1]).permit.arrival > self.permit.arrival:
+            place -= 1
+        self.line.insert(place, self)
+        return 0
 
     cdef int _leave_line(self) except -1:
         cdef list line = self.line
@@ -110,10 +127,7 @@ cdef class Waiter:
             return 0
         if self.line is None or self.resource != permit.resource:
             self._leave_line()
-            own_ticket(self.host)
-            self.resource = permit.resource
-            self.line = self.host.lines.setdefault(self.resource, [])
-            self.line.append(self)
+            self._join_line(permit.resource)
         return permit.blocker.rule.wait - waited
 
     def leave(self):
