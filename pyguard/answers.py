@@ -21,6 +21,7 @@ _EXPOSED = (
     "Retry-After, RateLimit, RateLimit-Policy, "
     "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 )
+_NO_CONTENT = (204, 304)
 _random = random.SystemRandom()  # forked workers would share a seeded one
 
 
@@ -83,7 +84,8 @@ def _from_user(result: Any) -> Answer:
     ):
         raise Unusable("returned a status or a header that HTTP does not allow")
     del checked["Content-Length"]
-    checked.setdefault("Content-Type", "text/plain; charset=utf-8")
+    if code not in _NO_CONTENT:
+        checked.setdefault("Content-Type", "text/plain; charset=utf-8")
     return Answer(code, checked.to_wsgi_list(), content)
 
 
@@ -113,7 +115,7 @@ class Answers:
             usual.append(("Access-Control-Expose-Headers", _EXPOSED))
         given = {name.lower() for name, _ in headers}
         headers += [(name, value) for name, value in usual if name.lower() not in given]
-        if status in (204, 304):
+        if status in _NO_CONTENT:
             return Answer(status, headers, b"")
         headers.append(("Content-Length", str(len(body))))
         return Answer(status, headers, b"" if request.method == "HEAD" else body)

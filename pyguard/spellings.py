@@ -9,14 +9,14 @@ from typing import Any
 
 
 def _param(value: str) -> str:
-    """Routers read ``007``, ``+7`` and Arabic-Indic seven as 7, and a UUID in several forms."""
+    """Routers read ``007``, ``+7`` and Arabic-Indic seven as 7, ``1.50`` as 1.5, and so on."""
     text = value.strip()
     digits = text.lower().removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
     if re.fullmatch("[0-9a-f]{32}", digits) and not text.isdigit():
         return digits
     whole, _, zeros = text.partition(".")
     try:
-        return value if zeros.strip("0") else str(int(whole.lstrip("0_") or whole[:1]))
+        return repr(float(text)) if zeros.strip("0") else str(int(whole.lstrip("0_") or whole[:1]))
     except ValueError:
         return value
 

@@ -1,0 +1,148 @@
+"""Whatever a client sends."""
+
+import asyncio
+import gc
+import ipaddress
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyguard import Guard, Overloaded, Rule
+from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from pyguard.testing import FakeClock
+from tests.support.clients import (
+    ASGIClient,
+    WSGIClient,
+    call_asgi,
+    call_wsgi,
+    make_environ,
+    make_scope,
+)
+
+KEYS = ["ip", "header:K", "query:k", "cookie:k", "param:k"]
+NAMES = ["K", "Cookie", "X-Forwarded-For", "Origin", "Access-Control-Request-Method"]
+
+
+def pieced(*pieces):
+    byte = st.characters(max_codepoint=255)
+    return st.lists(st.sampled_from(pieces) | byte, max_size=12).map("".join)
+
+
+addresses = st.ip_addresses().map(str) | pieced("1.2.3.4", "::", "ffff", "10", *"0.:[]%, ")
+values = pieced("k=", "%ff", "%00", "\\073", "1.0", *'/.?&;="%+0,') | addresses
+requests = st.fixed_dictionaries(
+    {
+        "target": values.map("/{}".format),
+        "method": st.sampled_from(["GET", "HEAD", "OPTIONS", "post", "M-SEARCH"]),
+        # WSGI servers join repeated lines, so an app there sees another value than under ASGI.
+        "headers": st.dictionaries(st.sampled_from(NAMES), values),
+        "peer": st.none() | st.just("10.0.0.1") | addresses,
+    }
+)
+
+
+def fresh(*rules, **options):
+    return Guard("test", rules, clock=FakeClock(), max_keys=100, **options)
+
+
+@given(st.lists(requests, min_size=1, max_size=4))
+def test_any_request_gets_a_decision_and_the_same_one_under_both_protocols(requests):
+    rules = [Rule(key, path=["/<k>", "/<k>/*"], rate="2/day", key=key) for key in KEYS]
+    found = []
+    for kind in (WSGIClient, ASGIClient):
+        with fresh(*rules, trusted_proxies=["10.0.0.0/8"], exempt=["/0/*", "::/8"]) as guard:
+            client = kind(guard)
+            answers = [client.get(**request) for request in requests * 3]
+            client.close()
+        found.append([(answer.status, answer.headers.get("RateLimit")) for answer in answers])
+    assert found[0] == found[1]
+    assert {status for status, _ in found[0]} <= {200, 429}
+
+
+def client_of(peer):
+    seen = []
+    with fresh(exempt=[lambda request: seen.append(request.client)]) as guard:
+        WSGIClient(guard).get(peer=peer)
+    return seen[0] and ipaddress.ip_address(seen[0])
+
+
+def by_value(address):
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+@given(st.ip_addresses())
+def test_every_spelling_of_an_address_is_read(address):
+    spellings = [str(address), address.exploded.upper()]
+    spellings += [f"{address}:80", f"::ffff:{address}"] if address.version == 4 else []
+    spellings += [f"[{address}]:80", f"{address}%eth0"] if address.version == 6 else []
+    assert {client_of(text) for text in spellings} == {by_value(address)}
+
+
+@given(
+    st.lists(st.sampled_from(["0", "1", "01", "255", "256", "", "a"]), max_size=5).map(".".join)
+    | st.lists(st.sampled_from(["0", "fF", "", "00000", "g", "1.2.3.4"]), max_size=9).map(":".join)
+    | st.text().filter(lambda text: not set(text) & set(":%"))
+)
+def test_only_what_ipaddress_accepts_is_an_address(text):
+    has_port = re.fullmatch(r"[0-9.]+:[0-9]+", text)
+    try:
+        expected = by_value(ipaddress.ip_address(text.partition(":")[0] if has_port else text))
+    except ValueError:
+        expected = None
+    assert client_of(text) == expected
+
+
+@given(st.ip_addresses(), st.integers(0, 128), st.integers(0, 127))
+def test_ranges_agree_with_ipaddress(base, bits, flipped):
+    network = ipaddress.ip_network((base, bits % (base.max_prefixlen + 1)), strict=False)
+    address = type(base)(int(base) ^ 1 << flipped % base.max_prefixlen)
+    with fresh(Rule("none", rate="0/day"), exempt=[str(network)]) as guard:
+        assert (WSGIClient(guard).get(peer=str(address)).status == 200) == (address in network)
+
+
+def wsgi_view(environ, start_response):
+    if environ["PATH_INFO"] == "/refuse":
+        raise Overloaded
+    start_response("200 OK", [])
+    return iter([b"a"])
+
+
+async def asgi_view(scope, receive, send):
+    if scope["path"] == "/refuse":
+        raise Overloaded
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body"})
+
+
+@pytest.mark.parametrize("asgi", [False, True])
+def test_requests_leave_nothing_behind(make_guard, asgi):
+    guard = make_guard(
+        *[Rule(key, path="/<k>", rate="9999/day", key=key) for key in KEYS],
+        Rule("all", rate=lambda r: "9999/day", key=lambda r: r.path, concurrency=1, breaker=True),
+        Rule("none", path="/none", rate="0/day"),
+        Rule("wait", path="/wait", rate="1/day", wait="1d", queue=0),
+        trusted_proxies=1,
+    )
+    app = ASGIMiddleware(asgi_view, guard) if asgi else WSGIMiddleware(wsgi_view, guard)
+
+    async def blocks_after(rounds):
+        for n in range(rounds):
+            headers = {"K": f"k{n}", "Cookie": f'k="{n}"', "X-Forwarded-For": f"::{n}"}
+            for path in ("/007", "/none", "/refuse", "/wait"):
+                target = f"{path}?k=%20{n}&k=b"
+                if asgi:
+                    await call_asgi(app, make_scope(target, headers=headers))
+                else:
+                    call_wsgi(app, make_environ(target, headers=headers))
+        await asyncio.sleep(0)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    async def growth():
+        before = await blocks_after(500)
+        return await blocks_after(500) - before
+
+    assert asyncio.run(growth()) < 250
