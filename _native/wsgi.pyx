@@ -17,7 +17,7 @@ cdef enum:
 
 
 cdef class Application:
-    """The compiled part of ``WSGIMiddleware``, which supplies the three methods for slow paths."""
+    """The compiled part of ``WSGIMiddleware``, which supplies the methods for slow paths."""
 
     cdef public object app
     cdef Gate gate
@@ -59,6 +59,7 @@ cdef class Exchange:
     cdef Permit permit
     cdef object server
     cdef int status
+    cdef bint sent  # the status has gone to the client
     cdef long long unsent  # bytes of the Content-Length, or -1
 
     def __call__(self, status, headers, exc_info=None):
@@ -66,10 +67,14 @@ cdef class Exchange:
         if self.permit.watches:
             self.note(status, all_headers)
         self.permit.add_headers_to(all_headers, False)
+        self.status = self.status or 200
         if exc_info is None:
-            self.status = self.status or 200
-            return self.server(status, all_headers)
-        return self.server(status, all_headers, exc_info)
+            write = self.server(status, all_headers)
+        else:
+            write = self.server(status, all_headers, exc_info)
+        if self.permit.has_breaker:
+            return self.application._watch_write(self.permit.request.raw, write)
+        return write
 
     cdef int note(self, status, list headers) except -1:
         self.status = _number(status[:3])
@@ -81,7 +86,7 @@ cdef class Exchange:
 
     cdef object replace(self, refusal):
         """Answer with a refusal that escaped the app. If it is too late, the server raises it."""
-        self.permit.finish(0, refusal, False)
+        self.permit.finish(self.status if self.sent else 0, refusal, False)
         return self.application._refuse(
             self.permit, refusal, self.server, sys.exc_info() if self.status else None)
 
@@ -154,11 +159,13 @@ cdef class Body:
             self.chunks = iter(exchange.replace(refusal))
             return next(self.chunks)
         except BaseException as error:
-            exchange.permit.finish(0, error, False)
+            exchange.permit.finish(exchange.status if exchange.sent else 0, error, False)
             raise
         if chunk is self:
             exchange.permit.finish(exchange.status, None, True)
             raise StopIteration
+        if chunk:
+            exchange.sent = True
         if exchange.unsent > 0:
             exchange.unsent -= len(chunk)
             # Once the client has this it may ask again at once, and its slot should be free.

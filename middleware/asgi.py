@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from pyguard import waiting
@@ -26,6 +26,7 @@ _BODIES = {
 }
 _SMALL = 65536  # a last chunk of this size is sent at once; and a waiter reads no further ahead
 _TRY_AGAIN_LATER = 1013
+_DEEPEST = 100  # a proxy object can make up attributes without end
 
 
 class ASGIMiddleware:
@@ -38,14 +39,17 @@ class ASGIMiddleware:
         self.app = app
         self.guard = guard
         self._front = Front(guard)
-        starlette = sys.modules.get("starlette.applications")
-        if starlette and isinstance(app, starlette.Starlette):
-            # Wrapped from outside, it would send its 500 before a refusal got this far.
-            app.exception_handlers.setdefault(Refused, self._handle_in_starlette)
+        self._has_met_app = False
+        self._root_path = ""
 
     async def __call__(self, scope: Raw, receive: Receive, send: Send) -> None:
+        if not self._has_met_app:
+            self._meet_app()
+            self._has_met_app = scope["type"] != "lifespan"  # which may mount more
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
+        if self._root_path:
+            scope["root_path"] = self._root_path
         permit = self._front.enter(scope, asgi=True)
         exchange = _Exchange(permit, scope, receive, send)
         try:
@@ -58,6 +62,8 @@ class ASGIMiddleware:
         except BaseException as error:
             refusal = _refusal_in(error)
             permit.finish(exchange.status, refusal or error, False)
+            if refusal is not None and exchange.has_open_socket:
+                return await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
             if refusal is None or exchange.status:
                 raise
             await _send_answer(scope, send, self._front.answer(permit, refusal))
@@ -65,9 +71,36 @@ class ASGIMiddleware:
             permit.finish(exchange.status or 500, None, False)
         return None
 
+    def _meet_app(self) -> None:
+        """Put off until the first call, when its routes are all there."""
+        for app, is_mounted in _starlette_apps(self.app):
+            # Each would send its own 500 before a refusal got this far.
+            app.exception_handlers.setdefault(Refused, self._handle_in_starlette)
+            if not is_mounted:  # FastAPI strips this before it routes, so rules must too
+                self._root_path = getattr(app, "root_path", "")
+
     async def _handle_in_starlette(self, connection: Any, refusal: Refused) -> App:
+        if connection.scope["type"] == "websocket":
+            raise refusal  # there is no 500 to forestall, and it may be too late for an answer
         answer = self._front.answer_from_view(connection.scope, refusal, asgi=True)
         return lambda scope, _, send: _send_answer(scope, send, answer)
+
+
+def _starlette_apps(outermost: object) -> Iterator[tuple[Any, bool]]:
+    """The Starlette apps behind any middleware and routers, and whether each is mounted."""
+    starlette = sys.modules.get("starlette.applications")
+    seen: dict[int, object] = {}
+    ahead = [(outermost, False, 0)]
+    while starlette and ahead:
+        app, is_mounted, depth = ahead.pop()
+        if app is None or id(app) in seen or depth > _DEEPEST:
+            continue
+        seen[id(app)] = app
+        if isinstance(app, starlette.Starlette):
+            yield app, is_mounted
+        if isinstance(routes := getattr(app, "routes", None), list):
+            ahead += [(route, True, depth + 1) for route in routes]
+        ahead.append((getattr(app, "app", None), is_mounted, depth + 1))
 
 
 def _refusal_in(error: BaseException) -> Refused | None:
@@ -90,7 +123,15 @@ async def _send_answer(scope: Raw, send: Send, answer: Answer) -> None:
 class _Exchange:
     """Stands between the app and the server's ``receive`` and ``send``."""
 
-    __slots__ = ("_permit", "_receive", "_scope", "_send", "read_ahead", "status")
+    __slots__ = (
+        "_permit",
+        "_receive",
+        "_scope",
+        "_send",
+        "has_open_socket",
+        "read_ahead",
+        "status",
+    )
 
     def __init__(self, permit: Permit, scope: Raw, receive: Receive, send: Send) -> None:
         self._permit = permit
@@ -99,6 +140,7 @@ class _Exchange:
         self._send = send
         self.read_ahead: deque[Raw] | None = None
         self.status = 0
+        self.has_open_socket = False
 
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
@@ -135,10 +177,12 @@ class _Exchange:
         kind, permit = message["type"], self._permit
         if kind in _STARTS:
             self.status = message.get("status", 101)
+            self.has_open_socket = kind == "websocket.accept"
             if limits := permit.headers(True):
                 message = {**message, "headers": [*(message.get("headers") or ()), *limits]}
         elif kind == "websocket.close":
             self.status = self.status or 403
+            self.has_open_socket = False
         if not permit.watches:
             return await self._send(message)
         is_last = kind in ("websocket.accept", "websocket.close") or (

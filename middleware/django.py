@@ -1,6 +1,8 @@
 """The Django middleware."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import suppress
+from http.cookies import CookieError
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -78,7 +80,14 @@ def _raw(request: HttpRequest) -> tuple[Raw, bool]:
 
 
 def _response(answer: Answer) -> HttpResponse:
-    response = HttpResponse(answer.body, status=answer.status, headers=dict(answer.headers))
+    response = HttpResponse(answer.body, status=answer.status)
+    del response["Content-Type"]
+    for name, value in answer.headers:  # Django keeps one line for each name, but for cookies
+        if name.lower() == "set-cookie" and name in response:
+            with suppress(CookieError):
+                response.cookies.load(value)
+        else:
+            response[name] = f"{response[name]}, {value}" if name in response else value
     # Django logs each 4xx and 5xx, and mails the admins about the latter: a flood under overload.
     response._has_been_logged = True  # type: ignore[attr-defined]
     return response

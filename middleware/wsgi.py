@@ -53,6 +53,9 @@ class WSGIMiddleware(Application):
         if "wsgi.input" in environ:
             environ["wsgi.input"] = _WatchedInput(environ)
 
+    def _watch_write(self, environ: Raw, write: Callable[..., Any]) -> Callable[..., Any]:
+        return _watched(environ, write)
+
 
 def _flask_app_of(app: object) -> Any:
     """The Flask app that is ``app``, owns it, or is wrapped in it by the likes of ProxyFix."""
@@ -77,17 +80,18 @@ class _WatchedInput:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._stream, name)
-        return self._watched(found) if name.startswith("read") else found
+        return _watched(self._environ, found) if name.startswith("read") else found
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self._watched(self._stream.readline), b"")
+        return iter(_watched(self._environ, self._stream.readline), b"")
 
-    def _watched(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return read(*args, **kwargs)
-            except Exception:
-                excuse(self._environ)
-                raise
 
-        return call
+def _watched(environ: Raw, talk_to_client: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return talk_to_client(*args, **kwargs)
+        except Exception:
+            excuse(environ)
+            raise
+
+    return call

@@ -1,0 +1,197 @@
+"""The ASGI specification: HTTP, WebSockets and lifespan."""
+
+import asyncio
+
+import pytest
+
+from pyguard import Overloaded, Rule
+from pyguard.middleware import ASGIMiddleware
+from tests.support.clients import Connection, call_asgi, make_scope
+from tests.support.running import in_loop
+from tests.support.waiting import wait_until_async
+
+SLOT = Rule("slot", concurrency=1)
+FRAGILE = Rule("route", breaker={"min_calls": 1})
+START = {"type": "http.response.start", "status": 200, "headers": []}
+GONE = {"type": "http.disconnect"}
+CONNECT = {"type": "websocket.connect"}
+
+
+def chunk(body=b"", more=False, kind="http.response.body"):
+    return {"type": kind, "body": body, "more_body": more}
+
+
+async def echo(scope, receive, send):
+    await send(START)
+    more = True
+    while more:
+        message = await receive()
+        more = message.get("more_body", False)
+        await send(chunk(message["body"], more))
+
+
+async def is_free(guard):
+    return (await call_asgi(ASGIMiddleware(echo, guard), make_scope())).status == 200
+
+
+async def begin(app, connection):
+    """Start a request, and let it run until it blocks."""
+    task = asyncio.create_task(connection.run(app, make_scope()))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert not task.done()
+    return task
+
+
+def websocket(**extra):
+    scope = make_scope() | {"type": "websocket", **extra}
+    del scope["method"]
+    return scope
+
+
+@pytest.mark.parametrize("kind", ["lifespan", "unheard.of"])
+@in_loop
+async def test_other_scopes_pass_untouched(make_guard, kind):
+    seen, given = [], ({"type": kind}, object(), object())
+
+    async def app(*args):
+        seen.append(args)
+
+    await ASGIMiddleware(app, make_guard(Rule("none", rate="0/day")))(*given)
+    assert seen == [given]
+
+
+@in_loop
+async def test_stream_is_not_buffered_and_its_slot_ends_with_it(make_guard):
+    guard, connection = make_guard(SLOT, Rule("rate", rate="9/day")), Connection()
+
+    async def app(scope, receive, send):
+        await send(START)
+        for sent, more in enumerate([True, True, False], 2):
+            await send(chunk(b"a", more))
+            assert (len(connection.sent), await is_free(guard)) == (sent, not more)
+
+    await connection.run(ASGIMiddleware(app, guard), make_scope())
+    assert (connection.response.body, START["headers"]) == (b"aaa", [])
+
+
+@pytest.mark.parametrize("last", [chunk(), chunk(bytes(99999)), {"type": "http.response.pathsend"}])
+@in_loop
+async def test_error_after_the_response_is_not_the_routes(make_guard, last):
+    async def app(scope, receive, send):
+        await send(START)
+        await send(last)
+        raise KeyError
+
+    guard = make_guard(SLOT, FRAGILE)
+    with pytest.raises(KeyError):
+        await Connection().run(ASGIMiddleware(app, guard), make_scope())
+    assert await is_free(guard)
+
+
+@pytest.mark.parametrize("error", [Overloaded, KeyError])
+@in_loop
+async def test_error_after_the_start_reaches_the_server(make_guard, error):
+    async def app(scope, receive, send):
+        await send(START)
+        raise error
+
+    guard, connection = make_guard(SLOT, FRAGILE), Connection()
+    with pytest.raises(error):
+        await connection.run(ASGIMiddleware(app, guard), make_scope())
+    assert (connection.sent, await is_free(guard)) == ([START], error is Overloaded)
+
+
+@in_loop
+async def test_refusal_in_a_task_group_is_answered_unless_a_real_error_came_too(make_guard):
+    errors = [ExceptionGroup("inner", [Overloaded()])]
+
+    async def app(*_):
+        raise ExceptionGroup("outer", errors)
+
+    assert (await call_asgi(ASGIMiddleware(app, make_guard()), make_scope())).status == 503
+    errors.append(KeyError())
+    with pytest.raises(ExceptionGroup):
+        await call_asgi(ASGIMiddleware(app, make_guard()), make_scope())
+
+
+@pytest.mark.parametrize("how", ["disconnect", "send fails", "cancel"])
+@in_loop
+async def test_client_that_leaves_frees_its_slot_and_opens_no_breaker(make_guard, how):
+    guard, connection = make_guard(SLOT, FRAGILE), Connection(chunk(b"a", True, "http.request"))
+
+    async def send(message):
+        if message.get("body") == b"b":
+            raise ConnectionResetError
+
+    connection.send = send
+    task = await begin(ASGIMiddleware(echo, guard), connection)
+    assert not await is_free(guard)
+    if how == "cancel":
+        task.cancel()
+    else:
+        last = GONE if how == "disconnect" else chunk(b"b", True, "http.request")
+        connection.incoming.put_nowait(last)
+    with pytest.raises((KeyError, ConnectionResetError, asyncio.CancelledError)):
+        await task
+    assert await is_free(guard)
+
+
+@pytest.mark.parametrize("how", ["disconnect", "cancel"])
+@pytest.mark.parametrize("limit", [{"rate": "1/minute"}, {"concurrency": 1}])
+@in_loop
+async def test_waiter_that_leaves_keeps_nothing(make_guard, clock, limit, how):
+    guard = make_guard(Rule("a", wait=90, queue=1, **limit), Rule("day", rate="2/day"))
+    app, holder = ASGIMiddleware(echo, guard), Connection(chunk(b"", True, "http.request"))
+    holding, leaver = await begin(app, holder), Connection()
+    others = asyncio.all_tasks()
+    leaving = await begin(app, leaver)
+    if how == "cancel":
+        leaving.cancel()
+    else:
+        leaver.incoming.put_nowait(GONE)
+    await wait_until_async(lambda: asyncio.all_tasks() == others)
+    follower = await begin(app, Connection())
+    holder.incoming.put_nowait(chunk(kind="http.request"))
+    await holding
+    clock.advance(60)
+    assert ((await follower).response.status, leaver.sent) == (200, [])
+
+
+@in_loop
+async def test_waiter_reads_little_ahead_and_loses_none_of_its_body(make_guard, clock):
+    guard = make_guard(Rule("a", rate="1/minute", wait=60))
+    assert await is_free(guard)
+    parts = [bytes([n]) * 30000 for n in range(9)]
+    connection = Connection(*[chunk(part, part != parts[-1], "http.request") for part in parts])
+    task = await begin(ASGIMiddleware(echo, guard), connection)
+    assert connection.incoming.qsize() == 6
+    clock.advance(60)
+    assert (await task).response.body == b"".join(parts)
+
+
+@pytest.mark.parametrize("can_answer", [False, True])
+@in_loop
+async def test_handshake_is_refused_in_websocket_terms(make_guard, can_answer):
+    app = ASGIMiddleware(None, make_guard(Rule("none", rate="0/day", methods="GET")))
+    scope = websocket(extensions={"websocket.http.response": {}} if can_answer else None)
+    connection = await Connection(CONNECT).run(app, scope)
+    if can_answer:
+        assert connection.sent[0]["type"] == "websocket.http.response.start"
+        assert connection.response.json["status"] == 429
+    else:
+        assert connection.sent == [{"type": "websocket.close", "code": 1013}]
+
+
+@in_loop
+async def test_open_socket_holds_no_slot(make_guard):
+    guard, free = make_guard(SLOT), []
+
+    async def app(scope, receive, send):
+        assert await receive() == CONNECT
+        free.append(await is_free(guard))
+        await send({"type": "websocket.accept"})
+        free.append(await is_free(guard))
+
+    await Connection(CONNECT).run(ASGIMiddleware(app, guard), websocket())
+    assert free == [False, True]
