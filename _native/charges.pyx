@@ -6,6 +6,8 @@ from .clock cimport read_clock
 from .layout cimport keep_file
 from .table cimport Place, find, insert, note_refusal
 
+ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
+
 
 cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) noexcept nogil:
     """Fill in the debt and the delay, and say whether the bucket has an entry."""
@@ -82,16 +84,31 @@ cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noe
         _look(table, clock, &charges[i], &place)
 
 
+cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil:
+    cdef Charge copy = charge[0]
+    cdef Place place
+    cdef bint found
+    while True:
+        found = _look(table, clock, &copy, &place)
+        if not (found or debt) or _write(table, &copy, &place, found, debt):
+            return
+
+
+cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil:
+    """What the debt would be now, had nobody come after this charge."""
+    cdef uint64_t elapsed = now - charge.at
+    if elapsed > charge.debt // charge.shape.ticks_per_ns:
+        return 0
+    return charge.debt - elapsed * charge.shape.ticks_per_ns
+
+
 cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
     """The part of a charge that can be undone without ever admitting one too many.
 
     Not what has refilled since, which a full bucket would have spilled. And not what later
     waiters have been placed behind: their turns are fixed, and would be given out twice.
     """
-    cdef uint64_t elapsed = now.at - then.at, owed
-    if elapsed > then.debt // now.shape.ticks_per_ns:
-        return 0
-    owed = then.debt - elapsed * now.shape.ticks_per_ns
+    cdef uint64_t owed = debt_since(then, now.at)
     if now.debt > max(owed, now.shape.capacity):
         return min(owed, now.price - min(now.price, now.debt - owed))
     return min(owed, now.price)

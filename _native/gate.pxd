@@ -3,6 +3,7 @@ cimport cython
 from .address cimport Networks
 from .headers cimport Style
 from .host cimport Attachment
+from .ledger cimport Ledger
 from .paths cimport Match, Paths
 from .permit cimport Permit
 from .request cimport Proxies, Request
@@ -12,6 +13,7 @@ from .rule cimport CompiledRule
 @cython.final
 cdef class Gate:
     cdef readonly Attachment attachment
+    cdef Ledger ledger
     cdef readonly Proxies proxies
     cdef Style style
     cdef tuple rules

@@ -3,6 +3,7 @@ from typing import final
 
 from pyguard._native.address import Networks
 from pyguard._native.host import Attachment
+from pyguard._native.ledger import Ledger
 from pyguard._native.permit import Permit
 from pyguard._native.request import Proxies, Request
 from pyguard._native.rule import CompiledRule
@@ -11,7 +12,7 @@ from pyguard._native.rule import CompiledRule
 class Gate:
     def __init__(
         self,
-        attachment: Attachment,
+        ledger: Ledger,
         proxies: Proxies,
         *,
         rules: Iterable[CompiledRule],

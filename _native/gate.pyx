@@ -9,11 +9,12 @@ from .headers import STYLES
 
 @cython.final
 cdef class Gate:
-    def __init__(self, Attachment attachment not None, Proxies proxies not None, *, rules, headers,
+    def __init__(self, Ledger ledger not None, Proxies proxies not None, *, rules, headers,
                  exempt_paths, Networks exempt_networks not None, exempt_tests):
         cdef CompiledRule rule
         cdef Match match
-        self.attachment = attachment
+        self.ledger = ledger
+        self.attachment = ledger.attachment
         self.proxies = proxies
         self.style = STYLES[headers]
         self.rules = tuple(rules)
@@ -73,9 +74,9 @@ cdef class Gate:
                 return 0
         if rule.find_cost is not None and rates:
             cost = rule.find_cost(request)
-        key.first = key.last = rule.record.digest
+        key.first = key.last = rule.record.seed
         if rates or rule.concurrency_per_key:
-            hash_key(permit.host, rule.key, request, match, &key)
+            hash_key(&self.attachment.secret, rule.key, request, match, &key)
         permit.claim(rule, rates, key.first, cost, False)
         if key.last != key.first:
             permit.claim(rule, rates, key.last, cost, True)
@@ -87,6 +88,7 @@ cdef class Gate:
         cdef CompiledRule rule
         cdef Match match
         cdef bint preflight
+        permit.ledger = self.ledger
         permit.attachment = self.attachment
         permit.host = self.attachment.host
         permit.style = self.style

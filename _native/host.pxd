@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from .clock cimport Clock
 from .layout cimport Memory
 from .mapping cimport Mapping
+from .siphash cimport Secret
 from .table cimport Table
 
 
@@ -21,7 +22,7 @@ cdef class Host:
     cdef Mapping mapping
     cdef Memory* memory
     cdef Table table
-    cdef uint64_t secret0, secret1
+    cdef Secret secret
     cdef Sighting sightings[SIGHTINGS]
     cdef dict lines
     cdef Py_ssize_t users
@@ -35,6 +36,8 @@ cdef class Host:
 @cython.final
 cdef class Attachment:
     cdef readonly Host host
+    cdef Secret secret  # for clients' keys
+    cdef readonly bytes prefix
     cdef Clock clock
     cdef Py_buffer injected
     cdef public bint enabled

@@ -10,6 +10,7 @@ from .layout cimport (
     HEADER_BYTES, SLOT_CELLS, TICKET_MASK, TIMER_CELLS, WAYS, KeySet, keep_file,
 )
 from .mapping cimport attach, claim_ticket, detach, ticket_is_claimed, unmap
+from .siphash cimport siphash
 from .table cimport copy_entries
 
 LAYOUT = 1
@@ -19,6 +20,13 @@ HEADER_SIZE = HEADER_BYTES
 cdef uint64_t _sets_per_half(uint64_t max_keys) noexcept:
     # Three entries for two keys: at that load a key all but never finds both of its sets full.
     return max(<uint64_t>2, max_keys * 3 // (4 * WAYS))
+
+
+cdef Secret _secret(bytes data) except *:
+    cdef Secret secret
+    secret.k0 = int.from_bytes(data[:8], "little")
+    secret.k1 = int.from_bytes(data[8:16], "little")
+    return secret
 
 
 def file_size(uint64_t max_keys):
@@ -31,8 +39,7 @@ cdef class Host:
     """One mapped state file, shared by the guards of this process that name it."""
 
     def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None):
-        self.secret0 = int.from_bytes(secret[:8], "little")
-        self.secret1 = int.from_bytes(secret[8:], "little")
+        self.secret = _secret(secret)
         self.lines = {}
         header = header.ljust(HEADER_BYTES, b"\0")
         attach(&self.mapping, fd, file_size(max_keys), header)
@@ -52,6 +59,11 @@ cdef class Host:
     @property
     def evictions(self):
         return load(&self.memory.evictions)
+
+    @property
+    def identity(self):
+        """What the fleet knows this host by. It lasts as long as the file."""
+        return siphash(self.secret.k0, ~self.secret.k1, NULL, 0)
 
     @property
     def attached(self):
@@ -114,6 +126,7 @@ cdef class Attachment:
 
     def __init__(self, Host host not None, injected, bint enabled):
         self.host = host
+        self.secret = host.secret
         self.enabled = enabled
         host.users += 1
         if injected is not None:
@@ -123,6 +136,11 @@ cdef class Attachment:
     def __dealloc__(self):
         if self.clock != NULL:
             PyBuffer_Release(&self.injected)
+
+    def join_fleet(self, bytes prefix not None, bytes secret not None):
+        """Hash keys as the other hosts do, and name them in Redis with this prefix."""
+        self.prefix = prefix
+        self.secret = _secret(secret)
 
     @property
     def is_real_time(self):

@@ -2,13 +2,14 @@
 
 Each part of a key is hashed under the hash of the parts before it and under its own kind, so
 ("a:b", "c") and ("a", "b:c") differ, as do an address and a header that spells one.
+
+These hashes name buckets in Redis, which outlive a release: they must never change.
 """
 
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
 from libc.stdint cimport uint64_t
 
-from .host cimport Host
-from .siphash cimport siphash
+from .siphash cimport Secret, siphash
 
 
 cdef enum:  # 1, 2 and 4 are text of that many bytes a character
@@ -18,16 +19,16 @@ cdef enum:  # 1, 2 and 4 are text of that many bytes a character
 
 
 cdef inline uint64_t hash_part(
-    Host host, uint64_t before, uint64_t kind, const void* data, size_t size
+    Secret* secret, uint64_t before, uint64_t kind, const void* data, size_t size
 ) noexcept:
-    return siphash(host.secret0 ^ before, host.secret1 + kind, data, size)
+    return siphash(secret.k0 ^ before, secret.k1 + kind, data, size)
 
 
-cdef inline uint64_t hash_text(Host host, uint64_t before, object text) noexcept:
+cdef inline uint64_t hash_text(Secret* secret, uint64_t before, object text) noexcept:
     # Python stores equal strings alike, so there is nothing to encode, and nothing that can fail.
     cdef size_t width = PyUnicode_KIND(text)
-    return hash_part(host, before, width, PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text) * width)
+    return hash_part(secret, before, width, PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text) * width)
 
 
 cpdef object plain_key(object key)
-cdef uint64_t hash_plain(Host host, uint64_t before, object key) noexcept
+cdef uint64_t hash_plain(Secret* secret, uint64_t before, object key) noexcept

@@ -26,11 +26,11 @@ cpdef object plain_key(object key):
     return _plain_part(key)
 
 
-cdef uint64_t hash_plain(Host host, uint64_t before, object key) noexcept:
+cdef uint64_t hash_plain(Secret* secret, uint64_t before, object key) noexcept:
     if isinstance(key, str):
-        return hash_text(host, before, key)
+        return hash_text(secret, before, key)
     if isinstance(key, bytes):
-        return hash_part(host, before, BYTES_PART, <const char*><bytes>key, len(<bytes>key))
+        return hash_part(secret, before, BYTES_PART, <const char*><bytes>key, len(<bytes>key))
     for part in <tuple>key:
-        before = hash_plain(host, before, part)
+        before = hash_plain(secret, before, part)
     return before

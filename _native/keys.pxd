@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from .host cimport Host
 from .paths cimport Match
 from .request cimport HeaderName, Request
+from .siphash cimport Secret
 
 
 cdef struct Readings:
@@ -21,4 +21,4 @@ cdef class KeyPart:
     cdef object function
 
 
-cdef int hash_key(Host host, tuple parts, Request request, Match match, Readings* key) except -1
+cdef int hash_key(Secret* secret, tuple parts, Request request, Match match, Readings* key) except -1

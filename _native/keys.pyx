@@ -34,25 +34,25 @@ cdef class KeyPart:
         self.function = function
 
 
-cdef uint64_t _hash_address(Host host, uint64_t before, int kind, Request request) except? 0:
+cdef uint64_t _hash_address(Secret* secret, uint64_t before, int kind, Request request) except? 0:
     cdef Address address
     request.locate()
     if not request.has_address:
-        return hash_part(host, before, kind, NULL, 0)
+        return hash_part(secret, before, kind, NULL, 0)
     address = request.address
     if not is_ipv4(address):
         address.high &= request.proxies.ipv6_mask.high
         address.low &= request.proxies.ipv6_mask.low
-    return hash_part(host, before, kind, &address, sizeof(Address))
+    return hash_part(secret, before, kind, &address, sizeof(Address))
 
 
-cdef uint64_t _hash_found(Host host, uint64_t before, object value, Request request) except? 0:
+cdef uint64_t _hash_found(Secret* secret, uint64_t before, object value, Request request) except? 0:
     if not value:
-        return _hash_address(host, before, MISSING_PART, request)
+        return _hash_address(secret, before, MISSING_PART, request)
     if type(value) is not tuple:
-        return hash_plain(host, before, value)
+        return hash_plain(secret, before, value)
     for part in <tuple>value:
-        before = _hash_found(host, before, part, request)
+        before = _hash_found(secret, before, part, request)
     return before
 
 
@@ -96,7 +96,7 @@ cdef object _param_value(KeyPart part, Match match):
     return part.function(value)
 
 
-cdef int hash_key(Host host, tuple parts, Request request, Match match, Readings* key) except -1:
+cdef int hash_key(Secret* secret, tuple parts, Request request, Match match, Readings* key) except -1:
     """Continue both hashes in `key` with each part."""
     cdef KeyPart part
     cdef list values
@@ -106,8 +106,8 @@ cdef int hash_key(Host host, tuple parts, Request request, Match match, Readings
         if part.source == GLOBAL:
             continue
         if part.source == IP:
-            key.first = _hash_address(host, key.first, ADDRESS_PART, request)
-            key.last = key.first if same else _hash_address(host, key.last, ADDRESS_PART, request)
+            key.first = _hash_address(secret, key.first, ADDRESS_PART, request)
+            key.last = key.first if same else _hash_address(secret, key.last, ADDRESS_PART, request)
             continue
         if part.source == HEADER:
             first = request.header(part.header, None)
@@ -119,7 +119,7 @@ cdef int hash_key(Host host, tuple parts, Request request, Match match, Readings
         else:
             values = (_query_values if part.source == QUERY else _cookie_values)(part, request)
             first, last = (values[0], values[len(values) - 1]) if values else (None, None)
-        key.first = _hash_found(host, key.first, first, request)
+        key.first = _hash_found(secret, key.first, first, request)
         key.last = key.first if same and first is last else _hash_found(
-            host, key.last, last, request)
+            secret, key.last, last, request)
     return 0

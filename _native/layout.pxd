@@ -20,6 +20,9 @@ cdef enum:
     RECENT = 128
     SLOT_CELLS = 32768
     TIMER_CELLS = 8192
+    LEASES = 2048
+    LEASE_WAYS = 4
+    BATCHES = 4
     TICKET_MASK = 0xFFFFF
 
 cdef enum Counter:
@@ -53,6 +56,26 @@ cdef struct Circuit:
     History history
 
 
+cdef struct Lease:
+    Pair batches[BATCHES]  # swapped whole by any worker: see leases.pyx
+    uint64_t renewing  # swapped by the worker that renews: until when the others leave that to it
+    # Plain stores by any worker. They only size the next batch, so a lost one costs little.
+    uint64_t digest
+    uint64_t since, asked, asked_before  # demand in this window and in the one before
+    uint64_t stake  # tenths of a token
+    uint64_t ahead  # how far ahead the bucket was last seen to be reserved
+    uint64_t _aligned
+
+
+cdef struct RedisState:
+    uint64_t reporter  # swapped: the ticket of the worker that reported an outage, or 0
+    uint64_t hosts  # stored by the worker that last counted them
+    uint64_t _apart[6]
+    uint64_t heartbeat  # swapped: when a worker last took its turn to count them
+    uint64_t calls, outages
+    uint64_t _aligned[5]
+
+
 cdef struct Memory:
     # These two keep their place in every layout, so that any release can tidy up after any other.
     char header[HEADER_BYTES]  # written once, before the file has its name
@@ -75,6 +98,9 @@ cdef struct Memory:
     uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx
     uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
     Pair timers[TIMER_CELLS]  # record:10 epoch:34 ticket:20 and a deadline, see timers.pxd
+
+    RedisState redis
+    Lease leases[LEASES]
 
     # The key sets follow.
 

@@ -1,17 +1,22 @@
 """Rate limits for use outside a request."""
 
 cimport cython
-from cpython.unicode cimport PyUnicode_CheckExact
+from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from .bucket cimport LONGEST_WAIT, time_to_fill, tokens_left
-from .charges cimport Charge, longest_delay, look_all, prepare, refund, take_all, undo_all
+from .charges cimport LOCAL, SHARE, Charge, OnOutage, longest_delay, prepare
 from .clock cimport NEVER, as_seconds
 from .host cimport Attachment
 from .keyhash cimport hash_plain, hash_text, plain_key
 from .layout cimport REFUSED, SERVED
+from .ledger cimport ASK, DENIED, TAKEN, Ledger
+from .question cimport LOOK, REFUND, TAKE, Operation, Question
 from .rate cimport MOST_RATES, Rate, checked_cost
 from .records cimport Record, count
+
+from .charges import ON_OUTAGE
 
 cdef object ONE = 1
 
@@ -46,41 +51,51 @@ cdef class Decision:
 
 
 cdef class Buckets:
-    """The compiled part of ``Limiter``."""
+    """The compiled part of ``Limiter``, which supplies the two methods that wait for Redis."""
 
     cdef readonly Record _record
+    cdef readonly Ledger _ledger
     cdef Attachment attachment
     cdef tuple rates
     cdef size_t size
+    cdef OnOutage on_outage, keyless_on_outage
 
-    def __init__(self, Record record not None, rates):
+    def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage):
         self._record = record
+        self._ledger = ledger
         self.attachment = record.attachment
         self.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
         self.size = len(self.rates)
+        self.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
+        self.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
 
     @cython.final
     @cython.boundscheck(False)
     cdef inline int _prepare(self, Charge* charges, key, cost) except -1:
         cdef double tokens = 1 if cost is ONE else checked_cost(cost)
+        cdef OnOutage on_outage = self.on_outage
         cdef uint64_t digest
         cdef size_t i
         if PyUnicode_CheckExact(key):
-            digest = hash_text(self._record.host, self._record.digest, key)
+            digest = hash_text(&self.attachment.secret, self._record.seed, key)
+            if PyUnicode_GET_LENGTH(key) == 0:
+                on_outage = self.keyless_on_outage
         else:
-            digest = hash_plain(self._record.host, self._record.digest, plain_key(key))
+            key = plain_key(key)
+            digest = hash_plain(&self.attachment.secret, self._record.seed, key)
         for i in range(self.size):
-            prepare(&charges[i], <Rate>self.rates[i], digest, tokens)
+            prepare(&charges[i], self._record, <Rate>self.rates[i], digest, tokens, on_outage)
         return 0
 
     @cython.final
-    cdef inline bint _take(self, Charge* charges) noexcept:
-        cdef bint allowed
+    cdef inline int _take(self, Charge* charges) except -1:
+        cdef int result
         if not self.attachment.enabled:
-            return True
-        allowed = take_all(&self.attachment.host.table, self.attachment.clock, charges, self.size)
-        count(self._record, SERVED if allowed else REFUSED)
-        return allowed
+            return TAKEN
+        result = self._ledger.take(charges, self.size)
+        if result != ASK:
+            count(self._record, SERVED if result == TAKEN else REFUSED)
+        return result
 
     @cython.final
     cdef Decision _decide(self, Charge* charges, bint allowed):
@@ -96,34 +111,58 @@ cdef class Buckets:
             decision.fill = max(decision.fill, time_to_fill(charges[i].shape, debt))
         return decision
 
+    @cython.final
+    cdef Decision _ask(self, Charge* charges):
+        cdef Reservation reservation = Reservation.__new__(Reservation)
+        memcpy(reservation.charges, charges, self.size * sizeof(Charge))
+        reservation.begin(self, ASK)
+        self._redeem(reservation)
+        return reservation.decision
+
+    @cython.final
+    cdef bint _ask_first(self, Operation operation, Charge* charges) except -1:
+        """Whether Redis has carried the operation out."""
+        cdef Question question = self._ledger.question(operation, charges, self.size)
+        if question is None:
+            return False
+        self._consult(question)
+        return self._ledger.settle(question, charges, self.size) == TAKEN
+
     def allow(self, key="", cost=1):
         """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did."""
         cdef Charge[MOST_RATES] charges
+        cdef int result
         self._prepare(charges, key, cost)
-        return self._take(charges)
+        result = self._take(charges)
+        return self._ask(charges).allowed if result == ASK else result == TAKEN
 
     def check(self, key="", cost=1):
         """Like ``allow``, but return a ``Decision``."""
         cdef Charge[MOST_RATES] charges
+        cdef int result
         self._prepare(charges, key, cost)
-        return self._decide(charges, self._take(charges))
+        result = self._take(charges)
+        return self._ask(charges) if result == ASK else self._decide(charges, result == TAKEN)
 
     def peek(self, key="", cost=1):
         """The ``Decision`` for this cost as the bucket stands, taking nothing."""
         cdef Charge[MOST_RATES] charges
         self._prepare(charges, key, cost)
-        look_all(&self.attachment.host.table, self.attachment.clock, charges, self.size)
-        return self._decide(
-            charges, not self.attachment.enabled or longest_delay(charges, self.size) == 0)
+        if not self.attachment.enabled:
+            return self._decide(charges, True)
+        self._ask_first(LOOK, charges)
+        self._ledger.look(charges, self.size)
+        return self._decide(charges, longest_delay(charges, self.size) == 0)
 
     def refund(self, key="", cost=1):
         """Put tokens back, up to a full bucket."""
         cdef Charge[MOST_RATES] charges
         cdef size_t i
         self._prepare(charges, key, cost)
-        if self.attachment.enabled:
+        if self.attachment.enabled and not self._ask_first(REFUND, charges):
             for i in range(self.size):
-                refund(&self.attachment.host.table, self.attachment.clock, &charges[i])
+                charges[i].taken = True
+            self._ledger.refund(charges, self.size)
 
     def reset(self, key=""):
         """Fill the key's bucket."""
@@ -132,24 +171,47 @@ cdef class Buckets:
     def _reserve(self, key, cost, uint64_t patience):
         cdef Reservation reservation = Reservation.__new__(Reservation)
         cdef size_t i
-        reservation.buckets = self
         self._prepare(reservation.charges, key, cost)
         for i in range(self.size):
             reservation.charges[i].patience = min(patience, LONGEST_WAIT)
-        reservation.decision = self._decide(reservation.charges, self._take(reservation.charges))
-        reservation.delay = longest_delay(reservation.charges, self.size)
+        reservation.begin(self, self._take(reservation.charges))
         return reservation
 
 
 @cython.final
 cdef class Reservation:
-    """Tokens that are taken now, and may be used after ``delay`` nanoseconds."""
+    """Tokens that are taken now, and may be used after ``delay`` nanoseconds.
+
+    If it has a ``question``, there is no ``decision`` until that is asked and settled.
+    """
 
     cdef Buckets buckets
     cdef Charge[MOST_RATES] charges
+    cdef readonly Question question
     cdef readonly Decision decision
     cdef readonly uint64_t delay
+    cdef readonly bint denied
+
+    cdef int begin(self, Buckets buckets, int result) except -1:
+        self.buckets = buckets
+        if result == ASK:
+            self.question = buckets._ledger.question(TAKE, self.charges, buckets.size)
+            return 0
+        self.denied = result == DENIED
+        self.decision = buckets._decide(self.charges, result == TAKEN)
+        if result == TAKEN and buckets.attachment.enabled:
+            self.delay = longest_delay(self.charges, buckets.size)
+        return 0
+
+    def settle(self):
+        cdef Question question = self.question
+        cdef int result
+        self.question = None
+        result = self.buckets._ledger.settle(question, self.charges, self.buckets.size)
+        count(self.buckets._record, SERVED if result == TAKEN else REFUSED)
+        self.begin(self.buckets, result)
 
     def cancel(self):
-        cdef Attachment attachment = self.buckets.attachment
-        undo_all(&attachment.host.table, attachment.clock, self.charges, self.buckets.size)
+        if self.question is not None:
+            self.buckets._ledger.abandon(self.question)
+        self.buckets._ledger.undo(self.charges, self.buckets.size)

@@ -5,6 +5,7 @@ from .breaker cimport Call
 from .charges cimport Charge
 from .headers cimport Style
 from .host cimport Attachment, Host
+from .ledger cimport Ledger
 from .request cimport Request
 from .rule cimport CompiledRule
 from .slots cimport Slot
@@ -31,11 +32,13 @@ cdef class Claim:
 @cython.final
 cdef class Permit:
     cdef Attachment attachment
+    cdef Ledger ledger
     cdef Host host
     cdef Style style
     cdef readonly Request request
     cdef readonly object refusal
     cdef readonly bint waiting
+    cdef readonly bint patient
     cdef readonly bint watches
     cdef readonly bint has_breaker
     cdef bint finished
@@ -53,12 +56,12 @@ cdef class Permit:
     ) except -1
     cdef int enter(self) except -1
     cdef bint pass_breakers(self) except -1
-    cdef bint charge(self) except -1
+    cdef bint can_wait_for_tokens(self) noexcept
     cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1
     cdef bint occupy(self) except -1
     cdef int vacate(self) except -1
     cdef int admit(self) except -1
     cdef int refuse(self, Claim claim, object refusal) except -1
-    cdef int refuse_for_tokens(self) except -1
+    cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
     cpdef finish(self, int status, object error, bint complete)

@@ -5,17 +5,18 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
 from .breaker cimport ADMITTED, FAILURE, IS_OPEN, NEITHER, SUCCESS, Outcome
-from .charges cimport is_short, longest_delay, look_all, prepare, refund, take_all, undo_all
+from .charges cimport DENY, is_short, longest_delay, prepare
 from .clock cimport as_seconds
 from .headers cimport add_headers
 from .host cimport own_ticket
 from .layout cimport REFUSED, SERVED, SHADOWED
+from .ledger cimport DENIED, SHORT, TAKEN
 from .rate cimport Rate
-from .records cimport count
+from .records cimport count, host_digest
 from .siphash cimport vary
 from .slots cimport release_slot, take_slot
 
-from .refusals import Refused, overloaded, rate_limited
+from .refusals import Refused, overloaded, rate_limited, unverifiable
 
 # Set in the environ or scope when a failure is not the route's fault.
 EXCUSED = "pyguard.excused"
@@ -32,7 +33,8 @@ cdef class Permit:
     """What the gate says to a request.
 
     - `refusal` is set: answer with it. Nothing is held.
-    - `waiting`: nothing is held yet, and a `Waiter` has to take it from here.
+    - `waiting`: nothing is held yet, and a `Waiter` has to take it from here. Unless it is
+      `patient`, that is only to ask Redis.
     - Otherwise it is admitted. If it `watches`, call `finish` when the response has ended.
     """
 
@@ -64,12 +66,12 @@ cdef class Permit:
             self.charges = charge
         claim.rule = rule
         claim.rates = rates
-        claim.key = key
+        claim.key = host_digest(rule.record, key)
         claim.repeat = repeat
         claim.first = self.size
         for rate in rates:
             charge = &self.charges[self.size]
-            prepare(charge, <Rate?>rate, key, cost)
+            prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage)
             charge.shadow = rule.shadow
             charge.listed = not (rule.shadow or repeat)
             self.size += 1
@@ -79,21 +81,23 @@ cdef class Permit:
         else:
             self.last_claim.next = claim
         self.last_claim = claim
+        self.patient |= rule.wait > 0
         self.has_breaker |= rule.breaker is not None
         self.watches |= (self.has_breaker or rule.charge_when is not None
                          or rule.concurrency > 0 or rule.concurrency_per_key > 0)
         return 0
 
     cdef int enter(self) except -1:
+        cdef int result
         if self.has_breaker and not self.pass_breakers():
             return 0
-        if not self.charge():
-            if not self.waiting:
-                self.refuse_for_tokens()
-        elif not self.watches or self.occupy():
-            self.admit()
-        elif self.refusal is None:
-            undo_all(&self.host.table, self.attachment.clock, self.charges, self.size)
+        result = self.ledger.take(self.charges, self.size)
+        if result == TAKEN and (not self.watches or self.occupy()):
+            return self.admit()
+        if result == DENIED or result == SHORT and not self.can_wait_for_tokens():
+            return self.refuse_for_tokens(result)
+        if self.refusal is None:
+            self.ledger.undo(self.charges, self.size)
             self.waiting = True
         return 0
 
@@ -107,19 +111,14 @@ cdef class Permit:
             claim = claim.next
         return True
 
-    cdef bint charge(self) except -1:
-        """Take the tokens. If some are short, `waiting` says whether all come soon enough."""
+    cdef bint can_wait_for_tokens(self) noexcept:
         cdef Claim claim = self.claims
-        cdef size_t i
-        if take_all(&self.host.table, self.attachment.clock, self.charges, self.size):
-            return True
-        self.waiting = True
         while claim is not None:
-            for i in range(claim.first, claim.last):
-                if self.charges[i].delay > claim.rule.wait and not claim.rule.shadow:
-                    self.waiting = False
+            if longest_delay(
+                    self.charges + claim.first, claim.last - claim.first) > claim.rule.wait:
+                return False
             claim = claim.next
-        return False
+        return True
 
     cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1:
         """Take a slot, unless others in this process have been waiting longer for it."""
@@ -187,8 +186,7 @@ cdef class Permit:
                 for i in range(claim.first, claim.last):
                     claim.shadowed |= is_short(&self.charges[i])
                 if claim.shadowed:  # a refusal would have cost nothing
-                    undo_all(&self.host.table, self.attachment.clock,
-                             self.charges + claim.first, claim.last - claim.first)
+                    self.ledger.undo(self.charges + claim.first, claim.last - claim.first)
             if not claim.repeat:
                 count(claim.rule.record, SHADOWED if claim.shadowed else SERVED)
                 if claim.call.ticket:
@@ -202,16 +200,20 @@ cdef class Permit:
         self.waiting = self.watches = False
         count(claim.rule.record, REFUSED)
         if refusal.status != 429:
-            undo_all(&self.host.table, self.attachment.clock, self.charges, self.size)
-            look_all(&self.host.table, self.attachment.clock, self.charges, self.size)
+            self.ledger.undo(self.charges, self.size)
+            self.ledger.look(self.charges, self.size)
             for i in range(self.size):
                 self.charges[i].delay = 0
         return 0
 
-    cdef int refuse_for_tokens(self) except -1:
+    cdef int refuse_for_tokens(self, int result) except -1:
         """Blame the rule whose tokens are furthest away: waiting for those is enough for all."""
         cdef uint64_t delay = longest_delay(self.charges, self.size)
         cdef Claim claim = self.claims
+        if result == DENIED:
+            while claim.rule.on_outage != DENY or claim.rule.shadow or claim.first == claim.last:
+                claim = claim.next
+            return self.refuse(claim, unverifiable(claim.rule.record.name))
         while claim.next is not None and longest_delay(
                 self.charges + claim.first, claim.last - claim.first) != delay:
             claim = claim.next
@@ -235,7 +237,6 @@ cdef class Permit:
         """
         cdef Claim claim = self.claims
         cdef Outcome outcome
-        cdef size_t i
         if self.finished or not self.watches:
             return
         self.finished = True
@@ -255,9 +256,7 @@ cdef class Permit:
                     claim.rule.breaker.finish(&claim.call, outcome)
                 if (status and claim.rule.charge_when is not None
                         and not claim.rule.charge_when(status)):
-                    for i in range(claim.first, claim.last):
-                        if self.charges[i].taken:
-                            refund(&self.host.table, self.attachment.clock, &self.charges[i])
+                    self.ledger.refund(self.charges + claim.first, claim.last - claim.first)
                 claim = claim.next
         finally:
             self.vacate()

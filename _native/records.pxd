@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from .atomics cimport add
 from .host cimport Attachment, Host, own_ticket
 from .layout cimport STRIPES, Counter
+from .siphash cimport siphash
 
 
 @cython.final
@@ -12,6 +13,8 @@ cdef class Record:
     cdef Host host
     cdef readonly str name
     cdef uint64_t digest
+    cdef uint64_t seed  # of the hashes of its keys
+    cdef bytes prefix  # of their names in Redis; None without it
     cdef size_t index
 
     cdef void register(self) noexcept
@@ -21,6 +24,13 @@ cdef inline size_t index_of(Record record) noexcept:
     if record.host.memory.names[record.index] != record.digest:
         record.register()
     return record.index
+
+
+cdef inline uint64_t host_digest(Record record, uint64_t key) noexcept:
+    """A fleet's hashes are no secret, so the host's tables hash them again."""
+    if record.prefix is None:
+        return key
+    return siphash(record.host.secret.k0, record.host.secret.k1, &key, sizeof(key))
 
 
 cdef inline void count(Record record, Counter counter) noexcept:

@@ -4,6 +4,8 @@ from pyguard._native.host import Attachment
 
 MAX_NAMES: int
 
+def key_segment(name: str) -> bytes: ...
+
 @final
 class Record:
     def __init__(self, attachment: Attachment, kind: str, name: str) -> None: ...

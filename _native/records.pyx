@@ -12,6 +12,7 @@ from .atomics cimport load, store, swap
 from .clock cimport NEVER, read_clock
 from .keyhash cimport hash_text
 from .layout cimport COUNTERS, RECORDS, Circuit, Memory
+from .siphash cimport Secret
 
 MAX_NAMES = 1000
 
@@ -54,13 +55,27 @@ cdef void _place(Memory* memory, uint64_t digest, uint64_t now) noexcept:
         swap(&memory.names[oldest], CLEARING, digest)
 
 
+cdef uint64_t _hash_name(Secret* secret, str kind, str name) noexcept:
+    return hash_text(secret, hash_text(secret, 0, kind), name)
+
+
+def key_segment(name):
+    """A name as it stands in a Redis key: with no separator, hash tag or wildcard."""
+    from urllib.parse import quote
+
+    return quote(name, safe="").encode()
+
+
 @cython.final
 cdef class Record:
     def __init__(self, Attachment attachment not None, str kind not None, name):
         self.attachment = attachment
         self.host = attachment.host
         self.name = name
-        self.digest = hash_text(self.host, hash_text(self.host, 0, kind), self.name) | 1
+        self.digest = _hash_name(&self.host.secret, kind, self.name) | 1
+        self.seed = _hash_name(&attachment.secret, kind, self.name)
+        if attachment.prefix is not None:
+            self.prefix = b"%b%b:%b:" % (attachment.prefix, kind.encode(), key_segment(self.name))
         self.register()
 
     cdef void register(self) noexcept:

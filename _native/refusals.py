@@ -33,7 +33,7 @@ class BreakerOpen(Refused):
 
 
 class Overloaded(Refused):
-    """No slot is free: 503."""
+    """No slot is free, or Redis is away and ``on_outage`` is ``"deny"``: 503."""
 
     __module__ = "pyguard"
 
@@ -49,6 +49,10 @@ def rate_limited(name: str, retry_after: float | None) -> RateLimited:
 
 def breaker_open(name: str, retry_after: float) -> BreakerOpen:
     return BreakerOpen(f"breaker {name!r} is open", retry_after=retry_after or _SOON, name=name)
+
+
+def unverifiable(name: str) -> Overloaded:
+    return Overloaded(f"limit {name!r} needs Redis, which is away", retry_after=_SOON, name=name)
 
 
 def overloaded(name: str) -> Overloaded:

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from .breaker cimport Machine
+from .charges cimport OnOutage
 from .records cimport Record
 
 
@@ -22,3 +23,4 @@ cdef class CompiledRule:
     cdef long long queue
     cdef Machine breaker
     cdef bint shadow
+    cdef OnOutage on_outage

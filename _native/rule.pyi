@@ -26,6 +26,7 @@ class CompiledRule:
         queue: int | None,
         breaker: Machine | None,
         shadow: bool,
+        on_outage: str,
     ) -> None: ...
     @property
     def record(self) -> Record: ...

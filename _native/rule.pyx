@@ -4,6 +4,8 @@ cimport cython
 
 from .rate cimport Rate
 
+from .charges import ON_OUTAGE
+
 
 @cython.final
 cdef class CompiledRule:
@@ -13,7 +15,8 @@ cdef class CompiledRule:
     """
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
-                 charge_when, concurrency, concurrency_per_key, wait, queue, breaker, shadow):
+                 charge_when, concurrency, concurrency_per_key, wait, queue, breaker, shadow,
+                 on_outage):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -34,3 +37,4 @@ cdef class CompiledRule:
         self.queue = -1 if queue is None else queue
         self.breaker = breaker
         self.shadow = shadow
+        self.on_outage = ON_OUTAGE[on_outage]

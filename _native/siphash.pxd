@@ -4,6 +4,10 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 
+cdef struct Secret:
+    uint64_t k0, k1
+
+
 cdef inline uint64_t _rotate(uint64_t word, int bits) noexcept nogil:
     return (word << bits) | (word >> (64 - bits))
 

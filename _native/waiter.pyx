@@ -3,10 +3,12 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from .charges cimport longest_delay, undo_all
+from .charges cimport longest_delay
 from .clock cimport read_clock
 from .host cimport Host, own_ticket
+from .ledger cimport ASK, TAKEN
 from .permit cimport Claim, Permit
+from .question cimport TAKE, Question
 from .siphash cimport vary
 from .slots cimport release_slot, take_slot
 
@@ -17,7 +19,8 @@ cdef uint64_t arrivals = 0
 
 @cython.final
 cdef class Waiter:
-    """Call `reserve`, sleep that long, call `advance` until it returns 0; and always `leave`.
+    """Call `reserve`; ask the `question`, if there is one; sleep for as long as `settle` says;
+    call `advance` until it returns 0; and always `leave`.
 
     A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
     stands in a line, which is this process's. `wake` is called when it reaches the front.
@@ -26,6 +29,8 @@ cdef class Waiter:
 
     cdef readonly Permit permit
     cdef readonly object wake
+    cdef readonly Question question
+    cdef int result
     cdef Host host
     cdef uint64_t default_queue, since, resource
     cdef list line
@@ -41,8 +46,8 @@ cdef class Waiter:
         self.since = read_clock(permit.attachment.clock)
 
     @property
-    def attachment(self):
-        return self.permit.attachment
+    def ledger(self):
+        return self.permit.ledger
 
     @property
     def is_first(self):
@@ -87,7 +92,7 @@ cdef class Waiter:
         return 0
 
     def reserve(self):
-        """Take the tokens, from the future if need be. Return the nanoseconds until they come."""
+        """Take the tokens, from the future if need be."""
         cdef Permit permit = self.permit
         cdef Claim claim = permit.claims
         cdef size_t i
@@ -98,11 +103,21 @@ cdef class Waiter:
             for i in range(claim.first, claim.last):
                 permit.charges[i].patience = claim.rule.wait if queued else 0
             claim = claim.next
-        if not permit.charge():
-            permit.refuse_for_tokens()
+        self.result = permit.ledger.take(permit.charges, permit.size)
+        if self.result == ASK:
+            self.question = permit.ledger.question(TAKE, permit.charges, permit.size)
+
+    def settle(self):
+        """Return the nanoseconds until the tokens come."""
+        cdef Permit permit = self.permit
+        cdef Claim claim = permit.claims
+        cdef size_t i
+        question, self.question = self.question, None
+        if question is not None:
+            self.result = permit.ledger.settle(question, permit.charges, permit.size)
+        if self.result != TAKEN:
+            permit.refuse_for_tokens(self.result)
             return 0
-        permit.waiting = True
-        claim = permit.claims
         while claim is not None:
             i = claim.next.last if claim.next is not None and claim.next.repeat else claim.last
             if longest_delay(permit.charges + claim.first, i - claim.first) == 0:
@@ -135,5 +150,7 @@ cdef class Waiter:
         self._leave_queues(None)
         if permit.waiting:  # it was cancelled
             permit.watches = False
-            undo_all(&self.host.table, permit.attachment.clock, permit.charges, permit.size)
+            if self.question is not None:
+                permit.ledger.abandon(self.question)
+            permit.ledger.undo(permit.charges, permit.size)
         self._leave_line()

@@ -144,6 +144,9 @@ class _Exchange:
 
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
+        if not self._permit.patient:  # it is only for Redis
+            await waiting.wait_async(self._permit)
+            return True
         self.read_ahead = deque()
         turn = asyncio.ensure_future(waiting.wait_async(self._permit))
         listening = asyncio.ensure_future(self._listen(self.read_ahead, turn))

@@ -61,6 +61,7 @@ def _cost(rule: Rule) -> float | Callable[[Request], float]:
 
 def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> CompiledRule:
     parsed, owner = rule._parsed, rule._owner
+    is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(
         record,
         patterns=parsed.patterns,
@@ -77,4 +78,5 @@ def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> Compile
         queue=rule.queue,
         breaker=breaker,
         shadow=rule.shadow,
+        on_outage=parsed.on_outage or ("share" if is_global else "local"),
     )

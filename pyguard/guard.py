@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 from pyguard._native.address import Networks
 from pyguard._native.gate import Gate
 from pyguard._native.host import Attachment
+from pyguard._native.ledger import Ledger
 from pyguard._native.records import MAX_NAMES, Record
 from pyguard._native.refusals import Refused
 from pyguard._native.request import Proxies, Request
@@ -14,10 +15,11 @@ from pyguard.breaker import Breaker
 from pyguard.compiler import compile_rule, predicate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
+from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.guard import parse_guard
 from pyguard.config.rates import parse_rates
-from pyguard.config.rule import Rule
+from pyguard.config.rule import Rule, parse_on_outage
 from pyguard.limiter import Limiter
 from pyguard.logs import logger
 from pyguard.state.file import open_host, private_host
@@ -41,6 +43,8 @@ class Guard:
         exempt: object = (),
         trusted_proxies: object = None,
         ipv6_prefix: int = 64,
+        redis: object = None,
+        redis_timeout: Duration = 0.1,
         state_dir: str | os.PathLike[str] | None = None,
         max_keys: int = 500_000,
         headers: str = "ietf",
@@ -55,6 +59,8 @@ class Guard:
             exempt=exempt,
             trusted_proxies=trusted_proxies,
             ipv6_prefix=ipv6_prefix,
+            redis=redis,
+            redis_timeout=redis_timeout,
             state_dir=state_dir,
             max_keys=max_keys,
             headers=headers,
@@ -66,6 +72,7 @@ class Guard:
         self._records: dict[tuple[str, str], Record] = {}
         self._breakers: dict[str, Breaker] = {}
         self._attachment = self._attach()
+        self._ledger = self._open_ledger()
         self._gate = self._build_gate()
 
     @property
@@ -80,7 +87,9 @@ class Guard:
     def enabled(self) -> bool:
         return self._attachment.enabled
 
-    def limiter(self, name: str, rate: str, burst: int | None = None) -> Limiter:
+    def limiter(
+        self, name: str, rate: str, burst: int | None = None, *, on_outage: str | None = None
+    ) -> Limiter:
         """A rate limit for use outside a request. Limiters of one name share their buckets.
 
         sms = guard.limiter("sms", "5/hour")
@@ -90,7 +99,8 @@ class Guard:
         name = read(owner, "name", name, values.name)
         read(owner, "burst", burst, values.optional(values.whole(1)))
         rates = read(owner, "rate", rate, lambda text: parse_rates(text, name, burst))
-        return Limiter(self._record("limiter", name), rates)
+        on_outage = read(owner, "on_outage", on_outage, parse_on_outage)
+        return Limiter(self._record("limiter", name), self._ledger, rates, on_outage)
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """The breaker of this name. Give its settings once; elsewhere the name is enough.
@@ -116,10 +126,12 @@ class Guard:
             elif kind == "breaker":
                 entry |= {"failed": failed, "state": self._breaker(name, {}).state.value}
             found[kind + "s"][name] = entry
+        found |= self._ledger.stats()
         return found | {"keys": {"max_keys": host.max_keys, "evictions": host.evictions}}
 
     def close(self) -> None:
         """Let go of host memory, which stays for others. A closed guard refuses nothing."""
+        self._ledger.close()
         self._attachment.close()
 
     def __enter__(self) -> Self:
@@ -148,6 +160,14 @@ class Guard:
             host, settings.clock._buffer if settings.clock else None, settings.enabled
         )
 
+    def _open_ledger(self) -> Ledger:
+        settings = self._settings
+        if settings.redis is None or not settings.enabled:
+            return Ledger(self._attachment)
+        from pyguard.fleet.redis.ledger import RedisLedger
+
+        return RedisLedger(self._attachment, self.name, settings.redis, settings.redis_timeout)
+
     def _record(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._records:
             if len(self._records) >= MAX_NAMES:
@@ -173,7 +193,7 @@ class Guard:
             breaker = None if given is None else self._breaker(rule.name, given)
             compiled.append(compile_rule(rule, self._record("rule", rule.name), breaker))
         return Gate(
-            self._attachment,
+            self._ledger,
             Proxies(
                 Networks(trust.ranges), trust.unix, trust.hops, settings.ipv6_prefix, _warn_of_proxy
             ),

@@ -1,15 +1,18 @@
 """Rate limits for use outside a request."""
 
+from functools import partial
+
 from pyguard import waiting
 from pyguard._native.limiter import Buckets, Decision, Reservation
-from pyguard._native.refusals import rate_limited
+from pyguard._native.question import Question
+from pyguard._native.refusals import rate_limited, unverifiable
 from pyguard.config.durations import Duration
 from pyguard.config.errors import read, show
 from pyguard.config.rule import parse_wait
 
 
 class Limiter(Buckets):
-    """A bucket for each key, shared by the host's workers. Get one from ``Guard.limiter``.
+    """A bucket for each key, shared by the host or the fleet. Get one from ``Guard.limiter``.
 
         sms = guard.limiter("sms", "5/hour")
         if sms.allow(phone_number):
@@ -29,30 +32,44 @@ class Limiter(Buckets):
 
         Raises ``RateLimited`` at once if they would come later than that.
         """
-        reservation = self._reserve_or_raise(key, cost, wait)
-        if reservation.delay:
-            waiting.run(lambda _: waiting.redeem(reservation, self._record.attachment))
-        return reservation.decision
+        reservation = self._reserve(key, cost, self._patience(wait))
+        self._redeem(reservation)
+        return self._granted(reservation)
 
     async def acquire_async(
         self, key: object = "", cost: float = 1, *, wait: Duration = 0
     ) -> Decision:
         """Like ``acquire``, without blocking the event loop."""
-        reservation = self._reserve_or_raise(key, cost, wait)
-        if reservation.delay:
-            await waiting.run_async(lambda _: waiting.redeem(reservation, self._record.attachment))
-        return reservation.decision
+        reservation = self._reserve(key, cost, self._patience(wait))
+        await self._redeem_async(reservation)
+        return self._granted(reservation)
 
     async def check_async(self, key: object = "", cost: float = 1) -> Decision:
-        """Like ``check``, for async code."""
-        return self.check(key, cost)
+        """Like ``check``, without blocking the event loop while Redis is asked."""
+        reservation = self._reserve(key, cost, 0)
+        await self._redeem_async(reservation)
+        return reservation.decision
 
-    def _reserve_or_raise(self, key: object, cost: float, wait: Duration) -> Reservation:
-        patience = read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0
-        reservation = self._reserve(key, cost, patience)
+    def _patience(self, wait: Duration) -> int:
+        return read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0
+
+    def _redeem(self, reservation: Reservation) -> None:
+        if reservation.question or reservation.delay:
+            waiting.run(partial(waiting.redeem, reservation, self._ledger))
+
+    async def _redeem_async(self, reservation: Reservation) -> None:
+        if reservation.question or reservation.delay:
+            await waiting.run_async(partial(waiting.redeem, reservation, self._ledger))
+
+    def _consult(self, question: Question) -> None:
+        waiting.run(partial(self._ledger.consult, question))
+
+    def _granted(self, reservation: Reservation) -> Decision:
+        if reservation.denied:
+            raise unverifiable(self.name)
         if not reservation.decision:
             raise rate_limited(self.name, reservation.decision.retry_after)
-        return reservation
+        return reservation.decision
 
     def __repr__(self) -> str:
         return f"<Limiter {self.name!r}>"

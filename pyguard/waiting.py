@@ -1,4 +1,4 @@
-"""Waiting for tokens and slots.
+"""Waiting for tokens, slots and Redis.
 
 The logic is written once, as generators that yield how long to sleep. ``run`` drives them in a
 thread or a greenlet, and ``run_async`` on an event loop.
@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from typing import Protocol
 
 from pyguard._native.host import Attachment
+from pyguard._native.ledger import Ledger
 from pyguard._native.limiter import Reservation
 from pyguard._native.permit import Permit
 from pyguard._native.waiter import Waiter
@@ -34,17 +35,25 @@ def _pause(attachment: Attachment, nanoseconds: int) -> Sleeps:
 def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps:
     waiter = Waiter(permit, queue, wake)
     try:
-        yield from _pause(waiter.attachment, waiter.reserve())
+        waiter.reserve()
+        if waiter.question is not None:
+            yield from waiter.ledger.consult(waiter.question, wake)
+        if delay := waiter.settle():
+            yield from _pause(waiter.ledger.attachment, delay)
         while left := waiter.advance():
-            patient = waiter.attachment.is_real_time and not waiter.is_first
+            patient = waiter.ledger.attachment.is_real_time and not waiter.is_first
             yield left / 1e9 if patient else min(left / 1e9, _POLL)
     finally:
         waiter.leave()
 
 
-def redeem(reservation: Reservation, attachment: Attachment) -> Sleeps:
+def redeem(reservation: Reservation, ledger: Ledger, wake: Callable[[], object]) -> Sleeps:
     try:
-        yield from _pause(attachment, reservation.delay)
+        if reservation.question is not None:
+            yield from ledger.consult(reservation.question, wake)
+            reservation.settle()
+        if reservation.delay:
+            yield from _pause(ledger.attachment, reservation.delay)
     except GeneratorExit:
         reservation.cancel()
         raise

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SECRET = {"redis"}  # settings whose value may hold a password
+
 
 class ConfigError(ValueError):
     """A setting is wrong. The message names the rule and the setting."""
@@ -41,4 +43,7 @@ def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> 
     try:
         return parse(value)
     except ValueError as error:
-        raise ConfigError(f"{owner}: {setting} {show(value)}: {error}") from None
+        reason = str(error)
+    # Raised out here, so that it does not carry the first error, which may quote a secret.
+    given = "" if setting in _SECRET else f" {show(value)}"
+    raise ConfigError(f"{owner}: {setting}{given}: {reason}")

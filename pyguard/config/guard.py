@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyguard._native.headers import STYLES
 from pyguard._native.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
-from pyguard.config.errors import ConfigError, read, reject_unknown, show, suggest
+from pyguard.config.durations import MILLISECOND, SECOND, duration
+from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.rule import Rule
 from pyguard.testing import FakeClock
+
+if TYPE_CHECKING:
+    from pyguard.fleet.redis.settings import Deployment
 
 MAX_KEYS = 100_000_000
 
@@ -24,6 +28,8 @@ class GuardSettings(NamedTuple):
     state_dir: str | None
     max_keys: int
     headers: str
+    redis: "Deployment | None"
+    redis_timeout: int
     on_refusal: Callable[..., object] | None
     enabled: bool
     clock: FakeClock | None
@@ -55,11 +61,11 @@ def _state_dir(value: object) -> str:
     return path
 
 
-def _headers(value: object) -> str:
-    style = value.strip().lower() if isinstance(value, str) else ""
-    if style not in STYLES:
-        raise ValueError(f"unknown style; {suggest(style, STYLES)}")
-    return style
+def _redis(value: object) -> "Deployment":
+    # Now, and not in a first request that has only redis_timeout to spend.
+    from pyguard.fleet.redis.settings import parse_deployment
+
+    return parse_deployment(value)
 
 
 def _clock(value: object) -> FakeClock:
@@ -76,7 +82,9 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
     "ipv6_prefix": values.whole(1, 128),
     "state_dir": values.optional(_state_dir),
     "max_keys": values.whole(1, MAX_KEYS),
-    "headers": _headers,
+    "headers": values.one_of(STYLES),
+    "redis": values.optional(_redis),
+    "redis_timeout": duration(MILLISECOND, 60 * SECOND),
     "on_refusal": values.optional(values.function("request", "refusal")),
     "enabled": values.flag,
     "clock": values.optional(_clock),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
+from pyguard._native.charges import ON_OUTAGE
 from pyguard._native.rate import MAX_WAIT, Rate
 from pyguard._native.request import Request
 from pyguard.config import values
@@ -18,6 +19,7 @@ T = TypeVar("T")
 KeySetting = str | Callable[[Request], object]
 
 parse_wait = duration(0, MAX_WAIT)
+parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
 
 
 class Parsed(NamedTuple):
@@ -29,6 +31,7 @@ class Parsed(NamedTuple):
     key: tuple[Key, ...]
     wait: int
     breaker: dict[str, Any] | None
+    on_outage: str | None
 
 
 class Rule:
@@ -60,6 +63,7 @@ class Rule:
         queue: int | None = None,
         breaker: bool | BreakerOptions | None = False,
         shadow: bool = False,
+        on_outage: str | None = None,
         **unknown: object,
     ) -> None:
         self.name = name
@@ -77,6 +81,7 @@ class Rule:
         self.queue = queue
         self.breaker = breaker
         self.shadow = shadow
+        self.on_outage = on_outage
         reject_unknown(self._owner, unknown, vars(self))
         self._parsed = self._parse()
         self._check_together()
@@ -125,6 +130,7 @@ class Rule:
             key=self._read("key", values.one_or_more(parse_key)),
             wait=self._read("wait", values.optional(parse_wait)) or 0,
             breaker=self._breaker(),
+            on_outage=self._read("on_outage", parse_on_outage),
         )
 
     @property
@@ -155,7 +161,7 @@ class Rule:
         if self.rate is None:
             if not has_slots and parsed.breaker is None:
                 self._fail("rate", "the rule limits nothing; give a rate, concurrency or breaker")
-            for setting in ("burst", "cost", "charge_when"):
+            for setting in ("burst", "cost", "charge_when", "on_outage"):
                 if setting in self._given():
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:

@@ -1,8 +1,10 @@
 """Checks for plain values. Each returns the value to use, or raises ``ValueError``."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Set, ValuesView
+from collections.abc import Callable, Collection, Iterator, Set, ValuesView
 from typing import Any, TypeVar
+
+from pyguard.config.errors import suggest
 
 T = TypeVar("T")
 
@@ -23,6 +25,16 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise ValueError(f"must be a whole number from {least} to {most:,}")
         return value
+
+    return check
+
+
+def one_of(choices: Collection[str]) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        word = value.strip().lower() if isinstance(value, str) else ""
+        if word not in choices:
+            raise ValueError(f"not known; {suggest(word, choices)}")
+        return word
 
     return check
 

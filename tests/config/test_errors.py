@@ -162,7 +162,7 @@ def test_fallback_is_a_callable(make_guard):
         ("ipv6_prefix", "from 1 to 128", 0, 129, "64"),
         ("state_dir", "directory's path", "", "a\0b", 5),
         ("max_keys", "from 1 to 100,000,000", 0, *NOT_COUNTS),
-        ("headers", "unknown style", "draft", None, True),
+        ("headers", "use one of ietf, legacy, none", "draft", None, True),
         ("on_refusal", "arguments (request, refusal)", lambda refusal: None),
         ("enabled", "True or False", "false", 0),
         ("clock", "FakeClock", lambda: 0),

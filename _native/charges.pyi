@@ -1,0 +1,1 @@
+ON_OUTAGE: dict[str, int]

@@ -1,0 +1,332 @@
+"""The ledger of a host in a fleet: Redis has the buckets, and host memory stands in front of it.
+
+A charge is met by the first of these that can: its lease (leases.pyx), a remembered refusal, and
+a question to Redis (question.pyx). Each answer is copied into the key's own bucket in host memory.
+That *mirror* says when a remembered refusal ends, and is what the host goes on from in an outage.
+"""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .atomics cimport add, load, store, swap
+from .bucket cimport Shape, delay_for, price_of
+from .charges cimport (
+    ASKED, DENY, HOST, LEASED, SHARE, Charge, debt_since, is_short, overwrite,
+)
+from .clock cimport NEVER, SECOND, read_clock
+from .host cimport Attachment, Host, own_ticket
+from .layout cimport Lease, RedisState
+from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
+from .ledger cimport ASK, DENIED, SHORT, TAKEN, Ledger
+from .question cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
+from .rate cimport Rate
+from .siphash cimport vary
+
+# A refusal is remembered as a drained bucket of its own, which refills in a second.
+cdef Rate MEMORY_OF_REFUSAL = Rate(1, SECOND, 1, b"")
+
+
+cdef class FleetLedger(Ledger):
+    """A subclass does the talking. It has `_start()`, called on first use in each process, and
+    `_send(question)`, which must not wait; and it passes each reply to `answer`.
+    """
+
+    cdef Host host
+    cdef RedisState* state
+    cdef uint64_t timeout, started
+    cdef public bint cut_off  # this process has no connection, whatever others have
+
+    def __init__(self, Attachment attachment not None, uint64_t timeout):
+        Ledger.__init__(self, attachment)
+        self.host = attachment.host
+        self.state = &self.host.memory.redis
+        self.timeout = timeout
+
+    @property
+    def hosts(self):
+        return max(1, min(load(&self.state.hosts), <uint64_t>1_000_000))
+
+    @hosts.setter
+    def hosts(self, uint64_t count):
+        store(&self.state.hosts, count)
+
+    @property
+    def calls(self):
+        return load(&self.state.calls)
+
+    @property
+    def outages(self):
+        return load(&self.state.outages)
+
+    @property
+    def in_outage(self):
+        return self.host_is_cut_off()
+
+    @property
+    def is_started(self):
+        return self.started != 0 and self.started == self.host.mapping.ticket
+
+    def begin_outage(self):
+        """True for the one worker that should report it."""
+        if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):
+            return False
+        add(&self.state.outages, 1)
+        return True
+
+    def end_outage(self):
+        """True for the one worker that should report it."""
+        cdef uint64_t reporter = load(&self.state.reporter)
+        return reporter != 0 and swap(&self.state.reporter, reporter, 0)
+
+    def claim_heartbeat(self, uint64_t interval):
+        """True for one worker of the host in each interval."""
+        cdef uint64_t now = read_clock(NULL), last = load(&self.state.heartbeat)
+        return now - last >= interval and swap(&self.state.heartbeat, last, now)
+
+    def answer(self, Question question not None, bytes reply not None):
+        """False if the reply makes no sense."""
+        cdef Charge* charge
+        cdef size_t i
+        if not question.read(reply, read_clock(self.attachment.clock)):
+            return False
+        for i in range(question.size):
+            charge = &question.charges[i]
+            overwrite(&self.host.table, self.attachment.clock, charge, charge.debt)
+            if question.operation == LEASE:
+                install(self.host.memory, charge, question.asked_at)
+                if charge.debt > charge.shape.capacity:
+                    self.remember(charge)
+            # A client that is being refused will be again, once it has had its next token.
+            elif question.operation == TAKE and (
+                    self.is_remembered(charge) if charge.taken else is_short(charge)):
+                self.remember(charge)
+        if question.abandoned:
+            self.undo(question.charges, question.size)
+        return True
+
+    @cython.final
+    cdef bint host_is_cut_off(self) noexcept:
+        # An outage ends with the worker that reported it, or it would outlast a restart.
+        cdef uint64_t reporter = load(&self.state.reporter)
+        if reporter == 0 or self.host.is_alive(reporter):
+            return reporter != 0
+        swap(&self.state.reporter, reporter, 0)
+        return False
+
+    @cython.final
+    cdef bint is_alone(self) except -1:
+        if self.started != own_ticket(self.host):
+            self.started = own_ticket(self.host)
+            self.cut_off = False
+            self._start()
+        return self.cut_off or self.host_is_cut_off()
+
+    @cython.final
+    cdef Charge memory_of(self, const Charge* charge) noexcept:
+        cdef Charge memory = charge[0]
+        memory.digest = vary(charge.digest, 1)
+        memory.shape = &MEMORY_OF_REFUSAL.shape
+        return memory
+
+    @cython.final
+    cdef void remember(self, const Charge* charge) noexcept:
+        cdef Charge memory = self.memory_of(charge)
+        overwrite(&self.host.table, self.attachment.clock, &memory, memory.shape.capacity)
+
+    @cython.final
+    cdef bint is_remembered(self, const Charge* charge) except -1:
+        cdef Charge memory = self.memory_of(charge)
+        Ledger.look(self, &memory, 1)
+        return memory.debt > 0
+
+    @cython.final
+    cdef Question count_question(self, Operation operation, Charge* charges, size_t count):
+        cdef Question question = ask_about(
+            operation, charges, count, read_clock(self.attachment.clock))
+        if question.size == 0:
+            return None
+        add(&self.state.calls, 1)
+        return question
+
+    @cython.final
+    cdef int tell(self, Operation operation, Charge* charges, size_t count) except -1:
+        """Send a question whose answer nobody waits for."""
+        cdef size_t i
+        question = None if self.is_alone() else self.count_question(operation, charges, count)
+        for i in range(count):
+            if charges[i].source == ASKED:
+                charges[i].source = HOST
+        if question is not None:
+            self._send(question)
+        return 0
+
+    cdef int take(self, Charge* charges, size_t count) except -1:
+        cdef int result = TAKEN
+        cdef Charge* charge
+        cdef Lease* lease
+        cdef size_t i
+        if count == 0:
+            return TAKEN
+        if self.is_alone():
+            return self.take_alone(charges, count)
+        _share_out(charges, count, 1)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            charge = &charges[i]
+            charge.source = HOST
+            lease = find_lease(self.host.memory, charge)
+            if not (charge.price == 0 or charge.price == NEVER
+                    or lease != NULL and spend(lease, charge) != EMPTY
+                    or is_short(charge) and self.is_remembered(charge)):
+                charge.source = ASKED
+                result = result and ASK
+            elif is_short(charge) and not charge.shadow:
+                result = SHORT
+        return ASK if result == ASK else self.conclude(result, charges, count)
+
+    @cython.final
+    cdef int conclude(self, int result, Charge* charges, size_t count) except -1:
+        """Count the demand, renew the leases that need it, and keep all or nothing."""
+        cdef Charge* charge
+        cdef Charge renewal
+        cdef uint64_t wanted
+        cdef size_t i
+        for i in range(count):
+            charge = &charges[i]
+            if charge.source == ASKED:
+                charge.source = HOST  # something else refused it first
+            elif result == TAKEN or is_short(charge):
+                wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
+                if wanted:
+                    renewal = charge[0]
+                    renewal.source = ASKED
+                    renewal.extra = wanted
+                    self.tell(LEASE, &renewal, 1)
+            self.count_unspent(charge)
+        if result == SHORT:
+            self.undo(charges, count)
+        return result
+
+    @cython.final
+    cdef void count_unspent(self, Charge* charge) noexcept:
+        """Redis counts a lease as spent, but the client can still have it."""
+        cdef Lease* lease = find_lease(self.host.memory, charge)
+        if lease != NULL and charge.debt <= charge.shape.capacity:
+            charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
+
+    @cython.final
+    cdef int take_alone(self, Charge* charges, size_t count) except -1:
+        cdef bint denied = False
+        cdef size_t i
+        _share_out(charges, count, self.hosts)
+        for i in range(count):
+            charges[i].source = HOST
+            denied |= charges[i].on_outage == DENY and not charges[i].shadow
+        if not denied:
+            return Ledger.take(self, charges, count)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            if charges[i].on_outage == DENY:
+                charges[i].delay = max(charges[i].delay, SECOND)
+        return DENIED
+
+    cdef Question question(self, Operation operation, Charge* charges, size_t count):
+        cdef size_t i
+        if operation != TAKE and self.is_alone():
+            return None
+        for i in range(count):
+            if operation != TAKE:
+                charges[i].extra = 0
+                charges[i].source = ASKED if charges[i].shape.burst else HOST
+            elif charges[i].source == ASKED:
+                charges[i].extra = charges[i].patience // 1000
+                charges[i].patience = charges[i].extra * 1000
+        return self.count_question(operation, charges, count)
+
+    cdef int settle(self, Question question, Charge* charges, size_t count) except -1:
+        cdef int result = TAKEN
+        cdef size_t i, asked = 0
+        if not question.answered:
+            self.abandon(question)
+            if question.operation != TAKE:
+                return SHORT
+            self.undo(charges, count)
+            return self.take_alone(charges, count)
+        for i in range(count):
+            if charges[i].source == ASKED:
+                charges[i] = question.charges[asked]
+                asked += 1
+            if is_short(&charges[i]) and not charges[i].shadow:
+                result = SHORT
+        if question.operation == TAKE:
+            return self.conclude(result, charges, count)
+        return TAKEN
+
+    cdef int abandon(self, Question question) except -1:
+        question.abandoned = True
+        return self.undo(question.charges, question.size) if question.answered else 0
+
+    cdef int look(self, Charge* charges, size_t count) except -1:
+        cdef Charge* charge
+        cdef size_t i
+        if self.is_alone():
+            _share_out(charges, count, self.hosts)
+            return Ledger.look(self, charges, count)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            charge = &charges[i]
+            self.count_unspent(charge)
+            charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+        return 0
+
+    @cython.final
+    cdef int give_back(self, Operation operation, Charge* charges, size_t count) except -1:
+        cdef uint64_t now = read_clock(self.attachment.clock)
+        cdef bint owed = False
+        cdef Charge* charge
+        cdef size_t i
+        for i in range(count):
+            charge = &charges[i]
+            if charge.source == ASKED:
+                charge.source = HOST
+            elif charge.taken and charge.source == LEASED:
+                charge.at = now
+                # Undone tokens whose batch is gone expire with it.
+                charge.taken = not put_back(self.host.memory, charge) and operation == REFUND
+            if charge.taken and charge.source != HOST:
+                charge.extra = debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
+                charge.source = ASKED
+                owed = True
+        return self.tell(operation, charges, count) if owed else 0
+
+    cdef int undo(self, Charge* charges, size_t count) except -1:
+        self.give_back(UNDO, charges, count)
+        return Ledger.undo(self, charges, count)
+
+    cdef int refund(self, Charge* charges, size_t count) except -1:
+        self.give_back(REFUND, charges, count)
+        return Ledger.refund(self, charges, count)
+
+
+cdef void _share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
+    """Charge one host's share of the rate. The span stays, and so does the share in use."""
+    cdef Charge* charge
+    cdef Shape* share
+    cdef uint64_t times
+    cdef size_t i
+    for i in range(count):
+        charge = &charges[i]
+        share = &charge.share
+        if charge.shape == share:
+            charge.shape = &(<Rate>charge.rate).shape
+            charge.price = price_of(charge.shape, charge.cost)
+        if hosts == 1 or charge.on_outage != SHARE or charge.price == NEVER:
+            continue
+        share[0] = charge.shape[0]
+        times = min(hosts, (1ULL << 61) // max(share.token, charge.price) + 1)
+        share.token *= times
+        charge.price *= times
+        if charge.price > share.capacity:  # a share under one request: each comes that much later
+            share.deepest += (charge.price - share.capacity) // share.ticks_per_ns + 1
+            share.capacity = charge.price
+        charge.shape = share

@@ -1,0 +1,75 @@
+"""One call of bucket.lua: what is sent, and what its reply means."""
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+
+from .bucket cimport Shape, decode_span, delay_for
+from .charges cimport ASKED, REDIS
+from .records cimport Record
+
+
+@cython.final
+cdef class Question:
+    """It has its own copy of the charges, since the reply may outlive the request."""
+
+    def __dealloc__(self):
+        PyMem_Free(self.charges)
+
+    cdef bint read(self, bytes reply, uint64_t now) except -1:
+        """Take in the reply, unless it is not what the script would say."""
+        cdef list words = reply.split()
+        cdef uint64_t granted, us, ticks
+        cdef Charge* charge
+        cdef size_t i
+        if <size_t>len(words) != 3 * self.size or not all(
+                [word.isdigit() and len(word) < 19 for word in words]):
+            return False
+        for i in range(self.size):
+            charge = &self.charges[i]
+            granted, us, ticks = int(words[3 * i]), int(words[3 * i + 1]), int(words[3 * i + 2])
+            us = min(us, charge.shape.deepest // 1000)
+            charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
+            charge.at = now
+            charge.source = REDIS
+            charge.taken = self.operation == TAKE and granted
+            charge.extra = min(granted, charge.extra)
+            charge.delay = delay_for(
+                charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken),
+                charge.price)
+        self.answered = True
+        return True
+
+
+cdef bytes _describe(const Charge* charge):
+    cdef const Shape* shape = charge.shape
+    cdef uint64_t per_us = 1000 * shape.ticks_per_ns
+    cdef uint64_t price = min(charge.price, shape.deepest * shape.ticks_per_ns)
+    cdef double[8] fields = [
+        per_us, decode_span(shape.span), shape.capacity // per_us, shape.capacity % per_us,
+        price // per_us, price % per_us, charge.extra, charge.shadow,
+    ]
+    return PyBytes_FromStringAndSize(<char*>fields, sizeof(fields))
+
+
+cdef Question ask_about(Operation operation, Charge* charges, size_t count, uint64_t now):
+    """The question about those of the charges that are marked ASKED."""
+    cdef Question question = Question.__new__(Question)
+    cdef Charge* charge
+    cdef size_t i
+    question.operation = operation
+    question.asked_at = now
+    question.keys, question.descriptions, question.owners = [], [], []
+    question.charges = <Charge*>PyMem_Malloc(count * sizeof(Charge))
+    if question.charges == NULL:
+        raise MemoryError
+    for i in range(count):
+        charge = &charges[i]
+        if charge.source == ASKED:
+            question.charges[question.size] = charge[0]
+            question.size += 1
+            question.owners += (<object>charge.rate, <object>charge.record)
+            question.keys.append(b"%b%d:%016x" % (
+                (<Record>charge.record).prefix, charge.shape.period // 1000, charge.key))
+            question.descriptions.append(_describe(charge))
+    return question

@@ -1,0 +1,107 @@
+-- Token buckets, with the arithmetic of bucket.pxd on Redis's clock.
+--
+-- ARGV[1] is the operation, and ARGV[i + 1] describes KEYS[i]: see _describe in question.pyx.
+-- The reply is one line, with "granted microseconds ticks" for each key: the last two are its debt.
+--
+-- A double holds 53 bits, so every amount is a pair: whole microseconds, and ticks left over.
+-- A key's value is "written-at microseconds ticks span". It keeps the debt and not the time when
+-- it is paid off, so that a step back of Redis's clock locks nobody out.
+
+local TAKE, LOOK, REFUND, UNDO, LEASE = '0', '1', '2', '3', '4'
+local LONGEST_WAIT = 86400e6
+-- A host may reserve a quarter of what is not yet reserved of the next 200 ms, so hosts take
+-- turns. However many they are, each gets one token if it comes within a second.
+local HORIZON, TURN, LAST_CHANCE = 200e3, 0.25, 1e6
+
+local operation = ARGV[1]
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local floor, min, max = math.floor, math.min, math.max
+
+local function load(key, description)
+  local b = {key = key, us = 0, ticks = 0, granted = 0}
+  b.per_us, b.span, b.full_us, b.full_ticks, b.price_us, b.price_ticks, b.extra, b.shadow =
+    struct.unpack('<dddddddd', description)
+  local value = redis.pcall('GET', key)
+  if not value then return b end
+  local at, us, ticks, span
+  if type(value) == 'string' then
+    at, us, ticks, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
+  end
+  b.dirty = true
+  if not at or #value > 80 then return b end -- junk: start again
+  at, span = tonumber(at), tonumber(span)
+  us = us - max(0, now - at)
+  if us < 0 then return b end
+  b.us, b.ticks = us, min(tonumber(ticks), b.per_us - 1)
+  if span ~= b.span then -- the rate has changed, and the share in use is kept
+    b.us, b.ticks = floor((us + b.ticks / b.per_us) * (b.span / span)), 0
+  end
+  if b.us > b.full_us + LONGEST_WAIT + 1 then
+    b.us, b.ticks = b.full_us, b.full_ticks
+  else
+    b.dirty = span ~= b.span or now < at
+  end
+  return b
+end
+
+local function add(b, us, ticks)
+  ticks = b.ticks + ticks
+  local carry = floor(ticks / b.per_us)
+  b.us, b.ticks, b.dirty = b.us + us + carry, ticks - carry * b.per_us, true
+  if b.us < 0 then b.us, b.ticks = 0, 0 end
+end
+
+-- The ticks by which the debt is under what fills the bucket plus `us`: exact wherever it is small.
+local function room(b, us)
+  return (b.full_us + us - b.us) * b.per_us + (b.full_ticks - b.ticks)
+end
+
+local function can_pay(b) -- `extra` is how far ahead it may reserve
+  return room(b, b.extra - b.price_us) >= b.price_ticks
+end
+
+-- As _still_owed in charges.pyx. `extra` is what the debt would be had nobody come since.
+local function undo(b)
+  local us, ticks = b.price_us, b.price_ticks
+  if b.us > b.extra + 1000 and room(b, 0) < 0 then us = us - (b.us - b.extra) end
+  if us > b.extra then us, ticks = b.extra, 0 end
+  if us >= 0 then add(b, -us, -ticks) end
+end
+
+local function lease(b) -- `extra` is how many times the price it wants
+  local price, left = b.price_us * b.per_us + b.price_ticks, room(b, 0)
+  if left >= price then
+    b.granted = min(b.extra, math.ceil(floor(left / price) / 2)) -- half is left for other hosts
+  elseif room(b, LAST_CHANCE) >= price then
+    b.granted = min(b.extra, max(1, floor(room(b, HORIZON) * TURN / price)))
+  end
+  if b.granted > 0 then add(b, 0, b.granted * price) end
+end
+
+local function save(b)
+  if b.us == 0 and b.ticks == 0 then return redis.call('DEL', b.key) end
+  local value = string.format('%d %d %d %d', now, b.us, b.ticks, b.span)
+  redis.call('SET', b.key, value, 'PX', floor(b.us / 1000) + 2)
+end
+
+local buckets, enough, reply = {}, true, {}
+for i, key in ipairs(KEYS) do
+  buckets[i] = load(key, ARGV[i + 1])
+  if operation == TAKE and buckets[i].shadow == 0 and not can_pay(buckets[i]) then enough = false end
+end
+for i, b in ipairs(buckets) do
+  if operation == TAKE and enough and can_pay(b) then
+    b.granted = 1
+    add(b, b.price_us, b.price_ticks)
+  elseif operation == REFUND then
+    add(b, -b.price_us, -b.price_ticks)
+  elseif operation == UNDO then
+    undo(b)
+  elseif operation == LEASE then
+    lease(b)
+  end
+  if operation ~= LOOK and (b.dirty or b.us > 0 and redis.call('PTTL', b.key) == -1) then save(b) end
+  reply[i] = string.format('%d %d %d', b.granted, b.us, b.ticks)
+end
+return redis.status_reply(table.concat(reply, ' '))

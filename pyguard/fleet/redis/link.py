@@ -1,0 +1,212 @@
+"""A process's connections to Redis, and the thread that makes them and reads from them.
+
+Callers write their own calls and never wait here. The first failure of any kind fails every call
+in flight and ends the connections; nothing is sent twice, since it may have been carried out.
+"""
+
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from pyguard.fleet.redis.topology import Address, Sentinel, Topology
+from pyguard.fleet.redis.wire import Call, Wire
+
+_TICK = 0.1
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+_STEADY = 10  # seconds of good service, after which the pause starts short again
+_MOST_REDIRECTS = 5
+
+
+class Owner(Protocol):
+    def tick(self, *, fresh: bool) -> None:
+        """Called often while connected; ``fresh`` the first time on new connections."""
+
+    def failed(self, error: Exception) -> None: ...
+
+
+class ServerError(Exception):
+    """Redis's own error reply."""
+
+
+class Link:
+    def __init__(self, topology: Topology, owner: Owner) -> None:
+        self.topology = topology
+        self._owner = owner
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._wires: dict[Address, Wire] = {}
+        self._unplaced: list[tuple[Call, Address, bool]] = []  # until their server is connected
+        self._connected = False
+        self._broken = False  # it has failed, and the thread has yet to start again
+
+    def start(self) -> None:
+        self._spawn(self._run)
+        if isinstance(self.topology, Sentinel):
+            self._spawn(self._follow_primary)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._drop()
+
+    def disown(self) -> None:
+        """In a forked child: close its copies of the sockets, saying nothing on them."""
+        for wire in self._wires.values():
+            wire.socket.close()
+
+    def send(self, call: Call) -> None:
+        with self._lock:
+            try:
+                address = self.topology.address_of(call.keys[0])
+                self._place(call, address, asking=False)
+            except OSError as error:
+                self.fail(error)
+
+    def give_up(self, is_done: Callable[[], bool]) -> None:
+        """A caller's time is up. It may be this process that was held up, so look once more."""
+        self._receive()
+        if not is_done():
+            self.fail(TimeoutError("no answer within redis_timeout"))
+
+    def fail(self, error: Exception) -> None:
+        with self._lock:
+            if not self._broken and not self._closed.is_set():
+                self._owner.failed(error)
+            self._drop()
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=work, name="pyguard-redis", daemon=True).start()
+
+    def _place(self, call: Call, address: Address, *, asking: bool) -> None:
+        if self._broken:
+            call.done(None)
+        elif self._connected and address in self._wires:
+            self._wires[address].send(call, asking=asking)
+        else:
+            self._unplaced.append((call, address, asking))
+
+    def _drop(self) -> None:
+        with self._lock:
+            self._broken, self._connected = True, False
+            calls = [call for call, _, _ in self._unplaced]
+            self._unplaced.clear()
+            for wire in self._wires.values():
+                calls += filter(None, wire.pending)
+                wire.pending.clear()
+                with suppress(OSError):
+                    wire.socket.shutdown(socket.SHUT_RDWR)  # it wakes the thread, which closes it
+            for call in calls:
+                call.done(None)
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        while not self._closed.is_set():
+            began = time.monotonic()
+            try:
+                self._serve()
+            except Exception as error:
+                self.fail(error)
+            with self._lock:
+                self.disown()
+                self._wires = {}
+            if time.monotonic() - began > _STEADY:
+                pause = _FIRST_PAUSE
+            if self._broken:
+                self._closed.wait(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+    def _serve(self) -> None:
+        """Return when the connections have failed, or are merely to be made again."""
+        self._broken = False
+        for address in self.topology.discover():
+            self._add_wire(address)
+        with self._lock:
+            # A caller may have given up meanwhile, which is no fault of these connections.
+            self._broken, self._connected = False, True
+            waiting, self._unplaced = self._unplaced, []
+            for call, _, _ in waiting:
+                self.send(call)
+        self._owner.tick(fresh=True)
+        while self._connected and not self._closed.is_set():
+            poll = select.poll()
+            for wire in self._wires.values():
+                poll.register(wire.socket, select.POLLIN)
+            tick = time.monotonic() + _TICK
+            while self._connected and not self._unplaced and (left := tick - time.monotonic()) > 0:
+                poll.poll(left * 1000)
+                self._receive()
+            self._follow_redirects()
+            self._watch_deadlines()
+            if self._connected:
+                self._owner.tick(fresh=False)
+
+    def _add_wire(self, address: Address) -> None:
+        wire = Wire(self.topology.connect(address))
+        with self._lock:
+            self._wires[address] = wire
+
+    def _follow_redirects(self) -> None:
+        while unplaced := self._unplaced[:1] if self._connected else []:
+            call, address, asking = unplaced[0]
+            if address not in self._wires:
+                self._add_wire(address)
+            with self._lock:
+                if self._unplaced[:1] == unplaced:
+                    del self._unplaced[0]
+                    self._place(call, address, asking=asking)
+
+    def _watch_deadlines(self) -> None:
+        """For the calls that nobody waits for."""
+        now = time.monotonic()
+
+        def are_on_time() -> bool:
+            with self._lock:
+                firsts = [next(filter(None, wire.pending), None) for wire in self._wires.values()]
+            return all(call is None or call.deadline > now for call in firsts)
+
+        if not are_on_time():
+            self.give_up(are_on_time)
+
+    def _receive(self) -> None:
+        with self._lock:
+            try:
+                for wire in self._wires.values() if self._connected else ():
+                    wire.flush()
+                    for line in wire.receive():
+                        if self._connected:
+                            self._handle(wire, line)
+            except ConnectionResetError as error:
+                if any(wire.pending for wire in self._wires.values()):
+                    self.fail(error)
+                self._connected = False  # servers close idle connections: that is no outage
+            except Exception as error:
+                self.fail(error)
+
+    def _handle(self, wire: Wire, line: bytes) -> None:
+        call = wire.pending[0]
+        again = call is not None and call.redirects < _MOST_REDIRECTS
+        if line.startswith(b"+"):
+            wire.pending.popleft()
+            if call is not None:
+                call.done(line[1:])
+        elif call and again and line.startswith(b"-NOSCRIPT"):
+            call.redirects += 1
+            wire.pending.popleft()
+            wire.forget_scripts()
+            wire.send(call)
+        elif call and again and line.startswith((b"-MOVED ", b"-ASK ")):
+            call.redirects += 1
+            address = self.topology.redirect(line)
+            wire.pending.popleft()
+            self._place(call, address, asking=line.startswith(b"-ASK"))
+        else:
+            raise ServerError(line[:200].removeprefix(b"-").decode("ascii", "replace"))
+
+    def _follow_primary(self) -> None:
+        """An old primary goes on taking writes until the sentinels reach it, if they ever do."""
+        while not self._closed.wait(1):
+            if self.topology.has_moved():
+                self.fail(ConnectionError("the sentinels have chosen another primary"))

@@ -1,0 +1,161 @@
+"""Where Redis is and how to log in, from a URL or from the user's own client.
+
+No message here quotes any part of a URL: in one that is malformed, any part may be the password.
+"""
+
+import inspect
+import re
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from redis.backoff import NoBackoff
+from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection, parse_url
+from redis.exceptions import RedisError
+from redis.retry import Retry
+
+Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
+
+_SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
+_ESCAPE = "percent-encode any @ / ? # or % in the password"
+_KEPT = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
+_TLS = {name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")}
+# These tune a client's waiting and pooling, which pyguard does in its own way.
+_IGNORED = (
+    r"socket_\w+|retry\w*|timeout|max_connections|health_check_interval|protocol|\w+_responses"
+)
+
+
+class Deployment(NamedTuple):
+    options: Options  # for a server that holds buckets
+    sentinels: tuple[Options, ...] = ()
+    service: str = ""
+    seeds: tuple[tuple[str, int], ...] = ()  # of a cluster
+    remap: Any = None  # a cluster client's address_remap
+
+    @property
+    def secrets(self) -> list[str]:
+        found = [each.get("password") for each in (self.options, *self.sentinels)]
+        return [str(secret) for secret in found if secret]
+
+    def __repr__(self) -> str:
+        return "<Deployment>"
+
+
+def new_connection(options: Options, timeout: float) -> Any:
+    """Not yet connected. redis-py's defaults change between releases, so none is relied on."""
+    arguments = dict(options)
+    kind: Any = SSLConnection if arguments.pop("ssl", False) else Connection
+    if "path" in arguments:
+        kind = UnixDomainSocketConnection
+    else:
+        arguments["socket_keepalive"] = True
+    return kind(
+        **arguments,
+        socket_timeout=timeout,
+        socket_connect_timeout=timeout,
+        retry=Retry(NoBackoff(), 0),
+        protocol=2,
+    )
+
+
+def _options(given: Options, connection_class: type | None = None) -> Options:
+    ssl = given.get("ssl") or "SSL" in getattr(connection_class, "__name__", "")
+    kept = _KEPT | _TLS if ssl else _KEPT
+    options = {name: value for name, value in given.items() if name in kept and value is not None}
+    return options | {"ssl": True} if ssl else options
+
+
+def _address(text: str, default_port: int) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
+    if not found or not 0 < int(found[3] or default_port) < 65536:
+        raise ValueError(f"the URL has a bad host or port; {_ESCAPE}")
+    return found[1] or found[2], int(found[3] or default_port)
+
+
+def _query_options(scheme: str, query: Options) -> Options:
+    usable = _KEPT | _TLS if scheme == "rediss" else _KEPT
+    if not all(name in usable or re.fullmatch(_IGNORED, name) for name in query):
+        raise ValueError("the URL has an option that is unknown, or that needs rediss://")
+    url = f"{'rediss' if scheme == 'rediss' else 'redis'}://?{urlencode(query)}"
+    try:
+        given = parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:
+        raise ValueError("the URL has an option with a bad value") from None
+    return _options(given, given.get("connection_class"))
+
+
+def _from_url(text: str) -> Deployment:
+    text = text.strip()
+    found = re.match(r"(?i)(rediss?|valkeys?|unix)(?:\+(sentinel|cluster|unix))?://([^/?#]*)", text)
+    if not found:
+        raise ValueError(f"the URL must start with {_SCHEMES}")
+    scheme, kind = found[1].lower().replace("valkey", "redis"), (found[2] or found[1]).lower()
+    rest = urlsplit("x://x" + text[found.end() :])
+    if "#" in text or "@" in rest.query or ("@" in rest.path and (kind != "unix" or found[3])):
+        raise ValueError(f"the URL is malformed; {_ESCAPE}")
+    login, _, hosts = found[3].rpartition("@")
+    query = dict(parse_qsl(rest.query))
+    sentinel_login = {
+        name: query.pop(f"sentinel_{name}")
+        for name in ("username", "password")
+        if kind == "sentinel" and f"sentinel_{name}" in query
+    }
+    options = _query_options(scheme, query)
+    for name, value in zip(("username", "password"), login.split(":", 1), strict=False):
+        if value:
+            options[name] = unquote(value)
+    if kind == "unix":
+        if hosts or not rest.path:
+            raise ValueError("the URL must be like unix:///run/redis.sock")
+        return Deployment(options | {"path": unquote(rest.path)})
+    path = [unquote(part) for part in rest.path.split("/") if part]
+    service = path.pop(0) if kind == "sentinel" and path else ""
+    if path:
+        if len(path) > 1 or not re.fullmatch("[0-9]{1,9}", path[0]):
+            raise ValueError("the URL's path must end in the number of a database")
+        options.setdefault("db", int(path[0]))
+    addresses = [_address(each, 26379 if service else 6379) for each in hosts.split(",")]
+    if kind == "sentinel":
+        if not service:
+            raise ValueError("name the service, as in redis+sentinel://a:26379,b:26379/mymaster")
+        tls = {name: value for name, value in options.items() if name.startswith("ssl")}
+        sentinels = [tls | sentinel_login | {"host": h, "port": p} for h, p in addresses]
+        return Deployment(options, tuple(sentinels), service)
+    if kind == "cluster":
+        if options.get("db"):
+            raise ValueError("a cluster has only database 0")
+        return Deployment(options, seeds=tuple(addresses))
+    if len(addresses) > 1:
+        raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
+    return Deployment(options | {"host": addresses[0][0], "port": addresses[0][1]})
+
+
+def _pool_options(client: Any) -> Options:
+    pool = getattr(client, "connection_pool", client)
+    return _options(pool.connection_kwargs, pool.connection_class)
+
+
+def _from_client(client: Any) -> Deployment:
+    """Only its settings are read. Its connections, time-outs and retries stay its own."""
+    if nodes := getattr(client, "nodes_manager", None):
+        given = client.get_connection_kwargs()
+        seeds = tuple((node.host, int(node.port)) for node in nodes.startup_nodes.values())
+        options = _options(given, given.get("connection_class"))
+        return Deployment(options, seeds=seeds, remap=nodes.address_remap)
+    pool = getattr(client, "connection_pool", client)
+    if not hasattr(pool, "connection_kwargs") or not hasattr(pool, "connection_class"):
+        raise ValueError("must be a URL or a redis-py client; for a Sentinel, its master_for(...)")
+    if manager := getattr(pool, "sentinel_manager", None):
+        sentinels = tuple(_pool_options(each) for each in manager.sentinels)
+        return Deployment(_pool_options(pool), sentinels, pool.service_name)
+    return Deployment(_pool_options(pool))
+
+
+def parse_deployment(value: object) -> Deployment:
+    deployment = _from_url(value) if isinstance(value, str) else _from_client(value)
+    try:
+        for options in (deployment.options, *deployment.sentinels):
+            new_connection(options, 1)
+    except (RedisError, TypeError, ValueError):
+        raise ValueError("redis-py does not accept this combination of options") from None
+    return deployment
