@@ -88,17 +88,17 @@ cdef inline Pair entry_for(
 
 
 cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
-    """The ticks that a cost takes, to a millionth of a token; NEVER if no bucket holds them."""
-    cdef uint64_t millionths
+    """The ticks that a cost takes, to a billionth of a token; NEVER if no bucket holds them."""
+    cdef uint64_t billionths
     if shape.burst == 0 or cost > shape.burst:
         return NEVER
     if cost == 1:
         return shape.token
     if cost == floor(cost):
         return <uint64_t>cost * shape.token
-    millionths = max(1, llround((cost - floor(cost)) * 1e6))
+    billionths = max(1, llround((cost - floor(cost)) * 1e9))
     return <uint64_t>cost * shape.token + <uint64_t>(
-        (<Wide>shape.token * millionths + 999999) // 1000000)
+        (<Wide>shape.token * billionths + 999999999) // 1000000000)
 
 
 cdef inline uint64_t delay_for(const Shape* shape, uint64_t debt, uint64_t price) noexcept nogil:

@@ -172,6 +172,12 @@ def test_parts_of_a_token_add_up_to_it(make_guard, rate, parts):
     assert sum(limiter.allow(cost=1 / parts) for _ in range(4 * parts)) == 3 * parts
 
 
+def test_tiny_cost_is_not_rounded_down(make_guard):
+    limiter = make_guard().limiter("l", "1/day")
+    assert limiter.allow(cost=0.9999)
+    assert sum(limiter.allow(cost=1.4e-6) for _ in range(200)) == 71
+
+
 @given(shapes(), st.floats(0, 1))
 def test_refund_undoes_its_charge_exactly(shape, share):
     guard, limiter, _ = limiter_on_its_own_clock(*shape)
