@@ -4,6 +4,7 @@ from pyguard._native.refusals import Refused
 from pyguard._native.request import Request
 
 EXCUSED: str
+RAISED: str
 
 @final
 class Permit:

@@ -20,6 +20,8 @@ from .refusals import Refused, overloaded, rate_limited, unverifiable
 
 # Set in the environ or scope when a failure is not the route's fault.
 EXCUSED = "pyguard.excused"
+# Set there to the exception that a framework has turned into its own 500.
+RAISED = "pyguard.raised"
 
 
 @cython.final
@@ -242,6 +244,8 @@ cdef class Permit:
         self.finished = True
         if isinstance(error, Exception) and not status:
             status = error.status if isinstance(error, Refused) else 500
+        elif error is None and status >= 500:
+            error = self.request.raw.pop(RAISED, None)
         try:
             while claim is not None:
                 if claim.call.ticket:

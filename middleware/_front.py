@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from pyguard._native.permit import EXCUSED, Permit
+from pyguard._native.permit import EXCUSED, RAISED, Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer, Answers
 from pyguard.config.errors import ConfigError, show
@@ -34,3 +34,9 @@ class Front:
 def excuse(raw: Raw) -> None:
     """Tell the route's breaker that however this request ends, the route is not to blame."""
     raw[EXCUSED] = True
+
+
+def note_error(raw: Raw, error: BaseException | None) -> None:
+    """Show the route's breaker what is behind a framework's 500, since it may ignore that kind."""
+    if isinstance(error, Exception):
+        raw[RAISED] = error

@@ -11,7 +11,7 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
-from pyguard.middleware._front import Front, Raw, excuse
+from pyguard.middleware._front import Front, Raw, excuse, note_error
 
 Receive = Callable[[], Awaitable[Raw]]
 Send = Callable[[Raw], Awaitable[None]]
@@ -181,6 +181,8 @@ class _Exchange:
         if kind in _STARTS:
             self.status = message.get("status", 101)
             self.has_open_socket = kind == "websocket.accept"
+            if self.status == 500 and permit.has_breaker:
+                note_error(self._scope, sys.exception())  # Starlette sends it from its except block
             if limits := permit.headers(True):
                 message = {**message, "headers": [*(message.get("headers") or ()), *limits]}
         elif kind == "websocket.close":

@@ -15,7 +15,7 @@ from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
-from pyguard.middleware._front import Front, Raw, excuse
+from pyguard.middleware._front import Front, Raw, excuse, note_error
 
 
 def _configured_guard() -> Guard:
@@ -71,6 +71,7 @@ class GuardMiddleware:
             return _response(self._front.answer_from_view(raw, error, asgi=asgi))
         if isinstance(error, UnreadablePostError):
             excuse(raw)
+        note_error(raw, error)
         return None
 
 

@@ -10,7 +10,7 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard._native.wsgi import Application
 from pyguard.guard import Guard
-from pyguard.middleware._front import Front, Raw, excuse
+from pyguard.middleware._front import Front, Raw, excuse, note_error
 
 
 class WSGIMiddleware(Application):
@@ -28,6 +28,8 @@ class WSGIMiddleware(Application):
 
     def _catch_refusals(self, flask_app: Any) -> None:
         """Flask makes its 500 inside ``wsgi_app``, so a refusal in a view never gets this far."""
+        if _note_flask_error not in flask_app.teardown_request_funcs[None]:
+            flask_app.teardown_request_funcs[None].append(_note_flask_error)
         if Refused in flask_app.error_handler_spec[None][None]:
             return
 
@@ -55,6 +57,11 @@ class WSGIMiddleware(Application):
 
     def _watch_write(self, environ: Raw, write: Callable[..., Any]) -> Callable[..., Any]:
         return _watched(environ, write)
+
+
+def _note_flask_error(error: BaseException | None) -> None:
+    if error is not None:
+        note_error(sys.modules["flask"].request.environ, error)
 
 
 def _flask_app_of(app: object) -> Any:

@@ -119,3 +119,8 @@ def test_setting_may_be_a_dict(connect, clock):
 def test_bad_setting_fails_at_start_up(setting):
     with pytest.raises(ConfigError):
         make_site(setting)
+
+
+def test_breaker_can_ignore_the_error_behind_a_500(connect, make_guard):
+    get = connect(make_guard(Rule("a", breaker={"min_calls": 1, "ignore": ZeroDivisionError})))
+    assert [get("/fail").status, get("/ok").status] == [500, 200]

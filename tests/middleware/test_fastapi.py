@@ -129,3 +129,11 @@ async def test_background_task_holds_no_slot(protect):
 
     app = protect(api, Rule("slot", concurrency=1))
     assert (await statuses(app, "/later"), seen) == ([200], [200])
+
+
+@in_loop
+async def test_breaker_can_ignore_the_error_behind_a_500(protect):
+    app = protect(make_api(), Rule("a", breaker={"min_calls": 1, "ignore": KeyError}))
+    with pytest.raises(KeyError):
+        await statuses(app, "/fail")
+    assert await statuses(app, "/ok") == [200]

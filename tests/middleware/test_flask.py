@@ -85,3 +85,9 @@ def test_test_client_that_never_closes_its_answers_leaks_no_slot(app, make_guard
     FlaskGuard(make_guard(Rule("a", concurrency=1))).init_app(app)
     answers = [app.test_client().get("/ok") for _ in range(3)]
     assert [answer.status_code for answer in answers] == [200] * 3
+
+
+def test_breaker_can_ignore_the_error_behind_a_500(protect):
+    assert statuses(
+        protect(Rule("a", breaker={"min_calls": 1, "ignore": ZeroDivisionError})), "/fail", "/ok"
+    ) == [500, 200]
