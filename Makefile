@@ -26,7 +26,7 @@ lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
 types: build $(VENV)/.group-lint ## Run mypy --strict on the source
 	rm -rf build/typed
 	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
-	cd build/typed && ../../$(BIN)/mypy --strict --cache-dir ../mypy pyguard
+	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
 
 bench: build $(VENV)/.group-bench ## Measure pyguard beside its peers
 	$(BIN)/python -m pytest benchmarks $(ARGS)

@@ -6,6 +6,7 @@ from .layout cimport Circuit
 from .records cimport Record
 from .slots cimport Slot
 from .timers cimport Timer
+from .voting cimport Fleet
 from .window cimport Threshold
 
 
@@ -34,12 +35,14 @@ cdef class Machine:
     cdef Attachment attachment
     cdef Host host
     cdef Threshold threshold
-    cdef uint64_t recovery, probes, successes, slow, concurrency
+    cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
+    cdef uint64_t forced, forced_until
     cdef tuple ignored
     cdef readonly object _fallback
 
     cdef Circuit* circuit(self) noexcept
-    cdef bint move(self, Pair seen, uint64_t state, uint64_t until) except -1
+    cdef Fleet fleet(self) noexcept
+    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
     cdef int fail_overdue(self, uint64_t epoch, uint64_t now) except -1
     cdef Pair refresh(self) except *

@@ -5,34 +5,39 @@
     open       `recovery` has passed                         half-open
     half-open  a probe fails, or is overdue                  open
     half-open  `successes` probes have succeeded             closed
+    closed     a quorum of hosts votes (voting.pxd)          open, following
+    following  the quorum is gone                            half-open
+    any        an operator forces it                         open or closed, forced
+    forced     the override ends                             closed
 
-The state is one pair,  epoch:40 successes:22 state:2 | the end of `recovery`,  so one swap makes a
+The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
 transition and its winner alone announces it. Every transition starts a new epoch. A result counts
 only in the epoch that admitted its call, and each epoch has its own probe slots.
 """
 
+from libc.stdint cimport uint32_t
 from libc.string cimport memset
 
-from .atomics cimport load, load_pair, store, swap_pair
+from .atomics cimport add, load, load_pair, store, swap_pair
 from .clock cimport MILLISECOND, SECOND, read_clock
-from .host cimport own_ticket
+from .host cimport heed, own_ticket
 from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, keep_file
 from .records cimport count, index_of
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport start_timer, stop_timer, timer_label
+from .voting cimport (
+    CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
+    next_state,
+)
 from .window cimport STRETCH_MS, should_open
 
 from .refusals import Refused, breaker_open, overloaded
 
 
 cdef enum:
-    CLOSED = 0
-    OPEN = 1
-    HALF_OPEN = 2
-    STATE_MASK = 3
-    ONE_SUCCESS = 4
-    EPOCH_SHIFT = 24
+    ONE_SUCCESS = 32
+    EPOCH_SHIFT = 32
 
 cdef uint64_t PROBE_DEADLINE = 30 * SECOND
 cdef uint64_t LONGEST = 30 * 86400 * SECOND
@@ -56,8 +61,14 @@ cdef class Machine:
         self.successes = settings.successes
         self.slow = settings.slow or 0
         self.concurrency = settings.concurrency or 0
+        self.quorum = settings.quorum or 0
         self.ignored = (Refused, *settings.ignore)
         self._fallback = settings.fallback
+
+    def _override(self, bint is_open, uint64_t until):
+        """Hold it open or closed until then, in this process; every worker is told the same."""
+        self.forced = FORCED | (OPEN if is_open else CLOSED)
+        self.forced_until = until
 
     def _changed(self, old, new):
         """Told of each transition that this process makes."""
@@ -69,13 +80,27 @@ cdef class Machine:
     cdef Circuit* circuit(self) noexcept:
         return &self.host.memory.circuits[index_of(self._record)]
 
-    cdef bint move(self, Pair seen, uint64_t state, uint64_t until) except -1:
+    cdef Fleet fleet(self) noexcept:
+        cdef Circuit* circuit = self.circuit()
+        cdef Fleet fleet
+        fleet.votes = circuit.votes
+        fleet.overruled = circuit.overruled
+        fleet.hosts = self.host.memory.board.hosts
+        fleet.quorum = self.quorum
+        if fleet.votes and self.host.memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
+            fleet.votes = 0  # ZooKeeper or the elected worker is away
+        return fleet
+
+    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
-        if not swap_pair(&self.circuit().state, seen, epoch << EPOCH_SHIFT | state, until):
+        cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
+        cdef uint64_t until = now + self.recovery if new == OPEN else 0
+        if not swap_pair(&self.circuit().state, seen, epoch << EPOCH_SHIFT | flags, until):
             return False
         keep_file(self.host.memory, until)
-        if seen.head & STATE_MASK <= HALF_OPEN:
-            self._changed(seen.head & STATE_MASK, state)
+        add(&self.host.memory.board.news, 1)
+        if old != new and old <= HALF_OPEN:
+            self._changed(old, new)
         return True
 
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
@@ -85,16 +110,20 @@ cdef class Machine:
         if failed:
             count(self._record, FAILED)
             keep_file(self.host.memory, now + STRETCH_MS * MILLISECOND)
+        if seen.head & FORCED:
+            return 0
         if seen.head >> EPOCH_SHIFT == epoch and seen.head & STATE_MASK == CLOSED:
-            opens = should_open(
-                &circuit.history, &self.threshold, epoch, failed, now // MILLISECOND)
+            opens = should_open(&circuit.history, &self.threshold, epoch, failed,
+                                failed and self.fleet().votes > 0, now // MILLISECOND)
             if not opens:
                 return 0
         while seen.head >> EPOCH_SHIFT == epoch:
             if opens:
-                self.move(seen, OPEN, now + self.recovery)
-            elif (seen.head & ((1 << EPOCH_SHIFT) - 1)) // ONE_SUCCESS + 1 >= self.successes:
-                self.move(seen, CLOSED, 0)
+                store(&circuit.vote_until, now + VOTE_LIFE * self.recovery)
+                self.move(seen, after_failure(seen.head), now)
+            elif <uint32_t>seen.head // ONE_SUCCESS + 1 >= self.successes:
+                store(&circuit.overruled, load(&circuit.votes))
+                self.move(seen, CLOSED, now)
             elif swap_pair(&circuit.state, seen, seen.head + ONE_SUCCESS, seen.tail):
                 break
             seen = load_pair(&self.circuit().state)
@@ -125,18 +154,23 @@ cdef class Machine:
         return 0
 
     cdef Pair refresh(self) except *:
-        """The state, after any transition that the passing of time has brought."""
-        cdef Pair seen = load_pair(&self.circuit().state)
-        cdef uint64_t state = seen.head & STATE_MASK, now
-        if state == CLOSED and not self.slow:
+        """The state, after any transition that time, the fleet or an operator has brought."""
+        cdef Circuit* circuit
+        cdef Pair seen
+        cdef uint64_t now, flags
+        heed(self.attachment)
+        circuit = self.circuit()
+        seen = load_pair(&circuit.state)
+        if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
             return seen
         now = read_clock(self.attachment.clock)
-        if state == OPEN:
-            if not now < seen.tail <= now + LONGEST:
-                self.move(seen, HALF_OPEN, 0)
-        elif state > HALF_OPEN:
-            self.move(seen, CLOSED, 0)  # junk
-        else:
+        flags = next_state(seen.head & FLAGS_MASK, not now < seen.tail <= now + LONGEST,
+                           self.fleet(), self.forced if now < self.forced_until else 0)
+        if flags != STAY:
+            if seen.head & FORCED:  # the operator has had the last word on these votes
+                store(&circuit.overruled, load(&circuit.votes))
+            self.move(seen, flags, now)
+        elif seen.head & STATE_MASK == HALF_OPEN or self.slow and seen.head & STATE_MASK == CLOSED:
             self.fail_overdue(seen.head >> EPOCH_SHIFT, now)
         return load_pair(&self.circuit().state)
 
@@ -201,8 +235,10 @@ cdef class Machine:
         return NEITHER
 
     cdef object refusal(self, int verdict):
-        cdef uint64_t until = load(&self.circuit().state.tail)
+        cdef Pair seen = load_pair(&self.circuit().state)
+        cdef uint64_t now = read_clock(self.attachment.clock), until = seen.tail
         if verdict == IS_FULL:
             return overloaded(self._record.name)
-        return breaker_open(
-            self._record.name, (until - min(until, read_clock(self.attachment.clock))) / 1e9)
+        if seen.head & FORCED:  # it may be released at any time
+            until = min(self.forced_until, now + self.recovery)
+        return breaker_open(self._record.name, (until - min(until, now)) / 1e9)

@@ -15,7 +15,6 @@ class Gate:
         ledger: Ledger,
         proxies: Proxies,
         *,
-        rules: Iterable[CompiledRule],
         headers: str,
         exempt_paths: Iterable[object],
         exempt_networks: Networks,
@@ -25,4 +24,5 @@ class Gate:
     def attachment(self) -> Attachment: ...
     @property
     def proxies(self) -> Proxies: ...
+    def install(self, rules: Iterable[CompiledRule]) -> None: ...
     def enter(self, request: Request) -> Permit: ...

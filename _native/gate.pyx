@@ -2,21 +2,17 @@
 
 cimport cython
 
+from .host cimport heed
 from .keys cimport Readings, hash_key
 
 from .headers import STYLES
 
 
 @cython.final
-cdef class Gate:
-    def __init__(self, Ledger ledger not None, Proxies proxies not None, *, rules, headers,
-                 exempt_paths, Networks exempt_networks not None, exempt_tests):
+cdef class RuleSet:
+    def __init__(self, rules):
         cdef CompiledRule rule
         cdef Match match
-        self.ledger = ledger
-        self.attachment = ledger.attachment
-        self.proxies = proxies
-        self.style = STYLES[headers]
         self.rules = tuple(rules)
         self.everywhere = []
         for index, rule in enumerate(self.rules):
@@ -27,24 +23,6 @@ cdef class Gate:
                 match = Match()
                 match.rule = index
                 self.everywhere.append(match)
-        for pattern in exempt_paths:
-            self.exempt_paths = self.exempt_paths or Paths()
-            self.exempt_paths.add(pattern, 0)
-        self.exempt_networks = exempt_networks
-        self.exempt_tests = tuple(exempt_tests)
-
-    cdef bint exempts(self, Request request) except -1:
-        if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
-                and request.other_path is None):
-            return True
-        if self.exempt_networks.size:
-            request.locate()
-            if request.has_address and self.exempt_networks.contains(request.address):
-                return True
-        for test in self.exempt_tests:
-            if test(request):
-                return True
-        return False
 
     cdef list matches(self, Request request):
         """In the order of the rules. One that fits in several ways is there several times."""
@@ -58,6 +36,39 @@ cdef class Gate:
         if len(found) > 1:
             found.sort()
         return found
+
+
+@cython.final
+cdef class Gate:
+    def __init__(self, Ledger ledger not None, Proxies proxies not None, *, headers,
+                 exempt_paths, Networks exempt_networks not None, exempt_tests):
+        self.ledger = ledger
+        self.attachment = ledger.attachment
+        self.proxies = proxies
+        self.style = STYLES[headers]
+        self.rules = RuleSet(())
+        for pattern in exempt_paths:
+            self.exempt_paths = self.exempt_paths or Paths()
+            self.exempt_paths.add(pattern, 0)
+        self.exempt_networks = exempt_networks
+        self.exempt_tests = tuple(exempt_tests)
+
+    def install(self, rules):
+        """Each request meets the old rules or the new ones, never a mixture."""
+        self.rules = RuleSet(rules)
+
+    cdef bint exempts(self, Request request) except -1:
+        if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
+                and request.other_path is None):
+            return True
+        if self.exempt_networks.size:
+            request.locate()
+            if request.has_address and self.exempt_networks.contains(request.address):
+                return True
+        for test in self.exempt_tests:
+            if test(request):
+                return True
+        return False
 
     cdef int apply(self, CompiledRule rule, Match match, Permit permit) except -1:
         cdef Request request = permit.request
@@ -87,17 +98,20 @@ cdef class Gate:
         cdef Py_ssize_t applied = -1
         cdef CompiledRule rule
         cdef Match match
+        cdef RuleSet rules
         cdef bint preflight
         permit.ledger = self.ledger
         permit.attachment = self.attachment
         permit.host = self.attachment.host
         permit.style = self.style
         permit.request = request
+        heed(self.attachment)
+        rules = self.rules
         if not self.attachment.enabled or self.exempts(request):
             return permit
         preflight = request.is_preflight()
-        for match in self.matches(request):
-            rule = <CompiledRule>self.rules[match.rule]
+        for match in rules.matches(request):
+            rule = <CompiledRule>rules.rules[match.rule]
             # A preflight meets only the rules that name its method.
             if match.rule != applied and not (preflight and rule.methods is None):
                 self.apply(rule, match, permit)

@@ -42,7 +42,19 @@ cdef class Attachment:
     cdef Py_buffer injected
     cdef public bint enabled
     cdef readonly bint closed
+    cdef public object on_start, on_orders
+    cdef uint64_t started, orders
+
+    cdef int catch_up(self) except -1
 
 
 cdef inline uint64_t own_ticket(Host host) noexcept:
     return host.mapping.ticket if host.mapping.ticket else host.join()
+
+
+cdef inline int heed(Attachment attachment) except -1:
+    """Before a decision: start this process's background work, and follow any new orders."""
+    if (attachment.orders != attachment.host.memory.board.orders
+            or attachment.started != own_ticket(attachment.host)):
+        return attachment.catch_up()
+    return 0

@@ -137,6 +137,20 @@ cdef class Attachment:
         if self.clock != NULL:
             PyBuffer_Release(&self.injected)
 
+    cdef int catch_up(self) except -1:
+        # Noted first, so that other threads go on as they were while this one does the work.
+        cdef uint64_t orders = load(&self.host.memory.board.orders)
+        cdef bint is_new = self.started != own_ticket(self.host), changed = self.orders != orders
+        self.started, self.orders = own_ticket(self.host), orders
+        if changed and self.on_orders is not None and self.enabled:
+            self.on_orders()
+        if is_new and self.on_start is not None and self.enabled:
+            self.on_start()
+        return 0
+
+    def heed(self):
+        heed(self)
+
     def join_fleet(self, bytes prefix not None, bytes secret not None):
         """Hash keys as the other hosts do, and name them in Redis with this prefix."""
         self.prefix = prefix

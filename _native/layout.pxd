@@ -20,6 +20,7 @@ cdef enum:
     RECENT = 128
     SLOT_CELLS = 32768
     TIMER_CELLS = 8192
+    LABEL_BYTES = 216
     LEASES = 2048
     LEASE_WAYS = 4
     BATCHES = 4
@@ -53,6 +54,9 @@ cdef struct History:
 cdef struct Circuit:
     Pair state  # swapped whole by the worker that makes a transition: see breaker.pyx
     uint64_t next_check  # a hint from the last worker to look for overdue calls
+    uint64_t vote_until  # stored before each transition to open: when this host's vote lapses
+    uint64_t votes  # stored by the elected worker: how many other hosts vote to open it
+    uint64_t overruled  # how many of those this host's probes have disproved: see voting.pxd
     History history
 
 
@@ -76,6 +80,18 @@ cdef struct RedisState:
     uint64_t _aligned[5]
 
 
+cdef struct Board:
+    # Read on every request, and seldom written.
+    uint64_t orders  # swapped by any worker: which published rules and overrides stand
+    uint64_t _apart[7]
+    Pair leader  # swapped: the elected worker's number and ticket, and its last heartbeat
+    uint64_t news  # added to by any worker that has something for the elected one
+    uint64_t drafts  # the last number given to new orders
+    # Stored by the elected worker. What it said of ZooKeeper holds only until `heard_until`.
+    uint64_t hosts, heard_until, away
+    uint64_t _aligned
+
+
 cdef struct Memory:
     # These two keep their place in every layout, so that any release can tidy up after any other.
     char header[HEADER_BYTES]  # written once, before the file has its name
@@ -90,6 +106,7 @@ cdef struct Memory:
     # The directory of rules, limiters and breakers: see records.pyx.
     uint64_t names[RECORDS]
     uint64_t named_at[RECORDS]
+    char labels[RECORDS][LABEL_BYTES]  # "kind:name"; believed only if it hashes to the name
     Circuit circuits[RECORDS]
     # Added to by the workers of one stripe, so that workers seldom share a cache line.
     uint64_t counters[STRIPES][RECORDS][<int>COUNTERS]
@@ -99,6 +116,7 @@ cdef struct Memory:
     uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
     Pair timers[TIMER_CELLS]  # record:10 epoch:34 ticket:20 and a deadline, see timers.pxd
 
+    Board board
     RedisState redis
     Lease leases[LEASES]
 

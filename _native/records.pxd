@@ -15,9 +15,13 @@ cdef class Record:
     cdef uint64_t digest
     cdef uint64_t seed  # of the hashes of its keys
     cdef bytes prefix  # of their names in Redis; None without it
+    cdef bytes label
     cdef size_t index
 
     cdef void register(self) noexcept
+
+
+cdef str name_at(Host host, size_t index, str kind)
 
 
 cdef inline size_t index_of(Record record) noexcept:

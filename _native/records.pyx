@@ -6,15 +6,16 @@ that the place is still its own. Buckets and slots do not depend on it.
 """
 
 cimport cython
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
-from .atomics cimport load, store, swap
+from .atomics cimport add, load, store, swap
 from .clock cimport NEVER, read_clock
 from .keyhash cimport hash_text
-from .layout cimport COUNTERS, RECORDS, Circuit, Memory
+from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, Circuit, Memory
 from .siphash cimport Secret
 
 MAX_NAMES = 1000
+cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
 
 cdef enum:
     CLEARING = 2  # real names are odd
@@ -59,6 +60,13 @@ cdef uint64_t _hash_name(Secret* secret, str kind, str name) noexcept:
     return hash_text(secret, hash_text(secret, 0, kind), name)
 
 
+cdef str name_at(Host host, size_t index, str kind):
+    """The name that has this place, if it is one of this kind."""
+    cdef bytes label = host.memory.labels[index][:LABEL_BYTES]
+    cdef str name = label.partition(END)[0].decode("utf-8", "replace").partition(":")[2]
+    return name if _hash_name(&host.secret, kind, name) | 1 == host.memory.names[index] else None
+
+
 def key_segment(name):
     """A name as it stands in a Redis key: with no separator, hash tag or wildcard."""
     from urllib.parse import quote
@@ -73,6 +81,7 @@ cdef class Record:
         self.host = attachment.host
         self.name = name
         self.digest = _hash_name(&self.host.secret, kind, self.name) | 1
+        self.label = f"{kind}:{name}".encode("utf-8")[:LABEL_BYTES - 1] + END
         self.seed = _hash_name(&attachment.secret, kind, self.name)
         if attachment.prefix is not None:
             self.prefix = b"%b%b:%b:" % (attachment.prefix, kind.encode(), key_segment(self.name))
@@ -85,6 +94,8 @@ cdef class Record:
             _place(memory, self.digest, read_clock(NULL))
             index = _find(memory, self.digest)
         store(&memory.named_at[index], read_clock(NULL))
+        memcpy(memory.labels[index], <const char*>self.label, len(self.label))
+        add(&memory.board.news, 1)
         self.index = index
 
     def counts(self):

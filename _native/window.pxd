@@ -79,7 +79,8 @@ cdef inline bint _recent_calls_fail(
 
 
 cdef inline bint should_open(
-    History* history, const Threshold* threshold, uint64_t epoch, bint failed, uint64_t now
+    History* history, const Threshold* threshold, uint64_t epoch, bint failed, bint alert,
+    uint64_t now
 ) noexcept nogil:
     """Record a result, and say whether the breaker has now seen enough to open."""
     cdef uint64_t calls = 0, failures = 0, window = threshold.slice_ms * SLICES, start
@@ -92,6 +93,8 @@ cdef inline bint should_open(
         store(&history.last_failure, now)
     elif now > history.last_failure + max(window, <uint64_t>STRETCH_MS):
         return False
+    if alert and 2 * (run.head & RUN_MASK) >= threshold.min_calls:
+        return True
     if run.head & RUN_MASK >= threshold.min_calls and now >= run.tail + STREAK_MS:
         return True
     for i in range(SLICES):

@@ -8,11 +8,15 @@ from typing import Any, TypeVar, cast
 from pyguard._native.breaker import Machine
 from pyguard._native.calls import CallPermit
 from pyguard._native.records import Record
-from pyguard.config.breaker import BreakerSettings
-from pyguard.config.errors import ConfigError, show
+from pyguard.config import values
+from pyguard.config.breaker import CODE_ONLY, BreakerSettings
+from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
+from pyguard.config.errors import ConfigError, read, show
 from pyguard.logs import forgiving, logger
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_parse_duration = duration(MILLISECOND, 3650 * DAY)
 
 
 class BreakerState(enum.StrEnum):
@@ -31,10 +35,14 @@ class Breaker(Machine):
     def ask_engine(sample): ...
     """
 
-    def __init__(self, record: Record) -> None:
+    def __init__(
+        self, record: Record, force: Callable[[str, str | None, int | None], bool]
+    ) -> None:
         super().__init__(record)
-        self._has_settings = False
-        self._use(BreakerSettings())
+        self._force = force
+        self._given: dict[str, Any] = {}
+        self._published: dict[str, Any] | None = None
+        self._apply()
 
     @property
     def name(self) -> str:
@@ -53,6 +61,20 @@ class Breaker(Machine):
         """
         return CallPermit(self)
 
+    def force(self, state: str | None, duration: "Duration | None" = None) -> bool:
+        """Hold it ``"open"`` or ``"closed"`` on every host; ``None`` lets it go, closed.
+
+            breaker.force("open", duration="10m")
+
+        It holds on this host at once. False means that ZooKeeper does not have it yet.
+        """
+        owner = f"breaker {show(self.name)}"
+        state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))
+        span = read(owner, "duration", duration, values.optional(_parse_duration))
+        taken = self._force(self.name, state, span)
+        _ = self.state  # the transition is made, and announced, by whoever looks first
+        return taken
+
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""
         from pyguard.decorating import guarded  # it needs inspect, which is slow to import
@@ -67,19 +89,27 @@ class Breaker(Machine):
         return f"<Breaker {self.name!r}>"
 
     def _adopt(self, given: dict[str, Any]) -> None:
-        """The first settings given for a name stand, whichever module is imported first."""
-        if given and not self._has_settings:
-            self._has_settings = True
-            self._use(BreakerSettings(**given))
+        """Settings may be given in several places, in any order, so long as they agree."""
         for setting, value in given.items():
-            if value != getattr(self._settings, setting):
+            if self._given.get(setting, value) != value:
                 raise ConfigError(
                     f"breaker {show(self.name)}: {setting} differs from the settings that this "
                     "breaker has already; give them in one place, and elsewhere only its name"
                 )
+        if not given.keys() <= self._given.keys():
+            self._given |= given
+            self._apply()
 
-    def _use(self, settings: BreakerSettings) -> None:
-        self._settings = settings
+    def _publish(self, published: dict[str, Any] | None) -> None:
+        if published != self._published:
+            self._published = published
+            self._apply()
+
+    def _apply(self) -> None:
+        given = self._given
+        if self._published is not None:
+            given = {name: given[name] for name in CODE_ONLY if name in given} | self._published
+        settings = BreakerSettings(**given)
         self._listener = settings.on_change and forgiving(
             settings.on_change, f"breaker {show(self.name)}: on_change", None, "the change stands"
         )

@@ -1,25 +1,29 @@
-"""Turns rules into the form that the gate reads, with users' callables made safe to call."""
+"""Turns settings into the form that the gate reads, with users' callables made safe to call."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
+from pyguard._native.address import Networks
+from pyguard._native.gate import Gate
 from pyguard._native.keyhash import plain_key
 from pyguard._native.keys import KeyPart
+from pyguard._native.ledger import Ledger
 from pyguard._native.rate import Rate
 from pyguard._native.records import Record
-from pyguard._native.request import Request
+from pyguard._native.request import Proxies, Request
 from pyguard._native.rule import CompiledRule
 from pyguard.breaker import Breaker
 from pyguard.config import values
+from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule
-from pyguard.logs import Unusable, forgiving
+from pyguard.logs import Unusable, forgiving, logger
 from pyguard.spellings import speller
 
 
-def predicate(
+def _predicate(
     function: Callable[[Any], object], what: str, instead: bool, effect: str
 ) -> Callable[..., bool]:
     return forgiving(lambda argument: bool(function(argument)), what, instead, effect)
@@ -66,12 +70,12 @@ def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> Compile
         record,
         patterns=parsed.patterns,
         methods=parsed.methods,
-        when=rule.when and predicate(rule.when, f"{owner}: when", True, "the rule applies"),
+        when=rule.when and _predicate(rule.when, f"{owner}: when", True, "the rule applies"),
         key=[_key_part(rule, key) for key in parsed.key],
         rates=_rates(rule),
         cost=_cost(rule),
         charge_when=rule.charge_when
-        and predicate(rule.charge_when, f"{owner}: charge_when", True, "the charge stays"),
+        and _predicate(rule.charge_when, f"{owner}: charge_when", True, "the charge stays"),
         concurrency=rule.concurrency or 0,
         concurrency_per_key=rule.concurrency_per_key or 0,
         wait=parsed.wait,
@@ -79,4 +83,27 @@ def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> Compile
         breaker=breaker,
         shadow=rule.shadow,
         on_outage=parsed.on_outage or ("share" if is_global else "local"),
+    )
+
+
+def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
+    """It has no rules yet."""
+    trust, exempt = settings.trusted_proxies, settings.exempt
+    ranges = Networks(trust.ranges)
+    return Gate(
+        ledger,
+        Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, _warn_of_proxy),
+        headers=settings.headers,
+        exempt_paths=exempt.paths,
+        exempt_networks=Networks(exempt.ranges),
+        exempt_tests=[
+            _predicate(test, "exempt", False, "the request is not exempt") for test in exempt.tests
+        ],
+    )
+
+
+def _warn_of_proxy() -> None:
+    logger().warning(
+        "A private peer sent forwarding headers, which are ignored because trusted_proxies is not "
+        "set. If it is your proxy, all clients now count as one: list it in trusted_proxies."
     )

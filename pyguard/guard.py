@@ -1,28 +1,28 @@
 """The guard: a service's rules, limiters and breakers, and the host memory under them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from pyguard._native.address import Networks
-from pyguard._native.gate import Gate
 from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
-from pyguard._native.records import MAX_NAMES, Record
 from pyguard._native.refusals import Refused
-from pyguard._native.request import Proxies, Request
+from pyguard._native.request import Request
+from pyguard.background import Background, Duty
 from pyguard.breaker import Breaker
-from pyguard.compiler import compile_rule, predicate
+from pyguard.compiler import build_gate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration
-from pyguard.config.errors import ConfigError, read, show
-from pyguard.config.guard import parse_guard
+from pyguard.config.errors import ConfigError, read, reject_unknown, show
+from pyguard.config.guard import SETTINGS, parse_guard
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule, parse_on_outage
 from pyguard.limiter import Limiter
-from pyguard.logs import logger
+from pyguard.orders import RULES
+from pyguard.roster import Roster
 from pyguard.state.file import open_host, private_host
+from pyguard.steering import Steering
 from pyguard.testing import FakeClock
 
 
@@ -38,13 +38,15 @@ class Guard:
     def __init__(
         self,
         name: str,
-        rules: Iterable[Rule] = (),
+        rules: Iterable[Rule | Mapping[str, Any]] = (),
         *,
+        breakers: Mapping[str, BreakerOptions] | None = None,
         exempt: object = (),
         trusted_proxies: object = None,
         ipv6_prefix: int = 64,
         redis: object = None,
         redis_timeout: Duration = 0.1,
+        zookeeper: str | Mapping[str, Any] | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         max_keys: int = 500_000,
         headers: str = "ietf",
@@ -56,11 +58,13 @@ class Guard:
         self._settings = parse_guard(
             name,
             rules=rules,
+            breakers=breakers,
             exempt=exempt,
             trusted_proxies=trusted_proxies,
             ipv6_prefix=ipv6_prefix,
             redis=redis,
             redis_timeout=redis_timeout,
+            zookeeper=zookeeper,
             state_dir=state_dir,
             max_keys=max_keys,
             headers=headers,
@@ -69,11 +73,30 @@ class Guard:
             clock=clock,
             **unknown,
         )
-        self._records: dict[tuple[str, str], Record] = {}
-        self._breakers: dict[str, Breaker] = {}
         self._attachment = self._attach()
         self._ledger = self._open_ledger()
-        self._gate = self._build_gate()
+        self._gate = build_gate(self._settings, self._ledger)
+        has_fleet = self._settings.zookeeper is not None
+        self._steering = Steering(self.name, self._attachment, has_fleet=has_fleet)
+        self._roster = Roster(self._settings, self._gate, self._steering)
+        self._background = self._plan_background()
+        self._attachment.on_orders = self._roster.catch_up
+        if self.enabled:
+            self._roster.catch_up()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """A guard with the settings in a TOML file. Keywords replace them, and add callables.
+
+        guard = Guard.from_file("pyguard.toml", on_refusal=render_refusal)
+        """
+        from pyguard.config.text import read_file
+
+        settings = read_file(path) | overrides
+        reject_unknown(f"file {show(os.fspath(path))}", settings, SETTINGS)
+        if "name" not in settings:
+            raise ConfigError(f'file {show(os.fspath(path))}: start it with name = "my-service"')
+        return cls(**settings)
 
     @property
     def name(self) -> str:
@@ -81,7 +104,9 @@ class Guard:
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return self._settings.rules
+        """The rules in force, published ones included."""
+        self._attachment.heed()
+        return self._roster.rules
 
     @property
     def enabled(self) -> bool:
@@ -100,7 +125,7 @@ class Guard:
         read(owner, "burst", burst, values.optional(values.whole(1)))
         rates = read(owner, "rate", rate, lambda text: parse_rates(text, name, burst))
         on_outage = read(owner, "on_outage", on_outage, parse_on_outage)
-        return Limiter(self._record("limiter", name), self._ledger, rates, on_outage)
+        return Limiter(self._roster.record("limiter", name), self._ledger, rates, on_outage)
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """The breaker of this name. Give its settings once; elsewhere the name is enough.
@@ -112,25 +137,37 @@ class Guard:
         for 5 s, and closes once 2 probes have succeeded.
         """
         owner = f"breaker {show(name)}"
-        return self._breaker(read(owner, "name", name, values.name), parse_breaker(owner, settings))
+        name = read(owner, "name", name, values.name)
+        return self._roster.breaker(name, parse_breaker(owner, settings))
+
+    def publish(self, text: str | None) -> bool:
+        """Make the rules and breaker settings in this TOML those of every worker on every host.
+
+            guard.publish('[[rules]]\\nname = "address"\\nrate = "50/second"')
+
+        ``None`` returns to the rules in the code. They hold on this host at once; False means
+        that ZooKeeper does not have them yet. Raises ``ConfigError``, changing nothing.
+        """
+        if text is None:
+            return self._steering.order(RULES, None)
+        from pyguard.config.text import published_tables
+
+        tables = published_tables(text, self.name, SETTINGS)
+        self._roster.check(tables)
+        return self._steering.order(RULES, tables)
 
     def stats(self) -> dict[str, Any]:
         """The host's counters and its breakers' states, as plain data."""
-        host = self._attachment.host
-        found: dict[str, Any] = {"rules": {}, "limiters": {}, "breakers": {}}
-        for (kind, name), record in list(self._records.items()):
-            served, refused, shadowed, failed = record.counts()
-            entry: dict[str, object] = {"served": served, "refused": refused}
-            if kind == "rule":
-                entry["shadow"] = shadowed
-            elif kind == "breaker":
-                entry |= {"failed": failed, "state": self._breaker(name, {}).state.value}
-            found[kind + "s"][name] = entry
-        found |= self._ledger.stats()
+        self._attachment.heed()
+        host, board = self._attachment.host, self._steering.board
+        found = self._roster.stats() | self._ledger.stats()
+        if self._settings.zookeeper is not None:
+            found["zookeeper"] = {"connected": board.in_touch, "hosts": board.hosts}
         return found | {"keys": {"max_keys": host.max_keys, "evictions": host.evictions}}
 
     def close(self) -> None:
         """Let go of host memory, which stays for others. A closed guard refuses nothing."""
+        self._background.close()
         self._ledger.close()
         self._attachment.close()
 
@@ -168,48 +205,19 @@ class Guard:
 
         return RedisLedger(self._attachment, self.name, settings.redis, settings.redis_timeout)
 
-    def _record(self, kind: str, name: str) -> Record:
-        if (kind, name) not in self._records:
-            if len(self._records) >= MAX_NAMES:
-                raise ConfigError(
-                    f"{kind} {show(name)}: a guard has at most {MAX_NAMES:,} rules, limiters and "
-                    "breakers; tell clients apart by key, not by name"
-                )
-            self._records[kind, name] = Record(self._attachment, kind, name)
-        return self._records[kind, name]
+    def _plan_background(self) -> Background:
+        duties: list[Callable[[], Duty]] = []
+        board, roster = self._steering.board, self._roster
+        if (ensemble := self._settings.zookeeper) is not None:
+            from pyguard.fleet.zookeeper.envoy import Envoy
+            from pyguard.fleet.zookeeper.reconciler import Reconciler
 
-    def _breaker(self, name: str, given: dict[str, Any]) -> Breaker:
-        if name not in self._breakers:
-            self._breakers.setdefault(name, Breaker(self._record("breaker", name)))
-        self._breakers[name]._adopt(given)
-        return self._breakers[name]
+            def envoy() -> Duty:
+                reconciler = Reconciler(self.name, self._attachment, board, roster.check)
+                return Envoy(self.name, ensemble, board, reconciler, roster.look_at_breakers)
 
-    def _build_gate(self) -> Gate:
-        settings = self._settings
-        trust, exempt = settings.trusted_proxies, settings.exempt
-        compiled = []
-        for rule in settings.rules:
-            given = rule._parsed.breaker
-            breaker = None if given is None else self._breaker(rule.name, given)
-            compiled.append(compile_rule(rule, self._record("rule", rule.name), breaker))
-        return Gate(
-            self._ledger,
-            Proxies(
-                Networks(trust.ranges), trust.unix, trust.hops, settings.ipv6_prefix, _warn_of_proxy
-            ),
-            rules=compiled,
-            headers=settings.headers,
-            exempt_paths=exempt.paths,
-            exempt_networks=Networks(exempt.ranges),
-            exempt_tests=[
-                predicate(test, "exempt", False, "the request is not exempt")
-                for test in exempt.tests
-            ],
-        )
-
-
-def _warn_of_proxy() -> None:
-    logger().warning(
-        "A private peer sent forwarding headers, which are ignored because trusted_proxies is not "
-        "set. If it is your proxy, all clients now count as one: list it in trusted_proxies."
-    )
+            duties.append(envoy)
+        background = Background(board, duties)
+        if duties:
+            self._attachment.on_start = background.start
+        return background

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypedDict
 from pyguard._native.breaker import MAX_DURATION
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
-from pyguard.config.errors import read, reject_unknown
+from pyguard.config.errors import read, reject_unknown, show
+
+CODE_ONLY = ("ignore", "fallback", "on_change")  # what text cannot say
 
 
 class BreakerOptions(TypedDict, total=False):
@@ -20,6 +22,7 @@ class BreakerOptions(TypedDict, total=False):
     successes: int
     slow: "Duration | None"
     concurrency: int | None
+    quorum: int | None
     ignore: type[BaseException] | tuple[type[BaseException], ...] | list[type[BaseException]]
     fallback: Callable[..., Any] | None
     on_change: Callable[[str, Any, Any], object] | None
@@ -36,6 +39,7 @@ class BreakerSettings(NamedTuple):
     successes: int = 2
     slow: int | None = None
     concurrency: int | None = None
+    quorum: int | None = None
     ignore: tuple[type[BaseException], ...] = ()
     fallback: Callable[..., Any] | None = None
     on_change: Callable[..., object] | None = None
@@ -63,6 +67,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "successes": values.whole(1, 1_000_000),
     "slow": values.optional(duration(MILLISECOND, MAX_DURATION)),
     "concurrency": values.optional(values.whole(1)),
+    "quorum": values.optional(values.whole(1)),
     "ignore": _exceptions,
     "fallback": values.optional(values.any_function),
     "on_change": values.optional(values.function("name", "old", "new")),
@@ -73,3 +78,14 @@ def parse_breaker(owner: str, options: Mapping[str, object]) -> dict[str, Any]:
     """The given settings, checked, as arguments for ``BreakerSettings``."""
     reject_unknown(owner, options, _CHECKS)
     return {name: read(owner, name, value, _CHECKS[name]) for name, value in options.items()}
+
+
+def parse_breakers(tables: object) -> dict[str, dict[str, Any]]:
+    """Settings by the breaker's name."""
+    if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
+        raise ValueError("must be a dict of each breaker's settings, by its name")
+    found = {}
+    for name, options in tables.items():
+        owner = f"breaker {show(name)}"
+        found[read(owner, "name", name, values.name)] = parse_breaker(owner, options)
+    return found

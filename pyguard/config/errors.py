@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SECRET = {"redis"}  # settings whose value may hold a password
+_SECRET = {"redis", "zookeeper"}  # settings whose value may hold a password
 
 
 class ConfigError(ValueError):
@@ -42,6 +42,8 @@ def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> 
     """Parse a setting. ``parse`` raises ``ValueError`` with the reason alone."""
     try:
         return parse(value)
+    except ConfigError:
+        raise
     except ValueError as error:
         reason = str(error)
     # Raised out here, so that it does not carry the first error, which may quote a secret.

@@ -1,20 +1,23 @@
 """A guard's settings."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyguard._native.headers import STYLES
 from pyguard._native.records import MAX_NAMES
 from pyguard.config import values
+from pyguard.config.breaker import parse_breakers
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
 from pyguard.config.durations import MILLISECOND, SECOND, duration
-from pyguard.config.errors import ConfigError, read, reject_unknown, show
-from pyguard.config.rule import Rule
+from pyguard.config.errors import read, reject_unknown, show
+from pyguard.config.published import rule_from
+from pyguard.config.rule import Rule, check_names_differ
 from pyguard.testing import FakeClock
 
 if TYPE_CHECKING:
     from pyguard.fleet.redis.settings import Deployment
+    from pyguard.fleet.zookeeper.settings import Ensemble
 
 MAX_KEYS = 100_000_000
 
@@ -22,6 +25,7 @@ MAX_KEYS = 100_000_000
 class GuardSettings(NamedTuple):
     name: str
     rules: tuple[Rule, ...]
+    breakers: dict[str, dict[str, Any]]
     exempt: Exemptions
     trusted_proxies: Trust
     ipv6_prefix: int
@@ -30,28 +34,19 @@ class GuardSettings(NamedTuple):
     headers: str
     redis: "Deployment | None"
     redis_timeout: int
+    zookeeper: "Ensemble | None"
     on_refusal: Callable[..., object] | None
     enabled: bool
     clock: FakeClock | None
 
 
 def _rules(value: object) -> tuple[Rule, ...]:
-    rules = tuple(values.several(value))
-    if not all(isinstance(rule, Rule) for rule in rules):
-        raise ValueError("must be a list of Rule objects")
+    rules = values.several(value)
+    if not all(isinstance(rule, Rule | Mapping) for rule in rules):
+        raise ValueError("must be a list of Rule objects, or of dicts of their settings")
     if len(rules) > MAX_NAMES:
         raise ValueError(f"give at most {MAX_NAMES:,} rules")
-    return rules
-
-
-def _check_names_differ(rules: tuple[Rule, ...]) -> None:
-    """In headers too, where case is ignored and each of several rates has a name of its own."""
-    taken: dict[object, Rule] = {}
-    for rule in rules:
-        for label in {rule.name.lower(), *(rate.label.lower() for rate in rule._parsed.rates)}:
-            if label in taken:
-                raise ConfigError(f"{rule._owner}: name is taken by {taken[label]._owner}")
-            taken[label] = rule
+    return tuple(rule if isinstance(rule, Rule) else rule_from(rule) for rule in rules)
 
 
 def _state_dir(value: object) -> str:
@@ -68,6 +63,12 @@ def _redis(value: object) -> "Deployment":
     return parse_deployment(value)
 
 
+def _zookeeper(value: object) -> "Ensemble":
+    from pyguard.fleet.zookeeper.settings import parse_ensemble
+
+    return parse_ensemble(value)
+
+
 def _clock(value: object) -> FakeClock:
     if not isinstance(value, FakeClock):
         raise ValueError("must be a pyguard.testing.FakeClock")
@@ -77,6 +78,7 @@ def _clock(value: object) -> FakeClock:
 _CHECKS: dict[str, Callable[[object], Any]] = {
     "name": values.name,
     "rules": _rules,
+    "breakers": lambda tables: parse_breakers({} if tables is None else tables),
     "exempt": parse_exemptions,
     "trusted_proxies": parse_trust,
     "ipv6_prefix": values.whole(1, 128),
@@ -85,10 +87,14 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
     "headers": values.one_of(STYLES),
     "redis": values.optional(_redis),
     "redis_timeout": duration(MILLISECOND, 60 * SECOND),
+    "zookeeper": values.optional(_zookeeper),
     "on_refusal": values.optional(values.function("request", "refusal")),
     "enabled": values.flag,
     "clock": values.optional(_clock),
 }
+
+
+SETTINGS = tuple(_CHECKS)
 
 
 def parse_guard(name: object, **given: object) -> GuardSettings:
@@ -96,5 +102,5 @@ def parse_guard(name: object, **given: object) -> GuardSettings:
     reject_unknown(owner, given, _CHECKS)
     given["name"] = name
     settings = GuardSettings(**{key: read(owner, key, given[key], _CHECKS[key]) for key in _CHECKS})
-    _check_names_differ(settings.rules)
+    check_names_differ(settings.rules)
     return settings

@@ -1,7 +1,7 @@
 """A rule's settings."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from pyguard._native.charges import ON_OUTAGE
@@ -200,3 +200,13 @@ def _methods(value: object) -> frozenset[str]:
         return frozenset()
     names = {name for group in values.one_or_more(_method_names)(value) for name in group}
     return frozenset(names | {"HEAD"} if "GET" in names else names)  # HEAD runs GET's view
+
+
+def check_names_differ(rules: Iterable[Rule]) -> None:
+    """In headers too, where case is ignored and each of several rates has a name of its own."""
+    taken: dict[object, Rule] = {}
+    for rule in rules:
+        for label in {rule.name.lower(), *(rate.label.lower() for rate in rule._parsed.rates)}:
+            if label in taken:
+                raise ConfigError(f"{rule._owner}: name is taken by {taken[label]._owner}")
+            taken[label] = rule

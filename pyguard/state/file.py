@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from pyguard._native.board import NoticeBoard
 from pyguard._native.host import LAYOUT, Host, file_size
 from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE
 from pyguard.config.errors import ConfigError, show
@@ -161,5 +162,8 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
         new = _map(fd, header)
         cleanup.pop_all()
         new.inherit(old, now)
+        version, orders = NoticeBoard(old).read_orders()
+        if version:
+            NoticeBoard(new).replace_orders(version, orders)
         os.replace(draft, path)
     return new

@@ -1,0 +1,123 @@
+"""What workers leave for each other in host memory: orders, the election, and votes."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
+from .clock cimport NEVER, SECOND, read_clock
+from .host cimport Host, own_ticket
+from .layout cimport RECORDS, TICKET_MASK, Board, Circuit, raise_to
+from .records cimport name_at
+from .voting cimport VOTING
+
+import os
+
+
+cdef enum:
+    SHELVES = 8
+    SHELF_BYTES = 1 << 21
+
+cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
+
+
+@cython.final
+cdef class NoticeBoard:
+    cdef Host host
+    cdef Board* board
+
+    def __init__(self, Host host not None):
+        self.host = host
+        self.board = &host.memory.board
+
+    # Orders are too long for memory that is mapped. They lie on one of a few shelves past its end,
+    # and  number:40 length:24  says where: a writer fills a free shelf, then swaps that word.
+
+    cdef uint64_t _shelf(self, uint64_t version) noexcept:
+        return self.host.mapping.size + (version >> 24) % SHELVES * SHELF_BYTES
+
+    def read_orders(self):
+        """Their version, and their bytes."""
+        cdef uint64_t version = load(&self.board.orders)
+        if version == 0:
+            return 0, b""
+        return version, os.pread(self.host.mapping.fd, version % SHELF_BYTES, self._shelf(version))
+
+    def replace_orders(self, uint64_t old, bytes data not None):
+        """False if they are no longer that version."""
+        cdef uint64_t version = old
+        while self._shelf(version) == self._shelf(old):
+            version = add(&self.board.drafts, 1) << 24 | <uint64_t>len(data)
+        if len(data) >= SHELF_BYTES or os.pwrite(
+                self.host.mapping.fd, data, self._shelf(version)) < len(data):
+            raise OSError("there is no room for them in the state file")
+        raise_to(&self.host.memory.keep_until, NEVER)
+        if not swap(&self.board.orders, old, version):
+            return False
+        add(&self.board.news, 1)
+        return True
+
+    def lead(self, uint64_t number):
+        """Become the host's elected worker, or stay so; False if another is.
+
+        The number tells apart the guards of one process.
+        """
+        cdef uint64_t own = number << 20 | own_ticket(self.host)
+        cdef Pair seen = load_pair(&self.board.leader)
+        cdef uint64_t now = read_clock(NULL)
+        if seen.head != own and now - seen.tail < SILENCE and self.host.is_alive(
+                seen.head & TICKET_MASK):
+            return False
+        return swap_pair(&self.board.leader, seen, own, now)
+
+    def resign(self, uint64_t number):
+        cdef Pair seen = load_pair(&self.board.leader)
+        if seen.head == number << 20 | self.host.mapping.ticket:
+            swap_pair(&self.board.leader, seen, 0, 0)
+
+    @property
+    def news(self):
+        """It changes with each new name, transition and order."""
+        return load(&self.board.news)
+
+    @property
+    def hosts(self):
+        return load(&self.board.hosts)
+
+    @property
+    def in_touch(self):
+        return load(&self.board.heard_until) - read_clock(NULL) <= 60 * SECOND
+
+    @property
+    def away(self):
+        """Whether ZooKeeper has been tried, and failed."""
+        return load(&self.board.away) != 0
+
+    def note_contact(self, bint reached):
+        store(&self.board.away, not reached)
+        store(&self.board.heard_until, read_clock(NULL) + 2 * SILENCE if reached else 0)
+
+    def breakers(self):
+        """The place of each breaker that any worker has named."""
+        cdef size_t index
+        found = {}
+        for index in range(RECORDS):
+            if self.host.memory.names[index]:
+                name = name_at(self.host, index, "breaker")
+                if name is not None:
+                    found[name] = index
+        return found
+
+    def is_voting(self, size_t index, uint64_t now):
+        cdef Circuit* circuit = &self.host.memory.circuits[index % RECORDS]
+        return load(&circuit.state.head) & VOTING != 0 and now < load(&circuit.vote_until)
+
+    def report_hosts(self, uint64_t hosts):
+        store(&self.board.hosts, hosts)
+
+    def report_votes(self, size_t index, uint64_t votes):
+        """How many other hosts vote to open a breaker."""
+        cdef Circuit* circuit = &self.host.memory.circuits[index % RECORDS]
+        if load(&circuit.votes) != votes:
+            store(&circuit.votes, votes)
+        if load(&circuit.overruled) > votes:
+            store(&circuit.overruled, votes)

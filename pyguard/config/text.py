@@ -1,0 +1,90 @@
+"""Settings as TOML: a guard's file, and the rules that are published."""
+
+import json
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pyguard.config.errors import ConfigError, reject_unknown, show
+from pyguard.logs import logger
+
+MAX_BYTES = 1_000_000
+_TABLES = ("breaker", "overload", "zookeeper")
+
+
+def _names(table: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """The table, with its settings' names as Python spells them."""
+    found = {}
+    for name, value in table.items():
+        spelling = name.strip().lower().replace("-", "_")
+        if spelling in found:
+            raise ConfigError(f"{owner}: {show(spelling)} is set twice")
+        found[spelling] = (
+            _names(value, owner) if spelling in _TABLES and _is_table(value) else value
+        )
+    return found
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, dict)
+
+
+def check_shape(settings: Mapping[str, Any], owner: str) -> None:
+    rules, breakers = settings.get("rules", []), settings.get("breakers", {})
+    if not isinstance(rules, list) or not all(map(_is_table, rules)):
+        raise ConfigError(f"{owner}: start each rule with [[rules]], in double brackets")
+    if not isinstance(breakers, dict) or not all(map(_is_table, breakers.values())):
+        raise ConfigError(f"{owner}: start each breaker with [breakers.NAME]")
+
+
+def parse_toml(text: str, owner: str) -> dict[str, Any]:
+    if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
+        raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
+    try:
+        settings = _names(tomllib.loads(text.removeprefix("\ufeff")), owner)
+    except RecursionError:
+        raise ConfigError(f"{owner}: is nested too deeply") from None
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"{owner}: is not TOML: {error}") from None
+    check_shape(settings, owner)
+    if "rules" in settings:
+        settings["rules"] = [_names(rule, owner) for rule in settings["rules"]]
+    for name, table in settings.get("breakers", {}).items():
+        settings["breakers"][name] = _names(table, owner)
+    return settings
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    owner = f"file {show(os.fspath(path))}"
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            settings = parse_toml(file.read(MAX_BYTES + 1), owner)
+    except OSError as error:
+        raise ConfigError(f"{owner}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{owner}: is not UTF-8; save it in that encoding") from None
+    if isinstance(directory := settings.get("state_dir"), str) and directory:
+        beside = os.path.dirname(os.path.abspath(path))
+        settings["state_dir"] = os.path.join(beside, os.path.expanduser(directory))
+    return settings
+
+
+def published_tables(text: object, guard: str, known: Collection[str]) -> dict[str, Any]:
+    """The rules and breakers of a whole file. The rest, passwords included, is left behind."""
+    owner = "published text"
+    if not isinstance(text, str):
+        raise ConfigError(f"{owner}: must be TOML text or None, not {type(text).__name__}")
+    settings = parse_toml(text, owner)
+    reject_unknown(owner, settings, known)
+    if settings.get("name", guard) != guard:
+        raise ConfigError(f"{owner}: is for {show(settings['name'])}, and this is {show(guard)}")
+    tables = {part: value for part, value in settings.items() if part in ("rules", "breakers")}
+    if left := settings.keys() - {"name", *tables}:
+        logger().warning("%s: %s cannot change while running", owner, ", ".join(sorted(left)))
+    # With room for the format number, in a node that ZooKeeper will take.
+    if len(json.dumps(tables, default=str, ensure_ascii=False).encode(errors="replace")) > 999_000:
+        raise ConfigError(f"{owner}: its rules come to more than 999,000 bytes as JSON")
+    return tables

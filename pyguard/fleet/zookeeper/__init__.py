@@ -1,0 +1,1 @@
+"""Votes, overrides and published rules, shared through ZooKeeper by the elected worker."""

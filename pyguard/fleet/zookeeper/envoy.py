@@ -1,0 +1,119 @@
+"""The elected worker's duty: keep one session, and reconcile whenever either side changes."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+
+from kazoo.exceptions import AuthFailedError, InvalidACLError, NoAuthError
+
+from pyguard._native.board import NoticeBoard
+from pyguard.config.errors import show
+from pyguard.fleet.zookeeper import nodes
+from pyguard.fleet.zookeeper.reconciler import Reconciler
+from pyguard.fleet.zookeeper.session import Session
+from pyguard.fleet.zookeeper.settings import Ensemble
+from pyguard.logs import logger
+
+_GLANCE = 0.025  # seconds between looks at one word of host memory, for other workers' news
+_PASS = 1.0  # between passes when nothing happens, for votes that lapse
+_REREAD = 60.0
+_GRACE = 2.0  # before a lost connection is an outage: electing a leader takes less
+_NEW_CLIENT = 8.0  # a server restored from older data refuses an old client for ever
+
+
+class Envoy:
+    def __init__(
+        self,
+        name: str,
+        ensemble: Ensemble,
+        board: NoticeBoard,
+        reconciler: Reconciler,
+        after_pass: Callable[[], object],
+    ) -> None:
+        self._name = name
+        self._ensemble = ensemble
+        self._board = board
+        self._reconciler = reconciler
+        self._after_pass = after_pass
+        self._bell = threading.Event()
+        self._stopped = False
+        self._ticked = self._reached = time.monotonic()
+        self._complained = False
+        threading.Thread(target=self._run, name="pyguard-zookeeper", daemon=True).start()
+
+    def tick(self) -> None:
+        self._ticked = time.monotonic()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._bell.set()
+
+    def _run(self) -> None:
+        root = nodes.root_of(self._ensemble.chroot, self._name)
+        while not self._stopped:
+            try:
+                session = Session(self._ensemble, root, self._bell.set)
+            except Exception as error:
+                self._failed(error)
+                time.sleep(_PASS)
+                continue
+            try:
+                self._serve(session)
+            finally:
+                session.close()
+
+    def _serve(self, session: Session) -> None:
+        """Return when stopped, or when it is time for a new client."""
+        worked = reread = time.monotonic()
+        while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
+            self._bell.clear()
+            news, now = self._board.news, time.monotonic()
+            if now - reread > _REREAD:
+                reread = now
+                session.forget()
+            if now - self._ticked > _GRACE:  # it was frozen, and may have been replaced
+                time.sleep(_GLANCE)
+                worked = now
+            elif self._reconcile(session):
+                worked = now
+                self._rest(news, now + _PASS)
+            else:
+                self._bell.wait(_PASS / 2)
+
+    def _rest(self, news: int, until: float) -> None:
+        while self._board.news == news and time.monotonic() < until:
+            if self._bell.wait(_GLANCE):
+                return
+
+    def _reconcile(self, session: Session) -> bool:
+        try:
+            if not session.connected:
+                raise ConnectionError(session.complaints.last)
+            self._reconciler.run(session)
+        except Exception as error:
+            session.forget()
+            self._failed(error)
+            return False
+        self._reached = time.monotonic()
+        self._board.note_contact(True)
+        if self._complained:
+            self._complained = False
+            logger().warning("guard %s: ZooKeeper is back", show(self._name))
+        self._after_pass()
+        return True
+
+    def _failed(self, error: Exception) -> None:
+        is_refusal = isinstance(error, NoAuthError | AuthFailedError | InvalidACLError)
+        if self._stopped or (time.monotonic() - self._reached < _GRACE and not is_refusal):
+            return
+        self._board.note_contact(False)
+        if not self._complained:
+            self._complained = True
+            cause = re.sub(r"[^ -~]", "?", str(error)[:200]) or type(error).__name__
+            log = logger().error if is_refusal else logger().warning
+            log(
+                "guard %s: ZooKeeper is unavailable (%s); this host carries on alone",
+                show(self._name),
+                f"{cause}: check the login and the nodes' ACLs" if is_refusal else cause,
+            )

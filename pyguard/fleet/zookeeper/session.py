@@ -1,0 +1,142 @@
+"""One kazoo client, and a cache of what it has read that its watches keep honest."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kazoo.client import KazooClient
+from kazoo.exceptions import BadVersionError, NodeExistsError, NoNodeError
+from kazoo.retry import KazooRetry
+
+from pyguard.fleet.zookeeper.settings import Ensemble
+
+_CALL_SECONDS = 3
+Node = tuple[bytes | None, Any]  # its data and its stat
+
+
+class _Complaints(logging.Logger):
+    """Keeps kazoo's last warning. It warns of each attempt, and its debug lines hold the login."""
+
+    last = "no server answers"
+
+    def __init__(self) -> None:
+        super().__init__("pyguard.kazoo", logging.WARNING)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if not record.getMessage().startswith("Transition"):
+            self.last = record.getMessage()
+
+
+class Session:
+    """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
+
+    def __init__(self, ensemble: Ensemble, root: str, wake: Callable[[], object]) -> None:
+        self._root = root
+        self._wake = wake
+        self._cache: dict[tuple[str, str], Any] = {}
+        self._stale: list[str | None] = []  # None is everything
+        self.complaints = _Complaints()
+        # Left to itself, kazoo backs off for up to an hour.
+        retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1)
+        self._client = KazooClient(
+            **ensemble.options, connection_retry=retry, logger=self.complaints
+        )
+        self._client.add_listener(self._on_state)
+        self._client.start_async()
+        atexit.unregister(self._client.handler.stop)  # it would wait for threads, with no limit
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._client.connected)
+
+    def close(self) -> None:
+        """In another thread, since kazoo first waits out its attempt to connect."""
+
+        def stop() -> None:
+            with suppress(Exception):
+                self._client.stop()
+            with suppress(Exception):
+                self._client.close()
+
+        threading.Thread(target=stop, name="pyguard-zookeeper-close", daemon=True).start()
+
+    def forget(self, path: str | None = None) -> None:
+        self._stale.append(path and f"{self._root}/{path}")
+
+    def children(self, path: str) -> list[str]:
+        """The node is made if it is missing."""
+        found: list[str] = self._cached("children", path, self._list)
+        return found
+
+    def get(self, path: str) -> Node | None:
+        found: Node | None = self._cached("data", path, self._read)
+        return found
+
+    def put(self, path: str, data: bytes) -> None:
+        full = f"{self._root}/{path}"
+        try:
+            self._call(self._client.set_async(full, data))
+        except NoNodeError:
+            self._call(self._client.create_async(full, data))
+        self.forget(path)
+
+    def delete(self, path: str, version: int = -1) -> None:
+        with suppress(NoNodeError, BadVersionError):
+            self._call(self._client.delete_async(f"{self._root}/{path}", version))
+        self.forget(path)
+
+    def hold(self, path: str, data: bytes) -> None:
+        """Make it an ephemeral node of this session, with no gap if an earlier one has it."""
+        node, full = self.get(path), f"{self._root}/{path}"
+        if node is not None and node[1].ephemeralOwner == (self._client.client_id or [0])[0]:
+            return
+        change = self._client.transaction()
+        if node is not None:
+            change.delete(full)
+        change.create(full, data, ephemeral=True)
+        results = self._call(change.commit_async())
+        self.forget(path)
+        self._wake()
+        if not any(isinstance(each, NoNodeError | NodeExistsError) for each in results):
+            errors = [each for each in results if isinstance(each, Exception)]
+            if errors:
+                raise min(errors, key=lambda error: getattr(error, "code", 0))
+
+    def _on_state(self, state: object) -> None:
+        self._stale.append(None)  # kazoo drops its watches with the connection
+        self._wake()
+
+    def _on_change(self, event: Any) -> None:
+        self._stale.append(event.path)
+        self._wake()
+
+    def _call(self, result: Any) -> Any:
+        return result.get(timeout=_CALL_SECONDS)  # it would wait for as long as an outage lasts
+
+    def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
+        while self._stale:
+            if (stale := self._stale.pop()) is None:
+                self._cache.clear()
+            else:
+                self._cache.pop(("children", stale), None)
+                self._cache.pop(("data", stale), None)
+        key = kind, f"{self._root}/{path}"
+        if key not in self._cache:
+            self._cache[key] = read(key[1])
+        return self._cache[key]
+
+    def _list(self, path: str) -> Any:
+        try:
+            return self._call(self._client.get_children_async(path, self._on_change))
+        except NoNodeError:
+            self._call(self._client.ensure_path_async(path))
+            return self._call(self._client.get_children_async(path, self._on_change))
+
+    def _read(self, path: str) -> Any:
+        if self._call(self._client.exists_async(path, self._on_change)):
+            with suppress(NoNodeError):
+                return self._call(self._client.get_async(path))
+        return None

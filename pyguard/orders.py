@@ -1,0 +1,62 @@
+"""Operators' orders, published rules and overrides, as the host keeps them for its workers."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyguard._native.board import NoticeBoard
+
+RULES = "rules"
+OVERRIDE = "overrides/"  # and then a breaker's name
+FOR_EVER = 2**64 - 1
+
+
+class Order(NamedTuple):
+    """What is ordered under one of those subjects.
+
+    ``content`` is the tables of the rules, or a "state" and an "until" in wall time. It is ``None``
+    for an order that is withdrawn, of which ZooKeeper has yet to hear.
+    """
+
+    content: dict[str, Any] | None
+    expires: int = FOR_EVER  # on the host's clock
+    unsent_since: float | None = None  # wall time
+
+
+Orders = dict[str, Order]
+
+
+def read_orders(board: NoticeBoard) -> tuple[int, Orders | None]:
+    """Their version; and the orders, or ``None`` if they are damaged."""
+    version, data = board.read_orders()
+    if not version:
+        return 0, {}
+    import json
+    import zlib
+
+    try:
+        return version, {
+            subject: Order(*order) for subject, order in json.loads(zlib.decompress(data)).items()
+        }
+    except zlib.error:
+        # A reader that was held up for long may find its shelf in use again.
+        return (version, None) if board.read_orders()[0] == version else read_orders(board)
+
+
+def change_orders(board: NoticeBoard, change: Callable[[Orders], Orders]) -> None:
+    """``change`` is called again if another worker gets in first."""
+    import json
+    import zlib
+
+    while True:
+        version, old = read_orders(board)
+        new = change(old or {})
+        if new == old or board.replace_orders(version, zlib.compress(json.dumps(new).encode())):
+            return
+
+
+def expiry(until: float | None, now: int) -> int:
+    """A wall time on the host's clock, which reads ``now``."""
+    if until is None:
+        return FOR_EVER
+    return min(now + int(max(until - time.time(), 0) * 1e9), FOR_EVER)

@@ -1,0 +1,162 @@
+"""A guard's rules, limiters and breakers in this process, kept in step with the host's orders."""
+
+import _thread
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pyguard._native.gate import Gate
+from pyguard._native.records import MAX_NAMES, Record
+from pyguard.breaker import Breaker
+from pyguard.compiler import compile_rule
+from pyguard.config.errors import ConfigError, show
+from pyguard.config.guard import GuardSettings
+from pyguard.config.published import Published, overlay
+from pyguard.config.rule import Rule
+from pyguard.logs import logger
+from pyguard.orders import OVERRIDE, RULES, Orders, read_orders
+from pyguard.steering import Steering
+
+_TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
+
+
+class Roster:
+    def __init__(self, settings: GuardSettings, gate: Gate, steering: Steering) -> None:
+        self._settings = settings
+        self._gate = gate
+        self._steering = steering
+        self._records: dict[tuple[str, str], Record] = {}
+        self._in_code: set[tuple[str, str]] = set()
+        self._orders: Orders = {}
+        self._is_behind = False
+        self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
+        self._tables: Mapping[str, Any] | None = None
+        self._published = Published(settings.rules, {})
+        self.breakers: dict[str, Breaker] = {}
+        for name, given in settings.breakers.items():
+            self.breaker(name, given)
+        for rule in settings.rules:
+            self.record("rule", rule.name)
+            if rule._parsed.breaker is not None:
+                self.breaker(rule.name, rule._parsed.breaker)
+        self._install(self._published)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._published.rules
+
+    def record(self, kind: str, name: str) -> Record:
+        """For a name that the code gives, which is kept whatever is published."""
+        if (kind, name) not in self._records and len(self._records) >= MAX_NAMES:
+            raise ConfigError(f"{kind} {show(name)}: {_TOO_MANY}; tell clients apart by key")
+        self._in_code.add((kind, name))
+        return self._record(kind, name)
+
+    def breaker(self, name: str, given: dict[str, Any]) -> Breaker:
+        self.record("breaker", name)
+        breaker = self._breaker(name)
+        breaker._adopt(given)
+        return breaker
+
+    def stats(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"rules": {}, "limiters": {}, "breakers": {}}
+        for (kind, name), record in list(self._records.items()):
+            served, refused, shadowed, failed = record.counts()
+            entry: dict[str, object] = {"served": served, "refused": refused}
+            if kind == "rule":
+                entry["shadow"] = shadowed
+            elif kind == "breaker":
+                entry |= {"failed": failed, "state": self._breaker(name).state.value}
+            found[kind + "s"][name] = entry
+        return found
+
+    def check(self, tables: Mapping[str, Any]) -> Published:
+        """What would be in force if these were published. Raises ``ConfigError``."""
+        published = overlay(self._settings.rules, tables)
+        if len(self._names(published)) > MAX_NAMES:
+            raise ConfigError(_TOO_MANY)
+        return published
+
+    def catch_up(self) -> None:
+        """Follow the host's orders. Threads take turns, and none waits for another."""
+        self._is_behind = True
+        lock = self._following.setdefault(os.getpid(), _thread.allocate_lock())
+        while self._is_behind and lock.acquire(blocking=False):
+            try:
+                self._is_behind = False
+                if (orders := read_orders(self._steering.board)[1]) is not None:
+                    self._follow(orders)
+            except OSError as error:
+                logger().error("guard %s: cannot read orders: %s", show(self._settings.name), error)
+            finally:
+                lock.release()
+
+    def look_at_breakers(self) -> None:
+        """Make the transitions that are due, so that ``on_change`` hears without any traffic."""
+        self._gate.attachment.heed()
+        for breaker in list(self.breakers.values()):
+            _ = breaker.state
+
+    def _follow(self, orders: Orders) -> None:
+        self._orders = orders
+        tables = orders[RULES].content if RULES in orders else None
+        if tables != self._tables:
+            self._tables = tables
+            self._follow_rules(tables)
+        for breaker in list(self.breakers.values()):
+            self._steer(breaker)
+
+    def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
+        guard = show(self._settings.name)
+        try:
+            self._install(self.check(tables or {}))
+        except ConfigError as error:  # they may suit another release of the service
+            logger().error("guard %s: published rules are ignored: %s", guard, error)
+        else:
+            source = "the rules in the code" if tables is None else "published rules"
+            logger().warning("guard %s: %s apply", guard, source)
+
+    def _names(self, published: Published) -> set[tuple[str, str]]:
+        routes = [rule for rule in published.rules if rule._parsed.breaker is not None]
+        return (
+            self._in_code
+            | {("rule", rule.name) for rule in published.rules}
+            | {("breaker", rule.name) for rule in routes}
+        )
+
+    def _install(self, published: Published) -> None:
+        self._published = published
+        self._gate.install(
+            [
+                compile_rule(
+                    rule,
+                    self._record("rule", rule.name),
+                    None if rule._parsed.breaker is None else self._breaker(rule.name),
+                )
+                for rule in published.rules
+            ]
+        )
+        for kind, name in self._records.keys() - self._names(published):
+            del self._records[kind, name]
+            if kind == "breaker":
+                del self.breakers[name]
+
+    def _record(self, kind: str, name: str) -> Record:
+        if (kind, name) not in self._records:
+            self._records[kind, name] = Record(self._gate.attachment, kind, name)
+        return self._records[kind, name]
+
+    def _breaker(self, name: str) -> Breaker:
+        if name not in self.breakers:
+            breaker = Breaker(self._record("breaker", name), self._steering.force)
+            self._steer(breaker)
+            self.breakers.setdefault(name, breaker)
+        return self.breakers[name]
+
+    def _steer(self, breaker: Breaker) -> None:
+        breaker._publish(self._published.breakers.get(breaker.name))
+        order = self._orders.get(OVERRIDE + breaker.name)
+        if order is None or order.content is None:
+            breaker._override(False, 0)
+        else:
+            breaker._override(order.content["state"] == "open", order.expires)

@@ -1,0 +1,71 @@
+"""Gives operators' orders to the host, and through the elected worker to the fleet."""
+
+import time
+from typing import Any
+
+from pyguard import waiting
+from pyguard._native.board import NoticeBoard
+from pyguard._native.host import Attachment
+from pyguard._native.records import MAX_NAMES
+from pyguard.config.errors import ConfigError, show
+from pyguard.logs import logger
+from pyguard.orders import FOR_EVER, OVERRIDE, Order, Orders, change_orders, read_orders
+
+_PATIENCE_SECONDS = 5
+
+
+class Steering:
+    def __init__(self, name: str, attachment: Attachment, *, has_fleet: bool) -> None:
+        self._name = name
+        self._attachment = attachment
+        self._has_fleet = has_fleet
+        self.board = NoticeBoard(attachment.host)
+
+    def force(self, breaker: str, state: str | None, duration: int | None) -> bool:
+        if state is None:
+            return self.order(OVERRIDE + breaker, None)
+        until = None if duration is None else round(time.time() + duration / 1e9, 3)
+        expires = FOR_EVER if duration is None else self._attachment.now() + duration
+        return self.order(OVERRIDE + breaker, {"state": state, "until": until}, expires)
+
+    def order(self, subject: str, content: dict[str, Any] | None, expires: int = FOR_EVER) -> bool:
+        """It holds on this host at once. False if ZooKeeper does not have it yet."""
+        if not self._attachment.enabled:
+            return False
+        order = Order(content, expires, time.time() if self._has_fleet else None)
+
+        def change(orders: Orders) -> Orders:
+            now = self._attachment.now()
+            orders = {
+                each: its
+                for each, its in (orders | {subject: order}).items()
+                if its.unsent_since or (its.content is not None and its.expires > now)
+            }
+            if len(orders) > MAX_NAMES + 1 and content is not None:
+                raise ConfigError(f"at most {MAX_NAMES:,} breakers can be forced at once")
+            return orders
+
+        change_orders(self.board, change)
+        self._attachment.heed()
+        if not self._has_fleet:
+            return True
+        waiting.run(lambda _: self._until_sent(subject))
+        if self._is_unsent(subject):
+            logger().warning(
+                "guard %s: the change to %s holds on this host only, until ZooKeeper takes it",
+                show(self._name),
+                show(subject),
+            )
+        return not self._is_unsent(subject)
+
+    def _is_unsent(self, subject: str) -> bool:
+        order = (read_orders(self.board)[1] or {}).get(subject)
+        return order is not None and order.unsent_since is not None
+
+    def _until_sent(self, subject: str) -> waiting.Sleeps:
+        start = time.monotonic()
+        while self._is_unsent(subject):
+            # That it is away may be old news, from before a restart.
+            if time.monotonic() - start > (0.5 if self.board.away else _PATIENCE_SECONDS):
+                return
+            yield 0.005
