@@ -49,5 +49,6 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.made
 
 $(VENV)/.built: setup.py $(NATIVE) $(VENV)/.group-build
 	@echo "Compiling the core"
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	@PYTHONWARNINGS="ignore:Editable installation" \
+	    $(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@

@@ -75,9 +75,19 @@ cdef inline uint64_t longest_delay(const Charge* charges, size_t count) noexcept
     return longest
 
 
+cdef inline uint64_t latest_due(const Charge* charges, size_t count) noexcept nogil:
+    """When the last of the tokens that were reserved come; 0 if none was."""
+    cdef uint64_t latest = 0
+    cdef size_t i
+    for i in range(count):
+        if charges[i].taken and charges[i].delay:
+            latest = max(latest, charges[i].at + charges[i].delay)
+    return latest
+
+
 cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil
 cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil
-cdef void refund(Table* table, Clock clock, Charge* charge) noexcept nogil
+cdef void give_back(Table* table, Clock clock, Charge* charge) noexcept nogil

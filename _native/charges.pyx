@@ -114,7 +114,7 @@ cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
     return min(owed, now.price)
 
 
-cdef void _give_back(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
+cdef void _lower(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
     cdef Place place
     cdef uint64_t debt
     while _look(table, clock, charge, &place):
@@ -132,10 +132,10 @@ cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noe
     for i in range(count):
         if charges[i].taken:
             then = charges[i]
-            _give_back(table, clock, &charges[i], &then)
+            _lower(table, clock, &charges[i], &then)
             charges[i].delay = 0
 
 
-cdef void refund(Table* table, Clock clock, Charge* charge) noexcept nogil:
+cdef void give_back(Table* table, Clock clock, Charge* charge) noexcept nogil:
     """Put the whole price back, up to a full bucket."""
-    _give_back(table, clock, charge, NULL)
+    _lower(table, clock, charge, NULL)

@@ -31,5 +31,5 @@ cdef class Gate:
     cdef tuple exempt_tests
 
     cdef bint exempts(self, Request request) except -1
-    cdef int apply(self, CompiledRule rule, Match match, Permit permit) except -1
+    cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cpdef Permit enter(self, Request request)

@@ -4,8 +4,13 @@ cimport cython
 
 from .host cimport heed
 from .keys cimport Readings, hash_key
+from .siphash cimport vary
 
 from .headers import STYLES
+
+
+cdef enum:
+    PREFLIGHTS_PER_TOKEN = 100
 
 
 @cython.final
@@ -70,7 +75,7 @@ cdef class Gate:
                 return True
         return False
 
-    cdef int apply(self, CompiledRule rule, Match match, Permit permit) except -1:
+    cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1:
         cdef Request request = permit.request
         cdef tuple rates = rule.rates
         cdef double cost = rule.cost
@@ -86,9 +91,16 @@ cdef class Gate:
         if rule.find_cost is not None and rates:
             cost = rule.find_cost(request)
         key.first = key.last = rule.record.seed
+        if preflight:
+            # It costs its client nothing. But anyone can forge one, and some views run for any
+            # method, so preflights have buckets of their own.
+            if not rates:
+                return 0
+            key.first = key.last = vary(rule.record.seed, 1)
+            cost = min(cost, 1) / PREFLIGHTS_PER_TOKEN
         if rates or rule.concurrency_per_key:
             hash_key(&self.attachment.secret, rule.key, request, match, &key)
-        permit.claim(rule, rates, key.first, cost, False)
+        permit.claim(rule, rates, key.first, cost, preflight)
         if key.last != key.first:
             permit.claim(rule, rates, key.last, cost, True)
         return 0
@@ -112,9 +124,8 @@ cdef class Gate:
         preflight = request.is_preflight()
         for match in rules.matches(request):
             rule = <CompiledRule>rules.rules[match.rule]
-            # A preflight meets only the rules that name its method.
-            if match.rule != applied and not (preflight and rule.methods is None):
-                self.apply(rule, match, permit)
+            if match.rule != applied:
+                self.apply(rule, match, permit, preflight and rule.methods is None)
             applied = match.rule
         permit.enter()
         return permit

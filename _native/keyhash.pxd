@@ -27,7 +27,8 @@ cdef inline uint64_t hash_part(
 cdef inline uint64_t hash_text(Secret* secret, uint64_t before, object text) noexcept:
     # Python stores equal strings alike, so there is nothing to encode, and nothing that can fail.
     cdef size_t width = PyUnicode_KIND(text)
-    return hash_part(secret, before, width, PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text) * width)
+    cdef size_t size = PyUnicode_GET_LENGTH(text) * width
+    return hash_part(secret, before, width, PyUnicode_DATA(text), size)
 
 
 cpdef object plain_key(object key)

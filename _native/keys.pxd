@@ -21,4 +21,6 @@ cdef class KeyPart:
     cdef object function
 
 
-cdef int hash_key(Secret* secret, tuple parts, Request request, Match match, Readings* key) except -1
+cdef int hash_key(
+    Secret* secret, tuple parts, Request request, Match match, Readings* key
+) except -1

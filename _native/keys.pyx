@@ -96,7 +96,9 @@ cdef object _param_value(KeyPart part, Match match):
     return part.function(value)
 
 
-cdef int hash_key(Secret* secret, tuple parts, Request request, Match match, Readings* key) except -1:
+cdef int hash_key(
+    Secret* secret, tuple parts, Request request, Match match, Readings* key
+) except -1:
     """Continue both hashes in `key` with each part."""
     cdef KeyPart part
     cdef list values

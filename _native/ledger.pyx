@@ -1,6 +1,6 @@
 """Where limiters and the gate get their tokens. This one is the host's; see also fleet.pyx."""
 
-from .charges cimport look_all, refund, take_all, undo_all
+from .charges cimport give_back, look_all, take_all, undo_all
 
 
 cdef class Ledger:
@@ -49,5 +49,5 @@ cdef class Ledger:
         cdef size_t i
         for i in range(count):
             if charges[i].taken:
-                refund(&self.attachment.host.table, self.attachment.clock, &charges[i])
+                give_back(&self.attachment.host.table, self.attachment.clock, &charges[i])
         return 0

@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from .bucket cimport LONGEST_WAIT, time_to_fill, tokens_left
-from .charges cimport LOCAL, SHARE, Charge, OnOutage, longest_delay, prepare
+from .charges cimport LOCAL, SHARE, Charge, OnOutage, latest_due, longest_delay, prepare
 from .clock cimport NEVER, as_seconds
 from .host cimport Attachment
 from .keyhash cimport hash_plain, hash_text, plain_key
@@ -180,7 +180,7 @@ cdef class Buckets:
 
 @cython.final
 cdef class Reservation:
-    """Tokens that are taken now, and may be used after ``delay`` nanoseconds.
+    """Tokens that are taken now, and may be used at the time ``due``, or at once if that is 0.
 
     If it has a ``question``, there is no ``decision`` until that is asked and settled.
     """
@@ -189,7 +189,7 @@ cdef class Reservation:
     cdef Charge[MOST_RATES] charges
     cdef readonly Question question
     cdef readonly Decision decision
-    cdef readonly uint64_t delay
+    cdef readonly uint64_t due
     cdef readonly bint denied
 
     cdef int begin(self, Buckets buckets, int result) except -1:
@@ -199,8 +199,7 @@ cdef class Reservation:
             return 0
         self.denied = result == DENIED
         self.decision = buckets._decide(self.charges, result == TAKEN)
-        if result == TAKEN and buckets.attachment.enabled:
-            self.delay = longest_delay(self.charges, buckets.size)
+        self.due = latest_due(self.charges, buckets.size)
         return 0
 
     def settle(self):

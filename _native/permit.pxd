@@ -22,7 +22,7 @@ cdef class Claim:
     cdef tuple rates
     cdef uint64_t key
     cdef size_t first, last  # its charges
-    cdef bint repeat  # a second reading of the key of the claim before
+    cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
     cdef bint shadowed
     cdef Slot slot, key_slot, place
     cdef Call call

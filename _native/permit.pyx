@@ -106,7 +106,7 @@ cdef class Permit:
     cdef bint pass_breakers(self) except -1:
         cdef Claim claim = self.claims
         while claim is not None:
-            if claim.rule.breaker is not None and not claim.rule.shadow:
+            if claim.rule.breaker is not None and not (claim.rule.shadow or claim.repeat):
                 if claim.rule.breaker.is_open():
                     self.refuse(claim, claim.rule.breaker.refusal(IS_OPEN))
                     return False

@@ -179,7 +179,8 @@ cdef class Request:
         self.located = True
         peer = (self.fields.get("client") or ("",))[0] if self.asgi else self.fields.get(
             "REMOTE_ADDR")
-        self.has_address = parse_address(_text(peer), &self.address)
+        # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
+        self.has_address = peer != "0.0.0.0" and parse_address(_text(peer), &self.address)
         if not (proxies.hops or (
                 proxies.trusted.contains(self.address) if self.has_address
                 else proxies.trusts_unix)):

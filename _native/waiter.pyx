@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from .charges cimport longest_delay
+from .charges cimport latest_due, longest_delay
 from .clock cimport read_clock
 from .host cimport Host, own_ticket
 from .ledger cimport ASK, TAKEN
@@ -19,7 +19,7 @@ cdef uint64_t arrivals = 0
 
 @cython.final
 cdef class Waiter:
-    """Call `reserve`; ask the `question`, if there is one; sleep for as long as `settle` says;
+    """Call `reserve`; ask the `question`, if there is one; sleep until the time from `settle`;
     call `advance` until it returns 0; and always `leave`.
 
     A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
@@ -108,7 +108,7 @@ cdef class Waiter:
             self.question = permit.ledger.question(TAKE, permit.charges, permit.size)
 
     def settle(self):
-        """Return the nanoseconds until the tokens come."""
+        """Return the time at which the tokens come, or 0 for no wait."""
         cdef Permit permit = self.permit
         cdef Claim claim = permit.claims
         cdef size_t i
@@ -123,7 +123,7 @@ cdef class Waiter:
             if longest_delay(permit.charges + claim.first, i - claim.first) == 0:
                 release_slot(self.host, &claim.place)
             claim = claim.next
-        return longest_delay(permit.charges, permit.size)
+        return latest_due(permit.charges, permit.size)
 
     def advance(self):
         """Try for the slots. Return the nanoseconds left to wait, or 0 once it is decided."""

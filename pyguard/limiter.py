@@ -54,11 +54,11 @@ class Limiter(Buckets):
         return read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0
 
     def _redeem(self, reservation: Reservation) -> None:
-        if reservation.question or reservation.delay:
+        if reservation.question or reservation.due:
             waiting.run(partial(waiting.redeem, reservation, self._ledger))
 
     async def _redeem_async(self, reservation: Reservation) -> None:
-        if reservation.question or reservation.delay:
+        if reservation.question or reservation.due:
             await waiting.run_async(partial(waiting.redeem, reservation, self._ledger))
 
     def _consult(self, question: Question) -> None:

@@ -25,9 +25,9 @@ _CHEAP_QUEUE = 100
 _COSTLY_QUEUE = 1  # where a waiter holds a worker
 
 
-def _pause(attachment: Attachment, nanoseconds: int) -> Sleeps:
+def _pause(attachment: Attachment, until: int) -> Sleeps:
     """Under a fake clock it ends when that is moved far enough, or after as much real time."""
-    until, real_until = attachment.now() + nanoseconds, time.monotonic_ns() + nanoseconds
+    real_until = until - attachment.now() + time.monotonic_ns()
     while (left := min(until - attachment.now(), real_until - time.monotonic_ns())) > 0:
         yield left / 1e9 if attachment.is_real_time else _POLL
 
@@ -38,8 +38,8 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
         waiter.reserve()
         if waiter.question is not None:
             yield from waiter.ledger.consult(waiter.question, wake)
-        if delay := waiter.settle():
-            yield from _pause(waiter.ledger.attachment, delay)
+        if due := waiter.settle():
+            yield from _pause(waiter.ledger.attachment, due)
         while left := waiter.advance():
             patient = waiter.ledger.attachment.is_real_time and not waiter.is_first
             yield left / 1e9 if patient else min(left / 1e9, _POLL)
@@ -52,8 +52,8 @@ def redeem(reservation: Reservation, ledger: Ledger, wake: Callable[[], object])
         if reservation.question is not None:
             yield from ledger.consult(reservation.question, wake)
             reservation.settle()
-        if reservation.delay:
-            yield from _pause(ledger.attachment, reservation.delay)
+        if reservation.due:
+            yield from _pause(ledger.attachment, reservation.due)
     except GeneratorExit:
         reservation.cancel()
         raise

@@ -152,7 +152,7 @@ def test_fallback_is_a_callable(make_guard):
 @pytest.mark.parametrize(
     ("setting", "value", "reason"),
     cases(
-        ("rules", "list of Rule objects", "1/s", [{"name": "r"}]),
+        ("rules", "list of Rule objects", "1/s", [5]),
         ("rules", "at most 1,000", [Rule("r", rate="1/s")] * 1001),
         ("exempt", 'a path starts with "/"', "healthz", 5, [None], "10.0.0.0/33"),
         ("exempt", "would exempt any segment", "/a/<int:id>"),

@@ -150,3 +150,10 @@ def test_disabled_or_closed_guard_refuses_nothing(serve):
     client = serve(none(), Rule("slot", concurrency=1))
     client.guard.close()
     assert client.get().status == 200
+
+
+def test_forged_preflights_are_bounded_and_leave_the_client_its_tokens(serve):
+    client = serve(Rule("all", rate="1/day"))
+    statuses = [client.get(method="OPTIONS", headers=PREFLIGHT).status for _ in range(101)]
+    assert statuses == [200] * 100 + [429]
+    assert client.get().status == 200

@@ -7,7 +7,7 @@ import re
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pyguard import Guard, Overloaded, Rule
@@ -75,6 +75,7 @@ def by_value(address):
 
 @given(st.ip_addresses())
 def test_every_spelling_of_an_address_is_read(address):
+    assume(str(address) != "0.0.0.0")  # the peer of a Unix socket, to uWSGI
     spellings = [str(address), address.exploded.upper()]
     spellings += [f"{address}:80", f"::ffff:{address}"] if address.version == 4 else []
     spellings += [f"[{address}]:80", f"{address}%eth0"] if address.version == 6 else []

@@ -50,7 +50,7 @@ def test_file_goes_by_sendfile_and_frees_its_slot(start, tmp_path, kind):
         service.wait_for_slot(server, "single")
 
 
-@pytest.mark.parametrize("kind", ["gunicorn-sync", "uvicorn"])
+@pytest.mark.parametrize("kind", ["gunicorn-sync", "uvicorn", "uwsgi"])
 @pytest.mark.parametrize(("trusted", "second_client"), [("", 429), ("unix", 200)])
 def test_unix_socket_peer_can_be_trusted(start, kind, trusted, second_client):
     with start(kind, unix=True, env={"TRUSTED_PROXIES": trusted}) as server:
