@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from pyguard import Guard
 from pyguard.testing import FakeClock
 
-pytest_plugins = ["tests.support.redis"]
+pytest_plugins = ["tests.support.redis", "tests.support.zookeeper"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

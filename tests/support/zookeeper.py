@@ -1,0 +1,241 @@
+"""Real ZooKeeper servers on loopback: one alone, one with TLS, and an ensemble of three.
+
+ZOOKEEPER_HOME names an unpacked Apache release to test against, in place of Debian's package.
+"""
+
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from kazoo.client import KazooClient
+from kazoo.retry import KazooRetry
+
+from tests.support.proxy import Proxy
+from tests.support.servers import PATIENCE
+from tests.support.waiting import wait_until
+
+HOST = "127.0.0.1"
+
+_JAVA_OPTIONS = [
+    *("-Xmx128m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
+    *("-Djava.net.preferIPv4Stack=true", "-Dzookeeper.jmx.log4j.disable=true"),
+]
+_SETTINGS = [
+    *("tickTime=200", "initLimit=100", "syncLimit=25", "maxSessionTimeout=60000"),
+    *("admin.enableServer=false", "4lw.commands.whitelist=srvr,cons"),
+    *("maxClientCnxns=0", "forceSync=no", "preAllocSize=64"),
+]
+
+
+def _java():
+    """The command that runs a class of ZooKeeper's."""
+    unpacked = Path(sys.prefix, "servers", "zookeeper")
+    java = shutil.which("java") or shutil.which("java", path=Path(sys.prefix, "bin"))
+    if home := os.environ.get("ZOOKEEPER_HOME"):
+        jars = sorted(Path(home).glob("lib/*.jar"))
+    else:
+        jars = [
+            *unpacked.glob("usr/share/java/*.jar"),
+            *Path("/usr/share/java").glob("zookeeper.jar"),
+            *Path("/usr/share/java").glob("slf4j-simple.jar"),
+        ]
+    if not java or not any(jar.name.startswith("zookeeper") for jar in jars):
+        pytest.fail("ZooKeeper or Java is missing; `make test` installs them", pytrace=False)
+    return [java, *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, jars))]
+
+
+def _reserve_port(cleanup):
+    # Bound but not listening: the server can take the port, and nobody else is given it.
+    reservation = cleanup.enter_context(socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((HOST, 0))
+    return reservation.getsockname()[1]
+
+
+@contextmanager
+def connect(hosts, **options):
+    """A kazoo client for the test's own reads and writes."""
+    quiet = logging.Logger("tests.kazoo", logging.CRITICAL + 1)
+    retry = KazooRetry(max_tries=-1, delay=0.05, max_delay=0.2)
+    client = KazooClient(hosts, timeout=30, connection_retry=retry, logger=quiet, **options)
+    client.start(PATIENCE)
+    try:
+        yield client
+    finally:
+        client.stop()
+        client.close()
+
+
+class ZooKeeperServer:
+    """It runs within a ``with`` block, and keeps its port and its data when it is stopped.
+
+    Settings are lines of zoo.cfg, in which {spare_port} is filled in. ``hosts`` is for a guard's
+    ``zookeeper=``. A session may be as short as 0.4 s.
+    """
+
+    def __init__(self, *settings, member=None):
+        self._settings = settings
+        self._member = member
+
+    def __enter__(self):
+        with ExitStack() as self._cleanup:
+            self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+            self.port, self.spare_port = (_reserve_port(self._cleanup) for _ in range(2))
+            self.address = (HOST, self.port)
+            self.hosts = f"{HOST}:{self.port}"
+            self._data = self.directory / "data"
+            self._data.mkdir()
+            lines = [
+                f"dataDir={self._data}",
+                f"clientPortAddress={HOST}",
+                f"clientPort={self.port}",
+            ]
+            text = "\n".join([*lines, *_SETTINGS, *self._settings])
+            (self.directory / "zoo.cfg").write_text(text.format(spare_port=self.spare_port) + "\n")
+            if self._member:
+                (self._data / "myid").write_text(str(self._member))
+            self.start(wait=not self._member)  # a member does not answer without the others
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def start(self, *, wait=True):
+        main = "quorum.QuorumPeerMain" if self._member else "ZooKeeperServerMain"
+        command = [*_java(), f"org.apache.zookeeper.server.{main}", self.directory / "zoo.cfg"]
+        with (self.directory / "log").open("ab") as log:
+            self.process = subprocess.Popen(command, cwd=self.directory, stdout=log, stderr=log)
+        self._cleanup.callback(self.stop)
+        if wait:
+            self.wait()
+
+    def wait(self):
+        wait_until(lambda: self.mode, PATIENCE)
+
+    def stop(self):
+        """As in a crash."""
+        self.process.kill()
+        self.process.wait()
+
+    def backup(self):
+        """A copy of its data, for ``restart``."""
+        return shutil.copytree(self._data, Path(tempfile.mkdtemp(dir=self.directory), "data"))
+
+    def restart(self, *, lose_data=False, backup=None):
+        self.stop()
+        if lose_data or backup:
+            shutil.rmtree(self._data / "version-2")
+        if backup:
+            shutil.copytree(backup / "version-2", self._data / "version-2")
+        self.start()
+
+    def freeze(self):
+        """The kernel still accepts connections for it, and nothing answers."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def client(self, **options):
+        """``with server.client() as client:``"""
+        return connect(self.hosts, **options)
+
+    @property
+    def mode(self):
+        """It is "standalone", "leader" or "follower"; or ``None`` while it does not serve."""
+        assert self.process.poll() is None, (self.directory / "log").read_text()[-4000:]
+        with suppress(OSError):
+            return self._ask(b"srvr").partition("Mode: ")[2].partition("\n")[0] or None
+
+    @property
+    def sessions(self):
+        """How many are connected to it."""
+        return self._ask(b"cons").count("sid=")
+
+    def _ask(self, word):
+        with socket.create_connection(self.address, 2) as connection:
+            connection.sendall(word)
+            return b"".join(iter(lambda: connection.recv(65536), b"")).decode()
+
+
+class Ensemble(list):
+    @property
+    def hosts(self):
+        return ",".join(server.hosts for server in self)
+
+    @property
+    def leader(self):
+        running = [server for server in self if server.process.poll() is None]
+        return wait_until(lambda: [each for each in running if each.mode == "leader"], PATIENCE)[0]
+
+
+@pytest.fixture
+def zookeeper_server():
+    """The test's own, to stop or freeze."""
+    with ZooKeeperServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_zookeeper():
+    """For tests that leave the server running, and keep to a chroot or a guard's name."""
+    with ZooKeeperServer() as server:
+        yield server
+
+
+@pytest.fixture
+def zookeeper_proxy(shared_zookeeper):
+    """In front of ``shared_zookeeper``, with ``hosts`` of its own."""
+    with Proxy(shared_zookeeper.address) as proxy:
+        proxy.hosts = f"{HOST}:{proxy.port}"
+        yield proxy
+
+
+@pytest.fixture
+def zookeeper_ensemble():
+    with ExitStack() as cleanup:
+        members = [
+            f"server.{n}={HOST}:{_reserve_port(cleanup)}:{_reserve_port(cleanup)}"
+            for n in (1, 2, 3)
+        ]
+        ensemble = Ensemble(
+            cleanup.enter_context(ZooKeeperServer(*members, member=n)) for n in (1, 2, 3)
+        )
+        for server in ensemble:
+            server.wait()
+        yield ensemble
+
+
+@pytest.fixture
+def tls_zookeeper(tmp_path):
+    """Its ``tls`` is kazoo's options for the secure port, which wants a client's certificate."""
+    key, certificate, both = (tmp_path / name for name in ("key.pem", "cert.pem", "both.pem"))
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=localhost -addext"
+    command = [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    both.write_text(key.read_text() + certificate.read_text())
+    with ZooKeeperServer(
+        "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
+        f"secureClientPortAddress={HOST}",
+        "secureClientPort={spare_port}",
+        f"ssl.keyStore.location={both}",
+        f"ssl.trustStore.location={certificate}",
+    ) as server:
+        server.tls = {
+            "hosts": f"{HOST}:{server.spare_port}",
+            "use_ssl": True,
+            "ca": str(certificate),
+            "certfile": str(certificate),
+            "keyfile": str(key),
+        }
+        yield server
