@@ -22,8 +22,9 @@ from .question cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
 from .rate cimport Rate
 from .siphash cimport vary
 
-# A refusal is remembered as a drained bucket of its own, which refills in a second.
-cdef Rate MEMORY_OF_REFUSAL = Rate(1, SECOND, 1, b"")
+# A refusal is remembered as a drained bucket of its own, which refills in two seconds. For the
+# first, the mirror may refuse the key. The second only tells `expect` that it is being refused.
+cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
 
 
 cdef class FleetLedger(Ledger):
@@ -96,9 +97,7 @@ cdef class FleetLedger(Ledger):
                 install(self.host.memory, charge, question.asked_at)
                 if charge.debt > charge.shape.capacity:
                     self.remember(charge)
-            # A client that is being refused will be again, once it has had its next token.
-            elif question.operation == TAKE and (
-                    self.is_remembered(charge) if charge.taken else is_short(charge)):
+            elif question.operation == TAKE and is_short(charge):
                 self.remember(charge)
         if question.abandoned:
             self.undo(question.charges, question.size)
@@ -134,15 +133,25 @@ cdef class FleetLedger(Ledger):
         overwrite(&self.host.table, self.attachment.clock, &memory, memory.shape.capacity)
 
     @cython.final
-    cdef bint is_remembered(self, const Charge* charge) except -1:
+    cdef bint was_refused(self, const Charge* charge, uint64_t within) except -1:
         cdef Charge memory = self.memory_of(charge)
         Ledger.look(self, &memory, 1)
-        return memory.debt > 0
+        return memory.debt + within * memory.shape.ticks_per_ns > memory.shape.capacity
+
+    @cython.final
+    cdef int expect(self, const Charge* charge) except -1:
+        """A refused key's next token is asked for once, not by all who come before the answer."""
+        cdef uint64_t debt = charge.debt + charge.price
+        if debt + charge.price > charge.shape.capacity and self.was_refused(charge, 2 * SECOND):
+            self.remember(charge)
+            if not is_short(charge):
+                overwrite(&self.host.table, self.attachment.clock, charge, debt)
+        return 0
 
     @cython.final
     cdef Question count_question(self, Operation operation, Charge* charges, size_t count):
         cdef Question question = ask_about(
-            operation, charges, count, read_clock(self.attachment.clock))
+            operation, charges, count, read_clock(self.attachment.clock), load(&self.state.hosts))
         if question.size == 0:
             return None
         add(&self.state.calls, 1)
@@ -177,7 +186,7 @@ cdef class FleetLedger(Ledger):
             lease = find_lease(self.host.memory, charge)
             if not (charge.price == 0 or charge.price == NEVER
                     or lease != NULL and spend(lease, charge) != EMPTY
-                    or is_short(charge) and self.is_remembered(charge)):
+                    or is_short(charge) and self.was_refused(charge, SECOND)):
                 charge.source = ASKED
                 result = result and ASK
             elif is_short(charge) and not charge.shadow:
@@ -241,6 +250,7 @@ cdef class FleetLedger(Ledger):
             elif charges[i].source == ASKED:
                 charges[i].extra = charges[i].patience // 1000
                 charges[i].patience = charges[i].extra * 1000
+                self.expect(&charges[i])
         return self.count_question(operation, charges, count)
 
     cdef int settle(self, Question question, Charge* charges, size_t count) except -1:

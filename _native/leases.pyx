@@ -5,11 +5,12 @@ is a reservation: its tokens come due one by one, the last `lead` microseconds i
 life. Due times count from the answer and the expiry from the question, so no token is spent early,
 or over 250 ms late. That is the whole of the fleet's bound. The rest only decides how much to ask.
 
-Tokens that expire are lost to other hosts, so a lease may hold only its *stake*: a tenth of a
-token for each that was served, and a whole one for each that was refused, less those that expired.
-A client well under its limit then never loses enough to be refused, and a host that is refused
-wins its turn at once. While the bucket is nearly full nobody can be hurt, and it may hold more.
+Tokens that expire are lost to other hosts, so a lease may hold only its *stake*: what its requests
+have earned (see `_earned`), less the tokens that expired. While the bucket is nearly full nobody
+can be hurt, and it may hold more. The numbers here are tuned with benchmarks/simulation.
 """
+
+from libc.math cimport sqrt
 
 from .atomics cimport Pair, load, load_pair, store, swap, swap_pair
 from .bucket cimport Shape, tokens_left
@@ -28,7 +29,7 @@ cdef enum:
     TOKENS_SHIFT = 18
     LEAD_MASK = 0x3FFFF
     MOST_TOKENS = 0x1FFFFFF
-    TENTHS = 10
+    PARTS = 320  # of a token, in a stake
     BUSY = 32  # requests in a window
 
 
@@ -43,6 +44,10 @@ cdef inline uint64_t _cost(const Charge* charge) noexcept nogil:
     if charge.price % shape.token or charge.price // shape.token > MOST_TOKENS:
         return 0
     return charge.price // shape.token
+
+
+cdef inline uint64_t _hosts(Memory* memory) noexcept nogil:
+    return max(<uint64_t>1, load(&memory.redis.hosts))
 
 
 cdef inline Lease* _ways(Memory* memory, const Charge* charge) noexcept nogil:
@@ -128,6 +133,18 @@ cdef uint64_t unspent(Lease* lease, uint64_t now) noexcept nogil:
     return total
 
 
+cdef inline uint64_t _time_left(Lease* lease, uint64_t now) noexcept nogil:
+    """Until the last batch expires."""
+    cdef uint64_t last = now
+    cdef Pair seen
+    cdef size_t i
+    for i in range(BATCHES):
+        seen = lease.batches[i]
+        if _live_tokens(seen, lease.digest, now):
+            last = max(last, seen.tail)
+    return last - now
+
+
 cdef inline uint64_t _demand(Lease* lease, uint64_t now) noexcept nogil:
     """Tokens asked for in about the last window."""
     return max(lease.asked, lease.asked_before) if now - lease.since + WINDOW < 3 * WINDOW else 0
@@ -163,8 +180,28 @@ cdef inline bint _has_room(Lease* lease, uint64_t now) noexcept nogil:
         room = True
         if _tokens(seen) and swap_pair(&lease.batches[i], seen, 0, 0):
             if (seen.head ^ lease.digest) & TAG_MASK == 0:
-                lease.stake -= min(lease.stake, _tokens(seen) * TENTHS)
+                lease.stake -= min(lease.stake, _tokens(seen) * PARTS)
     return room
+
+
+cdef inline uint64_t _earned(
+    Memory* memory, Lease* lease, const Charge* charge, uint64_t demand, bint served
+) noexcept nogil:
+    """The parts that a request adds to the stake, for each of its tokens.
+
+    With tokens in the bucket, a tenth: a client well under its limit never loses enough to be
+    refused. On a drained bucket only a reservation gets a turn, so it is more for a host that will
+    use one, or that asks for so little of its share that what it wastes does not matter.
+    """
+    cdef uint64_t cost = _cost(charge), share
+    if served and not lease.ahead:
+        return PARTS // 10
+    share = WINDOW * charge.shape.ticks_per_ns // charge.shape.token // _hosts(memory)
+    if served:
+        return min(
+            <uint64_t>PARTS,
+            PARTS * max(share // 6, min(demand, 3 * cost)) // max(demand, BUSY * cost))
+    return min(<uint64_t>2 * PARTS, PARTS * max(share, demand) // (BUSY * cost))
 
 
 cdef inline uint64_t _allowance(
@@ -174,8 +211,8 @@ cdef inline uint64_t _allowance(
     cdef uint64_t left = tokens_left(charge.shape, charge.debt), spare = 0
     cdef uint64_t reserve = charge.shape.burst - charge.shape.burst // 4
     if demand >= BUSY * _cost(charge) and left > reserve:
-        spare = (left - reserve) // max(<uint64_t>1, memory.redis.hosts)
-    return max(lease.stake // TENTHS, spare)
+        spare = (left - reserve) // _hosts(memory)
+    return max(lease.stake // PARTS, spare)
 
 
 cdef uint64_t note_demand(
@@ -185,7 +222,7 @@ cdef uint64_t note_demand(
 
     The amount is in multiples of the charge's price.
     """
-    cdef uint64_t cost = _cost(charge), now = charge.at, demand, low, high, stock, renewing
+    cdef uint64_t cost = _cost(charge), now = charge.at, demand, low, high, chance, stock, renewing
     cdef Lease* lease
     if cost == 0:
         return 0
@@ -200,11 +237,17 @@ cdef uint64_t note_demand(
         lease.since = now
     lease.asked += cost
     demand = min(_demand(lease, now), <uint64_t>MOST_TOKENS)
-    # Renew when the stock would just last until the next batch begins; then buy 100 ms more.
+    # Renew when the stock would just last until the next batch begins; then buy 125 ms more.
     low = demand * (min(lease.ahead, SECOND) + 60 * MILLISECOND) // WINDOW
-    high = low + demand // 2
-    lease.stake = min(lease.stake + cost * (1 if served else TENTHS), (high + 2 * cost) * TENTHS)
-    stock = unspent(lease, now)
+    high = low + demand * 5 // 8
+    if lease.ahead:  # running out now means being refused, so allow for chance
+        chance = min(demand // 2, 2 * <uint64_t>sqrt(low * cost))
+        low += chance
+        high += chance + cost
+    lease.stake = min(
+        lease.stake + cost * _earned(memory, lease, charge, demand, served),
+        (high + 2 * cost) * PARTS * (2 if lease.ahead else 1))
+    stock = min(unspent(lease, now), divide_up(demand * _time_left(lease, now), WINDOW))
     renewing = load(&lease.renewing)
     if stock > low or now < renewing <= now + timeout + SECOND or not _has_room(lease, now):
         return 0
@@ -214,7 +257,8 @@ cdef uint64_t note_demand(
         return 0
     if not swap(&lease.renewing, renewing, now + timeout):
         return 0
-    return min(high - stock, <uint64_t>MOST_TOKENS) // cost
+    high = min(high - stock, demand * LIFE // WINDOW + 3 * cost)  # what a batch lives to serve
+    return min(high, <uint64_t>MOST_TOKENS) // cost
 
 
 cdef void install(Memory* memory, const Charge* charge, uint64_t asked_at) noexcept nogil:

@@ -27,4 +27,6 @@ cdef class Question:
     cdef bint read(self, bytes reply, uint64_t now) except -1
 
 
-cdef Question ask_about(Operation operation, Charge* charges, size_t count, uint64_t now)
+cdef Question ask_about(
+    Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
+)

@@ -41,18 +41,20 @@ cdef class Question:
         return True
 
 
-cdef bytes _describe(const Charge* charge):
+cdef bytes _describe(const Charge* charge, uint64_t hosts):
     cdef const Shape* shape = charge.shape
     cdef uint64_t per_us = 1000 * shape.ticks_per_ns
     cdef uint64_t price = min(charge.price, shape.deepest * shape.ticks_per_ns)
-    cdef double[8] fields = [
+    cdef double[9] fields = [
         per_us, decode_span(shape.span), shape.capacity // per_us, shape.capacity % per_us,
-        price // per_us, price % per_us, charge.extra, charge.shadow,
+        price // per_us, price % per_us, charge.extra, charge.shadow, hosts,
     ]
     return PyBytes_FromStringAndSize(<char*>fields, sizeof(fields))
 
 
-cdef Question ask_about(Operation operation, Charge* charges, size_t count, uint64_t now):
+cdef Question ask_about(
+    Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
+):
     """The question about those of the charges that are marked ASKED."""
     cdef Question question = Question.__new__(Question)
     cdef Charge* charge
@@ -71,5 +73,5 @@ cdef Question ask_about(Operation operation, Charge* charges, size_t count, uint
             question.owners += (<object>charge.rate, <object>charge.record)
             question.keys.append(b"%b%d:%016x" % (
                 (<Record>charge.record).prefix, charge.shape.period // 1000, charge.key))
-            question.descriptions.append(_describe(charge))
+            question.descriptions.append(_describe(charge, hosts))
     return question

@@ -10,18 +10,19 @@
 local TAKE, LOOK, REFUND, UNDO, LEASE = '0', '1', '2', '3', '4'
 local LONGEST_WAIT = 86400e6
 -- A host may reserve a quarter of what is not yet reserved of the next 200 ms, so hosts take
--- turns. However many they are, each gets one token if it comes within a second.
+-- turns. One that comes just after many others still gets half its share of those 200 ms. However
+-- many they are, each gets one token if it comes within a second.
 local HORIZON, TURN, LAST_CHANCE = 200e3, 0.25, 1e6
 
 local operation = ARGV[1]
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
-local floor, min, max = math.floor, math.min, math.max
+local ceil, floor, min, max = math.ceil, math.floor, math.min, math.max
 
 local function load(key, description)
   local b = {key = key, us = 0, ticks = 0, granted = 0}
-  b.per_us, b.span, b.full_us, b.full_ticks, b.price_us, b.price_ticks, b.extra, b.shadow =
-    struct.unpack('<dddddddd', description)
+  b.per_us, b.span, b.full_us, b.full_ticks, b.price_us, b.price_ticks, b.extra, b.shadow,
+    b.hosts = struct.unpack('<ddddddddd', description)
   local value = redis.pcall('GET', key)
   if not value then return b end
   local at, us, ticks, span
@@ -35,7 +36,7 @@ local function load(key, description)
   if us < 0 then return b end
   b.us, b.ticks = us, min(tonumber(ticks), b.per_us - 1)
   if span ~= b.span then -- the rate has changed, and the share in use is kept
-    b.us, b.ticks = floor((us + b.ticks / b.per_us) * (b.span / span)), 0
+    b.us, b.ticks = ceil((us + min(1, b.ticks)) * (b.span / span)), 0
   end
   if b.us > b.full_us + LONGEST_WAIT + 1 then
     b.us, b.ticks = b.full_us, b.full_ticks
@@ -72,9 +73,10 @@ end
 local function lease(b) -- `extra` is how many times the price it wants
   local price, left = b.price_us * b.per_us + b.price_ticks, room(b, 0)
   if left >= price then
-    b.granted = min(b.extra, math.ceil(floor(left / price) / 2)) -- half is left for other hosts
+    b.granted = min(b.extra, ceil(floor(left / price) / 2)) -- half is left for other hosts
   elseif room(b, LAST_CHANCE) >= price then
-    b.granted = min(b.extra, max(1, floor(room(b, HORIZON) * TURN / price)))
+    local share = min(HORIZON * b.per_us / max(2, b.hosts), room(b, 1.5 * HORIZON)) / 2
+    b.granted = min(b.extra, max(1, floor(max(share, room(b, HORIZON) * TURN) / price)))
   end
   if b.granted > 0 then add(b, 0, b.granted * price) end
 end
