@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.report import table
 from pyguard import Guard
+from tests.support.redis import RedisServer
 
 # A batch is 1,000 calls, so pytest-benchmark's microseconds read as nanoseconds a call.
 UNROLLED, LOOPS = 100, 10
@@ -43,7 +44,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture
 def figures(pytestconfig):
-    """The run's figures by name, in seconds or bytes."""
+    """The run's figures by name, in seconds, bytes or shares of one."""
     return pytestconfig.stash[FIGURES]
 
 
@@ -83,6 +84,12 @@ def state_dir():
     """On tmpfs, as by default, but apart from any real service's."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="pyguard-bench-") as path:
         yield Path(path)
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
 
 
 @pytest.fixture

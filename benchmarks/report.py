@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-Figures = Mapping[str, float]  # seconds or bytes
+Figures = Mapping[str, float]  # seconds, bytes, or shares of one
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "B": 1, "MB": 1e6}
+_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "%": 0.01, "B": 1, "MB": 1e6}
 
 
 class Added(NamedTuple):
@@ -77,6 +77,11 @@ def table(rows: Iterable[Row], figures: Figures) -> list[str]:
             lines.append(row.cells(figures))
         except KeyError:
             lines.append([row.what, "", "", "", "", "not run"])
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> list[str]:
+    """The first line is the heading."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]

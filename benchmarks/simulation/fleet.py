@@ -1,0 +1,141 @@
+"""A fleet in one thread. Only the clock and the network are simulated, so a run is repeatable."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from functools import partial
+
+from pyguard._native.fleet import FleetLedger
+from pyguard._native.host import Attachment
+from pyguard._native.records import Record
+from pyguard.config.rates import parse_rates
+from pyguard.fleet.redis.wire import BUCKET
+from pyguard.limiter import Limiter
+from pyguard.state.file import private_host
+from pyguard.testing import FakeClock
+
+SECOND = 1_000_000  # times here are whole microseconds, as on Redis's clock
+EPOCH = 1_800_000_000 * SECOND
+_TIMEOUT_NS = 100_000_000
+
+# Goes before the script. The last argument is the time, and each key's expiry is kept beside it.
+_SHIM = b"""
+local real, clock = redis, tonumber(table.remove(ARGV))
+local function call(command, key, value, unit, life)
+  if command == 'TIME' then return {math.floor(clock / 1e6), clock % 1e6} end
+  local left = (real.call('HGET', 'expiries', key) or 0) - math.floor(clock / 1000)
+  if left < 0 then real.call('DEL', key) end
+  if command == 'PTTL' then return left end
+  if command ~= 'SET' then return real.call(command, key) end
+  assert(unit == 'PX' and life > 0 and life % 1 == 0)
+  real.call('HSET', 'expiries', key, string.format('%d', math.floor(clock / 1000) + life))
+  return real.call('SET', key, value)
+end
+local redis = {call = call, pcall = call, status_reply = real.status_reply}
+"""
+
+
+class TimedScript:
+    """bucket.lua, told what time it is. It empties the client's database."""
+
+    def __init__(self, client):
+        client.flushdb()
+        self._client = client
+        self._sha = client.script_load(_SHIM + BUCKET.source)
+
+    def run(self, timed_questions):
+        pipeline = self._client.pipeline(transaction=False)
+        for at, question in timed_questions:
+            arguments = question.operation, *question.descriptions, EPOCH + at
+            pipeline.evalsha(self._sha, len(question.keys), *question.keys, *arguments)
+        return pipeline.execute()
+
+
+class _Ledger(FleetLedger):
+    def _start(self):
+        pass
+
+
+def make_host(clock, rate, burst, send, hosts=1):
+    """A limiter with host memory of its own. ``send(ledger, question)`` stands for its socket."""
+    attachment = Attachment(private_host(64), clock._buffer, True)
+    attachment.join_fleet(b"simulation:", bytes(32))
+    ledger = _Ledger(attachment, _TIMEOUT_NS)
+    ledger.hosts = hosts
+    ledger._send = partial(send, ledger)
+    rates = parse_rates(rate, "limit", burst)
+    return Limiter(Record(attachment, "limiter", "limit"), ledger, rates, None)
+
+
+class Fleet:
+    """Hosts that share one key. Each way to Redis takes from 1/4 to 3/4 of ``round_trip``."""
+
+    def __init__(self, client, hosts, rate, burst=None, round_trip=0.001):
+        self.served = []  # (time, cost)
+        self.asked, self.refused = Counter(), Counter()  # requests, by host
+        self.calls = self.waits = 0  # of Redis; requests that waited for one
+        self._script = TimedScript(client)
+        self._clock, self._now = FakeClock(), 0
+        self._random = random.Random(0)
+        self._round_trip = round_trip * SECOND
+        self._order = itertools.count()
+        self._outbound, self._inbound, self._replies = [], [], {}
+        self._hosts = [make_host(self._clock, rate, burst, self._send, hosts) for _ in range(hosts)]
+
+    def run(self, requests, patience=0):
+        """``requests`` are (time, host, cost), in order. Each may wait ``patience`` seconds."""
+        for at, host, cost in requests:
+            self._deliver(at)
+            self._move_to(at)
+            self.asked[host] += 1
+            limiter = self._hosts[host]
+            reservation = limiter._reserve("", cost, int(patience * 1e9))
+            if reservation.question is None:
+                self._decide(reservation, host, cost)
+            else:
+                self.waits += 1
+                then = partial(self._decide, reservation, host, cost)
+                self._send(limiter._ledger, reservation.question, then)
+        self._deliver(float("inf"))
+        for limiter in self._hosts:
+            limiter._ledger.attachment.close()
+        self.served.sort()
+        return self
+
+    def _decide(self, reservation, host, cost):
+        if reservation.question is not None:
+            reservation.settle()
+        if reservation.decision:
+            delay = max(0, reservation.due - self._clock._memory[0])
+            self.served.append((self._now + delay / 1000, cost))
+        else:
+            self.refused[host] += 1
+
+    def _move_to(self, at):
+        self._clock._memory[0] += (at - self._now) * 1000
+        self._now = at
+
+    def _send(self, ledger, question, then=None):
+        there, back = (int(self._round_trip * self._random.uniform(0.25, 0.75)) for _ in "12")
+        self.calls += 1
+        number = next(self._order)
+        heapq.heappush(self._outbound, (self._now + there, number, question))
+        heapq.heappush(self._inbound, (self._now + there + back, number, ledger, question, then))
+
+    def _deliver(self, until):
+        while self._inbound and self._inbound[0][0] <= until:
+            at, number, ledger, question, then = heapq.heappop(self._inbound)
+            self._move_to(at)
+            if number not in self._replies:
+                self._run_arrived()
+            assert ledger.answer(question, self._replies.pop(number))
+            if then:
+                then()
+
+    def _run_arrived(self):
+        arrived = []
+        while self._outbound and self._outbound[0][0] <= self._now:
+            arrived.append(heapq.heappop(self._outbound))
+        replies = self._script.run([(at, question) for at, _, question in arrived])
+        self._replies.update(zip([number for _, number, _ in arrived], replies, strict=True))
