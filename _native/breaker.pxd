@@ -36,7 +36,7 @@ cdef class Machine:
     cdef Host host
     cdef Threshold threshold
     cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
-    cdef uint64_t forced, forced_until
+    cdef uint64_t forced, forced_until, orders
     cdef tuple ignored
     cdef readonly object _fallback
 

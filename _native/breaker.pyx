@@ -65,8 +65,9 @@ cdef class Machine:
         self.ignored = (Refused, *settings.ignore)
         self._fallback = settings.fallback
 
-    def _override(self, bint is_open, uint64_t until):
-        """Hold it open or closed until then, in this process; every worker is told the same."""
+    def _override(self, bint is_open, uint64_t until, uint64_t orders):
+        """Hold it open or closed until then, as this version of the host's orders says."""
+        self.orders = orders
         self.forced = FORCED | (OPEN if is_open else CLOSED)
         self.forced_until = until
 
@@ -157,15 +158,19 @@ cdef class Machine:
         """The state, after any transition that time, the fleet or an operator has brought."""
         cdef Circuit* circuit
         cdef Pair seen
-        cdef uint64_t now, flags
+        cdef uint64_t now, flags, forced
         heed(self.attachment)
         circuit = self.circuit()
         seen = load_pair(&circuit.state)
         if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
             return seen
         now = read_clock(self.attachment.clock)
-        flags = next_state(seen.head & FLAGS_MASK, not now < seen.tail <= now + LONGEST,
-                           self.fleet(), self.forced if now < self.forced_until else 0)
+        forced = self.forced if now < self.forced_until else 0
+        if self.orders != load(&self.host.memory.board.orders):
+            # Another thread is still reading the new ones: leave what other workers have done.
+            forced = seen.head & FLAGS_MASK if seen.head & FORCED else 0
+        flags = next_state(
+            seen.head & FLAGS_MASK, not now < seen.tail <= now + LONGEST, self.fleet(), forced)
         if flags != STAY:
             if seen.head & FORCED:  # the operator has had the last word on these votes
                 store(&circuit.overruled, load(&circuit.votes))

@@ -71,6 +71,8 @@ class Breaker(Machine):
         owner = f"breaker {show(self.name)}"
         state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))
         span = read(owner, "duration", duration, values.optional(_parse_duration))
+        if state is None and span is not None:
+            raise ConfigError(f'{owner}: a duration needs a state, "open" or "closed"')
         taken = self._force(self.name, state, span)
         _ = self.state  # the transition is made, and announced, by whoever looks first
         return taken

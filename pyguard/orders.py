@@ -34,13 +34,15 @@ def read_orders(board: NoticeBoard) -> tuple[int, Orders | None]:
     import json
     import zlib
 
+    # A reader that was held up may have found its shelf in use again.
+    while (again := board.read_orders())[0] != version:
+        version, data = again
     try:
         return version, {
             subject: Order(*order) for subject, order in json.loads(zlib.decompress(data)).items()
         }
     except zlib.error:
-        # A reader that was held up for long may find its shelf in use again.
-        return (version, None) if board.read_orders()[0] == version else read_orders(board)
+        return version, None
 
 
 def change_orders(board: NoticeBoard, change: Callable[[Orders], Orders]) -> None:

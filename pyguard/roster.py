@@ -27,7 +27,7 @@ class Roster:
         self._steering = steering
         self._records: dict[tuple[str, str], Record] = {}
         self._in_code: set[tuple[str, str]] = set()
-        self._orders: Orders = {}
+        self._followed: tuple[int, Orders] = (0, {})  # with their version
         self._is_behind = False
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
         self._tables: Mapping[str, Any] | None = None
@@ -84,8 +84,7 @@ class Roster:
         while self._is_behind and lock.acquire(blocking=False):
             try:
                 self._is_behind = False
-                if (orders := read_orders(self._steering.board)[1]) is not None:
-                    self._follow(orders)
+                self._follow(*read_orders(self._steering.board))
             except OSError as error:
                 logger().error("guard %s: cannot read orders: %s", show(self._settings.name), error)
             finally:
@@ -97,12 +96,15 @@ class Roster:
         for breaker in list(self.breakers.values()):
             _ = breaker.state
 
-    def _follow(self, orders: Orders) -> None:
-        self._orders = orders
+    def _follow(self, version: int, orders: Orders | None) -> None:
+        if orders is None:  # a worker that starts now cannot know them, and all must agree
+            guard, orders = show(self._settings.name), {}
+            logger().error("guard %s: published rules and overrides are damaged and lost", guard)
         tables = orders[RULES].content if RULES in orders else None
         if tables != self._tables:
             self._tables = tables
             self._follow_rules(tables)
+        self._followed = version, orders
         for breaker in list(self.breakers.values()):
             self._steer(breaker)
 
@@ -125,6 +127,9 @@ class Roster:
         )
 
     def _install(self, published: Published) -> None:
+        # New names take the places of those registered longest ago, which must not be these.
+        for kind, name in set(self._records) & self._names(published):
+            Record(self._gate.attachment, kind, name)
         self._published = published
         self._gate.install(
             [
@@ -136,7 +141,7 @@ class Roster:
                 for rule in published.rules
             ]
         )
-        for kind, name in self._records.keys() - self._names(published):
+        for kind, name in set(self._records) - self._names(published):
             del self._records[kind, name]
             if kind == "breaker":
                 del self.breakers[name]
@@ -149,14 +154,16 @@ class Roster:
     def _breaker(self, name: str) -> Breaker:
         if name not in self.breakers:
             breaker = Breaker(self._record("breaker", name), self._steering.force)
-            self._steer(breaker)
-            self.breakers.setdefault(name, breaker)
+            self._steer(self.breakers.setdefault(name, breaker))
         return self.breakers[name]
 
     def _steer(self, breaker: Breaker) -> None:
-        breaker._publish(self._published.breakers.get(breaker.name))
-        order = self._orders.get(OVERRIDE + breaker.name)
-        if order is None or order.content is None:
-            breaker._override(False, 0)
-        else:
-            breaker._override(order.content["state"] == "open", order.expires)
+        followed = None
+        while followed is not self._followed:  # another thread may follow new orders meanwhile
+            version, orders = followed = self._followed
+            breaker._publish(self._published.breakers.get(breaker.name))
+            order = orders.get(OVERRIDE + breaker.name)
+            if order is None or order.content is None:
+                breaker._override(False, 0, version)
+            else:
+                breaker._override(order.content["state"] == "open", order.expires, version)

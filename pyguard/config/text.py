@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyguard.config.errors import ConfigError, reject_unknown, show
+from pyguard.config.guard import SETTINGS
 from pyguard.logs import logger
 
 MAX_BYTES = 1_000_000
@@ -39,12 +40,14 @@ def check_shape(settings: Mapping[str, Any], owner: str) -> None:
 
 
 def parse_toml(text: str, owner: str) -> dict[str, Any]:
-    if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
-        raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
     try:
+        if len(text.encode()) > MAX_BYTES:
+            raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
         settings = _names(tomllib.loads(text.removeprefix("\ufeff")), owner)
     except RecursionError:
         raise ConfigError(f"{owner}: is nested too deeply") from None
+    except UnicodeError:
+        raise ConfigError(f"{owner}: is not UTF-8") from None
     except ConfigError:
         raise
     except ValueError as error:
@@ -54,6 +57,13 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
         settings["rules"] = [_names(rule, owner) for rule in settings["rules"]]
     for name, table in settings.get("breakers", {}).items():
         settings["breakers"][name] = _names(table, owner)
+    # In TOML, a line that is added at the end of a file belongs to the last table.
+    for table in [*settings.get("rules", ()), *settings.get("breakers", {}).values()]:
+        for name in table:
+            if name in SETTINGS and name != "name":
+                raise ConfigError(
+                    f"{owner}: {show(name)} is a setting of the guard; move it above all [tables]"
+                )
     return settings
 
 
@@ -85,6 +95,6 @@ def published_tables(text: object, guard: str, known: Collection[str]) -> dict[s
     if left := settings.keys() - {"name", *tables}:
         logger().warning("%s: %s cannot change while running", owner, ", ".join(sorted(left)))
     # With room for the format number, in a node that ZooKeeper will take.
-    if len(json.dumps(tables, default=str, ensure_ascii=False).encode(errors="replace")) > 999_000:
+    if len(json.dumps(tables, default=str, ensure_ascii=False).encode()) > 999_000:
         raise ConfigError(f"{owner}: its rules come to more than 999,000 bytes as JSON")
     return tables

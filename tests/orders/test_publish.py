@@ -1,0 +1,196 @@
+import json
+from contextlib import suppress
+
+import pytest
+
+from pyguard import ConfigError, Rule
+from pyguard.config.breaker import BreakerSettings
+from pyguard.orders import read_orders
+from tests.support.clients import WSGIClient
+from tests.support.processes import shared_numbers
+
+
+def rule(name, rate="1/day", more=""):
+    return f'[[rules]]\nname = "{name}"\nrate = "{rate}"\n{more}\n'
+
+
+def served(guard, path="/", **request):
+    return WSGIClient(guard).statuses(20, path, **request).count(200)
+
+
+def fail(breaker, error=OSError):
+    with suppress(error), breaker.permit():
+        raise error
+
+
+def test_rules_are_replaced_added_and_withdrawn(make_guard, workers):
+    code = (Rule("a", rate="9/day"), Rule("b", rate="9/day"))
+    guard = make_guard(*code)
+    assert workers.run(lambda: make_guard(*code).publish(rule("c", "3/day") + rule("a"))) is True
+    assert guard.rules == (Rule("a", rate="1/day"), code[1], Rule("c", rate="3/day"))
+    assert served(guard) == 1
+    guard.publish(rule("b", "8/day"))
+    assert guard.rules == (code[0], Rule("b", rate="8/day"))
+    workers.run(guard.publish, None)
+    assert guard.rules == code
+    assert list(guard.stats()["rules"]) == ["a", "b"]
+
+
+def test_callables_are_kept_and_other_settings_take_their_defaults(make_guard):
+    kept = {"when": lambda _: True, "key": ["ip", lambda _: "k"], "cost": lambda _: 2}
+    kept["charge_when"] = lambda _: True
+    guard = make_guard(Rule("a", path="/a", rate=lambda _: "9/day", burst=3, shadow=True, **kept))
+    guard.publish(rule("a", "10/day"))
+    assert guard.rules == (Rule("a", rate="10/day", **kept),)
+    assert served(guard) == 5
+
+
+@pytest.mark.parametrize(("rate", "left"), [("20/day", 10), ("4/day", 2), ("4/hour", 4)])
+def test_share_used_is_kept_while_the_period_is(make_guard, rate, left):
+    guard = make_guard(Rule("a", rate="10/day"))
+    WSGIClient(guard).statuses(5)
+    guard.publish(rule("a", rate))
+    assert served(guard) == left
+
+
+def test_request_in_flight_keeps_its_slot_and_gives_it_back(make_guard):
+    client = WSGIClient(make_guard(Rule("a", concurrency=5)))
+    call = client.start().admitted()
+    client.guard.publish('[[rules]]\nname = "a"\nconcurrency = 1')
+    assert client.get().status == 503
+    assert [call.finish().status, client.get().status] == [200, 200]
+
+
+@pytest.mark.parametrize("named_first", [True, False])
+def test_breaker_takes_published_settings_and_keeps_its_callables(make_guard, named_first):
+    guard = make_guard()
+    settings = {"min_calls": 1, "ignore": KeyError, "fallback": lambda _: "instead"}
+    if named_first:
+        guard.breaker("b", **settings)
+    guard.publish("[breakers.b]\nmin_calls = 2")
+    breaker = guard.breaker("b", **settings)
+    for error in KeyError, KeyError, OSError:
+        fail(breaker, error)
+    assert breaker.state == "closed"
+    fail(breaker)
+    assert breaker(lambda: "called")() == "instead"
+
+
+def test_route_breaker_comes_and_goes(make_guard):
+    client = WSGIClient(make_guard())
+    client.guard.publish('[[rules]]\nname = "a"\nbreaker = { min_calls = 2 }')
+    assert client.statuses(3, outcome=500) == [500, 500, 503]
+    client.guard.publish(None)
+    assert (client.get().status, client.guard.stats()["breakers"]) == (200, {})
+
+
+@pytest.mark.parametrize("max_keys", [1000, 50_000, 10])
+def test_rules_survive_a_restart_which_logs_them(make_guard, caplog, max_keys):
+    with make_guard() as guard:
+        guard.publish(rule("a", "3/day"))
+    caplog.clear()
+    guard = make_guard(max_keys=max_keys)
+    assert caplog.messages == ['guard "test": published rules apply']
+    assert (served(guard), guard.stats()["keys"]["max_keys"]) == (3, max_keys)
+
+
+def test_rules_that_do_not_suit_a_release_are_ignored_by_it(make_guard, caplog):
+    make_guard().publish(rule("Login"))
+    code = Rule("login", rate="5/day")
+    assert make_guard(code).rules == (code,)
+    assert "published rules are ignored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (rule("b") + "[[rules]\n", "line 5"),
+        (rule("b") + rule("c", "1/minuet"), 'rule "c".*did you mean "minute"'),
+        (rule("b") * 2, "name is taken"),
+        (rule("b", more='when = "os.system"'), "when"),
+        (rule("b", more='path = "/\udc80"'), "UTF-8"),
+        ('[[rules]]\nrate = "1/day"', "needs a name"),
+        ("[breakers.b]\nmin_call = 1", 'did you mean "min_calls"'),
+        ('[[rule]]\nname = "b"', 'did you mean "rules"'),
+        ('name = "other"', 'is for "other"'),
+        (b"", "not bytes"),
+        ("#" * 1_000_001, "1,000,000 bytes"),
+        ("".join(map(rule, range(1000))), "at most 1,000"),
+    ],
+    ids=lambda value: ascii(value)[-25:],
+)
+def test_invalid_text_changes_nothing(make_guard, text, message):
+    guard = make_guard(Rule("code", rate="9/day"))
+    guard.publish(rule("a"))
+    before = guard.rules, read_orders(guard._steering.board)
+    with pytest.raises(ConfigError, match=message):
+        guard.publish(text)
+    assert (guard.rules, read_orders(guard._steering.board)) == before
+
+
+VALUES = [
+    *["0", "1", "-1", "0.5", "nan", "inf", "1e308", "9" * 30, "true", "false", "1979-05-27"],
+    *["07:32:00", "[]", "[[]]", "[1]", '["ip", {}]', "{}", "{ a = 1 }", "{ probes = [] }"],
+    *map(json.dumps, ["", "\0", "/a/*", "1/day", "5s", "GET", "global", "param:x", "deny"]),
+]
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_any_value_is_applied_or_refused_with_a_reason(make_guard, value):
+    texts = [f"[breakers.b]\n{setting} = {value}" for setting in BreakerSettings._fields]
+    for setting in ["name", *Rule.__init__.__kwdefaults__]:
+        table = {"name": '"a"', "rate": '"9/day"', setting: value}
+        texts.append("\n".join(["[[rules]]", *map(" = ".join, table.items())]))
+    with make_guard(breakers={"b": {}}) as guard:
+        for text in texts:
+            with suppress(ConfigError):
+                guard.publish(text)
+            assert WSGIClient(guard).get().status in (200, 429)
+
+
+def test_no_password_is_stored_or_logged(make_guard, caplog):
+    guard = make_guard()
+    guard.publish(f'redis = "redis://:hunter2@cache"\nzookeeper = "u:hunter2@zk"\n{rule("a")}')
+    assert "redis, zookeeper cannot change" in caplog.text
+    assert "hunter2" not in caplog.text + repr(read_orders(guard._steering.board))
+    assert served(guard) == 1
+
+
+def test_new_names_never_crowd_out_those_in_use(make_guard):
+    guard = make_guard(Rule("code", rate="9/day"))
+    breaker = guard.breaker("b", min_calls=1)
+    fail(breaker)
+    for number in range(300):
+        guard.publish("".join(rule(f"{number}-{each}") for each in range(5)))
+    assert (served(guard), breaker.state) == (1, "open")
+    assert guard.stats()["breakers"]["b"]["failed"] == 1
+    assert len(guard.stats()["rules"]) == 6
+
+
+def test_request_never_meets_a_mixture(make_guard, workers):
+    guard, published = make_guard(), shared_numbers(1)
+
+    def publish():
+        while True:
+            rate = f"{1_000_000 + published[0]}/day"
+            guard.publish(rule("a", rate) + rule("b", rate))
+            published[0] += 1
+
+    guard.publish(rule("a", "999999/day") + rule("b", "999999/day"))
+    workers.start(publish)
+    seen = set()
+    while len(seen) < 50:
+        first, second = WSGIClient(guard).get().headers["RateLimit-Policy"].split(", ")
+        assert first.replace('"a"', '"b"') == second
+        seen.add(first)
+
+
+def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, caplog):
+    guard = make_guard()
+    guard.breaker("b").force("open")
+    board = guard._steering.board
+    board.replace_orders(board.read_orders()[0], b"junk")
+    assert [each.breaker("b").state for each in (guard, make_guard())] == ["closed"] * 2
+    assert "damaged" in caplog.text
+    guard.publish(rule("a"))
+    assert served(guard) == 1
