@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
 
-.PHONY: help build demo test lint types bench dist clean
+.PHONY: help build demo servers test lint types bench dist clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -14,7 +14,10 @@ build: $(VENV)/.built ## Compile the core and install the checkout into .venv
 demo: build $(VENV)/.group-demo ## Run the scan service under gunicorn and watch the guard work
 	$(BIN)/python -m examples.scan_service.demo
 
-test: build $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
+servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them in .venv
+	@scripts/provide-server usr/bin/redis-server redis-server redis-tools
+
+test: build servers $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
@@ -28,7 +31,7 @@ types: build $(VENV)/.group-lint ## Run mypy --strict on the source
 	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
 
-bench: build $(VENV)/.group-bench ## Measure pyguard beside its peers
+bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
 dist: $(VENV)/.group-test ## Build an sdist and a wheel in dist/

@@ -10,12 +10,13 @@ import socket
 import subprocess
 import sysconfig
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import redis
 from redis.backoff import NoBackoff
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.retry import Retry
 
 from tests.support.proxy import Proxy
@@ -40,16 +41,20 @@ class RedisServer:
     is for the test's own commands, and ``login`` is what that needs.
     """
 
-    def __init__(self, *settings, sentinel=False, **login):
+    def __init__(self, *settings, sentinel=False, bus=False, **login):
         self._settings = settings
         self._mode = ["--sentinel"] if sentinel else []
         self._login = login
+        self._has_bus = bus
 
     def __enter__(self):
         with ExitStack() as self._cleanup:
             # Not tmp_path, which can be too long for a Unix socket.
             self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
             self.port, self.spare_port = self._reserve_port(), self._reserve_port()
+            while self._has_bus and not self._reserve_bus():
+                self.port = self._reserve_port()
+            self.socket_path = str(self.directory / "socket")
             self.address = (HOST, self.port)
             self.url = f"redis://{HOST}:{self.port}"
             lines = [f"bind {HOST}", "port {port}", "logfile log", *self._settings]
@@ -96,17 +101,155 @@ class RedisServer:
     def command(self, *words):
         return self.client.execute_command(*words)
 
-    def _reserve_port(self):
+    def _reserve_port(self, port=0):
         # Bound but not listening: the server can take the port, and nobody else is given it.
         reservation = self._cleanup.enter_context(socket.socket())
+        reservation.bind((HOST, port))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((HOST, 0))
         return reservation.getsockname()[1]
+
+    def _reserve_bus(self):
+        """Before Redis 7, the port on which a cluster's nodes talk cannot be chosen."""
+        with suppress(OSError, OverflowError):
+            return self._reserve_port(self.port + 10000)
 
     def _answers(self):
         assert self.process.poll() is None, (self.directory / "log").read_text()
         with suppress(redis.ConnectionError):
             return self.client.ping()
+
+
+def _replicate(replica, primary):
+    replica.command("REPLICAOF", *primary.address)
+    wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", PATIENCE)
+
+
+class Sentinels:
+    """A primary, its replica, and a sentinel that knows them as the service "main"."""
+
+    def __init__(self, primary, replica, sentinel):
+        self.primary, self.replica, self.sentinel = primary, replica, sentinel
+        self.url = f"redis+sentinel://{HOST}:{sentinel.port}/main"
+
+    def fail_over(self):
+        """Return once the sentinel names the replica, whether or not the primary is alive."""
+
+        def is_begun():
+            with suppress(redis.ResponseError):  # it has yet to hear from the replica
+                return self.sentinel.command("SENTINEL", "FAILOVER", "main")
+            return None
+
+        wait_until(is_begun, PATIENCE)
+        question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")
+        wait_until(lambda: int(self.sentinel.command(*question)[1]) == self.replica.port, PATIENCE)
+        self.primary, self.replica = self.replica, self.primary
+
+
+@contextmanager
+def sentinels(password=None, sentinel_password=None):
+    login = [f"requirepass {password}", f"masterauth {password}"] if password else []
+    with (
+        RedisServer(*login, password=password) as primary,
+        RedisServer(*login, password=password) as replica,
+    ):
+        _replicate(replica, primary)
+        settings = [f"sentinel monitor main {HOST} {primary.port} 1"]
+        settings += [f"sentinel auth-pass main {password}"] if password else []
+        settings += [f"requirepass {sentinel_password}"] if sentinel_password else []
+        with RedisServer(*settings, sentinel=True, password=sentinel_password) as sentinel:
+            yield Sentinels(primary, replica, sentinel)
+
+
+class Cluster:
+    """Primaries with equal shares of the slots."""
+
+    def __init__(self, nodes):
+        self.nodes = nodes
+        self.url = "redis+cluster://" + ",".join(f"{HOST}:{node.port}" for node in nodes)
+        for i, node in enumerate(nodes):
+            first, end = (REDIS_CLUSTER_HASH_SLOTS * n // len(nodes) for n in (i, i + 1))
+            node.command("CLUSTER", "ADDSLOTS", *range(first, end))
+            node.command("CLUSTER", "SET-CONFIG-EPOCH", i + 1)
+        for i, node in enumerate(nodes):
+            for other in nodes[:i]:
+                self._meet(node, other)
+        self.wait_until_whole()
+
+    def wait_until_whole(self):
+        def is_whole(node):
+            return b"cluster_state:ok" in node.command("CLUSTER", "INFO")
+
+        wait_until(lambda: all(map(is_whole, self.nodes)), PATIENCE)
+
+    def begin_move(self, key, source, target):
+        """Until ``end_move``, the source answers ASK for the key."""
+        target.command("CLUSTER", "SETSLOT", key_slot(key), "IMPORTING", self._id(source))
+        source.command("CLUSTER", "SETSLOT", key_slot(key), "MIGRATING", self._id(target))
+        keys = source.command("CLUSTER", "GETKEYSINSLOT", key_slot(key), 100)
+        source.command("MIGRATE", *target.address, "", 0, PATIENCE * 1000, "KEYS", *keys)
+
+    def end_move(self, key, source, target):
+        for node in (target, source):
+            node.command("CLUSTER", "SETSLOT", key_slot(key), "NODE", self._id(target))
+
+    def add_replica(self, replica, primary):
+        for node in self.nodes:
+            self._meet(replica, node)
+        wait_until(lambda: self._id(primary) in replica.command("CLUSTER", "NODES"), PATIENCE)
+        replica.command("CLUSTER", "REPLICATE", self._id(primary))
+        wait_until(lambda: replica.client.info().get("master_link_status") == "up", PATIENCE)
+        # Until all know of each other, a takeover would go unheard.
+        self.nodes = [*self.nodes, replica]
+        self.wait_until_whole()
+        for node in self.nodes:
+            wait_until(lambda n=node: b"slave" in n.command("CLUSTER", "NODES"), PATIENCE)
+
+    def _id(self, node):
+        return node.command("CLUSTER", "MYID")
+
+    def _meet(self, node, other):
+        node.command("CLUSTER", "MEET", *other.address, other.port + 10000)
+
+
+def cluster_node(*settings, **login):
+    return RedisServer("cluster-enabled yes", *settings, bus=True, **login)
+
+
+@contextmanager
+def cluster(*settings, size=3, **login):
+    with ExitStack() as stack:
+        yield Cluster([stack.enter_context(cluster_node(*settings, **login)) for _ in range(size)])
+
+
+@pytest.fixture
+def redis_sentinels():
+    with sentinels() as group:
+        yield group
+
+
+@pytest.fixture
+def redis_cluster():
+    with cluster() as group:
+        yield group
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """The path of one that is self-signed for 127.0.0.1, with its key in the same file."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    command += f" -subj /CN=tests -addext subjectAltName=IP:{HOST} -keyout key -out cert"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    (folder / "both").write_text((folder / "cert").read_text() + (folder / "key").read_text())
+    return folder / "both"
+
+
+@pytest.fixture
+def redis_tls(certificate):
+    """It speaks TLS on its ``spare_port``, and asks clients for the same certificate."""
+    files = [f"tls-{kind}-file {certificate}" for kind in ("cert", "key", "ca-cert")]
+    with RedisServer("tls-port {spare_port}", *files) as server:
+        yield server
 
 
 @pytest.fixture
