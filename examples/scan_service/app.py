@@ -1,4 +1,7 @@
-"""The scan API. It needs ENGINE, the host and port of a running engine."""
+"""The scan API. It needs ENGINE, the host and port of a running engine.
+
+With REDIS_URL, its rates hold across every host that is given the same one.
+"""
 
 import hashlib
 import json
@@ -26,6 +29,7 @@ guard = Guard(
         Rule("full", path="/scan/full", concurrency=2, wait=10, queue=2),
     ],
     exempt=["/healthz", "/stats"],
+    redis=os.environ.get("REDIS_URL") or None,
 )
 
 app = Flask(__name__)
