@@ -1,6 +1,7 @@
 """Carries the compiled core's questions to Redis, and tells it when Redis is away."""
 
 import hashlib
+import os
 import re
 import time
 import weakref
@@ -18,14 +19,17 @@ from pyguard.config.errors import show
 from pyguard.fleet.redis.link import Link, ServerError
 from pyguard.fleet.redis.settings import Deployment
 from pyguard.fleet.redis.topology import topology_of
-from pyguard.fleet.redis.wire import BUCKET, HOSTS, Call
+from pyguard.fleet.redis.wire import BUCKET, HOSTS, PROBE, Call
 from pyguard.logs import logger
 from pyguard.waiting import Sleeps
 
 _FORMAT = 1  # of keys and values
 _CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
 _IDLE_SECONDS = 10  # a connection is used at least this often, so that no firewall forgets it
-_OUR_FAULT = r"NOAUTH|WRONGPASS|NOPERM|ACL|CERTIFICATE|use redis\+|know no service|DB index"
+_OUR_FAULT = (
+    r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|use redis\+"
+    r"|know no service|DB index"
+)
 
 
 class RedisLedger(FleetLedger):
@@ -38,17 +42,18 @@ class RedisLedger(FleetLedger):
         self._name = name
         self._deployment = deployment
         self._seconds = timeout / 1e9
-        self._link: Link | None = None
-        self._stop: Callable[[], object] = lambda: None
+        self._links: dict[int, Link] = {}  # by process id
         self._last_heartbeat = 0.0
+        self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
+        self._has_warned = False  # this process reported the outage, as one that may pass
 
     def stats(self) -> dict[str, Any]:
         counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
         return {"redis": {"in_outage": self.in_outage, **counts}}
 
     def close(self) -> None:
-        if self._link is not None and self.is_started:
-            self._stop()
+        if link := self._links.get(os.getpid()):
+            link.close()
             self.end_outage()
 
     def consult(self, question: Question, wake: Callable[[], object]) -> Sleeps:
@@ -57,64 +62,86 @@ class RedisLedger(FleetLedger):
         errand = self._send(question, wake)
         while errand.unanswered and (left := deadline - time.monotonic()) > 0:
             yield left
-        if errand.unanswered and self._link:
-            self._link.give_up(lambda: not errand.unanswered)
+        if errand.unanswered:
+            self._own_link().give_up(lambda: not errand.unanswered)
 
     def _start(self) -> None:
-        if self._link is not None:
-            self._link.disown()
-        if isinstance(self._stop, weakref.finalize):
-            self._stop.detach()
+        self._own_link()
+
+    def _own_link(self) -> Link:
+        """This process's. Several threads may come for it at once, and a fork can break a lock."""
+        pid = os.getpid()
+        if pid in self._links:
+            return self._links[pid]
         topology = topology_of(self._deployment, max(_CONNECT_SECONDS, self._seconds))
         # The thread must not keep a guard alive that nobody else has.
-        self._link = link = Link(topology, weakref.proxy(self))
-        self._stop = stop = weakref.finalize(self, link.close)
-        stop.atexit = False
-        try:
-            link.start()
-        except RuntimeError as error:  # no thread can be started
-            link.fail(error)
+        link = Link(topology, weakref.proxy(self))
+        if self._links.setdefault(pid, link) is link:
+            for ancestor in self._links.keys() - {pid}:
+                self._links.pop(ancestor).disown()
+            self._has_warned = False
+            weakref.finalize(self, link.close).atexit = False
+            try:
+                link.start()
+            except RuntimeError as error:  # no thread can be started
+                link.fail(error)
+        return self._links[pid]
 
     def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
-        assert self._link is not None
+        link = self._own_link()
         keys, descriptions = question.keys, question.descriptions
-        groups = list(self._link.topology.split(keys))
+        groups = list(link.topology.split(keys))
         errand = _Errand(self, question, len(groups), wake)
         deadline = time.monotonic() + self._seconds
         for group in groups:
             arguments = [b"%d" % question.operation, *[descriptions[i] for i in group]]
             done = partial(errand.done, group)
-            self._link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, deadline))
+            link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, deadline))
         return errand
 
     def tick(self, *, fresh: bool) -> None:
         """Count the hosts, which also shows whether Redis takes writes in time."""
-        now = time.monotonic()
+        link, now = self._own_link(), time.monotonic()
+        if fresh:
+            # While any server would refuse buckets, the outage has not ended.
+            self._unproven = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
+            for key in list(self._unproven):
+                link.send(Call(PROBE, [key], [], partial(self._proven, key), now + self._seconds))
         quiet = now - self._last_heartbeat
         interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
         urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
-        if self._link and (self.claim_heartbeat(int(interval * 1e9)) or urgent):
+        if self.claim_heartbeat(int(interval * 1e9)) or urgent:
             self._last_heartbeat = now
             attachment = self.attachment
             key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
-            self._link.send(Call(HOSTS, [key], [host], self._heard, now + self._seconds))
+            link.send(Call(HOSTS, [key], [host], self._heard, now + self._seconds))
+
+    def _proven(self, key: bytes, reply: bytes | None) -> None:
+        if reply is not None:
+            self._unproven.discard(key)
 
     def _heard(self, reply: bytes | None) -> None:
         if reply is None:
             return
         self.hosts = int(reply)
-        self.cut_off = False
+        if self._unproven:
+            return
+        self.cut_off = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
 
     def failed(self, error: Exception) -> None:
         was_cut_off, self.cut_off = self.cut_off, True
-        if was_cut_off or not self.begin_outage():
-            return
         cause = str(error) or type(error).__name__
+        # A server that does not know a command quotes the start of its arguments.
+        cause = cause.partition(", with args beginning with")[0]
         if isinstance(error, AuthenticationError):
             cause = f"authentication failed: {cause}"
         needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, cause)
+        is_news = not was_cut_off and self.begin_outage()
+        if not is_news and not (needs_a_person and self._has_warned):
+            return
+        self._has_warned = not needs_a_person
         for secret in self._deployment.secrets:
             cause = cause.replace(secret, "***")
         log = logger().error if needs_a_person else logger().warning

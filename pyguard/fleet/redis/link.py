@@ -4,12 +4,14 @@ Callers write their own calls and never wait here. The first failure of any kind
 in flight and ends the connections; nothing is sent twice, since it may have been carried out.
 """
 
+import os
 import select
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Protocol
 
 from pyguard.fleet.redis.topology import Address, Sentinel, Topology
@@ -36,21 +38,23 @@ class Link:
     def __init__(self, topology: Topology, owner: Owner) -> None:
         self.topology = topology
         self._owner = owner
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._wires: dict[Address, Wire] = {}
-        self._unplaced: list[tuple[Call, Address, bool]] = []  # until their server is connected
+        self._unplaced: list[tuple[Call, Address]] = []  # until their server is connected
         self._connected = False
         self._broken = False  # it has failed, and the thread has yet to start again
 
     def start(self) -> None:
         self._spawn(self._run)
         if isinstance(self.topology, Sentinel):
-            self._spawn(self._follow_primary)
+            self._spawn(partial(self._follow_primary, self.topology))
 
     def close(self) -> None:
-        self._closed.set()
-        self._drop()
+        if not self._is_inherited():
+            self._closed.set()
+            self._drop()
 
     def disown(self) -> None:
         """In a forked child: close its copies of the sockets, saying nothing on them."""
@@ -60,8 +64,8 @@ class Link:
     def send(self, call: Call) -> None:
         with self._lock:
             try:
-                address = self.topology.address_of(call.keys[0])
-                self._place(call, address, asking=False)
+                call.asking = False
+                self._place(call, self.topology.address_of(call.keys[0]))
             except OSError as error:
                 self.fail(error)
 
@@ -72,26 +76,41 @@ class Link:
             self.fail(TimeoutError("no answer within redis_timeout"))
 
     def fail(self, error: Exception) -> None:
+        if self._is_inherited():
+            return
         with self._lock:
             if not self._broken and not self._closed.is_set():
-                self._owner.failed(error)
+                with suppress(ReferenceError):  # the owner is being collected
+                    self._owner.failed(error)
             self._drop()
 
-    def _spawn(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=work, name="pyguard-redis", daemon=True).start()
+    def _is_inherited(self) -> bool:
+        """A forked child runs finalizers, and under gevent our threads, on its parent's sockets."""
+        return os.getpid() != self._pid
 
-    def _place(self, call: Call, address: Address, *, asking: bool) -> None:
+    def _is_over(self) -> bool:
+        return self._is_inherited() or self._closed.is_set()
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            work()
+            if self._is_inherited():  # threading has forgotten it, and would print an error
+                threading.Event().wait()
+
+        threading.Thread(target=run, name="pyguard-redis", daemon=True).start()
+
+    def _place(self, call: Call, address: Address) -> None:
         if self._broken:
             call.done(None)
         elif self._connected and address in self._wires:
-            self._wires[address].send(call, asking=asking)
+            self._wires[address].send(call)
         else:
-            self._unplaced.append((call, address, asking))
+            self._unplaced.append((call, address))
 
     def _drop(self) -> None:
         with self._lock:
             self._broken, self._connected = True, False
-            calls = [call for call, _, _ in self._unplaced]
+            calls = [call for call, _ in self._unplaced]
             self._unplaced.clear()
             for wire in self._wires.values():
                 calls += filter(None, wire.pending)
@@ -103,7 +122,7 @@ class Link:
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
-        while not self._closed.is_set():
+        while not self._is_over():
             began = time.monotonic()
             try:
                 self._serve()
@@ -120,6 +139,23 @@ class Link:
 
     def _serve(self) -> None:
         """Return when the connections have failed, or are merely to be made again."""
+        self._connect()
+        while self._connected and not self._is_over():
+            poll = select.poll()
+            for wire in self._wires.values():
+                poll.register(wire.socket, select.POLLIN)
+            tick = time.monotonic() + _TICK
+            while self._connected and not self._unplaced and (left := tick - time.monotonic()) > 0:
+                poll.poll(left * 1000)
+                if self._is_inherited():
+                    return
+                self._receive()
+            self._follow_redirects()
+            self._watch_deadlines()
+            if self._connected:
+                self._owner.tick(fresh=False)
+
+    def _connect(self) -> None:
         self._broken = False
         for address in self.topology.discover():
             self._add_wire(address)
@@ -127,36 +163,26 @@ class Link:
             # A caller may have given up meanwhile, which is no fault of these connections.
             self._broken, self._connected = False, True
             waiting, self._unplaced = self._unplaced, []
-            for call, _, _ in waiting:
+            self._owner.tick(fresh=True)
+            for call, _ in waiting:
                 self.send(call)
-        self._owner.tick(fresh=True)
-        while self._connected and not self._closed.is_set():
-            poll = select.poll()
-            for wire in self._wires.values():
-                poll.register(wire.socket, select.POLLIN)
-            tick = time.monotonic() + _TICK
-            while self._connected and not self._unplaced and (left := tick - time.monotonic()) > 0:
-                poll.poll(left * 1000)
-                self._receive()
-            self._follow_redirects()
-            self._watch_deadlines()
-            if self._connected:
-                self._owner.tick(fresh=False)
 
     def _add_wire(self, address: Address) -> None:
         wire = Wire(self.topology.connect(address))
+        if self._is_over():
+            raise ConnectionAbortedError
         with self._lock:
             self._wires[address] = wire
 
     def _follow_redirects(self) -> None:
         while unplaced := self._unplaced[:1] if self._connected else []:
-            call, address, asking = unplaced[0]
+            call, address = unplaced[0]
             if address not in self._wires:
                 self._add_wire(address)
             with self._lock:
                 if self._unplaced[:1] == unplaced:
                     del self._unplaced[0]
-                    self._place(call, address, asking=asking)
+                    self._place(call, address)
 
     def _watch_deadlines(self) -> None:
         """For the calls that nobody waits for."""
@@ -201,12 +227,14 @@ class Link:
             call.redirects += 1
             address = self.topology.redirect(line)
             wire.pending.popleft()
-            self._place(call, address, asking=line.startswith(b"-ASK"))
+            call.asking = line.startswith(b"-ASK")
+            self._place(call, address)
         else:
             raise ServerError(line[:200].removeprefix(b"-").decode("ascii", "replace"))
 
-    def _follow_primary(self) -> None:
+    def _follow_primary(self, sentinel: Sentinel) -> None:
         """An old primary goes on taking writes until the sentinels reach it, if they ever do."""
-        while not self._closed.wait(1):
-            if self.topology.has_moved():
-                self.fail(ConnectionError("the sentinels have chosen another primary"))
+        with closing(sentinel.watch()) as has_moved:
+            while not self._closed.wait(1) and not self._is_inherited():
+                if next(has_moved):
+                    self.fail(ConnectionError("the sentinels have chosen another primary"))

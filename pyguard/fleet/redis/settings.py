@@ -4,6 +4,7 @@ No message here quotes any part of a URL: in one that is malformed, any part may
 """
 
 import inspect
+import os
 import re
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
@@ -17,7 +18,8 @@ Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
 
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _ESCAPE = "percent-encode any @ / ? # or % in the password"
-_KEPT = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
+_IN_QUERY = {"db", "username", "password", "client_name"}
+_KEPT = _IN_QUERY | {"host", "port", "path", "credential_provider"}
 _TLS = {name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")}
 # These tune a client's waiting and pooling, which pyguard does in its own way.
 _IGNORED = (
@@ -35,7 +37,7 @@ class Deployment(NamedTuple):
     @property
     def secrets(self) -> list[str]:
         found = [each.get("password") for each in (self.options, *self.sentinels)]
-        return [str(secret) for secret in found if secret]
+        return [os.fsdecode(each) for each in found if each and isinstance(each, str | bytes)]
 
     def __repr__(self) -> str:
         return "<Deployment>"
@@ -66,21 +68,28 @@ def _options(given: Options, connection_class: type | None = None) -> Options:
 
 
 def _address(text: str, default_port: int) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
+    found = re.fullmatch(
+        r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::([0-9]{1,5}))?",
+        text.strip(),
+    )
     if not found or not 0 < int(found[3] or default_port) < 65536:
         raise ValueError(f"the URL has a bad host or port; {_ESCAPE}")
     return found[1] or found[2], int(found[3] or default_port)
 
 
 def _query_options(scheme: str, query: Options) -> Options:
-    usable = _KEPT | _TLS if scheme == "rediss" else _KEPT
+    usable = _IN_QUERY | _TLS if scheme == "rediss" else _IN_QUERY
     if not all(name in usable or re.fullmatch(_IGNORED, name) for name in query):
         raise ValueError("the URL has an option that is unknown, or that needs rediss://")
     url = f"{'rediss' if scheme == 'rediss' else 'redis'}://?{urlencode(query)}"
     try:
         given = parse_url(url)  # type: ignore[no-untyped-call]
     except ValueError:
-        raise ValueError("the URL has an option with a bad value") from None
+        given = None
+    if given is None or given.get("db", 0) < 0:
+        raise ValueError("the URL has an option with a bad value")
+    if scheme == "rediss":  # before 6.0, redis-py takes a certificate for any name
+        given.setdefault("ssl_check_hostname", given.get("ssl_cert_reqs") != "none")
     return _options(given, given.get("connection_class"))
 
 
@@ -94,7 +103,7 @@ def _from_url(text: str) -> Deployment:
     if "#" in text or "@" in rest.query or ("@" in rest.path and (kind != "unix" or found[3])):
         raise ValueError(f"the URL is malformed; {_ESCAPE}")
     login, _, hosts = found[3].rpartition("@")
-    query = dict(parse_qsl(rest.query))
+    query = dict(parse_qsl(rest.query, keep_blank_values=True))
     sentinel_login = {
         name: query.pop(f"sentinel_{name}")
         for name in ("username", "password")
@@ -158,4 +167,7 @@ def parse_deployment(value: object) -> Deployment:
             new_connection(options, 1)
     except (RedisError, TypeError, ValueError):
         raise ValueError("redis-py does not accept this combination of options") from None
+    for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+        if (path := deployment.options.get(name)) and not os.access(path, os.R_OK):
+            raise ValueError(f"the file in {name} cannot be read")
     return deployment

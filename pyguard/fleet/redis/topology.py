@@ -1,6 +1,8 @@
 """Which server holds which key, and connections to them. Only the link's threads wait in here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
+from itertools import cycle
 from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -23,9 +25,9 @@ class Topology:
         """Look up the servers that hold buckets."""
         return {None}
 
-    def has_moved(self) -> bool:
-        """Whether the primary is no longer the one that was discovered."""
-        return False
+    def key_on_each(self, prefix: bytes) -> Iterable[bytes]:
+        """One key for each server that holds buckets."""
+        return [prefix]
 
     def address_of(self, key: bytes) -> Address:
         return None
@@ -80,12 +82,21 @@ class Sentinel(Topology):
                 raise
         return {self._primary}
 
-    def has_moved(self) -> bool:
-        try:
-            primary = self._ask_any(self._sentinels, self._ask_for_primary)
-        except (RedisError, OSError):
-            return False
-        return self._primary not in (None, primary)
+    def watch(self) -> Generator[bool, None, None]:
+        """Each time, whether the primary is no longer the one that was discovered.
+
+        Every worker of the fleet asks, so each keeps its connection.
+        """
+        for options in cycle(self._deployment.sentinels):
+            with suppress(RedisError, OSError):
+                connection = self._connect(options)
+                try:
+                    while True:
+                        primary = self._ask_for_primary(connection)
+                        yield self._primary not in (None, primary)
+                finally:
+                    connection.disconnect()
+            yield False
 
     def address_of(self, key: bytes) -> Address:
         return self._primary
@@ -115,6 +126,15 @@ class Cluster(Topology):
 
     def address_of(self, key: bytes) -> Address:
         return self._owners[key_slot(key)]
+
+    def key_on_each(self, prefix: bytes) -> Iterable[bytes]:
+        servers, keys = len(set(self._owners)), {}
+        for number in range(10 * REDIS_CLUSTER_HASH_SLOTS):  # enough to come upon every slot
+            key = b"%b%d" % (prefix, number)
+            keys[self.address_of(key)] = key
+            if len(keys) == servers:
+                break
+        return keys.values()
 
     def split(self, keys: Sequence[bytes]) -> Iterable[Sequence[int]]:
         groups: dict[int, list[int]] = {}

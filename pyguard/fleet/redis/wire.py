@@ -24,12 +24,13 @@ class Script:
 
 BUCKET = Script("bucket.lua")
 HOSTS = Script("hosts.lua")
+PROBE = Script("probe.lua")
 
 
 class Call:
     """``done`` gets the reply, or ``None`` if there will be none."""
 
-    __slots__ = ("arguments", "deadline", "done", "keys", "redirects", "script")
+    __slots__ = ("arguments", "asking", "deadline", "done", "keys", "redirects", "script")
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class Call:
         self.done = done
         self.deadline = deadline
         self.redirects = 0
+        self.asking = False  # it follows an ASK, to a server that does not own the slot yet
 
 
 def _pack(*words: bytes) -> bytes:
@@ -63,14 +65,14 @@ class Wire:
         self._unsent = bytearray()
         self._unread = b""
 
-    def send(self, call: Call, *, asking: bool = False) -> None:
+    def send(self, call: Call) -> None:
         # A script's first call carries its source, which costs no round trip.
         script = call.script
         how = (b"EVALSHA", script.sha) if script in self._loaded else (b"EVAL", script.source)
         data = _pack(*how, b"%d" % len(call.keys), *call.keys, *call.arguments)
         self._loaded.add(script)
-        self.pending += (None, call) if asking else (call,)
-        self._unsent += _pack(b"ASKING") + data if asking else data
+        self.pending += (None, call) if call.asking else (call,)
+        self._unsent += _pack(b"ASKING") + data if call.asking else data
         self.flush()
 
     def forget_scripts(self) -> None:

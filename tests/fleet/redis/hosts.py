@@ -1,0 +1,49 @@
+"""What the tests of the connection layer share: hosts, and ways to tell whom they obey."""
+
+import itertools
+import threading
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+_names = itertools.count()
+
+
+@pytest.fixture
+def make_host(make_guard, tmp_path):
+    """Each is another host of one service. No test that takes this time-out means to reach it."""
+
+    def make(redis, *rules, redis_timeout=20):
+        options = {"redis": redis, "redis_timeout": redis_timeout, "clock": None}
+        return make_guard(*rules, state_dir=tmp_path / f"host{next(_names)}", **options)
+
+    return make
+
+
+def state(guard):
+    return guard.stats()["redis"]
+
+
+def connect(*guards):
+    for guard in guards:
+        guard.limiter("connect", "1/day").peek()
+    wait_for_redis(*guards)
+
+
+def wait_for_redis(*guards):
+    wait_until(lambda: not any(state(guard)["in_outage"] for guard in guards))
+
+
+def served(*guards, key=None):
+    """Of a limit of 3, on a new key by default: 3 if the hosts share it, or 3 each."""
+    key = key or f"{{key}}{next(_names)}"
+    return sum(guard.limiter("three", "3/day").allow(key) for guard in guards * 4)
+
+
+def logged(caplog):
+    return [(r.levelname, r.getMessage()) for r in caplog.records if r.name == "pyguard"]
+
+
+def link_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "pyguard-redis"}
