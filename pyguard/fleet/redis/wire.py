@@ -80,8 +80,9 @@ class Wire:
 
     def flush(self) -> None:
         try:
-            while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent)]
+            # Where others would raise, gevent's TLS socket returns 0.
+            while self._unsent and (sent := self.socket.send(self._unsent)):
+                del self._unsent[:sent]
         except _WOULD_BLOCK:
             pass
 

@@ -179,8 +179,9 @@ def test_resharding_is_no_outage(redis_cluster, make_host, caplog):
     assert limiter.check("key").remaining == 7
     redis_cluster.end_move(key, source, target)
     assert [limiter.check("key").remaining for _ in range(3)] == [6, 5, 4]
-    errors = source.client.info("errorstats")
-    assert (errors["errorstat_ASK"]["count"], errors["errorstat_MOVED"]["count"]) == (2, 1)
+    source.client.set_response_callback("INFO", bytes.split)
+    errors = set(source.command("INFO", "errorstats"))
+    assert {b"errorstat_ASK:count=2", b"errorstat_MOVED:count=1"} <= errors
     assert logged(caplog) == []
 
 

@@ -122,3 +122,26 @@ print(guard.stats()["redis"]["outages"])
     done = run_python(GEVENT.format(patched=True, url=redis_proxy.url) + code, "-P")
     assert (done.stdout, done.stderr) == ("0\n", "")
     assert redis_proxy.connections == 1 + child_asks
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_tls_under_gevent_outlasts_a_full_socket(redis_tls, certificate, patched_first):
+    query = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
+    url = f"rediss://127.0.0.1:{redis_tls.spare_port}?{query}"
+    code = f"""
+import signal, socket
+if not {patched_first}:  # as in a gevent worker of gunicorn --preload
+    gevent.monkey.patch_all()
+limiter.peek("key")
+for wire in guard._ledger._own_link()._wires.values():
+    wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+os.kill({redis_tls.process.pid}, signal.SIGSTOP)
+calls = [gevent.spawn(limiter.allow, "key") for _ in range(2000)]
+while guard.stats()["redis"]["calls"] <= 2000:
+    gevent.sleep(0.01)
+assert wire._unsent
+os.kill({redis_tls.process.pid}, signal.SIGCONT)
+print(sum(call.get() for call in calls), guard.stats()["redis"]["outages"])
+"""
+    done = run_python(GEVENT.format(patched=patched_first, url=url) + code, "-P")
+    assert done.stdout == "20 0\n", done.stderr
