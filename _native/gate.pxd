@@ -8,6 +8,7 @@ from .paths cimport Match, Paths
 from .permit cimport Permit
 from .request cimport Proxies, Request
 from .rule cimport CompiledRule
+from .shedding cimport Shedder
 
 
 @cython.final
@@ -15,7 +16,9 @@ cdef class RuleSet:
     cdef tuple rules
     cdef list everywhere
     cdef Paths paths
+    cdef bint has_max_wait, has_conditions
 
+    cdef list by_path(self, Request request)
     cdef list matches(self, Request request)
 
 
@@ -26,10 +29,12 @@ cdef class Gate:
     cdef readonly Proxies proxies
     cdef Style style
     cdef RuleSet rules
+    cdef readonly Shedder shedder
     cdef Paths exempt_paths
     cdef Networks exempt_networks
     cdef tuple exempt_tests
 
     cdef bint exempts(self, Request request) except -1
+    cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cpdef Permit enter(self, Request request)

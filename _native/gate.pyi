@@ -7,6 +7,7 @@ from pyguard._native.ledger import Ledger
 from pyguard._native.permit import Permit
 from pyguard._native.request import Proxies, Request
 from pyguard._native.rule import CompiledRule
+from pyguard._native.shedding import Shedder
 
 @final
 class Gate:
@@ -14,6 +15,7 @@ class Gate:
         self,
         ledger: Ledger,
         proxies: Proxies,
+        shedder: Shedder,
         *,
         headers: str,
         exempt_paths: Iterable[object],
@@ -24,5 +26,9 @@ class Gate:
     def attachment(self) -> Attachment: ...
     @property
     def proxies(self) -> Proxies: ...
+    @property
+    def shedder(self) -> Shedder: ...
+    @property
+    def minds_queue_age(self) -> bool: ...
     def install(self, rules: Iterable[CompiledRule]) -> None: ...
     def enter(self, request: Request) -> Permit: ...

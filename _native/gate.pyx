@@ -1,12 +1,15 @@
 """The one gate under every adapter: finds the rules of a request, and asks for its permit."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 
 from .host cimport heed
 from .keys cimport Readings, hash_key
+from .shedding cimport UNSAID, Priority
 from .siphash cimport vary
 
 from .headers import STYLES
+from .refusals import shed
 
 
 cdef enum:
@@ -21,6 +24,8 @@ cdef class RuleSet:
         self.rules = tuple(rules)
         self.everywhere = []
         for index, rule in enumerate(self.rules):
+            self.has_max_wait |= rule.max_wait > 0
+            self.has_conditions |= rule.methods is not None or rule.when is not None
             for pattern in rule.patterns:
                 self.paths = self.paths or Paths()
                 self.paths.add(pattern, index)
@@ -29,7 +34,7 @@ cdef class RuleSet:
                 match.rule = index
                 self.everywhere.append(match)
 
-    cdef list matches(self, Request request):
+    cdef list by_path(self, Request request):
         """In the order of the rules. One that fits in several ways is there several times."""
         cdef list found
         if self.paths is None:
@@ -42,14 +47,33 @@ cdef class RuleSet:
             found.sort()
         return found
 
+    cdef list matches(self, Request request):
+        """One for each rule that applies."""
+        cdef list found = self.by_path(request), kept
+        cdef Py_ssize_t last = -1
+        cdef CompiledRule rule
+        cdef Match match
+        if not self.has_conditions and (self.paths is None or len(found) < 2):
+            return found
+        kept = []
+        for match in found:
+            rule = <CompiledRule>self.rules[match.rule]
+            if (match.rule != last
+                    and (rule.methods is None or request.method_name() in rule.methods)
+                    and (rule.when is None or rule.when(request))):
+                kept.append(match)
+            last = match.rule
+        return kept
+
 
 @cython.final
 cdef class Gate:
-    def __init__(self, Ledger ledger not None, Proxies proxies not None, *, headers,
-                 exempt_paths, Networks exempt_networks not None, exempt_tests):
+    def __init__(self, Ledger ledger not None, Proxies proxies not None, Shedder shedder not None,
+                 *, headers, exempt_paths, Networks exempt_networks not None, exempt_tests):
         self.ledger = ledger
         self.attachment = ledger.attachment
         self.proxies = proxies
+        self.shedder = shedder
         self.style = STYLES[headers]
         self.rules = RuleSet(())
         for pattern in exempt_paths:
@@ -61,6 +85,24 @@ cdef class Gate:
     def install(self, rules):
         """Each request meets the old rules or the new ones, never a mixture."""
         self.rules = RuleSet(rules)
+
+    @property
+    def minds_queue_age(self):
+        return self.shedder.max_wait > 0 or self.rules.has_max_wait
+
+    cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1:
+        """Of the rules that say, the lowest priority and the shortest wait count."""
+        cdef Priority priority = UNSAID
+        cdef uint64_t max_wait = 0
+        cdef CompiledRule rule
+        cdef Match match
+        for match in matches:
+            rule = <CompiledRule>rules.rules[match.rule]
+            if rule.priority < priority:
+                priority = rule.priority
+            if rule.max_wait:
+                max_wait = min(max_wait or rule.max_wait, rule.max_wait)
+        return self.shedder.sheds(request, priority, max_wait)
 
     cdef bint exempts(self, Request request) except -1:
         if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
@@ -80,10 +122,6 @@ cdef class Gate:
         cdef tuple rates = rule.rates
         cdef double cost = rule.cost
         cdef Readings key
-        if rule.methods is not None and request.method_name() not in rule.methods:
-            return 0
-        if rule.when is not None and not rule.when(request):
-            return 0
         if rule.find_rates is not None:
             rates = rule.find_rates(request)
             if rates is None:
@@ -107,7 +145,7 @@ cdef class Gate:
 
     cpdef Permit enter(self, Request request):
         cdef Permit permit = Permit.__new__(Permit)
-        cdef Py_ssize_t applied = -1
+        cdef list matches
         cdef CompiledRule rule
         cdef Match match
         cdef RuleSet rules
@@ -121,11 +159,13 @@ cdef class Gate:
         rules = self.rules
         if not self.attachment.enabled or self.exempts(request):
             return permit
+        matches = rules.matches(request)
+        if (self.shedder.max_wait or rules.has_max_wait) and self.sheds(rules, matches, request):
+            permit.refusal = shed()
+            return permit
         preflight = request.is_preflight()
-        for match in rules.matches(request):
+        for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            if match.rule != applied:
-                self.apply(rule, match, permit, preflight and rule.methods is None)
-            applied = match.rule
+            self.apply(rule, match, permit, preflight and rule.methods is None)
         permit.enter()
         return permit

@@ -21,6 +21,7 @@ cdef enum:
     SLOT_CELLS = 32768
     TIMER_CELLS = 8192
     LABEL_BYTES = 216
+    AGE_BUCKETS = 12
     LEASES = 2048
     LEASE_WAYS = 4
     BATCHES = 4
@@ -92,6 +93,19 @@ cdef struct Board:
     uint64_t _aligned
 
 
+cdef struct Load:
+    # Stored by the elected worker, in millionths. The scale holds only until `scaled_until`.
+    uint64_t scaled_until, capacity, refill, cpu, memory
+    uint64_t _aligned[3]
+
+
+cdef struct Queueing:
+    # Added to by the workers of one stripe.
+    uint64_t shed[3]  # by priority
+    uint64_t total_age  # microseconds
+    uint64_t ages[AGE_BUCKETS]
+
+
 cdef struct Memory:
     # These two keep their place in every layout, so that any release can tidy up after any other.
     char header[HEADER_BYTES]  # written once, before the file has its name
@@ -116,6 +130,8 @@ cdef struct Memory:
     uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
     Pair timers[TIMER_CELLS]  # record:10 epoch:34 ticket:20 and a deadline, see timers.pxd
 
+    Queueing queueing[STRIPES]
+    Load load
     Board board
     RedisState redis
     Lease leases[LEASES]

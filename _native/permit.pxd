@@ -8,6 +8,7 @@ from .host cimport Attachment, Host
 from .ledger cimport Ledger
 from .request cimport Request
 from .rule cimport CompiledRule
+from .scaling cimport Ration
 from .slots cimport Slot
 
 
@@ -25,6 +26,7 @@ cdef class Claim:
     cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
     cdef bint shadowed
     cdef Slot slot, key_slot, place
+    cdef Ration ration
     cdef Call call
     cdef Claim next
 
@@ -55,6 +57,8 @@ cdef class Permit:
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1
     cdef int enter(self) except -1
+    cdef bint take_rations(self) except -1
+    cdef int undo(self) except -1
     cdef bint pass_breakers(self) except -1
     cdef bint can_wait_for_tokens(self) noexcept
     cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1

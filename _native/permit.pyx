@@ -13,10 +13,11 @@ from .layout cimport REFUSED, SERVED, SHADOWED
 from .ledger cimport DENIED, SHORT, TAKEN
 from .rate cimport Rate
 from .records cimport count, host_digest
+from .scaling cimport Ration, is_scaled
 from .siphash cimport vary
 from .slots cimport release_slot, take_slot
 
-from .refusals import Refused, overloaded, rate_limited, unverifiable
+from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
 
 # Set in the environ or scope when a failure is not the route's fault.
 EXCUSED = "pyguard.excused"
@@ -91,6 +92,8 @@ cdef class Permit:
 
     cdef int enter(self) except -1:
         cdef int result
+        if is_scaled(self.host.memory) and not self.take_rations():
+            return 0
         if self.has_breaker and not self.pass_breakers():
             return 0
         result = self.ledger.take(self.charges, self.size)
@@ -102,6 +105,30 @@ cdef class Permit:
             self.ledger.undo(self.charges, self.size)
             self.waiting = True
         return 0
+
+    cdef bint take_rations(self) except -1:
+        cdef Claim claim = self.claims
+        cdef uint64_t delay
+        while claim is not None:
+            if claim.rule.adaptive:
+                claim.ration = Ration.__new__(Ration)
+                delay = claim.ration.take(self.attachment, self.charges + claim.first,
+                                          claim.last - claim.first, claim.rule.is_global)
+                if delay:
+                    # The scale may well be whole again before a slow bucket's next token.
+                    self.refuse(claim, scaled_down(claim.rule.record.name, min(delay / 1e9, 30)))
+                    return False
+            claim = claim.next
+        return True
+
+    cdef int undo(self) except -1:
+        """Give back every token."""
+        cdef Claim claim = self.claims
+        while claim is not None:
+            if claim.ration is not None:
+                claim.ration.undo()
+            claim = claim.next
+        return self.ledger.undo(self.charges, self.size)
 
     cdef bint pass_breakers(self) except -1:
         cdef Claim claim = self.claims
@@ -201,8 +228,8 @@ cdef class Permit:
         self.refusal = refusal
         self.waiting = self.watches = False
         count(claim.rule.record, REFUSED)
+        self.undo()
         if refusal.status != 429:
-            self.ledger.undo(self.charges, self.size)
             self.ledger.look(self.charges, self.size)
             for i in range(self.size):
                 self.charges[i].delay = 0

@@ -10,6 +10,7 @@ class Refused(Exception):
 
     __module__ = "pyguard"
     status = 503
+    shed = False
 
     def __init__(
         self, message: str = "", *, retry_after: float | None = None, name: str | None = None
@@ -33,7 +34,7 @@ class BreakerOpen(Refused):
 
 
 class Overloaded(Refused):
-    """No slot is free, or Redis is away and ``on_outage`` is ``"deny"``: 503."""
+    """The request is ``shed``, no slot is free, or ``on_outage="deny"`` applies: 503."""
 
     __module__ = "pyguard"
 
@@ -49,6 +50,18 @@ def rate_limited(name: str, retry_after: float | None) -> RateLimited:
 
 def breaker_open(name: str, retry_after: float) -> BreakerOpen:
     return BreakerOpen(f"breaker {name!r} is open", retry_after=retry_after or _SOON, name=name)
+
+
+def shed() -> Overloaded:
+    refusal = Overloaded("the request has queued for too long", retry_after=_SOON)
+    refusal.shed = True
+    return refusal
+
+
+def scaled_down(name: str, retry_after: float) -> Overloaded:
+    refusal = Overloaded(f"limit {name!r} is scaled down", retry_after=retry_after, name=name)
+    refusal.shed = True
+    return refusal
 
 
 def unverifiable(name: str) -> Overloaded:

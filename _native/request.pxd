@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 from .address cimport Address, Networks
 
@@ -27,7 +28,11 @@ cdef class Request:
     cdef Proxies proxies
     cdef str _path
     cdef str other_path
-    cdef bint located, has_address
+    cdef bint located, has_address, from_proxy
+    # What an ASGI adapter knows of its wait: see queueing.pyx.
+    cdef int fd
+    cdef uint64_t lag
+    cdef bint has_read_body
     cdef Address address
 
     cdef str method_name(self)
@@ -36,6 +41,7 @@ cdef class Request:
     cdef str header(self, HeaderName name, str separator)
     cdef int locate(self) except -1
     cdef bint is_preflight(self) except -1
+    cdef bint has_body(self) except -1
 
 
 cdef Request new_request(object raw, bint asgi, Proxies proxies)

@@ -3,6 +3,7 @@
 cimport cython
 
 from .address cimport format_address, parse_address, prefix_mask
+from .clock cimport NEVER
 
 from collections.abc import Mapping
 
@@ -71,6 +72,8 @@ cdef Request new_request(object raw, bint asgi, Proxies proxies):
     request.fields = <dict>raw if type(raw) is dict else dict(raw)
     request.asgi = asgi
     request.proxies = proxies
+    request.fd = -1
+    request.lag = NEVER
     return request
 
 
@@ -113,6 +116,11 @@ cdef class Request:
     @property
     def scope(self):
         return self.raw if self.asgi else None
+
+    def _note_wait(self, int fd, lag, bint reads_body_first):
+        self.fd = fd
+        self.lag = NEVER if lag is None else lag
+        self.has_read_body = reads_body_first and self.has_body()
 
     def _header(self, str name not None):
         return self.header(HeaderName(name), "; " if name.lower() == "cookie" else ",")
@@ -184,9 +192,12 @@ cdef class Request:
         if not (proxies.hops or (
                 proxies.trusted.contains(self.address) if self.has_address
                 else proxies.trusts_unix)):
-            if proxies.warn is not None:
+            # werkzeug's ProxyFix has trusted the peer, and put the client in its place.
+            self.from_proxy = "werkzeug.proxy_fix.orig" in self.fields
+            if proxies.warn is not None and not self.from_proxy:
                 _suspect_proxy(self)
             return 0
+        self.from_proxy = True
         forwarded = self.header(FORWARDED_FOR, ",")
         if not forwarded:
             return 0
@@ -208,9 +219,12 @@ cdef class Request:
             self.method_name() == "OPTIONS"
             and self.header(ORIGIN, None) is not None
             and self.header(REQUESTED_METHOD, None) is not None
-            and self.header(CONTENT_LENGTH, None) in (None, "", "0")
-            and self.header(TRANSFER_ENCODING, None) is None
+            and not self.has_body()
         )
+
+    cdef bint has_body(self) except -1:
+        return (self.header(CONTENT_LENGTH, None) not in (None, "", "0")
+                or self.header(TRANSFER_ENCODING, None) is not None)
 
 
 cdef int _suspect_proxy(Request request) except -1:

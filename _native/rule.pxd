@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from .breaker cimport Machine
 from .charges cimport OnOutage
 from .records cimport Record
+from .shedding cimport Priority
 
 
 @cython.final
@@ -23,4 +24,7 @@ cdef class CompiledRule:
     cdef long long queue
     cdef Machine breaker
     cdef bint shadow
+    cdef bint adaptive, is_global
+    cdef Priority priority
+    cdef uint64_t max_wait
     cdef OnOutage on_outage

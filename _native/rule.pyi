@@ -27,6 +27,10 @@ class CompiledRule:
         breaker: Machine | None,
         shadow: bool,
         on_outage: str,
+        adaptive: bool,
+        is_global: bool,
+        priority: str | None,
+        max_wait: int,
     ) -> None: ...
     @property
     def record(self) -> Record: ...

@@ -3,8 +3,10 @@
 cimport cython
 
 from .rate cimport Rate
+from .shedding cimport UNSAID
 
 from .charges import ON_OUTAGE
+from .shedding import PRIORITIES
 
 
 @cython.final
@@ -16,7 +18,7 @@ cdef class CompiledRule:
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, wait, queue, breaker, shadow,
-                 on_outage):
+                 on_outage, adaptive, is_global, priority, max_wait):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -37,4 +39,8 @@ cdef class CompiledRule:
         self.queue = -1 if queue is None else queue
         self.breaker = breaker
         self.shadow = shadow
+        self.adaptive = adaptive and not shadow
+        self.is_global = is_global
+        self.priority = UNSAID if shadow else PRIORITIES.get(priority, UNSAID)
+        self.max_wait = 0 if shadow else max_wait
         self.on_outage = ON_OUTAGE[on_outage]

@@ -152,5 +152,5 @@ cdef class Waiter:
             permit.watches = False
             if self.question is not None:
                 permit.ledger.abandon(self.question)
-            permit.ledger.undo(permit.charges, permit.size)
+            permit.undo()
         self._leave_line()

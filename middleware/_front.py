@@ -8,6 +8,7 @@ from pyguard._native.refusals import Refused
 from pyguard.answers import Answer, Answers
 from pyguard.config.errors import ConfigError, show
 from pyguard.guard import Guard
+from pyguard.middleware._lag import descriptor_behind, loop_lag
 
 Raw = MutableMapping[str, Any]  # an environ or a scope
 
@@ -19,8 +20,14 @@ class Front:
         self.gate = guard._gate
         self._answers = Answers(guard._settings.on_refusal)
 
-    def enter(self, raw: Raw, *, asgi: bool, path: str | None = None) -> Permit:
-        return self.gate.enter(self.gate.proxies.request(raw, asgi, path))
+    def enter(
+        self, raw: Raw, *, asgi: bool, path: str | None = None, receive: object = None
+    ) -> Permit:
+        """An ASGI framework that has no ``receive`` to give has already read the body with it."""
+        request = self.gate.proxies.request(raw, asgi, path)
+        if asgi and self.gate.minds_queue_age:
+            request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
+        return self.gate.enter(request)
 
     def answer(self, permit: Permit, refusal: Refused) -> Answer:
         return self._answers.to(permit.request, refusal, permit.headers())

@@ -50,7 +50,7 @@ class ASGIMiddleware:
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        permit = self._front.enter(scope, asgi=True)
+        permit = self._front.enter(scope, asgi=True, receive=receive)
         exchange = _Exchange(permit, scope, receive, send)
         try:
             if permit.waiting and not await exchange.wait():

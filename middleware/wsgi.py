@@ -10,6 +10,7 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard._native.wsgi import Application
 from pyguard.guard import Guard
+from pyguard.middleware._drain import refusal_body
 from pyguard.middleware._front import Front, Raw, excuse, note_error
 
 
@@ -49,7 +50,7 @@ class WSGIMiddleware(Application):
     ) -> list[bytes]:
         answer = self._front.answer(permit, refusal)
         start_response(answer.status_line, answer.headers, *([exc_info] if exc_info else []))
-        return [answer.body]
+        return refusal_body(permit.request.raw, answer.body)
 
     def _watch_input(self, environ: Raw) -> None:
         if "wsgi.input" in environ:

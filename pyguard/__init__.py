@@ -13,6 +13,7 @@ from pyguard._native.refusals import BreakerOpen, Overloaded, RateLimited, Refus
 from pyguard._native.request import Request
 from pyguard.breaker import Breaker, BreakerState
 from pyguard.config.errors import ConfigError
+from pyguard.config.overload import Overload
 from pyguard.config.rule import Rule
 from pyguard.guard import Guard
 from pyguard.limiter import Limiter
@@ -25,6 +26,7 @@ __all__ = [
     "Decision",
     "Guard",
     "Limiter",
+    "Overload",
     "Overloaded",
     "RateLimited",
     "Refused",

@@ -1,7 +1,7 @@
 """Turns settings into the form that the gate reads, with users' callables made safe to call."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from pyguard._native.address import Networks
@@ -13,6 +13,7 @@ from pyguard._native.rate import Rate
 from pyguard._native.records import Record
 from pyguard._native.request import Proxies, Request
 from pyguard._native.rule import CompiledRule
+from pyguard._native.shedding import Shedder
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
@@ -21,6 +22,13 @@ from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule
 from pyguard.logs import Unusable, forgiving, logger
 from pyguard.spellings import speller
+
+_QUEUE_AGE = {
+    "silence": "This server does not say how long a request has queued, so such requests are never "
+    "shed. Serve on plain TCP with gunicorn or uWSGI, or have a trusted proxy set X-Request-Start.",
+    "skew": "X-Request-Start has made every request look old for seconds on end. The proxy's clock "
+    "is probably behind; the difference is allowed for.",
+}
 
 
 def _predicate(
@@ -82,6 +90,10 @@ def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> Compile
         queue=rule.queue,
         breaker=breaker,
         shadow=rule.shadow,
+        adaptive=rule.adaptive,
+        is_global=is_global,
+        priority=parsed.priority,
+        max_wait=parsed.max_wait,
         on_outage=parsed.on_outage or ("share" if is_global else "local"),
     )
 
@@ -90,9 +102,12 @@ def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
     """It has no rules yet."""
     trust, exempt = settings.trusted_proxies, settings.exempt
     ranges = Networks(trust.ranges)
+    max_wait = settings.overload._parsed if settings.overload else 0
+    warn_of_queue_age = cache(lambda topic: logger().warning(_QUEUE_AGE[topic]))
     return Gate(
         ledger,
         Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, _warn_of_proxy),
+        Shedder(ledger.attachment, max_wait, warn_of_queue_age),
         headers=settings.headers,
         exempt_paths=exempt.paths,
         exempt_networks=Networks(exempt.ranges),

@@ -8,6 +8,7 @@ from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
 from pyguard._native.refusals import Refused
 from pyguard._native.request import Request
+from pyguard._native.scaling import read_load
 from pyguard.background import Background, Duty
 from pyguard.breaker import Breaker
 from pyguard.compiler import build_gate
@@ -16,10 +17,12 @@ from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.guard import SETTINGS, parse_guard
+from pyguard.config.overload import Overload
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule, parse_on_outage
 from pyguard.limiter import Limiter
 from pyguard.orders import RULES
+from pyguard.overload.stats import overload_stats
 from pyguard.roster import Roster
 from pyguard.state.file import open_host, private_host
 from pyguard.steering import Steering
@@ -44,6 +47,7 @@ class Guard:
         exempt: object = (),
         trusted_proxies: object = None,
         ipv6_prefix: int = 64,
+        overload: Overload | Mapping[str, Any] | None = None,
         redis: object = None,
         redis_timeout: Duration = 0.1,
         zookeeper: str | Mapping[str, Any] | None = None,
@@ -62,6 +66,7 @@ class Guard:
             exempt=exempt,
             trusted_proxies=trusted_proxies,
             ipv6_prefix=ipv6_prefix,
+            overload=overload,
             redis=redis,
             redis_timeout=redis_timeout,
             zookeeper=zookeeper,
@@ -111,6 +116,12 @@ class Guard:
     @property
     def enabled(self) -> bool:
         return self._attachment.enabled
+
+    @property
+    def scale(self) -> float:
+        """The factor by which the refill of ``adaptive`` rules is scaled now: 1 when whole."""
+        self._attachment.heed()
+        return read_load(self._attachment.host)[1]
 
     def limiter(
         self, name: str, rate: str, burst: int | None = None, *, on_outage: str | None = None
@@ -163,6 +174,8 @@ class Guard:
         found = self._roster.stats() | self._ledger.stats()
         if self._settings.zookeeper is not None:
             found["zookeeper"] = {"connected": board.in_touch, "hosts": board.hosts}
+        if self._settings.overload is not None or self._gate.minds_queue_age:
+            found["overload"] = overload_stats(self._gate)
         return found | {"keys": {"max_keys": host.max_keys, "evictions": host.evictions}}
 
     def close(self) -> None:
@@ -217,6 +230,13 @@ class Guard:
                 return Envoy(self.name, ensemble, board, reconciler, roster.look_at_breakers)
 
             duties.append(envoy)
+        if (overload := self._settings.overload) is not None:
+            from pyguard.overload.sampler import HostSampler
+            from pyguard.overload.scaler import Scaler
+
+            duties.append(
+                lambda: Scaler(self._attachment, overload, overload.sampler or HostSampler())
+            )
         background = Background(board, duties)
         if duties:
             self._attachment.on_start = background.start

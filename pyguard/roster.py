@@ -12,7 +12,7 @@ from pyguard.compiler import compile_rule
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
 from pyguard.config.published import Published, overlay
-from pyguard.config.rule import Rule
+from pyguard.config.rule import Rule, check_adaptive
 from pyguard.logs import logger
 from pyguard.orders import OVERRIDE, RULES, Orders, read_orders
 from pyguard.steering import Steering
@@ -73,6 +73,7 @@ class Roster:
     def check(self, tables: Mapping[str, Any]) -> Published:
         """What would be in force if these were published. Raises ``ConfigError``."""
         published = overlay(self._settings.rules, tables)
+        check_adaptive(published.rules, has_overload=self._settings.overload is not None)
         if len(self._names(published)) > MAX_NAMES:
             raise ConfigError(_TOO_MANY)
         return published

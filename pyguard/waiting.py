@@ -65,7 +65,7 @@ class _Event(Protocol):
     def wait(self, timeout: float) -> object: ...
 
 
-def _in_greenlet() -> bool:
+def in_greenlet() -> bool:
     gevent = sys.modules.get("gevent")
     monkey = sys.modules.get("gevent.monkey")
     return gevent is not None and (
@@ -75,7 +75,7 @@ def _in_greenlet() -> bool:
 
 
 def _new_event() -> _Event:
-    if _in_greenlet():
+    if in_greenlet():
         import gevent.event
 
         return gevent.event.Event()
@@ -113,7 +113,7 @@ async def run_async(plan: Plan) -> None:
 
 def wait(permit: Permit) -> None:
     """Return once a waiting permit is admitted or refused."""
-    queue = _CHEAP_QUEUE if _in_greenlet() else _COSTLY_QUEUE
+    queue = _CHEAP_QUEUE if in_greenlet() else _COSTLY_QUEUE
     run(lambda wake: _take_turn(permit, queue, wake))
 
 

@@ -45,12 +45,6 @@ class BreakerSettings(NamedTuple):
     on_change: Callable[..., object] | None = None
 
 
-def _share(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ValueError("must be a share from 0 to 1, such as 0.5")
-    return value
-
-
 def _exceptions(value: object) -> tuple[type[BaseException], ...]:
     kinds = tuple(values.several(value))
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
@@ -59,7 +53,7 @@ def _exceptions(value: object) -> tuple[type[BaseException], ...]:
 
 
 _CHECKS: dict[str, Callable[[object], object]] = {
-    "failure_rate": _share,
+    "failure_rate": values.share(0, 1),
     "min_calls": values.whole(1),
     "window": duration(10 * MILLISECOND, MAX_DURATION),
     "recovery": duration(MILLISECOND, MAX_DURATION),

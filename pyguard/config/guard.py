@@ -11,8 +11,9 @@ from pyguard.config.breaker import parse_breakers
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
 from pyguard.config.durations import MILLISECOND, SECOND, duration
 from pyguard.config.errors import read, reject_unknown, show
+from pyguard.config.overload import Overload, parse_overload
 from pyguard.config.published import rule_from
-from pyguard.config.rule import Rule, check_names_differ
+from pyguard.config.rule import Rule, check_adaptive, check_names_differ
 from pyguard.testing import FakeClock
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class GuardSettings(NamedTuple):
     headers: str
     redis: "Deployment | None"
     redis_timeout: int
+    overload: Overload | None
     zookeeper: "Ensemble | None"
     on_refusal: Callable[..., object] | None
     enabled: bool
@@ -88,6 +90,7 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
     "redis": values.optional(_redis),
     "redis_timeout": duration(MILLISECOND, 60 * SECOND),
     "zookeeper": values.optional(_zookeeper),
+    "overload": values.optional(parse_overload),
     "on_refusal": values.optional(values.function("request", "refusal")),
     "enabled": values.flag,
     "clock": values.optional(_clock),
@@ -103,4 +106,5 @@ def parse_guard(name: object, **given: object) -> GuardSettings:
     given["name"] = name
     settings = GuardSettings(**{key: read(owner, key, given[key], _CHECKS[key]) for key in _CHECKS})
     check_names_differ(settings.rules)
+    check_adaptive(settings.rules, has_overload=settings.overload is not None)
     return settings

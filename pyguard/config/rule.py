@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 from pyguard._native.charges import ON_OUTAGE
 from pyguard._native.rate import MAX_WAIT, Rate
 from pyguard._native.request import Request
+from pyguard._native.shedding import PRIORITIES
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration, duration
-from pyguard.config.errors import ConfigError, read, reject_unknown, show
+from pyguard.config.errors import ConfigError, reject_unknown, show
+from pyguard.config.frozen import Frozen
 from pyguard.config.keys import TOKEN, Key, parse_key
+from pyguard.config.overload import parse_max_wait
 from pyguard.config.patterns import Pattern, parse_pattern
 from pyguard.config.rates import parse_rates
 
-T = TypeVar("T")
 KeySetting = str | Callable[[Request], object]
 
 parse_wait = duration(0, MAX_WAIT)
@@ -32,19 +34,20 @@ class Parsed(NamedTuple):
     wait: int
     breaker: dict[str, Any] | None
     on_outage: str | None
+    priority: str | None
+    max_wait: int
 
 
-class Rule:
+class Rule(Frozen):
     """A limit on the requests that it matches. Every rule that matches applies.
 
         Rule("login", path="/login", methods="POST", rate="5/minute",
              charge_when=lambda status: status == 401)
 
     By default it matches everything, keys by the client's address, costs 1 and never waits.
-    It needs at least one of ``rate``, ``concurrency``, ``concurrency_per_key`` and ``breaker``.
+    It needs a ``rate``, a concurrency, a ``breaker``, a ``priority`` or a ``max_wait``.
     """
 
-    # Frozen by hand: importing dataclasses would take half as long again as all of pyguard.
     def __init__(
         self,
         name: str,
@@ -62,6 +65,9 @@ class Rule:
         wait: "Duration | None" = None,
         queue: int | None = None,
         breaker: bool | BreakerOptions | None = False,
+        priority: str | None = None,
+        max_wait: "Duration | None" = None,
+        adaptive: bool = False,
         shadow: bool = False,
         on_outage: str | None = None,
         **unknown: object,
@@ -80,38 +86,14 @@ class Rule:
         self.wait = wait
         self.queue = queue
         self.breaker = breaker
+        self.priority = priority
+        self.max_wait = max_wait
+        self.adaptive = adaptive
         self.shadow = shadow
         self.on_outage = on_outage
         reject_unknown(self._owner, unknown, vars(self))
         self._parsed = self._parse()
         self._check_together()
-
-    def __setattr__(self, setting: str, value: object) -> None:
-        if "_parsed" in vars(self):
-            raise AttributeError("a rule cannot be changed; make a new one")
-        super().__setattr__(setting, value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rule) and self._given() == other._given()
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __repr__(self) -> str:
-        given = "".join(f", {setting}={value!r}" for setting, value in self._given().items())
-        return f"Rule({given.removeprefix(', name=')})"
-
-    def _given(self) -> dict[str, Any]:
-        """The name, and the settings that differ from their defaults."""
-        defaults = Rule.__init__.__kwdefaults__ or {}
-        return {"name": self.name} | {
-            setting: getattr(self, setting)
-            for setting, default in defaults.items()
-            if getattr(self, setting) != default
-        }
 
     def _parse(self) -> Parsed:
         self._read("name", values.name)
@@ -122,6 +104,7 @@ class Rule:
         self._read("concurrency", values.optional(values.whole(1)))
         self._read("concurrency_per_key", values.optional(values.whole(1)))
         self._read("queue", values.optional(values.whole(0)))
+        self._read("adaptive", values.flag)
         self._read("shadow", values.flag)
         return Parsed(
             patterns=self._read("path", _patterns),
@@ -130,15 +113,14 @@ class Rule:
             key=self._read("key", values.one_or_more(parse_key)),
             wait=self._read("wait", values.optional(parse_wait)) or 0,
             breaker=self._breaker(),
+            priority=self._read("priority", values.optional(values.one_of(PRIORITIES))),
+            max_wait=self._read("max_wait", parse_max_wait) or 0,
             on_outage=self._read("on_outage", parse_on_outage),
         )
 
     @property
-    def _owner(self) -> str:
+    def _owner(self) -> str:  # type: ignore[override]
         return f"rule {show(self.name)}"
-
-    def _read(self, setting: str, parse: Callable[[Any], T]) -> T:
-        return read(self._owner, setting, getattr(self, setting), parse)
 
     def _rates(self, value: object) -> tuple[Rate, ...]:
         if callable(value):
@@ -159,9 +141,9 @@ class Rule:
         parsed = self._parsed
         has_slots = self.concurrency or self.concurrency_per_key
         if self.rate is None:
-            if not has_slots and parsed.breaker is None:
+            if not (has_slots or parsed.priority or parsed.max_wait) and parsed.breaker is None:
                 self._fail("rate", "the rule limits nothing; give a rate, concurrency or breaker")
-            for setting in ("burst", "cost", "charge_when", "on_outage"):
+            for setting in ("burst", "cost", "charge_when", "on_outage", "adaptive"):
                 if setting in self._given():
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
@@ -210,3 +192,9 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
             if label in taken:
                 raise ConfigError(f"{rule._owner}: name is taken by {taken[label]._owner}")
             taken[label] = rule
+
+
+def check_adaptive(rules: Iterable[Rule], *, has_overload: bool) -> None:
+    for rule in rules:
+        if rule.adaptive and not has_overload:
+            rule._fail("adaptive", "needs the guard to have overload=Overload(...)")

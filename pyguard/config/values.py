@@ -29,6 +29,19 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
     return check
 
 
+def share(least: float, most: float) -> Callable[[object], float]:
+    def check(value: object) -> float:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not least <= value <= most
+        ):
+            raise ValueError(f"must be a share from {least:g} to {most:g}, such as 0.5")
+        return value
+
+    return check
+
+
 def one_of(choices: Collection[str]) -> Callable[[object], str]:
     def check(value: object) -> str:
         word = value.strip().lower() if isinstance(value, str) else ""

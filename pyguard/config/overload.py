@@ -1,0 +1,68 @@
+"""The settings of overload control."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pyguard.config import values
+from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
+from pyguard.config.errors import ConfigError, reject_unknown
+from pyguard.config.frozen import Frozen
+
+parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
+
+_NOT_GIVEN: Any = object()
+
+
+class Overload(Frozen):
+    """Turns on shedding by queue age, and the scaling of ``adaptive`` rules by CPU and memory.
+
+        Guard("api", overload=Overload(max_wait=0.25))
+
+    ``max_wait`` has no default, since only you know how long your clients wait; ``None`` turns
+    queue age off. ``sampler`` returns ``(cpu, memory)`` as fractions, in place of the host's own.
+    """
+
+    _owner = "overload"
+
+    def __init__(
+        self,
+        max_wait: "Duration | None" = _NOT_GIVEN,
+        cpu: float | None = 0.8,
+        memory: float | None = 0.7,
+        decay: float = 0.2,
+        floor: float = 0.1,
+        *,
+        sampler: Callable[[], tuple[float, float]] | None = None,
+        **unknown: object,
+    ) -> None:
+        self.max_wait = max_wait
+        self.cpu = cpu
+        self.memory = memory
+        self.decay = decay
+        self.floor = floor
+        self.sampler = sampler
+        reject_unknown(self._owner, unknown, vars(self))
+        if max_wait is _NOT_GIVEN:
+            raise ConfigError(
+                "overload: max_wait is needed: about half of the time that clients wait for an "
+                "answer, or None (in a file, false) to shed nothing by queue age"
+            )
+        self._read("cpu", values.optional(values.share(0.01, 1)))
+        self._read("memory", values.optional(values.share(0.01, 1)))
+        self._read("decay", values.share(0.1, 0.5))
+        self._read("floor", values.share(0.001, 1))
+        self._read("sampler", values.optional(values.function()))
+        self._parsed = self._read("max_wait", parse_max_wait) or 0
+
+
+def parse_overload(value: object) -> Overload:
+    if isinstance(value, Mapping):
+        reject_unknown(
+            "overload", value, ("max_wait", "cpu", "memory", "decay", "floor", "sampler")
+        )
+        # TOML has no None.
+        given: dict[str, Any] = {n: None if each is False else each for n, each in value.items()}
+        return Overload(**given)
+    if not isinstance(value, Overload):
+        raise ValueError("must be an Overload, or a dict of its settings")
+    return value

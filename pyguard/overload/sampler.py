@@ -1,0 +1,121 @@
+"""CPU and memory in use, as shares of what this container, or else this machine, may use."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_UNREADABLE = (OSError, ValueError, KeyError, IndexError)
+
+
+def _groups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroup and those above it, in the hierarchy that has the controller."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        mounts = (root / "proc/self/mountinfo").read_text().splitlines()
+    except OSError:
+        return []
+    paths = {
+        name: line.split(":", 2)[2] for line in lines for name in line.split(":")[1].split(",")
+    }
+    is_v1 = controller in paths
+    own = PurePosixPath(paths.get(controller if is_v1 else "", "/"))
+    for mount in mounts:
+        before, _, after = mount.partition(" - ")
+        kind, options = after.split()[0], after.split()[-1].split(",")
+        if (kind == "cgroup" and controller in options) if is_v1 else kind == "cgroup2":
+            top, point = before.split()[3:5]
+            # A container may see its own cgroup mounted as the top.
+            below = own.relative_to(top) if own.is_relative_to(top) else PurePosixPath()
+            return [root / point.lstrip("/") / part for part in (below, *below.parents)]
+    return []
+
+
+def _number(path: Path, field: str | None = None) -> int:
+    text = path.read_text()
+    return int(dict(line.split() for line in text.splitlines())[field] if field else text)
+
+
+def _cpu_quota(group: Path) -> float:
+    """In cores. Raises if there is none."""
+    if (group / "cpu.max").exists():
+        quota, period = map(int, (group / "cpu.max").read_text().split())
+    else:
+        quota, period = (_number(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    if quota <= 0:
+        raise ValueError("no quota")
+    return quota / period
+
+
+def _cpu_seconds(group: Path) -> float:
+    if (group / "cpuacct.usage").exists():
+        return _number(group / "cpuacct.usage") / 1e9
+    return _number(group / "cpu.stat", "usage_usec") / 1e6
+
+
+def _memory_share(group: Path, installed: int) -> float:
+    """The working set: file cache that nobody is using can be dropped, and does not count."""
+    if (group / "memory.max").exists():
+        limit, used = _number(group / "memory.max"), _number(group / "memory.current")
+        idle = _number(group / "memory.stat", "inactive_file")
+    else:
+        limit, used = (_number(group / f"memory.{name}_in_bytes") for name in ("limit", "usage"))
+        idle = _number(group / "memory.stat", "total_inactive_file")
+    if not 0 < limit <= installed:
+        raise ValueError("no limit")
+    return max(used - idle, 0) / limit
+
+
+class HostSampler:
+    """Each call gives the CPU used since the one before, and the memory used now.
+
+    Of several limits, such as a container's and its pod's, the fullest counts.
+    """
+
+    def __init__(self, root: Path = Path("/"), clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        cpu, usage = _groups(root, "cpu"), _groups(root, "cpuacct")
+        self._cpu_groups = list(zip(cpu, usage if len(usage) == len(cpu) else cpu, strict=True))
+        self._memory_groups = _groups(root, "memory")
+        self._counters: dict[object, tuple[float, float]] = {}
+        self()
+
+    def __call__(self) -> tuple[float, float]:
+        before = self._counters
+        self._counters = dict(self._quota_counters()) or self._machine_counters()
+        shares = [
+            (used - before[key][0]) / (available - before[key][1])
+            for key, (used, available) in self._counters.items()
+            if key in before and available > before[key][1]
+        ]
+        return max(shares, default=0), self._memory()
+
+    def _quota_counters(self) -> Iterator[tuple[object, tuple[float, float]]]:
+        """CPU seconds used, and CPU seconds available, from some fixed time."""
+        for group, usage in self._cpu_groups:
+            with suppress(*_UNREADABLE):
+                cores = min(_cpu_quota(group), len(_own_cores()))
+                yield (group, cores), (_cpu_seconds(usage), self._clock() * cores)
+
+    def _machine_counters(self) -> dict[object, tuple[float, float]]:
+        cores, times = _own_cores(), psutil.cpu_times(percpu=True)
+        own = [each for number, each in enumerate(times) if number in cores] or times
+        # Time spent on guests is in `user` too, and waiting for a disk is not work.
+        total = sum(sum(t) - getattr(t, "guest", 0) - getattr(t, "guest_nice", 0) for t in own)
+        idle = sum(t.idle + getattr(t, "iowait", 0) for t in own)
+        return {cores: (total - idle, total)}
+
+    def _memory(self) -> float:
+        machine = psutil.virtual_memory()
+        shares = []
+        for group in self._memory_groups:
+            with suppress(*_UNREADABLE):
+                shares.append(_memory_share(group, machine.total))
+        return max(shares, default=float(1 - machine.available / machine.total))
+
+
+def _own_cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0))
