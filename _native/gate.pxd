@@ -38,3 +38,5 @@ cdef class Gate:
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cpdef Permit enter(self, Request request)
+    cpdef Permit let_past(self, Request request)
+    cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)

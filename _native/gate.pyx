@@ -9,6 +9,7 @@ from .shedding cimport UNSAID, Priority
 from .siphash cimport vary
 
 from .headers import STYLES
+from .permit import VIEW_PERMITS
 from .refusals import shed
 
 
@@ -144,23 +145,40 @@ cdef class Gate:
         return 0
 
     cpdef Permit enter(self, Request request):
+        heed(self.attachment)
+        return self.pass_through(self.rules, request, False)
+
+    def enter_view(self, Request request not None, RuleSet rules not None):
+        """For the limits of a view, met after the guard's own and once the user is known.
+
+        The permit is left in the environ or scope, for the request's first permit to take over.
+        """
+        cdef Permit permit = self.pass_through(rules, request, True)
+        request.raw.setdefault(VIEW_PERMITS, []).append(permit)
+        return permit
+
+    cpdef Permit let_past(self, Request request):
+        """A permit that holds nothing."""
         cdef Permit permit = Permit.__new__(Permit)
-        cdef list matches
-        cdef CompiledRule rule
-        cdef Match match
-        cdef RuleSet rules
-        cdef bint preflight
         permit.ledger = self.ledger
         permit.attachment = self.attachment
         permit.host = self.attachment.host
         permit.style = self.style
         permit.request = request
-        heed(self.attachment)
-        rules = self.rules
+        return permit
+
+    cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view):
+        cdef Permit permit = self.let_past(request)
+        cdef list matches
+        cdef CompiledRule rule
+        cdef Match match
+        cdef bint preflight
+        permit.is_for_view = is_for_view
         if not self.attachment.enabled or self.exempts(request):
             return permit
         matches = rules.matches(request)
-        if (self.shedder.max_wait or rules.has_max_wait) and self.sheds(rules, matches, request):
+        if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait)
+                and self.sheds(rules, matches, request)):
             permit.refusal = shed()
             return permit
         preflight = request.is_preflight()

@@ -43,7 +43,7 @@ cdef class Permit:
     cdef readonly bint patient
     cdef readonly bint watches
     cdef readonly bint has_breaker
-    cdef bint finished
+    cdef bint finished, is_for_view, view_was_refused
     cdef Claim claims, last_claim
     cdef Charge* charges
     cdef size_t size, room
@@ -53,6 +53,9 @@ cdef class Permit:
     cdef uint64_t resource
     cdef uint64_t arrival  # its number among the waiters of this process; 0 unless it is one
 
+    cdef int make_room(self, size_t more) except -1
+    cdef int append(self, Claim claim) except -1
+    cdef int absorb_views(self) except -1
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1

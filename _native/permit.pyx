@@ -2,7 +2,6 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.string cimport memcpy
 
 from .breaker cimport ADMITTED, FAILURE, IS_OPEN, NEITHER, SUCCESS, Outcome
 from .charges cimport DENY, is_short, longest_delay, prepare
@@ -23,6 +22,15 @@ from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiab
 EXCUSED = "pyguard.excused"
 # Set there to the exception that a framework has turned into its own 500.
 RAISED = "pyguard.raised"
+VIEW_PERMITS = "pyguard.view_permits"
+
+
+cdef void _move(Charge* to, const Charge* charges, size_t count) noexcept:
+    cdef size_t i
+    for i in range(count):
+        to[i] = charges[i]
+        if charges[i].shape == &charges[i].share:
+            to[i].shape = &to[i].share
 
 
 @cython.final
@@ -53,20 +61,62 @@ cdef class Permit:
         if self.charges != self.inline_charges:
             PyMem_Free(self.charges)
 
+    cdef int make_room(self, size_t more) except -1:
+        cdef Charge* charges
+        if self.size + more > self.room:
+            charges = <Charge*>PyMem_Malloc(2 * (self.size + more) * sizeof(Charge))
+            if charges == NULL:
+                raise MemoryError
+            _move(charges, self.charges, self.size)
+            if self.charges != self.inline_charges:
+                PyMem_Free(self.charges)
+            self.charges = charges
+            self.room = 2 * (self.size + more)
+        return 0
+
+    cdef int append(self, Claim claim) except -1:
+        if self.claims is None:
+            self.claims = claim
+        else:
+            self.last_claim.next = claim
+        self.last_claim = claim
+        return 0
+
+    cdef int absorb_views(self) except -1:
+        """Take over the permits that the request got further in, from the limits of its view.
+
+        Their headers are then written, and their slots released, with the rest. If one was
+        refused, the view has not run, and the request keeps nothing.
+        """
+        cdef Permit inner
+        cdef Claim claim
+        if VIEW_PERMITS not in self.request.raw or self.is_for_view:
+            return 0
+        for inner in self.request.raw.pop(VIEW_PERMITS):
+            self.make_room(inner.size)
+            _move(self.charges + self.size, inner.charges, inner.size)
+            claim = inner.claims
+            while claim is not None:
+                claim.first += self.size
+                claim.last += self.size
+                self.append(claim)
+                claim = claim.next
+            self.size += inner.size
+            self.watches |= inner.watches
+            self.has_breaker |= inner.has_breaker
+            inner.claims = inner.last_claim = None
+            inner.size = inner.watches = 0
+            if inner.refusal is not None:
+                self.view_was_refused = True
+                self.undo()
+        return 0
+
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1:
         cdef Claim claim = Claim.__new__(Claim)
         cdef Charge* charge
-        if self.size + len(rates) > self.room:
-            self.room = 2 * (self.size + len(rates))
-            charge = <Charge*>PyMem_Malloc(self.room * sizeof(Charge))
-            if charge == NULL:
-                raise MemoryError
-            memcpy(charge, self.charges, self.size * sizeof(Charge))
-            if self.charges != self.inline_charges:
-                PyMem_Free(self.charges)
-            self.charges = charge
+        self.make_room(len(rates))
         claim.rule = rule
         claim.rates = rates
         claim.key = host_digest(rule.record, key)
@@ -79,11 +129,7 @@ cdef class Permit:
             charge.listed = not (rule.shadow or repeat)
             self.size += 1
         claim.last = self.size
-        if self.claims is None:
-            self.claims = claim
-        else:
-            self.last_claim.next = claim
-        self.last_claim = claim
+        self.append(claim)
         self.patient |= rule.wait > 0
         self.has_breaker |= rule.breaker is not None
         self.watches |= (self.has_breaker or rule.charge_when is not None
@@ -249,8 +295,9 @@ cdef class Permit:
         return self.refuse(claim, rate_limited(claim.rule.record.name, as_seconds(delay)))
 
     cdef int add_headers_to(self, list headers, bint binary) except -1:
-        return add_headers(
-            headers, self.style, binary, self.charges, self.size, self.refusal is not None)
+        self.absorb_views()
+        return add_headers(headers, self.style, binary, self.charges, self.size,
+                           self.refusal is not None or self.view_was_refused)
 
     def headers(self, bint binary=False):
         """The rate-limit headers: as text, or as ASGI's lower-case bytes."""
@@ -264,8 +311,10 @@ cdef class Permit:
         `status` is 0 if none was given, `error` is what the app raised, and `complete` is false
         if the response was cut short.
         """
-        cdef Claim claim = self.claims
+        cdef Claim claim
         cdef Outcome outcome
+        self.absorb_views()
+        claim = self.claims
         if self.finished or not self.watches:
             return
         self.finished = True

@@ -64,9 +64,9 @@ cdef class Exchange:
 
     def __call__(self, status, headers, exc_info=None):
         cdef list all_headers = list(headers)
+        self.permit.add_headers_to(all_headers, False)
         if self.permit.watches:
             self.note(status, all_headers)
-        self.permit.add_headers_to(all_headers, False)
         self.status = self.status or 200
         if exc_info is None:
             write = self.server(status, all_headers)
