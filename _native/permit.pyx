@@ -25,9 +25,9 @@ RAISED = "pyguard.raised"
 VIEW_PERMITS = "pyguard.view_permits"
 
 
-cdef void _move(Charge* to, const Charge* charges, size_t count) noexcept:
+cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
     cdef size_t i
-    for i in range(count):
+    for i in range(size):
         to[i] = charges[i]
         if charges[i].shape == &charges[i].share:
             to[i].shape = &to[i].share
