@@ -78,6 +78,10 @@ cdef class Machine:
     def _state(self):
         return self.refresh().head & STATE_MASK if self.attachment.enabled else CLOSED
 
+    @property
+    def _votes(self):
+        return self.fleet().votes
+
     cdef Circuit* circuit(self) noexcept:
         return &self.host.memory.circuits[index_of(self._record)]
 

@@ -66,7 +66,10 @@ class Roster:
             if kind == "rule":
                 entry["shadow"] = shadowed
             elif kind == "breaker":
-                entry |= {"failed": failed, "state": self._breaker(name).state.value}
+                breaker = self._breaker(name)
+                entry |= {"failed": failed, "state": breaker.state.value}
+                if self._settings.zookeeper is not None:
+                    entry["votes"] = breaker._votes
             found[kind + "s"][name] = entry
         return found
 
