@@ -14,6 +14,10 @@ build: $(VENV)/.built ## Compile the core and install the checkout into .venv
 demo: build $(VENV)/.group-demo ## Run the scan service under gunicorn and watch the guard work
 	$(BIN)/python -m examples.scan_service.demo
 
+.PHONY: demo-fleet
+demo-fleet: build servers $(VENV)/.group-demo-fleet ## Run it as three hosts, with Redis and ZooKeeper
+	$(BIN)/python -m examples.scan_service.fleet_demo
+
 servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them in .venv
 	@scripts/provide-server usr/bin/redis-server redis-server redis-tools
 

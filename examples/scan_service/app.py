@@ -1,6 +1,7 @@
 """The scan API. It needs ENGINE, the host and port of a running engine.
 
-With REDIS_URL, its rates hold across every host that is given the same one.
+With REDIS_URL, its rates hold across every host that is given the same one. With ZOOKEEPER,
+those hosts learn from each other that the engine is failing.
 """
 
 import hashlib
@@ -30,6 +31,8 @@ guard = Guard(
     ],
     exempt=["/healthz", "/stats"],
     redis=os.environ.get("REDIS_URL") or None,
+    redis_timeout=os.environ.get("REDIS_TIMEOUT", "100ms"),
+    zookeeper=os.environ.get("ZOOKEEPER") or None,
 )
 
 app = Flask(__name__)
