@@ -6,6 +6,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 from .bucket cimport Shape, decode_span, delay_for
 from .charges cimport ASKED, REDIS
+from .clock cimport NEVER
 from .records cimport Record
 
 
@@ -18,16 +19,22 @@ cdef class Question:
 
     cdef bint read(self, bytes reply, uint64_t now) except -1:
         """Take in the reply, unless it is not what the script would say."""
-        cdef list words = reply.split()
+        cdef const char* cursor = reply
+        cdef const char* end = cursor + len(reply)
         cdef uint64_t granted, us, ticks
         cdef Charge* charge
         cdef size_t i
-        if <size_t>len(words) != 3 * self.size or not all(
-                [word.isdigit() and len(word) < 19 for word in words]):
+        for i in range(3 * self.size):
+            if _next_number(&cursor) == NEVER:
+                return False
+        if cursor != end:
             return False
+        cursor = reply
         for i in range(self.size):
             charge = &self.charges[i]
-            granted, us, ticks = int(words[3 * i]), int(words[3 * i + 1]), int(words[3 * i + 2])
+            granted = _next_number(&cursor)
+            us = _next_number(&cursor)
+            ticks = _next_number(&cursor)
             us = min(us, charge.shape.deepest // 1000)
             charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
             charge.at = now
@@ -39,6 +46,18 @@ cdef class Question:
                 charge.price)
         self.answered = True
         return True
+
+
+cdef uint64_t _next_number(const char** cursor) noexcept:
+    """Read up to 18 digits and the space after them, from text that ends in NUL; or NEVER."""
+    cdef const char* text = cursor[0]
+    cdef uint64_t number = 0
+    cdef size_t length = 0
+    while c"0" <= text[length] <= c"9":
+        number = number * 10 + <uint64_t>(text[length] - c"0")
+        length += 1
+    cursor[0] = text + length + (text[length] == c" ")
+    return number if 0 < length < 19 else NEVER
 
 
 cdef bytes _describe(const Charge* charge, uint64_t hosts):

@@ -35,7 +35,7 @@ ROWS = [
 
 PER_SECOND = 500
 DELAYED = 0.01  # seconds
-BEFORE, BROKEN, LONGEST = 1, 8, 30  # long enough for the pause between attempts to reach its most
+BEFORE, BROKEN, LONGEST = 1, 15, 30  # seconds
 
 
 @pytest.mark.parametrize("failure", FAILURES)

@@ -28,7 +28,7 @@ local function call(command, key, value, unit, life)
   if left < 0 then real.call('DEL', key) end
   if command == 'PTTL' then return left end
   if command ~= 'SET' then return real.call(command, key) end
-  assert(unit == 'PX' and life > 0 and life % 1 == 0)
+  assert(unit == 'PX' and string.match(life, '^[1-9]%d*$'))
   real.call('HSET', 'expiries', key, string.format('%d', math.floor(clock / 1000) + life))
   return real.call('SET', key, value)
 end

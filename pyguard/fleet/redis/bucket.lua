@@ -20,9 +20,13 @@ local now = time[1] * 1e6 + time[2]
 local ceil, floor, min, max = math.ceil, math.floor, math.min, math.max
 
 local function load(key, description)
-  local b = {key = key, us = 0, ticks = 0, granted = 0}
-  b.per_us, b.span, b.full_us, b.full_ticks, b.price_us, b.price_ticks, b.extra, b.shadow,
-    b.hosts = struct.unpack('<ddddddddd', description)
+  local per_us, new_span, full_us, full_ticks, price_us, price_ticks, extra, shadow, hosts =
+    struct.unpack('<ddddddddd', description)
+  local b = { -- all at once: a table that grows is copied each time
+    key = key, us = 0, ticks = 0, granted = 0, dirty = false, per_us = per_us, span = new_span,
+    full_us = full_us, full_ticks = full_ticks, price_us = price_us, price_ticks = price_ticks,
+    extra = extra, shadow = shadow, hosts = hosts,
+  }
   local value = redis.pcall('GET', key)
   if not value then return b end
   local at, us, ticks, span
@@ -84,7 +88,7 @@ end
 local function save(b)
   if b.us == 0 and b.ticks == 0 then return redis.call('DEL', b.key) end
   local value = string.format('%d %d %d %d', now, b.us, b.ticks, b.span)
-  redis.call('SET', b.key, value, 'PX', floor(b.us / 1000) + 2)
+  redis.call('SET', b.key, value, 'PX', string.format('%d', b.us / 1000 + 2))
 end
 
 local buckets, enough, reply = {}, true, {}

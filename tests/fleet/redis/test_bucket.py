@@ -133,6 +133,16 @@ def test_clock_that_steps_back_neither_refills_nor_locks_out(client, step):
     assert [twins.scripted("10/minute").allow() for _ in range(2)] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "reply", [b"", b"OK", b"1 2", b"1 2 3 4", b"1 -2 3", b"1 2x3", b"1 2 3\0", b"1 2 " + b"9" * 19]
+)
+def test_reply_that_is_not_the_scripts_is_rejected(clock, reply):
+    limiter = make_host(clock, "1/day", None, print)
+    question = limiter._reserve("", 1, 0).question
+    assert not limiter._ledger.answer(question, reply)
+    assert not question.answered
+
+
 @pytest.fixture
 def limiter(client, make_guard):
     """On Redis's own clock, with a bucket there."""

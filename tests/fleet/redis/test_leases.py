@@ -118,6 +118,13 @@ def test_rate_under_a_hundred_is_exact(simulate):
     assert (fleet.used, fleet.overshoot) == (1, 0)
 
 
+@pytest.mark.parametrize(("pause", "waits"), [(50_000, 0), (250_000, 1)])
+def test_leased_tokens_expire(simulate, pause, waits):
+    busy = arrivals(5000, 1, even(1))
+    later = [*busy, (busy[-1][0] + pause, 0, 1)]
+    assert simulate(1, 10**6, later).waits - simulate(1, 10**6, busy).waits == waits
+
+
 phases = st.tuples(
     st.integers(0, 3),  # the host, or 3 for all
     st.integers(1, 300),  # requests
