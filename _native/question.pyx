@@ -24,7 +24,7 @@ cdef class Question:
         cdef uint64_t granted, us, ticks
         cdef Charge* charge
         cdef size_t i
-        for i in range(3 * self.size):
+        for _ in range(3 * self.size):
             if _next_number(&cursor) == NEVER:
                 return False
         if cursor != end:
