@@ -67,7 +67,11 @@ cdef class NoticeBoard:
         if seen.head != own and now - seen.tail < SILENCE and self.host.is_alive(
                 seen.head & TICKET_MASK):
             return False
-        return swap_pair(&self.board.leader, seen, own, now)
+        if not swap_pair(&self.board.leader, seen, own, now):
+            return False
+        if seen.head != own:  # what the last one found may be long out of date
+            store(&self.board.away, 0)
+        return True
 
     def resign(self, uint64_t number):
         cdef Pair seen = load_pair(&self.board.leader)
@@ -89,7 +93,7 @@ cdef class NoticeBoard:
 
     @property
     def away(self):
-        """Whether ZooKeeper has been tried, and failed."""
+        """Whether the elected worker has tried ZooKeeper, and failed."""
         return load(&self.board.away) != 0
 
     def note_contact(self, bint reached):

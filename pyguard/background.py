@@ -24,6 +24,15 @@ class Duty(Protocol):
     def stop(self) -> None: ...
 
 
+def _is_uwsgi_parent() -> bool:
+    """It forks without the GIL: a worker born while another thread held that would never run."""
+    if (uwsgi := sys.modules.get("uwsgi")) is None or not hasattr(uwsgi, "masterpid"):
+        return False
+    if master := uwsgi.masterpid():
+        return bool(master == os.getpid())
+    return bool(uwsgi.worker_id() == 0 and uwsgi.numproc > 1)
+
+
 class Background:
     def __init__(self, board: NoticeBoard, duties: Sequence[Callable[[], Duty]]) -> None:
         self._board = board
@@ -33,6 +42,8 @@ class Background:
 
     def start(self) -> None:
         """Once in each process."""
+        if _is_uwsgi_parent():
+            return
         # A real thread even under gevent: busy greenlets cannot starve it, and no fork copies it.
         start = _thread.start_new_thread
         if monkey := sys.modules.get("gevent.monkey"):

@@ -33,20 +33,24 @@ _SETTINGS = [
     *("admin.enableServer=false", "4lw.commands.whitelist=srvr,cons"),
     *("maxClientCnxns=0", "forceSync=no", "preAllocSize=64"),
 ]
+_JARS = """zookeeper zookeeper-jute commons-io metrics-core snappy-java slf4j-api slf4j-simple
+    netty-buffer netty-codec netty-common netty-handler netty-resolver netty-transport
+    netty-transport-native-epoll netty-transport-native-unix-common"""
+
+
+def _which(program):
+    return shutil.which(program) or shutil.which(program, path=Path(sys.prefix, "bin"))
 
 
 def _java():
     """The command that runs a class of ZooKeeper's."""
-    unpacked = Path(sys.prefix, "servers", "zookeeper")
-    java = shutil.which("java") or shutil.which("java", path=Path(sys.prefix, "bin"))
+    java = _which("java")
     if home := os.environ.get("ZOOKEEPER_HOME"):
         jars = sorted(Path(home).glob("lib/*.jar"))
     else:
-        jars = [
-            *unpacked.glob("usr/share/java/*.jar"),
-            *Path("/usr/share/java").glob("zookeeper.jar"),
-            *Path("/usr/share/java").glob("slf4j-simple.jar"),
-        ]
+        roots = Path(sys.prefix, "servers", "zookeeper.jar"), Path("/")
+        jars = [root / f"usr/share/java/{name}.jar" for root in roots for name in _JARS.split()]
+        jars = [jar for jar in jars if jar.exists()]
     if not java or not any(jar.name.startswith("zookeeper") for jar in jars):
         pytest.fail("ZooKeeper or Java is missing; `make test` installs them", pytrace=False)
     return [java, *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, jars))]
@@ -220,9 +224,9 @@ def zookeeper_ensemble():
 def tls_zookeeper(tmp_path):
     """Its ``tls`` is kazoo's options for the secure port, which wants a client's certificate."""
     key, certificate, both = (tmp_path / name for name in ("key.pem", "cert.pem", "both.pem"))
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=localhost -addext"
-    command = [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
+    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=localhost -addext"
+    words = [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
+    subprocess.run([_which("openssl") or "openssl", *words], check=True, capture_output=True)
     both.write_text(key.read_text() + certificate.read_text())
     with ZooKeeperServer(
         "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",

@@ -1,5 +1,6 @@
 """The elected worker's duty: keep one session, and reconcile whenever either side changes."""
 
+import importlib
 import re
 import threading
 import time
@@ -13,7 +14,11 @@ from pyguard.fleet.zookeeper import nodes
 from pyguard.fleet.zookeeper.reconciler import Reconciler
 from pyguard.fleet.zookeeper.session import Session
 from pyguard.fleet.zookeeper.settings import Ensemble
-from pyguard.logs import logger
+from pyguard.logs import forgiving, logger
+
+# Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
+for _module in ("encodings.idna", "zlib"):
+    importlib.import_module(_module)
 
 _GLANCE = 0.025  # seconds between looks at one word of host memory, for other workers' news
 _PASS = 1.0  # between passes when nothing happens, for votes that lapse
@@ -35,11 +40,11 @@ class Envoy:
         self._ensemble = ensemble
         self._board = board
         self._reconciler = reconciler
-        self._after_pass = after_pass
+        self._after_pass = forgiving(after_pass, "background work", None, "it carries on")
         self._bell = threading.Event()
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
-        self._complained = False
+        self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
         threading.Thread(target=self._run, name="pyguard-zookeeper", daemon=True).start()
 
     def tick(self) -> None:
@@ -76,7 +81,7 @@ class Envoy:
                 time.sleep(_GLANCE)
                 worked = now
             elif self._reconcile(session):
-                worked = now
+                worked = time.monotonic()
                 self._rest(news, now + _PASS)
             else:
                 self._bell.wait(_PASS / 2)
@@ -88,8 +93,7 @@ class Envoy:
 
     def _reconcile(self, session: Session) -> bool:
         try:
-            if not session.connected:
-                raise ConnectionError(session.complaints.last)
+            session.check()
             self._reconciler.run(session)
         except Exception as error:
             session.forget()
@@ -98,7 +102,7 @@ class Envoy:
         self._reached = time.monotonic()
         self._board.note_contact(True)
         if self._complained:
-            self._complained = False
+            self._complained.clear()
             logger().warning("guard %s: ZooKeeper is back", show(self._name))
         self._after_pass()
         return True
@@ -108,8 +112,8 @@ class Envoy:
         if self._stopped or (time.monotonic() - self._reached < _GRACE and not is_refusal):
             return
         self._board.note_contact(False)
-        if not self._complained:
-            self._complained = True
+        if not self._complained & {True, is_refusal}:
+            self._complained.add(is_refusal)
             cause = re.sub(r"[^ -~]", "?", str(error)[:200]) or type(error).__name__
             log = logger().error if is_refusal else logger().warning
             log(

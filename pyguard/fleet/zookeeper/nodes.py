@@ -83,7 +83,7 @@ def parse_override(data: bytes | None) -> dict[str, Any]:
     state, until = content.get("state"), content.get("until")
     if state not in ("open", "closed"):
         raise ValueError('its "state" is neither "open" nor "closed"')
-    if until is not None and not (isinstance(until, int | float) and 0 <= until < 1e12):
+    if until is not None and not (type(until) in (int, float) and 0 <= until < 1e12):
         raise ValueError('its "until" is not a time')
     return {"state": state, "until": until}
 

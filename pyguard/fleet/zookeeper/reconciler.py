@@ -5,10 +5,11 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
-from kazoo.exceptions import NoAuthError
+from kazoo.exceptions import NoAuthError, NotEmptyError
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import Attachment
@@ -62,18 +63,22 @@ class Reconciler:
         elif key not in self._parsed:
             try:
                 self._parsed[key] = parse(raw)
-            except ValueError as error:
+            except Exception as error:
                 self._parsed[key] = None
-                self._complain(path, error)
+                self._complain(f"ZooKeeper node {show(path)} is ignored: {error}")
         found: T | None = self._parsed[key]
         return found
 
-    def _complain(self, path: str, error: Exception) -> None:
+    def _complain_once(self, message: str) -> None:
+        key = message, None
+        if key not in self._parsed_before:
+            self._complain(message)
+        self._parsed[key] = None
+
+    def _complain(self, message: str) -> None:
         self._complaints += 1
         if self._complaints <= _MOST_COMPLAINTS:
-            logger().error(
-                "guard %s: ZooKeeper node %s is ignored: %s", show(self._name), show(path), error
-            )
+            logger().error("guard %s: %s", show(self._name), message)
 
     def _children(self, session: Session, path: str, parse: Callable[[str], T]) -> list[T]:
         found = [self._parse(f"{path}/{child}", child, parse) for child in session.children(path)]
@@ -98,8 +103,14 @@ class Reconciler:
     def _send_orders(self, session: Session) -> None:
         session.children(nodes.OVERRIDES)
         for subject, order in (read_orders(self._board)[1] or {}).items():
-            if order.unsent_since is not None:
+            if order.unsent_since is None:
+                continue
+            try:
                 self._send(session, subject, order, order.unsent_since)
+            except (NoAuthError, NotEmptyError) as error:  # it stays unsent; the rest goes on
+                why = "check its ACL" if isinstance(error, NoAuthError) else "it has children"
+                path = show(nodes.path_of(subject))
+                self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
 
     def _send(self, session: Session, subject: str, order: Order, since: float) -> None:
         path = nodes.path_of(subject)
@@ -128,7 +139,8 @@ class Reconciler:
         try:
             node = session.get(path)
         except NoAuthError:
-            return self._parse(path, NoAuthError, _unreadable) or _UNUSABLE
+            self._complain_once(f"ZooKeeper node {show(path)} is ignored: its ACL forbids reading")
+            return _UNUSABLE
         if node is None:
             return None
         parse = self._parse_rules if subject == RULES else nodes.parse_override
@@ -136,7 +148,8 @@ class Reconciler:
             return _UNUSABLE
         until = content.get("until")
         if until is not None and until + _FORGET_SECONDS < time.time():
-            session.delete(path, node[1].version)
+            with suppress(NoAuthError, NotEmptyError):
+                session.delete(path, node[1].version)
         return Order(content, expiry(until, self._attachment.now()))
 
     def _receive_orders(self, session: Session) -> None:
@@ -155,7 +168,3 @@ class Reconciler:
             return merged | {each: its for each, its in held.items() if its.unsent_since}
 
         change_orders(self._board, merge)
-
-
-def _unreadable(_: object) -> Order:
-    raise ValueError("its ACL does not let this login read it")

@@ -3,12 +3,15 @@
 import atexit
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import BadVersionError, NodeExistsError, NoNodeError
+from kazoo.exceptions import AuthFailedError, BadVersionError, NodeExistsError, NoNodeError
+from kazoo.handlers.threading import SequentialThreadingHandler
+from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
 
 from pyguard.fleet.zookeeper.settings import Ensemble
@@ -38,19 +41,24 @@ class Session:
         self._wake = wake
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
-        self.complaints = _Complaints()
+        self._complaints = _Complaints()
+        handler = SequentialThreadingHandler()
+        handler.sleep_func = time.sleep  # gevent may have patched it since kazoo was imported
         # Left to itself, kazoo backs off for up to an hour.
-        retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1)
+        retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
         self._client = KazooClient(
-            **ensemble.options, connection_retry=retry, logger=self.complaints
+            **ensemble.options, handler=handler, connection_retry=retry, logger=self._complaints
         )
         self._client.add_listener(self._on_state)
         self._client.start_async()
-        atexit.unregister(self._client.handler.stop)  # it would wait for threads, with no limit
+        atexit.unregister(handler.stop)  # it would wait for threads, with no limit
 
-    @property
-    def connected(self) -> bool:
-        return bool(self._client.connected)
+    def check(self) -> None:
+        """Raises unless it is connected."""
+        if self._client.client_state == KeeperState.AUTH_FAILED:
+            raise AuthFailedError
+        if not self._client.connected:
+            raise ConnectionError(self._complaints.last)
 
     def close(self) -> None:
         """In another thread, since kazoo first waits out its attempt to connect."""
@@ -99,11 +107,11 @@ class Session:
         change.create(full, data, ephemeral=True)
         results = self._call(change.commit_async())
         self.forget(path)
-        self._wake()
         if not any(isinstance(each, NoNodeError | NodeExistsError) for each in results):
             errors = [each for each in results if isinstance(each, Exception)]
             if errors:
                 raise min(errors, key=lambda error: getattr(error, "code", 0))
+        self._wake()  # to watch it, or to try again after a race
 
     def _on_state(self, state: object) -> None:
         self._stale.append(None)  # kazoo drops its watches with the connection

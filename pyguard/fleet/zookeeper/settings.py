@@ -1,20 +1,24 @@
 """Where ZooKeeper is and how to log in. No message here quotes a value: it may hold a password."""
 
+import importlib.util
 import inspect
-import os
+import ipaddress
 import re
+import ssl
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from kazoo.client import KazooClient
-from kazoo.security import CREATOR_ALL_ACL
+from kazoo.security import ACL, CREATOR_ALL_ACL
 
 from pyguard.config.durations import SECOND, duration
 from pyguard.config.errors import suggest
 
 _FORM = 'write it as "zk1:2181,zk2:2181", with "user:password@" before or "/chroot" after'
-_OURS = {"self", "kwargs", "client_id", "handler", "read_only", "logger"}
+# In a fixed order, each new client might spend its whole life on the same silent server.
+_OURS = {"self", "kwargs", "client_id", "handler", "read_only", "logger", "randomize_hosts"}
+_SERVER = r"(?:\[([0-9A-Fa-f:.]+)\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)(?::([0-9]{1,5}))?"
 _OPTIONS = [
     name
     for name in inspect.signature(KazooClient.__init__).parameters
@@ -30,17 +34,28 @@ class Ensemble(NamedTuple):
         return "<Ensemble>"
 
 
+def _is_server(text: str) -> bool:
+    if not (found := re.fullmatch(_SERVER, text)):
+        return False
+    try:
+        ipaddress.IPv6Address(found[1] or "::")
+    except ValueError:
+        return False
+    return 0 < int(found[2] or 1) < 65536
+
+
 def _split(text: str) -> tuple[str, str, str]:
     """The login, the servers and the chroot."""
     login, _, rest = re.sub(r"(?i)^(zk|zookeeper)://", "", text.strip()).rpartition("@")
     hosts, slash, chroot = rest.partition("/")
     servers = [each.strip() for each in hosts.split(",") if each.strip()]
-    found = [re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?", each) for each in servers]
-    if not found or not all(each and 0 < int((each[2] or ":1")[1:]) < 65536 for each in found):
+    if not servers or not all(map(_is_server, servers)):
         raise ValueError(f"a host or a port is bad; {_FORM}")
     if login and ":" not in login:
         raise ValueError(f"the login has no password; {_FORM}")
     chroot = (slash + chroot).rstrip("/")
+    if "," in chroot:
+        raise ValueError("give the chroot once, after the last server")
     if not re.fullmatch(r"(/(?!\.\.?(/|$))[!-.0-~]+)*", chroot):
         raise ValueError("the chroot is not a path")
     return unquote(login), ",".join(servers), chroot
@@ -53,6 +68,41 @@ def _logins(value: Any) -> list[tuple[str, str]]:
     ):
         raise ValueError('auth_data must be like [("digest", "user:password")]')
     return [(scheme, credential) for scheme, credential in value]
+
+
+def _check_access(options: dict[str, Any]) -> None:
+    acl = options.get("default_acl") or []
+    if not isinstance(acl, list | tuple) or not all(isinstance(each, ACL) for each in acl):
+        raise ValueError("default_acl must be a list of kazoo.security.ACL")
+    if (sasl := options.get("sasl_options")) is not None:
+        if not isinstance(sasl, dict) or "mechanism" not in sasl:
+            raise ValueError('sasl_options must be a dict with a "mechanism"')
+        if not importlib.util.find_spec("puresasl"):
+            raise ValueError("sasl_options needs a package that is missing; install kazoo[sasl]")
+
+
+def _check_tls(options: dict[str, Any]) -> None:
+    for name in ("use_ssl", "verify_certs", "check_hostname"):
+        if not isinstance(options.get(name, False), bool):
+            raise ValueError(f"{name} must be true or false")
+    ca, certfile, keyfile = (options.get(name) for name in ("ca", "certfile", "keyfile"))
+    if not (ca or certfile or keyfile):
+        return
+    if not options.get("use_ssl"):
+        raise ValueError("ca, certfile and keyfile have no effect without use_ssl")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if ca:
+            context.load_verify_locations(ca)
+    except (OSError, TypeError):
+        raise ValueError("the ca file cannot be read, or is not PEM") from None
+    try:
+        if certfile or keyfile:  # with no password at all, OpenSSL would ask on the terminal
+            context.load_cert_chain(certfile or "", keyfile, options.get("keyfile_password") or "")
+    except (OSError, TypeError):
+        raise ValueError(
+            "certfile and keyfile cannot be read, are not a pair, or need another keyfile_password"
+        ) from None
 
 
 def parse_ensemble(value: object) -> Ensemble:
@@ -75,7 +125,6 @@ def parse_ensemble(value: object) -> Ensemble:
         options["timeout"] = duration(SECOND // 10, 600 * SECOND)(options.get("timeout", 10)) / 1e9
     except ValueError as error:
         raise ValueError(f"timeout {error}") from None
-    for name in ("ca", "certfile", "keyfile"):
-        if options.get(name) and not os.access(str(options[name]), os.R_OK):
-            raise ValueError(f"the {name} file cannot be read")
+    _check_access(options)
+    _check_tls(options)
     return Ensemble(options, chroot)

@@ -1,0 +1,124 @@
+import json
+import time
+
+import pytest
+
+from pyguard import Rule
+from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.support.clients import WSGIClient
+from tests.support.waiting import wait_until
+
+
+def test_override_reaches_every_host_and_any_may_release_it(fleet):
+    first, second = (guard.breaker("engine") for guard in fleet.of(2))
+    assert first.force("open")
+    wait_until(lambda: second.state == "open")
+    assert fleet.host().breaker("engine").state == "open"
+    assert second.force("closed")
+    wait_until(lambda: first.state == "closed")
+    assert calls(first, 50, fail=True) == 50
+    assert first.force(None)
+    assert fleet.children("overrides") == []
+    wait_until(lambda: calls(second, 50, fail=True) < 50)
+
+
+def test_override_ends_everywhere_after_its_duration(fleet, clock):
+    guards = fleet.of(2)
+    both = [guard.breaker("engine") for guard in guards]
+    both[0].force("open", duration="1h")
+    wait_until(lambda: both[1].state == "open")
+    clock.advance(3500)
+    assert [each.state for each in both] == ["open", "open"]
+    clock.advance(101)
+    fleet.settle(*guards)
+    assert [each.state for each in both] == ["closed", "closed"]
+
+
+def test_override_that_ended_long_ago_is_removed(fleet):
+    fleet.write("overrides/engine", b'{"format": 1, "state": "open", "until": 1000}')
+    assert fleet.host().breaker("engine").state == "closed"
+    assert fleet.children("overrides") == []
+
+
+def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
+    rule = Rule("all", rate="1000/second")
+    first, second = fleet.of(2, rule)
+    assert first.publish(RULES.format("all"))
+    wait_until(lambda: WSGIClient(second).get("/").status == 429)
+    first.close(), second.close()
+    before = len(logged("published rules apply"))
+    client = WSGIClient(third := fleet.host(rule))
+    assert [client.get("/").status for _ in range(2)] == [200, 429]
+    assert len(logged("published rules apply")) == before + 1
+    assert third.publish(None)
+    assert fleet.read("rules") is None
+    assert client.get("/").status == 200
+
+
+def test_rules_of_nearly_a_megabyte_fit_in_a_node(fleet):
+    first, second = fleet.of(2)
+    paths = json.dumps([f"/{n}/{'x' * 970}" for n in range(1000)])
+    assert first.publish(f"{RULES.format('big')}\npath = {paths}")
+    wait_until(lambda: rule_names(second) == ["big"])
+
+
+@pytest.mark.parametrize("host", ["a", "elsewhere"], ids=["unelected worker", "short script"])
+def test_any_process_can_give_orders(fleet, host):
+    guards = [fleet.host(name="a"), fleet.host(name="b")]
+    script = fleet.worker(host)
+    orders = f"guard.breaker('engine').force('open'), guard.publish({RULES.format('new')!r})"
+    assert script(orders) == [True, True]
+    script.exit()
+    wait_until(lambda: all(rule_names(guard) == ["new"] for guard in guards))
+    wait_until(lambda: all(guard.breaker("engine").state == "open" for guard in guards))
+
+
+def test_orders_given_in_an_outage_hold_on_the_host_and_spread_later(fleet, zookeeper_proxy):
+    alone, other = fleet.host(hosts=zookeeper_proxy.hosts), fleet.host()
+    assert alone.breaker("old").force("open")
+    zookeeper_proxy.cut()
+    wait_until(lambda: not connected(alone))
+    assert not alone.breaker("new").force("open")
+    assert not alone.breaker("old").force(None)
+    assert not alone.publish(RULES.format("new"))
+
+    def seen_by(guard):
+        return [guard.breaker("new").state, guard.breaker("old").state, *rule_names(guard)]
+
+    assert seen_by(alone) == ["open", "closed", "new"]
+    assert seen_by(other) == ["closed", "open"]
+    zookeeper_proxy.restore()
+    wait_until(lambda: seen_by(other) == ["open", "closed", "new"])
+
+
+def test_order_that_waited_gives_way_to_a_later_one(fleet, zookeeper_proxy, monkeypatch, logged):
+    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    zookeeper_proxy.cut()
+    alone = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
+    assert not alone.publish(RULES.format("earlier"))
+    assert fleet.host().publish(RULES.format("later"))
+    zookeeper_proxy.restore()
+    wait_until(lambda: rule_names(alone) == ["later"])
+    assert len(logged("gives way")) == 1
+
+
+def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy):
+    zookeeper_proxy.cut()
+    first = fleet.worker("a", hosts=zookeeper_proxy.hosts)
+    assert first("guard.breaker('one').force('open')") is False
+    first.exit()
+    zookeeper_proxy.restore()
+    zookeeper_proxy.delay = 0.04  # a distant ensemble
+    assert fleet.worker("a", hosts=zookeeper_proxy.hosts)("guard.breaker('two').force('open')")
+    assert fleet.children("overrides") == ["one", "two"]
+
+
+def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
+    monkeypatch.setattr("pyguard.fleet.zookeeper.envoy._NEW_CLIENT", 2)
+    guard = fleet.host(hosts=zookeeper_proxy.hosts)
+    connections = zookeeper_proxy.connections
+    engine = guard.breaker("engine", on_change=lambda *_: time.sleep(2.1))
+    fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
+    fleet.settle(guard)
+    assert engine.state == "open"
+    assert zookeeper_proxy.connections == connections

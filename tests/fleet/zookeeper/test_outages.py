@@ -1,0 +1,106 @@
+import logging
+import uuid
+
+import pytest
+
+from pyguard import Rule
+from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.support.clients import WSGIClient
+from tests.support.waiting import wait_until
+from tests.support.zookeeper import connect
+
+RULE = Rule("route", breaker=True)
+
+
+def assert_serves_alone(guard):
+    client = WSGIClient(guard)
+    assert {client.get("/").status for _ in range(50)} == {200}
+    assert calls(guard.breaker(uuid.uuid4().hex, recovery=3600), 50, fail=True) == 20
+
+
+def assert_all_flows(first, second):
+    name = uuid.uuid4().hex
+    voted, forced = second.breaker(name, quorum=1), second.breaker(name + "!")
+    calls(first.breaker(name), 20, fail=True)
+    first.breaker(name + "!").force("open")
+    second.publish(RULES.format(name) + '\npath = "/none"')
+    wait_until(lambda: voted.state == forced.state == "open" and name in rule_names(first), 15)
+
+
+def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
+    zookeeper_server, bare_fleet, logged, caplog
+):
+    server = zookeeper_server
+    server.stop()
+    bare_fleet.use(server.hosts)
+    guards = [bare_fleet.host(RULE, wait=False, timeout=2) for _ in range(2)]
+    outages = [(lambda: None, server.start), (server.stop, server.start)]
+    for begin, end in [*outages, (server.freeze, server.thaw)]:
+        begin()
+        wait_until(lambda: len(logged("is unavailable")) == 2)
+        for guard in guards:
+            assert_serves_alone(guard)
+        end()
+        assert_all_flows(*guards)
+        wait_until(lambda: len(logged("is back")) == 2)
+        notable = [each for each in caplog.records if each.levelno >= logging.WARNING]
+        assert {each.name for each in notable} == {"pyguard"}
+        assert len(logged("is unavailable")) == 2
+        caplog.clear()
+
+
+@pytest.mark.parametrize("data", ["lost", "older"])
+def test_host_rejoins_whatever_data_the_server_comes_back_with(zookeeper_server, bare_fleet, data):
+    first, second = bare_fleet.use(zookeeper_server.hosts).of(2)
+    assert first.publish(RULES.format("older"))
+    backup = zookeeper_server.backup() if data == "older" else None
+    calls(first.breaker("engine"), 20, fail=True)
+    for n in range(30):  # so that its clients have seen more than the server remembers
+        assert first.publish(RULES.format(f"newer-{n}"))
+    wait_until(lambda: rule_names(second) == ["newer-29"])
+    zookeeper_server.restart(lose_data=True, backup=backup)
+    expected = ["older"] if backup else []
+    wait_until(lambda: rule_names(first) == rule_names(second) == expected, 15)
+    wait_until(lambda: second.breaker("engine", quorum=1).state == "open")
+    assert_all_flows(first, second)
+
+
+def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
+    other, cut_off = fleet.host(), fleet.host(RULE, hosts=zookeeper_proxy.hosts, timeout=2)
+    calls(cut_off.breaker("engine"), 20, fail=True)
+    other.breaker("released").force("open")
+    fleet.await_votes(1, cut_off)
+    zookeeper_proxy.cut()
+    wait_until(lambda: len(fleet.children("hosts")) == 1)
+    assert fleet.children("votes") == []
+    assert_serves_alone(cut_off)
+    assert other.publish(RULES.format("meanwhile"))
+    assert other.breaker("released").force(None)
+    zookeeper_proxy.restore()
+    wait_until(lambda: "meanwhile" in rule_names(cut_off), 15)
+    assert cut_off.breaker("released").state == "closed"
+    fleet.await_votes(2)
+    assert len(fleet.children("hosts")) == 2
+    assert_all_flows(other, cut_off)
+
+
+def test_host_that_is_cut_off_stops_following_old_votes(fleet, zookeeper_proxy):
+    guard = fleet.host(hosts=zookeeper_proxy.hosts)
+    follower = guard.breaker("engine", quorum=1)
+    calls(fleet.host().breaker("engine"), 20, fail=True)
+    wait_until(lambda: follower.state == "open")
+    zookeeper_proxy.cut()
+    wait_until(lambda: not connected(guard))
+    assert calls(follower, 10) == 10
+
+
+def test_fleet_outlives_the_ensembles_leader(zookeeper_ensemble, bare_fleet):
+    hosts = zookeeper_ensemble.hosts
+    guards = bare_fleet.use(hosts, connect(hosts)).of(2, RULE)
+    assert_all_flows(*guards)
+    zookeeper_ensemble.leader.stop()
+    assert_serves_alone(guards[0])
+    assert_all_flows(*guards)
+    bare_fleet.await_votes(3)
+    assert_all_flows(bare_fleet.host(), guards[0])  # one of its three servers is dead
+    bare_fleet.close()
