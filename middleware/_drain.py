@@ -1,57 +1,148 @@
-"""Reads away the body of a refused WSGI request.
+"""Ends the connection of a refused WSGI request, without losing the answer or holding the worker.
 
 Closing a socket with unread data in it sends a reset, which can destroy the answer before the
-client has read it.
+client has read it. Servers either do that, or wait for seconds on a client that is slow.
 """
 
+import _socket
+import os
 import select
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 from pyguard._native.queueing import descriptor_of
+from pyguard.answers import has_body
 from pyguard.middleware._front import Raw
 from pyguard.waiting import in_greenlet
 
 MOST_BYTES = 8 << 20
 _MOST_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
+_MOST_GREENLET_SECONDS = 2
 _SERVERS_OWN = 65536  # gunicorn's keep-alive workers discard this much themselves
+_LAST_CHUNK = b"0\r\n\r\n"
+_PAUSE = 0.002
 
 
-class Draining(list[bytes]):
-    """A body that, once it is sent, waits for the client to finish and hang up."""
-
-    def __init__(self, body: bytes, fd: int) -> None:
-        super().__init__([body])
-        self._fd = fd
-
-    def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        with suppress(OSError), socket.socket(fileno=socket.dup(fd)) as connection:
-            connection.shutdown(socket.SHUT_WR)
-            poll = select.poll()
-            poll.register(connection, select.POLLIN)
-            deadline, left = time.monotonic() + _MOST_SECONDS, MOST_BYTES + _SERVERS_OWN
-            while left > 0 and (seconds := deadline - time.monotonic()) > 0:
-                if not poll.poll(seconds * 1000) or not (data := connection.recv(1 << 18)):
-                    return
-                left -= len(data)
+class _Body(list[bytes]):
+    close: Callable[[], None]
 
 
 def refusal_body(environ: Raw, body: bytes) -> list[bytes]:
-    length = str(environ.get("CONTENT_LENGTH") or "")
-    size = int(length) if length.isdecimal() and len(length) < 20 else 0
-    if "HTTP_TRANSFER_ENCODING" in environ:
-        size = MOST_BYTES
-    connection = environ.get("gunicorn.socket")
-    keeps_alive = connection is not None and environ.get("wsgi.multithread")
-    if (
-        not (_SERVERS_OWN if keeps_alive else 0) < size <= MOST_BYTES
-        or not body  # the server would have sent nothing yet
-        or in_greenlet()  # gevent's worker reads it all
-        or hasattr(connection, "cipher")
-        or not str(environ.get("SERVER_PROTOCOL")).startswith("HTTP/1")
-        or (fd := descriptor_of(environ)) < 0
-    ):
+    close = after_refusal(environ, is_empty=not body)
+    if close is None:
         return [body]
-    return Draining(body, fd)
+    chunks = _Body([body])
+    chunks.close = close
+    return chunks
+
+
+def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
+    """What to call, if anything, when the server closes the answer's iterable."""
+    connection = environ.get("gunicorn.socket")
+    if connection is None and "uwsgi.version" not in environ:
+        return None
+    if hasattr(connection, "cipher") or environ.get("SERVER_PROTOCOL", "")[:6] != "HTTP/1":
+        return None  # the bytes on the socket are not this request's own
+    if has_body(environ):
+        # uWSGI holds the headers back until there is some body, or until after this call.
+        return partial(_drain, environ, is_sent=connection is not None or not is_empty)
+    if connection is not None and not _keeps_alive(environ):
+        # gunicorn would wait for the client to hang up: a round trip, or two seconds.
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RD)
+    return None
+
+
+def _keeps_alive(environ: Raw) -> bool:
+    if "gunicorn.socket" not in environ or not environ.get("wsgi.multithread"):
+        return False
+    wish = environ.get("HTTP_CONNECTION", "").lower()
+    return "close" not in wish and (environ["SERVER_PROTOCOL"] != "HTTP/1.0" or "keep-" in wish)
+
+
+def _progress(environ: Raw) -> tuple[int | None, bytes]:
+    """The bytes that the app has not read (None if chunked), and what the server holds of them.
+
+    Only gunicorn can say. Too high a count means waiting for the client to hang up.
+    """
+    reader = getattr(environ.get("wsgi.input"), "reader", None)
+    try:
+        held = reader.unreader.buf.getvalue()  # type: ignore[union-attr]
+    except AttributeError:
+        held = b""
+    if "HTTP_TRANSFER_ENCODING" in environ:
+        return None, held
+    length: Any = getattr(reader, "length", environ["CONTENT_LENGTH"])
+    try:
+        return int(length), held
+    except ValueError:
+        return None, held
+
+
+def _drain(environ: Raw, *, is_sent: bool) -> None:
+    unread, held = _progress(environ)
+    deadline = time.monotonic() + (_MOST_GREENLET_SECONDS if in_greenlet() else _MOST_SECONDS)
+    with suppress(OSError), _borrowed(descriptor_of(environ)) as connection:
+        is_small = unread is not None and unread <= _SERVERS_OWN
+        if _keeps_alive(environ) and (
+            _arrives(connection, (unread or 0) - len(held), deadline)
+            if is_small
+            else unread is None and held.endswith(_LAST_CHUNK)
+        ):
+            return
+        if is_sent:
+            connection.shutdown(socket.SHUT_WR)
+        try:
+            _discard(connection, unread, held, deadline)
+        finally:
+            # The server must find nothing more to wait for. Nor to parse: from the middle of a
+            # body, it could take the client's data for a request.
+            connection.shutdown(socket.SHUT_RD)
+            while is_sent and _receive(connection):
+                pass
+
+
+def _borrowed(fd: int) -> "closing[_socket.socket]":
+    """A copy, which is ours to close. Of the raw type, since gevent's would wait in ``recv``."""
+    # With a default time-out set, a new socket would otherwise make the original non-blocking.
+    blocks = os.get_blocking(fd)
+    connection = _socket.socket(fileno=os.dup(fd))
+    connection.setblocking(blocks)
+    return closing(connection)
+
+
+def _receive(connection: _socket.socket, flags: int = 0) -> bytes | None:
+    """None if nothing has come yet, and empty if nothing will."""
+    try:
+        return connection.recv(1 << 17, flags | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return None
+
+
+def _arrives(connection: _socket.socket, size: int, deadline: float) -> bool:
+    """Leaves the bytes for the server, so that the connection can be used again."""
+    sleep = import_module("gevent").sleep if in_greenlet() else time.sleep
+    while size > 0 and len((data := _receive(connection, socket.MSG_PEEK)) or b"") < size:
+        if data == b"" or time.monotonic() >= deadline:
+            return False
+        sleep(_PAUSE)
+    return True
+
+
+def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline: float) -> None:
+    """Until the body ends, the client hangs up, or it has taken too much."""
+    poll = import_module("gevent.select").poll() if in_greenlet() else select.poll()
+    poll.register(connection.fileno(), select.POLLIN)
+    most = MOST_BYTES + _SERVERS_OWN  # room for the framing of chunks
+    left, tail = (most if size is None else min(size, most)) - len(held), held
+    while left > 0 and not (size is None and tail.endswith(_LAST_CHUNK)):
+        seconds = deadline - time.monotonic()
+        if seconds <= 0 or not poll.poll(seconds * 1000) or not (data := _receive(connection)):
+            return
+        left -= len(data)
+        tail = tail[-len(_LAST_CHUNK) :] + data[-len(_LAST_CHUNK) :]

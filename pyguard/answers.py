@@ -2,9 +2,10 @@
 
 import json
 import math
-import random
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from werkzeug.datastructures import Headers
@@ -22,7 +23,10 @@ _EXPOSED = (
     "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 )
 _NO_CONTENT = (204, 304)
-_random = random.SystemRandom()  # forked workers would share a seeded one
+_STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_CODES.items()}
+# The app's own CORS layer never sees a refusal. "*" shows it to no page that sent cookies, so it
+# gives nothing away.
+_CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", _EXPOSED))
 
 
 class Answer(NamedTuple):
@@ -32,41 +36,52 @@ class Answer(NamedTuple):
 
     @property
     def status_line(self) -> str:
-        return f"{self.status} {HTTP_STATUS_CODES.get(self.status, 'Refused')}"
+        return _STATUS_LINES.get(self.status) or f"{self.status} Refused"
 
 
 def _retry_after(refusal: Refused) -> int | None:
-    if refusal.retry_after is None or not math.isfinite(refusal.retry_after):
+    exact = refusal.retry_after
+    if exact is None or not math.isfinite(exact):
         return None
-    seconds = max(1, math.ceil(refusal.retry_after))
+    seconds = math.ceil(exact) if exact > 1 else 1
     if refusal.status == 429:
         return seconds
-    # Everyone is refused at once here, and must not come back at once.
-    return seconds + _random.randint(0, min(max(seconds, 2), 60))
+    # Everyone is refused at once here, and must not come back at once. Not the random module:
+    # forked workers may share its state.
+    spread = 2 if seconds < 2 else 60 if seconds > 60 else seconds
+    return seconds + os.urandom(1)[0] % (spread + 1)
 
 
-def _detail(refusal: Refused) -> str:
+def _detail(kind: type, retry_after: int | None) -> str:
     """It names nothing: a client has no business knowing the service's dependencies."""
-    if isinstance(refusal, RateLimited):
-        if refusal.retry_after is None:
+    if issubclass(kind, RateLimited):
+        if retry_after is None:
             return "This request is over a rate limit, and waiting will not help."
         return "This request is over a rate limit."
-    if isinstance(refusal, BreakerOpen):
+    if issubclass(kind, BreakerOpen):
         return "The service is recovering from errors."
     return "The service is busy."
 
 
-def _problem(refusal: Refused, retry_after: int | None) -> Answer:
+def _usual_headers(retry_after: int | None) -> HeaderList:
+    headers = [("Cache-Control", "no-store")]
+    return headers if retry_after is None else [*headers, ("Retry-After", str(retry_after))]
+
+
+@lru_cache(1024)
+def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderList, bytes]:
+    """Kept, since an overloaded service gives the same few answers over and over."""
     problem: dict[str, object] = {
         "type": "about:blank",
-        "title": HTTP_STATUS_CODES.get(refusal.status),
-        "status": refusal.status,
-        "detail": _detail(refusal),
+        "title": HTTP_STATUS_CODES.get(status),
+        "status": status,
+        "detail": _detail(kind, retry_after),
     }
     if retry_after is not None:
         problem["retry_after"] = retry_after
-    headers = [("Content-Type", "application/problem+json")]
-    return Answer(refusal.status, headers, json.dumps(problem).encode())
+    body = json.dumps(problem).encode()
+    content = [("Content-Type", "application/problem+json"), ("Content-Length", str(len(body)))]
+    return content + _usual_headers(retry_after), body
 
 
 def _from_user(result: Any) -> Answer:
@@ -93,29 +108,45 @@ def _latin1(value: object) -> str:
     return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
 
 
+def _completed(custom: Answer, usual: HeaderList) -> Answer:
+    status, headers, body = custom
+    given = {name.lower() for name, _ in headers}
+    headers += [(name, value) for name, value in usual if name.lower() not in given]
+    if status in _NO_CONTENT:
+        return Answer(status, headers, b"")
+    return Answer(status, [*headers, ("Content-Length", str(len(body)))], body)
+
+
 class Answers:
     def __init__(self, on_refusal: Callable[[Request, Refused], object] | None) -> None:
         def custom(request: Request, refusal: Refused) -> Answer | None:
             result = on_refusal(request, refusal) if on_refusal else None
             return None if result is None else _from_user(result)
 
-        self._custom = forgiving(custom, "on_refusal", None, "the usual answer is sent")
+        effect = "the usual answer is sent"
+        self._custom = forgiving(custom, "on_refusal", None, effect) if on_refusal else None
 
     def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:
         """``limits`` are the request's rate-limit headers. ``on_refusal``'s own headers win."""
         retry_after = _retry_after(refusal)
-        status, headers, body = self._custom(request, refusal) or _problem(refusal, retry_after)
-        usual = [*limits, ("Cache-Control", "no-store")]
-        if retry_after is not None:
-            usual.append(("Retry-After", str(retry_after)))
-        if "Origin" in request.headers:
-            # The app's own CORS layer never sees this answer. "*" shows it to no page that sent
-            # cookies, so it gives nothing away.
-            usual.append(("Access-Control-Allow-Origin", "*"))
-            usual.append(("Access-Control-Expose-Headers", _EXPOSED))
-        given = {name.lower() for name, _ in headers}
-        headers += [(name, value) for name, value in usual if name.lower() not in given]
-        if status in _NO_CONTENT:
-            return Answer(status, headers, b"")
-        headers.append(("Content-Length", str(len(body))))
-        return Answer(status, headers, b"" if request.method == "HEAD" else body)
+        headers = [*limits]
+        environ = request.environ
+        if "Origin" in request.headers if environ is None else "HTTP_ORIGIN" in environ:
+            headers += _CORS
+        if environ is not None and "uwsgi.version" in environ and has_body(environ):
+            # The worker waits for this client to hang up, and uWSGI would not tell it to.
+            headers.append(("Connection", "close"))
+        if self._custom and (custom := self._custom(request, refusal)):
+            status, headers, body = _completed(custom, headers + _usual_headers(retry_after))
+        else:
+            kind: type = type(refusal)
+            status = refusal.status
+            usual, body = _problem(kind, status, retry_after)
+            headers += usual
+        # Answer(...) would run a Python function to do the same.
+        return tuple.__new__(Answer, (status, headers, b"" if request.method == "HEAD" else body))
+
+
+def has_body(environ: Mapping[str, Any]) -> bool:
+    length = environ.get("CONTENT_LENGTH")
+    return (bool(length) and length != "0") or "HTTP_TRANSFER_ENCODING" in environ

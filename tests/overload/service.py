@@ -1,0 +1,51 @@
+"""The test's side of apps.py."""
+
+import http.client
+import time
+import uuid
+from contextlib import closing, contextmanager
+
+from tests.support.servers import read_answer, serve
+from tests.support.waiting import wait_until
+
+KINDS = ["gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "uwsgi", "uvicorn"]
+KEEPING_ALIVE = ["gunicorn-gthread", "gunicorn-gevent", "uvicorn"]
+
+
+def start(kind, directory, workers=1, **options):
+    """Each worker runs one request at a time, unless it has an event loop."""
+    app = f"tests.overload.apps:{'asgi' if kind == 'uvicorn' else 'wsgi'}"
+    threads = ["--worker-class", "gthread", "--threads", 1] if "gthread" in kind else []
+    patience = {"gunicorn": ["--keep-alive", 60], "uvicorn": ["--timeout-keep-alive", 60]}
+    extra = threads + patience.get(kind.split("-")[0], [])
+    return serve(kind, app, directory, workers=workers, options=extra, **options)
+
+
+@contextmanager
+def blocked(server):
+    name = uuid.uuid4().hex
+    connection = server.send(f"/block/{name}")
+    wait_until((server.directory / f"{name}.entered").exists)
+    try:
+        yield
+    finally:
+        (server.directory / f"{name}.released").touch()
+    assert read_answer(connection).status == 200
+
+
+def outlast_max_wait():
+    """The kernel measures ages, and its clock cannot be injected."""
+    time.sleep(0.7)
+
+
+def next_status(connection, method="GET"):
+    """Read an answer, and leave the connection open."""
+    with closing(http.client.HTTPResponse(connection, method=method)) as response:
+        response.begin()
+        response.read()
+        return response.status
+
+
+def head(path, method="POST", **headers):
+    fields = [f"{name.replace('_', '-')}: {value}" for name, value in headers.items()]
+    return "\r\n".join([f"{method} {path} HTTP/1.1", "Host: localhost", *fields, "", ""]).encode()
