@@ -14,10 +14,18 @@ _UNREADABLE = (OSError, ValueError, KeyError, IndexError)
 def _groups(root: Path, controller: str) -> list[Path]:
     """This process's cgroup and those above it, in the hierarchy that has the controller."""
     try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-        mounts = (root / "proc/self/mountinfo").read_text().splitlines()
-    except OSError:
+        return _find_groups(root, controller)
+    except _UNREADABLE:
         return []
+
+
+def _lines(path: Path) -> list[str]:
+    """They hold paths, which may be any bytes."""
+    return [os.fsdecode(line) for line in path.read_bytes().splitlines()]
+
+
+def _find_groups(root: Path, controller: str) -> list[Path]:
+    lines, mounts = _lines(root / "proc/self/cgroup"), _lines(root / "proc/self/mountinfo")
     paths = {
         name: line.split(":", 2)[2] for line in lines for name in line.split(":")[1].split(",")
     }
@@ -78,7 +86,7 @@ class HostSampler:
     def __init__(self, root: Path = Path("/"), clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         cpu, usage = _groups(root, "cpu"), _groups(root, "cpuacct")
-        self._cpu_groups = list(zip(cpu, usage if len(usage) == len(cpu) else cpu, strict=True))
+        self._cpu_groups = list(zip(cpu, usage, strict=False))  # v1 may mount them apart
         self._memory_groups = _groups(root, "memory")
         self._counters: dict[object, tuple[float, float]] = {}
         self()

@@ -5,15 +5,20 @@ from typing import NamedTuple
 from pyguard.config.overload import Overload
 
 _FASTEST_RISE = 1.15  # a second: from a floor of 0.1 to whole in 17 s
-_MARGIN = 0.05  # under the CPU threshold, where the scale holds still
-_HOLD_SECONDS = 30  # and then creeps up, in case the load is not the rules' doing
-_CREEP = 1.01
+# Shares of the CPU threshold. A rise that crossed it would be cut, and that is a swing.
+_CALM = 0.925  # below this the scale rises, and above it holds still
+_AIM = 0.96
+_BRINK = 0.98
+_HOLD_SECONDS = 30  # after this long short of the brink, the load may not be the rules' doing
+_CREEP = 1.004
+_LAG = 0.35  # how much of a reading may be due to the scale of the second before
 
 
 class Scale(NamedTuple):
     by_cpu: float = 1.0
     by_memory: float = 1.0
     held: int = 0  # seconds
+    rise: float = 1.0  # the latest factor, which readings do not yet show in full
 
     @property
     def capacity(self) -> float:
@@ -25,17 +30,17 @@ class Scale(NamedTuple):
 
 
 def _by_cpu(scale: Scale, cpu: float, settings: Overload) -> tuple[float, int]:
-    threshold = settings.cpu or 2
-    if cpu > threshold:
+    load = cpu / settings.cpu if settings.cpu else 0
+    if load > 1:
         return max(settings.floor, scale.by_cpu * (1 - settings.decay)), 0
-    calm = threshold * (1 - _MARGIN)
-    if cpu >= calm:
-        rise = _CREEP if scale.held >= _HOLD_SECONDS else 1
-        return min(1, scale.by_cpu * rise), scale.held + 1
+    load *= scale.rise**_LAG
+    if load >= _CALM:
+        held = scale.held + 1 if load < _BRINK else 0
+        return min(1, scale.by_cpu * (_CREEP if held > _HOLD_SECONDS else 1)), held
     # Even if CPU follows the scale in full, this does not take it over the threshold.
-    rise = min(_FASTEST_RISE, (threshold + calm) / 2 / max(cpu, 0.01))
-    least = 0.1 if rise == _FASTEST_RISE else 0  # so that a lower floor is left as soon
-    return min(1, max(scale.by_cpu * rise, min(least, scale.by_cpu * 2))), 0
+    room = _AIM / max(load, 0.01)
+    fastest = max(_FASTEST_RISE, min(2, 0.1 / scale.by_cpu))  # a lower floor is left as soon
+    return min(1, scale.by_cpu * min(room, fastest)), 0
 
 
 def _by_memory(scale: Scale, memory: float, settings: Overload) -> float:
@@ -51,4 +56,5 @@ def _by_memory(scale: Scale, memory: float, settings: Overload) -> float:
 def step(scale: Scale, cpu: float, memory: float, settings: Overload) -> Scale:
     """The scale after a second with these readings, each from 0 to 1."""
     by_cpu, held = _by_cpu(scale, cpu, settings)
-    return Scale(by_cpu, _by_memory(scale, memory, settings), held)
+    rise = max(1, by_cpu / scale.by_cpu)
+    return Scale(by_cpu, _by_memory(scale, memory, settings), held, rise)

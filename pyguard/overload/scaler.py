@@ -32,7 +32,8 @@ class Scaler:
         self._settings = settings
         self._sample = forgiving(sample, "overload: sampler", _IDLE, "the host is taken as idle")
         capacity, refill, *reading = read_load(attachment.host)  # where the last worker left it
-        self._scale = Scale(capacity, refill if refill < capacity else 1)
+        by_memory = refill if refill < capacity else 1
+        self._scale = Scale(max(capacity, settings.floor), max(by_memory, settings.floor))
         self._reading: Sample = reading[0], reading[1]
         self._samples = [self._reading if refill < 1 else _IDLE]
         self._sampled = self._stepped = attachment.now()

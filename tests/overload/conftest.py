@@ -1,0 +1,3 @@
+from tests.gate.conftest import serve
+
+__all__ = ["serve"]

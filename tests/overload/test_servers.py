@@ -1,0 +1,114 @@
+"""What real servers can tell of a request's wait, and a scale that their workers share."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.overload.service import (
+    KEEPING_ALIVE,
+    KINDS,
+    blocked,
+    head,
+    next_status,
+    outlast_max_wait,
+    start,
+)
+from tests.support.servers import read_answer
+from tests.support.waiting import wait_until
+
+SILENCE = "does not say how long"
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def server(request, tmp_path_factory):
+    with start(request.param, tmp_path_factory.mktemp("server")) as server:
+        yield server
+        assert SILENCE not in server.log
+        assert "Traceback" not in server.log
+
+
+def test_request_that_queued_behind_a_blocked_worker_is_shed(server):
+    with blocked(server):
+        queued = [server.send(path) for path in ("/", "/healthz", "/patient")]
+        queued.append(server.send("/", method="POST", body=b"x" * 1000))
+        outlast_max_wait()
+    answers = [read_answer(connection) for connection in queued]
+    assert [answer.status for answer in answers] == [503, 200, 200, 503]
+    assert int(answers[0].headers["Retry-After"]) >= 1
+    wait_until(lambda: server.get("/").status == 200)
+
+
+def served_once(attempt):
+    """A busy machine can make a request queue in earnest. A wrong signal would shed each one."""
+    return any(attempt() == 200 for _ in range(4))
+
+
+@pytest.mark.parametrize("sent_first", [0, 20, -1], ids=["nothing", "some-headers", "most"])
+def test_slow_client_is_not_queueing(server, sent_first):
+    def attempt():
+        request = head("/", Content_Length=2) + b"ab"
+        with server.connect() as connection:
+            connection.sendall(request[:sent_first])
+            outlast_max_wait()
+            connection.sendall(request[sent_first:])
+            return next_status(connection)
+
+    assert served_once(attempt)
+
+
+@pytest.mark.parametrize("kind", KEEPING_ALIVE)
+def test_idle_connection_is_not_queueing(kind, tmp_path):
+    with start(kind, tmp_path) as server, server.connect() as connection:
+
+        def attempt():
+            outlast_max_wait()
+            connection.sendall(head("/", "GET"))
+            return next_status(connection)
+
+        attempt()
+        assert served_once(attempt)
+
+
+@pytest.mark.parametrize("kind", ["gunicorn-sync", "uwsgi"])
+def test_unix_socket_has_only_the_header_and_says_so_once(kind, tmp_path):
+    with start(kind, tmp_path, unix=True) as server:
+        with blocked(server):
+            queued = server.send("/")
+            outlast_max_wait()
+        assert read_answer(queued).status == 200
+        assert server.get("/", {"X-Request-Start": f"t={time.time() - 5:.3f}"}).status == 503
+        assert server.log.count(SILENCE) == 1
+
+
+def test_loop_lag_sheds_on_a_unix_socket(tmp_path):
+    with start("uvicorn", tmp_path, unix=True) as server:
+        with blocked(server):
+            queued = server.send("/")
+            outlast_max_wait()
+        assert read_answer(queued).status == 503
+        wait_until(lambda: server.get("/").status == 200)
+        assert SILENCE not in server.log
+
+
+def test_workers_share_a_scale_that_outlives_the_one_that_samples(tmp_path):
+    def ask():
+        pid, scale = server.get("/scale").body.split()
+        return int(pid), float(scale)
+
+    def samplers():
+        return {int(path.stem) for path in tmp_path.glob("*.sampled")}
+
+    with start("gunicorn-sync", tmp_path, workers=2) as server:
+        (tmp_path / "hot").touch()
+        wait_until(lambda: ask()[1] == 0.5)
+        with blocked(server):  # so that both have met a request
+            assert ask()[1] == 0.5
+        first = samplers()
+        for pid in first:
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: samplers() - first or not server.get("/scale"))
+        assert ask()[1] == 0.5
+        (tmp_path / "hot").unlink()
+        wait_until(lambda: ask()[1] == 1, 60)
