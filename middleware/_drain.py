@@ -102,7 +102,8 @@ def _drain(environ: Raw, *, is_sent: bool) -> None:
         finally:
             # The server must find nothing more to wait for. Nor to parse: from the middle of a
             # body, it could take the client's data for a request.
-            connection.shutdown(socket.SHUT_RD)
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
             while is_sent and _receive(connection):
                 pass
 
