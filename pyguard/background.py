@@ -70,9 +70,10 @@ class Background:
         duties: list[Duty] = []
         try:
             duties.extend(make() for make in self._duties)
+            ticks = [forgiving(its.tick, "background work", None, "it goes on") for its in duties]
             while self._leads():
-                for duty in duties:
-                    duty.tick()
+                for tick in ticks:
+                    tick()
                 time.sleep(_TICK_SECONDS)
         finally:
             self._board.resign(self._number)

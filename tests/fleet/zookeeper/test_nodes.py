@@ -13,6 +13,12 @@ from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.waiting import wait_until
 
 
+@given(st.text(" %./\0\n2Faé\ufff0😀", min_size=1))
+def test_every_name_is_one_plain_part_of_a_path(name):
+    assert re.fullmatch(r"[\w%~-]+", nodes.segment(name), re.ASCII)
+    assert nodes.parse_vote(nodes.vote_node(nodes.host_node(1), name)) == (nodes.host_node(1), name)
+
+
 def test_golden_nodes_are_written(fleet, monkeypatch):
     guard = fleet.host()
     calls(guard.breaker("a/b.é"), 20, fail=True)
@@ -58,12 +64,6 @@ def test_golden_nodes_are_read(fleet):
 
 def test_golden_root():
     assert nodes.root_of("/apps", "scan.api/v2") == "/apps/pyguard-scan%2Eapi%2Fv2"
-
-
-@given(st.text(" %./\0\n2Faé\ufff0😀", min_size=1))
-def test_every_name_is_one_plain_part_of_a_path(name):
-    assert re.fullmatch(r"[\w%~-]+", nodes.segment(name), re.ASCII)
-    assert nodes.parse_vote(nodes.vote_node(nodes.host_node(1), name)) == (nodes.host_node(1), name)
 
 
 JUNK = [
