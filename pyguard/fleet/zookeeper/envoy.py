@@ -20,7 +20,7 @@ from pyguard.logs import forgiving, logger
 for _module in ("encodings.idna", "zlib"):
     importlib.import_module(_module)
 
-_GLANCE = 0.025  # seconds between looks at one word of host memory, for other workers' news
+_GLANCE = 0.05  # seconds between looks at one word of host memory, for other workers' news
 _PASS = 1.0  # between passes when nothing happens, for votes that lapse
 _REREAD = 60.0
 _GRACE = 2.0  # before a lost connection is an outage: electing a leader takes less
