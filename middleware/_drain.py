@@ -8,6 +8,7 @@ import _socket
 import os
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -26,6 +27,7 @@ _MOST_GREENLET_SECONDS = 2
 _SERVERS_OWN = 65536  # gunicorn's keep-alive workers discard this much themselves
 _LAST_CHUNK = b"0\r\n\r\n"
 _PAUSE = 0.002
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class _Body(list[bytes]):
@@ -105,7 +107,8 @@ def _drain(environ: Raw, *, is_sent: bool) -> None:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
             while is_sent and _receive(connection):
-                pass
+                # It is still sending. Linux would leave it to stall for a minute on a full window.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
 
 def _borrowed(fd: int) -> "closing[_socket.socket]":

@@ -82,6 +82,16 @@ def test_stalled_client_does_not_hold_the_worker(server, size, wish):
     wait_until(is_soon_free)
 
 
+def test_upload_past_the_bound_is_cut_and_not_left_to_stall(server):
+    headers, body = upload(4 * MOST_BYTES)
+    for _ in range(30):  # a stall takes a window that is full just then
+        with server.connect() as connection:
+            connection.settimeout(20)
+            connection.sendall(headers)
+            with pytest.raises(ConnectionError):
+                connection.sendall(body)
+
+
 def test_rest_of_a_body_is_never_taken_for_a_request(server):
     inner = head("/block/inner", "GET")
     (server.directory / "inner.released").touch()
