@@ -2,18 +2,22 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.string cimport memcpy
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.string cimport memcpy, memset
+from posix.mman cimport MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
+from posix.unistd cimport close
 
-from .atomics cimport Pair, add, load, load_pair, swap, swap_pair
+from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from .clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    HEADER_BYTES, SLOT_CELLS, TICKET_MASK, TIMER_CELLS, WAYS, KeySet, keep_file,
+    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, TIMER_CELLS, WAYS, Circuit,
+    KeySet, keep_file,
 )
 from .mapping cimport attach, claim_ticket, detach, ticket_is_claimed, unmap
 from .siphash cimport siphash
 from .table cimport copy_entries
 
-LAYOUT = 1
+LAYOUT = 2
 HEADER_SIZE = HEADER_BYTES
 
 
@@ -27,6 +31,31 @@ cdef Secret _secret(bytes data) except *:
     secret.k0 = int.from_bytes(data[:8], "little")
     secret.k1 = int.from_bytes(data[8:16], "little")
     return secret
+
+
+cdef void _refill(Table* table) noexcept:
+    """Entries keep their keys, since a search stops at the first blank one."""
+    cdef Pair* entry
+    cdef Pair seen
+    cdef size_t i, way
+    for i in range(2 * table.half):
+        for way in range(WAYS):
+            entry = &table.sets[i].entries[way]
+            if entry.head == 0:
+                break
+            while entry.tail:
+                seen = load_pair(entry)
+                if swap_pair(entry, seen, seen.head, 0):
+                    break
+
+
+cdef void _close(Circuit* circuit) noexcept:
+    """A new epoch disowns its history, and the calls in flight: see breaker.pyx."""
+    cdef Pair seen = load_pair(&circuit.state)
+    while not swap_pair(&circuit.state, seen, ((seen.head >> 32) + 1) << 32, 0):
+        seen = load_pair(&circuit.state)
+    while not swap_pair(&circuit.budget, load_pair(&circuit.budget), 0, 0):
+        pass
 
 
 def file_size(uint64_t max_keys):
@@ -77,6 +106,44 @@ cdef class Host:
         memcpy(<char*>self.memory + HEADER_BYTES, <char*>old.memory + HEADER_BYTES,
                sizeof(Memory) - HEADER_BYTES)
         copy_entries(&self.table, &old.table, now)
+
+    def reset(self):
+        """Refill the buckets, close the breakers and zero the counters. Others may be at work."""
+        cdef size_t index, stripe
+        if load(&self.memory.claims):
+            _refill(&self.table)
+        for index in range(RECORDS):
+            if self.memory.names[index]:
+                _close(&self.memory.circuits[index])
+                for stripe in range(STRIPES):
+                    memset(self.memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
+        memset(self.memory.queueing, 0, sizeof(self.memory.queueing))
+        store(&self.memory.evictions, 0)
+        store(&self.memory.redis.calls, 0)
+        store(&self.memory.redis.outages, 0)
+        add(&self.memory.board.news, 1)
+
+    def free_slots(self):
+        """Even those of requests in flight, so a cap may be exceeded until they have ended."""
+        cdef size_t i
+        for i in range(SLOT_CELLS):
+            if self.memory.slots[i]:
+                store(&self.memory.slots[i], 0)
+
+    def move(self, int fd):
+        """Leave the file for an empty one of its size. On success the host owns the descriptor.
+
+        The addresses stay, so everything that was built on this host follows.
+        """
+        cdef uint64_t tickets = load(&self.memory.tickets)
+        if mmap(self.memory, self.mapping.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED,
+                fd, 0) == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        memcpy(self.memory.header, self.mapping.header, HEADER_BYTES)
+        store(&self.memory.tickets, tickets)  # a new ticket is how a guard knows a new process
+        close(self.mapping.fd)
+        self.mapping.fd = fd
+        self.mapping.ticket = 0
 
     cdef uint64_t join(self) noexcept:
         """Take a ticket, and clear what dead processes left, earlier holders of it included."""

@@ -59,6 +59,7 @@ cdef struct Circuit:
     uint64_t votes  # stored by the elected worker: how many other hosts vote to open it
     uint64_t overruled  # how many of those this host's probes have disproved: see voting.pxd
     History history
+    Pair budget  # swapped whole by any worker: the retries that are left, see budget.pyx
 
 
 cdef struct Lease:

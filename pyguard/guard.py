@@ -15,15 +15,17 @@ from pyguard.compiler import build_gate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration
+from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.guard import SETTINGS, parse_guard
 from pyguard.config.overload import Overload
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule, parse_on_outage
 from pyguard.limiter import Limiter
-from pyguard.orders import RULES
+from pyguard.orders import RULES, change_orders
 from pyguard.overload.stats import overload_stats
 from pyguard.roster import Roster
+from pyguard.state import sandbox
 from pyguard.state.file import open_host, private_host
 from pyguard.steering import Steering
 from pyguard.testing import FakeClock
@@ -35,7 +37,9 @@ class Guard:
         guard = Guard("scan-api", rules=[Rule("address", rate="500/second")], exempt=["/healthz"])
         app.wsgi_app = WSGIMiddleware(app.wsgi_app, guard)
 
-    Raises ``ConfigError`` for a bad setting or an unusable state directory.
+    Unless they are given, ``redis``, ``zookeeper`` and ``enabled`` come from PYGUARD_REDIS,
+    PYGUARD_ZOOKEEPER and PYGUARD_ENABLED. Raises ``ConfigError`` for a bad setting or an unusable
+    state directory.
     """
 
     def __init__(
@@ -48,14 +52,14 @@ class Guard:
         trusted_proxies: object = None,
         ipv6_prefix: int = 64,
         overload: Overload | Mapping[str, Any] | None = None,
-        redis: object = None,
+        redis: object = FROM_ENVIRONMENT,
         redis_timeout: Duration = 0.1,
-        zookeeper: str | Mapping[str, Any] | None = None,
+        zookeeper: str | Mapping[str, Any] | None = FROM_ENVIRONMENT,
         state_dir: str | os.PathLike[str] | None = None,
         max_keys: int = 500_000,
         headers: str = "ietf",
         on_refusal: Callable[[Request, Refused], object] | None = None,
-        enabled: bool = True,
+        enabled: bool = FROM_ENVIRONMENT,
         clock: FakeClock | None = None,
         **unknown: object,
     ) -> None:
@@ -78,6 +82,9 @@ class Guard:
             clock=clock,
             **unknown,
         )
+        if state_dir is None and sandbox.is_in_force():
+            # A fleet would remember the last run of the tests, and may have a real service in it.
+            self._settings = self._settings._replace(redis=None, zookeeper=None)
         self._attachment = self._attach()
         self._ledger = self._open_ledger()
         self._gate = build_gate(self._settings, self._ledger)
@@ -91,13 +98,13 @@ class Guard:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """A guard with the settings in a TOML file. Keywords replace them, and add callables.
+        """A guard with the settings in a TOML file. The environment wins, and keywords over both.
 
         guard = Guard.from_file("pyguard.toml", on_refusal=render_refusal)
         """
         from pyguard.config.text import read_file
 
-        settings = read_file(path) | overrides
+        settings = read_file(path) | dict.fromkeys(from_environment(), FROM_ENVIRONMENT) | overrides
         reject_unknown(f"file {show(os.fspath(path))}", settings, SETTINGS)
         if "name" not in settings:
             raise ConfigError(f'file {show(os.fspath(path))}: start it with name = "my-service"')
@@ -178,6 +185,18 @@ class Guard:
             found["overload"] = overload_stats(self._gate)
         return found | {"keys": {"max_keys": host.max_keys, "evictions": host.evictions}}
 
+    def reset(self) -> None:
+        """Start this host afresh: full buckets, closed breakers, no counts and no orders.
+
+        It changes nothing in Redis or ZooKeeper, so the fleet's buckets and orders still apply.
+        Requests in flight keep their slots.
+        """
+        if self._attachment.closed:
+            return
+        if self._settings.zookeeper is None:
+            change_orders(self._steering.board, lambda _: {})
+        self._attachment.host.reset()
+
     def close(self) -> None:
         """Let go of host memory, which stays for others. A closed guard refuses nothing."""
         self._background.close()
@@ -199,13 +218,14 @@ class Guard:
     def _attach(self) -> Attachment:
         settings = self._settings
         injected = settings.clock._memory if settings.clock else None
-        if not settings.enabled:
-            host = private_host(1)
-        elif injected and settings.state_dir is None:
-            host = private_host(settings.max_keys)
+        is_private = not settings.enabled or (injected is not None and settings.state_dir is None)
+        if is_private:
+            host = private_host(settings.max_keys if settings.enabled else 1)
         else:
             now = injected[0] if injected else None
             host = open_host(settings.name, settings.state_dir, settings.max_keys, now)
+        if settings.state_dir is None:
+            sandbox.note_default_host(host, settings.name, is_private=is_private)
         return Attachment(
             host, settings.clock._buffer if settings.clock else None, settings.enabled
         )

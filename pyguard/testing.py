@@ -1,9 +1,12 @@
 """Help for the tests of services that use pyguard."""
 
+import functools
 import mmap
 from typing import Any
 
 from pyguard.config.durations import Duration, parse_duration
+from pyguard.config.errors import ConfigError, show
+from pyguard.state.sandbox import Sandbox, guards_outside
 
 # Far from zero and a round number, so that windows begin when the test does.
 _START = 10**18
@@ -25,3 +28,28 @@ class FakeClock:
 
     def advance(self, seconds: Duration) -> None:
         self._memory[0] += parse_duration(seconds)
+
+
+@functools.cache
+def isolate() -> None:
+    """Give each ``unittest`` test fresh state, as the pytest plugin does. Call it before any guard.
+
+        if sys.argv[1:2] == ["test"]: pyguard.testing.isolate()  # in settings.py
+
+    Never call it in a process that serves: guards then ignore Redis and ZooKeeper.
+    """
+    import atexit
+    import unittest
+
+    if early := guards_outside():
+        raise ConfigError(f"guard {show(early[0])} exists already; call isolate() before making it")
+    sandbox = Sandbox()
+    atexit.register(sandbox.close)
+    # unittest has no hooks, and a runner of ours would replace the project's own.
+    start_test = unittest.TestResult.startTest
+
+    def start_afresh(self: unittest.TestResult, test: unittest.TestCase) -> None:
+        sandbox.refresh()
+        start_test(self, test)
+
+    unittest.TestResult.startTest = start_afresh  # type: ignore[method-assign]

@@ -10,7 +10,14 @@ from pyguard.config import values
 from pyguard.config.breaker import parse_breakers
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
 from pyguard.config.durations import MILLISECOND, SECOND, duration
-from pyguard.config.errors import read, reject_unknown, show
+from pyguard.config.environment import (
+    DEFAULTS,
+    FROM_ENVIRONMENT,
+    VARIABLES,
+    from_environment,
+    parse_flag,
+)
+from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.overload import Overload, parse_overload
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
@@ -100,11 +107,25 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
 SETTINGS = tuple(_CHECKS)
 
 
+def _read(owner: str, setting: str, value: object) -> Any:
+    if value is not FROM_ENVIRONMENT or setting not in VARIABLES:
+        return read(owner, setting, value, _CHECKS[setting])
+    text = from_environment().get(setting)
+    if text is None:
+        return DEFAULTS[setting]
+    try:
+        return parse_flag(text) if setting == "enabled" else _CHECKS[setting](text)
+    except ValueError as error:
+        reason = str(error)
+    # Raised out here, so that it does not carry the first error, which may quote a secret.
+    raise ConfigError(f"{owner}: {VARIABLES[setting]}: {reason}")
+
+
 def parse_guard(name: object, **given: object) -> GuardSettings:
     owner = f"guard {show(name)}"
     reject_unknown(owner, given, _CHECKS)
     given["name"] = name
-    settings = GuardSettings(**{key: read(owner, key, given[key], _CHECKS[key]) for key in _CHECKS})
+    settings = GuardSettings(**{key: _read(owner, key, given[key]) for key in _CHECKS})
     check_names_differ(settings.rules)
     check_adaptive(settings.rules, has_overload=settings.overload is not None)
     return settings

@@ -19,6 +19,7 @@ from pyguard._native.host import LAYOUT, Host, file_size
 from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
+from pyguard.orders import change_orders
 from pyguard.state.directory import file_name, state_directory
 from pyguard.state.header import Header, this_boot
 from pyguard.state.locks import is_still_at, try_lock
@@ -60,6 +61,59 @@ def private_host(max_keys: int) -> Host:
         host = _map(fd, Header.new(max_keys))
         cleanup.pop_all()
     return host
+
+
+def mapped_at(path: str) -> Host | None:
+    try:
+        return _mapped(os.lstat(path))
+    except FileNotFoundError:
+        return None
+
+
+def renew(host: Host) -> None:
+    """For a new test: even the slots of responses that the last one never closed come back."""
+    change_orders(NoticeBoard(host), lambda _: {})
+    host.reset()
+    host.free_slots()
+
+
+def renew_file(path: str) -> None:
+    """Renew it for whichever processes use it, or remove it if none does."""
+    with _opening.setdefault(os.getpid(), _thread.RLock()), suppress(FileNotFoundError):
+        if host := mapped_at(path):
+            renew(host)
+            return
+        with ExitStack() as cleanup:
+            fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            cleanup.callback(os.close, fd)
+            header = Header.read(fd)
+            if header is None or header.layout != LAYOUT:
+                return
+            if try_lock(fd, IN_USE_BYTE, exclusive=True):
+                os.unlink(path)
+                return
+            host = _map(fd, header)
+            cleanup.pop_all()
+        try:
+            renew(host)
+        finally:
+            host.detach()
+
+
+def move(host: Host, path: str | None) -> None:
+    """Give this process's view of a host empty state, in a new file or with no name."""
+    with _explained("moved", host.max_keys), ExitStack() as cleanup:
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        fd = os.memfd_create("pyguard") if path is None else os.open(path, flags, 0o600)
+        cleanup.callback(os.close, fd)
+        try_lock(fd, IN_USE_BYTE, exclusive=False)
+        os.posix_fallocate(fd, 0, file_size(host.max_keys))
+        host.move(fd)
+        cleanup.pop_all()
+    for identity in [identity for identity, each in _hosts.items() if each is host]:
+        del _hosts[identity]
+    status = os.fstat(fd)
+    _hosts[status.st_dev, status.st_ino] = host
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Guards for outbound calls: see the modules ``requests`` and ``httpx``."""

@@ -1,0 +1,38 @@
+"""Whether an attempt is worth repeating, and after how long. The budget has the last word."""
+
+import re
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+
+from pyguard.clients.settings import ClientSettings
+
+IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+_PASSING = (502, 503, 504)
+
+
+def parse_retry_after(header: str | None, now: float) -> float | None:
+    """The seconds that it asks for, or ``None`` if it makes no sense. ``now`` is wall time."""
+    text = (header or "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    try:
+        date = parsedate_to_datetime(text)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now)
+    except (ValueError, OverflowError):
+        return None
+
+
+def pause_before_retry(
+    settings: ClientSettings, attempts: int, status: int | None, asked: float | None, luck: float
+) -> float | None:
+    """The seconds to wait, or ``None`` for no retry.
+
+    ``status`` is ``None`` if no answer came, ``asked`` is the answer's ``Retry-After``, and
+    ``luck`` is a random number from 0 to 1.
+    """
+    may_pass = status is None or status in _PASSING or (status == 429 and asked is not None)
+    least = asked or 0.0
+    if not may_pass or attempts > settings.retries or least > settings.max_pause:
+        return None
+    # The jitter is added even to the longest pause, or all who were told it would return at once.
+    return least + luck * min(settings.backoff * 2.0 ** (attempts - 1), settings.max_pause)

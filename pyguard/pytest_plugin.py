@@ -1,0 +1,43 @@
+"""Gives each test fresh state. ``-p no:pyguard`` turns it off.
+
+pytest loads this wherever pyguard is installed, so until a guard is made it only names a directory.
+"""
+
+from collections.abc import Generator
+
+import pytest
+
+from pyguard.state.sandbox import Sandbox, guards_outside
+
+_SANDBOX = pytest.StashKey[Sandbox]()
+_EARLY = pytest.StashKey[list[str]]()
+
+
+def _enter(config: pytest.Config) -> None:
+    if _SANDBOX not in config.stash:
+        config.stash[_EARLY] = guards_outside()
+        config.stash[_SANDBOX] = Sandbox()
+        config.add_cleanup(config.stash[_SANDBOX].close)
+
+
+# A wrapper comes before conftest.py, and before pytest-django imports the settings.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    _enter(early_config)
+    yield
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _enter(config)  # if a conftest.py named this plugin, the hook above was never called
+    config.addinivalue_line(
+        "markers", "pyguard_keep_state: start with the buckets and breakers that the last test left"
+    )
+    for name in config.stash[_EARLY]:
+        message = f"guard {name!r} was made before pyguard's plugin loaded, and is not isolated"
+        config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
+
+
+@pytest.fixture(autouse=True)
+def _pyguard_fresh_state(request: pytest.FixtureRequest) -> None:
+    if request.node.get_closest_marker("pyguard_keep_state") is None:
+        request.config.stash[_SANDBOX].refresh()

@@ -1,0 +1,95 @@
+"""A state directory for one run of tests, which stands in for the default one.
+
+It is named in the environment, so that the processes that tests start use it too. A guard with a
+``state_dir`` of its own is outside it, and so is one made after a test changed PYGUARD_STATE_DIR.
+"""
+
+import os
+import re
+import weakref
+from contextlib import suppress
+
+from pyguard._native.host import Host
+from pyguard.state import file
+from pyguard.state.directory import FILE_NAME
+
+_VARIABLES = ("PYGUARD_STATE_DIR", "PYGUARD_SANDBOX")
+
+# Of the guards that were given no state_dir. Those with no file cannot be found in a directory.
+_private: weakref.WeakSet[Host] = weakref.WeakSet()
+_outside: weakref.WeakKeyDictionary[Host, str] = weakref.WeakKeyDictionary()
+
+
+def is_in_force() -> bool:
+    directory, sandbox = map(os.environ.get, _VARIABLES)
+    return bool(sandbox) and directory == sandbox
+
+
+def note_default_host(host: Host, guard: str, *, is_private: bool) -> None:
+    if is_private:
+        _private.add(host)
+    elif not is_in_force():
+        _outside[host] = guard
+
+
+def guards_outside() -> list[str]:
+    """The names of the open guards that use the real default directory."""
+    return sorted(guard for host, guard in list(_outside.items()) if host.attached)
+
+
+class Sandbox:
+    """Nothing is made on disk until a guard needs it."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        self._before = {name: os.environ.get(name) for name in _VARIABLES}
+        # Not /dev/shm: a container's has no room for parallel workers, or a killed run's files.
+        self._enter(os.path.join(tempfile.gettempdir(), f"pyguard-tests-{os.urandom(8).hex()}"))
+
+    def refresh(self) -> None:
+        """Make all of its state as new."""
+        if self._owner != os.getpid():
+            self._leave_parent()
+        for path in self._files():
+            file.renew_file(path)
+        for host in _private_hosts():
+            file.renew(host)
+
+    def close(self) -> None:
+        import shutil
+
+        if self._owner == os.getpid():
+            shutil.rmtree(self._directory, ignore_errors=True)
+        for name, value in self._before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    def _enter(self, directory: str) -> None:
+        self._directory, self._owner = directory, os.getpid()
+        os.environ.update(dict.fromkeys(_VARIABLES, directory))
+
+    def _files(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            names = [name for name in os.listdir(self._directory) if re.fullmatch(FILE_NAME, name)]
+            return [os.path.join(self._directory, n) for n in names if n.endswith(".pyguard")]
+        return []
+
+    def _leave_parent(self) -> None:
+        """A forked worker of a parallel run must not share, or reset, its siblings' state."""
+        inherited = self._files()
+        os.makedirs(self._directory, mode=0o700, exist_ok=True)
+        # Inside the parent's, which clears up: such workers end without running exit hooks.
+        self._enter(os.path.join(self._directory, os.urandom(8).hex()))
+        os.mkdir(self._directory, 0o700)
+        for path in inherited:
+            if host := file.mapped_at(path):
+                file.move(host, os.path.join(self._directory, os.path.basename(path)))
+        for host in _private_hosts():
+            file.move(host, None)
+
+
+def _private_hosts() -> list[Host]:
+    return [host for host in list(_private) if host.attached]

@@ -1,0 +1,199 @@
+"""Users' own suites, run as they run them, beside a server that has the same guard."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from pyguard import Guard
+
+SERVICE = """
+from pyguard import Guard
+from pyguard.testing import FakeClock
+
+guard = Guard("shop", max_keys=1000)
+sms = guard.limiter("sms", "2/day")
+faked = Guard("shop", max_keys=10, clock=FakeClock()).limiter("sms", "2/day")
+
+def spend(limiter):
+    return sum(limiter.allow() for _ in range(5))
+
+def check_fresh():
+    assert guard.stats()["limiters"]["sms"] == {"served": 0, "refused": 0}
+    assert (spend(sms), spend(faked)) == (2, 2)
+    held.append(guard.breaker("engine", concurrency=1).permit())
+    guard.breaker("engine").force("open")
+
+held = []
+"""
+
+FRESH = """
+import pytest, service
+
+@pytest.mark.parametrize("_", range(3))
+def test_fresh(_):
+    service.check_fresh()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "service.py").write_text(SERVICE)
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def run(command, *, passes=True, **files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        done = subprocess.run(
+            [sys.executable, *command.split()],
+            cwd=tmp_path,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode == 0) == passes, done.stdout + done.stderr
+        assert not list(scratch.glob("pyguard*"))
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture
+def server():
+    """It has one token left, which no suite may take, nor add to."""
+    with Guard("shop", max_keys=1000) as guard:
+        sms = guard.limiter("sms", "2/day")
+        sms.allow()
+        before = guard.stats()
+        yield
+        assert (guard.stats(), sms.peek().remaining) == (before, 1)
+
+
+@pytest.mark.usefixtures("server")
+def test_each_test_of_each_run_starts_afresh(run):
+    run("-m pytest", test_shop=FRESH)
+    run("-m pytest", conftest="import service")
+
+
+@pytest.mark.usefixtures("server")
+def test_guards_that_tests_make_and_start_are_fresh_too(run):
+    suite = """
+        import subprocess, sys, pytest
+        from pyguard import Guard
+
+        SPEND = "import service\\nwhile True: input(); print(service.spend(service.sms))"
+
+        @pytest.fixture(scope="module")
+        def child():
+            command, pipe = [sys.executable, "-u", "-c", SPEND], subprocess.PIPE
+            with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as child:
+                yield child
+
+        @pytest.mark.parametrize("_", range(2))
+        def test_child(child, _):
+            child.stdin.write(b"\\n")
+            assert child.stdout.readline() == b"2\\n"
+
+        @pytest.mark.parametrize("size", [10, 20])
+        def test_made_here(size):
+            for expected in (True, False):
+                with Guard("other", max_keys=size) as guard:
+                    assert guard.limiter("once", "1/day").allow() is expected
+    """
+    run("-m pytest", test_shop=suite)
+
+
+def test_state_that_was_given_a_place_is_left_alone(run, redis_server, monkeypatch):
+    suite = """
+        import pytest, service
+        from pyguard import Guard
+
+        @pytest.fixture(scope="module")
+        def hosts(tmp_path_factory):
+            first = Guard("fleet", state_dir=tmp_path_factory.mktemp("a"), redis_timeout=20)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("PYGUARD_STATE_DIR", str(tmp_path_factory.mktemp("b")))
+                return first, Guard("fleet", redis_timeout=20)
+
+        @pytest.mark.parametrize("served", [2, 0])
+        def test_fleet(hosts, served):
+            limiters = [host.limiter("sms", "2/day") for host in hosts]
+            assert sum(map(service.spend, limiters)) == served
+            assert hosts[0].stats()["limiters"]["sms"]["served"] == 2
+    """
+    monkeypatch.setenv("PYGUARD_REDIS", redis_server.url)
+    run("-m pytest", test_fleet=suite, test_shop=FRESH)
+    assert {key.split(b":")[2] for key in redis_server.client.scan_iter()} == {b"fleet"}
+
+
+def test_marker_keeps_state(run):
+    suite = """
+        import pytest, service
+        pytestmark = pytest.mark.pyguard_keep_state
+
+        @pytest.mark.parametrize("served", [2, 0])
+        def test_kept(served):
+            assert service.spend(service.sms) == served
+    """
+    run("-m pytest --strict-markers", test_shop=suite)
+
+
+def test_plugin_can_be_turned_off(run, state_dir):
+    assert "2 failed, 1 passed" in run("-m pytest -p no:pyguard", passes=False, test_shop=FRESH)
+    assert list(state_dir.iterdir())
+
+
+def test_guard_made_before_the_plugin_is_reported(run):
+    output = run("-m pytest -p service", test_nothing="def test_nothing(): pass")
+    assert "guard 'shop' was made before pyguard's plugin loaded" in output
+
+
+def test_suite_with_no_guard_pays_for_nothing(run):
+    suite = """
+        import os, sys
+
+        def test_untouched():
+            assert not {"redis", "kazoo", "psutil", "werkzeug"} & set(sys.modules)
+            assert not os.path.exists(os.environ["PYGUARD_STATE_DIR"])
+    """
+    run("-m pytest", test_other=suite)
+
+
+SETTINGS = """
+import sys, pyguard
+if sys.argv[1:2] == ["test"]: pyguard.testing.isolate()
+from service import guard as PYGUARD
+"""
+
+DJANGO_SUITE = """
+import os, service
+from django.test import SimpleTestCase
+from settings import together
+
+class First(SimpleTestCase):
+    def test_a(self):
+        together.wait(60)
+        service.check_fresh()
+        together.wait(60)
+
+    test_b = test_a
+
+class Second(First):
+    pass
+"""
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("processes", [1, 2])
+def test_one_line_isolates_a_django_suite(run, processes):
+    barrier = f"import multiprocessing; together = multiprocessing.Barrier({processes})"
+    command = f"-m django test --settings settings --parallel {processes}"
+    for _ in range(2):
+        assert "Ran 4 tests" in run(command, settings=SETTINGS + barrier, test_shop=DJANGO_SUITE)
+
+
+def test_isolating_too_late_is_an_error(run):
+    late = "import service, pyguard; pyguard.testing.isolate()"
+    assert 'guard "shop" exists already' in run("late.py", passes=False, late=late)
