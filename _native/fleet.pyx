@@ -63,10 +63,6 @@ cdef class FleetLedger(Ledger):
     def in_outage(self):
         return self.host_is_cut_off()
 
-    @property
-    def is_started(self):
-        return self.started != 0 and self.started == self.host.mapping.ticket
-
     def begin_outage(self):
         """True for the one worker that should report it."""
         if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):

@@ -68,7 +68,7 @@ cdef struct Lease:
     # Plain stores by any worker. They only size the next batch, so a lost one costs little.
     uint64_t digest
     uint64_t since, asked, asked_before  # demand in this window and in the one before
-    uint64_t stake  # tenths of a token
+    uint64_t stake  # parts of a token
     uint64_t ahead  # how far ahead the bucket was last seen to be reserved
     uint64_t _aligned
 

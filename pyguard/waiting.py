@@ -4,11 +4,12 @@ The logic is written once, as generators that yield how long to sleep. ``run`` d
 thread or a greenlet, and ``run_async`` on an event loop.
 """
 
+import _thread
 import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from typing import Protocol
+from typing import Any
 
 from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
@@ -59,12 +60,6 @@ def redeem(reservation: Reservation, ledger: Ledger, wake: Callable[[], object])
         raise
 
 
-class _Event(Protocol):
-    def set(self) -> object: ...
-    def clear(self) -> object: ...
-    def wait(self, timeout: float) -> object: ...
-
-
 def in_greenlet() -> bool:
     gevent = sys.modules.get("gevent")
     monkey = sys.modules.get("gevent.monkey")
@@ -74,22 +69,30 @@ def in_greenlet() -> bool:
     )
 
 
-def _new_event() -> _Event:
+def _new_bell() -> Any:
+    """A lock that is held: releasing it wakes the sleeper, at a tenth of an Event's cost."""
     if in_greenlet():
-        import gevent.event
+        import gevent.lock
 
-        return gevent.event.Event()
-    import threading
-
-    return threading.Event()
+        return gevent.lock.Semaphore(0)
+    bell = _thread.allocate_lock()
+    bell.acquire()
+    return bell
 
 
 def run(plan: Plan) -> None:
-    bell = _new_event()
-    with closing(plan(bell.set)) as sleeps:
+    bell = _new_bell()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # it has been rung already
+            bell.release()
+
+    sleeps = plan(wake)
+    try:
         for seconds in sleeps:
-            bell.wait(seconds)
-            bell.clear()
+            bell.acquire(True, seconds)
+    finally:
+        sleeps.close()
 
 
 async def run_async(plan: Plan) -> None:

@@ -29,6 +29,7 @@ local function load(key, description)
   }
   local value = redis.pcall('GET', key)
   if not value then return b end
+  if type(value) == 'table' and not string.find(value.err, 'WRONGTYPE') then error(value.err) end
   local at, us, ticks, span
   if type(value) == 'string' then
     at, us, ticks, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
