@@ -1,7 +1,11 @@
 """What workers leave for each other in host memory: orders, the election, and votes."""
 
 cimport cython
+from libc.errno cimport EACCES, EAGAIN, errno
 from libc.stdint cimport uint64_t
+from libc.string cimport memset
+from posix.fcntl cimport F_SETLK, F_UNLCK, F_WRLCK, fcntl, flock
+from posix.unistd cimport pwrite
 
 from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from .clock cimport NEVER, SECOND, read_clock
@@ -16,6 +20,7 @@ import os
 cdef enum:
     SHELVES = 8
     SHELF_BYTES = 1 << 21
+    FIRST_SHELF_LOCK = 2  # the bytes below the tickets' locks: see mapping.pyx
 
 cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
 
@@ -42,17 +47,35 @@ cdef class NoticeBoard:
             return 0, b""
         return version, os.pread(self.host.mapping.fd, version % SHELF_BYTES, self._shelf(version))
 
+    cdef bint _lock_shelf(self, uint64_t version, short kind) noexcept:
+        """False only if another process has it."""
+        cdef flock lock
+        memset(&lock, 0, sizeof(flock))
+        lock.l_type = kind
+        lock.l_start = FIRST_SHELF_LOCK + (version >> 24) % SHELVES
+        lock.l_len = 1
+        return fcntl(self.host.mapping.fd, F_SETLK, &lock) == 0 or errno not in (EAGAIN, EACCES)
+
     def replace_orders(self, uint64_t old, bytes data not None):
-        """False if they are no longer that version."""
+        """False if they are no longer that version, or another writer is in the way."""
         cdef uint64_t version = old
+        cdef Py_ssize_t size = len(data)
         while self._shelf(version) == self._shelf(old):
-            version = add(&self.board.drafts, 1) << 24 | <uint64_t>len(data)
-        if len(data) >= SHELF_BYTES or os.pwrite(
-                self.host.mapping.fd, data, self._shelf(version)) < len(data):
-            raise OSError("there is no room for them in the state file")
-        raise_to(&self.host.memory.keep_until, NEVER)
-        if not swap(&self.board.orders, old, version):
+            version = add(&self.board.drafts, 1) << 24 | <uint64_t>size
+        # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
+        if not self._lock_shelf(version, F_WRLCK):
             return False
+        try:
+            if load(&self.board.orders) != old:
+                return False
+            if size >= SHELF_BYTES or pwrite(
+                    self.host.mapping.fd, <const char*>data, size, self._shelf(version)) < size:
+                raise OSError("there is no room for them in the state file")
+            raise_to(&self.host.memory.keep_until, NEVER)
+            if not swap(&self.board.orders, old, version):
+                return False
+        finally:
+            self._lock_shelf(version, F_UNLCK)
         add(&self.board.news, 1)
         return True
 

@@ -185,6 +185,27 @@ def test_request_never_meets_a_mixture(make_guard, workers):
         seen.add(first)
 
 
+def test_racing_orders_are_all_kept(make_guard, workers):
+    guard = make_guard()
+
+    def give_orders(worker):
+        for number in range(40):
+            guard.publish(rule(f"{worker}-{number}"))
+            guard.breaker(f"{worker}-{number}").force("open")
+
+    workers.race(12, give_orders)
+    assert guard.rules[0].name.endswith("-39")
+    names = [f"{worker}-{number}" for worker in range(12) for number in range(40)]
+    assert [name for name in names if guard.breaker(name).state != "open"] == []
+
+
+def test_writer_that_lost_a_race_does_not_spoil_the_winner(make_guard):
+    board = make_guard()._steering.board
+    assert board.replace_orders(0, b"winner")
+    assert not any(board.replace_orders(0, b"loser!") for _ in range(20))
+    assert board.read_orders()[1] == b"winner"
+
+
 def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, caplog):
     guard = make_guard()
     guard.breaker("b").force("open")
