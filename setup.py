@@ -58,7 +58,7 @@ if __name__ == "__main__":
             Extension(
                 f"{PACKAGE}.{source.stem}",
                 [str(source)],
-                depends=[str(NATIVE / "atomics.h")],
+                depends=[str(header) for header in NATIVE.glob("*.h")],
                 extra_compile_args=FLAGS,
             )
             for source in sorted(NATIVE.glob("*.pyx"))

@@ -33,6 +33,7 @@ cdef struct Charge:
     uint64_t patience  # nanoseconds: how far ahead tokens may be reserved
     bint shadow  # it may fail without failing the others
     bint listed  # it is shown in headers
+    bint has_glance  # `at` is a time from just before, which will do for the first look
     # What came of it.
     bint taken
     uint64_t delay  # nanoseconds until the tokens are there
@@ -56,7 +57,7 @@ cdef inline void prepare(
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
     charge.patience = 0
-    charge.shadow = charge.taken = False
+    charge.shadow = charge.taken = charge.has_glance = False
     charge.listed = True
     charge.source = HOST
     charge.on_outage = on_outage

@@ -2,7 +2,7 @@
 
 from .atomics cimport Pair, swap_pair
 from .bucket cimport debt_of, delay_for, entry_for, needs_reshaping
-from .clock cimport read_clock
+from .clock cimport SECOND, read_clock
 from .layout cimport keep_file
 from .table cimport Place, find, insert, note_refusal
 
@@ -13,7 +13,9 @@ cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) 
     """Fill in the debt and the delay, and say whether the bucket has an entry."""
     cdef bint found = find(table, charge.digest, place)
     # Read after the entry: a time from before another worker's charge would overstate the debt.
-    charge.at = read_clock(clock)
+    if not charge.has_glance:
+        charge.at = read_clock(clock)
+    charge.has_glance = False
     charge.debt = debt_of(charge.shape, place.seen, charge.at) if found else 0
     charge.delay = delay_for(charge.shape, charge.debt, charge.price)
     return found
@@ -32,7 +34,11 @@ cdef inline bint _write(
 cdef inline bint _can_pay(
     Table* table, Clock clock, Charge* charge, Place* place, bint* found
 ) noexcept nogil:
+    cdef bint was_glance = charge.has_glance
     found[0] = _look(table, clock, charge, place)
+    # An early time can only be too strict, and by no more than the worker has been held up since.
+    if was_glance and is_short(charge) and charge.delay < SECOND // 2:
+        found[0] = _look(table, clock, charge, place)
     if not is_short(charge):
         return True
     if found[0] and charge.shape.burst:

@@ -209,7 +209,7 @@ cdef class Attachment:
         cdef uint64_t orders = load(&self.host.memory.board.orders)
         cdef bint is_new = self.started != own_ticket(self.host), changed = self.orders != orders
         self.started, self.orders = own_ticket(self.host), orders
-        if changed and self.on_orders is not None and self.enabled:
+        if (changed or is_new) and self.on_orders is not None and self.enabled:
             self.on_orders()
         if is_new and self.on_start is not None and self.enabled:
             self.on_start()

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from .bucket cimport LONGEST_WAIT, time_to_fill, tokens_left
 from .charges cimport LOCAL, SHARE, Charge, OnOutage, latest_due, longest_delay, prepare
-from .clock cimport NEVER, as_seconds
+from .clock cimport NEVER, as_seconds, glance_at_clock
 from .host cimport Attachment
 from .keyhash cimport hash_plain, hash_text, plain_key
 from .layout cimport REFUSED, SERVED
@@ -132,7 +132,11 @@ cdef class Buckets:
         """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did."""
         cdef Charge[MOST_RATES] charges
         cdef int result
+        # First, so that the processor hashes the key while it waits for the time.
+        cdef uint64_t now = glance_at_clock(self.attachment.clock)
         self._prepare(charges, key, cost)
+        charges[0].at = now
+        charges[0].has_glance = type(key) is str  # other keys run code that may take its time
         result = self._take(charges)
         return self._ask(charges).allowed if result == ASK else result == TAKEN
 
