@@ -1,16 +1,17 @@
-"""Ends the connection of a refused WSGI request, without losing the answer or holding the worker.
+"""Ends the connection of a refused request, without losing the answer or holding the worker.
 
 Closing a socket with unread data in it sends a reset, which can destroy the answer before the
 client has read it. Servers either do that, or wait for seconds on a client that is slow.
 """
 
 import _socket
+import asyncio
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
 from importlib import import_module
@@ -23,7 +24,7 @@ from pyguard.waiting import in_greenlet
 
 MOST_BYTES = 8 << 20
 _MOST_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
-_MOST_GREENLET_SECONDS = 2
+_MOST_ASYNC_SECONDS = 2
 _SERVERS_OWN = 65536  # gunicorn's keep-alive workers discard this much themselves
 _LAST_CHUNK = b"0\r\n\r\n"
 _PAUSE = 0.002
@@ -88,7 +89,7 @@ def _progress(environ: Raw) -> tuple[int | None, bytes]:
 
 def _drain(environ: Raw, *, is_sent: bool) -> None:
     unread, held = _progress(environ)
-    deadline = time.monotonic() + (_MOST_GREENLET_SECONDS if in_greenlet() else _MOST_SECONDS)
+    deadline = time.monotonic() + (_MOST_ASYNC_SECONDS if in_greenlet() else _MOST_SECONDS)
     with suppress(OSError), _borrowed(descriptor_of(environ)) as connection:
         is_small = unread is not None and unread <= _SERVERS_OWN
         if _keeps_alive(environ) and (
@@ -150,3 +151,26 @@ def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline
             return
         left -= len(data)
         tail = tail[-len(_LAST_CHUNK) :] + data[-len(_LAST_CHUNK) :]
+
+
+def closes_on_a_body(scope: Raw) -> bool:
+    """An ASGI server reads away a body itself, unless the connection ends with the answer."""
+    version = scope.get("http_version", "")
+    if scope["type"] != "http" or not version.startswith("1"):
+        return False
+    headers = dict(scope.get("headers") or ())
+    return (headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers) and (
+        version == "1.0" or b"close" in headers.get(b"connection", b"").lower()
+    )
+
+
+async def drain_async(receive: Callable[[], Awaitable[Raw]]) -> None:
+    try:
+        limit = asyncio.timeout(_MOST_ASYNC_SECONDS)
+    except RuntimeError:  # not asyncio's loop
+        return
+    left = MOST_BYTES
+    with suppress(TimeoutError):
+        async with limit:
+            while left >= 0 and (message := await receive()).get("more_body"):
+                left -= len(message.get("body", b"")) or 1

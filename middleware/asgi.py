@@ -11,6 +11,7 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
+from pyguard.middleware._drain import closes_on_a_body, drain_async
 from pyguard.middleware._front import Front, Raw, excuse, note_error
 
 Receive = Callable[[], Awaitable[Raw]]
@@ -56,7 +57,8 @@ class ASGIMiddleware:
             if permit.waiting and not await exchange.wait():
                 return None
             if permit.refusal is not None:
-                return await _send_answer(scope, send, self._front.answer(permit, permit.refusal))
+                answer = self._front.answer(permit, permit.refusal)
+                return await _send_answer(scope, send, answer, exchange.receive)
             listens = permit.has_breaker or exchange.read_ahead
             await self.app(scope, exchange.receive if listens else receive, exchange.send)
         except BaseException as error:
@@ -111,13 +113,20 @@ def _refusal_in(error: BaseException) -> Refused | None:
     return error if isinstance(error, Refused) else None
 
 
-async def _send_answer(scope: Raw, send: Send, answer: Answer) -> None:
+async def _send_answer(
+    scope: Raw, send: Send, answer: Answer, unread: Receive | None = None
+) -> None:
+    """``unread`` gives a body that the app has not touched."""
     kind = "http" if scope["type"] == "http" else "websocket.http"
     if kind != "http" and "websocket.http.response" not in (scope.get("extensions") or ()):
         return await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
     headers = [(name.lower().encode(), value.encode("latin-1")) for name, value in answer.headers]
     await send({"type": f"{kind}.response.start", "status": answer.status, "headers": headers})
-    return await send({"type": f"{kind}.response.body", "body": answer.body})
+    if unread is None or not closes_on_a_body(scope):
+        return await send({"type": f"{kind}.response.body", "body": answer.body})
+    await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+    await drain_async(unread)
+    return await send({"type": "http.response.body", "body": b""})
 
 
 class _Exchange:

@@ -10,7 +10,7 @@ from tests.overload.service import KINDS, head, next_status, start
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module", params=[kind for kind in KINDS if kind != "uvicorn"])
+@pytest.fixture(scope="module", params=KINDS)
 def server(request, tmp_path_factory):
     with start(request.param, tmp_path_factory.mktemp("server")) as server:
         yield server
@@ -83,7 +83,8 @@ def test_stalled_client_does_not_hold_the_worker(server, size, wish):
 
 
 def test_upload_past_the_bound_is_cut_and_not_left_to_stall(server):
-    headers, body = upload(4 * MOST_BYTES)
+    wish = "close" if server.kind == "uvicorn" else "keep-alive"  # or uvicorn reads it all
+    headers, body = upload(4 * MOST_BYTES, Connection=wish)
     for _ in range(30):  # a stall takes a window that is full just then
         with server.connect() as connection:
             connection.settimeout(20)
