@@ -161,8 +161,12 @@ cdef class Permit:
                 delay = claim.ration.take(self.attachment, self.charges + claim.first,
                                           claim.last - claim.first, claim.rule.is_global)
                 if delay:
-                    # The scale may well be whole again before a slow bucket's next token.
-                    self.refuse(claim, scaled_down(claim.rule.record.name, min(delay / 1e9, 30)))
+                    self.ledger.look(self.charges, self.size)
+                    if not self.can_wait_for_tokens():  # over its own quota, whatever the load
+                        self.refuse_for_tokens(SHORT)
+                    else:  # the scale may well be whole before a slow bucket's next token
+                        self.refuse(
+                            claim, scaled_down(claim.rule.record.name, min(delay / 1e9, 30)))
                     return False
             claim = claim.next
         return True

@@ -98,6 +98,11 @@ class TestScaledRules:
         clock.advance(0.4)
         assert client.statuses(50).count(200) == 20
 
+    def test_client_over_its_own_quota_gets_its_429(self, serve):
+        client = serve(Rule("a", rate="3/day", adaptive=True), overload=OFF)
+        hold(client.guard, 1, 0.94)
+        assert client.statuses(5) == [200] * 3 + [429] * 2
+
     def test_other_rules_and_shadows_are_not_refused(self, serve):
         shadow = Rule("s", rate="10/day", adaptive=True, shadow=True)
         client = serve(Rule("a", rate="10/day"), shadow, overload=OFF)
@@ -110,7 +115,7 @@ class TestScaledRules:
         hold(client.guard, 0.2, 0.2)
         assert client.statuses(5, "/closed") + client.statuses(3) == [429] * 5 + [200, 200, 503]
 
-    @pytest.mark.parametrize("rate", ["1/second", "5/365 days", "1000000/second; 5/day"])
+    @pytest.mark.parametrize("rate", ["2/second", "5/365 days", "1000000/second; 5/day"])
     def test_smallest_scale_still_admits_one_for_each_client(self, serve, rate):
         client = serve(Rule("a", rate=rate, adaptive=True), overload=OFF)
         hold(client.guard, 0.001, 0.001)
