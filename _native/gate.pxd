@@ -23,6 +23,16 @@ cdef class RuleSet:
 
 
 @cython.final
+@cython.freelist(8)
+cdef class Visit:
+    cdef readonly object front
+    cdef readonly Gate gate
+    cdef readonly Request request
+    cdef public object user, native
+    cdef list met
+
+
+@cython.final
 cdef class Gate:
     cdef readonly Attachment attachment
     cdef Ledger ledger
@@ -38,5 +48,7 @@ cdef class Gate:
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cpdef Permit enter(self, Request request)
+    cpdef Permit receive(self, Request request, object front, bint is_exempt)
+    cpdef Permit enter_view(self, Request request, RuleSet rules)
     cpdef Permit let_past(self, Request request)
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)

@@ -12,6 +12,8 @@ from .headers import STYLES
 from .permit import VIEW_PERMITS
 from .refusals import shed
 
+VISIT = "pyguard.visit"
+
 
 cdef enum:
     PREFLIGHTS_PER_TOKEN = 100
@@ -65,6 +67,27 @@ cdef class RuleSet:
                 kept.append(match)
             last = match.rule
         return kept
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Visit:
+    """What the limits of a view need of a request that has passed the gate.
+
+    It is in the environ or scope, to which it also refers: the adapter takes it out afterwards.
+    """
+
+    def meet(self, name, RuleSet rules not None):
+        """The permit of a view's limit, or None if the request has met that limit already."""
+        if self.met is None:
+            self.met = []
+        elif name in self.met:
+            return None
+        self.met.append(name)
+        return self.gate.enter_view(self.request, rules)
+
+    def has_met(self, name):
+        return self.met is not None and name in self.met
 
 
 @cython.final
@@ -148,7 +171,19 @@ cdef class Gate:
         heed(self.attachment)
         return self.pass_through(self.rules, request, False)
 
-    def enter_view(self, Request request not None, RuleSet rules not None):
+    cpdef Permit receive(self, Request request, object front, bint is_exempt):
+        """Enter, and leave a `Visit` with the request. An exempt one meets only its view's."""
+        cdef Visit visit = Visit.__new__(Visit)
+        visit.front = front
+        visit.gate = self
+        visit.request = request
+        request.raw[VISIT] = visit
+        if not is_exempt:
+            return self.enter(request)
+        heed(self.attachment)
+        return self.let_past(request)
+
+    cpdef Permit enter_view(self, Request request, RuleSet rules):
         """For the limits of a view, met after the guard's own and once the user is known.
 
         The permit is left in the environ or scope, for the request's first permit to take over.

@@ -8,6 +8,7 @@ from .request cimport new_request
 
 import sys
 
+from .gate import VISIT
 from .refusals import Refused
 
 
@@ -20,14 +21,19 @@ cdef class Application:
     """The compiled part of ``WSGIMiddleware``, which supplies the methods for slow paths."""
 
     cdef public object app
+    cdef public object _is_exempt  # None, or a test of the environ
+    cdef object front
     cdef Gate gate
 
-    def __init__(self, app, Gate gate not None):
+    def __init__(self, app, Gate gate not None, front):
         self.app = app
         self.gate = gate
+        self.front = front
 
     def __call__(self, environ, start_response):
-        cdef Permit permit = self.gate.enter(new_request(environ, False, self.gate.proxies))
+        cdef Permit permit = self.gate.receive(
+            new_request(environ, False, self.gate.proxies), self.front,
+            self._is_exempt is not None and self._is_exempt(environ))
         cdef Exchange exchange
         if permit.waiting:
             self._wait(permit)
@@ -45,6 +51,7 @@ cdef class Application:
         except Refused as refusal:
             return exchange.replace(refusal)
         except BaseException as error:
+            environ.pop(VISIT, None)
             permit.finish(0, error, False)
             raise
         return exchange.wrap(body, environ)
@@ -64,6 +71,7 @@ cdef class Exchange:
 
     def __call__(self, status, headers, exc_info=None):
         cdef list all_headers = list(headers)
+        self.permit.request.raw.pop(VISIT, None)
         self.permit.add_headers_to(all_headers, False)
         if self.permit.watches:
             self.note(status, all_headers)

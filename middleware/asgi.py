@@ -7,12 +7,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from pyguard import waiting
+from pyguard._native.gate import VISIT
 from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
 from pyguard.middleware._drain import closes_on_a_body, drain_async
-from pyguard.middleware._front import Front, Raw, excuse, note_error
+from pyguard.middleware._front import Front, Raw, excuse, meet_django, note_error
 
 Receive = Callable[[], Awaitable[Raw]]
 Send = Callable[[Raw], Awaitable[None]]
@@ -51,7 +52,7 @@ class ASGIMiddleware:
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        permit = self._front.enter(scope, asgi=True, receive=receive)
+        permit = self._front.enter(scope, True, None, receive)
         exchange = _Exchange(permit, scope, receive, send)
         try:
             if permit.waiting and not await exchange.wait():
@@ -63,6 +64,8 @@ class ASGIMiddleware:
             await self.app(scope, exchange.receive if listens else receive, exchange.send)
         except BaseException as error:
             refusal = _refusal_in(error)
+            if type(error).__name__ == "ClientDisconnect":  # for a view's breaker, met too late
+                excuse(scope)
             permit.finish(exchange.status, refusal or error, False)
             if refusal is not None and exchange.has_open_socket:
                 return await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
@@ -71,10 +74,13 @@ class ASGIMiddleware:
             await _send_answer(scope, send, self._front.answer(permit, refusal))
         else:
             permit.finish(exchange.status or 500, None, False)
+        finally:
+            scope.pop(VISIT, None)
         return None
 
     def _meet_app(self) -> None:
         """Put off until the first call, when its routes are all there."""
+        meet_django(self.app)
         for app, is_mounted in _starlette_apps(self.app):
             # Each would send its own 500 before a refusal got this far.
             app.exception_handlers.setdefault(Refused, self._handle_in_starlette)
@@ -85,7 +91,8 @@ class ASGIMiddleware:
         if connection.scope["type"] == "websocket":
             raise refusal  # there is no 500 to forestall, and it may be too late for an answer
         answer = self._front.answer_from_view(connection.scope, refusal, asgi=True)
-        return lambda scope, _, send: _send_answer(scope, send, answer)
+        unread = None if getattr(connection, "_stream_consumed", True) else connection.receive
+        return lambda scope, _, send: _send_answer(scope, send, answer, unread)
 
 
 def _starlette_apps(outermost: object) -> Iterator[tuple[Any, bool]]:
@@ -190,10 +197,10 @@ class _Exchange:
         if kind in _STARTS:
             self.status = message.get("status", 101)
             self.has_open_socket = kind == "websocket.accept"
-            if self.status == 500 and permit.has_breaker:
-                note_error(self._scope, sys.exception())  # Starlette sends it from its except block
             if limits := permit.headers(True):
                 message = {**message, "headers": [*(message.get("headers") or ()), *limits]}
+            if self.status == 500 and permit.has_breaker:
+                note_error(self._scope, sys.exception())  # Starlette sends it from its except block
         elif kind == "websocket.close":
             self.status = self.status or 403
             self.has_open_socket = False

@@ -2,22 +2,32 @@
 
 import _thread
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from pyguard._native.gate import Gate
+from pyguard._native.gate import Gate, RuleSet
 from pyguard._native.records import MAX_NAMES, Record
+from pyguard._native.rule import CompiledRule
 from pyguard.breaker import Breaker
 from pyguard.compiler import compile_rule
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import Published, overlay
-from pyguard.config.rule import Rule, check_adaptive
+from pyguard.config.published import VIEW, Published, outline, overlay, replaced
+from pyguard.config.rule import Rule, check_adaptive, check_names_differ
 from pyguard.logs import logger
 from pyguard.orders import OVERRIDE, RULES, Orders, read_orders
 from pyguard.steering import Steering
 
 _TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
+
+
+class Seat:
+    """A view's rule in one guard. ``rules`` is what is in force: it, or what was published."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.rules = RuleSet(())
 
 
 class Roster:
@@ -32,10 +42,14 @@ class Roster:
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
         self._tables: Mapping[str, Any] | None = None
         self._published = Published(settings.rules, {})
+        self._views: dict[str, Rule] = {}  # the first of each name
+        self._seats: set[weakref.ref[Seat]] = set()
         self.breakers: dict[str, Breaker] = {}
         for name, given in settings.breakers.items():
             self.breaker(name, given)
         for rule in settings.rules:
+            if rule.name.startswith(VIEW):
+                rule._fail("name", f'"{VIEW}" begins the names of the limits of views')
             self.record("rule", rule.name)
             if rule._parsed.breaker is not None:
                 self.breaker(rule.name, rule._parsed.breaker)
@@ -58,6 +72,31 @@ class Roster:
         breaker._adopt(given)
         return breaker
 
+    def check_view(self, rule: Rule) -> None:
+        """Raises ``ConfigError`` if a view's rule does not go with the others."""
+        check_adaptive([rule], has_overload=self._settings.overload is not None)
+        check_names_differ([*self._settings.rules, rule])
+        if outline(self._views.get(rule.name, rule)) != outline(rule):
+            rule._fail("name", "another view has it with other settings; to share, give the same")
+        self.record("rule", rule.name)
+        if rule.name not in self._views and rule._parsed.breaker is not None:
+            self.breaker(rule.name, rule._parsed.breaker)
+        self._views.setdefault(rule.name, rule)
+
+    def seat(self, rule: Rule) -> Seat:
+        """Put a view's rule in force, even one that ``check_view`` has found fault with."""
+        self._in_code.add(("rule", rule.name))
+        if rule._parsed.breaker is not None:
+            self._in_code.add(("breaker", rule.name))
+        self._views.setdefault(rule.name, rule)
+        seat = Seat(rule)
+        self._seats.add(weakref.ref(seat, self._seats.discard))
+        self._fill(seat)
+        if any(table.get("name") == rule.name for table in (self._tables or {}).get("rules", ())):
+            self._tables = {}  # they read differently, now that the name is known to be a view's
+            self.catch_up()
+        return seat
+
     def stats(self) -> dict[str, Any]:
         found: dict[str, Any] = {"rules": {}, "limiters": {}, "breakers": {}}
         for (kind, name), record in list(self._records.items()):
@@ -75,8 +114,8 @@ class Roster:
 
     def check(self, tables: Mapping[str, Any]) -> Published:
         """What would be in force if these were published. Raises ``ConfigError``."""
-        published = overlay(self._settings.rules, tables)
-        check_adaptive(published.rules, has_overload=self._settings.overload is not None)
+        published = overlay(self._settings.rules, tables, dict(self._views))
+        check_adaptive(self._all_rules(published), has_overload=self._settings.overload is not None)
         if len(self._names(published)) > MAX_NAMES:
             raise ConfigError(_TOO_MANY)
         return published
@@ -122,11 +161,16 @@ class Roster:
             source = "the rules in the code" if tables is None else "published rules"
             logger().warning("guard %s: %s apply", guard, source)
 
+    def _all_rules(self, published: Published) -> list[Rule]:
+        tables = published.views.items()
+        return [*published.rules, *(replaced(self._views.get(n), table) for n, table in tables)]
+
     def _names(self, published: Published) -> set[tuple[str, str]]:
-        routes = [rule for rule in published.rules if rule._parsed.breaker is not None]
+        rules = self._all_rules(published)
+        routes = [rule for rule in rules if rule._parsed.breaker is not None]
         return (
             self._in_code
-            | {("rule", rule.name) for rule in published.rules}
+            | {("rule", rule.name) for rule in rules}
             | {("breaker", rule.name) for rule in routes}
         )
 
@@ -135,20 +179,26 @@ class Roster:
         for kind, name in set(self._records) & self._names(published):
             Record(self._gate.attachment, kind, name)
         self._published = published
-        self._gate.install(
-            [
-                compile_rule(
-                    rule,
-                    self._record("rule", rule.name),
-                    None if rule._parsed.breaker is None else self._breaker(rule.name),
-                )
-                for rule in published.rules
-            ]
-        )
+        self._gate.install([self._compile(rule) for rule in published.rules])
+        for reference in self._seats.copy():
+            if seat := reference():
+                self._fill(seat)
         for kind, name in set(self._records) - self._names(published):
             del self._records[kind, name]
             if kind == "breaker":
                 del self.breakers[name]
+
+    def _compile(self, rule: Rule) -> CompiledRule:
+        breaker = None if rule._parsed.breaker is None else self._breaker(rule.name)
+        return compile_rule(rule, self._record("rule", rule.name), breaker)
+
+    def _fill(self, seat: Seat) -> None:
+        published = None
+        while published is not self._published:  # another thread may install others meanwhile
+            published = self._published
+            table = published.views.get(seat.rule.name)
+            rule = replaced(seat.rule, table) if table else seat.rule
+            seat.rules = RuleSet([self._compile(rule)])
 
     def _record(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._records:

@@ -10,11 +10,13 @@ from pyguard.config.errors import ConfigError, reject_unknown, show
 from pyguard.config.rule import Rule, check_names_differ
 
 _SETTINGS = ("name", *(Rule.__init__.__kwdefaults__ or ()))
+VIEW = "view:"  # a rule with such a name is some view's, even if this process has not met it
 
 
 class Published(NamedTuple):
-    rules: tuple[Rule, ...]  # all that are in force
+    rules: tuple[Rule, ...]  # all that are in force, but for those of views
     breakers: dict[str, dict[str, Any]]  # the settings that were published
+    views: Mapping[str, Mapping[str, Any]] = {}  # the tables that were published for views
 
 
 def rule_from(table: Mapping[str, Any], kept: Mapping[str, Any] | None = None) -> Rule:
@@ -29,23 +31,46 @@ def _callables(rule: Rule) -> dict[str, Any]:
     return {name: value for name, value in given if any(map(callable, values.several(value)))}
 
 
-def overlay(code: tuple[Rule, ...], tables: Mapping[str, Any]) -> Published:
-    """A table replaces the rule of its name, but for its callables; the others are added."""
+def outline(rule: Rule) -> dict[str, Any]:
+    """Its settings, for comparing. An app factory makes its lambdas anew, so all count as one."""
+
+    def blur(value: object) -> object:
+        if isinstance(value, Mapping):
+            return {name: blur(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [blur(each) for each in value]
+        return callable if callable(value) else value
+
+    return {name: blur(value) for name, value in rule._given().items()}
+
+
+def replaced(rule: Rule | None, table: Mapping[str, Any]) -> Rule:
+    """A table replaces the rule of its name, but for its callables."""
+    return rule_from(table, _callables(rule) if rule else None)
+
+
+def overlay(
+    code: tuple[Rule, ...], tables: Mapping[str, Any], views: Mapping[str, Rule]
+) -> Published:
+    """Tables replace the rules of their names, of the guard or of views; the others are added."""
     if len(tables.get("rules", ())) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")
     rules = {rule.name: rule for rule in code}
     breakers = parse_breakers(tables.get("breakers", {}))
-    new = []
+    new, for_views = [], {}
     for table in tables.get("rules", ()):
-        old = rules.get(str(table.get("name")))
-        new.append(rule_from(table, _callables(old) if old else None))
+        name = str(table.get("name"))
+        new.append(replaced(rules.get(name) or views.get(name), table))
+        if name not in rules and (name in views or name.startswith(VIEW)):
+            for_views[name] = table
     check_names_differ(new)
     for rule in new:
-        rules[rule.name] = rule
+        if rule.name not in for_views:
+            rules[rule.name] = rule
         if (settings := rule._parsed.breaker) is not None:
             breakers[rule.name] = settings | breakers.get(rule.name, {})
     check_names_differ(rules.values())
     for settings in breakers.values():
         for setting in CODE_ONLY:
             settings.pop(setting, None)
-    return Published(tuple(rules.values()), breakers)
+    return Published(tuple(rules.values()), breakers, for_views)

@@ -17,6 +17,7 @@ if not settings.configured:
     settings.configure(ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None, SECRET_KEY="test")
     django.setup()
 settings.ROOT_URLCONF = __name__
+settings.REST_FRAMEWORK = {"UNAUTHENTICATED_USER": None, "DEFAULT_AUTHENTICATION_CLASSES": []}
 
 
 def refuse(request):

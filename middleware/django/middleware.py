@@ -1,0 +1,103 @@
+"""``GuardMiddleware``."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.http import HttpRequest, HttpResponse
+from django.urls import get_resolver
+
+from pyguard import waiting
+from pyguard._native.gate import VISIT
+from pyguard._native.permit import Permit
+from pyguard.middleware._front import Front
+from pyguard.middleware.django import answering, views
+from pyguard.middleware.django.setting import get_guard
+
+
+class GuardMiddleware:
+    """Guards a Django project, under WSGI or ASGI. It belongs at the top of the list.
+
+    MIDDLEWARE.insert(0, "pyguard.middleware.django.GuardMiddleware")
+    PYGUARD = Guard("shop", rules=[Rule("address", rate="100/minute")])
+    """
+
+    sync_capable = True
+    async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self.guard = get_guard()
+        self._front = Front(self.guard)
+        self._gate = self._front.gate
+        self._read = self._gate.proxies.request
+        self._has_met_views = False
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if not self._has_met_views:
+            self._meet_views()
+        is_exempt = views.has_exemptions and views.is_exempt(request)
+        scope, path = getattr(request, "scope", None), request.path_info
+        if scope is None:
+            permit = self._gate.receive(
+                self._read(request.META, False, path), self._front, is_exempt
+            )
+        else:
+            permit = self._front.enter(scope, True, path, None, is_exempt)
+        if self._is_async:
+            return serve_async(self._front, permit, self.get_response, request)
+        return serve(self._front, permit, self.get_response, request)
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        return answering.process_exception(request, error)
+
+    def _meet_views(self) -> None:
+        """Django imports them only when it first routes a request, which is after the gate."""
+        with suppress(Exception):  # it will fail again then, and be reported
+            _ = get_resolver().url_patterns
+        for limit in list(views.limits):
+            if not limit.name.startswith("view:"):  # or a published rule would be on every path
+                limit.seat_in(self.guard)
+        self._has_met_views = True
+
+
+def serve(front: Front, permit: Permit, get_response: Callable[[Any], Any], request: Any) -> Any:
+    try:
+        if permit.waiting:
+            waiting.wait(permit)
+        if permit.refusal is not None:
+            return answering.respond(request, front.answer(permit, permit.refusal))
+        return _follow(permit, get_response(request))
+    except BaseException as error:
+        permit.finish(0, error, False)
+        raise
+    finally:
+        permit.request.raw.pop(VISIT, None)
+
+
+async def serve_async(
+    front: Front, permit: Permit, get_response: Callable[[Any], Any], request: Any
+) -> Any:
+    try:
+        if permit.waiting:
+            await waiting.wait_async(permit)
+        if permit.refusal is not None:
+            return answering.respond(request, front.answer(permit, permit.refusal))
+        return _follow(permit, await get_response(request))
+    except BaseException as error:
+        permit.finish(0, error, False)
+        raise
+    finally:
+        permit.request.raw.pop(VISIT, None)
+
+
+def _follow(permit: Permit, response: Any) -> Any:
+    # Ours are sound, and the checks of headers.setdefault would cost more than all the rest.
+    store = response.headers._store
+    for header in permit.headers():
+        store.setdefault(header[0].lower(), header)
+    return answering.Watch(permit).follow(response) if permit.watches else response

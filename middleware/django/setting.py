@@ -1,0 +1,26 @@
+"""The guard that ``settings.PYGUARD`` describes."""
+
+import os
+
+from django.conf import settings
+
+from pyguard.guard import Guard
+from pyguard.middleware._front import guard_from
+
+# Each test client loads the middleware anew. A setting is kept, so that its id stays its own.
+_built: dict[object, tuple[Guard, object]] = {}
+
+
+def get_guard() -> Guard:
+    """The project's guard, for its breakers and limiters. Raises ``ConfigError``.
+
+    @get_guard().breaker("engine")
+    def ask_engine(sample): ...
+    """
+    given = getattr(settings, "PYGUARD", None)
+    if isinstance(given, Guard):
+        return given
+    key = os.path.abspath(given) if isinstance(given, str | os.PathLike) else id(given)
+    if key not in _built:
+        _built.setdefault(key, (guard_from(given, "settings.PYGUARD"), given))
+    return _built[key][0]

@@ -1,0 +1,290 @@
+import asyncio
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from asgiref.sync import SyncToAsync, iscoroutinefunction
+from django.core import checks
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.wsgi import WSGIHandler
+from django.http import HttpResponse
+from django.test import Client, RequestFactory, override_settings
+from django.urls import path
+from django.utils.asyncio import async_unsafe
+from django.utils.decorators import method_decorator, sync_and_async_middleware
+from django.utils.functional import SimpleLazyObject
+from django.views import View
+
+from pyguard import ConfigError, Rule
+from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from pyguard.middleware.django import exempt, get_guard, limit, native_request, views
+from tests.middleware import django_site
+from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
+
+# isort: split
+# These read the settings, which django_site has made.
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.decorators import api_view, authentication_classes
+from rest_framework.response import Response
+from rest_framework.views import APIView
+from rest_framework.viewsets import ViewSet
+
+OURS = "pyguard.middleware.django.GuardMiddleware"
+NOTHING = Rule("nothing", rate="0/day")
+
+
+def person(name):
+    return SimpleNamespace(pk=name, is_authenticated=bool(name))
+
+
+@sync_and_async_middleware
+def authentication(get_response):
+    """As Django's own: the user is loaded on demand, which an event loop must not do."""
+
+    def call(request):
+        request.user = SimpleLazyObject(async_unsafe(lambda: person(request.headers.get("User"))))
+        return get_response(request)
+
+    async def call_async(request):
+        return await call(request)
+
+    return call_async if iscoroutinefunction(get_response) else call
+
+
+class Token(BaseAuthentication):
+    def authenticate(self, request):
+        return person(request.headers.get("Token")), None
+
+
+@pytest.fixture(autouse=True)
+def forget_other_tests_views(monkeypatch):
+    monkeypatch.setattr(views, "limits", type(views.limits)())
+    monkeypatch.setattr(views, "has_exemptions", False)
+
+
+@pytest.fixture
+def configure():
+    with ExitStack() as stack:
+
+        def configure(view=None, **settings):
+            class Urls:
+                urlpatterns = (*django_site.urlpatterns, *([path("", view)] if view else ()))
+
+            stack.enter_context(override_settings(ROOT_URLCONF=Urls, **settings))
+
+        yield configure
+
+
+@pytest.fixture(params=["wsgi", "asgi", "WSGIMiddleware", "ASGIMiddleware"])
+def connect(request, configure, make_guard):
+    def connect(view, *rules, guard=None):
+        guard, outside = guard or make_guard(*rules), request.param.endswith("Middleware")
+        inside = {} if outside else {"PYGUARD": guard}
+        configure(view, MIDDLEWARE=[OURS] * len(inside) + [f"{__name__}.authentication"], **inside)
+        if request.param.lower().startswith("asgi"):
+            site = ASGIMiddleware(ASGIHandler(), guard) if outside else ASGIHandler()
+            return lambda *args, **more: asyncio.run(call_asgi(site, make_scope(*args, **more)))
+        site = WSGIMiddleware(WSGIHandler(), guard) if outside else WSGIHandler()
+        return lambda *args, **more: call_wsgi(site, make_environ(*args, **more))
+
+    return connect
+
+
+inside_only = pytest.mark.parametrize("connect", ["wsgi", "asgi"], indirect=True)
+
+
+def ok(request):
+    return HttpResponse("ok")
+
+
+async def ok_async(request):
+    return HttpResponse("ok")
+
+
+def page(is_async):
+    def get(self, request):
+        return HttpResponse("ok")
+
+    async def get_async(self, request):
+        return HttpResponse("ok")
+
+    return type("Page", (View,), dict.fromkeys(["get", "post"], get_async if is_async else get))
+
+
+def api(base=APIView):
+    methods = dict.fromkeys(["get", "post"], lambda self, request: Response("ok"))
+    return type("Api", (base,), {"authentication_classes": [Token], **methods})
+
+
+def on_method(cls, decorator):
+    cls.get = decorator(cls.get)
+    return cls
+
+
+def api_function(decorator):
+    view = decorator(lambda request: Response("ok"))
+    return api_view(["GET"])(authentication_classes([Token])(view))
+
+
+def placements(make):
+    return {
+        "class": lambda d: d(make()).as_view(),
+        "as_view": lambda d: d(make().as_view()),
+        "method": lambda d: on_method(make(), d).as_view(),
+        "method_decorator": lambda d: method_decorator(d, "get")(make()).as_view(),
+        "dispatch": lambda d: method_decorator(d, "dispatch")(make()).as_view(),
+    }
+
+
+PLAIN = {
+    "function": lambda d: d(ok),
+    "async function": lambda d: d(ok_async),
+    **placements(lambda: page(False)),
+    **{f"async {name}": each for name, each in placements(lambda: page(True)).items()},
+}
+REST = {
+    **{f"REST {name}": each for name, each in placements(api).items()},
+    "REST below api_view": api_function,
+    "REST above api_view": lambda d: d(api_function(lambda view: view)),
+    "REST view set": lambda d: d(api(ViewSet)).as_view({"get": "get"}),
+    "REST action": lambda d: on_method(api(ViewSet), d).as_view({"get": "get"}),
+}
+PLACES = PLAIN | REST
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_limit_by_user(connect, caplog, place):
+    get = connect(PLACES[place](limit("1/day", key="user")), Rule("outer", rate="9/day"))
+    header = "Token" if place in REST else "User"
+    answers = [get(headers={header: user}) for user in ("ann", "bob", "", "ann", "")]
+    assert [answer.status for answer in answers] == [200, 200, 200, 429, 429]
+    assert answers[-1].json["retry_after"] == 86400
+    (line,) = answers[-1].headers.getlist("RateLimit")
+    assert (line.startswith('"outer";a=6;'), line.count('"view:')) == (True, 1)
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@inside_only
+@pytest.mark.parametrize("place", PLACES)
+def test_exempt_view_is_spared_the_rules(connect, place):
+    get = connect(PLACES[place](exempt), NOTHING)
+    assert [get(target).status for target in ("/", "/", "/ok", "/no")] == [200, 200, 429, 429]
+
+
+@inside_only
+def test_exemption_of_a_method_or_a_route_is_no_wider(connect):
+    get = connect(on_method(page(False), exempt).as_view(), NOTHING)
+    assert [get(method=method).status for method in ("GET", "HEAD", "POST")] == [200, 200, 429]
+    exempt(ok)
+    assert connect(ok, NOTHING)().status == 429
+
+
+def test_limit_by_address_counts_requests_that_rest_framework_turns_away(connect):
+    from rest_framework.permissions import IsAuthenticated
+
+    view = type("Private", (api(),), {"permission_classes": [IsAuthenticated]})
+    get = connect(limit("1/day")(view).as_view())
+    assert [get().status, get().status] == [403, 429]
+
+
+def test_rest_frameworks_exception_handler_cannot_make_a_500_of_a_limit(connect):
+    view = api()
+    view.get_exception_handler = lambda self: lambda error, context: Response(status=500)
+    assert connect(limit("0/day", key="user")(view).as_view())().status == 429
+
+
+def test_classes_that_inherit_dispatch_have_buckets_of_their_own(make_guard, configure):
+    configure(PYGUARD=make_guard())
+    decorator = method_decorator([limit("1/day"), limit("5/day")], "dispatch")
+    one, two = (decorator(type(name, (page(False),), {})).as_view() for name in ("One", "Two"))
+    request = RequestFactory().get("/")
+    assert [view(request).status_code for view in (one, two, one)] == [200, 200, 429]
+    assert len(get_guard().stats()["rules"]) == 4
+
+
+def test_callable_can_read_the_form(connect):
+    view = limit("1/day", key=lambda request: native_request(request).GET["email"].lower())(ok)
+    get = connect(view)
+    assert [get(f"/?email={email}").status for email in "aAb"] == [200, 429, 200]
+
+
+def test_slot_and_breaker_of_a_view(connect):
+    view = limit(concurrency=1, breaker={"min_calls": 1, "failure_rate": 0.1, "ignore": KeyError})
+    get = connect(view(lambda request: HttpResponse(1 / int(dict(request.GET)["n"][0]))))
+    found = [get(target).status for target in ("/?n=1", "/", "/?n=1", "/?n=0", "/?n=1", "/ok")]
+    assert found == [200, 500, 200, 500, 503, 200]
+
+
+@pytest.mark.parametrize("target", ["/refuse", "/refuse-async"])
+def test_refusal_raised_in_a_view_is_answered(connect, target):
+    get = connect(None, Rule("route", breaker={"min_calls": 1}))
+    assert (get(target).json["status"], get("/ok").status) == (503, 200)
+
+
+@inside_only
+def test_rule_published_for_a_named_limit_is_not_on_other_paths(connect, make_guard):
+    guard = make_guard()
+    guard.publish('[[rules]]\nname = "login"\nrate = "0/day"')
+    get = connect(limit("9/day", name="login")(ok), guard=guard)
+    assert [get("/ok").status, get("/").status] == [200, 429]
+
+
+def test_limit_at_odds_with_the_guard_is_logged_and_still_applies(connect, caplog):
+    get = connect(limit("1/day", adaptive=True)(ok))
+    assert [get().status, get().status] == [200, 429]
+    assert caplog.text.count("needs the guard to have overload") == 1
+
+
+def test_served_request_makes_no_more_thread_hops_than_without_a_guard(
+    configure, make_guard, monkeypatch
+):
+    hops, hop = [], SyncToAsync.__call__
+    monkeypatch.setattr(SyncToAsync, "__call__", lambda *a, **k: hops.append(1) or hop(*a, **k))
+
+    async def where(request):
+        return HttpResponse(threading.current_thread().name)
+
+    counts = []
+    for view, middleware in [(where, []), (exempt(limit("9/day")(where)), [OURS])]:
+        configure(view, MIDDLEWARE=middleware, PYGUARD=make_guard())
+        assert asyncio.run(call_asgi(ASGIHandler(), make_scope())).body == b"MainThread"
+        counts.append(len(hops))
+    assert counts[1] == 2 * counts[0]
+
+
+@pytest.mark.parametrize("kind", [dict, str, type(None)], ids=["dict", "text", "path"])
+def test_guard_is_built_once_for_all_test_clients(configure, tmp_path, clock, kind):
+    file = tmp_path / "pyguard.toml"
+    file.write_text('name = "shop"\nmax_keys = 1000\n[[rules]]\nname = "a"\nrate = "1/day"')
+    table = {"name": "shop", "rules": [Rule("a", rate="1/day")], "clock": clock}
+    configure(MIDDLEWARE=[OURS], PYGUARD={dict: table, str: str(file)}.get(kind, file))
+    assert [Client().get("/ok").status_code for _ in range(2)] == [200, 429]
+    assert get_guard() is get_guard()
+
+
+COMMON = "django.middleware.common.CommonMiddleware"
+
+
+@pytest.mark.parametrize(
+    ("middleware", "setting", "settings", "found"),
+    [
+        (["django.middleware.security.SecurityMiddleware", OURS, COMMON], {}, {}, []),
+        ([OURS], {"rules": [{"name": "a", "rate": "1/minuet"}]}, {}, ["E001"]),
+        ([OURS, OURS], {}, {}, ["E002"]),
+        ([OURS], {}, {"adaptive": True}, ["E003"]),
+        ([OURS], {"rules": [NOTHING]}, {"name": "nothing"}, ["E003"]),
+        ([COMMON], {}, {}, ["W001"]),
+        ([COMMON, OURS], {}, {}, ["W002"]),
+    ],
+)
+def test_system_checks(configure, clock, middleware, setting, settings, found):
+    given = {"name": "shop", "clock": clock, "max_keys": 1000, **setting}
+    configure(limit("1/day", **settings)(ok), MIDDLEWARE=middleware, PYGUARD=given)
+    assert [message.id[-4:] for message in checks.run_checks(tags=["pyguard"])] == found
+
+
+@pytest.mark.parametrize("decorator", [exempt, limit("1/day")])
+def test_what_is_no_view_cannot_be_decorated(decorator):
+    with pytest.raises(ConfigError):
+        decorator(dict)
