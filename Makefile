@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)/oldest
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
 
@@ -27,6 +28,14 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 test: build servers $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
+# Those that need no web server. Django notices that a client has left only since 5.0.
+OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
+    --ignore-glob='*/test_servers.py' -k 'not test_client_that_leaves_an_async_stream_frees_its_slot'
+
+.PHONY: test-oldest
+test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that we declare
+	$(OLDEST)/bin/python -m pytest $(or $(ARGS),$(OLDEST_TESTS))
+
 lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -50,6 +59,17 @@ clean: ## Remove everything that make has made
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
+	touch $@
+
+# It holds only the old versions. Behind them it finds the compiled core and the tools of .venv.
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+$(OLDEST)/.made: scripts/oldest-requirements $(VENV)/.group-test
+	$(BIN)/python -m venv --clear --without-pip $(OLDEST)
+	$(BIN)/python scripts/oldest-requirements > $(OLDEST)/requirements.txt
+	$(BIN)/pip --python $(OLDEST) install --quiet --requirement $(OLDEST)/requirements.txt
+	ln -s ../servers $(OLDEST)/servers
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
+	    > "$$($(OLDEST)/bin/python -c '$(SITE)')/newest.pth"
 	touch $@
 
 .PRECIOUS: $(VENV)/.group-%

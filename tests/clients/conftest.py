@@ -32,12 +32,15 @@ class Handler(BaseHTTPRequestHandler):
         if step in ("hang", "drop"):
             self.close_connection = True
             return
-        self.send_response(200 if step in ("cut", "stall") else step)
-        for name, value in {"Content-Length": "4", **headers}.items():
+        is_broken = step in ("cut", "stall")
+        # In chunks, because urllib3 before 2.0 takes a body that is short of its length as whole.
+        framing = {"Transfer-Encoding": "chunked"} if is_broken else {"Content-Length": "4"}
+        self.send_response(200 if is_broken else step)
+        for name, value in (framing | headers).items():
             self.send_header(name, value)
         self.end_headers()
-        if step in ("cut", "stall"):
-            self.wfile.write(b"bo")
+        if is_broken:
+            self.wfile.write(b"4\r\nbo")
             self.close_connection = True
             if step == "stall":
                 server.ending.wait()
