@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from .breaker cimport Call
 from .charges cimport Charge
+from .governor cimport Visit
 from .headers cimport Style
 from .host cimport Attachment, Host
 from .ledger cimport Ledger
@@ -28,6 +29,7 @@ cdef class Claim:
     cdef Slot slot, key_slot, place
     cdef Ration ration
     cdef Call call
+    cdef Visit visit
     cdef Claim next
 
 
@@ -65,6 +67,7 @@ cdef class Permit:
     cdef bint pass_breakers(self) except -1
     cdef bint can_wait_for_tokens(self) noexcept
     cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1
+    cdef bint take_for_rule(self, Claim claim) except -1
     cdef bint occupy(self) except -1
     cdef int vacate(self) except -1
     cdef int admit(self) except -1

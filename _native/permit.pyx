@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 from .breaker cimport ADMITTED, FAILURE, IS_OPEN, NEITHER, SUCCESS, Outcome
 from .charges cimport DENY, is_short, longest_delay, prepare
-from .clock cimport as_seconds
+from .clock cimport as_seconds, read_clock
 from .headers cimport add_headers
 from .host cimport own_ticket
 from .layout cimport REFUSED, SERVED, SHADOWED
@@ -133,7 +133,8 @@ cdef class Permit:
         self.patient |= rule.wait > 0
         self.has_breaker |= rule.breaker is not None
         self.watches |= (self.has_breaker or rule.charge_when is not None
-                         or rule.concurrency > 0 or rule.concurrency_per_key > 0)
+                         or rule.concurrency > 0 or rule.concurrency_per_key > 0
+                         or rule.governor is not None)
         return 0
 
     cdef int enter(self) except -1:
@@ -218,6 +219,19 @@ cdef class Permit:
             self.refuse(claim, overloaded(claim.rule.record.name))
         return False
 
+    cdef bint take_for_rule(self, Claim claim) except -1:
+        cdef CompiledRule rule = claim.rule
+        cdef uint64_t now, ticket
+        if rule.governor is None:
+            return self.take(claim, rule.record.digest, rule.concurrency, &claim.slot)
+        # The queue that a governor guards is inside this process, so its slots are too.
+        now, ticket = read_clock(self.attachment.clock), own_ticket(self.host)
+        if self.take(claim, vary(vary(rule.record.digest, 3), ticket),
+                     rule.governor.allowance(ticket, now), &claim.slot):
+            return True
+        rule.governor.press(now)
+        return False
+
     cdef bint occupy(self) except -1:
         """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
         cdef Claim claim = self.claims
@@ -229,8 +243,7 @@ cdef class Permit:
             # Not the bare key: a global one is the rule's own hash.
             if not self.take(claim, vary(claim.key, 1), rule.concurrency_per_key, &claim.key_slot):
                 return False
-            if not claim.repeat and not self.take(
-                    claim, rule.record.digest, rule.concurrency, &claim.slot):
+            if not claim.repeat and not self.take_for_rule(claim):
                 return False
             claim = claim.next
         claim = self.claims
@@ -251,6 +264,8 @@ cdef class Permit:
         while claim is not None:
             release_slot(self.host, &claim.slot)
             release_slot(self.host, &claim.key_slot)
+            if claim.visit.is_open:
+                claim.rule.governor.end(&claim.visit, read_clock(self.attachment.clock))
             if claim.call.ticket:
                 claim.rule.breaker.finish(&claim.call, NEITHER)
             claim = claim.next
@@ -268,6 +283,8 @@ cdef class Permit:
                     self.ledger.undo(self.charges + claim.first, claim.last - claim.first)
             if not claim.repeat:
                 count(claim.rule.record, SHADOWED if claim.shadowed else SERVED)
+                if claim.rule.governor is not None:
+                    claim.rule.governor.begin(&claim.visit, read_clock(self.attachment.clock))
                 if claim.call.ticket:
                     count(claim.rule.breaker._record, SERVED)
             claim = claim.next

@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from .breaker cimport Machine
 from .charges cimport OnOutage
+from .governor cimport Governor
 from .records cimport Record
 from .shedding cimport Priority
 
@@ -20,6 +21,7 @@ cdef class CompiledRule:
     cdef object find_cost
     cdef object charge_when
     cdef uint64_t concurrency, concurrency_per_key
+    cdef Governor governor
     cdef uint64_t wait
     cdef long long queue
     cdef Machine breaker

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import final
 
 from pyguard._native.breaker import Machine
+from pyguard._native.governor import Governor
 from pyguard._native.keys import KeyPart
 from pyguard._native.rate import Rate
 from pyguard._native.records import Record
@@ -22,6 +23,7 @@ class CompiledRule:
         charge_when: Callable[[int], bool] | None,
         concurrency: int,
         concurrency_per_key: int,
+        governor: Governor | None,
         wait: int,
         queue: int | None,
         breaker: Machine | None,

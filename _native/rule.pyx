@@ -17,8 +17,8 @@ cdef class CompiledRule:
     """
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
-                 charge_when, concurrency, concurrency_per_key, wait, queue, breaker, shadow,
-                 on_outage, adaptive, is_global, priority, max_wait):
+                 charge_when, concurrency, concurrency_per_key, governor, wait, queue, breaker,
+                 shadow, on_outage, adaptive, is_global, priority, max_wait):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -35,6 +35,7 @@ cdef class CompiledRule:
         self.charge_when = charge_when
         self.concurrency = concurrency
         self.concurrency_per_key = concurrency_per_key
+        self.governor = governor
         self.wait = 0 if shadow else wait
         self.queue = -1 if queue is None else queue
         self.breaker = breaker

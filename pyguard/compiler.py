@@ -6,6 +6,7 @@ from typing import Any
 
 from pyguard._native.address import Networks
 from pyguard._native.gate import Gate
+from pyguard._native.governor import Governor
 from pyguard._native.keyhash import plain_key
 from pyguard._native.keys import KeyPart
 from pyguard._native.ledger import Ledger
@@ -71,7 +72,9 @@ def _cost(rule: Rule) -> float | Callable[[Request], float]:
     return forgiving(find, f"{rule._owner}: cost", 1.0, "the request costs 1")
 
 
-def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> CompiledRule:
+def compile_rule(
+    rule: Rule, record: Record, breaker: Breaker | None, governor: Governor | None
+) -> CompiledRule:
     parsed, owner = rule._parsed, rule._owner
     is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(
@@ -84,8 +87,9 @@ def compile_rule(rule: Rule, record: Record, breaker: Breaker | None) -> Compile
         cost=_cost(rule),
         charge_when=rule.charge_when
         and _predicate(rule.charge_when, f"{owner}: charge_when", True, "the charge stays"),
-        concurrency=rule.concurrency or 0,
+        concurrency=rule.concurrency if isinstance(rule.concurrency, int) else 0,
         concurrency_per_key=rule.concurrency_per_key or 0,
+        governor=governor,
         wait=parsed.wait,
         queue=rule.queue,
         breaker=breaker,

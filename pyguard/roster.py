@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyguard._native.gate import Gate, RuleSet
+from pyguard._native.governor import Governor
 from pyguard._native.records import MAX_NAMES, Record
 from pyguard._native.rule import CompiledRule
 from pyguard.breaker import Breaker
@@ -36,6 +37,7 @@ class Roster:
         self._gate = gate
         self._steering = steering
         self._records: dict[tuple[str, str], Record] = {}
+        self._governors: dict[str, Governor] = {}
         self._in_code: set[tuple[str, str]] = set()
         self._followed: tuple[int, Orders] = (0, {})  # with their version
         self._is_behind = False
@@ -104,6 +106,12 @@ class Roster:
             entry: dict[str, object] = {"served": served, "refused": refused}
             if kind == "rule":
                 entry["shadow"] = shadowed
+                if (governor := self._governors.get(name)) is not None:
+                    entry["auto"] = {
+                        "limit": governor.limit or None,
+                        "in_flight": governor.in_flight,
+                        "baseline": governor.baseline,
+                    }
             elif kind == "breaker":
                 breaker = self._breaker(name)
                 entry |= {"failed": failed, "state": breaker.state.value}
@@ -187,10 +195,22 @@ class Roster:
             del self._records[kind, name]
             if kind == "breaker":
                 del self.breakers[name]
+            elif kind == "rule":
+                self._governors.pop(name, None)
 
     def _compile(self, rule: Rule) -> CompiledRule:
         breaker = None if rule._parsed.breaker is None else self._breaker(rule.name)
-        return compile_rule(rule, self._record("rule", rule.name), breaker)
+        return compile_rule(rule, self._record("rule", rule.name), breaker, self._governor(rule))
+
+    def _governor(self, rule: Rule) -> Governor | None:
+        """It is kept by name, so that what it has learnt survives new rules."""
+        if rule.concurrency != "auto":
+            self._governors.pop(rule.name, None)
+            return None
+        governor = self._governors.setdefault(rule.name, Governor())
+        overload = self._settings.overload
+        governor.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
+        return governor
 
     def _fill(self, seat: Seat) -> None:
         published = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from pyguard._native.charges import ON_OUTAGE
 from pyguard._native.rate import MAX_WAIT, Rate
@@ -60,7 +60,7 @@ class Rule(Frozen):
         key: KeySetting | Sequence[KeySetting] = "ip",
         cost: float | Callable[[Request], float] = 1,
         charge_when: Callable[[int], object] | None = None,
-        concurrency: int | None = None,
+        concurrency: int | Literal["auto"] | None = None,
         concurrency_per_key: int | None = None,
         wait: "Duration | None" = None,
         queue: int | None = None,
@@ -101,7 +101,7 @@ class Rule(Frozen):
         self._read("burst", values.optional(values.whole(1)))
         self._read("cost", values.function("request") if callable(self.cost) else values.cost)
         self._read("charge_when", values.optional(values.function("status")))
-        self._read("concurrency", values.optional(values.whole(1)))
+        self._read("concurrency", values.optional(_concurrency))
         self._read("concurrency_per_key", values.optional(values.whole(1)))
         self._read("queue", values.optional(values.whole(0)))
         self._read("adaptive", values.flag)
@@ -148,6 +148,8 @@ class Rule(Frozen):
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
                 self._fail("wait", "needs a rate or concurrency to wait for")
+        if self.shadow and self.concurrency == "auto":
+            self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
         if self.queue and not parsed.wait:
             self._fail("queue", "needs a wait")
         for part in parsed.key:
@@ -162,6 +164,13 @@ class Rule(Frozen):
 
 def _patterns(value: object) -> tuple[Pattern, ...]:
     return () if value is None else values.one_or_more(parse_pattern)(value)
+
+
+def _concurrency(value: object) -> object:
+    try:
+        return value if value == "auto" else values.whole(1)(value)
+    except ValueError as error:
+        raise ValueError(f'{error}, or "auto"') from None
 
 
 def _breaker_flag(value: object) -> bool:

@@ -1,0 +1,49 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+
+cdef struct Visit:  # one request, from its admission to its end
+    bint is_open
+    uint64_t began
+    uint64_t ahead  # in flight when it began
+    uint64_t ended_before  # requests that had ended in turn by then
+
+cdef struct Tally:  # of the requests that ended since a time; in seconds
+    uint64_t since
+    double count, total, squares
+    double times, time_squares, products  # of when each ended, for the slope of latency
+    double ahead, disorder  # the requests before them, and the places that they gained or lost
+    double busy  # the integral of the number in flight
+
+
+@cython.final
+cdef class Governor:
+    cdef public uint64_t max_wait
+    cdef readonly uint64_t limit, in_flight
+    cdef readonly double baseline
+    cdef uint64_t owner, ended, last_event, last_progress, last_pressed
+    cdef Tally round, streak
+    # Without a limit.
+    cdef bint is_warm
+    cdef double usual, marked_latency, marked_crowd, marked_stay
+    # With one.
+    cdef double throughput, before_probe, aim
+    cdef bint is_cut, is_probing, is_draining, is_relaxed
+    cdef uint64_t changed, settled, probe_began, next_probe
+
+    cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept
+    cdef void press(self, uint64_t now) noexcept
+    cdef void begin(self, Visit* visit, uint64_t now) noexcept
+    cdef void end(self, Visit* visit, uint64_t now) noexcept
+
+    cdef void pass_time(self, uint64_t now) noexcept
+    cdef double goal(self) noexcept
+    cdef double ceiling(self) noexcept
+    cdef void set_limit(self, double limit, uint64_t now) noexcept
+    cdef void aim_at(self, double aim, double latency, uint64_t now) noexcept
+    cdef void watch_streak(
+        self, double latency, double ahead, double passed, uint64_t now
+    ) noexcept
+    cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
+    cdef void watch_round(self, double latency, uint64_t now) noexcept
+    cdef void steer(self, double latency, double crowd, uint64_t now) noexcept

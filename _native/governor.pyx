@@ -1,0 +1,248 @@
+"""Finds the limit of `concurrency="auto"`, for a queue inside this process.
+
+There is no limit until a queue shows: as a *streak* of slow requests that end in order while more
+are in flight than Little's law explains, or as *rounds* in which latency and the number in flight
+both keep growing. From then on the limit is throughput x (baseline + an allowed wait).
+
+The baseline falls freely, but rises only by experiment. If latency follows a cut of the limit, it
+was a queue. If it does not, there is no queue left, and that latency is the baseline. So overload
+is never learnt as normal. While requests are being refused, a *probe* repeats this now and then.
+
+It is pure: it is told the time, and touches nothing else. The GIL is its lock.
+"""
+
+cimport cython
+from libc.math cimport ceil, fabs, floor, sqrt
+from libc.string cimport memset
+
+from .clock cimport MILLISECOND, NEVER, SECOND
+
+cdef double WAIT_SHARE = 0.4  # of max_wait, as for a standing queue before the gate
+cdef double SLOW = 1.5  # times the usual latency
+cdef double STREAK = 6  # requests
+cdef double PROBE_DEPTH = 0.75  # of the baseline
+cdef uint64_t PROBE_SPACING = 20  # times as long as the last one took
+cdef uint64_t DEFAULT_MAX_WAIT = 250 * MILLISECOND
+cdef uint64_t RELAX_AFTER = SECOND
+cdef uint64_t LIFT_AFTER = 30 * SECOND
+
+
+cdef inline double _seconds(uint64_t since, uint64_t now) noexcept:
+    return (now - since) / 1e9 if now > since else 0
+
+
+cdef inline void _restart(Tally* tally, uint64_t now) noexcept:
+    memset(tally, 0, sizeof(Tally))
+    tally.since = now
+
+
+cdef inline void _add(Tally* tally, double latency) noexcept:
+    tally.count += 1
+    tally.total += latency
+    tally.squares += latency * latency
+
+
+cdef inline double _slope(Tally* tally) noexcept:
+    """Seconds of latency gained each second, by least squares."""
+    return ((tally.count * tally.products - tally.times * tally.total)
+            / (tally.count * tally.time_squares - tally.times * tally.times))
+
+
+cdef inline bint _is_complete(Tally* round, bint is_limited, uint64_t now) noexcept:
+    """Its mean is known well enough, or it has gone on long enough."""
+    cdef double error = 0.03 if is_limited else 0.12  # latencies in a queue are not independent
+    cdef double mean = round.total / round.count, span = _seconds(round.since, now)
+    cdef double variance = round.squares / round.count - mean * mean
+    if round.count < 4 or span < max(2 * mean, 0.05):
+        return False
+    if is_limited and round.count < 2 * round.busy / span:  # only the quick ones have ended
+        return False
+    return round.count >= 8 and variance / round.count <= (error * mean) ** 2 or (
+        span >= max(6 * mean, 1.0))
+
+
+@cython.final
+cdef class Governor:
+    """A `limit` of 0 is none. `max_wait` is in nanoseconds, or 0; `baseline` is in seconds."""
+
+    cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept:
+        """How many may be in flight now in the process that `owner` stands for."""
+        if owner != self.owner:  # a fork does not inherit its parent's requests
+            self.owner = owner
+            self.in_flight = 0
+        if self.limit and now > self.last_pressed + RELAX_AFTER:
+            # It is kept a while in case the overload returns, but with room for a burst.
+            if now > self.last_pressed + LIFT_AFTER:
+                self.is_probing = False
+                self.marked_crowd = 0
+                self.set_limit(0, now)
+            elif not (self.is_relaxed or self.is_cut):
+                self.set_limit(ceil(self.limit * self.ceiling() / self.goal()), now)
+                self.is_relaxed = True
+        return self.limit or NEVER
+
+    cdef void press(self, uint64_t now) noexcept:
+        """The limit has kept a request out."""
+        self.last_pressed = now
+        # Requests that hang must not keep the others out for ever.
+        if self.limit and _seconds(self.last_progress, now) > max(3 * self.usual, 1.0):
+            self.is_probing = False
+            self.next_probe = now + LIFT_AFTER
+            self.set_limit(max(self.limit, self.in_flight + 1), now)
+
+    cdef void begin(self, Visit* visit, uint64_t now) noexcept:
+        self.pass_time(now)
+        if self.in_flight == 0:
+            self.last_progress = now
+        visit[0] = Visit(True, now, self.in_flight, self.ended)
+        self.in_flight += 1
+
+    cdef void end(self, Visit* visit, uint64_t now) noexcept:
+        cdef double latency = max(_seconds(visit.began, now), 1e-6), mean
+        cdef uint64_t passed = self.ended - visit.ended_before
+        visit.is_open = False
+        self.pass_time(now)
+        self.in_flight -= self.in_flight > 0
+        self.last_progress = now
+        if not self.is_warm and self.round.count < 4:
+            self.baseline = self.usual = (self.round.total + latency) / (self.round.count + 1)
+            if self.round.count == 0:
+                _restart(&self.round, now)
+        # A quick request that overtook a crowd says nothing of the crowd's queue.
+        if visit.ahead < 8 or 4 * passed >= visit.ahead or latency > SLOW * self.usual:
+            self.ended += 1
+            if self.limit == 0:
+                self.watch_streak(latency, visit.ahead, passed, now)
+        if self.is_draining:
+            # A round begins once the requests that are ending have lived under the new limit.
+            if self.in_flight >= self.limit:
+                self.settled = now + <uint64_t>(self.aim * 1e9)
+            elif now >= self.settled and visit.began >= self.changed:
+                self.is_draining = False
+                _restart(&self.round, now)
+            return
+        if self.limit and visit.began < self.changed:
+            return
+        _add(&self.round, latency)
+        if _is_complete(&self.round, self.limit > 0, now):
+            mean = self.round.total / self.round.count
+            if self.limit:
+                self.steer(mean, self.round.busy / _seconds(self.round.since, now), now)
+            else:
+                self.watch_round(mean, now)
+            _restart(&self.round, now)
+
+    cdef void pass_time(self, uint64_t now) noexcept:
+        self.round.busy += self.in_flight * _seconds(self.last_event, now)
+        self.last_event = now
+
+    cdef double goal(self) noexcept:
+        """The latency to keep to under overload."""
+        cdef double max_wait = (self.max_wait or DEFAULT_MAX_WAIT) / 1e9
+        return self.baseline + max(WAIT_SHARE * max_wait, self.baseline * WAIT_SHARE)
+
+    cdef double ceiling(self) noexcept:
+        """The latency that a burst may reach."""
+        return self.baseline + (self.goal() - self.baseline) / WAIT_SHARE
+
+    cdef void set_limit(self, double limit, uint64_t now) noexcept:
+        self.limit = <uint64_t>min(limit, 1e9)
+        self.is_draining = self.limit > 0
+        self.is_cut = self.is_relaxed = False
+        self.changed = self.settled = self.last_progress = now
+        _restart(&self.round, now)
+        _restart(&self.streak, now)
+
+    cdef void aim_at(self, double aim, double latency, uint64_t now) noexcept:
+        """Set the limit that turns `latency` into `aim` if throughput holds."""
+        cdef double limit = self.throughput * aim
+        self.set_limit(max(floor(limit + 0.1) if self.is_probing else ceil(limit - 0.1), 1.0), now)
+        self.aim = self.limit / self.throughput
+        self.is_cut = aim < 0.8 * latency
+        self.last_pressed = now
+
+    cdef void watch_streak(
+        self, double latency, double ahead, double passed, uint64_t now
+    ) noexcept:
+        cdef Tally* streak = &self.streak
+        cdef double span, throughput, explained
+        if latency <= SLOW * self.usual:
+            streak.count = 0
+            return
+        if streak.count == 0:
+            _restart(streak, now)
+        span = _seconds(streak.since, now)
+        _add(streak, latency)
+        streak.times += span
+        streak.time_squares += span * span
+        streak.products += span * latency
+        streak.ahead += ahead
+        streak.disorder += fabs(passed - ahead)
+        if streak.count < STREAK or span < max(0.9 * self.usual, latency / 4, 0.02):
+            return
+        throughput = (streak.count - 1) / span
+        explained = throughput * max(latency, streak.total / streak.count)
+        # A service that is only slower has no slope, and one that is filling up has no order.
+        if (_slope(streak) > 0.2 and streak.disorder < 0.3 * streak.ahead
+                and self.in_flight > max(1.25 * explained, explained + 2 * sqrt(explained))
+                and self.in_flight > throughput * (1 + 2 / sqrt(streak.count)) * self.ceiling()):
+            self.engage(throughput, latency, now)
+        elif span > 2 * latency:
+            streak.count = 0
+
+    cdef void engage(self, double throughput, double latency, uint64_t now) noexcept:
+        self.is_warm = True
+        self.throughput, self.usual = throughput, latency
+        self.next_probe = now + 5 * SECOND
+        self.aim_at(max(self.goal(), latency / 2), latency, now)
+
+    cdef void watch_round(self, double latency, uint64_t now) noexcept:
+        cdef double span = _seconds(self.round.since, now)
+        cdef double crowd = min(self.round.busy / span, <double>self.in_flight)
+        cdef double stay = crowd * span / self.round.count  # the latency by Little's law
+        cdef double noise = 2 * sqrt(self.marked_crowd)
+        self.usual = self.usual + (latency - self.usual) / 4 if self.is_warm else latency
+        self.baseline = min(self.baseline, self.usual) if self.is_warm else latency
+        self.is_warm = True
+        if latency <= self.goal():
+            self.marked_crowd = 0
+        elif self.marked_crowd == 0 or latency < self.marked_latency:
+            self.marked_crowd = max(crowd, <double>self.in_flight, 2.0)
+            self.marked_latency, self.marked_stay = latency, stay
+        elif crowd <= self.marked_crowd + noise / 2:  # slower, with no more waiting
+            self.marked_latency, self.marked_stay = latency, stay
+        elif (crowd > SLOW * self.marked_crowd + noise and stay > 1.25 * self.marked_stay
+              and latency > max(SLOW * self.marked_latency, self.ceiling())):
+            self.engage(self.round.count / span, latency, now)
+
+    cdef void steer(self, double latency, double crowd, uint64_t now) noexcept:
+        cdef bint was_pressed = self.last_pressed >= self.round.since
+        cdef bint has_followed = latency <= max(1.2 * self.aim, sqrt(self.aim * self.usual))
+        cdef double before = self.baseline, throughput = crowd / latency
+        cdef bint is_unqueued = self.is_cut and (
+            self.limit == 1 or not has_followed or self.aim < 0.85 * before < latency)
+        self.usual = latency
+        self.baseline = latency if is_unqueued else min(before, latency)
+        if self.is_probing and (is_unqueued or not was_pressed):
+            self.is_probing = False
+            self.throughput = max(self.throughput, self.before_probe)
+            self.next_probe = now + PROBE_SPACING * (now - self.probe_began)
+        if is_unqueued or self.is_cut and not was_pressed:
+            if self.baseline > 2 * before:  # capacity may have fallen in the midst of the round
+                self.next_probe = min(self.next_probe, now + <uint64_t>(10e9 * latency))
+            self.throughput = max(self.throughput, throughput)
+            self.aim_at(self.goal(), 0, now)
+        elif was_pressed and throughput > 0:
+            # A service that has become quicker hides its new baseline behind a longer queue.
+            if (not self.is_probing and self.in_flight + 1 >= 0.8 * self.limit
+                    and (now >= self.next_probe or throughput > 2 * self.throughput)):
+                self.is_probing, self.probe_began, self.before_probe = True, now, throughput
+            self.throughput = throughput
+            if self.is_probing:
+                self.aim_at(max(PROBE_DEPTH * self.baseline, latency / 2), latency, now)
+            elif latency > 1.15 * self.goal():
+                self.aim_at(min(max(self.goal(), latency / 2), 0.7 * latency), latency, now)
+            elif throughput * self.goal() > self.limit + 0.5:
+                self.aim_at(min(self.goal(), 2 * self.limit / throughput), latency, now)
+            else:
+                self.is_cut = False
