@@ -14,6 +14,7 @@ build: $(VENV)/.built ## Compile the core and install the checkout into .venv
 
 demo: build $(VENV)/.group-demo ## Run the scan service under gunicorn and watch the guard work
 	$(BIN)/python -m examples.scan_service.demo
+	$(BIN)/python -m benchmarks.avalanche.demo
 
 .PHONY: demo-fleet
 demo-fleet: build servers $(VENV)/.group-demo-fleet ## Run it as three hosts, with Redis and ZooKeeper
@@ -49,6 +50,11 @@ types: build $(VENV)/.group-lint ## Run mypy --strict on the source
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+.PHONY: avalanche
+avalanche: build $(VENV)/.group-avalanche ## Overload a service, bare and guarded; ARGS picks scenes
+	@scripts/provide-server usr/bin/redis-server redis-server redis-tools
+	$(BIN)/python -m benchmarks.avalanche $(ARGS)
 
 dist: $(VENV)/.group-test ## Build an sdist and a wheel in dist/
 	$(BIN)/python -m build
