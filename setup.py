@@ -4,8 +4,8 @@ PYGUARD_DEBUG=1 builds without optimisation, with debug symbols, and with warnin
 """
 
 import os
-import platform
 import shutil
+import subprocess
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,9 +15,10 @@ NATIVE = Path("_native")
 PACKAGE = "pyguard._native"
 
 FLAGS = ["-Wall", "-Wno-sign-compare"]  # Cython compares loop counters with enums
-FLAGS += ["-O0", "-g", "-Werror"] if os.environ.get("PYGUARD_DEBUG") else ["-O3", "-g0", "-fno-plt"]
-if platform.machine() == "x86_64":
-    FLAGS.append("-mcx16")
+FLAGS += ["-O0", "-g", "-Werror"] if os.environ.get("PYGUARD_DEBUG") else ["-O3", "-g0"]
+# The compiler is asked about these, since CC or ARCHFLAGS may aim it at another processor than
+# this one. x86-64 needs the first for its 16-byte swap, except on macOS, where it is the default.
+FLAGS_IF_TAKEN = ["-mcx16", "-fno-plt"]
 
 DIRECTIVES = {
     "language_level": 3,
@@ -50,6 +51,20 @@ class BuildNative(build_ext):
             extension.sources = sources[extension.name]
         super().run()
 
+    def build_extensions(self) -> None:
+        flags = FLAGS + [flag for flag in FLAGS_IF_TAKEN if self._takes(flag)]
+        for extension in self.extensions:
+            extension.extra_compile_args = flags
+        super().build_extensions()
+
+    def _takes(self, flag: str) -> bool:
+        source = Path(self.build_temp, "probe.c")
+        source.write_text("extern int probe;\n")
+        command = [*self.compiler.compiler_so, "-c", source, "-o", source.with_suffix(".o"), flag]
+        result = subprocess.run(command, capture_output=True)
+        # Clang only warns of a flag that means nothing for its target.
+        return result.returncode == 0 and flag.encode() not in result.stderr
+
 
 if __name__ == "__main__":
     setup(
@@ -58,8 +73,7 @@ if __name__ == "__main__":
             Extension(
                 f"{PACKAGE}.{source.stem}",
                 [str(source)],
-                depends=[str(header) for header in NATIVE.glob("*.h")],
-                extra_compile_args=FLAGS,
+                depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
             )
             for source in sorted(NATIVE.glob("*.pyx"))
         ],

@@ -13,9 +13,11 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "platform.h"
+
 static inline uint64_t pg_monotonic(void) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(PG_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 

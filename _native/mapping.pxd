@@ -8,6 +8,7 @@ cdef struct Mapping:
     size_t size
     int fd  # -1 once detached
     uint64_t ticket  # this process's; 0 until it needs one, and again after a fork
+    uint64_t repairs  # bus errors that this process has met in it
     char header[HEADER_BYTES]
     Mapping* next
 

@@ -16,14 +16,12 @@ from posix.mman cimport (
 )
 from posix.signal cimport SA_ONSTACK, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.types cimport off_t
-from posix.unistd cimport close, getpid, pwrite
+from posix.unistd cimport close, pwrite
 
+from .platform cimport reserve_room, uses_linux, was_raised
 
-cdef extern from "<fcntl.h>" nogil:
-    int posix_fallocate(int fd, off_t start, off_t size)
+import os
 
-cdef extern from "<signal.h>" nogil:
-    const int SI_TKILL
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -35,13 +33,25 @@ ctypedef void (*PlainHandler)(int) noexcept nogil
 cdef enum:
     _IN_USE = 0
     _FIRST_TICKET = 16
+    _SPARE = (1 << 21) - 1  # past the mapping: the last byte of a shelf, which orders never reach
+    _MOST_REPAIRS = 1000
 
 IN_USE_BYTE = _IN_USE  # shared by every process that maps the file
 REPAIR_BYTE = 1  # held while a damaged file is being removed
+USES_LINUX = uses_linux()
 
 cdef Mapping* attached = NULL
 cdef bint hooked = False
 cdef sigaction_t earlier_handler
+
+
+def reserve(int fd, off_t size):
+    """Make room for a mapping of this size, and change nothing that others have written."""
+    cdef int error
+    with nogil:
+        error = reserve_room(fd, size, size + _SPARE)
+    if error:
+        raise OSError(error, os.strerror(error))
 
 
 cdef int _lock(int fd, int command, flock* lock, short kind, off_t byte) noexcept nogil:
@@ -84,8 +94,11 @@ cdef bint _make_private(Mapping* mapping) noexcept nogil:
 
 
 cdef bint _regrow(Mapping* mapping) noexcept nogil:
-    if (pwrite(mapping.fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
-            and posix_fallocate(mapping.fd, 0, mapping.size) == 0):
+    # A fault that growing does not cure, such as a disk's error or quota, would recur for ever.
+    mapping.repairs += 1
+    if (mapping.repairs <= _MOST_REPAIRS
+            and pwrite(mapping.fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
+            and reserve_room(mapping.fd, mapping.size, mapping.size + _SPARE) == 0):
         return True
     return _make_private(mapping)
 
@@ -98,7 +111,7 @@ cdef void _on_bus_error(int number, siginfo_t* info, void* context) noexcept nog
     comes straight here.
     """
     cdef Mapping* mapping = attached
-    if mapping != NULL and info.si_code == SI_TKILL and info.si_pid == getpid():
+    if mapping != NULL and was_raised(info):
         return
     while mapping != NULL:
         if <size_t>(<char*>info.si_addr - <char*>mapping.memory) < mapping.size:
@@ -136,6 +149,7 @@ cdef int attach(Mapping* mapping, int fd, size_t size, const char* header) excep
     mapping.memory = <Memory*>memory
     mapping.size = size
     mapping.fd = fd
+    mapping.repairs = 0
     memcpy(mapping.header, header, HEADER_BYTES)
     mapping.next = attached
     attached = mapping

@@ -4,30 +4,11 @@ from libc.stdint cimport uint32_t
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from .clock cimport MILLISECOND, NEVER
+from .platform cimport since_data
 from .request cimport HeaderName
 
 import sys
 
-
-cdef extern from *:
-    """
-    #include <netinet/in.h>
-    #include <netinet/tcp.h>
-    #include <sys/socket.h>
-
-    static int pg_since_data(int fd, uint32_t *milliseconds) {
-    #ifdef __linux__
-        struct tcp_info info;
-        socklen_t size = sizeof info;
-        if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
-            *milliseconds = info.tcpi_last_data_recv;
-            return 1;
-        }
-    #endif
-        return 0;
-    }
-    """
-    bint since_data "pg_since_data"(int fd, uint32_t* milliseconds)
 
 cdef HeaderName REQUEST_START = HeaderName("X-Request-Start")
 cdef double OLDEST = 600  # seconds: no proxy waits this long, so an older stamp is junk

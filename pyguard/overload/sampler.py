@@ -8,6 +8,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from pyguard.platform import own_cores
+
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError)
 
 
@@ -105,11 +107,11 @@ class HostSampler:
         """CPU seconds used, and CPU seconds available, from some fixed time."""
         for group, usage in self._cpu_groups:
             with suppress(*_UNREADABLE):
-                cores = min(_cpu_quota(group), len(_own_cores()))
+                cores = min(_cpu_quota(group), len(own_cores()))
                 yield (group, cores), (_cpu_seconds(usage), self._clock() * cores)
 
     def _machine_counters(self) -> dict[object, tuple[float, float]]:
-        cores, times = _own_cores(), psutil.cpu_times(percpu=True)
+        cores, times = own_cores(), psutil.cpu_times(percpu=True)
         own = [each for number, each in enumerate(times) if number in cores] or times
         # Time spent on guests is in `user` too, and waiting for a disk is not work.
         total = sum(sum(t) - getattr(t, "guest", 0) - getattr(t, "guest_nice", 0) for t in own)
@@ -123,7 +125,3 @@ class HostSampler:
             with suppress(*_UNREADABLE):
                 shares.append(_memory_share(group, machine.total))
         return max(shares, default=float(1 - machine.available / machine.total))
-
-
-def _own_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0))

@@ -6,6 +6,7 @@ import stat
 
 from pyguard._native.host import LAYOUT
 from pyguard.config.errors import ConfigError, show
+from pyguard.platform import scratch_directory
 
 # A guard's file; with the last part, one that is still being made.
 FILE_NAME = r"[\w-]*\.[0-9a-f]{16}\.v[0-9]+\.pyguard(\.[0-9a-f]{16})?"
@@ -18,20 +19,11 @@ def file_name(guard: str) -> str:
     return f"{readable}.{hashlib.sha256(guard.encode()).hexdigest()[:16]}.v{LAYOUT}.pyguard"
 
 
-def _scratch_directory() -> str:
-    """Memory-backed, where there is such a place."""
-    if os.access("/dev/shm", os.W_OK | os.X_OK):
-        return "/dev/shm"
-    import tempfile
-
-    return tempfile.gettempdir()
-
-
 def state_directory(given: str | None) -> str:
     """The directory to use, made if need be. Nobody else may be able to swap a file in it."""
     given = given or os.environ.get("PYGUARD_STATE_DIR", "").strip()
     user = os.geteuid()
-    path = os.path.expanduser(given) or os.path.join(_scratch_directory(), f"pyguard-{user}")
+    path = os.path.expanduser(given) or os.path.join(scratch_directory(), f"pyguard-{user}")
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
     except FileExistsError:

@@ -16,10 +16,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import LAYOUT, Host, file_size
-from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE
+from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, reserve
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.orders import change_orders
+from pyguard.platform import nameless_file
 from pyguard.state.directory import file_name, state_directory
 from pyguard.state.header import Header, this_boot
 from pyguard.state.locks import is_still_at, try_lock
@@ -56,7 +57,7 @@ def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) 
 def private_host(max_keys: int) -> Host:
     """State with no name, shared only with forked children."""
     with _explained("private", max_keys), ExitStack() as cleanup:
-        fd = os.memfd_create("pyguard")
+        fd = nameless_file()
         cleanup.callback(os.close, fd)
         host = _map(fd, Header.new(max_keys))
         cleanup.pop_all()
@@ -104,10 +105,10 @@ def move(host: Host, path: str | None) -> None:
     """Give this process's view of a host empty state, in a new file or with no name."""
     with _explained("moved", host.max_keys), ExitStack() as cleanup:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        fd = os.memfd_create("pyguard") if path is None else os.open(path, flags, 0o600)
+        fd = nameless_file() if path is None else os.open(path, flags, 0o600)
         cleanup.callback(os.close, fd)
         try_lock(fd, IN_USE_BYTE, exclusive=False)
-        os.posix_fallocate(fd, 0, file_size(host.max_keys))
+        reserve(fd, file_size(host.max_keys))
         host.move(fd)
         cleanup.pop_all()
     for identity in [identity for identity, each in _hosts.items() if each is host]:
@@ -137,7 +138,7 @@ def _mapped(status: os.stat_result) -> Host | None:
 
 def _map(fd: int, header: Header) -> Host:
     """On success the host owns the descriptor."""
-    os.posix_fallocate(fd, 0, file_size(header.max_keys))
+    reserve(fd, file_size(header.max_keys))
     status = os.fstat(fd)
     host = Host(fd, header.pack(), header.max_keys, header.secret)
     _hosts[status.st_dev, status.st_ino] = host

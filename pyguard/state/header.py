@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from pyguard._native.host import HEADER_SIZE, LAYOUT
+from pyguard.platform import boot_id
 
 _MAGIC = b"pyguard\0"
 # Every layout keeps these fields, and `keep_until` after the header, so that any release can tell
@@ -19,11 +20,7 @@ _KEEP_UNTIL = struct.Struct("=Q")
 @cache
 def this_boot() -> bytes:
     """The monotonic clock starts again at each boot, so times from an earlier one mean nothing."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            return file.read(36)
-    except OSError:
-        return bytes(36)
+    return boot_id()
 
 
 class Header(NamedTuple):

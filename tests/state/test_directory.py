@@ -13,7 +13,7 @@ NOBODY = 65534
 @pytest.fixture
 def default_dir(tmp_path, monkeypatch):
     monkeypatch.delenv("PYGUARD_STATE_DIR")
-    monkeypatch.setattr(directory, "_scratch_directory", lambda: str(tmp_path))
+    monkeypatch.setattr(directory, "scratch_directory", lambda: str(tmp_path))
     return tmp_path / f"pyguard-{os.geteuid()}"
 
 

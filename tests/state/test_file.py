@@ -6,7 +6,10 @@ import pytest
 
 from pyguard import Guard, Overloaded
 from pyguard._native.host import HEADER_SIZE, file_size
+from pyguard._native.mapping import USES_LINUX
 from pyguard._native.records import MAX_NAMES
+
+TAIL = 0 if USES_LINUX else 2**21  # the POSIX path grows a file by writing a byte past its end
 
 
 @pytest.mark.parametrize("found", ["nothing", "damaged", "another-size"])
@@ -18,7 +21,7 @@ def test_workers_that_start_together_share_one_file(make_guard, spend, tmp_path,
         if found == "damaged":
             next(directory.iterdir()).write_bytes(b"junk")
         assert sum(workers.race(12, lambda _, at=directory: spend(state_dir=at))) == 1
-        assert [path.stat().st_size for path in directory.iterdir()] == [file_size(1000)]
+        assert [path.stat().st_size for path in directory.iterdir()] == [file_size(1000) + TAIL]
 
 
 @pytest.mark.parametrize("attempt", range(3))
@@ -38,7 +41,7 @@ def test_new_max_keys_keeps_buckets_breakers_and_counts(make_guard, state_dir, m
     assert not any(map(guard.limiter("daily", "1/day").allow, range(300)))
     assert guard.breaker("engine").state == "open"
     assert guard.stats()["limiters"]["daily"] == {"served": 300, "refused": 300}
-    assert [path.stat().st_size for path in state_dir.iterdir()] == [file_size(max_keys)]
+    assert [path.stat().st_size for path in state_dir.iterdir()] == [file_size(max_keys) + TAIL]
 
 
 def test_max_keys_stays_while_the_file_is_in_use(make_guard, state_file, workers, caplog):

@@ -1,0 +1,99 @@
+/* Every C call that only Linux has, each with a path for other POSIX systems.
+ *
+ * pyguard/platform.py does the same for Python. PYGUARD_POSIX=1 takes the POSIX paths on Linux too.
+ */
+#ifndef PYGUARD_PLATFORM_H
+#define PYGUARD_PLATFORM_H
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifdef __linux__
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#endif
+
+#ifndef MAP_ANONYMOUS
+#define MAP_ANONYMOUS MAP_ANON
+#endif
+
+/* The clock of Python's time.monotonic(), whose readings are compared with ours. */
+#ifdef __APPLE__
+#define PG_MONOTONIC CLOCK_UPTIME_RAW
+#else
+#define PG_MONOTONIC CLOCK_MONOTONIC
+#endif
+
+/* A signal handler may call it, once anything else in the same module has. */
+static inline int pg_uses_linux(void) {
+#ifdef __linux__
+    static int answer = -1;
+    if (answer < 0) {
+        const char *posix = getenv("PYGUARD_POSIX");
+        answer = !(posix && posix[0] == '1');
+    }
+    return answer;
+#else
+    return 0;
+#endif
+}
+
+/* Make the file at least `size` long, with room for all of that. Returns 0 or an errno.
+ *
+ * Others may be using the file, so nothing in it can change but `spare`: a byte past `size` that
+ * holds no data. That rules out ftruncate, which would cut off what another has just appended, and
+ * posix_fallocate, which glibc imitates by writing zeros where the file system lacks it.
+ * The POSIX path checks that there is room, but cannot hold it.
+ */
+static inline int pg_reserve(int fd, off_t size, off_t spare) {
+    struct stat file;
+    struct statvfs disk;
+#ifdef __linux__
+    if (pg_uses_linux()) {
+        int error;
+        do {
+            error = fallocate(fd, 0, 0, size) == 0 ? 0 : errno;
+        } while (error == EINTR);
+        if (error != EOPNOTSUPP && error != ENOSYS) return error;
+    }
+#endif
+    if (fstat(fd, &file) != 0) return errno;
+    /* A file system with no bound reports no blocks. */
+    if (fstatvfs(fd, &disk) == 0 && disk.f_blocks != 0
+            && (uint64_t)disk.f_bavail * disk.f_frsize + (uint64_t)file.st_blocks * 512
+               < (uint64_t)size)
+        return ENOSPC;
+    return pwrite(fd, "", 1, spare) < 0 ? errno : 0;
+}
+
+/* Whether this process sent itself the signal with raise(). POSIX cannot tell that from kill(). */
+static inline int pg_was_raised(const siginfo_t *info) {
+#ifdef __linux__
+    if (pg_uses_linux()) return info->si_code == SI_TKILL && info->si_pid == getpid();
+#endif
+    return 0;
+}
+
+/* How long ago a TCP connection's latest byte came. Returns 0 if that is not known. */
+static inline int pg_since_data(int fd, uint32_t *milliseconds) {
+#ifdef __linux__
+    struct tcp_info info;
+    socklen_t size = sizeof info;
+    if (pg_uses_linux() && getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
+        *milliseconds = info.tcpi_last_data_recv;
+        return 1;
+    }
+#endif
+    return 0;
+}
+
+#endif
