@@ -1,4 +1,4 @@
-"""What workers leave for each other in host memory: orders, the election, and votes."""
+"""What workers leave for each other in host memory: orders, a manifest, the election, votes."""
 
 cimport cython
 from libc.errno cimport EACCES, EAGAIN, errno
@@ -21,6 +21,7 @@ cdef enum:
     SHELVES = 8
     SHELF_BYTES = 1 << 21
     FIRST_SHELF_LOCK = 2  # the bytes below the tickets' locks: see mapping.pyx
+    SMALL_SHELF_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
 
 cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
 
@@ -34,18 +35,24 @@ cdef class NoticeBoard:
         self.host = host
         self.board = &host.memory.board
 
-    # Orders are too long for memory that is mapped. They lie on one of a few shelves past its end,
-    # and  number:40 length:24  says where: a writer fills a free shelf, then swaps that word.
+    # Orders and the manifest are too long for memory that is mapped. Each lies on one of a few
+    # shelves of its own past the end, and  number:40 length:24  says where: a writer fills a free
+    # shelf, then swaps that word.
 
-    cdef uint64_t _shelf(self, uint64_t version) noexcept:
-        return self.host.mapping.size + (version >> 24) % SHELVES * SHELF_BYTES
+    cdef uint64_t _shelf(self, uint64_t* word, uint64_t version) noexcept:
+        cdef uint64_t number = (version >> 24) % SHELVES
+        if word == &self.board.manifest:
+            if version % SHELF_BYTES < SMALL_SHELF_BYTES:
+                return self.host.mapping.size + number * SMALL_SHELF_BYTES
+            number += SHELVES
+        return self.host.mapping.size + SHELVES * SMALL_SHELF_BYTES + number * SHELF_BYTES
 
-    def read_orders(self):
-        """Their version, and their bytes."""
-        cdef uint64_t version = load(&self.board.orders)
+    cdef tuple _read(self, uint64_t* word):
+        cdef uint64_t version = load(word)
         if version == 0:
             return 0, b""
-        return version, os.pread(self.host.mapping.fd, version % SHELF_BYTES, self._shelf(version))
+        return version, os.pread(
+            self.host.mapping.fd, version % SHELF_BYTES, self._shelf(word, version))
 
     cdef bint _lock_shelf(self, uint64_t version, short kind) noexcept:
         """False only if another process has it."""
@@ -56,28 +63,47 @@ cdef class NoticeBoard:
         lock.l_len = 1
         return fcntl(self.host.mapping.fd, F_SETLK, &lock) == 0 or errno not in (EAGAIN, EACCES)
 
-    def replace_orders(self, uint64_t old, bytes data not None):
-        """False if they are no longer that version, or another writer is in the way."""
+    cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
         cdef uint64_t version = old
         cdef Py_ssize_t size = len(data)
-        while self._shelf(version) == self._shelf(old):
+        while self._shelf(word, version) == self._shelf(word, old):
             version = add(&self.board.drafts, 1) << 24 | <uint64_t>size
         # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
         if not self._lock_shelf(version, F_WRLCK):
             return False
         try:
-            if load(&self.board.orders) != old:
+            if load(word) != old:
                 return False
-            if size >= SHELF_BYTES or pwrite(
-                    self.host.mapping.fd, <const char*>data, size, self._shelf(version)) < size:
+            if size >= SHELF_BYTES or pwrite(self.host.mapping.fd, <const char*>data, size,
+                                             self._shelf(word, version)) < size:
                 raise OSError("there is no room for them in the state file")
-            raise_to(&self.host.memory.keep_until, NEVER)
-            if not swap(&self.board.orders, old, version):
-                return False
+            if word == &self.board.orders:
+                raise_to(&self.host.memory.keep_until, NEVER)
+            return swap(word, old, version)
         finally:
             self._lock_shelf(version, F_UNLCK)
+
+    def read_orders(self):
+        """Their version, and their bytes."""
+        return self._read(&self.board.orders)
+
+    def replace_orders(self, uint64_t old, bytes data not None):
+        """False if they are no longer that version, or another writer is in the way."""
+        if not self._replace(&self.board.orders, old, data):
+            return False
         add(&self.board.news, 1)
         return True
+
+    def read_manifest(self):
+        return self._read(&self.board.manifest)
+
+    def replace_manifest(self, uint64_t old, bytes data not None):
+        return self._replace(&self.board.manifest, old, data)
+
+    def announce(self, uint64_t checksum):
+        """True for the one worker that should log that the rules with this checksum apply."""
+        cdef uint64_t last = load(&self.board.announced)
+        return last != checksum and swap(&self.board.announced, last, checksum)
 
     def lead(self, uint64_t number):
         """Become the host's elected worker, or stay so; False if another is.

@@ -21,8 +21,8 @@ from libc.string cimport memset
 from .atomics cimport add, load, load_pair, store, swap_pair
 from .clock cimport MILLISECOND, SECOND, read_clock
 from .host cimport heed, own_ticket
-from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, keep_file
-from .records cimport count, index_of
+from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep_file
+from .records cimport count, index_of, tally
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport start_timer, stop_timer, timer_label
@@ -78,10 +78,6 @@ cdef class Machine:
     def _state(self):
         return self.refresh().head & STATE_MASK if self.attachment.enabled else CLOSED
 
-    @property
-    def _votes(self):
-        return self.fleet().votes
-
     cdef Circuit* circuit(self) noexcept:
         return &self.host.memory.circuits[index_of(self._record)]
 
@@ -105,6 +101,7 @@ cdef class Machine:
         keep_file(self.host.memory, until)
         add(&self.host.memory.board.news, 1)
         if old != new and old <= HALF_OPEN:
+            tally(self._record, TRANSITIONS + new)
             self._changed(old, new)
         return True
 

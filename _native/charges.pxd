@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 from .bucket cimport Shape, price_of
 from .clock cimport Clock
 from .rate cimport Rate
-from .records cimport Record, host_digest
+from .records cimport Record, generation_of, host_digest
 from .siphash cimport vary
 from .table cimport Table
 
@@ -53,7 +53,7 @@ cdef inline void prepare(
     charge.rate = <PyObject*>rate
     charge.shape = &rate.shape
     charge.key = key
-    charge.digest = vary(host_digest(record, key), rate.shape.period)
+    charge.digest = vary(host_digest(record, key) ^ generation_of(record), rate.shape.period)
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
     charge.patience = 0

@@ -63,6 +63,10 @@ cdef class FleetLedger(Ledger):
     def in_outage(self):
         return self.host_is_cut_off()
 
+    def stats(self):
+        counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
+        return {"redis": {"in_outage": self.in_outage, **counts}}
+
     def begin_outage(self):
         """True for the one worker that should report it."""
         if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):

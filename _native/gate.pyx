@@ -5,6 +5,8 @@ from libc.stdint cimport uint64_t
 
 from .host cimport heed
 from .keys cimport Readings, hash_key
+from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
+from .records cimport count_request, tally
 from .shedding cimport UNSAID, Priority
 from .siphash cimport vary
 
@@ -181,6 +183,7 @@ cdef class Gate:
         if not is_exempt:
             return self.enter(request)
         heed(self.attachment)
+        count_request(self.attachment.host, WAS_EXEMPT)
         return self.let_past(request)
 
     cpdef Permit enter_view(self, Request request, RuleSet rules):
@@ -210,11 +213,16 @@ cdef class Gate:
         cdef bint preflight
         permit.is_for_view = is_for_view
         if not self.attachment.enabled or self.exempts(request):
+            if not is_for_view:
+                count_request(permit.host, WAS_EXEMPT)
             return permit
         matches = rules.matches(request)
         if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait)
                 and self.sheds(rules, matches, request)):
             permit.refusal = shed()
+            count_request(permit.host, WAS_SHED)
+            for match in matches:
+                tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
             return permit
         preflight = request.is_preflight()
         for match in matches:

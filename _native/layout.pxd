@@ -34,6 +34,20 @@ cdef enum Counter:
     FAILED
     COUNTERS
 
+cdef enum Ending:  # of a request
+    WAS_SERVED
+    WAS_REFUSED
+    WAS_SHED
+    WAS_EXEMPT
+    WAS_OVERTURNED  # served, and then refused by its view
+
+cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUSES
+    SHED = 6
+    REFUSED_ELSEWHERE
+    OVERTURNED
+    TRANSITIONS  # to each of a breaker's three states
+    TALLIES = 16
+
 
 cdef struct KeySet:
     # Swapped whole by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
@@ -91,7 +105,9 @@ cdef struct Board:
     uint64_t drafts  # the last number given to new orders
     # Stored by the elected worker. What it said of ZooKeeper holds only until `heard_until`.
     uint64_t hosts, heard_until, away
-    uint64_t _aligned
+    uint64_t manifest  # swapped by a guard that starts: which description of it stands
+    uint64_t announced  # swapped by the worker that logs new rules: their checksum
+    uint64_t _aligned[7]
 
 
 cdef struct Load:
@@ -125,6 +141,10 @@ cdef struct Memory:
     Circuit circuits[RECORDS]
     # Added to by the workers of one stripe, so that workers seldom share a cache line.
     uint64_t counters[STRIPES][RECORDS][<int>COUNTERS]
+    uint64_t requests[STRIPES][8]  # by Ending
+    uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
+    uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
+    uint64_t in_code[RECORDS]  # the name again, once some worker's code has given it
 
     # Each cell has one owner, a ticket. Others may clear it once that process is dead.
     uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx

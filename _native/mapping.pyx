@@ -33,7 +33,7 @@ ctypedef void (*PlainHandler)(int) noexcept nogil
 cdef enum:
     _IN_USE = 0
     _FIRST_TICKET = 16
-    _SPARE = (1 << 21) - 1  # past the mapping: the last byte of a shelf, which orders never reach
+    _SPARE = (1 << 12) - 1  # past the mapping: the first shelf's last byte, which is never used
     _MOST_REPAIRS = 1000
 
 IN_USE_BYTE = _IN_USE  # shared by every process that maps the file

@@ -25,7 +25,7 @@ cdef class Claim:
     cdef uint64_t key
     cdef size_t first, last  # its charges
     cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
-    cdef bint shadowed
+    cdef bint shadowed, served
     cdef Slot slot, key_slot, place
     cdef Ration ration
     cdef Call call
@@ -45,7 +45,7 @@ cdef class Permit:
     cdef readonly bint patient
     cdef readonly bint watches
     cdef readonly bint has_breaker
-    cdef bint finished, is_for_view, view_was_refused
+    cdef bint served, finished, is_for_view, view_was_refused
     cdef Claim claims, last_claim
     cdef Charge* charges
     cdef size_t size, room
@@ -58,6 +58,7 @@ cdef class Permit:
     cdef int make_room(self, size_t more) except -1
     cdef int append(self, Claim claim) except -1
     cdef int absorb_views(self) except -1
+    cdef void overturn(self) noexcept
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1

@@ -5,6 +5,7 @@ from pyguard._native.request import Request
 
 EXCUSED: str
 RAISED: str
+VIEW_PERMITS: str
 
 @final
 class Permit:

@@ -8,10 +8,13 @@ from .charges cimport DENY, is_short, longest_delay, prepare
 from .clock cimport as_seconds, read_clock
 from .headers cimport add_headers
 from .host cimport own_ticket
-from .layout cimport REFUSED, SERVED, SHADOWED
+from .layout cimport (
+    OVERTURNED, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, WAS_OVERTURNED, WAS_REFUSED,
+    WAS_SERVED,
+)
 from .ledger cimport DENIED, SHORT, TAKEN
 from .rate cimport Rate
-from .records cimport count, host_digest
+from .records cimport count, count_refusal, count_request, host_digest, tally
 from .scaling cimport Ration, is_scaled
 from .siphash cimport vary
 from .slots cimport release_slot, take_slot
@@ -22,6 +25,7 @@ from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiab
 EXCUSED = "pyguard.excused"
 # Set there to the exception that a framework has turned into its own 500.
 RAISED = "pyguard.raised"
+# A list there of the permits of the view's own limits; None stands for a refusal that it raised.
 VIEW_PERMITS = "pyguard.view_permits"
 
 
@@ -93,6 +97,9 @@ cdef class Permit:
         if VIEW_PERMITS not in self.request.raw or self.is_for_view:
             return 0
         for inner in self.request.raw.pop(VIEW_PERMITS):
+            if inner is None:
+                self.overturn()
+                continue
             self.make_room(inner.size)
             _move(self.charges + self.size, inner.charges, inner.size)
             claim = inner.claims
@@ -109,7 +116,20 @@ cdef class Permit:
             if inner.refusal is not None:
                 self.view_was_refused = True
                 self.undo()
+                self.overturn()
         return 0
+
+    cdef void overturn(self) noexcept:
+        """The view has refused what was counted as served. Counters never fall, so count that."""
+        cdef Claim claim = self.claims
+        if self.served:
+            count_request(self.host, WAS_OVERTURNED)
+        self.served = False
+        while claim is not None:
+            if claim.served:
+                tally(claim.rule.record, OVERTURNED)
+            claim.served = False
+            claim = claim.next
 
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
@@ -275,6 +295,9 @@ cdef class Permit:
         cdef Claim claim = self.claims
         cdef size_t i
         self.waiting = False
+        if not self.is_for_view:
+            self.served = True
+            count_request(self.host, WAS_SERVED)
         while claim is not None:
             if claim.rule.shadow:
                 for i in range(claim.first, claim.last):
@@ -282,6 +305,7 @@ cdef class Permit:
                 if claim.shadowed:  # a refusal would have cost nothing
                     self.ledger.undo(self.charges + claim.first, claim.last - claim.first)
             if not claim.repeat:
+                claim.served = not claim.shadowed
                 count(claim.rule.record, SHADOWED if claim.shadowed else SERVED)
                 if claim.rule.governor is not None:
                     claim.rule.governor.begin(&claim.visit, read_clock(self.attachment.clock))
@@ -291,10 +315,19 @@ cdef class Permit:
         return 0
 
     cdef int refuse(self, Claim claim, object refusal) except -1:
+        cdef Claim other = self.claims
         cdef size_t i
         self.refusal = refusal
         self.waiting = self.watches = False
-        count(claim.rule.record, REFUSED)
+        count_refusal(claim.rule.record, refusal)
+        if refusal.cause == "breaker":
+            count(claim.rule.breaker._record, REFUSED)
+        if not self.is_for_view:
+            count_request(self.host, WAS_REFUSED)
+        while other is not None:
+            if other.rule is not claim.rule and not other.repeat:
+                tally(other.rule.record, REFUSED_ELSEWHERE)
+            other = other.next
         self.undo()
         if refusal.status != 429:
             self.ledger.look(self.charges, self.size)
@@ -335,6 +368,8 @@ cdef class Permit:
         cdef Claim claim
         cdef Outcome outcome
         self.absorb_views()
+        if not status and isinstance(error, Refused):
+            self.overturn()
         claim = self.claims
         if self.finished or not self.watches:
             return

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from .atomics cimport add
 from .host cimport Attachment, Host, own_ticket
-from .layout cimport STRIPES, Counter
+from .layout cimport STRIPES, Counter, Ending
 from .siphash cimport siphash
 
 
@@ -21,7 +21,9 @@ cdef class Record:
     cdef void register(self) noexcept
 
 
+cdef uint64_t name_digest(Host host, str kind, str name) noexcept
 cdef str name_at(Host host, size_t index, str kind)
+cdef int count_refusal(Record record, object refusal) except -1
 
 
 cdef inline size_t index_of(Record record) noexcept:
@@ -40,3 +42,16 @@ cdef inline uint64_t host_digest(Record record, uint64_t key) noexcept:
 cdef inline void count(Record record, Counter counter) noexcept:
     cdef size_t stripe = own_ticket(record.host) % STRIPES
     add(&record.host.memory.counters[stripe][index_of(record)][<int>counter], 1)
+
+
+cdef inline void tally(Record record, size_t which) noexcept:
+    add(&record.host.memory.tallies[index_of(record)][which], 1)
+
+
+cdef inline void count_request(Host host, Ending ending) noexcept:
+    add(&host.memory.requests[own_ticket(host) % STRIPES][<int>ending], 1)
+
+
+cdef inline uint64_t generation_of(Record record) noexcept:
+    """Entries of the key table do not know their rule, so a reset gives it new ones."""
+    return record.host.memory.generations[index_of(record)]

@@ -2,7 +2,7 @@
 
 Places are found by name, so workers agree however their rules are ordered. When all are taken,
 the name that was registered longest ago gives way, so deploys never use them up. Every use checks
-that the place is still its own. Buckets and slots do not depend on it.
+that the place is still its own. Slots do not depend on it, nor do buckets until a reset.
 """
 
 cimport cython
@@ -11,10 +11,13 @@ from libc.string cimport memcpy, memset
 from .atomics cimport add, load, store, swap
 from .clock cimport NEVER, read_clock
 from .keyhash cimport hash_text
-from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, Circuit, Memory
+from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, REFUSED, TALLIES, Circuit, Memory
 from .siphash cimport Secret
 
+from .refusals import CAUSES
+
 MAX_NAMES = 1000
+cdef dict CAUSE_NUMBERS = {cause: number for number, cause in enumerate(CAUSES)}
 cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
 
 cdef enum:
@@ -51,6 +54,8 @@ cdef void _place(Memory* memory, uint64_t digest, uint64_t now) noexcept:
     store(&memory.named_at[oldest], now)
     if swap(&memory.names[oldest], evicted, CLEARING):
         memset(&memory.circuits[oldest], 0, sizeof(Circuit))
+        memset(memory.tallies[oldest], 0, sizeof(uint64_t) * <int>TALLIES)
+        store(&memory.generations[oldest], 0)
         for i in range(STRIPES):
             memset(memory.counters[i][oldest], 0, sizeof(uint64_t) * <int>COUNTERS)
         swap(&memory.names[oldest], CLEARING, digest)
@@ -60,11 +65,21 @@ cdef uint64_t _hash_name(Secret* secret, str kind, str name) noexcept:
     return hash_text(secret, hash_text(secret, 0, kind), name)
 
 
+cdef uint64_t name_digest(Host host, str kind, str name) noexcept:
+    return _hash_name(&host.secret, kind, name) | 1
+
+
 cdef str name_at(Host host, size_t index, str kind):
     """The name that has this place, if it is one of this kind."""
     cdef bytes label = host.memory.labels[index][:LABEL_BYTES]
     cdef str name = label.partition(END)[0].decode("utf-8", "replace").partition(":")[2]
-    return name if _hash_name(&host.secret, kind, name) | 1 == host.memory.names[index] else None
+    return name if name_digest(host, kind, name) == host.memory.names[index] else None
+
+
+cdef int count_refusal(Record record, object refusal) except -1:
+    count(record, REFUSED)
+    tally(record, CAUSE_NUMBERS[refusal.cause])
+    return 0
 
 
 def key_segment(name):
@@ -80,7 +95,7 @@ cdef class Record:
         self.attachment = attachment
         self.host = attachment.host
         self.name = name
-        self.digest = _hash_name(&self.host.secret, kind, self.name) | 1
+        self.digest = name_digest(self.host, kind, self.name)
         self.label = f"{kind}:{name}".encode("utf-8")[:LABEL_BYTES - 1] + END
         self.seed = _hash_name(&attachment.secret, kind, self.name)
         if attachment.prefix is not None:
@@ -98,11 +113,14 @@ cdef class Record:
         add(&memory.board.news, 1)
         self.index = index
 
-    def counts(self):
-        """The host's totals of served, refused, shadowed and failed."""
-        cdef size_t index = index_of(self), stripe, counter
-        totals = [0] * <int>COUNTERS
-        for stripe in range(STRIPES):
-            for counter in range(<int>COUNTERS):
-                totals[counter] += load(&self.host.memory.counters[stripe][index][counter])
-        return tuple(totals)
+    def hold(self):
+        """Take a place again, if it has lost its own."""
+        index_of(self)
+
+    def show_to_all(self):
+        """Other workers report it from now on, though their own code may never name it."""
+        store(&self.host.memory.in_code[index_of(self)], self.digest)
+
+    def refill(self):
+        """Give every key a full bucket on this host."""
+        add(&self.host.memory.generations[index_of(self)], 0x9E3779B97F4A7C15ULL)

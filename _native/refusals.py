@@ -1,16 +1,20 @@
 """The ways in which a guard says no."""
 
+CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # for which a rule may refuse
+
 
 class Refused(Exception):
     """A request or call that a guard did not admit.
 
     ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
     rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
+    ``cause`` is "rate", "breaker", "slot", "scaled", "outage" or "queue_age".
     """
 
     __module__ = "pyguard"
     status = 503
     shed = False
+    cause = "slot"
 
     def __init__(
         self, message: str = "", *, retry_after: float | None = None, name: str | None = None
@@ -25,12 +29,14 @@ class RateLimited(Refused):
 
     __module__ = "pyguard"
     status = 429
+    cause = "rate"
 
 
 class BreakerOpen(Refused):
     """A breaker is open, or all of its probes are in flight: 503."""
 
     __module__ = "pyguard"
+    cause = "breaker"
 
 
 class Overloaded(Refused):
@@ -54,18 +60,20 @@ def breaker_open(name: str, retry_after: float) -> BreakerOpen:
 
 def shed() -> Overloaded:
     refusal = Overloaded("the request has queued for too long", retry_after=_SOON)
-    refusal.shed = True
+    refusal.shed, refusal.cause = True, "queue_age"
     return refusal
 
 
 def scaled_down(name: str, retry_after: float) -> Overloaded:
     refusal = Overloaded(f"limit {name!r} is scaled down", retry_after=retry_after, name=name)
-    refusal.shed = True
+    refusal.shed, refusal.cause = True, "scaled"
     return refusal
 
 
 def unverifiable(name: str) -> Overloaded:
-    return Overloaded(f"limit {name!r} needs Redis, which is away", retry_after=_SOON, name=name)
+    refusal = Overloaded(f"limit {name!r} needs Redis, which is away", retry_after=_SOON, name=name)
+    refusal.cause = "outage"
+    return refusal
 
 
 def overloaded(name: str) -> Overloaded:

@@ -20,4 +20,5 @@ cdef struct Place:
 cdef bint find(Table* table, uint64_t digest, Place* place) noexcept nogil
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil
 cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil
+cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil
 cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil

@@ -23,6 +23,7 @@ cdef enum:
     VACANT = 1  # the head of an entry that is free, but not blank
     STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
     SPARED_STEPS = 4
+    MOST_COUNTED = 100000  # sets of each half: all of them, up to a million keys
 
 
 cdef inline void _locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
@@ -140,6 +141,19 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
         return False
     place.keys.hints[place.way] = _hint(digest, 0)
     return swap_pair(own, claim, entry.head, entry.tail)
+
+
+cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil:
+    """The buckets that are not full. Keys spread evenly, so of a huge table a part is enough."""
+    cdef uint64_t part = min(table.half, <uint64_t>MOST_COUNTED), found = 0, half, i
+    cdef Pair* entry
+    cdef size_t way
+    for half in range(2):
+        for i in range(half * table.half, half * table.half + part):
+            for way in range(WAYS):
+                entry = &table.sets[i].entries[way]
+                found += span_of(entry.head) != 0 and entry.tail > now
+    return found * table.half // part
 
 
 cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from pyguard._native.permit import EXCUSED, RAISED, Permit
+from pyguard._native.permit import EXCUSED, RAISED, VIEW_PERMITS, Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer, Answers
 from pyguard.config.errors import ConfigError, show
@@ -43,6 +43,7 @@ class Front:
     def answer_from_view(self, raw: Raw, refusal: Refused, *, asgi: bool) -> Answer:
         """For a framework's error handler. The answer passes the adapter again on its way out."""
         excuse(raw)
+        raw.setdefault(VIEW_PERMITS, []).append(None)
         return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
 
 

@@ -22,11 +22,13 @@ from pyguard.config.overload import Overload
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule, parse_on_outage
 from pyguard.limiter import Limiter
+from pyguard.manifest import Manifest
 from pyguard.orders import RULES, change_orders
 from pyguard.overload.stats import overload_stats
 from pyguard.roster import Roster
 from pyguard.state import sandbox
 from pyguard.state.file import open_host, private_host
+from pyguard.stats import take_stock
 from pyguard.steering import Steering
 from pyguard.testing import FakeClock
 
@@ -85,11 +87,18 @@ class Guard:
         if state_dir is None and sandbox.is_in_force():
             # A fleet would remember the last run of the tests, and may have a real service in it.
             self._settings = self._settings._replace(redis=None, zookeeper=None)
+        self._assemble()
+        given = {name: breaker._given for name, breaker in self._roster.breakers.items()}
+        self._manifest.write(self._settings, self._attachment.prefix, given)
+        self._roster.on_view = self._manifest.note_view
+
+    def _assemble(self) -> None:
         self._attachment = self._attach()
         self._ledger = self._open_ledger()
         self._gate = build_gate(self._settings, self._ledger)
         has_fleet = self._settings.zookeeper is not None
         self._steering = Steering(self.name, self._attachment, has_fleet=has_fleet)
+        self._manifest = Manifest(self._steering.board)
         self._roster = Roster(self._settings, self._gate, self._steering)
         self._background = self._plan_background()
         self._attachment.on_orders = self._roster.catch_up
@@ -143,7 +152,9 @@ class Guard:
         read(owner, "burst", burst, values.optional(values.whole(1)))
         rates = read(owner, "rate", rate, lambda text: parse_rates(text, name, burst))
         on_outage = read(owner, "on_outage", on_outage, parse_on_outage)
-        return Limiter(self._roster.record("limiter", name), self._ledger, rates, on_outage)
+        record = self._roster.record("limiter", name)
+        self._manifest.note("limiters", name, {"rate": rate, "burst": burst})
+        return Limiter(record, self._ledger, rates, on_outage)
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """The breaker of this name. Give its settings once; elsewhere the name is enough.
@@ -156,7 +167,9 @@ class Guard:
         """
         owner = f"breaker {show(name)}"
         name = read(owner, "name", name, values.name)
-        return self._roster.breaker(name, parse_breaker(owner, settings))
+        breaker = self._roster.breaker(name, parse_breaker(owner, settings))
+        self._manifest.note("breakers", name, breaker._given)
+        return breaker
 
     def publish(self, text: str | None) -> bool:
         """Make the rules and breaker settings in this TOML those of every worker on every host.
@@ -176,14 +189,27 @@ class Guard:
 
     def stats(self) -> dict[str, Any]:
         """The host's counters and its breakers' states, as plain data."""
-        self._attachment.heed()
-        host, board = self._attachment.host, self._steering.board
-        found = self._roster.stats() | self._ledger.stats()
+        self._roster.look_at_breakers()
+        found = self._take_stock()
+        for name, auto in self._roster.auto_limits().items():
+            if name in found["rules"]:
+                found["rules"][name]["auto"] = auto
+        return found
+
+    def _take_stock(self) -> dict[str, Any]:
+        board = self._steering.board
+        found = {"name": self.name} | take_stock(
+            self._attachment,
+            self._roster,
+            self._manifest,
+            has_zookeeper=self._settings.zookeeper is not None,
+        )
+        found |= self._ledger.stats()
         if self._settings.zookeeper is not None:
             found["zookeeper"] = {"connected": board.in_touch, "hosts": board.hosts}
         if self._settings.overload is not None or self._gate.minds_queue_age:
             found["overload"] = overload_stats(self._gate)
-        return found | {"keys": {"max_keys": host.max_keys, "evictions": host.evictions}}
+        return found
 
     def reset(self) -> None:
         """Start this host afresh: full buckets, closed breakers, no counts and no orders.

@@ -3,7 +3,7 @@
 import _thread
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyguard._native.gate import Gate, RuleSet
@@ -40,11 +40,12 @@ class Roster:
         self._governors: dict[str, Governor] = {}
         self._in_code: set[tuple[str, str]] = set()
         self._followed: tuple[int, Orders] = (0, {})  # with their version
-        self._is_behind = False
+        self._is_behind = self._has_followed = False
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
         self._tables: Mapping[str, Any] | None = None
         self._published = Published(settings.rules, {})
         self._views: dict[str, Rule] = {}  # the first of each name
+        self.on_view: Callable[[Rule], object] = lambda rule: None
         self._seats: set[weakref.ref[Seat]] = set()
         self.breakers: dict[str, Breaker] = {}
         for name, given in settings.breakers.items():
@@ -65,7 +66,12 @@ class Roster:
         """For a name that the code gives, which is kept whatever is published."""
         if (kind, name) not in self._records and len(self._records) >= MAX_NAMES:
             raise ConfigError(f"{kind} {show(name)}: {_TOO_MANY}; tell clients apart by key")
-        self._in_code.add((kind, name))
+        return self._keep(kind, name)
+
+    def _keep(self, kind: str, name: str) -> Record:
+        if (kind, name) not in self._in_code:
+            self._in_code.add((kind, name))
+            self._record(kind, name).show_to_all()
         return self._record(kind, name)
 
     def breaker(self, name: str, given: dict[str, Any]) -> Breaker:
@@ -87,10 +93,10 @@ class Roster:
 
     def seat(self, rule: Rule) -> Seat:
         """Put a view's rule in force, even one that ``check_view`` has found fault with."""
-        self._in_code.add(("rule", rule.name))
+        self._keep("rule", rule.name)
         if rule._parsed.breaker is not None:
-            self._in_code.add(("breaker", rule.name))
-        self._views.setdefault(rule.name, rule)
+            self._keep("breaker", rule.name)
+        self.on_view(self._views.setdefault(rule.name, rule))
         seat = Seat(rule)
         self._seats.add(weakref.ref(seat, self._seats.discard))
         self._fill(seat)
@@ -99,26 +105,30 @@ class Roster:
             self.catch_up()
         return seat
 
-    def stats(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"rules": {}, "limiters": {}, "breakers": {}}
-        for (kind, name), record in list(self._records.items()):
-            served, refused, shadowed, failed = record.counts()
-            entry: dict[str, object] = {"served": served, "refused": refused}
-            if kind == "rule":
-                entry["shadow"] = shadowed
-                if (governor := self._governors.get(name)) is not None:
-                    entry["auto"] = {
-                        "limit": governor.limit or None,
-                        "in_flight": governor.in_flight,
-                        "baseline": governor.baseline,
-                    }
-            elif kind == "breaker":
-                breaker = self._breaker(name)
-                entry |= {"failed": failed, "state": breaker.state.value}
-                if self._settings.zookeeper is not None:
-                    entry["votes"] = breaker._votes
-            found[kind + "s"][name] = entry
-        return found
+    @property
+    def view_rules(self) -> list[Rule]:
+        """Those in force, of the views that this worker has met."""
+        tables, views = self._published.views, list(self._views.items())
+        return [replaced(rule, tables[name]) if name in tables else rule for name, rule in views]
+
+    def auto_limits(self) -> dict[str, dict[str, Any]]:
+        """By rule. They are this worker's own."""
+        return {
+            name: {"limit": its.limit or None, "in_flight": its.in_flight, "baseline": its.baseline}
+            for name, its in list(self._governors.items())
+        }
+
+    def names(self, kind: str) -> list[str]:
+        """Each has a place in host memory."""
+        records = [record for (its, _), record in list(self._records.items()) if its == kind]
+        for record in records:
+            record.hold()
+        return [record.name for record in records]
+
+    def breaker_settings(self, name: str, elsewhere: dict[str, Any]) -> dict[str, Any]:
+        """Those published; else those given in this worker; else those given in another."""
+        own = self.breakers.get(name)
+        return self._published.breakers.get(name, (own and own._given) or elsewhere)
 
     def check(self, tables: Mapping[str, Any]) -> Published:
         """What would be in force if these were published. Raises ``ConfigError``."""
@@ -155,7 +165,7 @@ class Roster:
         if tables != self._tables:
             self._tables = tables
             self._follow_rules(tables)
-        self._followed = version, orders
+        self._followed, self._has_followed = (version, orders), True
         for breaker in list(self.breakers.values()):
             self._steer(breaker)
 
@@ -166,8 +176,18 @@ class Roster:
         except ConfigError as error:  # they may suit another release of the service
             logger().error("guard %s: published rules are ignored: %s", guard, error)
         else:
-            source = "the rules in the code" if tables is None else "published rules"
-            logger().warning("guard %s: %s apply", guard, source)
+            if self._is_news(tables):
+                source = "the rules in the code" if tables is None else "published rules"
+                logger().warning("guard %s: %s apply", guard, source)
+
+    def _is_news(self, tables: Mapping[str, Any] | None) -> bool:
+        """To each worker as it starts; and after that, to the first that follows and can log."""
+        import logging
+        import zlib
+
+        checksum = 0 if tables is None else zlib.crc32(ascii(tables).encode()) + 1
+        can_log = logger().isEnabledFor(logging.WARNING)
+        return (can_log and self._steering.board.announce(checksum)) or not self._has_followed
 
     def _all_rules(self, published: Published) -> list[Rule]:
         tables = published.views.items()

@@ -85,12 +85,13 @@ def test_stats_are_plain_data_by_kind_and_name(make_guard):
     trip(guard)
     with pytest.raises(BreakerOpen):
         trip(guard)
-    assert json.loads(json.dumps(guard.stats())) == {
-        "rules": {"b": {"served": 0, "refused": 0, "shadow": 0}},
-        "limiters": {"b": {"served": 2, "refused": 3}},
-        "breakers": {"b": {"served": 1, "refused": 1, "failed": 1, "state": "open"}},
-        "keys": {"max_keys": 1000, "evictions": 0},
-    }
+    stats = guard.stats()
+    assert json.loads(json.dumps(stats)) == stats
+    assert stats["rules"] == {"b": {"served": 0, "refused": 0, "shadow": 0}}
+    assert stats["limiters"] == {"b": {"served": 2, "refused": 3}}
+    counts = {"served": 1, "refused": 1, "failed": 1, "state": "open"}
+    assert stats["breakers"]["b"].items() >= counts.items()
+    assert stats["keys"] == {"max_keys": 1000, "in_use": 1, "evictions": 0}
 
 
 def test_names_are_not_for_telling_clients_apart(make_guard):

@@ -19,11 +19,15 @@ def file_name(guard: str) -> str:
     return f"{readable}.{hashlib.sha256(guard.encode()).hexdigest()[:16]}.v{LAYOUT}.pyguard"
 
 
+def default_directory() -> str:
+    return os.path.join(scratch_directory(), f"pyguard-{os.geteuid()}")
+
+
 def state_directory(given: str | None) -> str:
     """The directory to use, made if need be. Nobody else may be able to swap a file in it."""
     given = given or os.environ.get("PYGUARD_STATE_DIR", "").strip()
     user = os.geteuid()
-    path = os.path.expanduser(given) or os.path.join(scratch_directory(), f"pyguard-{user}")
+    path = os.path.expanduser(given) or default_directory()
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
     except FileExistsError:

@@ -14,7 +14,8 @@ NEVER_OPENS = {"min_calls": 10**6}
 
 
 def counts(guard, upstream):
-    return guard.stats()["breakers"][upstream.url]
+    found = guard.stats()["breakers"][upstream.url]
+    return {name: found[name] for name in ("served", "refused", "failed", "state")}
 
 
 @pytest.mark.parametrize("mishap", [502, 503, 504, "drop", (429, {"Retry-After": "0"})])

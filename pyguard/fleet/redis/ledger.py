@@ -7,7 +7,6 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from redis.exceptions import AuthenticationError
 
@@ -46,10 +45,6 @@ class RedisLedger(FleetLedger):
         self._last_heartbeat = 0.0
         self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
         self._has_warned = False  # this process reported the outage, as one that may pass
-
-    def stats(self) -> dict[str, Any]:
-        counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
-        return {"redis": {"in_outage": self.in_outage, **counts}}
 
     def close(self) -> None:
         if link := self._links.get(os.getpid()):
@@ -132,23 +127,17 @@ class RedisLedger(FleetLedger):
 
     def failed(self, error: Exception) -> None:
         was_cut_off, self.cut_off = self.cut_off, True
-        cause = str(error) or type(error).__name__
-        # A server that does not know a command quotes the start of its arguments.
-        cause = cause.partition(", with args beginning with")[0]
-        if isinstance(error, AuthenticationError):
-            cause = f"authentication failed: {cause}"
-        needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, cause)
+        cause = self._deployment.describe(error)
+        needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, str(error))
         is_news = not was_cut_off and self.begin_outage()
         if not is_news and not (needs_a_person and self._has_warned):
             return
         self._has_warned = not needs_a_person
-        for secret in self._deployment.secrets:
-            cause = cause.replace(secret, "***")
         log = logger().error if needs_a_person else logger().warning
         log(
             "guard %s: Redis is unavailable (%s); limits follow on_outage until it is back",
             show(self._name),
-            re.sub(r"[^ -~]", "?", cause),
+            cause,
         )
 
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from redis.backoff import NoBackoff
 from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection, parse_url
-from redis.exceptions import RedisError
+from redis.exceptions import AuthenticationError, RedisError
 from redis.retry import Retry
 
 Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
@@ -38,6 +38,17 @@ class Deployment(NamedTuple):
     def secrets(self) -> list[str]:
         found = [each.get("password") for each in (self.options, *self.sentinels)]
         return [os.fsdecode(each) for each in found if each and isinstance(each, str | bytes)]
+
+    def describe(self, error: Exception) -> str:
+        """On one line, and with no password."""
+        cause = str(error) or type(error).__name__
+        # A server that does not know a command quotes the start of its arguments.
+        cause = cause.partition(", with args beginning with")[0]
+        if isinstance(error, AuthenticationError):
+            cause = f"authentication failed: {cause}"
+        for secret in self.secrets:
+            cause = cause.replace(secret, "***")
+        return re.sub(r"[^ -~]", "?", cause)
 
     def __repr__(self) -> str:
         return "<Deployment>"

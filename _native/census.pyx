@@ -1,0 +1,136 @@
+"""Reads the host's counters and states, whichever worker they came from. It decides nothing."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+from libc.string cimport memset
+from posix.fcntl cimport F_GETLK, F_UNLCK, F_WRLCK, fcntl, flock
+
+from .atomics cimport Pair, load, load_pair
+from .clock cimport SECOND, read_clock
+from .host cimport Attachment, Host
+from .layout cimport (
+    COUNTERS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED,
+    SLOT_CELLS, STRIPES, TICKET_MASK, TRANSITIONS, WAS_EXEMPT, WAS_OVERTURNED, WAS_REFUSED,
+    WAS_SERVED, WAS_SHED, Circuit,
+)
+from .records cimport name_at, name_digest
+from .siphash cimport vary
+from .slots cimport slots_in_use
+from .table cimport count_entries
+from .voting cimport (
+    CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state,
+)
+
+from .mapping import IN_USE_BYTE
+from .refusals import CAUSES
+
+cdef dict ENDINGS = {
+    "served": WAS_SERVED, "refused": WAS_REFUSED, "shed": WAS_SHED, "exempt": WAS_EXEMPT,
+    "refused_by_view": WAS_OVERTURNED,
+}
+cdef dict BESIDES = {
+    "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": OVERTURNED,
+}
+
+
+def count_requests(Host host not None):
+    return {
+        name: sum([load(&host.memory.requests[i][<size_t>ending]) for i in range(STRIPES)])
+        for name, ending in ENDINGS.items()
+    }
+
+
+def count_keys(Attachment attachment not None):
+    cdef uint64_t now = read_clock(attachment.clock), found
+    with nogil:
+        found = count_entries(&attachment.host.table, now)
+    return found
+
+
+def is_used_elsewhere(int fd):
+    """Whether a guard in another process has this state file open."""
+    cdef flock lock
+    memset(&lock, 0, sizeof(flock))
+    lock.l_type, lock.l_start, lock.l_len = F_WRLCK, IN_USE_BYTE, 1
+    return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type != F_UNLCK
+
+
+def places(Host host not None, str kind not None, known):
+    """By name: those that are `known`, in their order, and then those in any worker's code."""
+    cdef Place place
+    cdef size_t index
+    found = dict.fromkeys(known)
+    for index in range(RECORDS):
+        name = name_at(host, index, kind) if host.memory.names[index] else None
+        if name is not None and found.get(name) is None:
+            place = Place.__new__(Place)
+            place.host, place.index, place.digest = host, index, name_digest(host, kind, name)
+            if name in found or host.memory.in_code[index] == place.digest:
+                found[name] = place
+    return {name: each for name, each in found.items() if each is not None}
+
+
+@cython.final
+cdef class Place:
+    """A record as an onlooker sees it. Unlike a `Record`, it never takes a place from another."""
+
+    cdef Host host
+    cdef size_t index
+    cdef uint64_t digest
+
+    cdef uint64_t _tally(self, size_t which) noexcept:
+        return load(&self.host.memory.tallies[self.index][which])
+
+    def counts(self):
+        """Served, refused, shadowed and failed."""
+        cdef uint64_t[<int>COUNTERS] totals
+        cdef size_t stripe, counter
+        for counter in range(<int>COUNTERS):
+            totals[counter] = 0
+            for stripe in range(STRIPES):
+                totals[counter] += load(&self.host.memory.counters[stripe][self.index][counter])
+        return (totals[<int>SERVED], totals[<int>REFUSED], totals[<int>SHADOWED],
+                totals[<int>FAILED])
+
+    def causes(self):
+        return {cause: self._tally(number) for number, cause in enumerate(CAUSES)}
+
+    def besides(self):
+        """A rule's requests that were turned away, though not by it."""
+        return {name: self._tally(which) for name, which in BESIDES.items()}
+
+    def transitions(self):
+        return [self._tally(TRANSITIONS + state) for state in range(3)]
+
+    def slots(self, bint is_auto=False):
+        """Those in use, and the requests that wait. With "auto", each process has its own."""
+        cdef uint64_t in_use = slots_in_use(self.host, self.digest), ticket
+        cdef size_t i
+        if is_auto:
+            for ticket in {self.host.memory.slots[i] & TICKET_MASK for i in range(SLOT_CELLS)}:
+                in_use += slots_in_use(self.host, vary(vary(self.digest, 3), ticket))
+        return in_use, slots_in_use(self.host, vary(self.digest, 2))
+
+    def breaker(self, uint64_t now, uint64_t quorum, forced):
+        """The state that the next call would find; why; when it next probes, or 0; and the votes.
+
+        No transition is made, since only a worker can announce one.
+        """
+        cdef Circuit* circuit = &self.host.memory.circuits[self.index]
+        cdef Pair seen = load_pair(&circuit.state)
+        cdef uint64_t flags = seen.head & FLAGS_MASK, after
+        cdef uint64_t order = 0 if forced is None else FORCED | (
+            OPEN if forced == "open" else CLOSED)
+        cdef Fleet fleet
+        fleet.votes, fleet.overruled = circuit.votes, circuit.overruled
+        fleet.hosts, fleet.quorum = self.host.memory.board.hosts, quorum
+        if self.host.memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
+            fleet.votes = 0
+        after = next_state(flags, seen.tail <= now, fleet, order)
+        if after != STAY:
+            flags, seen.tail = after, 0
+        if flags & FORCED or flags == CLOSED:
+            why = "forced" if flags else None
+        else:  # a follower whose probe has failed has no vote, but has evidence of its own
+            why = "failures" if flags & VOTING or flags == OPEN else "following"
+        return flags & STATE_MASK, why, seen.tail, fleet.votes

@@ -1,0 +1,58 @@
+"""``pyguard check``."""
+
+from typing import Any
+
+import click
+
+from pyguard._native.host import Attachment
+from pyguard.cli import options
+from pyguard.cli.text import print_json, say
+from pyguard.guard import Guard
+from pyguard.state.file import private_host
+
+
+class _Rehearsal(Guard):
+    """Checks all that a real guard checks, but touches no state file."""
+
+    def _attach(self) -> Attachment:
+        return Attachment(private_host(1), None, False)
+
+
+@click.command()
+@click.argument("file")
+@click.option("--connect", is_flag=True, help="Also reach the Redis and ZooKeeper that it names.")
+@options.as_json
+def check(file: str, connect: bool, as_json: bool) -> None:
+    """Validate a TOML file of settings. No guard need be running."""
+    from pyguard.config.text import read_file
+
+    given = read_file(file)
+    with _Rehearsal.from_file(file, name=given.get("name", "unnamed")) as guard:
+        found: dict[str, Any] = {
+            "name": given.get("name"),
+            "rules": [rule.name for rule in guard.rules],
+            "breakers": guard._roster.names("breaker"),
+            "reached": _reach(guard) if connect else [],
+        }
+    if as_json:
+        return print_json(found)
+    say(f"{file} is valid. Rules: {len(found['rules'])}. Breakers: {len(found['breakers'])}.")
+    if "name" not in given:
+        say("It has no name, so it can be pushed, but Guard.from_file needs name=.")
+    if connect:
+        say(f"Reached {' and '.join(found['reached'])}." if found["reached"] else "No servers.")
+    return None
+
+
+def _reach(guard: Guard) -> list[str]:
+    from pyguard.cli.servers import reach_redis, reach_zookeeper
+
+    settings, reached = guard._settings, []
+    if settings.redis is not None:
+        with reach_redis(settings.redis) as redis:
+            redis.probe(guard._attachment.prefix or b"pyguard:")
+        reached.append("Redis")
+    if settings.zookeeper is not None:
+        reach_zookeeper(settings.zookeeper, guard.name)
+        reached.append("ZooKeeper")
+    return reached

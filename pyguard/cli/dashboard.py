@@ -1,0 +1,144 @@
+"""Lays out a guard's stats: totals for ``status``, and with a history, rates for ``top``."""
+
+import time
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from pyguard.cli.history import History
+from pyguard.cli.text import page, span, styled, table
+
+Stats = dict[str, Any]
+
+_COLOURS = {"closed": "green", "half_open": "yellow", "open": "bold red"}
+_WHY = {"failures": "its own failures", "following": "following the fleet", "forced": "forced"}
+
+
+class Dashboard:
+    def __init__(self, stats: Stats, history: History | None = None) -> None:
+        self._stats = stats
+        self._history = history
+
+    def __rich__(self) -> RenderableType:
+        parts: list[RenderableType] = [Group(*self._summary())]
+        for kind, make in ("rules", self._rules), ("breakers", self._breakers):
+            if self._stats[kind]:
+                parts.append(make())
+        if limiters := self._stats["limiters"]:
+            rows = [[name, *self._flow("limiters", name)] for name in limiters]
+            parts.append(table(["Limiter", *self._flow_headings()], rows))
+        return page([*parts, table(["Host", ""], self._host())])
+
+    def _figure(self, *path: str) -> str:
+        if self._history:
+            rate = self._history.rate(*path)
+            return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"
+        value: Any = self._stats
+        for name in path:
+            value = value[name]
+        return f"{value:,}"
+
+    def _flow_headings(self) -> list[str]:
+        return [">Served", "", ">Refused", ""] if self._history else [">Served", ">Refused"]
+
+    def _flow(self, *path: str) -> Iterator[Text]:
+        for outcome, colour in ("served", "green"), ("refused", "red"):
+            yield styled(self._figure(*path, outcome))
+            if self._history:
+                yield styled(self._history.sparkline(*path, outcome), colour)
+
+    def _summary(self) -> Iterator[Text]:
+        source = "published rules" if self._stats["published"] else "the rules in the code"
+        yield styled(self._stats["name"], "bold cyan") + styled(f"  {source}", "not bold dim")
+        figures = {name: self._figure("requests", name) for name in self._stats["requests"]}
+        yield styled(
+            "Requests: {served} served ({refused_by_view} then refused by the view), "
+            "{refused} refused, {shed} shed, {exempt} exempt".format(**figures)
+        )
+
+    def _slots(self, kind: str, name: str) -> str:
+        if (slots := self._stats["slots"][kind].get(name)) is None:
+            return ""
+        text = f"{slots['in_use']}/{slots['limit'] or '-'}"
+        return text + (f", {slots['waiting']} waiting" if slots.get("waiting") else "")
+
+    def _causes(self, name: str) -> str:
+        causes = self._stats["refusals"][name]["causes"]
+        if history := self._history:
+            return ", ".join(
+                cause for cause in causes if history.rate("refusals", name, "causes", cause)
+            )
+        return ", ".join(f"{cause} {count:,}" for cause, count in causes.items() if count)
+
+    def _rules(self) -> RenderableType:
+        rows = [
+            [
+                name,
+                *self._flow("rules", name),
+                self._causes(name),
+                self._figure("rules", name, "shadow"),
+                self._figure("refusals", name, "shed"),
+                self._slots("rules", name),
+            ]
+            for name in self._stats["rules"]
+        ]
+        return table(["Rule", *self._flow_headings(), "Why", ">Shadow", ">Shed", "Slots"], rows)
+
+    def _breakers(self) -> RenderableType:
+        rows = [
+            [
+                name,
+                *self._flow("breakers", name),
+                self._figure("breakers", name, "failed"),
+                self._slots("breakers", name),
+                styled(breaker["state"], _COLOURS[breaker["state"]]),
+                _why(breaker),
+            ]
+            for name, breaker in self._stats["breakers"].items()
+        ]
+        return table(["Breaker", *self._flow_headings(), ">Failed", "Slots", "State", "Why"], rows)
+
+    def _host(self) -> Iterator[list[str | Text]]:
+        keys = self._stats["keys"]
+        use = (
+            f"{keys['in_use']:,} of {keys['max_keys']:,} ({keys['in_use'] / keys['max_keys']:.0%})"
+        )
+        yield ["Keys", f"{use}, {self._figure('keys', 'evictions')} evicted"]
+        if load := self._stats.get("overload"):
+            yield ["Queue age", _queue_age(load["queue_age"])]
+            readings = f"CPU {load['cpu']:.0%}, memory {load['memory']:.0%}"
+            yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
+        if redis := self._stats.get("redis"):
+            counts = f"calls {self._figure('redis', 'calls')}, outages {redis['outages']:,}"
+            yield ["Redis", _health(not redis["in_outage"], f"hosts {redis['hosts']}, {counts}")]
+        if zookeeper := self._stats.get("zookeeper"):
+            yield ["ZooKeeper", _health(zookeeper["connected"], f"hosts {zookeeper['hosts']}")]
+
+
+def _health(is_up: bool, details: str) -> Text:
+    word = styled("up", "green") if is_up else styled("DOWN", "bold red")
+    return Text.assemble(word, f", {details}")
+
+
+def _why(breaker: Stats) -> str:
+    parts = [_WHY[breaker["why"]]] if breaker["why"] else []
+    if breaker["until"] is not None:
+        verb = "ends" if breaker["why"] == "forced" else "probes"
+        parts.append(f"{verb} in {span(breaker['until'] - time.time())}")
+    elif breaker["why"] == "forced":
+        parts.append("until released")
+    if breaker.get("votes"):
+        parts.append(f"votes {breaker['votes']}")
+    return ", ".join(parts)
+
+
+def _queue_age(age: Stats) -> str:
+    if not (total := sum(age["counts"])):
+        return "none measured"
+    bucket = next(at for at, sofar in enumerate(accumulate(age["counts"])) if sofar >= 0.99 * total)
+    bounds = age["bounds"]
+    tail = f"under {span(bounds[bucket])}" if bucket < len(bounds) else f"over {span(bounds[-1])}"
+    return f"mean {span(age['sum'] / total)}, p99 {tail}"

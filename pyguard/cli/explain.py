@@ -1,0 +1,184 @@
+"""``pyguard explain``."""
+
+import ipaddress
+import os
+import re
+from typing import Any
+from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
+
+import click
+
+from pyguard._native.peek import Peek, peek_at_request
+from pyguard._native.request import Request
+from pyguard.cli import options
+from pyguard.cli.text import display, page, print_json, span, styled, table
+from pyguard.cli.visitor import Target, Visitor
+from pyguard.config.keys import TOKEN, Key
+from pyguard.config.rule import Rule
+from pyguard.manifest import CODE, describe_rule
+
+_SECRET = r"(?i)^cookie:|auth|cookie|key|pass|secret|session|token"
+_GUESSES = {
+    "when": "its when= is taken to be true",
+    "rate": "its rate comes from code",
+    "cost": "its cost is taken to be 1",
+}
+
+
+def as_wsgi(text: str) -> str:
+    return os.fsencode(text).decode("latin-1")
+
+
+def checked_address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise click.UsageError("A client's address is like 203.0.113.7 or 2001:db8::7.") from None
+
+
+def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) -> dict[str, str]:
+    if re.match("(?i)https?://", target):
+        target = re.sub("^[^/]*//[^/?]*/?", "/", target)
+    if not re.fullmatch(TOKEN, method) or not target.startswith("/"):
+        raise click.UsageError("Give a method and a path, as in: GET /scan/full.")
+    parts = urlsplit("//host" + target)
+    environ = {
+        "REQUEST_METHOD": method,
+        "PATH_INFO": unquote_to_bytes(os.fsencode(parts.path)).decode("latin-1"),
+        "QUERY_STRING": as_wsgi(parts.query),
+        "REMOTE_ADDR": checked_address(client),
+    }
+    for header in headers:
+        name, colon, value = header.partition(":")
+        if not colon or not re.fullmatch(TOKEN, name):
+            raise click.UsageError('A header is like -H "X-Device-Id: abc".')
+        name, value = name.upper().replace("-", "_"), as_wsgi(value.strip())
+        name = name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"
+        separator = "; " if name == "HTTP_COOKIE" else ","
+        environ[name] = environ[name] + separator + value if name in environ else value
+    return environ
+
+
+def _key_text(key: Key, request: Request, params: dict[str, str], ipv6_prefix: int) -> str:
+    address = request.client or "no address"
+    if ":" in address:
+        address = str(ipaddress.ip_network((address, ipv6_prefix), strict=False))
+    if key.source in ("ip", "global", "callable"):
+        return {"ip": f"ip={address}", "global": "global", "callable": "(code)"}[key.source]
+    cookies = [each.partition("=") for each in request.headers.get("Cookie", "").split(";")]
+    value = {
+        "header": request.headers,
+        "query": dict(reversed(parse_qsl(request.raw["QUERY_STRING"]))),
+        "cookie": {name.strip(): value for name, _, value in cookies},
+        "param": params,
+    }[key.source].get(key.name)
+    setting = f"{key.source}:{key.name}"
+    if not value:
+        return f"{setting} is missing, so {address}"
+    return f"{setting}={'***' if re.search(_SECRET, setting) else value}"
+
+
+def _look_in_redis(guard: Visitor, peeks: list[Peek], url: str | None) -> list[str]:
+    from pyguard.cli.servers import deployment_of, reach_redis
+
+    try:
+        with reach_redis(deployment_of(guard.manifest, url)) as redis:
+            for peek in peeks:
+                redis.look(peek)
+    except click.ClickException as error:
+        return [f"The buckets are as this host last knew them: {error.message}"]
+    return []
+
+
+def _verdict(rule: Rule, buckets: list[dict[str, Any]], stats: dict[str, Any]) -> str:
+    slots = stats["slots"]["rules"].get(rule.name, {})
+    waits = [bucket["retry_after"] for bucket in buckets]
+    patience = rule._parsed.wait / 1e9
+    if rule._parsed.breaker is not None and stats["breakers"][rule.name]["state"] == "open":
+        verdict = "breaker"
+    elif None in waits or max(waits, default=0) > patience:
+        verdict = "rate"
+    elif isinstance(slots.get("limit"), int) and slots["in_use"] >= slots["limit"]:
+        verdict = "wait" if patience else "slot"
+    elif any(waits):
+        verdict = "wait"
+    else:
+        return "pass" if buckets or rule.rate is None else "unknown"
+    return "shadow" if rule.shadow else verdict
+
+
+def _explain(guard: Visitor, environ: dict[str, str], url: str | None) -> dict[str, Any]:
+    request = guard._gate.proxies.request(environ, False)
+    matches = peek_at_request(guard._gate, request)
+    found: dict[str, Any] = {"client": request.client, "exempt": matches is None, "notes": []}
+    if matches is not None and CODE in guard.manifest["arguments"]["exempt"]:
+        found["notes"].append("Exemptions in code are taken not to apply.")
+    if guard.manifest.get("views"):
+        found["notes"].append("Views' own limits are left out: only the app can route.")
+    peeks = [peek for _, _, its in matches or () for peek in its]
+    if peeks and guard.manifest["redis"]:
+        found["notes"] += _look_in_redis(guard, peeks, url)
+    rules, stats = {rule.name: rule for rule in guard.rules}, guard.stats()
+    found["rules"] = []
+    for name, params, its in matches or ():
+        rule, settings = rules[name], describe_rule(rules[name])
+        guesses = [text for setting, text in _GUESSES.items() if settings.get(setting) == CODE]
+        if CODE in settings.get("key", ()):
+            guesses, its = [*guesses, "its key comes from code"], []
+        found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
+        buckets = [bucket for peek in its for bucket in peek.buckets()]
+        prefix = guard._settings.ipv6_prefix
+        found["rules"].append(
+            {
+                "name": name,
+                "key": [_key_text(key, request, params, prefix) for key in rule._parsed.key],
+                "verdict": _verdict(rule, buckets, stats),
+                "buckets": buckets,
+            }
+        )
+    return found
+
+
+def _row(rule: dict[str, Any]) -> list[Any]:
+    buckets, verdict = rule["buckets"], rule["verdict"]
+    waits = [each["retry_after"] for each in buckets]
+    refuses = verdict in ("rate", "slot", "breaker")
+    return [
+        rule["name"],
+        ", ".join(rule["key"]),
+        "; ".join(
+            f"{each['remaining']:,} of {each['burst']:,} ({span(each['period'])})"
+            for each in buckets
+        ),
+        "never" if None in waits else span(max(waits)) if any(waits) else "",
+        styled(f"refuse: {verdict}", "red") if refuses else verdict,
+    ]
+
+
+@click.command()
+@click.argument("method")
+@click.argument("path")
+@click.option("--client", "-c", default="127.0.0.1", metavar="ADDRESS", help="The peer's address.")
+@click.option("--header", "-H", "headers", multiple=True, metavar="'NAME: VALUE'", help="Repeats.")
+@options.redis_url
+@options.as_json
+@options.with_target
+def explain(
+    target: Target,
+    method: str,
+    path: str,
+    client: str,
+    headers: tuple[str, ...],
+    redis: str | None,
+    as_json: bool,
+) -> None:
+    """Show which rules a request meets, under which key, and what remains. It spends nothing."""
+    environ = _environ(method, path, client, headers)
+    with target.attach() as guard:
+        found = _explain(guard, environ, redis)
+    if as_json:
+        return print_json(found)
+    headings = ["Rule", "Key", "Remaining", "Retry in", "Verdict"]
+    nothing = styled("The request is exempt." if found["exempt"] else "No rule matches.")
+    rules = table(headings, map(_row, found["rules"])) if found["rules"] else nothing
+    return display(page([rules, *map(styled, found["notes"])]))

@@ -1,0 +1,47 @@
+"""The options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from pyguard.cli.visitor import Target
+
+Command = Callable[..., Any]
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+redis_url = click.option(
+    "--redis",
+    metavar="URL",
+    help="Reach Redis this way, and not as the guard does.",
+)
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value:
+        context.meta[f"pyguard.{option.name}"] = value
+
+
+def remember_target(command: Command) -> Command:
+    """These may stand before the command's name or after it."""
+    option = functools.partial(click.option, expose_value=False, callback=_remember)
+    for add in (
+        option("--stopped", is_flag=True, help="Use its state though no worker is running."),
+        option("--state-dir", metavar="DIR", help="The guard's state_dir, if it has one."),
+        option("--guard", "-g", metavar="NAME", help="Which guard, if several are running."),
+    ):
+        command = add(command)
+    return command
+
+
+def with_target(command: Command) -> Command:
+    """The command's first argument is the ``Target``."""
+
+    @functools.wraps(command)
+    def call(**arguments: Any) -> Any:
+        meta = click.get_current_context().meta
+        given = [meta.get(f"pyguard.{name}") for name in ("guard", "state_dir")]
+        return command(Target(given[0], given[1], "pyguard.stopped" in meta), **arguments)
+
+    return remember_target(call)

@@ -1,0 +1,136 @@
+"""The commands that report: ``status``, ``top`` and ``metrics``."""
+
+import itertools
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pyguard.cli import options
+from pyguard.cli.history import History
+from pyguard.cli.text import display, print_json, safe, say, styled
+from pyguard.cli.visitor import Target
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+class Watcher:
+    """Attaches anew for each reading, and so follows a service through restarts and deploys."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._lock = threading.Lock()
+
+    def stats(self) -> dict[str, Any]:
+        with self._lock, self._target.attach() as guard:
+            self._target = self._target._replace(name=guard.name)
+            return guard.stats()
+
+
+@click.command()
+@options.as_json
+@options.with_target
+def status(target: Target, as_json: bool) -> None:
+    """Show the host's counts, breakers, slots, load, and the health of its servers."""
+    stats = Watcher(target).stats()
+    if as_json:
+        return print_json(stats)
+    from pyguard.cli.dashboard import Dashboard
+
+    return display(Dashboard(stats))
+
+
+def _recent(stats: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """With the queue's ages since the reading before, in place of all since the start."""
+    if "overload" not in stats or "overload" not in before:
+        return stats
+    age, old = stats["overload"]["queue_age"], before["overload"]["queue_age"]
+    counts = [max(new - was, 0) for new, was in zip(age["counts"], old["counts"], strict=True)]
+    recent = age | {"counts": counts, "sum": age["sum"] - old["sum"]}
+    return stats | {"overload": stats["overload"] | {"queue_age": recent}}
+
+
+def frames(watcher: Watcher, interval: float) -> Iterator["RenderableType"]:
+    from pyguard.cli.dashboard import Dashboard
+
+    history, stats = History(), watcher.stats()
+    before = stats
+    while True:
+        history.add(stats, time.monotonic())
+        yield Dashboard(_recent(stats, before), history)
+        before = stats
+        while stats is before:
+            time.sleep(interval)
+            try:
+                stats = watcher.stats()
+            except click.ClickException as error:
+                yield styled(error.message, "red")
+
+
+@click.command()
+@click.option("--interval", "-i", type=click.FloatRange(0.05, 3600), default=1.0, help="Seconds.")
+@click.option("--count", "-n", type=click.IntRange(1), help="Stop after so many readings.")
+@options.as_json
+@options.with_target
+def top(target: Target, interval: float, count: int | None, as_json: bool) -> None:
+    """Show the same as status, live, with rates. Ctrl-C ends it."""
+    watcher = Watcher(target)
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            for number in itertools.islice(itertools.count(), count):
+                time.sleep(interval if number else 0)
+                click.echo(json.dumps({"time": time.time()} | watcher.stats()))
+            return
+        coming = frames(watcher, interval)
+        first = next(coming)  # it has no rates yet
+        if not sys.stdout.isatty():
+            for frame in itertools.islice(coming, count):
+                display(frame)
+                click.echo()
+            return
+        from rich.live import Live
+
+        with Live(first, screen=count is None, auto_refresh=False) as live:
+            live.refresh()
+            for frame in itertools.islice(coming, count):
+                live.update(frame, refresh=True)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve them on this port until ended.")
+@click.option("--bind", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="And here.")
+@options.as_json
+@options.with_target
+def metrics(target: Target, port: int | None, bind: str, as_json: bool) -> None:
+    """Print the host's metrics as Prometheus text, or serve them."""
+    from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+
+    from pyguard.cli.exporter import Exporter
+    from pyguard.metrics import GuardCollector
+
+    registry, watcher = CollectorRegistry(), Watcher(target)
+    registry.register(GuardCollector(watcher) if port is None else Exporter(watcher))
+    if port is not None:
+        try:
+            server, thread = start_http_server(port, bind, registry)
+        except OSError as error:
+            raise click.ClickException(
+                f"cannot listen on {bind}:{port}: {error.strerror}"
+            ) from None
+        say(f"Serving metrics on {bind}, port {server.server_port}.")
+        with suppress(KeyboardInterrupt):
+            thread.join()
+    elif as_json:
+        samples = [each for family in registry.collect() for each in family.samples]
+        print_json([{"name": s.name, "labels": s.labels, "value": s.value} for s in samples])
+    else:
+        lines = generate_latest(registry).decode().split("\n")
+        click.echo(
+            "\n".join(map(safe, lines) if sys.stdout.isatty() else lines), nl=False, color=True
+        )

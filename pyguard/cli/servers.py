@@ -1,0 +1,130 @@
+"""The command's own short errands to Redis and ZooKeeper. Neither takes it for a host."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from click import ClickException
+from redis.exceptions import RedisError
+
+from pyguard._native.peek import Peek
+from pyguard.config.environment import from_environment
+from pyguard.config.errors import read
+from pyguard.fleet.redis.settings import Deployment, parse_deployment
+from pyguard.fleet.redis.topology import Address, topology_of
+from pyguard.fleet.redis.wire import BUCKET, PROBE
+from pyguard.manifest import CODE
+
+if TYPE_CHECKING:
+    from pyguard.fleet.zookeeper.settings import Ensemble
+
+_PATIENCE_SECONDS = 3
+
+
+def _options(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: bytes.fromhex(value["hex"]) if isinstance(value, dict) else value
+        for name, value in options.items()
+    }
+
+
+def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
+    given = manifest["redis"]
+    logins = [given["options"], *given["sentinels"]]
+    if not url and (given["remap"] or any(CODE in each.values() for each in logins)):
+        url = from_environment().get("redis")
+        if not url:
+            raise ClickException("the guard reaches Redis through the app's code; give --redis URL")
+    if url:
+        return read("option", "redis", url, parse_deployment)
+    options, *sentinels = map(_options, logins)
+    seeds = tuple((host, port) for host, port in given["seeds"])
+    return Deployment(options, tuple(sentinels), given["service"], seeds)
+
+
+class Redis:
+    def __init__(self, deployment: Deployment) -> None:
+        self._topology = topology_of(deployment, _PATIENCE_SECONDS)
+        self.primaries = self._topology.discover()
+        self._connections: dict[Address, Any] = {}
+
+    def probe(self, prefix: bytes) -> None:
+        """Whether every primary runs scripts and takes writes."""
+        for key in self._topology.key_on_each(prefix + b"probe"):
+            self._ask_owner(key, "EVAL", PROBE.source, 1, key)
+
+    def look(self, peek: Peek) -> None:
+        if question := peek.question():
+            replies = [
+                self._ask_owner(key, "EVAL", BUCKET.source, 1, key, question.operation, shape)
+                for key, shape in zip(question.keys, question.descriptions, strict=True)
+            ]
+            if not peek.answer(question, b" ".join(replies)):
+                raise RedisError("its reply is not the script's")
+
+    def delete(self, keys: Iterable[bytes]) -> int:
+        return sum(self._ask_owner(key, "DEL", key) for key in keys)
+
+    def delete_all(self, prefix: bytes) -> int:
+        deleted = 0
+        for address in self.primaries:
+            connection, cursor = self._connection(address), None
+            while cursor != b"0":
+                connection.send_command("SCAN", cursor or 0, "MATCH", prefix + b"*", "COUNT", 1000)
+                cursor, keys = connection.read_response()
+                if keys:  # one command each, since a cluster takes only one slot in a command
+                    commands = [("DEL", key) for key in keys]
+                    connection.send_packed_command(connection.pack_commands(commands))
+                    deleted += sum(connection.read_response() for _ in keys)
+        return deleted
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.disconnect()
+
+    def _connection(self, address: Address) -> Any:
+        if address not in self._connections:
+            self._connections[address] = self._topology.connect(address)
+        return self._connections[address]
+
+    def _ask_owner(self, key: bytes, *words: object) -> Any:
+        connection = self._connection(self._topology.address_of(key))
+        connection.send_command(*words)
+        return connection.read_response()
+
+
+@contextmanager
+def reach_redis(deployment: Deployment) -> Iterator[Redis]:
+    redis = None
+    try:
+        yield (redis := Redis(deployment))
+    except (RedisError, OSError) as error:
+        raise ClickException(f"Redis failed: {deployment.describe(error)}") from None
+    finally:
+        if redis is not None:
+            redis.close()
+
+
+def reach_zookeeper(ensemble: "Ensemble", guard: str) -> None:
+    """Log in and read the guard's rules, making nothing."""
+    from pyguard.fleet.zookeeper import nodes
+    from pyguard.fleet.zookeeper.session import Session
+    from pyguard.orders import RULES
+
+    bell, deadline = threading.Event(), time.monotonic() + 3 * _PATIENCE_SECONDS
+    session = Session(ensemble, nodes.root_of(ensemble.chroot, guard), bell.set)
+    try:
+        while time.monotonic() < deadline:
+            with suppress(ConnectionError):
+                session.check()
+                break
+            bell.wait(0.05)
+            bell.clear()
+        session.check()
+        session.get(nodes.path_of(RULES))
+    except Exception as error:
+        raise ClickException(f"ZooKeeper failed: {str(error) or type(error).__name__}") from None
+    finally:
+        session.close()

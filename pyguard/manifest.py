@@ -1,0 +1,170 @@
+"""What a guard says of itself in its state file, so that the command needs none of the app.
+
+It is JSON. The newest guard to start replaces it, but for its limiters, breakers and views'
+rules: code names those at any time and in any worker, so they are added to.
+"""
+
+import os
+from collections.abc import Mapping, Set
+from typing import Any
+
+from pyguard._native.board import NoticeBoard
+from pyguard._native.records import MAX_NAMES
+from pyguard.config.breaker import CODE_ONLY
+from pyguard.config.errors import show
+from pyguard.config.guard import GuardSettings
+from pyguard.config.patterns import Pattern
+from pyguard.config.rule import Rule
+from pyguard.logs import logger
+
+CODE = {"$": "code"}  # stands for a callable, or any other object
+_ATTEMPTS = 200  # each that fails is, all but always, another worker's success
+_FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+
+
+def plain(value: Any) -> Any:
+    """As JSON will give it back."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, bytes):
+        return {"$": "bytes", "hex": value.hex()}
+    if isinstance(value, Mapping):
+        return {plain(name): plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple | Set):
+        return [plain(each) for each in value]
+    return value.total_seconds() if hasattr(value, "total_seconds") else CODE
+
+
+def _pattern_text(pattern: Pattern) -> str:
+    names = {position: name for name, position in pattern.params.items()}
+    parts = [
+        f"<{names[position]}>"
+        if segment is None
+        else "".join(f"%{ord(each):02X}" if each in "%<>{}*?# \t\r\n" else each for each in segment)
+        for position, segment in enumerate(pattern.segments)
+    ]
+    if pattern.rest:
+        parts.append(f"<path:{names[len(parts)]}>" if len(parts) in names else "*")
+    return "/" + "/".join(parts)
+
+
+def _without_code(settings: Mapping[str, Any]) -> Any:
+    return plain({name: value for name, value in settings.items() if name not in CODE_ONLY})
+
+
+def describe_rule(rule: Rule) -> dict[str, Any]:
+    """Its settings. Lists come from what was parsed, since an iterator may have been given."""
+    table, parsed = rule._given(), rule._parsed
+    lists = {
+        "path": [_pattern_text(pattern) for pattern in parsed.patterns],
+        "methods": sorted(parsed.methods),
+        "key": [key.function or f"{key.source}:{key.name}".rstrip(":") for key in parsed.key],
+    }
+    table |= {name: value for name, value in lists.items() if name in table}
+    if isinstance(rule.breaker, Mapping):
+        table["breaker"] = _without_code(rule.breaker)
+    return dict(plain(table))
+
+
+def _login(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The command may be run from any directory."""
+    return {
+        name: os.path.abspath(value) if name in _FILES else value for name, value in options.items()
+    }
+
+
+def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
+    exempt, trust, redis = settings.exempt, settings.trusted_proxies, settings.redis
+    overload = settings.overload and settings.overload._given() | {"sampler": None}
+    return {
+        "name": settings.name,
+        "arguments": {
+            "rules": [describe_rule(rule) for rule in settings.rules],
+            "exempt": [
+                *map(_pattern_text, exempt.paths),
+                *(f"{address}/{length}" for address, length in exempt.ranges),
+                *[CODE] * len(exempt.tests),
+            ],
+            "trusted_proxies": trust.hops
+            or [f"{address}/{length}" for address, length in trust.ranges] + ["unix"] * trust.unix,
+            "ipv6_prefix": settings.ipv6_prefix,
+            "overload": plain(overload),
+        },
+        "zookeeper": settings.zookeeper is not None,
+        "prefix": prefix and prefix.decode(),
+        "redis": redis
+        and plain(
+            redis._replace(
+                options=_login(redis.options), sentinels=tuple(map(_login, redis.sentinels))
+            )._asdict()
+        ),
+    }
+
+
+class Manifest:
+    def __init__(self, board: NoticeBoard) -> None:
+        self._board = board
+        self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
+        self._own: dict[str, Any] = {}
+        self._noted: set[tuple[str, str, int]] = set()
+
+    def read(self) -> dict[str, Any]:
+        """Empty if there is none, or it is damaged."""
+        return self._read()[1]
+
+    def write(
+        self,
+        settings: GuardSettings,
+        prefix: bytes | None,
+        breakers: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        tables = {name: _without_code(given) for name, given in breakers.items()}
+        self._own = _describe(settings, prefix)
+        self._change(self._own, "breakers", tables)
+
+    def note(self, kind: str, name: str, settings: Mapping[str, Any]) -> None:
+        """Add a limiter or a breaker. Views may name one on every request, so a repeat is free."""
+        if settings and (kind, name, len(settings)) not in self._noted:
+            self._noted.add((kind, name, len(settings)))
+            self._change({}, kind, {name: _without_code(settings)})
+
+    def note_view(self, rule: Rule) -> None:
+        self.note("views", rule.name, describe_rule(rule))
+
+    def _read(self) -> tuple[int, dict[str, Any]]:
+        import json
+        import zlib
+
+        version, data = self._board.read_manifest()
+        while (again := self._board.read_manifest())[0] != version:  # as for orders
+            version, data = again
+        if version == (last := self._last)[0]:
+            return last
+        try:
+            self._last = last = version, json.loads(zlib.decompress(data))
+        except zlib.error:
+            return version, {}
+        return last
+
+    def _change(self, whole: dict[str, Any], kind: str, tables: dict[str, Any]) -> None:
+        import json
+        import zlib
+
+        try:
+            for _ in range(_ATTEMPTS):
+                version, old = self._read()
+                merged = list((old.get(kind, {}) | tables).items())[-MAX_NAMES:]
+                new = (old or self._own) | whole | {kind: dict(merged)}
+                if new == old:
+                    return
+                data = zlib.compress(json.dumps(new).encode(), 1)
+                if self._board.replace_manifest(version, data):
+                    return
+        except OSError as error:
+            if whole:
+                message = "guard %s: the pyguard command will not know its settings: %s"
+                logger().warning(message, show(whole["name"]), error)

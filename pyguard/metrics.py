@@ -1,0 +1,183 @@
+"""A Prometheus collector. Its figures are the whole host's, whichever worker is scraped."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, Protocol
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+__all__ = ["GuardCollector"]
+
+_Sample = tuple[Any, ...]  # the values of the labels, and then the figure
+
+
+class _Source(Protocol):
+    def stats(self) -> dict[str, Any]: ...
+
+
+class GuardCollector(Collector):
+    """Reads the guards' host memory on each scrape. It needs no multiprocess mode.
+
+    prometheus_client.REGISTRY.register(GuardCollector(guard))
+    """
+
+    def __init__(self, *guards: _Source) -> None:
+        self._guards = guards
+
+    def describe(self) -> Iterable[Metric]:
+        """Without this, registering would collect, and so start threads before a fork."""
+        return [
+            GaugeMetricFamily("pyguard_keys", "Its name keeps a second collector from registering.")
+        ]
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for guard in self._guards:
+            for family in _families(guard.stats()):
+                if families.setdefault(family.name, family) is not family:
+                    families[family.name].samples += family.samples
+        return families.values()
+
+
+class _Maker:
+    def __init__(self, guard: str) -> None:
+        self.guard = guard
+
+    def counter(self, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Metric:
+        return self._make(CounterMetricFamily, name, text, labels, samples)
+
+    def gauge(self, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Metric:
+        return self._make(GaugeMetricFamily, name, text, labels, samples)
+
+    def _make(
+        self,
+        kind: type[CounterMetricFamily | GaugeMetricFamily],
+        name: str,
+        text: str,
+        labels: str,
+        samples: Iterable[_Sample],
+    ) -> Metric:
+        family = kind(f"pyguard_{name}", text, labels=["guard", *labels.split()])
+        for *values, figure in samples:
+            family.add_metric([self.guard, *values], float(figure))
+        return family
+
+
+def _each(table: Mapping[str, Mapping[str, Any]], *fields: str) -> list[_Sample]:
+    return [(name, field, entry[field]) for name, entry in table.items() for field in fields]
+
+
+def _one(table: Mapping[str, Mapping[str, Any]], field: str) -> list[_Sample]:
+    return [(name, entry[field]) for name, entry in table.items() if field in entry]
+
+
+def _within(table: Mapping[str, Mapping[str, Any]], field: str) -> list[_Sample]:
+    return [(name, *pair) for name, entry in table.items() for pair in entry[field].items()]
+
+
+def _families(stats: dict[str, Any]) -> Iterator[Metric]:
+    make = _Maker(stats["name"])
+    yield from _decisions(make, stats)
+    yield from _breakers(make, stats["breakers"])
+    yield from _capacity(make, stats["slots"], stats["keys"])
+    yield make.gauge("rules_published", "1 if published rules stand.", "", [(stats["published"],)])
+    for part, families in ("overload", _overload), ("redis", _redis), ("zookeeper", _zookeeper):
+        if part in stats:
+            yield from families(make, stats[part])
+
+
+def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
+    requests, refusals = dict(stats["requests"]), stats["refusals"]
+    by_view = requests.pop("refused_by_view")
+    yield make.counter("requests", "Requests at the gate.", "outcome", requests.items())
+    yield make.counter(
+        "view_refusals", "Served requests that their view then refused.", "", [(by_view,)]
+    )
+    yield make.counter(
+        "rule_decisions",
+        "Requests that a rule matched.",
+        "rule outcome",
+        _each(stats["rules"], "served", "refused", "shadow")
+        + _each(refusals, "refused_elsewhere", "shed"),
+    )
+    yield make.counter(
+        "rule_refusals", "Requests that a rule refused.", "rule cause", _within(refusals, "causes")
+    )
+    yield make.counter(
+        "rule_view_refusals",
+        "Requests that a rule served and their view then refused.",
+        "rule",
+        _one(refusals, "refused_by_view"),
+    )
+    yield make.counter(
+        "limiter_decisions",
+        "Calls of a limiter.",
+        "limiter outcome",
+        _each(stats["limiters"], "served", "refused"),
+    )
+
+
+def _breakers(make: _Maker, breakers: dict[str, Any]) -> Iterator[Metric]:
+    states = [
+        (name, state, state == entry["state"])
+        for name, entry in breakers.items()
+        for state in entry["transitions"]
+    ]
+    forced = [(name, entry["why"] == "forced") for name, entry in breakers.items()]
+    calls, moves = _each(breakers, "served", "refused"), _within(breakers, "transitions")
+    yield make.gauge("breaker_state", "1 for a breaker's present state.", "breaker state", states)
+    yield make.gauge("breaker_forced", "1 while an operator holds a breaker.", "breaker", forced)
+    yield make.gauge("breaker_votes", "Other hosts' votes.", "breaker", _one(breakers, "votes"))
+    yield make.counter("breaker_calls", "Calls at a breaker.", "breaker outcome", calls)
+    yield make.counter("breaker_failures", "Failed calls.", "breaker", _one(breakers, "failed"))
+    yield make.counter("breaker_transitions", "Changes of state.", "breaker to", moves)
+
+
+def _capacity(make: _Maker, slots: dict[str, Any], keys: dict[str, int]) -> Iterator[Metric]:
+    def of_slots(field: str) -> list[_Sample]:
+        return [
+            (kind, name, figure)
+            for kind in ("rule", "breaker")
+            for name, figure in _one(slots[kind + "s"], field)
+            if isinstance(figure, int)
+        ]
+
+    yield make.gauge("slots_in_use", "Requests or calls running.", "kind name", of_slots("in_use"))
+    yield make.gauge("slots_limit", "The most that may run.", "kind name", of_slots("limit"))
+    yield make.gauge("waiters", "Requests waiting.", "rule", _one(slots["rules"], "waiting"))
+    yield make.gauge("keys", "Buckets in the key table.", "", [(keys["in_use"],)])
+    yield make.gauge("keys_limit", "The table's max_keys.", "", [(keys["max_keys"],)])
+    yield make.counter("key_evictions", "Buckets dropped while in use.", "", [(keys["evictions"],)])
+
+
+def _overload(make: _Maker, load: dict[str, Any]) -> Iterator[Metric]:
+    yield make.gauge("scale_ratio", "The scale of adaptive rules.", "", [(load["scale"],)])
+    yield make.gauge("cpu_ratio", "The share of CPU in use.", "", [(load["cpu"],)])
+    yield make.gauge("memory_ratio", "The share of memory in use.", "", [(load["memory"],)])
+    yield make.counter("shed", "Requests shed by queue age.", "priority", load["shed"].items())
+    age = load["queue_age"]
+    bounds = [*map(repr, age["bounds"]), "+Inf"]
+    family = HistogramMetricFamily(
+        "pyguard_queue_age_seconds", "How long requests queued before the gate.", labels=["guard"]
+    )
+    buckets = list(zip(bounds, accumulate(age["counts"]), strict=True))
+    family.add_metric([make.guard], buckets, age["sum"])
+    yield family
+
+
+def _redis(make: _Maker, redis: dict[str, Any]) -> Iterator[Metric]:
+    yield make.gauge("redis_up", "0 during an outage of Redis.", "", [(not redis["in_outage"],)])
+    yield make.gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
+    yield make.counter("redis_calls", "Questions put to Redis.", "", [(redis["calls"],)])
+    yield make.counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])
+
+
+def _zookeeper(make: _Maker, state: dict[str, Any]) -> Iterator[Metric]:
+    yield make.gauge("zookeeper_up", "1 while connected to it.", "", [(state["connected"],)])
+    yield make.gauge("zookeeper_hosts", "Hosts last seen in ZooKeeper.", "", [(state["hosts"],)])

@@ -1,0 +1,47 @@
+"""Opens a state file as a visitor, who makes, repairs and resizes nothing.
+
+A visitor does not lock the file as in use either, so a service can always resize or remove it.
+"""
+
+import errno
+import os
+import re
+import stat
+from contextlib import ExitStack
+
+from pyguard._native.census import is_used_elsewhere
+from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard.state.directory import FILE_NAME
+from pyguard.state.file import _mapped
+from pyguard.state.header import Header, this_boot
+
+
+def state_files(directory: str) -> list[str]:
+    names = sorted(os.listdir(directory))
+    return [
+        os.path.join(directory, name)
+        for name in names
+        if re.fullmatch(FILE_NAME, name) and name.endswith(".pyguard")
+    ]
+
+
+def visit(path: str) -> tuple[Host, bool]:
+    """Its memory, and whether a guard is using it. Raises ``OSError``."""
+    if host := _mapped(os.lstat(path)):  # a second descriptor would drop this process's locks
+        return host, True
+    with ExitStack() as cleanup:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        cleanup.callback(os.close, fd)
+        status = os.fstat(fd)
+        if os.geteuid() not in (0, status.st_uid):
+            raise OSError(errno.EPERM, "it belongs to another user", path)
+        header = Header.read(fd) if stat.S_ISREG(status.st_mode) else None
+        if header is not None and header.layout != LAYOUT:
+            raise OSError(errno.EINVAL, "it is from another release of pyguard", path)
+        if header is None or status.st_size < file_size(header.max_keys):
+            raise OSError(errno.EINVAL, "it is damaged", path)
+        if header.boot != this_boot():
+            raise OSError(errno.EINVAL, "it is from before the last boot", path)
+        host = Host(fd, header.pack(), header.max_keys, header.secret)
+        cleanup.pop_all()
+    return host, is_used_elsewhere(fd)

@@ -1,0 +1,77 @@
+import pytest
+
+from pyguard import Rule
+from tests.support.clients import PEER
+
+
+def verdicts(result):
+    return {rule["name"]: rule["verdict"] for rule in result.json["rules"]}
+
+
+@pytest.mark.parametrize("has_redis", [False, True])
+def test_it_shows_what_remains_and_spends_and_counts_nothing(cli, make_client, request, has_redis):
+    redis = request.getfixturevalue("redis_server").url if has_redis else None
+    client = make_client(
+        Rule("address", rate="5/day; 9/week"),
+        Rule("scan", path="/scan/<id>", rate="2/day", key=["header:X-Device", "param:id"]),
+        Rule("other", path="/other", rate="1/day"),
+        redis=redis,
+        redis_timeout=20,
+    )
+    client.statuses(2, "/scan/7", headers={"X-Device": "é".encode().decode("latin-1")})
+    before = client.guard.stats()
+    for _ in range(2):
+        words = ["explain", "GET", "/scan/007", "--client", PEER, "-H", "X-Device: é"]
+        address, scan = cli(*words, "--json").json["rules"]
+        assert [bucket["remaining"] for bucket in address["buckets"]] == [3, 7]
+        assert (address["key"], address["verdict"]) == ([f"ip={PEER}"], "pass")
+        assert (scan["key"][1], scan["verdict"]) == ("param:id=007", "rate")
+        assert 43000 < scan["buckets"][0]["retry_after"] <= 43200
+    assert cli(*words).row("scan")[-4:] == ["12", "h", "refuse:", "rate"]
+    assert client.guard.stats() == before
+
+
+def test_it_sees_what_other_hosts_spent_and_says_when_it_cannot(
+    cli, make_client, redis_server, tmp_path
+):
+    rule, options = Rule("r", rate="1/day"), {"redis": redis_server.url, "redis_timeout": 20}
+    make_client(rule, **options)
+    make_client(rule, state_dir=tmp_path / "other", **options).get()
+    assert verdicts(cli("explain", "GET", "/", "-c", PEER, "--json")) == {"r": "rate"}
+    redis_server.stop()
+    assert "as this host last knew them" in cli("explain", "GET", "/").out
+
+
+def test_it_follows_proxies_exemptions_and_missing_values(cli, make_guard):
+    key = ["ip", "query:q", "header:Authorization", "cookie:sid"]
+    make_guard(Rule("r", rate="1/s", key=key), exempt=["/up"], trusted_proxies=["127.0.0.1"])
+    headers = ["-H", "X-Forwarded-For: 2001:db8::7", "-H", "Authorization: s3cret"]
+    assert cli("explain", "GET", "/?q=a+b", *headers, "--json").json["rules"][0]["key"] == [
+        "ip=2001:db8::/64",
+        "query:q=a b",
+        "header:Authorization=***",
+        "cookie:sid is missing, so 2001:db8::/64",
+    ]
+    assert cli("explain", "GET", "https://example.test/up").out == "The request is exempt.\n"
+
+
+def test_it_names_each_verdict_and_what_only_code_knows(cli, make_client):
+    client = make_client(
+        Rule("slot", concurrency=1),
+        Rule("route", breaker=True),
+        Rule("trial", rate="0/s", shadow=True),
+        Rule("patient", rate="1/hour", key="global", wait="2h"),
+        Rule("plan", rate=lambda request: "9/s"),
+        Rule("user", rate="9/s", key=lambda request: "me", when=lambda request: False),
+    )
+    assert client.start().admitted
+    client.guard.breaker("route").force("open")
+    result = cli("explain", "GET", "/", "--json")
+    assert list(verdicts(result).values()) == [
+        *("slot", "breaker", "shadow", "wait", "unknown", "unknown")
+    ]
+    assert [note.split()[1:4:2] for note in result.json["notes"]] == [
+        ["plan:", "rate"],
+        ["user:", "when="],
+        ["user:", "key"],
+    ]
