@@ -8,6 +8,10 @@ from pyguard.testing import FakeClock
 
 pytest_plugins = ["tests.support.redis", "tests.support.zookeeper"]
 
+# No test may reach the servers that a developer's own shell names.
+for variable in ("PYGUARD_REDIS", "PYGUARD_ZOOKEEPER", "PYGUARD_ENABLED"):
+    os.environ.pop(variable, None)
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
