@@ -19,13 +19,17 @@ cdef struct Tally:  # of the requests that ended since a time; in seconds
 @cython.final
 cdef class Governor:
     cdef public uint64_t max_wait
-    cdef readonly uint64_t limit, in_flight
+    cdef readonly uint64_t limit
+    cdef uint64_t live, stuck, stuck_since  # those in flight that count, and those given up on
     cdef readonly double baseline
     cdef uint64_t owner, ended, last_event, last_progress, last_pressed
     cdef Tally round, streak
     # Without a limit.
     cdef bint is_warm
     cdef double usual, marked_latency, marked_crowd, marked_stay
+    cdef double steady_throughput, steady_latency  # the best seen, and the latest
+    cdef uint64_t window_began
+    cdef double came, came_before, went  # in this window, and in the one before
     # With one.
     cdef double throughput, before_probe, aim
     cdef bint is_cut, is_probing, is_draining, is_relaxed
@@ -44,6 +48,7 @@ cdef class Governor:
     cdef void watch_streak(
         self, double latency, double ahead, double passed, uint64_t now
     ) noexcept
+    cdef void watch_surge(self, uint64_t now) noexcept
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
     cdef void watch_round(self, double latency, uint64_t now) noexcept
     cdef void steer(self, double latency, double crowd, uint64_t now) noexcept

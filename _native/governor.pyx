@@ -1,8 +1,9 @@
 """Finds the limit of `concurrency="auto"`, for a queue inside this process.
 
 There is no limit until a queue shows: as a *streak* of slow requests that end in order while more
-are in flight than Little's law explains, or as *rounds* in which latency and the number in flight
-both keep growing. From then on the limit is throughput x (baseline + an allowed wait).
+are in flight than Little's law explains; as a *surge* of arrivals that do not end when they should;
+or as *rounds* in which latency and the number in flight both keep growing. From then on the limit
+is throughput x (baseline + an allowed wait).
 
 The baseline falls freely, but rises only by experiment. If latency follows a cut of the limit, it
 was a queue. If it does not, there is no queue left, and that latency is the baseline. So overload
@@ -65,11 +66,15 @@ cdef inline bint _is_complete(Tally* round, bint is_limited, uint64_t now) noexc
 cdef class Governor:
     """A `limit` of 0 is none. `max_wait` is in nanoseconds, or 0; `baseline` is in seconds."""
 
+    @property
+    def in_flight(self):
+        return self.live + self.stuck
+
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept:
         """How many may be in flight now in the process that `owner` stands for."""
         if owner != self.owner:  # a fork does not inherit its parent's requests
             self.owner = owner
-            self.in_flight = 0
+            self.live = self.stuck = 0
         if self.limit and now > self.last_pressed + RELAX_AFTER:
             # It is kept a while in case the overload returns, but with room for a burst.
             if now > self.last_pressed + LIFT_AFTER:
@@ -79,7 +84,7 @@ cdef class Governor:
             elif not (self.is_relaxed or self.is_cut):
                 self.set_limit(ceil(self.limit * self.ceiling() / self.goal()), now)
                 self.is_relaxed = True
-        return self.limit or NEVER
+        return self.limit + self.stuck if self.limit else NEVER
 
     cdef void press(self, uint64_t now) noexcept:
         """The limit has kept a request out."""
@@ -87,23 +92,31 @@ cdef class Governor:
         # Requests that hang must not keep the others out for ever.
         if self.limit and _seconds(self.last_progress, now) > max(3 * self.usual, 1.0):
             self.is_probing = False
-            self.next_probe = now + LIFT_AFTER
-            self.set_limit(max(self.limit, self.in_flight + 1), now)
+            self.stuck, self.stuck_since, self.live = self.stuck + self.live, now, 0
+            self.set_limit(self.limit, now)
 
     cdef void begin(self, Visit* visit, uint64_t now) noexcept:
         self.pass_time(now)
-        if self.in_flight == 0:
+        if self.live == 0:
             self.last_progress = now
-        visit[0] = Visit(True, now, self.in_flight, self.ended)
-        self.in_flight += 1
+        visit[0] = Visit(True, now, self.live, self.ended)
+        self.live += 1
+        if self.limit == 0:
+            self.watch_surge(now)
 
     cdef void end(self, Visit* visit, uint64_t now) noexcept:
         cdef double latency = max(_seconds(visit.began, now), 1e-6), mean
         cdef uint64_t passed = self.ended - visit.ended_before
         visit.is_open = False
         self.pass_time(now)
-        self.in_flight -= self.in_flight > 0
         self.last_progress = now
+        if visit.began < self.stuck_since:  # the others may have queued behind it
+            self.stuck -= self.stuck > 0
+            self.is_draining = self.limit > 0
+            self.settled = now + <uint64_t>(self.aim * 1e9)
+            return
+        self.live -= self.live > 0
+        self.went += 1
         if not self.is_warm and self.round.count < 4:
             self.baseline = self.usual = (self.round.total + latency) / (self.round.count + 1)
             if self.round.count == 0:
@@ -115,7 +128,7 @@ cdef class Governor:
                 self.watch_streak(latency, visit.ahead, passed, now)
         if self.is_draining:
             # A round begins once the requests that are ending have lived under the new limit.
-            if self.in_flight >= self.limit:
+            if self.live >= self.limit:
                 self.settled = now + <uint64_t>(self.aim * 1e9)
             elif now >= self.settled and visit.began >= self.changed:
                 self.is_draining = False
@@ -133,7 +146,7 @@ cdef class Governor:
             _restart(&self.round, now)
 
     cdef void pass_time(self, uint64_t now) noexcept:
-        self.round.busy += self.in_flight * _seconds(self.last_event, now)
+        self.round.busy += self.live * _seconds(self.last_event, now)
         self.last_event = now
 
     cdef double goal(self) noexcept:
@@ -184,11 +197,26 @@ cdef class Governor:
         explained = throughput * max(latency, streak.total / streak.count)
         # A service that is only slower has no slope, and one that is filling up has no order.
         if (_slope(streak) > 0.2 and streak.disorder < 0.3 * streak.ahead
-                and self.in_flight > max(1.25 * explained, explained + 2 * sqrt(explained))
-                and self.in_flight > throughput * (1 + 2 / sqrt(streak.count)) * self.ceiling()):
+                and self.live > max(1.25 * explained, explained + 2 * sqrt(explained))
+                and self.live > throughput * (1 + 2 / sqrt(streak.count)) * self.ceiling()):
             self.engage(throughput, latency, now)
         elif span > 2 * latency:
             streak.count = 0
+
+    cdef void watch_surge(self, uint64_t now) noexcept:
+        """A request that queues several times, as in FastAPI, ends too late to be the warning."""
+        cdef double span = _seconds(self.window_began, now), best = self.steady_throughput
+        cdef double window = max(SLOW * max(self.steady_latency, self.usual), self.goal() / 2)
+        self.came += 1
+        if span < window:
+            return
+        if (best > 0 and span < 2 * window and 5 * self.went < self.came_before
+                and min(self.came, self.came_before) > 2 * best * span + STREAK
+                and self.live > 2 * best * self.ceiling() + 2 * STREAK):
+            self.engage(max(best, self.went / span), self.goal(), now)
+        self.came_before = self.came if span < 2 * window else 0
+        self.came = self.went = 0
+        self.window_began = now
 
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept:
         self.is_warm = True
@@ -198,16 +226,19 @@ cdef class Governor:
 
     cdef void watch_round(self, double latency, uint64_t now) noexcept:
         cdef double span = _seconds(self.round.since, now)
-        cdef double crowd = min(self.round.busy / span, <double>self.in_flight)
+        cdef double crowd = min(self.round.busy / span, <double>self.live)
         cdef double stay = crowd * span / self.round.count  # the latency by Little's law
         cdef double noise = 2 * sqrt(self.marked_crowd)
         self.usual = self.usual + (latency - self.usual) / 4 if self.is_warm else latency
         self.baseline = min(self.baseline, self.usual) if self.is_warm else latency
         self.is_warm = True
+        if self.round.count >= 8 and self.round.busy < 1.1 * self.round.total:
+            self.steady_throughput = max(self.steady_throughput, self.round.count / span)
+            self.steady_latency = latency
         if latency <= self.goal():
             self.marked_crowd = 0
         elif self.marked_crowd == 0 or latency < self.marked_latency:
-            self.marked_crowd = max(crowd, <double>self.in_flight, 2.0)
+            self.marked_crowd = max(crowd, <double>self.live, 2.0)
             self.marked_latency, self.marked_stay = latency, stay
         elif crowd <= self.marked_crowd + noise / 2:  # slower, with no more waiting
             self.marked_latency, self.marked_stay = latency, stay
@@ -234,7 +265,7 @@ cdef class Governor:
             self.aim_at(self.goal(), 0, now)
         elif was_pressed and throughput > 0:
             # A service that has become quicker hides its new baseline behind a longer queue.
-            if (not self.is_probing and self.in_flight + 1 >= 0.8 * self.limit
+            if (not self.is_probing and self.live + 1 >= 0.8 * self.limit
                     and (now >= self.next_probe or throughput > 2 * self.throughput)):
                 self.is_probing, self.probe_began, self.before_probe = True, now, throughput
             self.throughput = throughput

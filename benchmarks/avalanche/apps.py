@@ -83,7 +83,7 @@ def flask_app() -> Any:
         from flask_limiter import Limiter
 
         # Its counts must be in Redis to hold across workers.
-        options = {"storage_uri": setting("redis"), "strategy": "moving-window"}
+        options = {"storage_uri": setting("redis"), "strategy": "sliding-window-counter"}
         app.limiter = Limiter(lambda: "all", app=app, **options)  # type: ignore[attr-defined]
         for path, rate in setting("limits").items():
             views[path] = app.limiter.limit(f"{rate}/second")(views[path])
@@ -108,7 +108,7 @@ def asgi_app() -> Any:
         return burn()
 
     app = FastAPI(lifespan=size_pool)
-    app.get("/work")(work)
+    app.get("/work", response_model=None)(work)  # checking a model takes a second turn in the pool
     app.get("/burn")(burn_on_the_loop)
     app.get("/ready")(os.getpid)
     if setting("contender") == "pyguard":

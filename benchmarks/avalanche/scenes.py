@@ -5,7 +5,7 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .chart import Plot
 from .load import DEADLINE, Arrival, Outcome, offer, poisson
 from .stage import BARE, PEER, PYGUARD, Service, serve
 
-SETTLE = 2  # seconds of a steady load that are not counted
+STEADY, SETTLE = 7, 2  # the seconds of a steady load, and those of them that are not counted
 
 
 class Figure(NamedTuple):
@@ -102,6 +102,17 @@ class Scenes:
         self.contenders = contenders
         self.redis = redis
 
+    @cached_property
+    def tuned(self) -> float:
+        """The share of capacity that serves Flask-Limiter best at three times the load."""
+
+        def trial(share: float) -> float:
+            with self.serve("sync", PEER, limits={"/work": share}) as service:
+                outcomes = offer(service.port, poisson(3 * capacity("sync"), 0, STEADY))
+            return good_rate(outcomes, SETTLE, STEADY)
+
+        return max((0.9, 0.8, 0.7), key=trial)
+
     def all(self) -> dict[str, Callable[[], Results]]:
         others = self.healthy, self.spike, self.slowdown, self.lanes, self.hang, self.cpu
         loads = {name: partial(self.overload, name) for name in SETUPS}
@@ -113,7 +124,7 @@ class Scenes:
         """Flask-Limiter's ``limits`` are shares of the measured capacity."""
         setup, more = SETUPS[name], {}
         if contender == PEER:
-            shares = limits or {"/work": 0.95}
+            shares = limits or {"/work": self.tuned}
             rates = {path: round(share * capacity(name)) for path, share in shares.items()}
             more = {"redis": self.redis(), "limits": rates}
         return serve(setup.server, contender, rules or setup.rules, **more)
@@ -124,9 +135,9 @@ class Scenes:
     def overload(self, name: str) -> Results:
         best, runs = capacity(name), {}
         yield Figure(f"{name}: capacity", {BARE: best}, "/s")
-        for times in (0.5, 1, 1.5, 3, 10) if name == "sync" else (3, 10):
+        for times in (0.5, 1, 3, 10) if name == "sync" else (3, 10):
             for contender in self.entrants(name):
-                until = 8 if contender != BARE and times >= 3 else 4
+                until = STEADY if contender != BARE and times >= 3 else 4
                 with self.serve(name, contender) as service:
                     arrivals = poisson(times * best, 0, until, SETUPS[name].path)
                     outcomes = offer(service.port, arrivals)
@@ -186,7 +197,7 @@ class Scenes:
         best, realtime, full = capacity("sync"), {}, {}
         arrivals = poisson(best / 2, 0, 8) + poisson(10 * best, 0, 8, "/full")
         for contender in self.contenders:
-            limits = {"/work": 0.95, "/full": 0.05}
+            limits = {"/work": 0.7, "/full": 0.04}
             with self.serve("sync", contender, "lanes", limits) as service:
                 outcomes = offer(service.port, arrivals)
             realtime[contender] = good_share(outcomes, "/work")

@@ -66,8 +66,7 @@ class Service(NamedTuple):
         seen, deadline = set(), time.monotonic() + 30
         while len(seen) < processes and time.monotonic() < deadline:
             seen.add(self.get("/ready"))
-        for path in ("/work", "/burn"):  # frameworks do slow things on a route's first request
-            self.get(path)
+        self.get("/work")  # frameworks do slow things on their first real request
 
 
 @contextmanager

@@ -55,10 +55,11 @@ def changing(*values):
 class Service:
     """A pool with a queue, behind the gate. A share of requests may ``bypass`` the pool."""
 
-    def __init__(self, guard, clock, seed, pool, work, bypass=0):
+    def __init__(self, guard, clock, seed, pool, work, bypass=0, passes=1):
         self.guard, self.clock, self.rng = guard, clock, random.Random(seed)
         self.front, self.environ, self.epoch = Front(guard), make_environ(), clock._memory[0]
         self.free, self.work, self.bypass = pool, work, bypass
+        self.passes = passes  # through the queue; only the first is any work
         self.now, self.events, self.order, self.queue = 0, [], itertools.count(), deque()
         self.shed, self.answers, self.offered = [], [], 0
 
@@ -73,17 +74,22 @@ class Service:
         elif self.rng.random() < self.bypass:
             self.at(self.now + 0.002, permit.finish, 200, None, True)
         else:
-            self.queue.append((self.now, permit))
+            self.queue.append((self.now, permit, 1))
             self.start_next()
 
     def start_next(self):
         if self.free and self.queue:
             self.free -= 1
-            self.at(self.now + self.work(self.rng, self.now), self.end, *self.queue.popleft())
+            began, permit, turn = self.queue.popleft()
+            seconds = self.work(self.rng, self.now) if turn == 1 else 0
+            self.at(self.now + seconds, self.end, began, permit, turn)
 
-    def end(self, began, permit):
-        permit.finish(200, None, True)
-        self.answers.append((self.now, self.now - began))
+    def end(self, began, permit, turn):
+        if turn < self.passes:
+            self.queue.append((began, permit, turn + 1))
+        else:
+            permit.finish(200, None, True)
+            self.answers.append((self.now, self.now - began))
         self.free += 1
         self.start_next()
 
@@ -172,6 +178,13 @@ def test_overloaded_pool_keeps_its_throughput(service, pool, work, start, times)
 @pytest.mark.parametrize("start", [0, 5], ids=["cold", "warm"])
 def test_limit_comes_within_a_few_service_times(service, start):
     assert service(4, fixed(0.05)).run(steps(40, start, 800), start + 1).shed[0] < start + 0.25
+
+
+@pytest.mark.parametrize("times", [3, 10])
+@pytest.mark.parametrize(("start", "clear"), [(0, 25), (5, 9)], ids=["cold", "warm"])
+def test_requests_that_queue_twice_are_limited_too(service, times, start, clear):
+    found = service(4, fixed(0.05), passes=2).run(steps(40, start, 80 * times), clear + 15)
+    assert found.good(clear, clear + 15) > 0.85 * 80
 
 
 def test_long_overload_is_never_learnt_as_normal(service):
