@@ -123,6 +123,7 @@ cdef class Host:
         store(&self.memory.evictions, 0)
         store(&self.memory.redis.calls, 0)
         store(&self.memory.redis.outages, 0)
+        store(&self.memory.load.skew, 0)
         add(&self.memory.board.news, 1)
 
     def free_slots(self):

@@ -17,7 +17,7 @@ cdef class Shedder:
     cdef Attachment attachment
     cdef readonly uint64_t max_wait
     cdef object warn
-    cdef uint64_t last_seen, last_empty, standing_until
+    cdef uint64_t last_seen, last_served, last_empty, standing_until
     cdef uint64_t skew, least_age, skew_since, skew_samples
     cdef bint knows_skew, has_served
 

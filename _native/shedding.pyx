@@ -10,7 +10,7 @@ Threaded and async workers each have a queue of their own, so this state is the 
 
 cimport cython
 
-from .atomics cimport add
+from .atomics cimport add, load, store
 from .clock cimport MILLISECOND, NEVER, SECOND, read_clock
 from .host cimport own_ticket
 from .layout cimport AGE_BUCKETS, STRIPES, Queueing
@@ -55,7 +55,11 @@ cdef class Shedder:
         Shedding soon empties a real queue. So the least age of a window is taken for skew, if it
         is the first window or nothing was served in it. Otherwise the skew may rise only as fast
         as clocks drift, since a standing queue looks the same. It falls at once.
+
+        Other workers are told only after a spell with nothing served. Otherwise each generation
+        of them would add a standing queue to the skew that it had inherited.
         """
+        cdef uint64_t* shared = &self.attachment.host.memory.load.skew
         cdef uint64_t now = read_clock(self.attachment.clock)
         if self.skew_samples == 0:
             self.least_age, self.skew_since = age, now
@@ -66,9 +70,13 @@ cdef class Shedder:
             self.skew = min(self.skew, self.least_age)
             self.skew_samples = self.has_served = 0
             self.knows_skew = True
+            if now - self.last_served >= SKEW_WINDOW // 2:
+                store(shared, self.skew)
             if self.skew > 10 * TICK:
                 self.warn("skew")
-        self.skew = min(self.skew, age)
+        if load(shared) > age:
+            store(shared, age)
+        self.skew = min(max(self.skew, load(shared)), age)
         return age - self.skew
 
     cdef uint64_t age_of(self, Request request) except? 0:
@@ -111,5 +119,5 @@ cdef class Shedder:
         if shed:
             add(&counts.shed[<int>priority], 1)
         else:
-            self.has_served = self.knows_skew
+            self.has_served, self.last_served = self.knows_skew, now
         return shed

@@ -84,6 +84,24 @@ def test_proxy_whose_clock_is_behind_is_allowed_for(proxied, clock, caplog):
     assert [status(client, age) for age in (0, 200)] == [200, 503]  # it has been set right
 
 
+def test_new_worker_inherits_the_skew(proxied, clock, state_dir):
+    first = proxied(state_dir=state_dir)
+    for _ in range(20):
+        status(first, 200)
+        clock.advance(1)
+    assert [status(proxied(state_dir=state_dir), age) for age in (200, 300)] == [200, 503]
+    assert status(first, 0) == 200  # it has been set right
+    assert status(proxied(state_dir=state_dir), 200) == 503
+
+
+def test_new_worker_does_not_inherit_a_standing_queue_as_skew(proxied, clock, state_dir):
+    first = proxied(state_dir=state_dir)
+    for _ in range(20):
+        assert status(first, 40) == 200
+        clock.advance(1)
+    assert status(proxied(state_dir=state_dir), 60) == 503
+
+
 def test_server_with_no_signal_is_logged_once(make_guard, caplog):
     assert WSGIClient(make_guard(overload=QUIET)).statuses(3) == [200] * 3
     assert caplog.text.count("does not say how long") == 1
