@@ -10,6 +10,7 @@ from pyguard.orders import OVERRIDE, RULES
 
 FORMAT = 1
 HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
+WITHDRAWN = "withdrawn"
 
 _LARGEST_OVERRIDE = 4096
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
@@ -58,6 +59,11 @@ def parse_vote(child: str) -> tuple[str, str]:
 
 def path_of(subject: str) -> str:
     return RULES if subject == RULES else OVERRIDE + segment(subject.removeprefix(OVERRIDE))
+
+
+def withdrawal_of(subject: str) -> str:
+    """The node that says when an order was last withdrawn, as a deleted one cannot."""
+    return f"{WITHDRAWN}/{segment(subject)}"
 
 
 def encode(content: dict[str, Any]) -> bytes:

@@ -46,6 +46,8 @@ class Reconciler:
         self._parsed: dict[tuple[str, object], Any] = {}
         self._parsed_before: dict[tuple[str, object], Any] = {}
         self._complaints = 0
+        # Writes that got no answer, by path. A server that was frozen may make them much later.
+        self._in_doubt: dict[str, bytes] = {}
 
     def run(self, session: Session) -> None:
         self._parsed_before |= self._parsed
@@ -113,9 +115,9 @@ class Reconciler:
                 self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
 
     def _send(self, session: Session, subject: str, order: Order, since: float) -> None:
-        path = nodes.path_of(subject)
-        node = session.get(path)
-        if node and since + _LATE_SECONDS < time.time() and since < node[1].mtime / 1000:
+        path, withdrawal = nodes.path_of(subject), nodes.withdrawal_of(subject)
+        is_late = since + _LATE_SECONDS < time.time()
+        if is_late and any(self._is_later(session, each, since) for each in (path, withdrawal)):
             logger().warning(
                 "guard %s: this host's change to %s gives way to a later one in ZooKeeper",
                 show(self._name),
@@ -123,11 +125,26 @@ class Reconciler:
             )
         elif order.content is None:
             session.delete(path)
+            with suppress(NoAuthError):
+                session.children(nodes.WITHDRAWN)
+                self._put(session, withdrawal, self._about)
         else:
-            session.put(path, nodes.encode(order.content))
+            self._put(session, path, nodes.encode(order.content))
         session.forget(nodes.OVERRIDES)
         sent = {subject: order._replace(unsent_since=None)}
         change_orders(self._board, lambda now: now | sent if now.get(subject) == order else now)
+
+    def _is_later(self, session: Session, path: str, since: float) -> bool:
+        """Whether somebody else has written it since then."""
+        with suppress(NoAuthError):
+            if (node := session.get(path)) and node[0] != self._in_doubt.get(path):
+                return bool(since < node[1].mtime / 1000)
+        return False
+
+    def _put(self, session: Session, path: str, data: bytes) -> None:
+        self._in_doubt[path] = data
+        session.put(path, data)
+        del self._in_doubt[path]
 
     def _parse_rules(self, data: bytes | None) -> dict[str, Any]:
         tables = nodes.parse_rules(data)

@@ -102,6 +102,46 @@ def test_order_that_waited_gives_way_to_a_later_one(fleet, zookeeper_proxy, monk
     assert len(logged("gives way")) == 1
 
 
+def test_order_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_proxy, monkeypatch):
+    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    zookeeper_proxy.cut()
+    alone, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
+    assert not alone.breaker("engine").force("open")
+    assert not alone.publish(RULES.format("earlier"))
+    assert other.breaker("engine").force(None)
+    assert other.publish(None)
+    assert fleet.children("withdrawn") == ["overrides%2Fengine", "rules"]
+    assert other.breaker("again").force(None)
+    time.sleep(0.002)  # ZooKeeper's times are whole milliseconds
+    assert not alone.breaker("again").force("open")
+    zookeeper_proxy.restore()
+    fleet.settle(alone, other)
+    for guard in (alone, other):
+        states = [guard.breaker(name).state for name in ("engine", "again")]
+        assert (states, rule_names(guard)) == (["closed", "open"], [])
+
+
+def test_order_does_not_give_way_to_the_hosts_own_earlier_one(fleet, zookeeper_proxy, monkeypatch):
+    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    unanswered = []
+
+    def put(session, path, data):
+        zookeeper_proxy.cut()
+        unanswered.append((path, data))
+        raise TimeoutError
+
+    guard = fleet.host(hosts=zookeeper_proxy.hosts)
+    with monkeypatch.context() as patch:
+        patch.setattr("pyguard.fleet.zookeeper.session.Session.put", put)
+        assert not guard.breaker("engine").force("open")
+        wait_until(lambda: unanswered)
+    assert not guard.breaker("engine").force(None)
+    fleet.write(*unanswered[0])  # as a frozen server does when it thaws
+    zookeeper_proxy.restore()
+    fleet.settle(guard)
+    assert (guard.breaker("engine").state, fleet.read("overrides/engine")) == ("closed", None)
+
+
 def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy):
     zookeeper_proxy.cut()
     first = fleet.worker("a", hosts=zookeeper_proxy.hosts)
