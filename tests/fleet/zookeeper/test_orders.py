@@ -1,9 +1,12 @@
+import asyncio
 import json
 import time
 
 import pytest
 
-from pyguard import Rule
+from pyguard import Guard, Rule
+from pyguard.middleware import ASGIMiddleware
+from pyguard.orders import read_orders
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
@@ -53,6 +56,17 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     assert third.publish(None)
     assert fleet.read("rules") is None
     assert client.get("/").status == 200
+
+
+def test_asgi_app_has_the_orders_before_its_first_request(fleet):
+    async def app(*_):
+        pass
+
+    fleet.host().publish(RULES.format("new"))
+    with Guard("test", **fleet.options()) as guard:
+        asyncio.run(ASGIMiddleware(app, guard)({"type": "lifespan"}, None, None))
+        wait_until(lambda: read_orders(guard._steering.board)[1])  # asking the guard is a use
+        assert rule_names(guard) == ["new"]
 
 
 def test_rules_of_nearly_a_megabyte_fit_in_a_node(fleet):
