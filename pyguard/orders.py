@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pyguard._native.board import NoticeBoard
@@ -9,6 +10,8 @@ from pyguard._native.board import NoticeBoard
 RULES = "rules"
 OVERRIDE = "overrides/"  # and then a breaker's name
 FOR_EVER = 2**64 - 1
+
+is_sender = ContextVar("is_sender", default=False)  # this thread takes orders to ZooKeeper
 
 
 class Order(NamedTuple):

@@ -9,7 +9,7 @@ from pyguard._native.host import Attachment
 from pyguard._native.records import MAX_NAMES
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
-from pyguard.orders import FOR_EVER, OVERRIDE, Order, Orders, change_orders, read_orders
+from pyguard.orders import FOR_EVER, OVERRIDE, Order, Orders, change_orders, is_sender, read_orders
 
 _PATIENCE_SECONDS = 5
 
@@ -49,6 +49,8 @@ class Steering:
         self._attachment.heed()
         if not self._has_fleet:
             return True
+        if is_sender.get():  # an on_change listener, which would wait for itself
+            return False
         waiting.run(lambda _: self._until_sent(subject))
         if self._is_unsent(subject):
             logger().warning(

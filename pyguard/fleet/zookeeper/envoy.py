@@ -15,6 +15,7 @@ from pyguard.fleet.zookeeper.reconciler import Reconciler
 from pyguard.fleet.zookeeper.session import Session
 from pyguard.fleet.zookeeper.settings import Ensemble
 from pyguard.logs import forgiving, logger
+from pyguard.orders import is_sender
 
 # Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
 for _module in ("encodings.idna", "zlib"):
@@ -55,6 +56,7 @@ class Envoy:
         self._bell.set()
 
     def _run(self) -> None:
+        is_sender.set(True)
         root = nodes.root_of(self._ensemble.chroot, self._name)
         while not self._stopped:
             try:

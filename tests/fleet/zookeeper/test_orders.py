@@ -167,6 +167,14 @@ def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy)
     assert fleet.children("overrides") == ["one", "two"]
 
 
+def test_listener_may_give_an_order(fleet, monkeypatch):
+    monkeypatch.setattr("pyguard.steering._PATIENCE_SECONDS", 3600)
+    guard = fleet.host()
+    guard.breaker("engine", on_change=lambda *_: guard.breaker("other").force("open"))
+    fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
+    wait_until(lambda: fleet.read("overrides/other"))
+
+
 def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
     monkeypatch.setattr("pyguard.fleet.zookeeper.envoy._NEW_CLIENT", 2)
     guard = fleet.host(hosts=zookeeper_proxy.hosts)
