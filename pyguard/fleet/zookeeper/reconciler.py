@@ -48,12 +48,14 @@ class Reconciler:
         self._complaints = 0
         # Writes that got no answer, by path. A server that was frozen may make them much later.
         self._in_doubt: dict[str, bytes] = {}
+        self._tree_made: int | None = None
 
     def run(self, session: Session) -> None:
         self._parsed_before |= self._parsed
         self._parsed, self._complaints = {}, 0
         self._exchange_votes(session)
         self._send_orders(session)
+        self._report_loss(session)
         self._receive_orders(session)
         self._parsed_before = {}
 
@@ -168,6 +170,18 @@ class Reconciler:
             with suppress(NoAuthError, NotEmptyError):
                 session.delete(path, node[1].version)
         return Order(content, expiry(until, self._attachment.now()))
+
+    def _report_loss(self, session: Session) -> None:
+        """They are not put back: this host may have missed their withdrawal."""
+        if (node := session.get(nodes.OVERRIDES)) is None:
+            return
+        if self._tree_made not in (None, node[1].ctime):
+            held = read_orders(self._board)[1] or {}
+            lost = [s for s in held if held[s].content and not session.get(nodes.path_of(s))]
+            if lost:
+                subjects = ", ".join(map(show, lost[:_MOST_COMPLAINTS]))
+                self._complain(f"ZooKeeper has lost its data; no longer in force: {subjects}")
+        self._tree_made = node[1].ctime
 
     def _receive_orders(self, session: Session) -> None:
         names = sorted(self._children(session, nodes.OVERRIDES, nodes.name_in))

@@ -50,7 +50,9 @@ def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
 
 
 @pytest.mark.parametrize("data", ["lost", "older"])
-def test_host_rejoins_whatever_data_the_server_comes_back_with(zookeeper_server, bare_fleet, data):
+def test_host_rejoins_whatever_data_the_server_comes_back_with(
+    zookeeper_server, bare_fleet, logged, data
+):
     first, second = bare_fleet.use(zookeeper_server.hosts).of(2)
     assert first.publish(RULES.format("older"))
     backup = zookeeper_server.backup() if data == "older" else None
@@ -61,6 +63,7 @@ def test_host_rejoins_whatever_data_the_server_comes_back_with(zookeeper_server,
     zookeeper_server.restart(lose_data=True, backup=backup)
     expected = ["older"] if backup else []
     wait_until(lambda: rule_names(first) == rule_names(second) == expected, 15)
+    assert len(logged('lost its data; no longer in force: "rules"')) == (0 if backup else 2)
     wait_until(lambda: second.breaker("engine", quorum=1).state == "open")
     assert_all_flows(first, second)
 
