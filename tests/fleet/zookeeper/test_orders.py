@@ -49,10 +49,10 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     assert first.publish(RULES.format("all"))
     wait_until(lambda: WSGIClient(second).get("/").status == 429)
     first.close(), second.close()
-    before = len(logged("published rules apply"))
+    wait_until(lambda: len(logged("published rules apply")) == 2)
     client = WSGIClient(third := fleet.host(rule))
     assert [client.get("/").status for _ in range(2)] == [200, 429]
-    assert len(logged("published rules apply")) == before + 1
+    wait_until(lambda: len(logged("published rules apply")) == 3)
     assert third.publish(None)
     assert fleet.read("rules") is None
     assert client.get("/").status == 200
