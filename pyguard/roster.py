@@ -141,6 +141,10 @@ class Roster:
     def catch_up(self) -> None:
         """Follow the host's orders. Threads take turns, and none waits for another."""
         self._is_behind = True
+        if os.getpid() not in self._following and any(
+            its.locked() for its in list(self._following.values())
+        ):
+            self._tables = {"rules": ()}  # like no others: the fork came half-way through some
         lock = self._following.setdefault(os.getpid(), _thread.allocate_lock())
         while self._is_behind and lock.acquire(blocking=False):
             try:

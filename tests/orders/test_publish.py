@@ -1,4 +1,5 @@
 import json
+import os
 from contextlib import suppress
 
 import pytest
@@ -215,3 +216,22 @@ def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, cap
     assert "damaged" in caplog.text
     guard.publish(rule("a"))
     assert served(guard) == 1
+
+
+def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_guard):
+    parent, statuses = make_guard(), []
+    assert parent.rules == ()
+
+    def fork_first(tables):  # as if another thread forked just now
+        del parent._roster._follow_rules
+        if (pid := os.fork()) == 0:
+            try:
+                os._exit(served(parent))
+            finally:
+                os._exit(99)
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        parent._roster._follow_rules(tables)
+
+    parent._roster._follow_rules = fork_first
+    parent.publish(rule("new"))
+    assert statuses == [1]
