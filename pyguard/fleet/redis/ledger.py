@@ -53,8 +53,9 @@ class RedisLedger(FleetLedger):
 
     def consult(self, question: Question, wake: Callable[[], object]) -> Sleeps:
         """Ask, and sleep until there is an answer or there will be none."""
-        deadline = time.monotonic() + self._seconds
         errand = self._send(question, wake)
+        # Only now: among busy threads, getting to send can take longer than Redis is given.
+        deadline = time.monotonic() + self._seconds
         while errand.unanswered and (left := deadline - time.monotonic()) > 0:
             yield left
         if errand.unanswered:
@@ -87,11 +88,10 @@ class RedisLedger(FleetLedger):
         keys, descriptions = question.keys, question.descriptions
         groups = list(link.topology.split(keys))
         errand = _Errand(self, question, len(groups), wake)
-        deadline = time.monotonic() + self._seconds
         for group in groups:
             arguments = [b"%d" % question.operation, *[descriptions[i] for i in group]]
             done = partial(errand.done, group)
-            link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, deadline))
+            link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, self._seconds))
         return errand
 
     def tick(self, *, fresh: bool) -> None:
@@ -101,7 +101,7 @@ class RedisLedger(FleetLedger):
             # While any server would refuse buckets, the outage has not ended.
             self._unproven = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
             for key in list(self._unproven):
-                link.send(Call(PROBE, [key], [], partial(self._proven, key), now + self._seconds))
+                link.send(Call(PROBE, [key], [], partial(self._proven, key), self._seconds))
         quiet = now - self._last_heartbeat
         interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
         urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
@@ -109,7 +109,7 @@ class RedisLedger(FleetLedger):
             self._last_heartbeat = now
             attachment = self.attachment
             key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
-            link.send(Call(HOSTS, [key], [host], self._heard, now + self._seconds))
+            link.send(Call(HOSTS, [key], [host], self._heard, self._seconds))
 
     def _proven(self, key: bytes, reply: bytes | None) -> None:
         if reply is not None:

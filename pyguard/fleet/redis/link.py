@@ -71,9 +71,11 @@ class Link:
 
     def give_up(self, is_done: Callable[[], bool]) -> None:
         """A caller's time is up. It may be this process that was held up, so look once more."""
-        self._receive()
-        if not is_done():
-            self.fail(TimeoutError("no answer within redis_timeout"))
+        with self._lock:  # so no calls are added, and the replies come to an end
+            while not is_done():
+                if not self._receive():  # under TLS it reads one record at a time
+                    self.fail(TimeoutError("no answer within redis_timeout"))
+                    return
 
     def fail(self, error: Exception) -> None:
         if self._is_inherited():
@@ -196,13 +198,16 @@ class Link:
         if not are_on_time():
             self.give_up(are_on_time)
 
-    def _receive(self) -> None:
+    def _receive(self) -> bool:
+        """Whether there were any replies."""
+        heard = False
         with self._lock:
             try:
                 for wire in self._wires.values() if self._connected else ():
                     wire.flush()
                     for line in wire.receive():
                         if self._connected:
+                            heard = True
                             self._handle(wire, line)
             except ConnectionResetError as error:
                 if any(wire.pending for wire in self._wires.values()):
@@ -210,6 +215,7 @@ class Link:
                 self._connected = False  # servers close idle connections: that is no outage
             except Exception as error:
                 self.fail(error)
+        return heard
 
     def _handle(self, wire: Wire, line: bytes) -> None:
         call = wire.pending[0]

@@ -6,7 +6,9 @@ Our scripts reply in one line, which leaves nothing to parse.
 """
 
 import hashlib
+import math
 import ssl
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -28,9 +30,21 @@ PROBE = Script("probe.lua")
 
 
 class Call:
-    """``done`` gets the reply, or ``None`` if there will be none."""
+    """``done`` gets the reply, or ``None`` if there will be none.
 
-    __slots__ = ("arguments", "asking", "deadline", "done", "keys", "redirects", "script")
+    Its ``timeout`` runs from when it is written: a busy process's own delays are not Redis's.
+    """
+
+    __slots__ = (
+        "arguments",
+        "asking",
+        "deadline",
+        "done",
+        "keys",
+        "redirects",
+        "script",
+        "timeout",
+    )
 
     def __init__(
         self,
@@ -38,13 +52,14 @@ class Call:
         keys: Sequence[bytes],
         arguments: Sequence[bytes],
         done: Callable[[bytes | None], object],
-        deadline: float,
+        timeout: float,
     ) -> None:
         self.script = script
         self.keys = keys
         self.arguments = arguments
         self.done = done
-        self.deadline = deadline
+        self.timeout = timeout
+        self.deadline = math.inf
         self.redirects = 0
         self.asking = False  # it follows an ASK, to a server that does not own the slot yet
 
@@ -74,6 +89,7 @@ class Wire:
         self.pending += (None, call) if call.asking else (call,)
         self._unsent += _pack(b"ASKING") + data if call.asking else data
         self.flush()
+        call.deadline = min(call.deadline, time.monotonic() + call.timeout)
 
     def forget_scripts(self) -> None:
         self._loaded.clear()

@@ -4,6 +4,8 @@ import time
 import pytest
 
 from pyguard import Rule
+from pyguard.fleet.redis.link import Link
+from pyguard.fleet.redis.wire import HOSTS, Call
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.fleet.redis.hosts import connect, logged, make_host, served, state, wait_for_redis
 from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
@@ -257,3 +259,34 @@ async def test_event_loop_serves_others_while_redis_is_slow(redis_proxy, make_ho
     redis_proxy.restore()
     assert (await slow).status == 200
     assert state(guard)["outages"] == 0
+
+
+def test_worker_that_is_slow_to_ask_does_not_blame_redis(redis_proxy, make_host, monkeypatch):
+    other, busy = make_host(redis_proxy.url), make_host(redis_proxy.url, redis_timeout=SHORT)
+    connect(other, busy)
+    assert served(other, key="spent") == 3
+    outages, send = state(busy)["outages"], Link.send
+
+    def held_up(link, call):  # as by other threads that have the interpreter
+        if b":limiter:" in call.keys[0]:
+            time.sleep(SHORT * 1.1)
+        send(link, call)
+
+    monkeypatch.setattr(Link, "send", held_up)
+    redis_proxy.delay = SHORT / 20
+    assert not busy.limiter("three", "3/day").allow("spent")
+    assert state(busy)["outages"] == outages
+
+
+def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certificate, make_host):
+    files = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
+    guard = make_host(f"rediss://127.0.0.1:{redis_tls.spare_port}?{files}")
+    connect(guard)
+    link, replies = guard._ledger._own_link(), []
+    with link._lock:  # its thread gets no turn, and each reply comes in a TLS record of its own
+        for number in range(1, 4):
+            link.send(Call(HOSTS, [b"count"], [b"%d" % number], replies.append, 20))
+            wait_until(lambda number=number: redis_tls.command("ZCARD", "count") == number)
+        redis_tls.command("PING")
+        link.give_up(lambda: len(replies) == 3)
+    assert (replies, state(guard)["outages"]) == ([b"1", b"2", b"3"], 0)
