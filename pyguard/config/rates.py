@@ -31,6 +31,8 @@ def _label(name: str) -> bytes:
 
 
 def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
+    if type(text) in (int, str) and text in (0, "0"):  # none at all needs no period
+        text = "0/second"
     if not isinstance(text, str) or len(text) > _MAX_TEXT:
         raise ValueError(_ADVICE)
     parts = re.split(r";|(?<=[a-z])\s*,", text.lower())

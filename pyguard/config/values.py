@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Set, ValuesView
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pyguard.config.errors import suggest
@@ -59,6 +60,9 @@ def flag(value: object) -> bool:
 
 
 def cost(value: object) -> float:
+    if not isinstance(value, int | float) and hasattr(value, "__float__"):
+        with suppress(TypeError, ValueError, OverflowError):
+            value = float(value)  # a Decimal from a database, say
     if not isinstance(value, int | float) or not value >= 0:
         raise ValueError("must be a number, 0 or more")
     return min(value, 1e300)

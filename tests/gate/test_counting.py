@@ -2,6 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from fractions import Fraction
 
 import pytest
 
@@ -108,6 +110,16 @@ def test_broken_rate_is_logged_once_and_skips_only_its_rule(serve, caplog, rate)
 )
 def test_cost(serve, cost, served):
     assert serve(Rule("a", rate="4/day", cost=cost)).statuses(10).count(200) == served
+
+
+@pytest.mark.parametrize("cost", [Decimal("2.5"), lambda r: Decimal("2.5"), Fraction(5, 2)])
+def test_cost_may_be_any_kind_of_number(serve, cost):
+    assert serve(Rule("a", rate="5/day", cost=cost)).statuses(3) == [200, 200, 429]
+
+
+@pytest.mark.parametrize("rate", [0, "0", lambda r: 0, lambda r: "0"])
+def test_bare_zero_refuses_all(serve, rate):
+    assert serve(Rule("a", rate=rate)).statuses(2) == [429, 429]
 
 
 @pytest.mark.parametrize(
