@@ -21,6 +21,7 @@ from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.orders import change_orders
 from pyguard.platform import nameless_file
+from pyguard.state.deleted import deleted_but_in_use
 from pyguard.state.directory import file_name, state_directory
 from pyguard.state.header import Header, this_boot
 from pyguard.state.locks import is_still_at, try_lock
@@ -157,6 +158,8 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         _check_owner(status, path)
         fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     except FileNotFoundError:
+        if host := _rejoin(path):
+            return host
         with _draft(path, Header.new(max_keys)) as draft, suppress(FileExistsError):
             os.link(draft, path)
         return None
@@ -181,6 +184,31 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         return _resize(host, path, header._replace(max_keys=max_keys), now or time.monotonic_ns())
     finally:
         host.detach()
+
+
+def _rejoin(path: str) -> Host | None:
+    """Beside workers that still use a deleted file, a new one would double every limit."""
+    for link in deleted_but_in_use(path):
+        with suppress(OSError), ExitStack() as cleanup:
+            if host := _mapped(os.stat(link)):
+                return host
+            fd = os.open(link, os.O_RDWR)
+            cleanup.callback(os.close, fd)
+            _check_owner(os.fstat(fd), path)
+            header = Header.read(fd)
+            # That process may have reused the number meanwhile.
+            is_same = os.readlink(f"/proc/self/fd/{fd}").endswith(
+                f"/{os.path.basename(path)} (deleted)"
+            )
+            if header and is_same and try_lock(fd, IN_USE_BYTE, exclusive=False):
+                host = _map(fd, header)
+                cleanup.pop_all()
+                logger().warning(
+                    "state file %s was deleted: sharing it with the workers that still have it",
+                    show(path),
+                )
+                return host
+    return None
 
 
 def _check_owner(status: os.stat_result, path: str) -> None:

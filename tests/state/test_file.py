@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import struct
 
 import pytest
@@ -147,3 +148,25 @@ def test_sweep_takes_abandoned_drafts_and_nothing_that_is_not_ours(make_guard, s
         _age(path, refilled=False)
     make_guard()
     assert set(state_file.parent.iterdir()) == {state_file, new_draft, notes}
+
+
+def test_new_workers_join_those_whose_file_was_deleted(
+    make_guard, spend, state_file, state_dir, workers, caplog
+):
+    first = workers.hold(make_guard)
+    shutil.rmtree(state_dir)
+    second = workers.hold(make_guard)
+    first.kill()
+    assert not spend()
+    assert "was deleted" in caplog.text
+    assert spend(name="another")
+    second.kill()
+    assert spend()
+
+
+def test_deleted_file_that_is_damaged_is_not_joined(make_guard, spend, state_file, workers):
+    workers.hold(make_guard)
+    with state_file.open("r+b") as file:
+        file.write(b"junk")
+    state_file.unlink()
+    assert [spend(), spend()] == [True, False]

@@ -1,0 +1,44 @@
+"""Finds a state file that was deleted while in use, so that a new worker joins the running ones.
+
+systemd's RemoveIPC does that at a logout. Such a file cannot be given its name back, but Linux can
+open it through the descriptor of a process that has it. Where /proc does not show that process, as
+from another container, nothing is found.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pyguard._native.mapping import IN_USE_BYTE
+
+
+def deleted_but_in_use(path: str) -> Iterator[str]:
+    """Paths that lead to the file which other processes opened as ``path``."""
+    directory, name = os.path.split(path)
+    target = f"{os.path.join(os.path.realpath(directory), name)} (deleted)"
+    for pid in _users():
+        with suppress(OSError):
+            # One that has only locked it is still starting, and is about to let it go.
+            if _maps(pid, target):
+                yield from _descriptors(pid, target)
+
+
+def _users() -> set[int]:
+    """The other processes that have any state file in use."""
+    with suppress(OSError), open("/proc/locks") as locks:
+        shared = rf"(?m)POSIX +ADVISORY +READ +(\d+) \S+ {IN_USE_BYTE} {IN_USE_BYTE}$"
+        return set(map(int, re.findall(shared, locks.read()))) - {os.getpid()}
+    return set()
+
+
+def _maps(pid: int, target: str) -> bool:
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        return os.fsencode(f" {target}\n") in maps.read()
+
+
+def _descriptors(pid: int, target: str) -> Iterator[str]:
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            if os.readlink(link := f"/proc/{pid}/fd/{number}") == target:
+                yield link
