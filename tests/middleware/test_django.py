@@ -3,6 +3,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from wsgiref.util import FileWrapper
 
+import django
 import pytest
 
 from pyguard import ConfigError, Rule
@@ -94,7 +95,10 @@ async def test_client_that_leaves_an_async_stream_frees_its_slot(make_guard):
     await wait_until_async(lambda: len(connection.sent) > 2)
     assert (await call_asgi(site, make_scope("/ok"))).status == 503
     connection.incoming.put_nowait({"type": "http.disconnect"})
-    await task
+    if django.VERSION < (5, 0):  # it does not listen for that, and ends when the server cancels it
+        task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() or task.result()
     assert (await call_asgi(site, make_scope("/ok"))).status == 200
 
 

@@ -3,6 +3,7 @@ import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import django
 import pytest
 from asgiref.sync import SyncToAsync, iscoroutinefunction
 from django.core import checks
@@ -151,6 +152,8 @@ REST = {
     "REST action": lambda d: on_method(api(ViewSet), d).as_view({"get": "get"}),
 }
 PLACES = PLAIN | REST
+if django.VERSION < (5, 2):  # its method_decorator makes a sync method of an async one
+    del PLACES["async method_decorator"]
 
 
 @pytest.mark.parametrize("place", PLACES)

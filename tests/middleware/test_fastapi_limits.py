@@ -126,7 +126,10 @@ async def test_starlette_endpoint_awaits_the_limit(make_guard):
         await per_user(request)
         return Response()
 
-    layers = [Middleware(ASGIMiddleware, guard), Middleware(AuthenticationMiddleware, Backend())]
+    layers = [
+        Middleware(ASGIMiddleware, guard=guard),
+        Middleware(AuthenticationMiddleware, backend=Backend()),
+    ]
     app = Starlette(routes=[Route("/a", endpoint)], middleware=layers)
     assert await as_users(app, "ann", "bob", "", "ann", "") == [200, 200, 200, 429, 429]
 
