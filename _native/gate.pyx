@@ -7,6 +7,7 @@ from .host cimport heed
 from .keys cimport Readings, hash_key
 from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .records cimport count_request, tally
+from .request cimport new_request
 from .shedding cimport UNSAID, Priority
 from .siphash cimport vary
 
@@ -185,6 +186,10 @@ cdef class Gate:
         heed(self.attachment)
         count_request(self.attachment.host, WAS_EXEMPT)
         return self.let_past(request)
+
+    def admit(self, raw, bint asgi, front):
+        """`receive`, for a request of which the adapter has nothing more to tell."""
+        return self.receive(new_request(raw, asgi, self.proxies), front, False)
 
     cpdef Permit enter_view(self, Request request, RuleSet rules):
         """For the limits of a view, met after the guard's own and once the user is known.

@@ -1,25 +1,25 @@
 """The ASGI adapter."""
 
 import asyncio
+import inspect
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from pyguard import waiting
+from pyguard._native.asgi import Relay
 from pyguard._native.gate import VISIT
-from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
 from pyguard.middleware._drain import closes_on_a_body, drain_async
-from pyguard.middleware._front import Front, Raw, excuse, meet_django, note_error
+from pyguard.middleware._front import Front, Raw, excuse, meet_django
 
 Receive = Callable[[], Awaitable[Raw]]
 Send = Callable[[Raw], Awaitable[None]]
 App = Callable[[Raw, Receive, Send], Awaitable[None]]
 
-_STARTS = {"http.response.start", "websocket.http.response.start", "websocket.accept"}
 _BODIES = {
     "http.response.body",
     "http.response.pathsend",
@@ -41,6 +41,7 @@ class ASGIMiddleware:
         self.app = app
         self.guard = guard
         self._front = Front(guard)
+        self._gate = self._front.gate
         self._has_met_app = False
         self._root_path = ""
 
@@ -53,8 +54,12 @@ class ASGIMiddleware:
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        permit = self._front.enter(scope, True, None, receive)
-        exchange = _Exchange(permit, scope, receive, send)
+        gate = self._gate
+        if gate.minds_queue_age:
+            permit = self._front.enter(scope, True, None, receive)
+        else:
+            permit = gate.admit(scope, True, self._front)
+        exchange = _Exchange(permit, receive, send)
         try:
             if permit.waiting and not await exchange.wait():
                 return None
@@ -62,7 +67,7 @@ class ASGIMiddleware:
                 answer = self._front.answer(permit, permit.refusal)
                 return await _send_answer(scope, send, answer, exchange.receive)
             listens = permit.has_breaker or exchange.read_ahead
-            await self.app(scope, exchange.receive if listens else receive, exchange.send)
+            await self.app(scope, exchange.receive if listens else receive, exchange)
         except BaseException as error:
             refusal = _refusal_in(error)
             if type(error).__name__ == "ClientDisconnect":  # for a view's breaker, met too late
@@ -137,27 +142,10 @@ async def _send_answer(
     return await send({"type": "http.response.body", "body": b""})
 
 
-class _Exchange:
-    """Stands between the app and the server's ``receive`` and ``send``."""
+class _Exchange(Relay):
+    """Stands between the app and the server's ``receive`` and ``send``: the slow paths."""
 
-    __slots__ = (
-        "_permit",
-        "_receive",
-        "_scope",
-        "_send",
-        "has_open_socket",
-        "read_ahead",
-        "status",
-    )
-
-    def __init__(self, permit: Permit, scope: Raw, receive: Receive, send: Send) -> None:
-        self._permit = permit
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self.read_ahead: deque[Raw] | None = None
-        self.status = 0
-        self.has_open_socket = False
+    __slots__ = ()
 
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
@@ -188,25 +176,13 @@ class _Exchange:
             await asyncio.sleep(0)
 
     async def receive(self) -> Raw:
-        message = self.read_ahead.popleft() if self.read_ahead else await self._receive()
+        message: Raw = self.read_ahead.popleft() if self.read_ahead else await self._receive()
         if message["type"].endswith(".disconnect"):
-            excuse(self._scope)
+            excuse(self._permit.request.raw)
         return message
 
-    async def send(self, message: Raw) -> None:
+    async def _send_watched(self, message: Raw) -> None:
         kind, permit = message["type"], self._permit
-        if kind in _STARTS:
-            self.status = message.get("status", 101)
-            self.has_open_socket = kind == "websocket.accept"
-            if limits := permit.headers(True):
-                message = {**message, "headers": [*(message.get("headers") or ()), *limits]}
-            if self.status == 500 and permit.has_breaker:
-                note_error(self._scope, sys.exception())  # Starlette sends it from its except block
-        elif kind == "websocket.close":
-            self.status = self.status or 403
-            self.has_open_socket = False
-        if not permit.watches:
-            return await self._send(message)
         is_last = kind in ("websocket.accept", "websocket.close") or (
             kind in _BODIES and not message.get("more_body")
         )
@@ -216,8 +192,14 @@ class _Exchange:
         try:
             await self._send(message)
         except OSError:
-            excuse(self._scope)
+            excuse(self._permit.request.raw)
             raise
         if is_last:
             permit.finish(self.status, None, True)
-        return None
+
+
+# Some apps ask whether ``send`` is a coroutine function, as asgiref's WsgiToAsgi does.
+if sys.version_info >= (3, 12):
+    inspect.markcoroutinefunction(_Exchange)
+else:
+    _Exchange._is_coroutine = asyncio.coroutines._is_coroutine  # type: ignore[attr-defined]

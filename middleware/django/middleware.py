@@ -5,18 +5,20 @@ from contextlib import suppress
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver
 
 from pyguard import waiting
 from pyguard._native.gate import VISIT
+from pyguard._native.layer import Layer, add_limits
 from pyguard._native.permit import Permit
 from pyguard.middleware._front import Front
 from pyguard.middleware.django import answering, views
 from pyguard.middleware.django.setting import get_guard
 
 
-class GuardMiddleware:
+class GuardMiddleware(Layer):
     """Guards a Django project, under WSGI or ASGI. It belongs at the top of the list.
 
     MIDDLEWARE.insert(0, "pyguard.middleware.django.GuardMiddleware")
@@ -27,30 +29,30 @@ class GuardMiddleware:
     async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
-        self.get_response = get_response
         self.guard = get_guard()
         self._front = Front(self.guard)
-        self._gate = self._front.gate
-        self._read = self._gate.proxies.request
+        super().__init__(get_response, self._front.gate, self._front, views.exemption_test)
         self._has_met_views = False
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
 
-    def __call__(self, request: HttpRequest) -> Any:
+    def _call(self, request: HttpRequest) -> Any:
+        """The first request, and any that is not a plain WSGI one."""
         if not self._has_met_views:
             self._meet_views()
-        is_exempt = views.has_exemptions and views.is_exempt(request)
+        is_exempt = bool(views.exemption_test) and views.is_exempt(request)
         scope, path = getattr(request, "scope", None), request.path_info
-        if scope is None:
-            permit = self._gate.receive(
-                self._read(request.META, False, path), self._front, is_exempt
-            )
-        else:
-            permit = self._front.enter(scope, True, path, None, is_exempt)
+        permit = self._front.enter(scope or request.META, scope is not None, path, None, is_exempt)
         if self._is_async:
             return serve_async(self._front, permit, self.get_response, request)
+        return self._serve(permit, request)
+
+    def _serve(self, permit: Permit, request: HttpRequest) -> Any:
         return serve(self._front, permit, self.get_response, request)
+
+    def _watch(self, permit: Permit, response: Any) -> Any:
+        return answering.Watch(permit).follow(response)
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         return answering.process_exception(request, error)
@@ -63,6 +65,7 @@ class GuardMiddleware:
             if not limit.name.startswith("view:"):  # or a published rule would be on every path
                 limit.seat_in(self.guard)
         self._has_met_views = True
+        self._plain_kind = None if self._is_async else WSGIRequest
 
 
 def serve(front: Front, permit: Permit, get_response: Callable[[Any], Any], request: Any) -> Any:
@@ -96,8 +99,5 @@ async def serve_async(
 
 
 def _follow(permit: Permit, response: Any) -> Any:
-    # Ours are sound, and the checks of headers.setdefault would cost more than all the rest.
-    store = response.headers._store
-    for header in permit.headers():
-        store.setdefault(header[0].lower(), header)
+    add_limits(permit, response)
     return answering.Watch(permit).follow(response) if permit.watches else response

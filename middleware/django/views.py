@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from django.http import HttpRequest
@@ -10,14 +11,14 @@ from django.urls import Resolver404, get_resolver
 from pyguard.middleware._views import EXEMPT, ExemptViews, ViewLimit
 
 limits: weakref.WeakSet[ViewLimit] = weakref.WeakSet()
-has_exemptions = False  # until then, no request needs to be routed twice
+# Empty until some view is exempt, so that no request is routed twice for nothing.
+exemption_test: list[Callable[[HttpRequest], bool]] = []
 
 _exempt = ExemptViews()
 
 
 def note_exemption() -> None:
-    global has_exemptions
-    has_exemptions = True
+    exemption_test[:] = [is_exempt]
 
 
 def is_exempt(request: HttpRequest) -> bool:

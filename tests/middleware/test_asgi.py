@@ -1,8 +1,10 @@
 """The ASGI specification: HTTP, WebSockets and lifespan."""
 
 import asyncio
+from wsgiref.simple_server import demo_app
 
 import pytest
+from asgiref.wsgi import WsgiToAsgi
 
 from pyguard import Overloaded, Rule
 from pyguard.middleware import ASGIMiddleware
@@ -195,3 +197,10 @@ async def test_open_socket_holds_no_slot(make_guard):
 
     await Connection(CONNECT).run(ASGIMiddleware(app, guard), websocket())
     assert free == [False, True]
+
+
+@pytest.mark.filterwarnings("error")
+@in_loop
+async def test_app_that_checks_that_send_is_async_is_satisfied(make_guard):
+    app = ASGIMiddleware(WsgiToAsgi(demo_app), make_guard(Rule("a", rate="9/day")))
+    assert "RateLimit" in (await call_asgi(app, make_scope())).headers

@@ -61,7 +61,7 @@ class Token(BaseAuthentication):
 @pytest.fixture(autouse=True)
 def forget_other_tests_views(monkeypatch):
     monkeypatch.setattr(views, "limits", type(views.limits)())
-    monkeypatch.setattr(views, "has_exemptions", False)
+    monkeypatch.setattr(views, "exemption_test", [])
 
 
 @pytest.fixture
