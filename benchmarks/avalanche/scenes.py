@@ -111,7 +111,7 @@ class Scenes:
                 outcomes = offer(service.port, poisson(3 * capacity("sync"), 0, STEADY))
             return good_rate(outcomes, SETTLE, STEADY)
 
-        return max((0.9, 0.8, 0.7), key=trial)
+        return max((0.7, 0.8, 0.9), key=trial)
 
     def all(self) -> dict[str, Callable[[], Results]]:
         others = self.healthy, self.spike, self.slowdown, self.lanes, self.hang, self.cpu
