@@ -17,7 +17,7 @@ from .mapping cimport attach, claim_ticket, detach, ticket_is_claimed, unmap
 from .siphash cimport siphash
 from .table cimport copy_entries
 
-LAYOUT = 2
+LAYOUT = 1
 HEADER_SIZE = HEADER_BYTES
 
 

@@ -44,6 +44,7 @@ class RedisLedger(FleetLedger):
         self._links: dict[int, Link] = {}  # by process id
         self._last_heartbeat = 0.0
         self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
+        self._has_failed = False  # since this process last heard from Redis
         self._has_warned = False  # this process reported the outage, as one that may pass
 
     def close(self) -> None:
@@ -75,7 +76,7 @@ class RedisLedger(FleetLedger):
         if self._links.setdefault(pid, link) is link:
             for ancestor in self._links.keys() - {pid}:
                 self._links.pop(ancestor).disown()
-            self._has_warned = False
+            self._has_failed = self._has_warned = False
             weakref.finalize(self, link.close).atexit = False
             try:
                 link.start()
@@ -121,15 +122,20 @@ class RedisLedger(FleetLedger):
         self.hosts = int(reply)
         if self._unproven:
             return
-        self.cut_off = self._has_warned = False
+        self.cut_off = self._has_failed = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
 
+    def held_up(self) -> None:
+        """Only this process goes on alone: the others' connections may be fine."""
+        self.cut_off = True
+
     def failed(self, error: Exception) -> None:
-        was_cut_off, self.cut_off = self.cut_off, True
+        had_failed = self._has_failed
+        self._has_failed = self.cut_off = True
         cause = self._deployment.describe(error)
         needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, str(error))
-        is_news = not was_cut_off and self.begin_outage()
+        is_news = not had_failed and self.begin_outage()
         if not is_news and not (needs_a_person and self._has_warned):
             return
         self._has_warned = not needs_a_person

@@ -27,6 +27,9 @@ class Owner(Protocol):
     def tick(self, *, fresh: bool) -> None:
         """Called often while connected; ``fresh`` the first time on new connections."""
 
+    def held_up(self) -> None:
+        """A caller could not wait for the connections to be made."""
+
     def failed(self, error: Exception) -> None: ...
 
 
@@ -72,6 +75,10 @@ class Link:
     def give_up(self, is_done: Callable[[], bool]) -> None:
         """A caller's time is up. It may be this process that was held up, so look once more."""
         with self._lock:  # so no calls are added, and the replies come to an end
+            if not (is_done() or self._connected or self._broken):
+                # Connecting may well take longer. Whether it fails is for the thread to find out.
+                self._owner.held_up()
+                self._drop_unplaced()
             while not is_done():
                 if not self._receive():  # under TLS it reads one record at a time
                     self.fail(TimeoutError("no answer within redis_timeout"))
@@ -109,11 +116,16 @@ class Link:
         else:
             self._unplaced.append((call, address))
 
+    def _drop_unplaced(self) -> None:
+        unplaced, self._unplaced = self._unplaced, []
+        for call, _ in unplaced:
+            call.done(None)
+
     def _drop(self) -> None:
         with self._lock:
             self._broken, self._connected = True, False
-            calls = [call for call, _ in self._unplaced]
-            self._unplaced.clear()
+            self._drop_unplaced()
+            calls: list[Call] = []
             for wire in self._wires.values():
                 calls += filter(None, wire.pending)
                 wire.pending.clear()

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 
 import pytest
@@ -290,3 +291,17 @@ def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certific
         redis_tls.command("PING")
         link.give_up(lambda: len(replies) == 3)
     assert (replies, state(guard)["outages"]) == ([b"1", b"2", b"3"], 0)
+
+
+def test_worker_that_is_slow_to_connect_does_not_cut_its_host_off(
+    redis_server, make_host, monkeypatch, caplog
+):
+    may_connect, add_wire = threading.Event(), Link._add_wire
+    monkeypatch.setattr(Link, "_add_wire", lambda *args: may_connect.wait(20) and add_wire(*args))
+    guard = make_host(redis_server.url, *THREE_RULES, redis_timeout=SHORT)
+    assert statuses(guard, 3) == [200] * 3
+    assert guard.stats()["redis"]["calls"] == 1
+    may_connect.set()
+    wait_until(lambda: statuses(guard, 1) and guard.stats()["redis"]["calls"] > 1)
+    assert guard.stats()["redis"]["outages"] == 0
+    assert "Redis" not in caplog.text
