@@ -22,9 +22,11 @@ from .question cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
 from .rate cimport Rate
 from .siphash cimport vary
 
-# A refusal is remembered as a drained bucket of its own, which refills in two seconds. For the
-# first, the mirror may refuse the key. The second only tells `expect` that it is being refused.
+# A refusal is remembered as a drained bucket of its own, which refills in two seconds. At first
+# the mirror may refuse the key. The rest only tells `expect` that it is being refused.
 cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
+# Short enough for an operator's reset, start-up and all, to be in force within a second.
+cdef uint64_t TRUSTED = 4 * SECOND // 5
 
 
 cdef class FleetLedger(Ledger):
@@ -186,7 +188,7 @@ cdef class FleetLedger(Ledger):
             lease = find_lease(self.host.memory, charge)
             if not (charge.price == 0 or charge.price == NEVER
                     or lease != NULL and spend(lease, charge) != EMPTY
-                    or is_short(charge) and self.was_refused(charge, SECOND)):
+                    or is_short(charge) and self.was_refused(charge, TRUSTED)):
                 charge.source = ASKED
                 result = result and ASK
             elif is_short(charge) and not charge.shadow:

@@ -75,10 +75,11 @@ class WSGIMiddleware(Application):
 
 
 def note_flask_errors(flask_app: Any) -> None:
-    if _note_flask_error not in flask_app.teardown_request_funcs[None]:
-        flask_app.teardown_request_funcs[None].append(_note_flask_error)
+    """Not from a teardown hook, which every request would pay for."""
+    make_500 = flask_app.handle_exception
 
+    def handle_exception(*args: Any) -> Any:
+        note_error(sys.modules["flask"].request.environ, args[-1])
+        return make_500(*args)
 
-def _note_flask_error(error: BaseException | None) -> None:
-    if error is not None:
-        note_error(sys.modules["flask"].request.environ, error)
+    flask_app.handle_exception = handle_exception

@@ -87,6 +87,11 @@ class RedisLedger(FleetLedger):
     def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
         link = self._own_link()
         keys, descriptions = question.keys, question.descriptions
+        if len(keys) == 1:  # as most are: it is worth not sorting them into groups
+            errand = _Errand(self, question, 1, wake)
+            arguments = [b"%d" % question.operation, descriptions[0]]
+            link.send(Call(BUCKET, keys, arguments, partial(errand.done, (0,)), self._seconds))
+            return errand
         groups = list(link.topology.split(keys))
         errand = _Errand(self, question, len(groups), wake)
         for group in groups:
