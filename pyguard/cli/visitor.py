@@ -22,7 +22,7 @@ from pyguard.config.rule import Rule
 from pyguard.guard import Guard
 from pyguard.manifest import CODE, Manifest
 from pyguard.state.directory import default_directory, file_name
-from pyguard.state.visit import state_files, visit
+from pyguard.state.visit import deleted_state_files, state_files, visit
 
 # What stands in for the app's callables: the rule applies and costs 1; the rest is not known.
 _ASSUMED = {"when": True, "cost": 1}
@@ -105,6 +105,7 @@ class Target(NamedTuple):
         directory = os.path.expanduser(directory) or default_directory()
         found, problems = self._look_in(directory)
         running = [each for each in found if each.is_running]
+        running = running or self._look_in(directory, deleted=True)[0]
         chosen = running or (found if self.stopped else [])
         if len(chosen) == 1:
             return Visitor(chosen[0].host, chosen[0].manifest)
@@ -122,17 +123,17 @@ class Target(NamedTuple):
             advice = suggest(self.name, [each.manifest["name"] for each in others])
         raise ClickException(f"{which} is running in {directory}; {advice}")
 
-    def _look_in(self, directory: str) -> tuple[list[_Found], list[str]]:
+    def _look_in(self, directory: str, *, deleted: bool = False) -> tuple[list[_Found], list[str]]:
         found, problems, paths = [], [], []
         with suppress(FileNotFoundError):
-            paths = state_files(directory)
+            paths = (deleted_state_files if deleted else state_files)(directory)
         # Whatever its layout, so that another release's file gets its own message.
         stem = "" if self.name is None else file_name(self.name).rsplit(".", 2)[0]
         for path in paths:
             if not os.path.basename(path).startswith(stem):
                 continue
             try:
-                host, is_running = visit(path)
+                host, is_running = visit(path, is_deleted=deleted)
             except OSError as error:
                 problems.append(f"cannot use {path}: {error.strerror}")
                 continue

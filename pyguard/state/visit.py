@@ -7,10 +7,11 @@ import errno
 import os
 import re
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from pyguard._native.census import is_used_elsewhere
 from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard.state.deleted import _users, deleted_but_in_use
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.file import _mapped
 from pyguard.state.header import Header, this_boot
@@ -25,12 +26,24 @@ def state_files(directory: str) -> list[str]:
     ]
 
 
-def visit(path: str) -> tuple[Host, bool]:
+def deleted_state_files(directory: str) -> list[str]:
+    """Those that are gone from it, but that workers still have."""
+    pattern = rf"(?m) ({re.escape(os.path.realpath(directory))}/{FILE_NAME}) \(deleted\)$"
+    paths = set()
+    for pid in _users():
+        with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+            paths |= {found[1] for found in re.finditer(pattern, os.fsdecode(maps.read()))}
+    return sorted(paths)
+
+
+def visit(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
     """Its memory, and whether a guard is using it. Raises ``OSError``."""
-    if host := _mapped(os.lstat(path)):  # a second descriptor would drop this process's locks
+    way = next(deleted_but_in_use(path), path) if is_deleted else path
+    # A second descriptor would drop this process's locks.
+    if host := _mapped(os.stat(way, follow_symlinks=is_deleted)):
         return host, True
     with ExitStack() as cleanup:
-        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        fd = os.open(way, os.O_RDWR | os.O_NONBLOCK | (0 if is_deleted else os.O_NOFOLLOW))
         cleanup.callback(os.close, fd)
         status = os.fstat(fd)
         if os.geteuid() not in (0, status.st_uid):

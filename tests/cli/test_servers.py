@@ -1,6 +1,7 @@
 import http.client
 import json
 import os
+import shutil
 import signal
 import uuid
 from collections import Counter
@@ -101,3 +102,14 @@ def test_orders_reach_every_worker_of_every_host(cli, tmp_path, redis_server, sh
         assert all_answer("/daily", 200)
         assert hosts() == (2, 2)
         assert [each.log.count("published rules apply") for each in (here, there)] == [1, 1]
+
+
+def test_service_whose_state_was_deleted_is_still_found(cli, tmp_path, state_dir):
+    with start(tmp_path, 2) as server:
+        assert [server.get("/once").status for _ in range(2)] == [200, 429]
+        shutil.rmtree(state_dir)
+        assert cli("status").row("once")[1:3] == ["1", "1"]
+        assert cli("reset", "once", "-g", "api").status == 0
+        assert server.get("/once").status == 200
+        assert "no guard" in cli("status", "-g", "other").failure
+    assert not state_dir.exists()
