@@ -20,6 +20,8 @@ from pyguard.logs import logger
 CODE = {"$": "code"}  # stands for a callable, or any other object
 _ATTEMPTS = 200  # each that fails is, all but always, another worker's success
 _FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+_ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
+_ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
 
 
 def plain(value: Any) -> Any:
@@ -77,6 +79,16 @@ def _login(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
+    """How to reach ZooKeeper, without the login, which could change every host's rules."""
+    way = {name: options[name] for name in _ZOOKEEPER_FLAGS if name in options}
+    way |= {name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)}
+    return {
+        "options": plain(way | {"hosts": options["hosts"] + chroot}),
+        "has_login": bool(options["auth_data"] or options.get("sasl_options")),
+    }
+
+
 def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
     exempt, trust, redis = settings.exempt, settings.trusted_proxies, settings.redis
     overload = settings.overload and settings.overload._given() | {"sampler": None}
@@ -94,7 +106,7 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
             "ipv6_prefix": settings.ipv6_prefix,
             "overload": plain(overload),
         },
-        "zookeeper": settings.zookeeper is not None,
+        "zookeeper": settings.zookeeper and _ensemble(*settings.zookeeper),
         "prefix": prefix and prefix.decode(),
         "redis": redis
         and plain(

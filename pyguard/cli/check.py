@@ -45,7 +45,8 @@ def check(file: str, connect: bool, as_json: bool) -> None:
 
 
 def _reach(guard: Guard) -> list[str]:
-    from pyguard.cli.servers import reach_redis, reach_zookeeper
+    from pyguard.cli.ensemble import probe_zookeeper
+    from pyguard.cli.servers import reach_redis
 
     settings, reached = guard._settings, []
     if settings.redis is not None:
@@ -53,6 +54,6 @@ def _reach(guard: Guard) -> list[str]:
             redis.probe(guard._attachment.prefix or b"pyguard:")
         reached.append("Redis")
     if settings.zookeeper is not None:
-        reach_zookeeper(settings.zookeeper, guard.name)
+        probe_zookeeper(settings.zookeeper, guard.name)
         reached.append("ZooKeeper")
     return reached

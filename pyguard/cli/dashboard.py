@@ -30,7 +30,10 @@ class Dashboard:
         if limiters := self._stats["limiters"]:
             rows = [[name, *self._flow("limiters", name)] for name in limiters]
             parts.append(table(["Limiter", *self._flow_headings()], rows))
-        return page([*parts, table(["Host", ""], self._host())])
+        parts.append(table(["Host", ""], self._host()))
+        if "fleet" in self._stats:
+            parts.append(table(["Fleet", "Votes to open"], map(_member, self._stats["fleet"])))
+        return page(parts)
 
     def _figure(self, *path: str) -> str:
         if self._history:
@@ -116,6 +119,10 @@ class Dashboard:
             yield ["Redis", _health(not redis["in_outage"], f"hosts {redis['hosts']}, {counts}")]
         if zookeeper := self._stats.get("zookeeper"):
             yield ["ZooKeeper", _health(zookeeper["connected"], f"hosts {zookeeper['hosts']}")]
+
+
+def _member(host: Stats) -> list[str]:
+    return [host["hostname"] + " (this host)" * host["is_this_host"], ", ".join(host["votes"])]
 
 
 def _health(is_up: bool, details: str) -> Text:

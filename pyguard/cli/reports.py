@@ -34,11 +34,17 @@ class Watcher:
 
 
 @click.command()
+@click.option("--hosts", is_flag=True, help="Also ask ZooKeeper for the fleet's hosts and votes.")
 @options.as_json
 @options.with_target
-def status(target: Target, as_json: bool) -> None:
+def status(target: Target, hosts: bool, as_json: bool) -> None:
     """Show the host's counts, breakers, slots, load, and the health of its servers."""
-    stats = Watcher(target).stats()
+    with target.attach() as guard:
+        stats = guard.stats()
+        if hosts:
+            from pyguard.cli.ensemble import list_hosts
+
+            stats["fleet"] = list_hosts(guard)
     if as_json:
         return print_json(stats)
     from pyguard.cli.dashboard import Dashboard

@@ -1,10 +1,8 @@
-"""The command's own short errands to Redis and ZooKeeper. Neither takes it for a host."""
+"""The command's own short errands to Redis, which does not take it for a host."""
 
-import threading
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import Any
 
 from click import ClickException
 from redis.exceptions import RedisError
@@ -16,9 +14,6 @@ from pyguard.fleet.redis.settings import Deployment, parse_deployment
 from pyguard.fleet.redis.topology import Address, topology_of
 from pyguard.fleet.redis.wire import BUCKET, PROBE
 from pyguard.manifest import CODE
-
-if TYPE_CHECKING:
-    from pyguard.fleet.zookeeper.settings import Ensemble
 
 _PATIENCE_SECONDS = 3
 
@@ -105,26 +100,3 @@ def reach_redis(deployment: Deployment) -> Iterator[Redis]:
     finally:
         if redis is not None:
             redis.close()
-
-
-def reach_zookeeper(ensemble: "Ensemble", guard: str) -> None:
-    """Log in and read the guard's rules, making nothing."""
-    from pyguard.fleet.zookeeper import nodes
-    from pyguard.fleet.zookeeper.session import Session
-    from pyguard.orders import RULES
-
-    bell, deadline = threading.Event(), time.monotonic() + 3 * _PATIENCE_SECONDS
-    session = Session(ensemble, nodes.root_of(ensemble.chroot, guard), bell.set)
-    try:
-        while time.monotonic() < deadline:
-            with suppress(ConnectionError):
-                session.check()
-                break
-            bell.wait(0.05)
-            bell.clear()
-        session.check()
-        session.get(nodes.path_of(RULES))
-    except Exception as error:
-        raise ClickException(f"ZooKeeper failed: {str(error) or type(error).__name__}") from None
-    finally:
-        session.close()

@@ -2,10 +2,12 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 from contextlib import suppress
 
 from pyguard import Overload, Rule
@@ -121,3 +123,30 @@ def test_automatic_concurrency_shows_the_hosts_slots(cli, make_client):
     assert make_client(Rule("pool", concurrency="auto")).start().admitted
     assert cli("status").row("pool")[-1] == "1/auto"
     assert 'pyguard_slots_in_use{guard="test",kind="rule",name="pool"} 1.0' in cli("metrics").out
+
+
+def test_status_names_the_fleets_hosts_and_their_votes(
+    cli, make_guard, shared_zookeeper, tmp_path, monkeypatch
+):
+    url = f"svc:s3cret@{shared_zookeeper.hosts}/{uuid.uuid4().hex}"
+    monkeypatch.setattr(socket, "gethostname", lambda: "web-1")
+    here = make_guard(zookeeper=url)
+    assert "s3cret" not in repr(here._manifest.read())
+    assert "set PYGUARD_ZOOKEEPER" in cli("status", "--hosts").failure
+    monkeypatch.setenv("PYGUARD_ZOOKEEPER", url)
+    assert cli("status", "--hosts", "--json").json["fleet"] == []
+    wait_until(lambda: here.stats()["zookeeper"]["connected"])
+    monkeypatch.setattr(socket, "gethostname", lambda: "[red]web-2\x1b")
+    there = make_guard(zookeeper=url, state_dir=tmp_path / "other")
+    with there.breaker("engine", min_calls=1, recovery="1h").permit() as permit:
+        permit.fail()
+    wait_until(lambda: "engine" in cli("status", "--hosts").out)
+    assert [line.split() for line in cli("status", "--hosts").out.splitlines()[-2:]] == [
+        [r"[red]web-2\x1b", "engine"],
+        ["web-1", "(this", "host)"],
+    ]
+
+
+def test_hosts_have_no_names_without_zookeeper(cli, make_guard):
+    make_guard()
+    assert "has no ZooKeeper" in cli("status", "--hosts").failure

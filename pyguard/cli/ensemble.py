@@ -1,0 +1,84 @@
+"""The command's own short errands to ZooKeeper. They make no node, so it is taken for no host."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from click import ClickException
+
+from pyguard.cli.visitor import Visitor
+from pyguard.config.environment import from_environment
+from pyguard.config.errors import read, show
+from pyguard.fleet.zookeeper import nodes
+from pyguard.fleet.zookeeper.session import Session
+from pyguard.fleet.zookeeper.settings import Ensemble, parse_ensemble
+from pyguard.orders import RULES
+
+_PATIENCE_SECONDS = 9
+
+
+@contextmanager
+def _reach(ensemble: Ensemble, guard: str) -> Iterator[Session]:
+    bell, deadline = threading.Event(), time.monotonic() + _PATIENCE_SECONDS
+    session = Session(ensemble, nodes.root_of(ensemble.chroot, guard), bell.set)
+    try:
+        while time.monotonic() < deadline:
+            with suppress(ConnectionError):
+                session.check()
+                break
+            bell.wait(0.05)
+            bell.clear()
+        session.check()
+        yield session
+    except Exception as error:
+        raise ClickException(f"ZooKeeper failed: {str(error) or type(error).__name__}") from None
+    finally:
+        session.close()
+
+
+def probe_zookeeper(ensemble: Ensemble, guard: str) -> None:
+    """Log in and read the guard's rules."""
+    with _reach(ensemble, guard) as session:
+        session.get(nodes.path_of(RULES))
+
+
+def _ensemble_of(guard: Visitor) -> Ensemble:
+    owner = f"guard {show(guard.name)}"
+    if not (given := guard.manifest["zookeeper"]):
+        raise ClickException(f"{owner} has no ZooKeeper, which alone knows the hosts' names")
+    options = dict(given["options"])
+    if given["has_login"]:
+        options["hosts"] = from_environment().get("zookeeper")
+        if not options["hosts"]:
+            raise ClickException(f"{owner} logs in to ZooKeeper; set PYGUARD_ZOOKEEPER to do so")
+    return read(owner, "zookeeper", options, parse_ensemble)
+
+
+def _children(session: Session, path: str) -> list[str]:
+    return session.children(path) if session.get(path) else []  # listing would make it
+
+
+def list_hosts(guard: Visitor) -> list[dict[str, Any]]:
+    """Each with the breakers that it votes to open. Nodes that workers ignore are left out."""
+    own, hosts = nodes.host_node(guard._attachment.host.identity), dict[str, dict[str, Any]]()
+    with _reach(_ensemble_of(guard), guard.name) as session:
+        for child in _children(session, nodes.HOSTS):
+            with suppress(ValueError):
+                if node := session.get(f"{nodes.HOSTS}/{nodes.parse_host(child)}"):
+                    name = _hostname(node[0]) or child
+                    hosts[child] = {"hostname": name, "is_this_host": child == own, "votes": []}
+        for child in sorted(_children(session, nodes.VOTES)):
+            with suppress(ValueError, KeyError):
+                host, breaker = nodes.parse_vote(child)
+                hosts[host]["votes"].append(breaker)
+    return sorted(hosts.values(), key=lambda host: (host["hostname"], not host["is_this_host"]))
+
+
+def _hostname(data: bytes | None) -> str:
+    try:
+        return str(json.loads(data or b"")["hostname"])[:255]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
