@@ -116,9 +116,12 @@ class Dashboard:
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):
             counts = f"calls {self._figure('redis', 'calls')}, outages {redis['outages']:,}"
-            yield ["Redis", _health(not redis["in_outage"], f"hosts {redis['hosts']}, {counts}")]
+            health = _health(not redis["in_outage"], f"hosts {redis['hosts']}, {counts}")
+            yield ["Redis", health if redis["calls"] or redis["outages"] else "not asked yet"]
         if zookeeper := self._stats.get("zookeeper"):
-            yield ["ZooKeeper", _health(zookeeper["connected"], f"hosts {zookeeper['hosts']}")]
+            never = "not reached yet; workers connect at their first request"
+            hosts = f"hosts {zookeeper['hosts']}" if zookeeper["hosts"] else never
+            yield ["ZooKeeper", _health(zookeeper["connected"], hosts)]
 
 
 def _member(host: Stats) -> list[str]:

@@ -94,8 +94,12 @@ def _verdict(rule: Rule, buckets: list[dict[str, Any]], stats: dict[str, Any]) -
     slots = stats["slots"]["rules"].get(rule.name, {})
     waits = [bucket["retry_after"] for bucket in buckets]
     patience = rule._parsed.wait / 1e9
+    is_away = stats.get("redis", {}).get("in_outage")
+    is_denied = is_away and (rule.on_outage or "").strip().lower() == "deny"
     if rule._parsed.breaker is not None and stats["breakers"][rule.name]["state"] == "open":
         verdict = "breaker"
+    elif rule.rate is not None and is_denied:
+        verdict = "outage"
     elif None in waits or max(waits, default=0) > patience:
         verdict = "rate"
     elif isinstance(slots.get("limit"), int) and slots["in_use"] >= slots["limit"]:
@@ -125,6 +129,8 @@ def _explain(guard: Visitor, environ: dict[str, str], url: str | None) -> dict[s
         guesses = [text for setting, text in _GUESSES.items() if settings.get(setting) == CODE]
         if CODE in settings.get("key", ()):
             guesses, its = [*guesses, "its key comes from code"], []
+        if rule.concurrency_per_key or rule.concurrency == "auto":
+            guesses.append("a slot is taken to be free")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
         buckets = [bucket for peek in its for bucket in peek.buckets()]
         prefix = guard._settings.ipv6_prefix
@@ -142,7 +148,7 @@ def _explain(guard: Visitor, environ: dict[str, str], url: str | None) -> dict[s
 def _row(rule: dict[str, Any]) -> list[Any]:
     buckets, verdict = rule["buckets"], rule["verdict"]
     waits = [each["retry_after"] for each in buckets]
-    refuses = verdict in ("rate", "slot", "breaker")
+    refuses = verdict in ("rate", "slot", "breaker", "outage")
     return [
         rule["name"],
         ", ".join(rule["key"]),

@@ -2,6 +2,7 @@ import pytest
 
 from pyguard import Rule
 from tests.support.clients import PEER
+from tests.support.waiting import wait_until
 
 
 def verdicts(result):
@@ -75,3 +76,18 @@ def test_it_names_each_verdict_and_what_only_code_knows(cli, make_client):
         ["user:", "when="],
         ["user:", "key"],
     ]
+
+
+def test_rule_that_denies_in_an_outage_is_not_said_to_pass(cli, make_client, redis_server):
+    rules = Rule("strict", rate="9/s", on_outage="deny"), Rule("loose", rate="9/s")
+    client = make_client(*rules, redis=redis_server.url)
+    redis_server.stop()
+    assert cli("status").row("Redis") == ["Redis", "not", "asked", "yet"]
+    wait_until(lambda: client.get().status == 503 and "DOWN," in cli("status").row("Redis"))
+    assert verdicts(cli("explain", "GET", "/", "--json")) == {"strict": "outage", "loose": "pass"}
+
+
+@pytest.mark.parametrize("cap", [{"concurrency_per_key": 1}, {"concurrency": "auto"}])
+def test_it_says_which_slots_it_cannot_see(cli, make_guard, cap):
+    make_guard(Rule("r", **cap))
+    assert "Rule r: a slot is taken to be free." in cli("explain", "GET", "/").out
