@@ -22,7 +22,7 @@ cdef class Governor:
     cdef readonly uint64_t limit
     cdef uint64_t live, stuck, stuck_since  # those in flight that count, and those given up on
     cdef readonly double baseline
-    cdef uint64_t owner, ended, last_event, last_progress, last_pressed
+    cdef uint64_t owner, resets, ended, last_event, last_progress, last_pressed
     cdef Tally round, streak
     # Without a limit.
     cdef bint is_warm
@@ -35,6 +35,7 @@ cdef class Governor:
     cdef bint is_cut, is_probing, is_draining, is_relaxed
     cdef uint64_t changed, settled, probe_began, next_probe
 
+    cpdef void heed(self, uint64_t resets) noexcept
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept
     cdef void press(self, uint64_t now) noexcept
     cdef void begin(self, Visit* visit, uint64_t now) noexcept

@@ -70,6 +70,18 @@ cdef class Governor:
     def in_flight(self):
         return self.live + self.stuck
 
+    cpdef void heed(self, uint64_t resets) noexcept:
+        """Forget all but the requests in flight, if the host has been reset since the last call."""
+        if resets == self.resets:
+            return
+        self.resets = resets
+        self.set_limit(0, 0)
+        self.is_warm = self.is_probing = False
+        self.baseline = self.usual = self.throughput = self.before_probe = self.aim = 0
+        self.marked_latency = self.marked_crowd = self.marked_stay = 0
+        self.steady_throughput = self.steady_latency = self.came = self.came_before = self.went = 0
+        self.last_pressed = self.window_began = self.probe_began = self.next_probe = 0
+
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept:
         """How many may be in flight now in the process that `owner` stands for."""
         if owner != self.owner:  # a fork does not inherit its parent's requests

@@ -90,6 +90,10 @@ cdef class Host:
         return load(&self.memory.evictions)
 
     @property
+    def resets(self):
+        return load(&self.memory.load.resets)
+
+    @property
     def identity(self):
         """What the fleet knows this host by. It lasts as long as the file."""
         return siphash(self.secret.k0, ~self.secret.k1, NULL, 0)
@@ -124,6 +128,7 @@ cdef class Host:
         store(&self.memory.redis.calls, 0)
         store(&self.memory.redis.outages, 0)
         store(&self.memory.load.skew, 0)
+        add(&self.memory.load.resets, 1)
         add(&self.memory.board.news, 1)
 
     def free_slots(self):

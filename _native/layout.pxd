@@ -114,7 +114,8 @@ cdef struct Load:
     # Stored by the elected worker, in millionths. The scale holds only until `scaled_until`.
     uint64_t scaled_until, capacity, refill, cpu, memory
     uint64_t skew  # stored by any worker: how far the proxy's clock is behind, see shedding.pyx
-    uint64_t _aligned[2]
+    uint64_t resets  # added to by any worker, which makes all forget what governors have learnt
+    uint64_t _aligned
 
 
 cdef struct Queueing:

@@ -113,6 +113,8 @@ class Roster:
 
     def auto_limits(self) -> dict[str, dict[str, Any]]:
         """By rule. They are this worker's own."""
+        for governor in list(self._governors.values()):
+            governor.heed(self._gate.attachment.host.resets)
         return {
             name: {"limit": its.limit or None, "in_flight": its.in_flight, "baseline": its.baseline}
             for name, its in list(self._governors.items())

@@ -64,6 +64,22 @@ def test_request_over_the_limit_gets_a_503_until_a_slot_is_free(serve, clock):
     assert client.get().status == 200
 
 
+def test_reset_by_any_worker_clears_what_was_learnt(make_guard, clock, state_dir):
+    client = WSGIClient(make_guard(Rule("pool", concurrency="auto"), state_dir=state_dir))
+    other = make_guard(state_dir=state_dir)
+    calls = overload(client, clock)
+    other.reset()
+    assert auto(client) == {"limit": None, "in_flight": len(calls), "baseline": 0}
+    for call in calls:
+        call.finish()
+    other.reset()
+    assert len(overload(client, clock)) == len(calls)
+    assert client.get().status == 503
+    other.reset()
+    assert client.get().status == 200
+    client.close()
+
+
 def test_request_may_wait_for_a_slot(serve, clock):
     client = serve(wait="1h", queue=1)
     calls = overload(client, clock)
