@@ -128,6 +128,23 @@ def test_state_that_was_given_a_place_is_left_alone(run, redis_server, monkeypat
     assert {key.split(b":")[2] for key in redis_server.client.scan_iter()} == {b"fleet"}
 
 
+def test_guard_made_with_a_cleared_environment_is_still_isolated(run, redis_server):
+    suite = f"""
+        import os, pytest
+        from unittest import mock
+        from pyguard import Guard
+
+        @pytest.mark.parametrize("_", range(2))
+        def test_fresh(_, monkeypatch, tmp_path_factory):
+            scratch = str(tmp_path_factory.getbasetemp())
+            monkeypatch.setattr("pyguard.state.directory.scratch_directory", lambda: scratch)
+            with mock.patch.dict(os.environ, PYGUARD_REDIS="{redis_server.url}", clear=True):
+                assert Guard("shop", max_keys=10).limiter("once", "1/day").allow()
+    """
+    run("-m pytest", test_shop=suite)
+    assert not redis_server.client.keys()
+
+
 def test_marker_keeps_state(run):
     suite = """
         import pytest, service

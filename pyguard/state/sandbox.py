@@ -18,9 +18,13 @@ _VARIABLES = ("PYGUARD_STATE_DIR", "PYGUARD_SANDBOX")
 # Of the guards that were given no state_dir. Those with no file cannot be found in a directory.
 _private: weakref.WeakSet[Host] = weakref.WeakSet()
 _outside: weakref.WeakKeyDictionary[Host, str] = weakref.WeakKeyDictionary()
+_open: list["Sandbox"] = []
 
 
 def is_in_force() -> bool:
+    """Puts it back in the environment, if a test has cleared that, as ``patch.dict`` can."""
+    if _open and not any(name in os.environ for name in _VARIABLES):
+        os.environ.update(dict.fromkeys(_VARIABLES, _open[-1]._directory))
     directory, sandbox = map(os.environ.get, _VARIABLES)
     return bool(sandbox) and directory == sandbox
 
@@ -46,6 +50,7 @@ class Sandbox:
         self._before = {name: os.environ.get(name) for name in _VARIABLES}
         # Not /dev/shm: a container's has no room for parallel workers, or a killed run's files.
         self._enter(os.path.join(tempfile.gettempdir(), f"pyguard-tests-{os.urandom(8).hex()}"))
+        _open.append(self)
 
     def refresh(self) -> None:
         """Make all of its state as new."""
@@ -59,6 +64,7 @@ class Sandbox:
     def close(self) -> None:
         import shutil
 
+        _open.remove(self)
         if self._owner == os.getpid():
             shutil.rmtree(self._directory, ignore_errors=True)
         for name, value in self._before.items():
