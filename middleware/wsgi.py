@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication
 
@@ -42,6 +43,10 @@ class WSGIMiddleware(Application):
     def _catch_refusals(self, flask_app: Any) -> None:
         """Flask makes its 500 inside ``wsgi_app``, so a refusal in a view never gets this far."""
         note_flask_errors(flask_app)
+        if not flask_app.extensions.get("pyguard.sites"):  # FlaskGuard has its own way
+            take_flask_refusals(
+                flask_app, partial(type(flask_app).handle_user_exception, flask_app)
+            )
         if Refused in flask_app.error_handler_spec[None][None]:
             return
 
@@ -72,6 +77,27 @@ class WSGIMiddleware(Application):
 
     def _watch_write(self, environ: Raw, write: Callable[..., Any]) -> Callable[..., Any]:
         return watched(environ, write)
+
+
+def take_flask_refusals(flask_app: Any, handle: Callable[[Refused], Any]) -> None:
+    """Ahead of Flask-RESTful and its like, which make a 500 of any error that they do not know.
+
+    They may be set up later, so this is done again as the first request begins.
+    """
+    hooks = flask_app.before_request_funcs
+
+    def go_first() -> None:
+        handle_other = flask_app.handle_user_exception
+        flask_app.handle_user_exception = lambda error: (
+            handle(error) if isinstance(error, Refused) else handle_other(error)
+        )
+
+    def once() -> None:
+        go_first()
+        hooks[None] = [hook for hook in hooks[None] if hook is not once]
+
+    go_first()
+    hooks[None] = [once, *hooks[None]]
 
 
 def note_flask_errors(flask_app: Any) -> None:

@@ -13,7 +13,7 @@ from pyguard.answers import Answer
 from pyguard.guard import Guard
 from pyguard.logs import forgiving
 from pyguard.middleware._drain import after_refusal
-from pyguard.middleware.wsgi import WSGIMiddleware, note_flask_errors
+from pyguard.middleware.wsgi import WSGIMiddleware, note_flask_errors, take_flask_refusals
 
 _KEPT = ("Retry-After", "Cache-Control", "Access-Control-Expose-Headers")
 
@@ -26,12 +26,7 @@ class FlaskMiddleware(WSGIMiddleware):
         what = "an error handler or hook of the app, given a refusal,"
         self._try = forgiving(lambda make: make(), what, None, "the usual answer is sent")
         note_flask_errors(flask_app)
-        handle_other = flask_app.handle_user_exception
-
-        def handle(error: Exception) -> Any:
-            return self._handle(error) if isinstance(error, Refused) else handle_other(error)
-
-        flask_app.handle_user_exception = handle  # type: ignore[method-assign, assignment]
+        take_flask_refusals(flask_app, self._handle)
 
     def _catch_refusals(self, flask_app: Any) -> None:
         """No handler is registered, since it would hide the app's own."""

@@ -69,6 +69,20 @@ def test_apps_own_handler_of_refusals_is_kept(app, protect):
     assert statuses(protect(), "/refuse") == [418]
 
 
+@pytest.mark.parametrize("api_first", [False, True])
+def test_extension_that_takes_every_error_gets_no_refusal(app, protect, api_first):
+    def add_api():  # as Flask-RESTful and Flask-RESTX do
+        app.handle_user_exception = lambda error: ("caught", 500)
+
+    if api_first:
+        add_api()
+    guarded = protect()
+    if not api_first:
+        add_api()
+    assert statuses(guarded, "/refuse", "/fail", "/refuse") == [429, 500, 429]
+    assert not any(app.before_request_funcs.values())
+
+
 def test_app_that_has_served_can_still_be_guarded(app, protect):
     assert statuses(app, "/refuse") + statuses(protect(), "/refuse") == [500, 429]
 
