@@ -1,10 +1,11 @@
 """``GuardMiddleware``."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver
@@ -12,10 +13,12 @@ from django.urls import get_resolver
 from pyguard import waiting
 from pyguard._native.gate import VISIT
 from pyguard._native.layer import Layer, add_limits
-from pyguard._native.permit import Permit
+from pyguard._native.permit import VIEW_PERMITS, Permit
 from pyguard.middleware._front import Front
 from pyguard.middleware.django import answering, views
 from pyguard.middleware.django.setting import get_guard
+
+_finishing: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 
 
 class GuardMiddleware(Layer):
@@ -91,11 +94,33 @@ async def serve_async(
         if permit.refusal is not None:
             return answering.respond(request, front.answer(permit, permit.refusal))
         return _follow(permit, await get_response(request))
+    except asyncio.CancelledError:
+        _finish_after_view(permit)
+        raise
     except BaseException as error:
         permit.finish(0, error, False)
         raise
     finally:
         permit.request.raw.pop(VISIT, None)
+
+
+def _finish_after_view(permit: Permit) -> None:
+    """Django cancels a request whose client has left, but a sync view runs on, and needs its slot.
+
+    A request has one thread, so whatever is sent there next runs when the view has returned.
+    """
+    if permit.waiting or not (permit.watches or VIEW_PERMITS in permit.request.raw):
+        return permit.finish(0, None, False)
+
+    async def finish() -> None:
+        try:
+            with suppress(RuntimeError):  # the thread has ended
+                await sync_to_async(lambda: None)()
+        finally:
+            permit.finish(0, None, False)
+
+    _finishing.add(task := asyncio.create_task(finish()))
+    return task.add_done_callback(_finishing.discard)
 
 
 def _follow(permit: Permit, response: Any) -> Any:
