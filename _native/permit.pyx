@@ -117,6 +117,8 @@ cdef class Permit:
                 self.view_was_refused = True
                 self.undo()
                 self.overturn()
+        if self.finished:  # they came after the response, as on an open WebSocket
+            self.vacate()
         return 0
 
     cdef void overturn(self) noexcept:
@@ -246,6 +248,7 @@ cdef class Permit:
             return self.take(claim, rule.record.digest, rule.concurrency, &claim.slot)
         # The queue that a governor guards is inside this process, so its slots are too.
         now, ticket = read_clock(self.attachment.clock), own_ticket(self.host)
+        rule.governor.heed(self.host.memory.load.resets)
         if self.take(claim, vary(vary(rule.record.digest, 3), ticket),
                      rule.governor.allowance(ticket, now), &claim.slot):
             return True
