@@ -4,7 +4,10 @@ A decorator above ``@app.route`` wraps a function that has been registered alrea
 cannot be all that it does. It also leaves a mark, and marks are looked up by endpoint.
 """
 
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
+from types import MethodType
 from typing import Any, NamedTuple
 
 from flask import Flask
@@ -24,11 +27,20 @@ class Plan(NamedTuple):
 
 class Marks:
     def __init__(self) -> None:
-        self._on: dict[int, tuple[object, list[Mark]]] = {}  # a view need not be hashable
+        self._on: dict[object, tuple[object, list[Mark]]] = {}  # a view need not be hashable
 
     def add(self, target: object, mark: Mark) -> None:
         for each in _unwrapped(target):
-            self._on.setdefault(id(each), (each, []))[1].insert(0, mark)
+            marks = self._on.setdefault(_key(each), (self._watch(each), []))[1]
+            if mark not in marks:
+                marks.insert(0, mark)
+
+    def _watch(self, target: object) -> object:
+        """Marks go with their target: some frameworks decorate a new one for each request."""
+        key, owner = _key(target), target.__self__ if isinstance(target, MethodType) else target
+        with suppress(TypeError):
+            return weakref.ref(owner, lambda _: self._on.pop(key, None))
+        return target
 
     def plan(self, app: Flask, endpoint: str, method: str) -> Plan:
         view = app.view_functions.get(endpoint)
@@ -45,7 +57,12 @@ class Marks:
         )
 
     def _of(self, target: object) -> list[Mark]:
-        return self._on.get(id(target), (None, []))[1]
+        return self._on.get(_key(target), (None, []))[1]
+
+
+def _key(view: object) -> object:
+    """A bound method is made anew each time that it is named."""
+    return (id(view.__self__), id(view.__func__)) if isinstance(view, MethodType) else id(view)
 
 
 def _unwrapped(view: object) -> Iterator[object]:
