@@ -80,17 +80,17 @@ cdef class Visit:
     It is in the environ or scope, to which it also refers: the adapter takes it out afterwards.
     """
 
-    def meet(self, name, RuleSet rules not None):
+    def meet(self, limit, RuleSet rules not None):
         """The permit of a view's limit, or None if the request has met that limit already."""
         if self.met is None:
             self.met = []
-        elif name in self.met:
+        elif limit in self.met:
             return None
-        self.met.append(name)
+        self.met.append(limit)
         return self.gate.enter_view(self.request, rules)
 
-    def has_met(self, name):
-        return self.met is not None and name in self.met
+    def has_met(self, limit):
+        return self.met is not None and limit in self.met
 
 
 @cython.final

@@ -4,6 +4,8 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 from uuid import UUID
 
@@ -13,16 +15,19 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard._native.request import Request
 from pyguard.config import values
-from pyguard.config.errors import ConfigError
+from pyguard.config.errors import ConfigError, show
+from pyguard.config.keys import parse_key
 from pyguard.config.published import VIEW, outline
 from pyguard.config.rule import Rule
 from pyguard.guard import Guard
 from pyguard.logs import Unusable, logger
 from pyguard.middleware._front import excuse, watch_input
 from pyguard.roster import Seat
+from pyguard.spellings import speller
 
 View = Callable[..., Any]
 RateSetting = str | Callable[[Request], str | None] | None
+FindParams = Callable[[Request], Mapping[str, object]]  # what the router read from the path
 Names = dict[str, list[object]]  # for each default name, the limits that it has been given to
 
 EXEMPT = "_pyguard_exempt"  # an attribute of a view, which functools.wraps carries outwards
@@ -59,6 +64,65 @@ def _user_key(request: Request) -> object:
     raise Unusable(f'"user" found no id in a {type(user).__name__}')
 
 
+def _from_route(key: object, find_params: FindParams) -> object:
+    """A ``"param:N"`` as a callable, since a view has its route's parameters and no pattern."""
+    try:
+        source, name, _ = parse_key(key)
+    except ValueError:  # the rule will explain
+        return key
+    if source != "param" or (spell := speller(source)) is None:
+        return key
+
+    def find(request: Request) -> object:
+        params = find_params(request)
+        if name not in params:
+            raise Unusable(f"found no parameter {show(name)} in the route")
+        return spell(params[name]) if isinstance(params[name], str) else params[name]
+
+    return find
+
+
+def _check_suits_a_view(rule: Rule) -> None:
+    for setting in ("priority", "max_wait"):
+        if getattr(rule, setting) is not None:
+            reason = "shedding comes before the view is known; put it on a Rule with a path"
+            rule._fail(setting, reason)
+    is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
+    if is_keyed and rule.rate is None and not rule.concurrency_per_key:
+        raise ConfigError(
+            f"{rule._owner}: key needs a rate or concurrency_per_key; concurrency and breaker are "
+            "for all clients together"
+        )
+
+
+def _traits(value: Any, depth: int) -> object:
+    """Tells callables apart by their code and the text in them, but not from their own remakes."""
+    if isinstance(value, str) or not depth:
+        return value if depth else None
+    if isinstance(value, FunctionType):
+        cells = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it has yet to be assigned
+                cells.append(cell.cell_contents)
+        parts = [*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return value.__code__, _traits(parts, depth)
+    if isinstance(value, partial):
+        return _traits([value.func, *value.args, *value.keywords.values()], depth)
+    if isinstance(value, MethodType):
+        return _traits(value.__func__, depth)
+    if isinstance(value, list | tuple):
+        wanted = (str, FunctionType, MethodType, partial, tuple)
+        return [_traits(each, depth - 1) for each in value if issubclass(type(each), wanted)]
+    return None
+
+
+def _essence(rule: Rule) -> object:
+    """Equal for a limit that an app factory makes again, and for no other."""
+    parts = (rule.rate, rule.when, rule.cost, rule.charge_when, *values.several(rule.key))
+    inside = [(part, *getattr(part, "__dict__", {}).values()) for part in parts if callable(part)]
+    return outline(rule), [_traits(each, 6) for each in inside]
+
+
 def label_of(view: Any) -> str:
     if getattr(view, "__name__", "") == "view":
         view = getattr(view, "view_class", view)
@@ -71,18 +135,24 @@ def label_of(view: Any) -> str:
 class Limit:
     """A rule's settings, before it is known which views they are for."""
 
-    def __init__(self, rate: RateSetting, settings: Mapping[str, Any], names: Names) -> None:
+    def __init__(
+        self, rate: RateSetting, settings: Mapping[str, Any], names: Names, find_params: FindParams
+    ) -> None:
         self._settings = {"rate": rate, **settings}
         self.name: str | None = self._settings.pop("name", None)
         keys = values.several(self._settings.get("key", ()))
         self.needs_user = "user" in keys
-        if self.needs_user:
-            self._settings["key"] = [_user_key if key == "user" else key for key in keys]
+        found = [_user_key if key == "user" else key for key in keys]
+        if self._settings.get("path") is None:
+            found = [_from_route(key, find_params) for key in found]
+        if found != keys:
+            self._settings["key"] = found
         caller = sys._getframe(2)
         place = f"{caller.f_globals.get('__name__')}:{caller.f_lineno}"[-_LONGEST // 4 :]
         self.rule = Rule(f"{VIEW}{place}" if self.name is None else self.name, **self._settings)
+        _check_suits_a_view(self.rule)
         # An app factory makes the same limit again and again, and it keeps its name.
-        self._identity = (caller.f_code, caller.f_lasti, outline(self.rule))
+        self._identity = (caller.f_code, caller.f_lasti, _essence(self.rule))
         self._names = names
         self._placed: dict[str, ViewLimit] = {}
         parts = (self.rule.rate, self.rule.when, self.rule.cost, *values.several(self.rule.key))
@@ -110,6 +180,8 @@ class ViewLimit:
 
     def __init__(self, rule: Rule, needs_user: bool, is_late: bool) -> None:
         self.name = rule.name
+        # A request meets each once. The name alone would let one limit hide a different one.
+        self.identity = (rule.name, _essence(rule))
         self.rule = rule
         self.needs_user = needs_user
         self.is_late = is_late
@@ -154,7 +226,7 @@ class ViewLimit:
             seat = self.seat_in(visit.front.guard)
             self._latest = visit.gate, seat
         visit.native = native
-        return visit.meet(self.name, seat.rules)
+        return visit.meet(self.identity, seat.rules)
 
 
 def _verdict(permit: Permit) -> Refused | None:

@@ -1,6 +1,9 @@
 """Limits on the routes of FastAPI and Starlette, behind ``ASGIMiddleware``."""
 
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 from starlette.requests import HTTPConnection
@@ -13,6 +16,19 @@ from pyguard.middleware._views import Limit, Names, RateSetting, ViewLimit, labe
 __all__ = ["limit", "native_request"]
 
 _names: Names = {}
+
+
+class _Dependency(partial[Awaitable[None]]):
+    """FastAPI sees through a partial to the coroutine function, and awaits what this returns."""
+
+    wanted: Limit
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Awaitable[None]:
+        if args and callable(args[0]):  # above the route's decorator, it would do nothing
+            raise ConfigError(
+                "limit is not a decorator; give the route dependencies=[Depends(limit(...))]"
+            )
+        return super().__call__(*args, **kwargs)
 
 
 def limit(
@@ -31,7 +47,8 @@ def limit(
     """
     if not isinstance(guard, Guard):
         raise ConfigError(f'limit {show(guard)}: give the guard first: limit(guard, "5/minute")')
-    wanted = Limit(rate, settings if user is None else {"key": "user", **settings}, _names)
+    settings = settings if user is None else {"key": "user", **settings}
+    wanted = Limit(rate, settings, _names, lambda request: native_request(request).path_params)
     named = None if wanted.name is None else wanted.on("")
     if named is not None:
         named.register(guard)
@@ -45,6 +62,7 @@ def limit(
             raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
         endpoint = connection.scope.get("endpoint")
         if id(endpoint) not in placed:
+            _name_in_order(connection.scope.get("app"), label_of(endpoint or check))
             placed[id(endpoint)] = named or wanted.on(label_of(endpoint or check)), endpoint
         visit.user = found
         if refusal := await placed[id(endpoint)][0].check_async(visit, connection):
@@ -55,7 +73,7 @@ def limit(
         async def limited(connection: HTTPConnection) -> None:
             await check(connection, _user_of(connection) if wanted.is_late else None)
 
-        return limited
+        return _dependency(limited, wanted)
 
     from fastapi import Depends
 
@@ -64,7 +82,33 @@ def limit(
     ) -> None:
         await check(connection, found)
 
-    return limited_user
+    return _dependency(limited_user, wanted)
+
+
+def _dependency(function: Callable[..., Awaitable[None]], wanted: Limit) -> _Dependency:
+    dependency = _Dependency(function)
+    dependency.wanted = wanted
+    return dependency
+
+
+def _name_in_order(app: Any, label: str) -> None:
+    """Number the limits of routes with one label as declared, so that all workers agree.
+
+    In the order of requests, a limit would have another bucket in another worker.
+    """
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    for route in flatten(getattr(app, "routes", ())):
+        with suppress(AttributeError):  # a route that has no dependencies, such as a mount
+            if label_of(route.endpoint) == label:
+                for wanted in _limits_in(route.dependant):
+                    wanted.on(label)
+
+
+def _limits_in(dependant: Any) -> Iterator[Limit]:
+    for each in dependant.dependencies:
+        yield from _limits_in(each)
+    if isinstance(dependant.call, _Dependency):
+        yield dependant.call.wanted
 
 
 def _user_of(connection: HTTPConnection) -> object:

@@ -13,7 +13,16 @@ from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.config.errors import ConfigError, show
 from pyguard.middleware._front import Front
-from pyguard.middleware._views import EXEMPT, Limit, Names, RateSetting, View, ViewLimit, label_of
+from pyguard.middleware._views import (
+    EXEMPT,
+    Limit,
+    Names,
+    RateSetting,
+    View,
+    ViewLimit,
+    label_of,
+    native_request,
+)
 from pyguard.middleware.django import views
 from pyguard.middleware.django.answering import raw_of, refuse_in_view
 from pyguard.middleware.django.middleware import serve, serve_async
@@ -34,7 +43,7 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
 
     It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
     """
-    wanted = Limit(rate, settings, _names)
+    wanted = Limit(rate, settings, _names, lambda r: native_request(r).resolver_match.kwargs)
 
     def decorate(target: Any) -> Any:
         _check_is_view(target)

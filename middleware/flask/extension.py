@@ -101,7 +101,7 @@ class FlaskGuard:
 
         It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
         """
-        wanted = Limit(rate, settings, self._names)
+        wanted = Limit(rate, settings, self._names, lambda _: _context().request.view_args or {})
 
         def decorate(target: Any) -> Any:
             is_blueprint = isinstance(target, Blueprint)
@@ -153,7 +153,7 @@ class FlaskGuard:
         """The request's visit, unless it has met the limit already."""
         environ = _context().request.environ
         visit = environ.get(VISIT) or self._visit_from_outside(environ)
-        if visit.has_met(limit.name):
+        if visit.has_met(limit.identity):
             return None
         if limit.needs_user:
             visit.user = self._find_user()

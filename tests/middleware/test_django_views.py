@@ -21,7 +21,9 @@ from pyguard import ConfigError, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.django import exempt, get_guard, limit, native_request, views
 from tests.middleware import django_site
-from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
+from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
+from tests.support.running import in_loop
+from tests.support.waiting import wait_until_async
 
 # isort: split
 # These read the settings, which django_site has made.
@@ -210,6 +212,46 @@ def test_callable_can_read_the_form(connect):
     view = limit("1/day", key=lambda request: native_request(request).GET["email"].lower())(ok)
     get = connect(view)
     assert [get(f"/?email={email}").status for email in "aAb"] == [200, 429, 200]
+
+
+def test_key_may_be_a_parameter_of_the_route(connect, monkeypatch):
+    view = limit("1/day", key="param:id")(django_site.user)
+    monkeypatch.setattr(django_site, "urlpatterns", [path("<int:id>", view)])
+    get = connect(None)
+    assert [get(target).status for target in ("/7", "/8", "/007")] == [200, 200, 429]
+
+
+def test_second_limit_with_the_name_of_the_first_is_logged_and_still_applies(connect, caplog):
+    get = connect(limit("9/hour", name="login")(limit("1/day", name="login")(ok)))
+    assert [get().status, get().status] == [200, 429]
+    assert "with other settings" in caplog.text
+
+
+@pytest.mark.parametrize("is_rule", [False, True])
+@in_loop
+async def test_sync_view_keeps_its_slot_after_its_client_has_left(configure, make_guard, is_rule):
+    entered, may_return = [], threading.Event()
+
+    def slow(request):
+        entered.append(request.scope)
+        if len(entered) == 1:
+            may_return.wait(60)
+        return HttpResponse("ok")
+
+    guard = make_guard(*[Rule("one", concurrency=1)] * is_rule)
+    configure(slow if is_rule else limit(concurrency=1)(slow), MIDDLEWARE=[OURS], PYGUARD=guard)
+    site, connection = ASGIHandler(), Connection()
+    task = asyncio.create_task(connection.run(site, make_scope()))
+    try:
+        await wait_until_async(lambda: entered)
+        connection.incoming.put_nowait({"type": "http.disconnect"})
+        if django.VERSION >= (5, 0):  # it listens for that, and cancels the request
+            await wait_until_async(lambda: "pyguard.visit" not in entered[0])
+        assert (await call_asgi(site, make_scope())).status == 503
+    finally:
+        may_return.set()
+    await task
+    assert (await call_asgi(site, make_scope())).status == 200
 
 
 def test_slot_and_breaker_of_a_view(connect):

@@ -92,6 +92,51 @@ async def test_callable_can_read_the_path_parameters(make_guard):
 
 
 @in_loop
+async def test_key_may_be_a_parameter_of_the_route(make_guard):
+    guard = make_guard()
+    api = make_api(guard, limit(guard, "1/day", key="param:id"))
+    assert await statuses(api, "/b/1", "/b/2", "/b/01", "/b/1.0") == [200, 200, 429, 429]
+
+
+@in_loop
+async def test_workers_agree_on_names_whichever_route_they_serve_first(
+    make_guard, state_dir, monkeypatch
+):
+    async def worker(*targets):
+        monkeypatch.setattr("pyguard.middleware.fastapi._names", {})
+        guard, api, router = make_guard(state_dir=state_dir), FastAPI(), APIRouter()
+        for path, rate in (("/a", "1/day"), ("/b", "1/hour")):
+            router.get(path, dependencies=[Depends(limit(guard, rate))])(lambda: {})
+        api.include_router(router)
+        return await statuses(ASGIMiddleware(api, guard), *targets)
+
+    assert await worker("/a", "/b") + await worker("/b", "/a") == [200, 200, 429, 429]
+
+
+@pytest.mark.parametrize("user", [None, current_user])
+def test_limit_as_a_decorator_fails_at_start_up(make_guard, user):
+    with pytest.raises(ConfigError, match="Depends"):
+        limit(make_guard(), "1/day", user=user)(FastAPI().get("/")(lambda: {}))
+
+
+@in_loop
+async def test_slot_taken_on_an_open_websocket_returns(make_guard):
+    guard, api = make_guard(Rule("outer", concurrency=9)), FastAPI()
+    one = limit(guard, concurrency=1)
+
+    @api.websocket("/")
+    async def socket(socket: WebSocket):
+        await socket.accept()
+        await one(socket)
+        await socket.send_text("in")
+
+    for _ in range(2):
+        connection = Connection({"type": "websocket.connect"})
+        await connection.run(ASGIMiddleware(api, guard), make_scope() | {"type": "websocket"})
+        assert connection.sent[-1].get("text") == "in"
+
+
+@in_loop
 async def test_breaker_of_a_route_sees_its_errors_but_not_broken_uploads(make_guard):
     guard = make_guard()
     api = make_api(guard, limit(guard, name="a", concurrency=1, breaker={"min_calls": 1}))

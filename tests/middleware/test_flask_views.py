@@ -1,5 +1,7 @@
 import functools
+import gc
 import time
+import weakref
 
 import flask_login
 import pytest
@@ -217,6 +219,86 @@ def test_bad_limit_fails_at_start_up(protect, settings):
     fg.limit("1/day", name="taken")(lambda: "")
     with pytest.raises(ConfigError):
         fg.limit(**settings)(lambda: "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"rate": "5/day", "priority": "low"}, "priority .* a Rule with a path"),
+        ({"max_wait": 1}, "max_wait .* a Rule with a path"),
+        ({"concurrency": 1, "key": "user"}, "key needs a rate or concurrency_per_key"),
+    ],
+)
+def test_setting_that_would_do_nothing_on_a_view_says_where_it_belongs(protect, settings, advice):
+    with pytest.raises(ConfigError, match=advice):
+        protect().limit(**settings)
+
+
+def argument(name, _=None):
+    return request.args[name]
+
+
+class Argument:
+    def __init__(self, name):
+        self.name = name
+
+    def __call__(self, _):
+        return argument(self.name)
+
+
+def calling(function):
+    return lambda _: function()
+
+
+@pytest.mark.parametrize("name", [None, "login"])
+@pytest.mark.parametrize(
+    "make_key",
+    [
+        lambda name: lambda _: argument(name),
+        lambda name: lambda _, name=name: argument(name),
+        lambda name: functools.partial(argument, name),
+        lambda name: calling({"a": lambda: argument("a"), "b": lambda: argument("b")}[name]),
+        Argument,
+    ],
+)
+def test_limits_that_differ_only_in_a_callable_all_apply(app, protect, make_key, name):
+    fg, view = protect(), lambda: "ok"
+    for field in "abab":  # the second pair is as an app factory would make it again
+        view = fg.limit("1/day", name=name, key=make_key(field))(view)
+    app.get("/")(view)
+    assert statuses(app, "/?a=1&b=2", "/?a=1&b=3", "/?a=4&b=2", "/?a=5&b=6") == [200, 429, 429, 200]
+    assert len(fg.guard.stats()["rules"]) == (1 if name else 2)
+
+
+def test_key_may_be_a_parameter_of_the_route(app, protect, caplog):
+    view = protect().limit("1/day", key="param:id")(lambda **_: "ok")
+    app.get("/<int:id>")(app.get("/")(view))
+    assert statuses(app, "/7", "/8", "/007", "/", "/") == [200, 200, 429, 200, 429]
+    assert 'no parameter "id"' in caplog.text
+
+
+def test_limit_on_a_bound_method_that_is_registered_already(app, protect):
+    view = Argument("a")
+    app.add_url_rule("/<_>", "argument", view.__call__)
+    protect().limit("1/day")(view.__call__)
+    assert statuses(app, "/x?a=1", "/x?a=1") == [200, 429]
+
+
+def test_method_that_is_decorated_for_each_request_is_not_kept(app, protect):
+    limit, made = protect().limit("2/day"), weakref.WeakSet()
+
+    class Resource(MethodView):  # as Flask-RESTful applies its method_decorators
+        def dispatch_request(self):
+            made.add(self)
+            return limit(self.get)()
+
+        def get(self):
+            return "ok"
+
+    app.add_url_rule("/", view_func=Resource.as_view("resource"))
+    assert statuses(app, "/", "/", "/") == [200, 200, 429]
+    gc.collect()
+    assert not made
 
 
 def test_limit_on_an_app_that_was_never_given_to_the_extension_is_not_ignored(app, make_guard):
