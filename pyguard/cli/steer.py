@@ -16,6 +16,7 @@ from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import read, show
 from pyguard.config.keys import Key
 from pyguard.config.rates import parse_rates
+from pyguard.config.rule import Rule
 from pyguard.manifest import CODE, describe_rule
 from pyguard.orders import RULES, read_orders
 from pyguard.spellings import speller
@@ -36,14 +37,12 @@ def _peek(
     guard: Visitor,
     kind: str,
     record: Record,
+    rule: Rule | None,
     values: tuple[str, ...],
     client: str | None,
     rate: str | None,
 ) -> Peek:
     owner = f"{kind} {show(record.name)}"
-    rule = next(
-        (each for each in guard.all_rules if kind == "rule" and each.name == record.name), None
-    )
     if rule is not None:
         keys = [key for key in rule._parsed.key if key.source != "global"]
         given, burst = rule.rate, rule.burst
@@ -51,8 +50,10 @@ def _peek(
         keys, given, burst = [Key("callable")] * len(values), table["rate"], table["burst"]
     else:
         raise click.ClickException(f"{owner}: its key is not known here; reset it with no KEY")
-    if given is None:
-        raise click.ClickException(f"{owner} has no rate, so there is nothing to reset")
+    if kind == "limiter" and "" in values:
+        raise click.ClickException(f"{owner}: to refill an empty key, reset it with no KEY")
+    if not callable(given) and rate is not None:  # another period would be another bucket
+        raise click.ClickException(f"{owner}: its rate does not come from code; give no --rate")
     if callable(given) and rate is None:
         raise click.ClickException(f"{owner}: its rate comes from code; give the client's --rate")
     sources = [key.source for key in keys]
@@ -95,10 +96,15 @@ def reset(
 
     KEY is what the rule counts by: an address, a header's value. Give one for each part of it.
     """
+    if not key and (client is not None or rate is not None):
+        raise click.UsageError("--client and --rate go with a KEY; with none, every key is reset.")
     with target.attach() as guard:
         kind = guard.find(rule, "limiter") if limiter else guard.find(rule, "rule", "limiter")
+        known = next((its for its in guard.all_rules if kind == "rule" and its.name == rule), None)
+        if known is not None and known.rate is None:
+            raise click.ClickException(f"rule {show(rule)} has no rate, so nothing to reset")
         record = Record(guard._attachment, kind, rule)
-        peek = _peek(guard, kind, record, key, client, rate) if key else None
+        peek = _peek(guard, kind, record, known, key, client, rate) if key else None
         try:
             if guard.manifest["redis"]:
                 _reset_in_redis(guard, kind, rule, peek, redis)

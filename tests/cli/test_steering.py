@@ -61,6 +61,24 @@ def test_reset_of_a_plan_needs_its_rate(cli, make_client):
     assert client.statuses(2) == [200, 429]
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["daily", "--client", "192.0.2.99"], "go with a KEY"),
+        (["daily", "--rate", "1/day"], "go with a KEY"),
+        (["daily", PEER, "--rate", "1/hour"], "give no --rate"),
+        (["slots"], "has no rate"),
+        (["sms", "", "--client", PEER], "with no KEY"),
+    ],
+)
+def test_reset_that_would_miss_or_hit_everyone_is_refused(cli, make_client, words, expected):
+    client = make_client(Rule("daily", rate="1/day"), Rule("slots", concurrency=1))
+    client.guard.limiter("sms", "1/day")
+    client.get()
+    assert expected in cli("reset", *words).failure
+    assert client.get().status == 429
+
+
 @pytest.fixture(params=["url", "client", "sentinel", "cluster"])
 def deployment(request):
     if request.param == "cluster":
