@@ -1,5 +1,6 @@
 """The ``pyguard`` command."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ for _command in (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit status. A failure is one line on the standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a name's letters, or bars
+        sys.stdout.reconfigure(errors="replace")
     level = logger().level
     # Announcing changes is for the workers, in the service's own log.
     logger().setLevel(logging.ERROR)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from pyguard.cli import options
 from pyguard.cli.history import History
 from pyguard.cli.text import display, print_json, safe, say, styled
 from pyguard.cli.visitor import Target
+from pyguard.config.errors import ConfigError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -86,6 +88,8 @@ def frames(watcher: Watcher, interval: float) -> Iterator["RenderableType"]:
 @options.with_target
 def top(target: Target, interval: float, count: int | None, as_json: bool) -> None:
     """Show the same as status, live, with rates. Ctrl-C ends it."""
+    if math.isnan(interval):  # it is in every range
+        raise click.UsageError("--interval must be a number of seconds.")
     watcher = Watcher(target)
     with suppress(KeyboardInterrupt):
         if as_json:
@@ -125,10 +129,13 @@ def metrics(target: Target, port: int | None, bind: str, as_json: bool) -> None:
     if port is not None:
         try:
             server, thread = start_http_server(port, bind, registry)
-        except OSError as error:
-            raise click.ClickException(
-                f"cannot listen on {bind}:{port}: {error.strerror}"
-            ) from None
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", "it is not an address")
+            raise click.ClickException(f"cannot listen on {bind}:{port}: {why}") from None
+        try:
+            watcher.stats()
+        except (click.ClickException, ConfigError, OSError) as error:  # it may have yet to start
+            click.echo(safe(f"pyguard: for now, pyguard_up is 0: {error}"), err=True)
         say(f"Serving metrics on {bind}, port {server.server_port}.")
         with suppress(KeyboardInterrupt):
             thread.join()

@@ -14,8 +14,9 @@ from pyguard._native.fleet import FleetLedger
 from pyguard._native.host import Attachment, Host
 from pyguard._native.ledger import Ledger
 from pyguard.background import Background
+from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
-from pyguard.config.errors import show, suggest
+from pyguard.config.errors import read, show, suggest
 from pyguard.config.guard import parse_guard
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule
@@ -101,6 +102,7 @@ class Target(NamedTuple):
     stopped: bool = False
 
     def attach(self) -> Visitor:
+        read("option", "--guard", self.name, values.optional(values.name))
         directory = self.state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
         directory = os.path.expanduser(directory) or default_directory()
         found, problems = self._look_in(directory)

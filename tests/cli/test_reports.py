@@ -150,3 +150,20 @@ def test_status_names_the_fleets_hosts_and_their_votes(
 def test_hosts_have_no_names_without_zookeeper(cli, make_guard):
     make_guard()
     assert "has no ZooKeeper" in cli("status", "--hosts").failure
+
+
+def test_top_runs_on_a_terminal_that_has_no_bars(make_guard):
+    make_guard(Rule("daily", rate="2/day"))
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    words = [*COMMAND, "top", "-n", "1", "-i", "0.05"]
+    assert b"daily" in subprocess.check_output(words, env=environment)
+
+
+def test_exporter_says_why_it_finds_no_guard(make_guard):
+    make_guard()
+    words = [*COMMAND, "metrics", "--port", "0", "-g", "tset"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as server:
+        try:
+            assert b'did you mean "test"' in server.stdout.readline()
+        finally:
+            server.kill()
