@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
-from pyguard.cli.history import History
+from pyguard.cli.history import LENGTH, History
 from pyguard.cli.text import page, span, styled, table
 
 Stats = dict[str, Any]
 
+_BESIDE_BARS = 72  # columns that the rest of a rule's row needs
 _COLOURS = {"closed": "green", "half_open": "yellow", "open": "bold red"}
 _WHY = {"failures": "its own failures", "following": "following the fleet", "forced": "forced"}
 
@@ -21,8 +22,10 @@ class Dashboard:
     def __init__(self, stats: Stats, history: History | None = None) -> None:
         self._stats = stats
         self._history = history
+        self._bars = LENGTH
 
-    def __rich__(self) -> RenderableType:
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        self._bars = max(4, (options.max_width - _BESIDE_BARS) // 2)
         parts: list[RenderableType] = [Group(*self._summary())]
         for kind, make in ("rules", self._rules), ("breakers", self._breakers):
             if self._stats[kind]:
@@ -33,7 +36,7 @@ class Dashboard:
         parts.append(table(["Host", ""], self._host()))
         if "fleet" in self._stats:
             parts.append(table(["Fleet", "Votes to open"], map(_member, self._stats["fleet"])))
-        return page(parts)
+        yield page(parts)
 
     def _figure(self, *path: str) -> str:
         if self._history:
@@ -51,7 +54,7 @@ class Dashboard:
         for outcome, colour in ("served", "green"), ("refused", "red"):
             yield styled(self._figure(*path, outcome))
             if self._history:
-                yield styled(self._history.sparkline(*path, outcome), colour)
+                yield styled(self._history.sparkline(*path, outcome)[-self._bars :], colour)
 
     def _summary(self) -> Iterator[Text]:
         source = "published rules" if self._stats["published"] else "the rules in the code"

@@ -10,7 +10,10 @@ import urllib.request
 import uuid
 from contextlib import suppress
 
+from rich.console import Console
+
 from pyguard import Overload, Rule
+from pyguard.cli.dashboard import Dashboard
 from pyguard.cli.history import History
 from tests.support.waiting import wait_until
 
@@ -167,3 +170,14 @@ def test_exporter_says_why_it_finds_no_guard(make_guard):
             assert b'did you mean "test"' in server.stdout.readline()
         finally:
             server.kill()
+
+
+def test_top_keeps_a_rule_to_one_line_of_80_columns(make_client):
+    client, history = make_client(Rule("device-by-header", rate="2/day")), History()
+    for second in range(30):
+        client.get()
+        history.add(client.guard.stats(), second)
+    with (console := Console(width=80, color_system=None)).capture() as captured:
+        console.print(Dashboard(client.guard.stats(), history))
+    row = ["device-by-header", "0/s", "▁▁▁▁", "1.0/s", "████", "rate", "0/s", "0/s"]
+    assert row in map(str.split, captured.get().splitlines())
