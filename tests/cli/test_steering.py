@@ -114,6 +114,23 @@ def test_reset_without_redis_says_so_and_prints_no_password(cli, make_guard, red
     assert guard.stats()["redis"]["outages"] == 0
 
 
+@pytest.mark.parametrize(
+    ("is_cluster", "database", "extra"),
+    [(False, "", ""), (False, "/2", "+select"), (True, "", "+cluster|slots +asking")],
+)
+def test_the_manuals_acl_is_enough(cli, make_guard, request, is_cluster, database, extra):
+    found = request.getfixturevalue("redis_cluster" if is_cluster else "redis_server")
+    acl = f"ACL SETUSER u on >pw ~pyguard:* +@scripting +@read +@write +time {extra}"
+    for server in found.nodes if is_cluster else [found]:
+        server.command(*acl.split())
+    guard = make_guard(redis=found.url.replace("//", "//u:pw@") + database, redis_timeout=20)
+    sms = guard.limiter("sms", "1/day", on_outage="deny")
+    for key in ["a"], []:
+        assert [sms.allow("a"), sms.allow("a")] == [True, False]
+        assert cli("reset", "sms", *key).status == 0
+    assert sms.allow("a")
+
+
 def test_login_from_code_needs_a_url(cli, make_guard, redis_server):
     login = redis.UsernamePasswordCredentialProvider("u", "p")
     make_guard(
