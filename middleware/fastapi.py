@@ -87,7 +87,8 @@ def limit(
 
 def _dependency(function: Callable[..., Awaitable[None]], wanted: Limit) -> _Dependency:
     dependency = _Dependency(function)
-    dependency.wanted = wanted
+    # Older FastAPI asks only whether this attribute is a coroutine function. Calls ignore it.
+    vars(dependency).update(wanted=wanted, __call__=function)
     return dependency
 
 
