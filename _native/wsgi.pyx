@@ -86,7 +86,7 @@ cdef class Exchange:
 
     cdef int note(self, status, list headers) except -1:
         self.status = _number(status[:3])
-        self.unsent = -1
+        self.unsent = 0 if self.status in (204, 304) else -1
         for name, value in headers:
             if len(name) == 14 and name.lower() == "content-length":
                 self.unsent = _number(value)
@@ -174,7 +174,7 @@ cdef class Body:
             raise StopIteration
         if chunk:
             exchange.sent = True
-        if exchange.unsent > 0:
+        if exchange.unsent >= 0:  # with no body, the headers are the last of it
             exchange.unsent -= len(chunk)
             # Once the client has this it may ask again at once, and its slot should be free.
             if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:

@@ -108,6 +108,19 @@ def test_slot_is_free_before_the_client_has_the_last_byte(make_guard):
     assert [(next(body), is_free(guard)) for _ in range(2)] == [(b"a", False), (b"b", True)]
 
 
+@pytest.mark.parametrize(
+    ("status", "headers"), [("200 OK", [("Content-Length", "0")]), ("204 No Content", [])]
+)
+def test_slot_is_free_before_the_client_has_an_empty_answer(make_guard, status, headers):
+    def app(environ, start_response):
+        start_response(status, headers)
+        yield b""
+
+    guard = make_guard(SLOT)
+    body = WSGIMiddleware(app, guard)(make_environ(), ignore)
+    assert (next(body), is_free(guard)) == (b"", True)
+
+
 def test_slot_returns_if_close_raises_or_is_never_called(make_guard):
     guard, chunks = make_guard(SLOT), Chunks()
     chunks.close = lambda: 1 / 0
