@@ -29,12 +29,9 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 test: build servers $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
-# Those that need no web server, less three that use what the old frameworks lack: Django's notice
-# of a client that has left, its method_decorator on async views, and positional Middleware options.
+# Those that need no web server.
 OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
-    --ignore-glob='*/test_servers.py' \
-    -k 'not test_client_that_leaves_an_async_stream_frees_its_slot \
-        and not (async and method_decorator) and not test_starlette_endpoint_awaits_the_limit'
+    --ignore-glob='*/test_servers.py'
 
 .PHONY: test-oldest
 test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that we declare
