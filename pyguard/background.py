@@ -24,7 +24,7 @@ class Duty(Protocol):
     def stop(self) -> None: ...
 
 
-def _is_uwsgi_parent() -> bool:
+def is_uwsgi_parent() -> bool:
     """It forks without the GIL: a worker born while another thread held that would never run."""
     if (uwsgi := sys.modules.get("uwsgi")) is None or not hasattr(uwsgi, "masterpid"):
         return False
@@ -42,7 +42,7 @@ class Background:
 
     def start(self) -> None:
         """Once in each process."""
-        if _is_uwsgi_parent():
+        if is_uwsgi_parent():
             return
         # A real thread even under gevent: busy greenlets cannot starve it, and no fork copies it.
         start = _thread.start_new_thread

@@ -1,14 +1,13 @@
-import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pyguard import BreakerOpen, Overloaded, Refused
-from tests.support.processes import forking, shared_numbers
+from tests.support.processes import fork_without_hooks, forking, shared_numbers
 from tests.support.waiting import wait_until
 
-FORKS = {"python": os.fork, "without-pythons-hooks": ctypes.PyDLL(None).fork}
+FORKS = {"python": os.fork, "without-pythons-hooks": fork_without_hooks}
 
 
 def _trip(breaker, clock):

@@ -1,5 +1,6 @@
 """Workers for tests: forked ones, which are quick, and fresh interpreters."""
 
+import ctypes
 import mmap
 import multiprocessing.connection
 import os
@@ -7,13 +8,21 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 
 import pytest
 
 from tests.support.servers import PATIENCE, ROOT
 
+_libc_fork = ctypes.PyDLL(None).fork
 forking = multiprocessing.get_context("fork")
+
+
+def fork_without_hooks():
+    """As a server written in C does. A child hangs if a thread was waiting for the GIL."""
+    time.sleep(0.001)  # so any that is gets its turn
+    return _libc_fork()
 
 
 def shared_numbers(count):

@@ -14,6 +14,7 @@ from pyguard._native.fleet import FleetLedger
 from pyguard._native.host import Attachment
 from pyguard._native.question import Question
 from pyguard._native.records import key_segment
+from pyguard.background import is_uwsgi_parent
 from pyguard.config.errors import show
 from pyguard.fleet.redis.link import Link, ServerError
 from pyguard.fleet.redis.settings import Deployment
@@ -61,9 +62,20 @@ class RedisLedger(FleetLedger):
             yield left
         if errand.unanswered:
             self._own_link().give_up(lambda: not errand.unanswered)
+        if is_uwsgi_parent():
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """A process that is about to fork like that must keep no thread: it connects each time."""
+        self.close()
+        if link := self._links.get(os.getpid()):
+            link.join()
+        self._links.clear()
+        self.cut_off = False
 
     def _start(self) -> None:
-        self._own_link()
+        if not is_uwsgi_parent():
+            self._own_link()
 
     def _own_link(self) -> Link:
         """This process's. Several threads may come for it at once, and a fork can break a lock."""
@@ -85,6 +97,8 @@ class RedisLedger(FleetLedger):
         return self._links[pid]
 
     def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
+        if wake is None and is_uwsgi_parent():  # nobody would stay to hang up
+            return _Errand(self, question, 0, None)
         link = self._own_link()
         keys, descriptions = question.keys, question.descriptions
         if len(keys) == 1:  # as most are: it is worth not sorting them into groups

@@ -46,6 +46,7 @@ class Link:
         self._closed = threading.Event()
         self._wires: dict[Address, Wire] = {}
         self._unplaced: list[tuple[Call, Address]] = []  # until their server is connected
+        self._threads: list[threading.Thread] = []
         self._connected = False
         self._broken = False  # it has failed, and the thread has yet to start again
 
@@ -58,6 +59,12 @@ class Link:
         if not self._is_inherited():
             self._closed.set()
             self._drop()
+
+    def join(self) -> None:
+        """After ``close``. A thread may first have to finish an attempt to connect."""
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
 
     def disown(self) -> None:
         """In a forked child: close its copies of the sockets, saying nothing on them."""
@@ -106,7 +113,8 @@ class Link:
             if self._is_inherited():  # threading has forgotten it, and would print an error
                 threading.Event().wait()
 
-        threading.Thread(target=run, name="pyguard-redis", daemon=True).start()
+        self._threads.append(threading.Thread(target=run, name="pyguard-redis", daemon=True))
+        self._threads[-1].start()
 
     def _place(self, call: Call, address: Address) -> None:
         if self._broken:

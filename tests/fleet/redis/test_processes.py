@@ -1,16 +1,17 @@
 """Threads, forks and greenlets."""
 
-import ctypes
 import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from pyguard import Guard
 from pyguard.fleet.redis import ledger
 from tests.fleet.redis.hosts import connect, link_threads, logged, make_host, served, state
-from tests.support.processes import run_python, workers
+from tests.support.processes import fork_without_hooks, run_python, workers
 from tests.support.waiting import wait_until
 
 __all__ = ["make_host", "workers"]
@@ -35,12 +36,26 @@ def test_threads_and_connections_end_with_the_guard(redis_sentinels, caplog, how
     assert len(logged(caplog)) == (how == "closed in an outage")
 
 
-@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["hooks", "no hooks"])
-def test_forked_worker_connects_anew(redis_proxy, make_host, workers, fork):
+def test_uwsgis_parent_keeps_no_thread_that_could_hang_its_workers(
+    redis_server, make_host, workers, monkeypatch
+):
+    parent, before = os.getpid(), link_threads()
+    monkeypatch.setitem(sys.modules, "uwsgi", SimpleNamespace(masterpid=lambda: parent))
+    guard = make_host(redis_server.url)
+    limiter, busy = guard.limiter("ten", "10/day"), guard.limiter("busy", "1000/second")
+    assert limiter.allow("key")
+    assert all(busy.allow() for _ in range(40))
+    assert link_threads() <= before
+    assert workers.run(lambda: limiter.check("key").remaining, fork=fork_without_hooks) == 8
+    assert make_host(redis_server.url).limiter("ten", "10/day").check("key").remaining == 7
+    assert state(guard)["outages"] == 0
+
+
+def test_forked_worker_connects_anew(redis_proxy, make_host, workers):
     guard = make_host(redis_proxy.url)
     limiter = guard.limiter("ten", "10/day")
     assert limiter.allow("key")
-    assert workers.run(lambda: limiter.check("key").remaining, fork=fork) == 8
+    assert workers.run(lambda: limiter.check("key").remaining) == 8
     assert limiter.check("key").remaining == 7
     assert (redis_proxy.connections, state(guard)["outages"]) == (2, 0)
 
