@@ -105,7 +105,7 @@ def test_orders_reach_every_worker_of_every_host(cli, tmp_path, redis_server, sh
 
 
 def test_service_whose_state_was_deleted_is_still_found(cli, tmp_path, state_dir):
-    with start(tmp_path, 2) as server:
+    with start(tmp_path, 1) as server:  # one that started later would remake the directory
         assert [server.get("/once").status for _ in range(2)] == [200, 429]
         shutil.rmtree(state_dir)
         assert cli("status").row("once")[1:3] == ["1", "1"]

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 
 import httpx
 import pytest
@@ -20,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         if "chunked" in self.headers.get("Transfer-Encoding", ""):
-            body = b"".join(iter(self.rfile.readline, b"\r\n"))
+            body = b"".join(takewhile(bytes.strip, self.rfile))  # to a blank line, or a hang-up
         else:
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server = self.server
