@@ -102,6 +102,9 @@ def take_flask_refusals(flask_app: Any, handle: Callable[[Refused], Any]) -> Non
 
 def note_flask_errors(flask_app: Any) -> None:
     """Not from a teardown hook, which every request would pay for."""
+    if "pyguard.notes_errors" in flask_app.extensions:  # one app may be wrapped several times
+        return
+    flask_app.extensions["pyguard.notes_errors"] = True
     make_500 = flask_app.handle_exception
 
     def handle_exception(*args: Any) -> Any:
