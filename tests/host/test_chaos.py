@@ -82,6 +82,9 @@ def test_no_hang_no_limit_exceeded_and_nothing_lost(make_guard, clock, workers):
         if signal % 10 == 0:
             load.wait_for_turns(running)
             clock.advance(0.1)
+    # All stop first: one that ran on would get a dead worker's slot, and count it as still inside.
+    for worker in running.values():
+        worker.stop()
     for worker in workers:
         worker.kill()
 

@@ -51,8 +51,8 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     first.close(), second.close()
     wait_until(lambda: len(logged("published rules apply")) == 2)
     client = WSGIClient(third := fleet.host(rule))
+    wait_until(lambda: len(logged("published rules apply")) == 3)  # another thread installs them
     assert [client.get("/").status for _ in range(2)] == [200, 429]
-    wait_until(lambda: len(logged("published rules apply")) == 3)
     assert third.publish(None)
     assert fleet.read("rules") is None
     assert client.get("/").status == 200
