@@ -1,25 +1,16 @@
 """Whatever a client sends."""
 
-import asyncio
-import gc
 import ipaddress
 import re
-import sys
 
-import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from pyguard import Guard, Overloaded, Rule
-from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from pyguard import Guard, Rule
 from pyguard.testing import FakeClock
 from tests.support.clients import (
     ASGIClient,
     WSGIClient,
-    call_asgi,
-    call_wsgi,
-    make_environ,
-    make_scope,
 )
 
 KEYS = ["ip", "header:K", "query:k", "cookie:k", "param:k"]
@@ -102,48 +93,3 @@ def test_ranges_agree_with_ipaddress(base, bits, flipped):
     address = type(base)(int(base) ^ 1 << flipped % base.max_prefixlen)
     with fresh(Rule("none", rate="0/day"), exempt=[str(network)]) as guard:
         assert (WSGIClient(guard).get(peer=str(address)).status == 200) == (address in network)
-
-
-def wsgi_view(environ, start_response):
-    if environ["PATH_INFO"] == "/refuse":
-        raise Overloaded
-    start_response("200 OK", [])
-    return iter([b"a"])
-
-
-async def asgi_view(scope, receive, send):
-    if scope["path"] == "/refuse":
-        raise Overloaded
-    await send({"type": "http.response.start", "status": 200, "headers": []})
-    await send({"type": "http.response.body"})
-
-
-@pytest.mark.parametrize("asgi", [False, True])
-def test_requests_leave_nothing_behind(make_guard, asgi):
-    guard = make_guard(
-        *[Rule(key, path="/<k>", rate="9999/day", key=key) for key in KEYS],
-        Rule("all", rate=lambda r: "9999/day", key=lambda r: r.path, concurrency=1, breaker=True),
-        Rule("none", path="/none", rate="0/day"),
-        Rule("wait", path="/wait", rate="1/day", wait="1d", queue=0),
-        trusted_proxies=1,
-    )
-    app = ASGIMiddleware(asgi_view, guard) if asgi else WSGIMiddleware(wsgi_view, guard)
-
-    async def blocks_after(rounds):
-        for n in range(rounds):
-            headers = {"K": f"k{n}", "Cookie": f'k="{n}"', "X-Forwarded-For": f"::{n}"}
-            for path in ("/007", "/none", "/refuse", "/wait"):
-                target = f"{path}?k=%20{n}&k=b"
-                if asgi:
-                    await call_asgi(app, make_scope(target, headers=headers))
-                else:
-                    call_wsgi(app, make_environ(target, headers=headers))
-        await asyncio.sleep(0)
-        gc.collect()
-        return sys.getallocatedblocks()
-
-    async def growth():
-        before = await blocks_after(500)
-        return await blocks_after(500) - before
-
-    assert asyncio.run(growth()) < 250

@@ -1,0 +1,419 @@
+"""Each way through the compiled core, taken over and over, leaves no memory and no reference."""
+
+import asyncio
+import ctypes
+import gc
+import io
+import itertools
+import logging
+import sys
+import time
+from contextlib import closing, suppress
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from wsgiref.util import FileWrapper
+
+import flask
+import pytest
+
+from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
+from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from pyguard.middleware.flask import FlaskGuard
+from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
+
+ROUNDS = 100
+PLENTY = "1,000,000/day"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quiet_heap():
+    """Pytest keeps log records, and collecting the whole suite's objects would take seconds."""
+    logging.disable()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    logging.disable(logging.NOTSET)
+
+
+def reachable(*roots):
+    """Through closures and compiled objects, but not into modules, classes or code."""
+    found, ahead = {}, [None, True, False, *roots]
+    while ahead:
+        each = ahead.pop()
+        if id(each) not in found:
+            found[id(each)] = each
+            if isinstance(each, FunctionType):
+                ahead += each.__closure__ or ()
+            elif not isinstance(each, type | ModuleType | CodeType | logging.Logger):
+                ahead += gc.get_referents(each)
+    return list(found.values())
+
+
+def drift(step, watched):
+    """What one spell of calls adds to the blocks in use, or changes in a reference count."""
+    counts = memoryview(bytearray(8 * len(watched))).cast("q")  # holding no object itself
+    gc.collect()
+    for index in range(len(watched)):
+        counts[index] = sys.getrefcount(watched[index])
+    blocks = sys.getallocatedblocks()
+    for _ in range(ROUNDS):
+        step()
+    gc.collect()
+    changes = [("blocks", sys.getallocatedblocks() - blocks)]
+    for index in range(len(watched)):
+        change = sys.getrefcount(watched[index]) - counts[index]
+        if abs(change) >= ROUNDS // 2:
+            changes.append((f"references to {watched[index]!r:.80}", abs(change)))
+    return [(what, change) for what, change in changes if change >= ROUNDS // 2]
+
+
+def assert_flat(step):
+    """A cache fills, and another thread makes noise, for a spell or two. A leak shows in all."""
+    for _ in range(3):
+        step()
+    watched = reachable(step)
+    for _ in range(12):
+        if not (changes := drift(step, watched)):
+            return
+    pytest.fail(f"{ROUNDS} calls left {changes}")
+
+
+def test_check_finds_a_lost_object():
+    with pytest.raises(pytest.fail.Exception, match="blocks"):
+        assert_flat(lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(object())))
+
+
+def test_check_finds_a_lost_reference_to_a_part_of_an_argument():
+    environ = make_environ("/kept")
+    with pytest.raises(pytest.fail.Exception, match="references to '/kept'"):
+        assert_flat(lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(environ["PATH_INFO"])))
+
+
+def broken(*args):
+    raise KeyError("broken")
+
+
+def chunks(path):
+    yield b"first"
+    if path == "/crash-late":
+        raise KeyError
+    yield b"last"
+
+
+def wsgi_view(environ, start_response):
+    path = environ["PATH_INFO"]
+    if path in ("/crash", "/refuse"):
+        raise KeyError if path == "/crash" else Overloaded
+    write = start_response("500 Bad" if path == "/500" else "200 OK", [("Content-Length", "9")])
+    if path == "/write":
+        write(environ["wsgi.input"].read(0) + b"firstlast")
+        return ()
+    if path == "/file":
+        return environ["wsgi.file_wrapper"](io.BytesIO(b"firstlast"))
+    if path == "/refuse-late":
+        return (wsgi_view({"PATH_INFO": "/refuse"}, None) for _ in "1")
+    return chunks(path) if path in ("/stream", "/crash-late") else [b"firstlast"]
+
+
+async def asgi_view(scope, receive, send):
+    path = scope["path"]
+    if path in ("/crash", "/refuse", "/refuse-late"):
+        raise KeyError if path == "/crash" else Overloaded
+    await receive()
+    await asyncio.sleep(0)
+    status = 500 if path == "/500" else 200
+    await send({"type": "http.response.start", "status": status, "headers": [(b"a", b"b")]})
+    for chunk in chunks(path) if path in ("/stream", "/crash-late") else ():
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body", "body": b"firstlast"})
+
+
+@pytest.fixture
+def run():
+    with closing(asyncio.new_event_loop()) as loop:
+        yield loop.run_until_complete
+
+
+@pytest.fixture(params=["wsgi", "asgi"])
+def sender(request, run):
+    """Makes a step that sends the same request each time, and checks what becomes of it."""
+
+    def make(guard, expected, target="/", **parts):
+        if request.param == "asgi":
+            app, raw = ASGIMiddleware(asgi_view, guard), make_scope(target, **parts)
+        else:
+            app, raw = WSGIMiddleware(wsgi_view, guard), make_environ(target, **parts)
+            raw["wsgi.file_wrapper"] = FileWrapper
+
+        def step():
+            try:
+                if request.param == "asgi":
+                    outcome = run(call_asgi(app, dict(raw))).status
+                else:
+                    outcome = call_wsgi(app, dict(raw)).status
+            except KeyError:
+                outcome = KeyError
+            assert outcome == expected
+
+        return step
+
+    return make
+
+
+KEYS = ["ip", "global", "header:K", "query:k", "cookie:k", "param:k", ["ip", "header:Absent"]]
+PLAIN = {"K": "value", "Cookie": "a=b; k=value", "X-Forwarded-For": "198.51.100.1, 10.0.0.2"}
+ODD = {"K": " \xc3\xa9 ", "Cookie": 'k="\\141"; k=\xff', "X-Forwarded-For": "junk, [::1]:80"}
+PREFLIGHT = {"Origin": "https://example.test", "Access-Control-Request-Method": "PUT"}
+REQUESTS = {
+    "plain": {"target": "/value?a=b&k=value", "headers": PLAIN, "peer": "10.0.0.1"},
+    "odd": {"target": "//007/./%C3%A9/..%0A?k=%20+&%6B=b", "headers": ODD, "peer": "10.0.0.1"},
+    "bare": {"target": "/value", "peer": None, "method": "put", "mount": "/api"},
+    "preflight": {"target": "/value", "method": "OPTIONS", "headers": PREFLIGHT},
+    "exempt path": {"target": "/static/a"},
+    "exempt address": {"peer": "192.0.2.1"},
+}
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_matching_and_keys(make_guard, sender, kind):
+    guard = make_guard(
+        *[Rule(f"r{n}", path="/<k>/*", rate=PLENTY, key=key) for n, key in enumerate(KEYS)],
+        Rule("several", methods="GET, PUT", rate=f"{PLENTY}; 2,000,000/week"),
+        Rule("shadow", rate=0, concurrency=1, shadow=True),
+        trusted_proxies=["10.0.0.0/8"],
+        exempt=["/static/*", "192.0.2.0/24"],
+    )
+    assert_flat(sender(guard, 200, **REQUESTS[kind]))
+
+
+def test_ever_new_keys_and_paths(make_guard, sender):
+    guard = make_guard(
+        *[Rule(f"r{n}", path="/<k>", rate=PLENTY, key=key) for n, key in enumerate(KEYS)]
+    )
+    steps = itertools.cycle(
+        [
+            sender(guard, 200, f"/v{n}?k=v{n}", headers={"K": f"v{n}"}, peer=f"{n}::1")
+            for n in range(3 * ROUNDS)
+        ]
+    )
+    assert_flat(lambda: next(steps)())
+
+
+def looks(request):
+    return request.method, request.path, request.client, str(dict(request.headers))
+
+
+CALLABLES = {
+    "sound": (looks, lambda request: PLENTY, lambda request: 0.5, lambda status: False),
+    "unlimited": (looks, lambda request: None, lambda request: 1, bool),
+    "raising": (broken, lambda request: PLENTY, broken, broken),
+    "unusable": (lambda request: object(), lambda request: "junk", lambda request: "junk", bool),
+}
+
+
+@pytest.mark.parametrize("kind", CALLABLES)
+def test_callables(make_guard, sender, kind):
+    key, rate, cost, charge_when = CALLABLES[kind]
+    guard = make_guard(
+        Rule("plan", when=key, rate=rate),
+        Rule("user", rate=PLENTY, key=key, cost=cost, charge_when=charge_when),
+        exempt=[broken, lambda request: False],
+    )
+    assert_flat(sender(guard, 200))
+
+
+ENDINGS = {"/": 200, "/stream": 200, "/write": 200, "/file": 200, "/500": 500, "/refuse": 503}
+ENDINGS |= {"/refuse-late": 503, "/crash": KeyError, "/crash-late": KeyError}
+WATCHING = {"concurrency": "auto", "concurrency_per_key": 1, "breaker": {"min_calls": 10**6}}
+
+
+@pytest.mark.parametrize("settings", [{}, WATCHING], ids=["unwatched", "watched"])
+@pytest.mark.parametrize("path", ENDINGS)
+def test_endings(make_guard, sender, path, settings):
+    assert_flat(sender(make_guard(Rule("r", rate=PLENTY, **settings)), ENDINGS[path], path))
+
+
+@pytest.mark.parametrize("close", [True, False])
+def test_stream_that_is_abandoned(make_guard, close):
+    app = WSGIMiddleware(wsgi_view, make_guard(Rule("r", rate=PLENTY, breaker=True)))
+    environ = make_environ("/stream")
+
+    def step():
+        body = app(dict(environ), lambda status, headers: None)
+        assert next(iter(body)) == b"first"
+        if close:
+            body.close()
+
+    assert_flat(step)
+
+
+ANSWERS = {
+    "ietf": {},
+    "legacy": {"headers": "legacy"},
+    "custom": {"on_refusal": lambda request, refusal: (429, {"A": refusal.retry_after}, "no")},
+    "broken": {"on_refusal": broken, "headers": "none"},
+}
+
+
+@pytest.mark.parametrize("answer", ANSWERS)
+def test_refusal_for_tokens(make_guard, sender, answer):
+    guard = make_guard(Rule("other", rate=PLENTY), Rule("r", rate="1/day"), **ANSWERS[answer])
+    sender(guard, 200)()
+    assert_flat(sender(guard, 429, headers={"Origin": "https://example.test"}))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"wait": "1ms"}, {"wait": 1, "queue": 0}], ids=["at once", "late", "no room"]
+)
+def test_refusal_for_a_slot(make_guard, sender, settings):
+    guard = make_guard(Rule("r", rate=PLENTY, concurrency=1, **settings), clock=None)
+    holder = WSGIMiddleware(wsgi_view, guard)(make_environ("/stream"), lambda *_: None)
+    with closing(holder):
+        assert_flat(sender(guard, 503))
+
+
+def test_refusal_by_a_breaker(make_guard, sender):
+    guard = make_guard(Rule("r", rate=PLENTY, breaker=True))
+    guard.breaker("r").force("open")
+    assert_flat(sender(guard, 503))
+
+
+@pytest.mark.parametrize(("age", "status"), [(0, 200), (400, 503)])
+def test_shedding(make_guard, sender, age, status):
+    overload = Overload(300, sampler=lambda: (0, 0))
+    guard = make_guard(Rule("r", priority="low"), overload=overload, trusted_proxies=1)
+    assert_flat(sender(guard, status, headers={"X-Request-Start": f"t={time.time() - age:.3f}"}))
+
+
+def test_waiting_for_a_token(make_guard, sender, clock):
+    send = sender(make_guard(Rule("r", rate="1/ms", wait=1)), 200)
+    assert_flat(lambda: (send(), send(), clock.advance(1)))
+
+
+def test_waiters_that_get_a_slot_leave_or_are_cancelled(make_guard, run):
+    app = ASGIMiddleware(asgi_view, make_guard(Rule("r", rate=PLENTY, concurrency=1, wait=60)))
+    scope = make_scope()
+
+    async def crowd():
+        connections = [Connection(), Connection({"type": "http.disconnect"}), Connection()]
+        tasks = [asyncio.create_task(each.run(app, dict(scope))) for each in connections]
+        cancelled = asyncio.create_task(call_asgi(app, dict(scope)))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([*tasks, cancelled])
+        assert connections[2].response.status == 200
+
+    assert_flat(lambda: run(crowd()))
+
+
+@pytest.mark.parametrize(("rate", "status"), [(PLENTY, 200), (0, 429)])
+def test_limits_of_a_view(make_guard, rate, status):
+    app, extension = flask.Flask(__name__), FlaskGuard(make_guard(Rule("r", rate=PLENTY)))
+    app.get("/")(extension.limit(rate, name="view", concurrency=1)(lambda: "served"))
+    extension.init_app(app)
+    environ = make_environ()
+
+    def step():
+        assert call_wsgi(app, dict(environ)).status == status
+
+    assert_flat(step)
+
+
+@pytest.mark.parametrize("key", ["téxt", b"bytes", 10**20, ("part", 1.5, None)], ids=ascii)
+def test_limiter(make_guard, clock, run, key):
+    limiter, cost = make_guard().limiter("l", "2/hour; 9/day"), 1.0
+
+    def step():
+        assert [limiter.allow(key), limiter.allow(key=key, cost=cost)] == [True, True]
+        assert (limiter.allow(key), bool(limiter.check(key, cost))) == (False, False)
+        with pytest.raises(RateLimited):
+            limiter.acquire(key, wait=1)
+        limiter.refund(key, cost)
+        assert limiter.peek(key).remaining == 1
+        assert run(limiter.acquire_async(key, wait=1))
+        limiter.reset(key)
+        for arguments in [(object(),), (key, -cost), (key, key, key)]:
+            with pytest.raises((TypeError, ValueError)):
+                limiter.allow(*arguments)
+        clock.advance("1d")
+
+    assert_flat(step)
+
+
+@pytest.mark.parametrize("fallback", [None, lambda refusal, *args, **kwargs: "instead"])
+def test_breaker_through_all_its_states(make_guard, clock, run, fallback):
+    breaker = make_guard().breaker(
+        "b", min_calls=1, slow=1, concurrency=2, ignore=OSError, fallback=fallback, on_change=broken
+    )
+    argument = object()
+
+    @breaker
+    def call(value, error=None):
+        if error:
+            raise error(value)
+        return value
+
+    later = breaker(lambda value: asyncio.sleep(0, value))
+
+    def step():
+        assert call(argument) is run(later(value=argument)) is argument
+        with breaker.permit(), breaker.permit(), suppress(Overloaded):
+            assert call(argument) == "instead"
+        breaker.permit()  # and never used
+        clock.advance("1h")
+        for error in (OSError, KeyError):
+            with pytest.raises(error):
+                call(argument, error=error)
+        assert breaker.state == "open"
+        with suppress(Exception):
+            call(argument)
+        clock.advance("1h")
+        assert (call(argument), call(argument), breaker.state) == (argument, argument, "closed")
+
+    assert_flat(step)
+
+
+def test_guards_that_are_made_and_closed(sender, state_dir, clock):
+    rules = [Rule("r", path="/*", rate=PLENTY, key=looks, concurrency=1, breaker=True)]
+    make = partial(Guard, "test", rules, max_keys=10, state_dir=state_dir, clock=clock)
+
+    def step():
+        with make(exempt=["/up", "::1"], trusted_proxies=["10.0.0.0/8"]) as guard:
+            sender(guard, 200)()
+            assert guard.limiter("l", PLENTY).allow()
+
+    assert_flat(step)
+
+
+def test_rules_that_are_published_again_and_again(make_guard, sender):
+    guard = make_guard(Rule("r", rate=PLENTY))
+    admitted, refused = sender(guard, 200), sender(guard, 429)
+
+    def step():
+        guard.publish('[[rules]]\nname = "new"\npath = "/*"\nrate = 0\nbreaker = true')
+        refused()
+        with pytest.raises(ConfigError):
+            guard.publish('[[rules]]\nname = "new"')
+        guard.publish(None)
+        admitted()
+        guard.stats()
+
+    assert_flat(step)
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_redis(make_guard, sender, redis_server, is_down):
+    guard = make_guard(
+        Rule("exact", rate=PLENTY),
+        Rule("leased", rate="1,000,000/s", key="global"),
+        Rule("drained", path="/drained", rate="1/day"),
+        clock=None,
+        redis=redis_server.url,
+        redis_timeout=20,
+    )
+    sender(guard, 200, "/drained")()
+    if is_down:
+        redis_server.stop()
+    admitted, refused = sender(guard, 200), sender(guard, 429, "/drained")
+    limiter = guard.limiter("l", PLENTY)
+    assert_flat(lambda: (admitted(), refused(), limiter.allow("key"), limiter.check("key")))
