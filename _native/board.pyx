@@ -28,7 +28,7 @@ cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken t
 
 @cython.final
 cdef class NoticeBoard:
-    cdef Host host
+    cdef readonly Host host
     cdef Board* board
 
     def __init__(self, Host host not None):

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
-from posix.fcntl cimport F_GETLK, F_UNLCK, F_WRLCK, fcntl, flock
+from posix.fcntl cimport F_GETLK, F_RDLCK, F_WRLCK, fcntl, flock
 
 from .atomics cimport Pair, load, load_pair
 from .clock cimport SECOND, read_clock
@@ -48,11 +48,11 @@ def count_keys(Attachment attachment not None):
 
 
 def is_used_elsewhere(int fd):
-    """Whether a guard in another process has this state file open."""
+    """Whether a guard in another process has this state file open, and not just to remove it."""
     cdef flock lock
     memset(&lock, 0, sizeof(flock))
     lock.l_type, lock.l_start, lock.l_len = F_WRLCK, IN_USE_BYTE, 1
-    return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type != F_UNLCK
+    return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type == F_RDLCK
 
 
 def places(Host host not None, str kind not None, known):

@@ -1,8 +1,8 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from .clock cimport Clock
-from .layout cimport Memory
+from .layout cimport RECORDS, Memory
 from .mapping cimport Mapping
 from .siphash cimport Secret
 from .table cimport Table
@@ -24,6 +24,7 @@ cdef class Host:
     cdef Table table
     cdef Secret secret
     cdef Sighting sightings[SIGHTINGS]
+    cdef uint32_t holders[RECORDS]  # of each place, this process's `Record` objects
     cdef dict lines
     cdef Py_ssize_t users
     cdef object __weakref__

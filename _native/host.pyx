@@ -4,6 +4,7 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.string cimport memcpy, memset
+from posix.fcntl cimport F_RDLCK
 from posix.mman cimport MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
 from posix.unistd cimport close
 
@@ -13,7 +14,7 @@ from .layout cimport (
     COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, TIMER_CELLS, WAYS, Circuit,
     KeySet, keep_file,
 )
-from .mapping cimport attach, claim_ticket, detach, ticket_is_claimed, unmap
+from .mapping cimport attach, claim_ticket, detach, lock_record, ticket_is_claimed, unmap
 from .siphash cimport siphash
 from .table cimport copy_entries
 
@@ -156,9 +157,13 @@ cdef class Host:
     cdef uint64_t join(self) noexcept:
         """Take a ticket, and clear what dead processes left, earlier holders of it included."""
         cdef uint64_t ticket = 0
+        cdef size_t index
         while ticket == 0 or not claim_ticket(&self.mapping, ticket):
             ticket = add(&self.memory.tickets, 1) & TICKET_MASK
         self.bury_dead()
+        for index in range(RECORDS):
+            if self.holders[index]:  # a fork inherits the records, but not their locks
+                lock_record(&self.mapping, index, F_RDLCK)
         self.mapping.ticket = ticket
         # Whoever was waiting in line did so in the parent process.
         self.lines = {}

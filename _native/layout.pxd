@@ -14,7 +14,7 @@ from .clock cimport SECOND
 cdef enum:
     HEADER_BYTES = 128
     WAYS = 8
-    RECORDS = 1024
+    RECORDS = 2048  # two releases side by side, each with all the names that it may have
     STRIPES = 16
     SLICES = 10
     RECENT = 128
@@ -138,7 +138,7 @@ cdef struct Memory:
 
     # The directory of rules, limiters and breakers: see records.pyx.
     uint64_t names[RECORDS]
-    uint64_t named_at[RECORDS]
+    uint64_t named_at[RECORDS]  # stored by any worker: when it was last known to be held
     char labels[RECORDS][LABEL_BYTES]  # "kind:name"; believed only if it hashes to the name
     Circuit circuits[RECORDS]
     # Added to by the workers of one stripe, so that workers seldom share a cache line.
@@ -146,12 +146,12 @@ cdef struct Memory:
     uint64_t requests[STRIPES][8]  # by Ending
     uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
     uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
-    uint64_t in_code[RECORDS]  # the name again, once some worker's code has given it
+    uint64_t in_code[RECORDS]  # the name again, while it is reported to all workers
 
     # Each cell has one owner, a ticket. Others may clear it once that process is dead.
     uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx
     uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
-    Pair timers[TIMER_CELLS]  # record:10 epoch:34 ticket:20 and a deadline, see timers.pxd
+    Pair timers[TIMER_CELLS]  # record:11 epoch:33 ticket:20 and a deadline, see timers.pxd
 
     Queueing queueing[STRIPES]
     Load load

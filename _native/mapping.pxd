@@ -18,3 +18,5 @@ cdef void detach(Mapping* mapping) noexcept
 cdef void unmap(Mapping* mapping) noexcept
 cdef bint claim_ticket(Mapping* mapping, uint64_t ticket) noexcept
 cdef bint ticket_is_claimed(Mapping* mapping, uint64_t ticket) noexcept
+cdef bint lock_record(Mapping* mapping, size_t index, short kind) noexcept
+cdef bint record_is_locked(Mapping* mapping, size_t index) noexcept

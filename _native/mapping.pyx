@@ -1,8 +1,9 @@
 """Maps state files, and keeps the mappings sound through forks and truncation.
 
-A process shows that it lives by holding POSIX locks on bytes of the file. The kernel drops them
-when it dies, a forked child does not inherit them, and they mean the same in every container.
-They also vanish when the process closes *any* descriptor of the file, so it must open only one.
+A process shows that it lives, and which records it uses, by holding POSIX locks on bytes of the
+file. The kernel drops them when it dies, a forked child does not inherit them, and they mean the
+same in every container. They also vanish when the process closes *any* descriptor of the file, so
+it must open only one.
 """
 
 from cpython.exc cimport PyErr_SetFromErrno
@@ -33,6 +34,7 @@ ctypedef void (*PlainHandler)(int) noexcept nogil
 cdef enum:
     _IN_USE = 0
     _FIRST_TICKET = 16
+    _FIRST_RECORD = 1 << 21
     _SPARE = (1 << 12) - 1  # past the mapping: the first shelf's last byte, which is never used
     _MOST_REPAIRS = 1000
 
@@ -62,20 +64,34 @@ cdef int _lock(int fd, int command, flock* lock, short kind, off_t byte) noexcep
     return fcntl(fd, command, lock)
 
 
-cdef bint claim_ticket(Mapping* mapping, uint64_t ticket) noexcept:
+cdef bint _try_lock(Mapping* mapping, short kind, off_t byte) noexcept:
     """False only if another process has it: where locks fail, the service still has to answer."""
     cdef flock lock
-    if _lock(mapping.fd, F_SETLK, &lock, F_WRLCK, _FIRST_TICKET + ticket) == 0:
+    if _lock(mapping.fd, F_SETLK, &lock, kind, byte) == 0:
         return True
     return errno != EAGAIN and errno != EACCES
 
 
-cdef bint ticket_is_claimed(Mapping* mapping, uint64_t ticket) noexcept:
+cdef bint _is_locked(Mapping* mapping, off_t byte) noexcept:
     """Whether another process has it. In doubt it does, so that no limit is exceeded."""
     cdef flock lock
-    if _lock(mapping.fd, F_GETLK, &lock, F_WRLCK, _FIRST_TICKET + ticket) != 0:
-        return True
-    return lock.l_type != F_UNLCK
+    return _lock(mapping.fd, F_GETLK, &lock, F_WRLCK, byte) != 0 or lock.l_type != F_UNLCK
+
+
+cdef bint claim_ticket(Mapping* mapping, uint64_t ticket) noexcept:
+    return _try_lock(mapping, F_WRLCK, _FIRST_TICKET + ticket)
+
+
+cdef bint ticket_is_claimed(Mapping* mapping, uint64_t ticket) noexcept:
+    return _is_locked(mapping, _FIRST_TICKET + ticket)
+
+
+cdef bint lock_record(Mapping* mapping, size_t index, short kind) noexcept:
+    return _try_lock(mapping, kind, _FIRST_RECORD + index)
+
+
+cdef bint record_is_locked(Mapping* mapping, size_t index) noexcept:
+    return _is_locked(mapping, _FIRST_RECORD + index)
 
 
 cdef void _after_fork() noexcept nogil:

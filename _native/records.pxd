@@ -8,6 +8,7 @@ from .siphash cimport siphash
 
 
 @cython.final
+@cython.no_gc_clear  # it needs its host to the last
 cdef class Record:
     cdef readonly Attachment attachment
     cdef Host host
@@ -17,8 +18,12 @@ cdef class Record:
     cdef bytes prefix  # of their names in Redis; None without it
     cdef bytes label
     cdef size_t index
+    cdef bint is_holder, is_shown
 
     cdef void register(self) noexcept
+    cdef bint _lock(self, size_t index, short kind) noexcept
+    cdef void _let_go(self) noexcept
+    cdef void _place(self, uint64_t now) noexcept
 
 
 cdef uint64_t name_digest(Host host, str kind, str name) noexcept

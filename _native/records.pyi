@@ -3,8 +3,10 @@ from typing import final
 from pyguard._native.host import Attachment
 
 MAX_NAMES: int
+PLACES: int
 
 def key_segment(name: str) -> bytes: ...
+def retire_names(attachment: Attachment) -> None: ...
 
 @final
 class Record:

@@ -18,7 +18,7 @@ cdef struct Timer:
 
 
 cdef inline uint64_t timer_label(size_t record, uint64_t epoch) noexcept nogil:
-    return <uint64_t>record << 34 | epoch & 0x3FFFFFFFFULL
+    return <uint64_t>record << 33 | epoch & 0x1FFFFFFFFULL
 
 
 cdef inline void start_timer(

@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
+from pyguard._native.records import retire_names
 from pyguard._native.refusals import Refused
 from pyguard._native.request import Request
 from pyguard._native.scaling import read_load
@@ -88,6 +89,7 @@ class Guard:
             # A fleet would remember the last run of the tests, and may have a real service in it.
             self._settings = self._settings._replace(redis=None, zookeeper=None)
         self._assemble()
+        retire_names(self._attachment)
         given = {name: breaker._given for name, breaker in self._roster.breakers.items()}
         self._manifest.write(self._settings, self._attachment.prefix, given)
         self._roster.on_view = self._manifest.note_view

@@ -1,7 +1,8 @@
 """What a guard says of itself in its state file, so that the command needs none of the app.
 
 It is JSON. The newest guard to start replaces it, but for its limiters, breakers and views'
-rules: code names those at any time and in any worker, so they are added to.
+rules: code names those at any time and in any worker, so they are added to. They go when
+the host no longer reports their names.
 """
 
 import os
@@ -9,7 +10,8 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from pyguard._native.board import NoticeBoard
-from pyguard._native.records import MAX_NAMES
+from pyguard._native.census import places
+from pyguard._native.records import PLACES
 from pyguard.config.breaker import CODE_ONLY
 from pyguard.config.errors import show
 from pyguard.config.guard import GuardSettings
@@ -19,6 +21,7 @@ from pyguard.logs import logger
 
 CODE = {"$": "code"}  # stands for a callable, or any other object
 _ATTEMPTS = 200  # each that fails is, all but always, another worker's success
+_KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
 _FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
 _ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
@@ -162,6 +165,10 @@ class Manifest:
             return version, {}
         return last
 
+    def _reported(self, kind: str, tables: dict[str, Any]) -> dict[str, Any]:
+        names = places(self._board.host, _KINDS[kind], ())
+        return {name: table for name, table in tables.items() if name in names}
+
     def _change(self, whole: dict[str, Any], kind: str, tables: dict[str, Any]) -> None:
         import json
         import zlib
@@ -169,8 +176,9 @@ class Manifest:
         try:
             for _ in range(_ATTEMPTS):
                 version, old = self._read()
-                merged = list((old.get(kind, {}) | tables).items())[-MAX_NAMES:]
-                new = (old or self._own) | whole | {kind: dict(merged)}
+                new = (old or self._own) | whole | {kind: old.get(kind, {}) | tables}
+                if whole or len(new[kind]) > PLACES:
+                    new |= {each: self._reported(each, new[each]) for each in _KINDS if each in new}
                 if new == old:
                     return
                 data = zlib.compress(json.dumps(new).encode(), 1)

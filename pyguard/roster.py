@@ -209,9 +209,6 @@ class Roster:
         )
 
     def _install(self, published: Published) -> None:
-        # New names take the places of those registered longest ago, which must not be these.
-        for kind, name in set(self._records) & self._names(published):
-            Record(self._gate.attachment, kind, name)
         self._published = published
         self._gate.install([self._compile(rule) for rule in published.rules])
         for reference in self._seats.copy():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from pyguard._native.budget import Budget
+from pyguard._native.census import places
 from pyguard.breaker import Breaker
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.values import MAX_NAME_BYTES
@@ -76,5 +77,5 @@ class Upstreams:
             return True
         if sum("://" in each for each in own) >= MAX_IN_PROCESS:
             return False
-        shared = self._guard._steering.board.breakers()
+        shared = places(self._guard._attachment.host, "breaker", ())
         return name in shared or sum("://" in each for each in shared) < MAX_ON_HOST

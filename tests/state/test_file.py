@@ -7,7 +7,6 @@ import pytest
 
 from pyguard import Guard, Overloaded
 from pyguard._native.host import HEADER_SIZE, file_size
-from pyguard._native.records import MAX_NAMES
 
 
 def assert_one_file(directory, max_keys):
@@ -94,18 +93,6 @@ def test_guards_leave_no_descriptor_open(spend, state_file):
         Guard("dropped", max_keys=10)
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) <= before
-
-
-def test_old_names_give_way_to_new_ones(make_guard):
-    veteran = make_guard(max_keys=5000).limiter("veteran", "1/day")
-    assert veteran.allow()
-    for deploy in range(3):
-        with make_guard(max_keys=5000) as guard:
-            for number in range(MAX_NAMES):
-                assert guard.limiter(f"{deploy}-{number}", "1/day").allow()
-            counts = list(guard.stats()["limiters"].values())[:MAX_NAMES]  # its own come first
-            assert counts == [{"served": 1, "refused": 0}] * MAX_NAMES
-    assert not veteran.allow()
 
 
 def _age(path, *, refilled):
