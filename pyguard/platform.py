@@ -61,6 +61,15 @@ def _boot_time() -> bytes:
     return b"%d" % psutil.boot_time()
 
 
+def clock_offset() -> int:
+    """The nanoseconds by which this process's time namespace moves the monotonic clock."""
+    if USES_LINUX:
+        with suppress(OSError), open("/proc/self/timens_offsets", "rb") as file:
+            _, seconds, nanoseconds = file.readline().split()
+            return int(seconds) * 10**9 + int(nanoseconds)
+    return 0
+
+
 def own_cores() -> frozenset[int]:
     """The numbers of the processors that this process may run on."""
     return frozenset(os.sched_getaffinity(0) if USES_LINUX else range(os.cpu_count() or 1))

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
+from pyguard._native.census import is_used_elsewhere
 from pyguard._native.host import LAYOUT, Host, file_size
 from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, reserve
 from pyguard.config.errors import ConfigError, show
@@ -22,8 +23,8 @@ from pyguard.logs import logger
 from pyguard.orders import change_orders
 from pyguard.platform import nameless_file
 from pyguard.state.deleted import deleted_but_in_use
-from pyguard.state.directory import file_name, state_directory
-from pyguard.state.header import Header, this_boot
+from pyguard.state.directory import file_name, given_directory, state_directory
+from pyguard.state.header import Header
 from pyguard.state.locks import is_still_at, try_lock
 from pyguard.state.sweep import sweep
 
@@ -31,21 +32,22 @@ _PATIENCE_SECONDS = 10
 
 # A process maps a file once, by device and inode, because its locks belong to the process.
 _hosts: weakref.WeakValueDictionary[tuple[int, int], Host] = weakref.WeakValueDictionary()
+# By name and given directory. Once it has become another user, it could not open them again.
+_opened_as_root: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
 # By process, since a fork may come while another thread holds it.
 _opening: dict[int, _thread.RLock] = {}
 
 
 def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) -> Host:
     """``now`` is the time on an injected clock."""
+    given = given_directory(state_dir)
     with _explained(name, max_keys), _opening.setdefault(os.getpid(), _thread.RLock()):
-        directory = state_directory(state_dir)
-        path = os.path.join(directory, file_name(name))
-        sweep(directory, lambda status: _mapped(status) is not None)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (host := _try_open(path, max_keys, now)) is None:
-            if time.monotonic() > deadline:
-                raise OSError(errno.EBUSY, "another process is stuck repairing the file", path)
-            time.sleep(0.001)
+        if os.geteuid() == 0:
+            host = _opened_as_root[name, given] = _open(name, given, max_keys, now)
+        elif (kept := _opened_as_root.get((name, given))) and kept.attached:
+            host = kept
+        else:
+            host = _open(name, given, max_keys, now)
     if host.max_keys != max_keys:
         logger().warning(
             "guard %s: max_keys stays at %d until all workers that use its state have stopped",
@@ -146,6 +148,18 @@ def _map(fd: int, header: Header) -> Host:
     return host
 
 
+def _open(name: str, given: str, max_keys: int, now: int | None) -> Host:
+    directory = state_directory(given)
+    path = os.path.join(directory, file_name(name))
+    sweep(directory, lambda status: _mapped(status) is not None)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (host := _try_open(path, max_keys, now)) is None:
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "another process is stuck repairing the file", path)
+        time.sleep(0.001)
+    return host
+
+
 def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     """``None`` if something changed, or another process is changing it: try again."""
     try:
@@ -160,15 +174,19 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     except FileNotFoundError:
         if host := _rejoin(path):
             return host
-        with _draft(path, Header.new(max_keys)) as draft, suppress(FileExistsError):
-            os.link(draft, path)
+        with _draft(path, Header.new(max_keys)) as (directory, draft), suppress(FileExistsError):
+            os.link(draft, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
         return None
     with ExitStack() as cleanup:
         cleanup.callback(os.close, fd)
         _check_owner(os.fstat(fd), path)
         header = Header.read(fd)
-        if header is None or header.layout != LAYOUT or header.boot != this_boot():
-            _discard(fd, path, damaged=header is None)
+        if header is None or header.layout != LAYOUT:
+            _discard_damaged(fd, path)
+            return None
+        if not _can_read_times(fd, header, path):
+            if try_lock(fd, IN_USE_BYTE, exclusive=True) and is_still_at(fd, path):
+                os.unlink(path)
             return None
         resize = header.max_keys != max_keys and try_lock(fd, IN_USE_BYTE, exclusive=True)
         if not (resize or try_lock(fd, IN_USE_BYTE, exclusive=False)) or not is_still_at(fd, path):
@@ -200,7 +218,8 @@ def _rejoin(path: str) -> Host | None:
             is_same = os.readlink(f"/proc/self/fd/{fd}").endswith(
                 f"/{os.path.basename(path)} (deleted)"
             )
-            if header and is_same and try_lock(fd, IN_USE_BYTE, exclusive=False):
+            is_usable = header and is_same and _can_read_times(fd, header, path)
+            if header and is_usable and try_lock(fd, IN_USE_BYTE, exclusive=False):
                 host = _map(fd, header)
                 cleanup.pop_all()
                 logger().warning(
@@ -211,34 +230,58 @@ def _rejoin(path: str) -> Host | None:
     return None
 
 
+def _can_read_times(fd: int, header: Header, path: str) -> bool:
+    is_in_use = is_used_elsewhere(fd)
+    if header.is_on_this_clock(is_in_use=is_in_use):
+        return True
+    if is_in_use:
+        raise ConfigError(
+            f"state file {show(path)} is in use on another monotonic clock, from another time "
+            "namespace or machine; set state_dir or PYGUARD_STATE_DIR to a directory for each"
+        )
+    return False
+
+
 def _check_owner(status: os.stat_result, path: str) -> None:
-    if status.st_uid != os.geteuid():
+    user = os.geteuid()
+    if status.st_uid not in (user, user or os.stat(os.path.dirname(path)).st_uid):
         raise OSError(errno.EPERM, "the file belongs to another user", path)
 
 
 @contextmanager
-def _draft(path: str, header: Header) -> Iterator[str]:
-    draft = f"{path}.{os.urandom(8).hex()}"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+def _draft(path: str, header: Header) -> Iterator[tuple[int, str]]:
+    """Its directory, and its name there. What root makes belongs to that directory's owner.
+
+    That user might point the path elsewhere meanwhile, so the directory is held by a descriptor.
+    """
+    draft = f"{os.path.basename(path)}.{os.urandom(8).hex()}"
+    directory = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
         with open(fd, "wb") as file:
+            if os.geteuid() == 0 and (owner := os.fstat(directory)).st_uid != 0:
+                os.fchown(fd, owner.st_uid, owner.st_gid)
             file.write(header.pack())
-        yield draft
+        yield directory, draft
+    except OSError as error:
+        if error.filename == draft:
+            error.filename = path
+        raise
     finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        with suppress(OSError):
+            os.unlink(draft, dir_fd=directory)
+        os.close(directory)
 
 
-def _discard(fd: int, path: str, *, damaged: bool) -> None:
+def _discard_damaged(fd: int, path: str) -> None:
     if try_lock(fd, REPAIR_BYTE, exclusive=True) and is_still_at(fd, path):
         os.unlink(path)
-        if damaged:
-            logger().warning("state file %s is damaged: starting with a new one", show(path))
+        logger().warning("state file %s is damaged: starting with a new one", show(path))
 
 
 def _resize(old: Host, path: str, header: Header, now: int) -> Host:
-    with _draft(path, header) as draft, ExitStack() as cleanup:
-        fd = os.open(draft, os.O_RDWR)
+    with _draft(path, header) as (directory, draft), ExitStack() as cleanup:
+        fd = os.open(draft, os.O_RDWR | os.O_NOFOLLOW, dir_fd=directory)
         cleanup.callback(os.close, fd)
         # In use before it has its name, or workers that want other sizes would resize it for ever.
         try_lock(fd, IN_USE_BYTE, exclusive=False)
@@ -248,5 +291,5 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
         version, orders = NoticeBoard(old).read_orders()
         if version:
             NoticeBoard(new).replace_orders(version, orders)
-        os.replace(draft, path)
+        os.replace(draft, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
     return new

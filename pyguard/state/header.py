@@ -2,36 +2,37 @@
 
 import os
 import struct
+import time
 import zlib
-from functools import cache
 from typing import NamedTuple, Self
 
 from pyguard._native.host import HEADER_SIZE, LAYOUT
-from pyguard.platform import boot_id
+from pyguard.platform import boot_id, clock_offset
 
 _MAGIC = b"pyguard\0"
 # Every layout keeps these fields, and `keep_until` after the header, so that any release can tell
 # whether another's file is still wanted.
-_FIELDS = struct.Struct("<8sI36sQ16s")
+_FIELDS = struct.Struct("<8sI36sqqQ16s")
 _CHECKSUM = struct.Struct("<I")
 _KEEP_UNTIL = struct.Struct("=Q")
+_SAME_START_SECONDS = 5
 
 
-@cache
-def this_boot() -> bytes:
-    """The monotonic clock starts again at each boot, so times from an earlier one mean nothing."""
-    return boot_id()
+def _booted_at() -> int:
+    return (time.time_ns() - time.monotonic_ns() + clock_offset()) // 10**9
 
 
 class Header(NamedTuple):
     layout: int
-    boot: bytes
+    boot: bytes  # zeros if the machine did not say
+    booted_at: int  # wall time, in seconds
+    clock_offset: int
     max_keys: int
     secret: bytes  # the key of the hash
 
     @classmethod
     def new(cls, max_keys: int) -> Self:
-        return cls(LAYOUT, this_boot(), max_keys, os.urandom(16))
+        return cls(LAYOUT, boot_id(), _booted_at(), clock_offset(), max_keys, os.urandom(16))
 
     @classmethod
     def read(cls, fd: int) -> Self | None:
@@ -39,6 +40,20 @@ class Header(NamedTuple):
         data = os.pread(fd, HEADER_SIZE, 0)
         header = cls(*_FIELDS.unpack_from(data.ljust(HEADER_SIZE))[1:])
         return header if header.pack() == data else None
+
+    def is_of_this_boot(self, *, is_in_use: bool) -> bool:
+        """The monotonic clock starts again at each boot, so earlier times mean nothing.
+
+        A sandbox may hide the boot's id, and some containers make up their own. The time of the
+        boot is the second witness, though it moves when the wall clock is set.
+        """
+        boot, is_near = boot_id(), abs(self.booted_at - _booted_at()) <= _SAME_START_SECONDS
+        if any(self.boot) and any(boot):
+            return self.boot == boot or (is_in_use and is_near)
+        return is_in_use or is_near
+
+    def is_on_this_clock(self, *, is_in_use: bool) -> bool:
+        return self.clock_offset == clock_offset() and self.is_of_this_boot(is_in_use=is_in_use)
 
     def pack(self) -> bytes:
         fields = _FIELDS.pack(_MAGIC, *self)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pyguard._native.mapping import IN_USE_BYTE
+from pyguard.platform import clock_offset
 from pyguard.state.directory import FILE_NAME
-from pyguard.state.header import Header, keep_until, this_boot
+from pyguard.state.header import Header, keep_until
 from pyguard.state.locks import is_still_at, try_lock
 
 _GRACE_SECONDS = 60  # for a file whose maker has yet to lock it
@@ -42,6 +43,10 @@ def _remove_if_spent(path: str, is_mapped: Callable[[os.stat_result], bool]) -> 
 
 def _is_spent(fd: int, path: str) -> bool:
     header = Header.read(fd)
-    if header is None or header.boot != this_boot() or not path.endswith(".pyguard"):
+    if (
+        header is None
+        or not header.is_of_this_boot(is_in_use=False)
+        or not path.endswith(".pyguard")
+    ):
         return True
-    return keep_until(fd) < time.monotonic_ns()
+    return keep_until(fd) - header.clock_offset < time.monotonic_ns() - clock_offset()

@@ -14,7 +14,7 @@ from pyguard._native.host import LAYOUT, Host, file_size
 from pyguard.state.deleted import _users, deleted_but_in_use
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.file import _mapped
-from pyguard.state.header import Header, this_boot
+from pyguard.state.header import Header
 
 
 def state_files(directory: str) -> list[str]:
@@ -53,8 +53,11 @@ def visit(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
             raise OSError(errno.EINVAL, "it is from another release of pyguard", path)
         if header is None or status.st_size < file_size(header.max_keys):
             raise OSError(errno.EINVAL, "it is damaged", path)
-        if header.boot != this_boot():
+        is_in_use = is_used_elsewhere(fd)
+        if not header.is_of_this_boot(is_in_use=is_in_use):
             raise OSError(errno.EINVAL, "it is from before the last boot", path)
+        if not header.is_on_this_clock(is_in_use=is_in_use):
+            raise OSError(errno.EINVAL, "it is from another time namespace", path)
         host = Host(fd, header.pack(), header.max_keys, header.secret)
         cleanup.pop_all()
-    return host, is_used_elsewhere(fd)
+    return host, is_in_use

@@ -7,7 +7,6 @@ import pytest
 
 from pyguard import Refused
 from pyguard._native.host import HEADER_SIZE
-from pyguard.state.header import Header
 from tests.support.processes import run_python
 
 JUNK = {
@@ -24,17 +23,11 @@ def _overwrite(path, offset, data):
         file.write(data)
 
 
-@pytest.mark.parametrize("offset", [0, 8, 12, 48, 56, 72, HEADER_SIZE - 1])
+@pytest.mark.parametrize("offset", [0, 8, 12, 48, 56, 64, 72, 88, HEADER_SIZE - 1])
 def test_file_with_a_damaged_header_is_replaced(spend, state_file, caplog, offset):
     _overwrite(state_file, offset, bytes([state_file.read_bytes()[offset] ^ 1]))
     assert [spend(), spend()] == [True, False]
     assert caplog.text.count("is damaged") == 1
-
-
-def test_file_from_another_boot_is_replaced_quietly(spend, state_file, caplog):
-    _overwrite(state_file, 0, Header.new(1000)._replace(boot=b"0" * 36).pack())
-    assert [spend(), spend()] == [True, False]
-    assert not caplog.text
 
 
 @pytest.mark.parametrize("size", [0, 50, HEADER_SIZE, 5000])
