@@ -129,6 +129,7 @@ cdef class Host:
         store(&self.memory.redis.calls, 0)
         store(&self.memory.redis.outages, 0)
         store(&self.memory.load.skew, 0)
+        memset(self.memory.load.laggards, 0, sizeof(self.memory.load.laggards))
         add(&self.memory.load.resets, 1)
         add(&self.memory.board.news, 1)
 

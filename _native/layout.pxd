@@ -21,6 +21,7 @@ cdef enum:
     SLOT_CELLS = 32768
     TIMER_CELLS = 8192
     LABEL_BYTES = 216
+    LAGGARDS = 64
     AGE_BUCKETS = 12
     LEASES = 2048
     LEASE_WAYS = 4
@@ -113,9 +114,10 @@ cdef struct Board:
 cdef struct Load:
     # Stored by the elected worker, in millionths. The scale holds only until `scaled_until`.
     uint64_t scaled_until, capacity, refill, cpu, memory
-    uint64_t skew  # stored by any worker: how far the proxy's clock is behind, see shedding.pyx
+    uint64_t skew  # stored by any worker: how far all proxies' clocks are behind, see skew.pyx
     uint64_t resets  # added to by any worker, which makes all forget what governors have learnt
     uint64_t _aligned
+    uint64_t laggards[LAGGARDS]  # stored by any worker: proxy:40 milliseconds:24, see skew.pyx
 
 
 cdef struct Queueing:

@@ -54,3 +54,10 @@ cdef uint64_t header_age(Request request) except? 0:
     clock_gettime(CLOCK_REALTIME, &now)
     age = now.tv_sec - stamp + now.tv_nsec / 1e9
     return <uint64_t>(max(age, 0) * 1e9) if -0.002 <= age <= OLDEST else NEVER
+
+
+cdef str proxy_of(Request request):
+    """The peer that sent it, as the server names it."""
+    if request.asgi:
+        return str((request.fields.get("client") or ("",))[0])
+    return str(request.fields.get("werkzeug.proxy_fix.orig", request.fields).get("REMOTE_ADDR"))

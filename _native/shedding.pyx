@@ -10,8 +10,8 @@ Threaded and async workers each have a queue of their own, so this state is the 
 
 cimport cython
 
-from .atomics cimport add, load, store
-from .clock cimport MILLISECOND, NEVER, SECOND, read_clock
+from .atomics cimport add
+from .clock cimport MILLISECOND, NEVER, read_clock
 from .host cimport own_ticket
 from .layout cimport AGE_BUCKETS, STRIPES, Queueing
 from .queueing cimport header_age, socket_age
@@ -20,7 +20,6 @@ PRIORITIES = {"low": LOW, "normal": NORMAL, "high": HIGH}
 
 cdef uint64_t[3] FIFTHS = [1, 2, 5]
 cdef uint64_t TICK = 10 * MILLISECOND  # the kernel's ages are no finer, at worst
-cdef uint64_t SKEW_WINDOW = 5 * SECOND
 
 
 cdef inline size_t _bucket(uint64_t age) noexcept:
@@ -39,6 +38,7 @@ cdef class Shedder:
         self.attachment = attachment
         self.max_wait = max_wait
         self.warn = warn
+        self.skew = Skew(attachment, warn)
 
     def counts(self):
         """The host's requests shed by priority, its requests by age, and their total age in µs."""
@@ -49,43 +49,13 @@ cdef class Shedder:
             sum([stripes[s].total_age for s in range(STRIPES)]),
         )
 
-    cdef uint64_t unskewed(self, uint64_t age) except? 0:
-        """A proxy whose clock is behind makes every request look old, which would shed them all.
-
-        Shedding soon empties a real queue. So the least age of a window is taken for skew, if it
-        is the first window or nothing was served in it. Otherwise the skew may rise only as fast
-        as clocks drift, since a standing queue looks the same. It falls at once.
-
-        Other workers are told only after a spell with nothing served. Otherwise each generation
-        of them would add a standing queue to the skew that it had inherited.
-        """
-        cdef uint64_t* shared = &self.attachment.host.memory.load.skew
-        cdef uint64_t now = read_clock(self.attachment.clock)
-        if self.skew_samples == 0:
-            self.least_age, self.skew_since = age, now
-        self.least_age = min(self.least_age, age)
-        self.skew_samples += 1
-        if now - self.skew_since >= SKEW_WINDOW and self.skew_samples >= 10:
-            self.skew += (now - self.skew_since) // 10000 if self.has_served else self.least_age
-            self.skew = min(self.skew, self.least_age)
-            self.skew_samples = self.has_served = 0
-            self.knows_skew = True
-            if now - self.last_served >= SKEW_WINDOW // 2:
-                store(shared, self.skew)
-            if self.skew > 10 * TICK:
-                self.warn("skew")
-        if load(shared) > age:
-            store(shared, age)
-        self.skew = min(max(self.skew, load(shared)), age)
-        return age - self.skew
-
-    cdef uint64_t age_of(self, Request request) except? 0:
+    cdef uint64_t age_of(self, Request request, uint64_t max_wait) except? 0:
         cdef uint64_t age = socket_age(request), stamped = header_age(request)
         if age == NEVER:
             age = request.lag
         if stamped == NEVER:
             return age
-        stamped = self.unskewed(stamped)
+        stamped = self.skew.true_age(request, stamped, max_wait)
         return stamped if age == NEVER else max(age, stamped)
 
     cdef bint sheds(self, Request request, Priority priority, uint64_t max_wait) except -1:
@@ -95,7 +65,7 @@ cdef class Shedder:
         cdef bint shed
         if usual == 0:
             return False
-        age = self.age_of(request)
+        age = self.age_of(request, usual)
         if age == NEVER:
             self.warn("silence")
             return False
@@ -119,5 +89,5 @@ cdef class Shedder:
         if shed:
             add(&counts.shed[<int>priority], 1)
         else:
-            self.has_served, self.last_served = self.knows_skew, now
+            self.skew.note_served(now)
         return shed

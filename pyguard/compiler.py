@@ -27,8 +27,8 @@ from pyguard.spellings import speller
 _QUEUE_AGE = {
     "silence": "This server does not say how long a request has queued, so such requests are never "
     "shed. Serve on plain TCP with gunicorn or uWSGI, or have a trusted proxy set X-Request-Start.",
-    "skew": "X-Request-Start has made every request look old for seconds on end. The proxy's clock "
-    "is probably behind; the difference is allowed for.",
+    "skew": "X-Request-Start has made every request of a proxy look old for seconds on end. Its "
+    "clock is probably behind; the difference is allowed for.",
 }
 
 

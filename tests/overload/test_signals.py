@@ -102,6 +102,44 @@ def test_new_worker_does_not_inherit_a_standing_queue_as_skew(proxied, clock, st
     assert status(proxied(state_dir=state_dir), 60) == 503
 
 
+ON_TIME, BEHIND, FAR_BEHIND = "10.0.0.1", "10.0.0.2", "10.0.0.3"
+
+
+def through(client, proxy, age, path="/"):
+    return client.get(path, headers=aged(age), peer=proxy).status
+
+
+@pytest.mark.parametrize("common", [0, 80])
+def test_each_of_several_proxies_has_its_own_skew(proxied, clock, caplog, state_dir, common):
+    options = {"trusted_proxies": ["10.0.0.0/8"], "state_dir": state_dir}
+    client = proxied(**options)
+    skews = {ON_TIME: common, BEHIND: common + 100, FAR_BEHIND: common + 300}
+    for _ in range(20):
+        for proxy, skew in skews.items():
+            through(client, proxy, skew)
+        clock.advance(1)
+    assert caplog.text.count("clock is probably behind") == 1
+    for worker in (client, proxied(**options)):
+        for proxy, skew in skews.items():
+            assert [through(worker, proxy, skew + age) for age in (0, 20, 70)] == [200, 200, 503]
+    assert [through(client, BEHIND, common + age) for age in (0, 100)] == [200, 503]  # set right
+    assert through(client, FAR_BEHIND, skews[FAR_BEHIND]) == 200
+    client.guard.reset()
+    assert through(client, FAR_BEHIND, skews[FAR_BEHIND]) == 503
+
+
+@pytest.mark.parametrize("calm_seconds", range(20, 26))
+def test_standing_queue_is_no_skew_of_a_proxy_that_joins_it(proxied, clock, calm_seconds):
+    client = proxied(Rule("patient", path="/patient", max_wait=200), trusted_proxies=["10.0.0.0/8"])
+    for _ in range(calm_seconds):
+        assert [through(client, ON_TIME, 0) for _ in range(2)] == [200, 200]
+        clock.advance(1)
+    for _ in range(20):
+        assert through(client, ON_TIME, 70, "/patient") == 200
+        assert {through(client, proxy, 70) for proxy in [ON_TIME, BEHIND] * 10} == {503}
+        clock.advance(1)
+
+
 def test_server_with_no_signal_is_logged_once(make_guard, caplog):
     assert WSGIClient(make_guard(overload=QUIET)).statuses(3) == [200] * 3
     assert caplog.text.count("does not say how long") == 1
