@@ -9,8 +9,8 @@ cdef struct Address:
 
 
 cdef struct Network:
-    Address base
-    Address mask
+    Address first
+    Address last
 
 
 cdef inline bint is_ipv4(Address address) noexcept nogil:

@@ -98,31 +98,61 @@ cdef str format_address(Address address):
     return text.decode("ascii")
 
 
+cdef inline bint _is_before(Address one, Address other) noexcept:
+    return one.high < other.high or (one.high == other.high and one.low < other.low)
+
+
+cdef list _spans(ranges):
+    """The first and the last address of each range, as numbers."""
+    cdef Address address
+    cdef list spans = []
+    cdef object ipv4_start = 0xFFFF00000000, ipv4_end = 0x1000000000000
+    for text, bits in ranges:
+        if not parse_address(<str?>text, &address):
+            raise ValueError(f"{text!r} is not an address")
+        start = <object>address.high << 64 | <object>address.low
+        end = start + (<object>1 << ((128 if ":" in text else 32) - bits))
+        if start < ipv4_start < end:  # "::/0" does not mean the IPv4 addresses that it surrounds
+            spans.append((start, ipv4_start - 1))
+            start = ipv4_end
+        if start < end:
+            spans.append((start, end - 1))
+    return spans
+
+
 @cython.final
 cdef class Networks:
-    """Address ranges, each given as its first address and the length of its prefix."""
+    """Address ranges, each given as its first address and the length of its prefix.
+
+    They are kept in order and apart, so a cloud's thousands of them cost a request little.
+    """
 
     def __cinit__(self, ranges):
         cdef Network* network
-        self.networks = <Network*>PyMem_Malloc(len(ranges) * sizeof(Network))
+        spans, reached = _spans(ranges), -1
+        self.networks = <Network*>PyMem_Malloc(len(spans) * sizeof(Network))
         if self.networks == NULL:
             raise MemoryError
-        for first, bits in ranges:
-            network = &self.networks[self.size]
-            if not parse_address(<str?>first, &network.base):
-                raise ValueError(f"{first!r} is not an address")
-            network.mask = prefix_mask(bits if ":" in first else bits + 96)
-            self.size += 1
+        for first, last in sorted(spans):
+            if first > reached:
+                network = &self.networks[self.size]
+                network.first.high, network.first.low = divmod(first, 1 << 64)
+                self.size += 1
+            reached = max(reached, last)
+            network = &self.networks[self.size - 1]
+            network.last.high, network.last.low = divmod(reached, 1 << 64)
 
     def __dealloc__(self):
         PyMem_Free(self.networks)
 
     cdef bint contains(self, Address address) noexcept:
-        cdef Network* network
-        cdef Py_ssize_t i
-        for i in range(self.size):
-            network = &self.networks[i]
-            if (address.high & network.mask.high == network.base.high
-                    and address.low & network.mask.low == network.base.low):
+        cdef Py_ssize_t middle, start = 0, end = self.size
+        while start < end:
+            middle = (start + end) // 2
+            if _is_before(address, self.networks[middle].first):
+                end = middle
+            elif _is_before(self.networks[middle].last, address):
+                start = middle + 1
+            else:
                 return True
         return False
