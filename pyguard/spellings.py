@@ -27,16 +27,22 @@ def _query() -> Callable[[str], str]:
     return lambda text: unquote_plus(text, encoding="latin-1")
 
 
+def _unquoted(value: str) -> str:
+    """As ``http.cookies`` does it, which before Python 3.11.10 takes quadratic time."""
+    if len(value) < 2 or not value[0] == value[-1] == '"':
+        return value
+    return re.sub(
+        r"\\(?:([0-3][0-7]{2})|(.))", lambda found: found[2] or chr(int(found[1], 8)), value[1:-1]
+    )
+
+
 def _cookie() -> Callable[[str, str, list[str]], list[str]]:
-    from http.cookies import SimpleCookie
-
     from werkzeug.sansio.http import parse_cookie
-
-    decode = SimpleCookie().value_decode
 
     def read(header: str, name: str, values: list[str]) -> list[str]:
         """Flask takes the first, minding quotes; Django and Starlette split at every semicolon."""
-        return [parse_cookie(header).get(name, ""), decode(values[-1])[0] if values else ""]
+        first, last = parse_cookie(header).get(name, ""), _unquoted(values[-1]) if values else ""
+        return [first.strip(), last.strip()]
 
     return read
 
