@@ -29,6 +29,10 @@ def as_wsgi(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
 
 
+def _as_typed(text: str) -> str:
+    return text.encode("latin-1").decode(errors="replace")
+
+
 def checked_address(text: str) -> str:
     try:
         return str(ipaddress.ip_address(text.strip()))
@@ -65,10 +69,11 @@ def _key_text(key: Key, request: Request, params: dict[str, str], ipv6_prefix: i
         address = str(ipaddress.ip_network((address, ipv6_prefix), strict=False))
     if key.source in ("ip", "global", "callable"):
         return {"ip": f"ip={address}", "global": "global", "callable": "(code)"}[key.source]
-    cookies = [each.partition("=") for each in request.headers.get("Cookie", "").split(";")]
+    headers = {name: _as_typed(value) for name, value in request.headers.items()}
+    cookies = [each.partition("=") for each in headers.get("cookie", "").split(";")]
     value = {
-        "header": request.headers,
-        "query": dict(reversed(parse_qsl(request.raw["QUERY_STRING"]))),
+        "header": {key.name: headers.get(key.name.lower().replace("_", "-"), "")},
+        "query": dict(reversed(parse_qsl(_as_typed(request.raw["QUERY_STRING"])))),
         "cookie": {name.strip(): value for name, _, value in cookies},
         "param": params,
     }[key.source].get(key.name)

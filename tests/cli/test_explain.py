@@ -91,3 +91,12 @@ def test_rule_that_denies_in_an_outage_is_not_said_to_pass(cli, make_client, red
 def test_it_says_which_slots_it_cannot_see(cli, make_guard, cap):
     make_guard(Rule("r", **cap))
     assert "Rule r: a slot is taken to be free." in cli("explain", "GET", "/").out
+
+
+def test_it_shows_values_as_they_were_typed(cli, make_guard):
+    key = ["header:X_Name", "query:é", "query:q", "cookie:é", "param:p"]
+    make_guard(Rule("r", path="/<p>", rate="1/s", key=key))
+    words = ["/日本?é=Zoë&q=Zo%C3%AB", "-H", "x-name: Zoë 日本", "-H", "Cookie: é=1"]
+    assert cli("explain", "GET", *words, "--json").json["rules"][0]["key"] == [
+        *("header:X_Name=Zoë 日本", "query:é=Zoë", "query:q=Zoë", "cookie:é=***", "param:p=日本")
+    ]
