@@ -18,7 +18,7 @@ from pyguard.config import values
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.keys import parse_key
 from pyguard.config.published import VIEW, outline
-from pyguard.config.rule import Rule
+from pyguard.config.rule import Rule, check_suits_a_view
 from pyguard.guard import Guard
 from pyguard.logs import Unusable, logger
 from pyguard.middleware._front import excuse, watch_input
@@ -82,19 +82,6 @@ def _from_route(key: object, find_params: FindParams) -> object:
     return find
 
 
-def _check_suits_a_view(rule: Rule) -> None:
-    for setting in ("priority", "max_wait"):
-        if getattr(rule, setting) is not None:
-            reason = "shedding comes before the view is known; put it on a Rule with a path"
-            rule._fail(setting, reason)
-    is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
-    if is_keyed and rule.rate is None and not rule.concurrency_per_key:
-        raise ConfigError(
-            f"{rule._owner}: key needs a rate or concurrency_per_key; concurrency and breaker are "
-            "for all clients together"
-        )
-
-
 def _traits(value: Any, depth: int) -> object:
     """Tells callables apart by their code and the text in them, but not from their own remakes."""
     if isinstance(value, str) or not depth:
@@ -150,7 +137,7 @@ class Limit:
         caller = sys._getframe(2)
         place = f"{caller.f_globals.get('__name__')}:{caller.f_lineno}"[-_LONGEST // 4 :]
         self.rule = Rule(f"{VIEW}{place}" if self.name is None else self.name, **self._settings)
-        _check_suits_a_view(self.rule)
+        check_suits_a_view(self.rule)
         # An app factory makes the same limit again and again, and it keeps its name.
         self._identity = (caller.f_code, caller.f_lasti, _essence(self.rule))
         self._names = names

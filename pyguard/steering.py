@@ -9,7 +9,16 @@ from pyguard._native.host import Attachment
 from pyguard._native.records import MAX_NAMES
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
-from pyguard.orders import FOR_EVER, OVERRIDE, Order, Orders, change_orders, is_sender, read_orders
+from pyguard.orders import (
+    FOR_EVER,
+    OVERRIDE,
+    RULES,
+    Order,
+    Orders,
+    change_orders,
+    is_sender,
+    read_orders,
+)
 
 _PATIENCE_SECONDS = 5
 
@@ -41,7 +50,7 @@ class Steering:
                 for each, its in (orders | {subject: order}).items()
                 if its.unsent_since or (its.content is not None and its.expires > now)
             }
-            if len(orders) > MAX_NAMES + 1 and content is not None:
+            if len(orders.keys() - {RULES}) > MAX_NAMES and content is not None:
                 raise ConfigError(f"at most {MAX_NAMES:,} breakers can be forced at once")
             return orders
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from pyguard._native.breaker import MAX_DURATION
+from pyguard._native.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import read, reject_unknown, show
@@ -78,6 +79,8 @@ def parse_breakers(tables: object) -> dict[str, dict[str, Any]]:
     """Settings by the breaker's name."""
     if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
         raise ValueError("must be a dict of each breaker's settings, by its name")
+    if len(tables) > MAX_NAMES:
+        raise ValueError(f"give at most {MAX_NAMES:,} breakers")
     found = {}
     for name, options in tables.items():
         owner = f"breaker {show(name)}"

@@ -18,11 +18,17 @@ def show(value: object) -> str:
     """A value as it may appear in a message or a log: short, quoted, and on one line."""
     try:
         text = repr(value)
-    except ValueError:  # a number with thousands of digits
+    except (ValueError, RecursionError):  # a number with thousands of digits, or as many lists
         text = f"<{type(value).__name__}>"
     if isinstance(value, str) and '"' not in value:
         text = f'"{text[1:-1]}"'
     return text if len(text) <= 120 else text[:117] + "..."
+
+
+def brief(reason: object) -> str:
+    """A reason that may quote any amount of what was given. Its advice comes last, and is kept."""
+    text = str(reason)
+    return text if len(text) <= 300 else f"{text[:100]}...{text[-197:]}"
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
@@ -45,7 +51,7 @@ def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> 
     except ConfigError:
         raise
     except ValueError as error:
-        reason = str(error)
+        reason = brief(error)
     # Raised out here, so that it does not carry the first error, which may quote a secret.
     given = "" if setting in _SECRET else f" {show(value)}"
     raise ConfigError(f"{owner}: {setting}{given}: {reason}")

@@ -50,11 +50,9 @@ class GuardSettings(NamedTuple):
 
 
 def _rules(value: object) -> tuple[Rule, ...]:
-    rules = values.several(value)
+    rules = values.several(value, MAX_NAMES, "rules")
     if not all(isinstance(rule, Rule | Mapping) for rule in rules):
         raise ValueError("must be a list of Rule objects, or of dicts of their settings")
-    if len(rules) > MAX_NAMES:
-        raise ValueError(f"give at most {MAX_NAMES:,} rules")
     return tuple(rule if isinstance(rule, Rule) else rule_from(rule) for rule in rules)
 
 

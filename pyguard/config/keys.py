@@ -34,4 +34,4 @@ def parse_key(value: object) -> Key:
         raise ValueError(f'say which, as in "{source}:NAME"')
     if source == "header" and not re.fullmatch(TOKEN, name):
         raise ValueError("not a header's name; for several parts, give a list")
-    return Key(source, name)
+    return Key(source, name and values.name(name))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from pyguard._native.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, parse_breakers
-from pyguard.config.errors import ConfigError, reject_unknown, show
-from pyguard.config.rule import Rule, check_names_differ
+from pyguard.config.errors import ConfigError, read, reject_unknown, show
+from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
 
 _SETTINGS = ("name", *(Rule.__init__.__kwdefaults__ or ()))
 VIEW = "view:"  # a rule with such a name is some view's, even if this process has not met it
@@ -45,8 +45,12 @@ def outline(rule: Rule) -> dict[str, Any]:
 
 
 def replaced(rule: Rule | None, table: Mapping[str, Any]) -> Rule:
-    """A table replaces the rule of its name, but for its callables."""
-    return rule_from(table, _callables(rule) if rule else None)
+    """A table replaces the rule of its name, but for those of its callables that still apply."""
+    kept = _callables(rule) if rule else {}
+    if (kept | dict(table)).get("rate") is None:
+        still = ("when", "key") if table.get("concurrency_per_key") else ("when",)
+        kept = {name: kept[name] for name in still if name in kept}
+    return rule_from(table, kept)
 
 
 def overlay(
@@ -56,12 +60,13 @@ def overlay(
     if len(tables.get("rules", ())) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")
     rules = {rule.name: rule for rule in code}
-    breakers = parse_breakers(tables.get("breakers", {}))
+    breakers = read("published text", "breakers", tables.get("breakers", {}), parse_breakers)
     new, for_views = [], {}
     for table in tables.get("rules", ()):
         name = str(table.get("name"))
         new.append(replaced(rules.get(name) or views.get(name), table))
         if name not in rules and (name in views or name.startswith(VIEW)):
+            check_suits_a_view(new[-1])
             for_views[name] = table
     check_names_differ(new)
     for rule in new:

@@ -33,8 +33,10 @@ def _label(name: str) -> bytes:
 def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
     if type(text) in (int, str) and text in (0, "0"):  # none at all needs no period
         text = "0/second"
-    if not isinstance(text, str) or len(text) > _MAX_TEXT:
+    if not isinstance(text, str):
         raise ValueError(_ADVICE)
+    if len(text) > _MAX_TEXT:
+        raise ValueError(f"must be at most {_MAX_TEXT} characters")
     parts = re.split(r";|(?<=[a-z])\s*,", text.lower())
     rates = [_parse_one(part.strip()) for part in parts if part.strip()]
     if not rates:

@@ -99,7 +99,7 @@ class Rule(Frozen):
         self._read("name", values.name)
         self._read("when", values.optional(values.function("request")))
         self._read("burst", values.optional(values.whole(1)))
-        self._read("cost", values.function("request") if callable(self.cost) else values.cost)
+        self._read("cost", values.function("request") if callable(self.cost) else values.fixed_cost)
         self._read("charge_when", values.optional(values.function("status")))
         self._read("concurrency", values.optional(_concurrency))
         self._read("concurrency_per_key", values.optional(values.whole(1)))
@@ -148,6 +148,12 @@ class Rule(Frozen):
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
                 self._fail("wait", "needs a rate or concurrency to wait for")
+            is_keyed = "key" in self._given() and any(key.source != "global" for key in parsed.key)
+            if is_keyed and not self.concurrency_per_key:
+                raise ConfigError(
+                    f"{self._owner}: key needs a rate or concurrency_per_key; the rule's other "
+                    "settings are for all clients together"
+                )
         if self.shadow and self.concurrency == "auto":
             self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
         if self.queue and not parsed.wait:
@@ -189,7 +195,8 @@ def _method_names(value: object) -> list[str]:
 def _methods(value: object) -> frozenset[str]:
     if value is None:
         return frozenset()
-    names = {name for group in values.one_or_more(_method_names)(value) for name in group}
+    groups = values.one_or_more(_method_names)(value)
+    names = set(values.several(name for group in groups for name in group))
     return frozenset(names | {"HEAD"} if "GET" in names else names)  # HEAD runs GET's view
 
 
@@ -201,6 +208,13 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
             if label in taken:
                 raise ConfigError(f"{rule._owner}: name is taken by {taken[label]._owner}")
             taken[label] = rule
+
+
+def check_suits_a_view(rule: Rule) -> None:
+    for setting in ("priority", "max_wait"):
+        if getattr(rule, setting) is not None:
+            reason = "shedding comes before the view is known; put it on a Rule with a path"
+            rule._fail(setting, reason)
 
 
 def check_adaptive(rules: Iterable[Rule], *, has_overload: bool) -> None:

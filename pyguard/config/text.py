@@ -2,16 +2,21 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pyguard.config.errors import ConfigError, reject_unknown, show
+from pyguard.config.errors import ConfigError, brief, reject_unknown, show
 from pyguard.config.guard import SETTINGS
 from pyguard.logs import logger
 
 MAX_BYTES = 1_000_000
+_MAX_DEPTH = 16
 _TABLES = ("breaker", "overload", "zookeeper")
+# tomllib's time and memory grow with the square of a dotted name's parts, so it must not see one
+# with thousands. No host's name, nor any other text that belongs in a file, has this many.
+_ENDLESS_NAME = r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){64}"""
 
 
 def _names(table: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -31,7 +36,19 @@ def _is_table(value: object) -> bool:
     return isinstance(value, dict)
 
 
+def _check_size(value: object, owner: str, depth: int) -> None:
+    """So that whatever passes can be shown, compared and written as JSON."""
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ConfigError(f"{owner}: has a number of over 64 bits")
+    if isinstance(value, dict | list):
+        if depth > _MAX_DEPTH:
+            raise ConfigError(f"{owner}: is nested too deeply")
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_size(each, owner, depth + 1)
+
+
 def check_shape(settings: Mapping[str, Any], owner: str) -> None:
+    _check_size(settings, owner, 1)
     rules, breakers = settings.get("rules", []), settings.get("breakers", {})
     if not isinstance(rules, list) or not all(map(_is_table, rules)):
         raise ConfigError(f"{owner}: start each rule with [[rules]], in double brackets")
@@ -43,6 +60,9 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     try:
         if len(text.encode()) > MAX_BYTES:
             raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
+        if found := re.search(_ENDLESS_NAME, text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ConfigError(f"{owner}: line {line} has over 64 parts joined by dots")
         settings = _names(tomllib.loads(text.removeprefix("\ufeff")), owner)
     except RecursionError:
         raise ConfigError(f"{owner}: is nested too deeply") from None
@@ -51,7 +71,7 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     except ConfigError:
         raise
     except ValueError as error:
-        raise ConfigError(f"{owner}: is not TOML: {error}") from None
+        raise ConfigError(f"{owner}: is not TOML: {brief(error)}") from None
     check_shape(settings, owner)
     if "rules" in settings:
         settings["rules"] = [_names(rule, owner) for rule in settings["rules"]]
@@ -69,6 +89,8 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     owner = f"file {show(os.fspath(path))}"
+    if "\0" in os.fsdecode(path):
+        raise ConfigError(f"{owner}: a path cannot hold a null character")
     try:
         with open(path, encoding="utf-8-sig") as file:
             settings = parse_toml(file.read(MAX_BYTES + 1), owner)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Set, ValuesView
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 from pyguard.config.errors import suggest
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 MAX_NAME_BYTES = 200
 MAX_NUMBER = 10**14
+MAX_ITEMS = 1000
 
 
 def name(value: object) -> str:
@@ -68,6 +70,12 @@ def cost(value: object) -> float:
     return min(value, 1e300)
 
 
+def fixed_cost(value: object) -> float:
+    if cost(value) > MAX_NUMBER:
+        raise ValueError(f"must be at most {MAX_NUMBER:,}, the largest burst")
+    return cost(value)
+
+
 def any_function(value: object) -> Callable[..., Any]:
     if not callable(value):
         raise ValueError("must be a callable")
@@ -102,11 +110,13 @@ def optional(check: Callable[[Any], T]) -> Callable[[object], T | None]:
     return lambda value: None if value is None else check(value)
 
 
-def several(value: object) -> list[Any]:
+def several(value: object, most: int = MAX_ITEMS, what: str = "entries") -> list[Any]:
     """One value, or a list of them."""
     # Not any iterable: text is one, and so is an address range.
     if isinstance(value, list | tuple | Set | ValuesView | deque | Iterator):
-        return list(value)
+        if len(items := list(islice(value, most + 1))) > most:
+            raise ValueError(f"give at most {most:,} {what}")
+        return items
     return [] if value is None else [value]
 
 

@@ -75,8 +75,10 @@ def test_state_dir_is_beside_the_file(load, tmp_path):
         ("", "start it with name"),
         (FILE.encode("utf-16"), "not UTF-8"),
         (FILE + "#" + "é" * 500_000, "at most 1,000,000 bytes"),
+        (FILE + "probes = 0x" + "f" * 5000, "over 64 bits"),
+        (FILE + f"[{'a' * 5000}]\n" * 2, r"^.{,400}twice \(at line 13"),
         ("a = " + "[" * 100_000, "nested too deeply"),
-        ("[" + "breaker." * 1500 + "a]", "nested too deeply"),
+        ("[" + "breaker." * 1500 + "a]", "line 1 has over 64 parts"),
     ],
     ids=lambda value: ascii(value)[-25:],
 )
@@ -86,7 +88,9 @@ def test_bad_file_is_explained(load, content, message):
     assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize(("name", "message"), [("none.toml", "No such file"), ("", "directory")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("none.toml", "No such file"), ("", "directory"), ("a\0", "null")]
+)
 def test_unreadable_file_is_explained(tmp_path, name, message):
     with pytest.raises(ConfigError, match=message):
         Guard.from_file(tmp_path / name)

@@ -46,6 +46,20 @@ def test_callables_are_kept_and_other_settings_take_their_defaults(make_guard):
     assert served(guard) == 5
 
 
+def test_callables_are_dropped_with_the_rate_that_they_served(make_guard):
+    guard = make_guard(Rule("a", rate="9/day", when=bool, key=str, cost=id, charge_when=bool))
+    guard.publish('[[rules]]\nname = "a"\nconcurrency = 1')
+    assert guard.rules == (Rule("a", concurrency=1, when=bool),)
+    guard.publish('[[rules]]\nname = "a"\nconcurrency_per_key = 1')
+    assert guard.rules == (Rule("a", concurrency_per_key=1, when=bool, key=str),)
+
+
+@pytest.mark.parametrize("setting", ['priority = "low"', "max_wait = 1"])
+def test_limit_of_a_view_cannot_be_published_with_shedding(make_guard, setting):
+    with pytest.raises(ConfigError, match="shedding comes before the view is known"):
+        make_guard().publish(rule("view:shop.search", more=setting))
+
+
 @pytest.mark.parametrize(("rate", "left"), [("20/day", 10), ("4/day", 2), ("4/hour", 4)])
 def test_share_used_is_kept_while_the_period_is(make_guard, rate, left):
     guard = make_guard(Rule("a", rate="10/day"))
