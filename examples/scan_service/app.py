@@ -5,18 +5,17 @@ those hosts learn from each other that the engine is failing.
 """
 
 import hashlib
-import json
 import logging
 import os
 import re
-from http.client import HTTPConnection, HTTPException
 
 from flask import Flask, abort, request
 
 from pyguard import Guard, Rule
 from pyguard.middleware.flask import FlaskGuard
 
-ENGINE = os.environ["ENGINE"]
+from .engine_client import EngineError, call_engine
+
 DEVICE = "header:X-Device-Id"
 
 logging.basicConfig(format="  [worker %(process)d] %(levelname)s %(name)s: %(message)s")
@@ -40,27 +39,13 @@ app.config["MAX_CONTENT_LENGTH"] = 10_000_000
 FlaskGuard(guard).init_app(app)
 
 
-class EngineError(Exception):
-    """The engine could not be reached, or answered with an error."""
-
-
 def announce(name: str, old: str, new: str) -> None:
     print(f"  [worker {os.getpid()}] breaker {name}: {old} -> {new}\n", end="", flush=True)
 
 
 @guard.breaker("engine", min_calls=5, recovery=3, concurrency=4, on_change=announce)
 def ask_engine(path: str, sample: bytes | None = None, *, timeout: float) -> dict[str, str]:
-    connection = HTTPConnection(ENGINE, timeout=timeout)
-    try:
-        connection.request("GET" if sample is None else "POST", path, sample)
-        answer = connection.getresponse()
-        if answer.status != 200:
-            raise EngineError(f"status {answer.status}")
-        return json.load(answer)
-    except (ConnectionError, HTTPException) as error:
-        raise EngineError("no answer") from error
-    finally:
-        connection.close()
+    return call_engine(path, sample, timeout=timeout)
 
 
 @app.get("/scan/realtime")

@@ -4,10 +4,8 @@ Here the limits of the scans are on their views, and only the loose one is a rul
 """
 
 import hashlib
-import json
 import os
 import re
-from http.client import HTTPConnection, HTTPException
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
@@ -17,7 +15,7 @@ from django.views.decorators.http import require_GET, require_POST
 
 from pyguard.middleware.django import exempt, get_guard, limit
 
-ENGINE = os.environ["ENGINE"]
+from .engine_client import EngineError, call_engine
 
 # In a project, these are lines of settings.py.
 settings.configure(
@@ -36,23 +34,9 @@ settings.configure(
 per_device = limit("1000/day", burst=20, key="header:X-Device-Id", name="device")
 
 
-class EngineError(Exception):
-    """The engine could not be reached, or answered with an error."""
-
-
 @get_guard().breaker("engine", min_calls=5, recovery=3, concurrency=4)
 def ask_engine(path: str, sample: bytes | None, timeout: float) -> dict[str, str]:
-    connection = HTTPConnection(ENGINE, timeout=timeout)
-    try:
-        connection.request("GET" if sample is None else "POST", path, sample)
-        answer = connection.getresponse()
-        if answer.status != 200:
-            raise EngineError(f"status {answer.status}")
-        return json.load(answer)
-    except (ConnectionError, HTTPException) as error:
-        raise EngineError("no answer") from error
-    finally:
-        connection.close()
+    return call_engine(path, sample, timeout=timeout)
 
 
 def verdict(digest: str, path: str, sample: bytes | None = None, *, timeout: float):
