@@ -37,6 +37,10 @@ OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
 test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that we declare
 	$(OLDEST)/bin/python -m pytest $(or $(ARGS),$(OLDEST_TESTS))
 
+.PHONY: soak
+soak: build servers $(VENV)/.group-test ## Run three hosts under random faults for ten minutes
+	$(BIN)/python -m tests.soak $(ARGS)
+
 lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
