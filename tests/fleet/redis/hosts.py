@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -21,6 +22,14 @@ def make_host(make_guard, tmp_path):
     return make
 
 
+@contextmanager
+def impatient(guard):
+    """A short redis_timeout, only while Redis is meant to miss it: a busy machine could, too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(guard._ledger, "_seconds", 0.1)
+        yield
+
+
 def state(guard):
     return guard.stats()["redis"]
 
@@ -32,7 +41,7 @@ def connect(*guards):
 
 
 def wait_for_redis(*guards):
-    wait_until(lambda: not any(state(guard)["in_outage"] for guard in guards))
+    wait_until(lambda: not any(each._ledger.cut_off or state(each)["in_outage"] for each in guards))
 
 
 def served(*guards, key=None):
@@ -43,6 +52,12 @@ def served(*guards, key=None):
 
 def logged(caplog):
     return [(r.levelname, r.getMessage()) for r in caplog.records if r.name == "pyguard"]
+
+
+def only_line(caplog):
+    """Requests stop waiting for Redis before the reason is logged."""
+    [line] = wait_until(lambda: logged(caplog))
+    return line
 
 
 def link_threads():

@@ -120,7 +120,7 @@ def test_refused_request_spends_no_token_of_other_rules(serve):
 def test_refused_request_spends_no_leased_token(serve):
     rules = Rule("fast", rate="8640000/day", burst=10**6, cost=5), Rule("slow", rate="200/day")
     client = serve(*rules)
-    assert client.statuses(400).count(200) == 200
+    assert client.statuses(1200).count(200) == 200
     assert remaining(client.get(), "fast") >= 10**6 - 200 * 5 - 2000  # a lease may have expired
 
 

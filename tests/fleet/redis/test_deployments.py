@@ -6,7 +6,15 @@ import redis
 import redis.asyncio
 
 from pyguard import Rule
-from tests.fleet.redis.hosts import connect, logged, make_host, served, state, wait_for_redis
+from tests.fleet.redis.hosts import (
+    connect,
+    logged,
+    make_host,
+    only_line,
+    served,
+    state,
+    wait_for_redis,
+)
 from tests.fleet.redis.test_outages import statuses
 from tests.support.redis import HOST, RedisServer, cluster, cluster_node, sentinels
 from tests.support.waiting import wait_until
@@ -71,7 +79,7 @@ def test_own_client_of_one_server(locked, works, library):
 @pytest.mark.parametrize("login", [":wrong-s3cret@", "app:wrong-s3cret@", "wrong-s3cret@", ""])
 def test_wrong_password_is_an_error_that_names_the_cause(locked, make_host, caplog, login):
     assert served(make_host(f"redis://{login}{HOST}:{locked.port}")) == 3
-    [(level, message)] = logged(caplog)
+    level, message = only_line(caplog)
     assert (level, "auth" in message.lower()) == ("ERROR", True)
     assert "s3cret" not in caplog.text
 
@@ -80,7 +88,7 @@ def test_wrong_password_is_an_error_that_names_the_cause(locked, make_host, capl
 def test_password_that_the_server_echoes_is_not_logged(make_host, caplog, password):
     with RedisServer('rename-command AUTH ""') as server:
         assert served(make_host(redis.Redis(*server.address, password=password))) == 3
-    assert "unknown command" in caplog.text
+    assert "unknown command" in only_line(caplog)[1]
     assert "s3cret" not in caplog.text
 
 
@@ -99,7 +107,7 @@ def test_untrusted_or_misnamed_certificate_is_an_error(
 ):
     url = f"rediss://{url}ssl_certfile={{1}}".format(redis_tls.spare_port, certificate)
     assert served(make_host(url)) == 3
-    [(level, message)] = logged(caplog)
+    level, message = only_line(caplog)
     assert (level, "CERTIFICATE_VERIFY_FAILED" in message) == ("ERROR", True)
 
 
@@ -121,7 +129,8 @@ def test_sentinel_failover_keeps_the_buckets(redis_sentinels, make_host, primary
     group = redis_sentinels
     hosts = make_host(group.url), make_host(group.url)
     assert served(*hosts, key="spent") == 3
-    wait_until(lambda: group.replica.client.dbsize() == 2)
+    [key] = group.primary.client.keys("*:three:*")
+    wait_until(lambda: group.replica.client.get(key) == group.primary.client.get(key))
     if primary_dies:
         group.primary.stop()
         assert served(*hosts) == 6

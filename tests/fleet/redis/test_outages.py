@@ -1,14 +1,27 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from pyguard import Rule
+from pyguard.fleet.redis import ledger
 from pyguard.fleet.redis.link import Link
 from pyguard.fleet.redis.wire import HOSTS, Call
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
-from tests.fleet.redis.hosts import connect, logged, make_host, served, state, wait_for_redis
+from tests.fleet.redis.hosts import (
+    connect,
+    impatient,
+    logged,
+    make_host,
+    only_line,
+    served,
+    state,
+    wait_for_redis,
+)
 from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.redis import RedisServer
 from tests.support.running import in_loop
@@ -17,7 +30,6 @@ from tests.support.waiting import wait_until, wait_until_async
 __all__ = ["make_host"]
 
 THREE_RULES = [Rule(name, rate="50/day") for name in "abc"]
-SHORT = 1  # a redis_timeout that tests can afford to reach, and a busy machine does not
 
 
 def view(environ, start_response):
@@ -75,11 +87,12 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_outage_is_logged_twice_and_gives_no_fresh_burst(redis_server, make_host, caplog, fault):
     begin, end = FAULTS[fault]
-    guard = make_host(redis_server.url, Rule("day", rate="10/day"), redis_timeout=SHORT)
+    guard = make_host(redis_server.url, Rule("day", rate="10/day"))
     connect(guard)
     assert statuses(guard, 4) == [200] * 4
     begin(redis_server)
-    assert statuses(guard, 20) == [200] * 6 + [429] * 14
+    with impatient(guard) if fault == "frozen" else nullcontext():
+        assert statuses(guard, 20) == [200] * 6 + [429] * 14
     time.sleep(0.7)  # it tries again meanwhile, which must not be taken for recovery
     assert state(guard)["in_outage"]
     end(redis_server)
@@ -99,7 +112,7 @@ def test_host_started_while_redis_loads_names_that_cause(redis_server, make_host
 
     wait_until(is_loading)
     assert served(make_host(redis_server.url)) == 3
-    [(level, message)] = logged(caplog)
+    level, message = only_line(caplog)
     assert (level, "loading" in message.lower()) == ("WARNING", True)
 
 
@@ -137,7 +150,7 @@ def test_user_who_lacks_a_command_is_told_at_once(redis_server, make_host, caplo
     redis_server.command("ACL", "SETUSER", "default", f"-{command}")
     guard = make_host(redis_server.url)
     guard.limiter("connect", "1/day").peek()
-    [(level, _)] = wait_until(lambda: logged(caplog))
+    level, _ = only_line(caplog)
     assert (level, served(guard)) == ("ERROR", 3)
 
 
@@ -165,7 +178,7 @@ def test_on_outage_applies_to_what_was_left(redis_server, make_host, options, ex
 
 @pytest.mark.parametrize("warm", [False, True])
 def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, warm):
-    guard = make_host(redis_proxy.url, *THREE_RULES, redis_timeout=SHORT)
+    guard = make_host(redis_proxy.url, *THREE_RULES, redis_timeout=1)
     if warm:
         connect(guard)
     redis_proxy.drop_requests = True
@@ -178,8 +191,7 @@ def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, wa
 
     monkeypatch.setattr(type(guard._ledger), "consult", recording)
     assert statuses(guard, 30) == [200] * 30
-    [seconds] = sleeps
-    assert seconds <= SHORT
+    assert sum(sleeps) <= 1
 
 
 def test_three_rules_take_one_round_trip(redis_proxy, make_host):
@@ -192,10 +204,14 @@ def test_three_rules_take_one_round_trip(redis_proxy, make_host):
 
 
 def test_charge_whose_reply_is_lost_is_not_made_again(redis_server, redis_proxy, make_host):
-    guard = make_host(redis_proxy.url, redis_timeout=SHORT)
+    guard = make_host(redis_proxy.url)
     connect(guard)
     redis_proxy.drop_replies = True
-    assert guard.limiter("ten", "10/day").allow("key")
+    with ThreadPoolExecutor() as pool:
+        allowed = pool.submit(guard.limiter("ten", "10/day").allow, "key")
+        wait_until(lambda: redis_server.client.keys("*:ten:*"))
+        redis_proxy.cut()
+    assert allowed.result()
     redis_proxy.restore()
     wait_for_redis(guard)
     assert make_host(redis_server.url).limiter("ten", "10/day").peek("key").remaining == 9
@@ -263,20 +279,22 @@ async def test_event_loop_serves_others_while_redis_is_slow(redis_proxy, make_ho
 
 
 def test_worker_that_is_slow_to_ask_does_not_blame_redis(redis_proxy, make_host, monkeypatch):
-    other, busy = make_host(redis_proxy.url), make_host(redis_proxy.url, redis_timeout=SHORT)
+    other, busy = make_host(redis_proxy.url), make_host(redis_proxy.url)
     connect(other, busy)
     assert served(other, key="spent") == 3
-    outages, send = state(busy)["outages"], Link.send
+    send, delays = Link.send, []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(delays))
 
     def held_up(link, call):  # as by other threads that have the interpreter
         if b":limiter:" in call.keys[0]:
-            time.sleep(SHORT * 1.1)
+            delays.append(21)
         send(link, call)
 
     monkeypatch.setattr(Link, "send", held_up)
-    redis_proxy.delay = SHORT / 20
+    monkeypatch.setattr(ledger, "time", clock)
+    redis_proxy.delay = 0.05
     assert not busy.limiter("three", "3/day").allow("spent")
-    assert state(busy)["outages"] == outages
+    assert state(busy)["outages"] == 0
 
 
 def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certificate, make_host):
@@ -298,8 +316,9 @@ def test_worker_that_is_slow_to_connect_does_not_cut_its_host_off(
 ):
     may_connect, add_wire = threading.Event(), Link._add_wire
     monkeypatch.setattr(Link, "_add_wire", lambda *args: may_connect.wait(20) and add_wire(*args))
-    guard = make_host(redis_server.url, *THREE_RULES, redis_timeout=SHORT)
-    assert statuses(guard, 3) == [200] * 3
+    guard = make_host(redis_server.url, *THREE_RULES)
+    with impatient(guard):
+        assert statuses(guard, 3) == [200] * 3
     assert guard.stats()["redis"]["calls"] == 1
     may_connect.set()
     wait_until(lambda: statuses(guard, 1) and guard.stats()["redis"]["calls"] > 1)

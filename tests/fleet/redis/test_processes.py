@@ -110,14 +110,17 @@ limiter = guard.limiter("twenty", "20/day")
 
 
 @pytest.mark.parametrize("patched", [False, True])
-def test_greenlets_yield_while_they_wait_for_redis(redis_proxy, patched):
-    redis_proxy.delay = 0.1
-    code = """
+def test_greenlets_yield_while_they_wait_for_redis(redis_server, patched):
+    redis_server.freeze()
+    code = f"""
+import signal
 calls = [gevent.spawn(limiter.allow, "key") for _ in range(30)]
 gevent.sleep(0)
-print(sum(call.ready() for call in calls), sum(call.get(15) for call in calls))
+early = sum(call.ready() for call in calls)
+os.kill({redis_server.process.pid}, signal.SIGCONT)
+print(early, sum(call.get() for call in calls))
 """
-    done = run_python(GEVENT.format(patched=patched, url=redis_proxy.url) + code, "-P")
+    done = run_python(GEVENT.format(patched=patched, url=redis_server.url) + code, "-P")
     assert (done.stdout, done.stderr) == ("0 20\n", "")
 
 

@@ -52,8 +52,6 @@ def test_example_shares_a_devices_burst_between_hosts(redis_server, tmp_path):
     hosts = [("gunicorn-sync", "examples.scan_service.app:app")] * 2
     engine = f"127.0.0.1:{redis_server.spare_port}"  # never asked: these scans name no hash
     with ExitStack() as stack:
-        env = {"REDIS_URL": redis_server.url, "ENGINE": engine}
+        env = {"REDIS_URL": redis_server.url, "REDIS_TIMEOUT": "20s", "ENGINE": engine}
         servers = list(start_hosts(stack, tmp_path, hosts, **env))
-        # The example keeps the default redis_timeout, which a busy machine can miss for a while.
-        devices = ({"X-Device-Id": n} for n in itertools.count())
-        wait_until(lambda: hammer(servers, "/scan/realtime", next(devices))[400] == 20)
+        assert hammer(servers, "/scan/realtime", {"X-Device-Id": "one"}) == {400: 20, 429: 40}
