@@ -135,6 +135,7 @@ class Demo:
         self.mend_engine()
 
     def run(self) -> None:
+        self.engine.ask("GET", "/counts")  # until it has started, scans would time out
         self.noisy_device()
         self.full_scans()
         self.failing_engine()

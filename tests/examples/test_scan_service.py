@@ -1,51 +1,17 @@
-import os
 import re
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
+from tests.examples.demos import running_demo, survivors
 from tests.support.waiting import wait_until
-
-ROOT = Path(__file__).parents[2]
-
-
-@contextmanager
-def running_demo(scratch):
-    command = [sys.executable, "-m", "examples.scan_service.demo"]
-    environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
-def survivors(output):
-    """The living members of the process groups that the demo says it started."""
-    groups = {int(pid) for pid in re.findall(r"\(pid (\d+)\)", output)}
-    assert len(groups) == 2
-    found = []
-    for process in psutil.process_iter():
-        try:
-            if os.getpgid(process.pid) in groups and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-        except (ProcessLookupError, psutil.NoSuchProcess):
-            continue
-    return found
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("demo")
-    with running_demo(scratch) as process:
+    with running_demo("demo", scratch) as process:
         output, _ = process.communicate()
     assert process.returncode == 0, output
     _, noisy, full, failing, hung = re.split(r"\n\d\. ", output)
@@ -74,10 +40,13 @@ def test_full_scans_take_turns_while_realtime_scans_are_served(demo):
 
 def test_breaker_opens_probes_and_closes(demo):
     changes = re.findall(r"breaker engine: \w+ -> (\w+)", demo.failing)
-    assert changes == ["open", "half_open", "open", "half_open", "closed"]
+    assert re.fullmatch("open (half_open open )+half_open closed", " ".join(changes))
     *failures, first_probe, second_probe = statuses(demo.failing)
     assert (set(failures), first_probe, second_probe) == ({502}, 200, 200)
-    assert "ten more scans: 10 x 503; 0 reached the engine" in demo.failing
+    # On a busy machine, the time for a probe can come before all ten have been sent.
+    refused, reached = map(int, re.search(r"(\d+) x 503; (\d+) reached", demo.failing).groups())
+    assert refused + reached == 10
+    assert reached < changes.count("half_open") - 1
 
 
 def test_hung_engine_holds_only_some_workers(demo):
@@ -94,7 +63,7 @@ def test_demo_leaves_nothing_behind(demo):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_demo_leaves_nothing_behind(tmp_path, stop):
-    with running_demo(tmp_path) as process:
+    with running_demo("demo", tmp_path) as process:
         output = ""
         while "\n2. " not in output:
             line = process.stdout.readline()
