@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from pyguard.fleet.zookeeper import nodes
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.waiting import wait_until
+
+FUTURE = {"time": lambda: 4_000_000_000.25}
 
 
 @given(st.text(" %./\0\n2Faé\ufff0😀", min_size=1))
@@ -25,7 +29,7 @@ def test_golden_nodes_are_written(fleet, monkeypatch):
     guard.breaker("c d").force("closed")
     guard.publish('[[rules]]\nname = "é"\nrate = "5/second"\n[breakers.engine]\nquorum = 1')
     with monkeypatch.context() as patch:
-        patch.setattr("time.time", lambda: 4_000_000_000.25)
+        patch.setattr("pyguard.steering.time", SimpleNamespace(**vars(time) | FUTURE))
         guard.breaker("timed").force("open", duration="1m")
     fleet.await_votes(1)
 
