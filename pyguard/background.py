@@ -3,7 +3,6 @@
 Every worker has a thread that stands by, and takes over when the elected one dies or is frozen.
 """
 
-import _thread
 import os
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import Protocol
 
 from pyguard._native.board import NoticeBoard
 from pyguard.logs import forgiving, logger
+from pyguard.threads import start_real
 
 _TICK_SECONDS = 0.25
 _STANDBY_SECONDS = 0.5
@@ -44,12 +44,8 @@ class Background:
         """Once in each process."""
         if is_uwsgi_parent():
             return
-        # A real thread even under gevent: busy greenlets cannot starve it, and no fork copies it.
-        start = _thread.start_new_thread
-        if monkey := sys.modules.get("gevent.monkey"):
-            start = monkey.get_original("_thread", "start_new_thread")
         try:
-            start(forgiving(self._run, "background work", None, "it has ended in this worker"), ())
+            start_real(forgiving(self._run, "background work", None, "it has ended in this worker"))
         except RuntimeError as error:
             logger().error("background work cannot start in this worker: %s", error)
 

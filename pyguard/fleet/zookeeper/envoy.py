@@ -16,6 +16,7 @@ from pyguard.fleet.zookeeper.session import Session
 from pyguard.fleet.zookeeper.settings import Ensemble
 from pyguard.logs import forgiving, logger
 from pyguard.orders import is_sender
+from pyguard.threads import start_daemon
 
 # Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
 for _module in ("encodings.idna", "zlib"):
@@ -46,7 +47,7 @@ class Envoy:
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
         self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
-        threading.Thread(target=self._run, name="pyguard-zookeeper", daemon=True).start()
+        start_daemon(self._run, "pyguard-zookeeper")
 
     def tick(self) -> None:
         self._ticked = time.monotonic()

@@ -1,11 +1,11 @@
 """One kazoo client, and a cache of what it has read that its watches keep honest."""
 
-import atexit
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from kazoo.client import KazooClient
@@ -15,6 +15,7 @@ from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
 
 from pyguard.fleet.zookeeper.settings import Ensemble
+from pyguard.threads import start_daemon, unpatched
 
 _CALL_SECONDS = 3
 Node = tuple[bytes | None, Any]  # its data and its stat
@@ -33,6 +34,24 @@ class _Complaints(logging.Logger):
             self.last = record.getMessage()
 
 
+class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    """kazoo's threads, kept out of the way of the process's exit."""
+
+    closer: threading.Thread | None = None
+
+    def queue_impl(self) -> Any:
+        """gevent's fails between real threads, and is patched in even if threads are left alone."""
+        return unpatched("queue", "Queue")()
+
+    def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
+        return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
+
+    def stop(self) -> None:
+        """kazoo also makes it an exit hook, where it would wait for threads with no limit."""
+        if self.closer is not None and self.closer is threading.current_thread():
+            super().stop()
+
+
 class Session:
     """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
 
@@ -42,7 +61,7 @@ class Session:
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
         self._complaints = _Complaints()
-        handler = SequentialThreadingHandler()
+        handler = _Handler()
         handler.sleep_func = time.sleep  # gevent may have patched it since kazoo was imported
         # Left to itself, kazoo backs off for up to an hour.
         retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
@@ -51,7 +70,6 @@ class Session:
         )
         self._client.add_listener(self._on_state)
         self._client.start_async()
-        atexit.unregister(handler.stop)  # it would wait for threads, with no limit
 
     def check(self) -> None:
         """Raises unless it is connected."""
@@ -64,12 +82,13 @@ class Session:
         """In another thread, since kazoo first waits out its attempt to connect."""
 
         def stop() -> None:
+            self._client.handler.closer = threading.current_thread()
             with suppress(Exception):
                 self._client.stop()
             with suppress(Exception):
                 self._client.close()
 
-        threading.Thread(target=stop, name="pyguard-zookeeper-close", daemon=True).start()
+        start_daemon(stop, "pyguard-zookeeper-close")
 
     def forget(self, path: str | None = None) -> None:
         self._stale.append(path and f"{self._root}/{path}")

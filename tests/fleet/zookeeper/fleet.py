@@ -70,7 +70,7 @@ class Worker:
     def exit(self, patience=PATIENCE):
         """Let its script end. Returns what it wrote to stderr."""
         _, errors = self.process.communicate(timeout=patience)
-        assert self.process.returncode == 0, errors
+        assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"
         return errors
 
     def kill(self):

@@ -10,6 +10,14 @@ GEVENT = "import gevent.monkey; gevent.monkey.patch_all()"
 CONNECTED = "guard.stats()['zookeeper']['connected']"
 THREADS = "len(__import__('os').listdir('/proc/self/task'))"
 FILES = "len(__import__('os').listdir('/proc/self/fd'))"
+NOTE_IMPORTS = """
+import os, sys, threading
+imported = []
+def note(event, details):
+    if event == "import" and threading.get_native_id() != os.getpid():
+        imported.append(details[0])
+sys.addaudithook(note)
+"""
 
 
 def test_four_workers_need_one_connection(bare_fleet):
@@ -46,15 +54,18 @@ def test_guard_that_is_not_used_starts_nothing(fleet, zookeeper_proxy):
     assert zookeeper_proxy.connections == 0
 
 
-def test_background_work_imports_nothing(fleet):
-    """A fork in the middle of an import leaves the child a lock that nobody will release."""
+@pytest.mark.parametrize("prelude", ["", GEVENT], ids=["threads", "gevent"])
+def test_background_work_imports_nothing(fleet, prelude):
+    """A fork in the middle of an import leaves the child a lock that nobody will release.
+
+    And under gevent, two real threads that import one module deadlock.
+    """
     calls(fleet.host().breaker("engine"), 20, fail=True)
     fleet.write("overrides/junk")
     fleet.write("rules", b'{"format": 1, "rules": [{"name": "r", "rate": "5/second"}]}')
-    worker = fleet.worker()
-    before = worker("list(sys.modules)")
+    worker = fleet.worker(prelude=prelude + NOTE_IMPORTS)
     wait_until(lambda: worker(CONNECTED))
-    assert set(worker("list(sys.modules)")) - set(before) == set()
+    assert worker("imported") == []
 
 
 @pytest.mark.parametrize("is_away", [False, True])

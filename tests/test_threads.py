@@ -1,0 +1,89 @@
+"""A process with a guard exits promptly and with its own code, whatever its threads are doing."""
+
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from tests.support.servers import PATIENCE
+
+PATCHES = {
+    "threads": "",
+    "gevent": "import gevent.monkey; gevent.monkey.patch_all()",
+    "gevent with real threads": "import gevent.monkey; gevent.monkey.patch_all(thread=False)",
+}
+
+# Python ends a daemon thread only if that wakes, so the process lingers until each has done so.
+SCRIPT = """
+import atexit, ctypes, sys, time
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(600_000), None)
+{patch}
+{early}
+from pyguard import Guard, Overload
+guard = Guard("{name}", max_keys=10, {options})
+def until(condition):
+    while not condition():
+        time.sleep(0.01)
+{then}
+sys.exit(7)
+"""
+CONNECT = "until(lambda: guard.stats()['zookeeper']['connected'])"
+
+
+def run(patch, options, then, early=""):
+    name = uuid.uuid4().hex
+    script = SCRIPT.format(patch=PATCHES[patch], name=name, options=options, then=then, early=early)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == 7, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def zookeeper(shared_zookeeper):
+    return f"zookeeper='{shared_zookeeper.hosts}'"
+
+
+@pytest.mark.parametrize(
+    ("patch", "then"),
+    [
+        *(pytest.param(patch, CONNECT, id=patch) for patch in PATCHES),
+        pytest.param("gevent", "guard.stats()", id="starting"),
+        pytest.param("gevent", f"{CONNECT}; guard.close()", id="closing"),
+    ],
+)
+def test_exit_with_zookeeper_and_the_sampler(zookeeper, patch, then):
+    run(patch, f"{zookeeper}, overload=Overload(max_wait=None)", then)
+
+
+@pytest.mark.parametrize("patch", ["threads", "gevent"])
+def test_exit_with_redis(redis_server, patch):
+    then = (
+        "until(lambda: guard.limiter('a', '1/second').allow() and guard.stats()['redis']['hosts'])"
+    )
+    run(patch, f"redis='{redis_server.url}'", then)
+
+
+@pytest.mark.parametrize("stuck", ["while True: pass", "libc.pause()"])
+def test_exit_while_a_listener_keeps_the_thread_from_its_hub(zookeeper, tmp_path, stuck):
+    then = f"""
+entered = []
+def listen(*_):
+    entered.append(True)
+    {stuck}
+guard.breaker("engine", on_change=listen)
+other = Guard(guard.name, {zookeeper}, max_keys=10, state_dir="{tmp_path}")
+other.breaker("engine").force("open")
+guard._attachment.heed()  # unlike a call, it leaves the listener to the background
+until(lambda: entered)
+"""
+    run("gevent", zookeeper, then)
+
+
+def test_exit_hook_can_still_give_an_order(zookeeper):
+    early = "atexit.register(lambda: print(guard.breaker('engine').force('open')))"
+    assert run("gevent", zookeeper, CONNECT, early) == "True\n"
