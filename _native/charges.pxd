@@ -1,12 +1,14 @@
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from .bucket cimport Shape, price_of
-from .clock cimport Clock
+from .atomics cimport Pair, swap_pair
+from .bucket cimport Shape, debt_of, entry_for, needs_reshaping, price_of
+from .clock cimport SECOND, Clock
+from .layout cimport keep_file
 from .rate cimport Rate
 from .records cimport Record, generation_of, host_digest
 from .siphash cimport vary
-from .table cimport Table
+from .table cimport Place, Table, find, insert, note_refusal
 
 
 cdef enum Source:
@@ -14,6 +16,11 @@ cdef enum Source:
     LEASED
     ASKED  # Redis has yet to answer
     REDIS
+
+cdef enum Attempt:
+    UNDECIDED  # and nothing is changed
+    PAID
+    DRAINED
 
 cdef enum OnOutage:
     LOCAL
@@ -33,7 +40,6 @@ cdef struct Charge:
     uint64_t patience  # nanoseconds: how far ahead tokens may be reserved
     bint shadow  # it may fail without failing the others
     bint listed  # it is shown in headers
-    bint has_glance  # `at` is a time from just before, which will do for the first look
     # What came of it.
     bint taken
     uint64_t delay  # nanoseconds until the tokens are there
@@ -46,6 +52,41 @@ cdef struct Charge:
     Shape share
 
 
+cdef inline uint64_t bucket_digest(Record record, const Shape* shape, uint64_t key) noexcept:
+    return vary(host_digest(record, key) ^ generation_of(record), shape.period)
+
+
+cdef inline bint write_debt(
+    Table* table, const Shape* shape, uint64_t digest, Place* place, uint64_t debt, uint64_t now
+) noexcept nogil:
+    """False if another worker has changed the entry since it was seen."""
+    cdef Pair entry = entry_for(shape, digest, debt, now)
+    keep_file(table.memory, entry.tail)
+    if place == NULL:
+        return insert(table, digest, entry, now)
+    return swap_pair(&place.keys.entries[place.way], place.seen, entry.head, entry.tail)
+
+
+cdef inline Attempt try_one_token(
+    Table* table, const Shape* shape, uint64_t digest, uint64_t now
+) noexcept nogil:
+    """The commonest cases of `take_all`: a known key has a token, or is far from having one.
+
+    `now` may be early, which can only overstate the debt: by as long as the worker was held up.
+    """
+    cdef Place place
+    cdef uint64_t debt
+    if not find(table, digest, &place) or needs_reshaping(shape, place.seen, now):
+        return UNDECIDED
+    debt = debt_of(shape, place.seen, now) + shape.token
+    if debt <= shape.capacity:
+        return PAID if write_debt(table, shape, digest, &place, debt, now) else UNDECIDED
+    if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
+        return UNDECIDED
+    note_refusal(&place, digest, now)
+    return DRAINED
+
+
 cdef inline void prepare(
     Charge* charge, Record record, Rate rate, uint64_t key, double cost, OnOutage on_outage
 ) noexcept:
@@ -53,11 +94,11 @@ cdef inline void prepare(
     charge.rate = <PyObject*>rate
     charge.shape = &rate.shape
     charge.key = key
-    charge.digest = vary(host_digest(record, key) ^ generation_of(record), rate.shape.period)
+    charge.digest = bucket_digest(record, &rate.shape, key)
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
     charge.patience = 0
-    charge.shadow = charge.taken = charge.has_glance = False
+    charge.shadow = charge.taken = False
     charge.listed = True
     charge.source = HOST
     charge.on_outage = on_outage

@@ -1,10 +1,8 @@
 """Takes tokens from several buckets, from all of them or from none, and gives them back."""
 
-from .atomics cimport Pair, swap_pair
-from .bucket cimport debt_of, delay_for, entry_for, needs_reshaping
-from .clock cimport SECOND, read_clock
-from .layout cimport keep_file
-from .table cimport Place, find, insert, note_refusal
+from .bucket cimport debt_of, delay_for, needs_reshaping
+from .clock cimport read_clock
+from .table cimport Place, find, note_refusal
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
 
@@ -13,9 +11,7 @@ cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) 
     """Fill in the debt and the delay, and say whether the bucket has an entry."""
     cdef bint found = find(table, charge.digest, place)
     # Read after the entry: a time from before another worker's charge would overstate the debt.
-    if not charge.has_glance:
-        charge.at = read_clock(clock)
-    charge.has_glance = False
+    charge.at = read_clock(clock)
     charge.debt = debt_of(charge.shape, place.seen, charge.at) if found else 0
     charge.delay = delay_for(charge.shape, charge.debt, charge.price)
     return found
@@ -24,21 +20,13 @@ cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) 
 cdef inline bint _write(
     Table* table, Charge* charge, Place* place, bint found, uint64_t debt
 ) noexcept nogil:
-    cdef Pair entry = entry_for(charge.shape, charge.digest, debt, charge.at)
-    keep_file(table.memory, entry.tail)
-    if not found:
-        return insert(table, charge.digest, entry, charge.at)
-    return swap_pair(&place.keys.entries[place.way], place.seen, entry.head, entry.tail)
+    return write_debt(table, charge.shape, charge.digest, place if found else NULL, debt, charge.at)
 
 
 cdef inline bint _can_pay(
     Table* table, Clock clock, Charge* charge, Place* place, bint* found
 ) noexcept nogil:
-    cdef bint was_glance = charge.has_glance
     found[0] = _look(table, clock, charge, place)
-    # An early time can only be too strict, and by no more than the worker has been held up since.
-    if was_glance and is_short(charge) and charge.delay < SECOND // 2:
-        found[0] = _look(table, clock, charge, place)
     if not is_short(charge):
         return True
     if found[0] and charge.shape.burst:

@@ -1,10 +1,12 @@
 from collections.abc import Sequence
-from typing import final
+from typing import TypeVar, final
 
 from pyguard._native.ledger import Ledger
 from pyguard._native.question import Question
 from pyguard._native.rate import Rate
 from pyguard._native.records import Record
+
+_Subclass = TypeVar("_Subclass", bound=type[Buckets])
 
 @final
 class Decision:
@@ -32,6 +34,8 @@ class Buckets:
     def refund(self, key: object = "", cost: float = 1) -> None: ...
     def reset(self, key: object = "") -> None: ...
     def _reserve(self, key: object, cost: float, patience: int) -> Reservation: ...
+
+def called_directly(subclass: _Subclass) -> _Subclass: ...
 
 @final
 class Reservation:

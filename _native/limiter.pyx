@@ -5,8 +5,12 @@ from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from .bucket cimport LONGEST_WAIT, time_to_fill, tokens_left
-from .charges cimport LOCAL, SHARE, Charge, OnOutage, latest_due, longest_delay, prepare
+from .bucket cimport LONGEST_WAIT, Shape, time_to_fill, tokens_left
+from .calling cimport as_own_method
+from .charges cimport (
+    LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
+    longest_delay, prepare, try_one_token,
+)
 from .clock cimport NEVER, as_seconds, glance_at_clock
 from .host cimport Attachment
 from .keyhash cimport hash_plain, hash_text, plain_key
@@ -19,6 +23,10 @@ from .records cimport Record, count
 from .charges import ON_OUTAGE
 
 cdef object ONE = 1
+
+
+cdef inline object _plain(key):
+    return key if PyUnicode_CheckExact(key) else plain_key(key)
 
 
 @cython.final
@@ -58,6 +66,7 @@ cdef class Buckets:
     cdef Attachment attachment
     cdef tuple rates
     cdef size_t size
+    cdef const Shape* only_shape  # if it has one rate, which the host alone decides
     cdef OnOutage on_outage, keyless_on_outage
 
     def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage):
@@ -66,26 +75,38 @@ cdef class Buckets:
         self.attachment = record.attachment
         self.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
         self.size = len(self.rates)
+        if self.size == 1 and type(ledger) is Ledger:
+            self.only_shape = &(<Rate>self.rates[0]).shape
         self.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
         self.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
 
     @cython.final
+    cdef inline uint64_t _hash(self, plain) noexcept:
+        return hash_plain(&self.attachment.secret, self._record.seed, plain)
+
+    @cython.final
     @cython.boundscheck(False)
-    cdef inline int _prepare(self, Charge* charges, key, cost) except -1:
+    cdef inline int _fill(self, Charge* charges, plain, uint64_t digest, cost) except -1:
         cdef double tokens = 1 if cost is ONE else checked_cost(cost)
-        cdef OnOutage on_outage = self.on_outage
-        cdef uint64_t digest
+        cdef bint is_keyless = PyUnicode_CheckExact(plain) and PyUnicode_GET_LENGTH(plain) == 0
+        cdef OnOutage on_outage = self.keyless_on_outage if is_keyless else self.on_outage
         cdef size_t i
-        if PyUnicode_CheckExact(key):
-            digest = hash_text(&self.attachment.secret, self._record.seed, key)
-            if PyUnicode_GET_LENGTH(key) == 0:
-                on_outage = self.keyless_on_outage
-        else:
-            key = plain_key(key)
-            digest = hash_plain(&self.attachment.secret, self._record.seed, key)
         for i in range(self.size):
             prepare(&charges[i], self._record, <Rate>self.rates[i], digest, tokens, on_outage)
         return 0
+
+    @cython.final
+    cdef inline int _prepare(self, Charge* charges, key, cost) except -1:
+        key = _plain(key)
+        return self._fill(charges, key, self._hash(key), cost)
+
+    @cython.final
+    cdef object _allow(self, plain, uint64_t digest, cost):
+        cdef Charge[MOST_RATES] charges
+        cdef int result
+        self._fill(charges, plain, digest, cost)
+        result = self._take(charges)
+        return self._ask(charges).allowed if result == ASK else result == TAKEN
 
     @cython.final
     cdef inline int _take(self, Charge* charges) except -1:
@@ -130,15 +151,21 @@ cdef class Buckets:
 
     def allow(self, key="", cost=1):
         """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did."""
-        cdef Charge[MOST_RATES] charges
-        cdef int result
+        cdef uint64_t now, digest
+        cdef Attempt attempt
+        if not (self.only_shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
+                and self.attachment.enabled):
+            plain = _plain(key)
+            return self._allow(plain, self._hash(plain), cost)
         # First, so that the processor hashes the key while it waits for the time.
-        cdef uint64_t now = glance_at_clock(self.attachment.clock)
-        self._prepare(charges, key, cost)
-        charges[0].at = now
-        charges[0].has_glance = type(key) is str  # other keys run code that may take its time
-        result = self._take(charges)
-        return self._ask(charges).allowed if result == ASK else result == TAKEN
+        now = glance_at_clock(self.attachment.clock)
+        digest = hash_text(&self.attachment.secret, self._record.seed, key)
+        attempt = try_one_token(&self.attachment.host.table, self.only_shape,
+                                bucket_digest(self._record, self.only_shape, digest), now)
+        if attempt == UNDECIDED:
+            return self._allow(key, digest, cost)
+        count(self._record, SERVED if attempt == PAID else REFUSED)
+        return attempt == PAID
 
     def check(self, key="", cost=1):
         """Like ``allow``, but return a ``Decision``."""
@@ -180,6 +207,13 @@ cdef class Buckets:
             reservation.charges[i].patience = min(patience, LONGEST_WAIT)
         reservation.begin(self, self._take(reservation.charges))
         return reservation
+
+
+def called_directly(subclass):
+    """A decorator for a subclass of ``Buckets``, whose calls would take the slow way round."""
+    subclass.allow = as_own_method(subclass, subclass.allow)
+    subclass.check = as_own_method(subclass, subclass.check)
+    return subclass
 
 
 @cython.final

@@ -45,10 +45,14 @@ cdef inline uint64_t siphash(
         memcpy(&word, at, 8)
         _absorb(v, word)
         at += 8
-    word = <uint64_t>size << 56
-    for i in range(size & 7):
-        word |= <uint64_t>at[i] << (8 * i)
-    _absorb(v, word)
+    word = 0
+    if size < 8:
+        for i in range(size):
+            word |= <uint64_t>at[i] << (8 * i)
+    elif size & 7:  # one load of the last eight bytes, less those that are absorbed already
+        memcpy(&word, at + (size & 7) - 8, 8)
+        word >>= 64 - 8 * (size & 7)
+    _absorb(v, word | <uint64_t>size << 56)
     v[2] ^= 0xFF
     _round(v)
     _round(v)

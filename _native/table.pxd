@@ -1,7 +1,13 @@
 from libc.stdint cimport uint64_t
 
-from .atomics cimport Pair
-from .layout cimport KeySet, Memory
+from .atomics cimport Pair, glance, load_pair
+from .bucket cimport TAG_SHIFT, span_of
+from .layout cimport WAYS, KeySet, Memory
+from .siphash cimport vary
+
+
+cdef enum:
+    CHOICES = 2 * WAYS
 
 
 cdef struct Table:
@@ -17,7 +23,34 @@ cdef struct Place:
     Pair seen
 
 
-cdef bint find(Table* table, uint64_t digest, Place* place) noexcept nogil
+cdef inline void locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
+    sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
+    sets[1] = table.sets + table.half + ((vary(digest, 0) >> 32) * table.half >> 32)
+
+
+cdef inline bint is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
+    return (head ^ digest << TAG_SHIFT) >> TAG_SHIFT == 0
+
+
+cdef inline bint find(Table* table, uint64_t digest, Place* place) noexcept nogil:
+    cdef KeySet* sets[2]
+    cdef uint64_t head
+    cdef size_t turn
+    locate(table, digest, sets)
+    place.seen.head = place.seen.tail = 0
+    for turn in range(CHOICES):
+        place.keys = sets[turn & 1]
+        place.way = turn >> 1
+        head = glance(&place.keys.entries[place.way].head)
+        if head == 0:
+            break
+        if is_tagged(head, digest):
+            place.seen = load_pair(&place.keys.entries[place.way])
+            if is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+                return True
+    return False
+
+
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil
 cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil
 cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil

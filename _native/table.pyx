@@ -12,27 +12,16 @@ bucket. A claim left by a dead worker is simply a free entry.
 
 from libc.stdint cimport uint32_t
 
-from .atomics cimport add, glance, load, load_pair, swap_pair
+from .atomics cimport add, load, load_pair, swap_pair
 from .bucket cimport LONGEST_WAIT, TAG_SHIFT, TICKS_MASK, decode_span, span_of
 from .layout cimport WAYS
-from .siphash cimport vary
 
 
 cdef enum:
-    CHOICES = 2 * WAYS
     VACANT = 1  # the head of an entry that is free, but not blank
     STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
     SPARED_STEPS = 4
     MOST_COUNTED = 100000  # sets of each half: all of them, up to a million keys
-
-
-cdef inline void _locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
-    sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
-    sets[1] = table.sets + table.half + ((vary(digest, 0) >> 32) * table.half >> 32)
-
-
-cdef inline bint _is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
-    return (head ^ digest << TAG_SHIFT) >> TAG_SHIFT == 0
 
 
 cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
@@ -41,24 +30,6 @@ cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
 
 cdef inline uint32_t _stamp(uint64_t now) noexcept nogil:
     return 1 + (now >> STAMP_SHIFT) % 255
-
-
-cdef bint find(Table* table, uint64_t digest, Place* place) noexcept nogil:
-    cdef KeySet* sets[2]
-    cdef uint64_t head
-    cdef size_t turn
-    _locate(table, digest, sets)
-    for turn in range(CHOICES):
-        place.keys = sets[turn & 1]
-        place.way = turn >> 1
-        head = glance(&place.keys.entries[place.way].head)
-        if head == 0:
-            break
-        if _is_tagged(head, digest):
-            place.seen = load_pair(&place.keys.entries[place.way])
-            if _is_tagged(place.seen.head, digest) and span_of(place.seen.head):
-                return True
-    return False
 
 
 cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil:
@@ -110,9 +81,9 @@ cdef inline bint _is_only_claim(KeySet** sets, uint64_t digest, Pair* own) noexc
     cdef size_t turn
     for turn in range(CHOICES):
         other = &sets[turn & 1].entries[turn >> 1]
-        if other != own and _is_tagged(load(&other.head), digest):
+        if other != own and is_tagged(load(&other.head), digest):
             seen = load_pair(other)
-            if _is_tagged(seen.head, digest) and seen.head > VACANT:
+            if is_tagged(seen.head, digest) and seen.head > VACANT:
                 if span_of(seen.head) or not swap_pair(other, seen, VACANT, 0):
                     return False
     return True
@@ -125,9 +96,9 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     cdef Pair claim
     cdef Pair* own
     cdef float worth
-    _locate(table, digest, sets)
+    locate(table, digest, sets)
     worth = _choose(sets, now, &place)
-    if _is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+    if is_tagged(place.seen.head, digest) and span_of(place.seen.head):
         return False
     own = &place.keys.entries[place.way]
     claim.head = digest << TAG_SHIFT | 2

@@ -3,7 +3,7 @@
 from functools import partial
 
 from pyguard import waiting
-from pyguard._native.limiter import Buckets, Decision, Reservation
+from pyguard._native.limiter import Buckets, Decision, Reservation, called_directly
 from pyguard._native.question import Question
 from pyguard._native.refusals import rate_limited, unverifiable
 from pyguard.config.durations import Duration
@@ -11,6 +11,7 @@ from pyguard.config.errors import read, show
 from pyguard.config.rule import parse_wait
 
 
+@called_directly
 class Limiter(Buckets):
     """A bucket for each key, shared by the host or the fleet. Get one from ``Guard.limiter``.
 

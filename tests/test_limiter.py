@@ -276,3 +276,11 @@ def test_cancelled_waiter_returns_its_token_unless_others_stand_behind(limit, ca
         assert limiter.peek().retry_after == next_turn
 
     asyncio.run(main())
+
+
+def test_every_character_of_a_key_counts(limit):
+    limiter = limit("1/day")
+    keys = ["a" * size for size in range(26)]
+    keys += [f"{key[:at]}b{key[at + 1 :]}" for key in keys for at in range(len(key))]
+    assert all(map(limiter.allow, keys))
+    assert not any(map(limiter.allow, keys))
