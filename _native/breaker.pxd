@@ -2,7 +2,6 @@ from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair
 from .host cimport Attachment, Host
-from .layout cimport Circuit
 from .records cimport Record
 from .slots cimport Slot
 from .timers cimport Timer
@@ -40,7 +39,6 @@ cdef class Machine:
     cdef tuple ignored
     cdef readonly object _fallback
 
-    cdef Circuit* circuit(self) noexcept
     cdef Fleet fleet(self) noexcept
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1

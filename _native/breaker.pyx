@@ -21,7 +21,7 @@ from libc.string cimport memset
 from .atomics cimport add, load, load_pair, store, swap_pair
 from .clock cimport MILLISECOND, SECOND, read_clock
 from .host cimport heed, own_ticket
-from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep_file
+from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, Circuit, keep_file
 from .records cimport count, index_of, tally
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
@@ -42,6 +42,10 @@ cdef enum:
 cdef uint64_t PROBE_DEADLINE = 30 * SECOND
 cdef uint64_t LONGEST = 30 * 86400 * SECOND
 MAX_DURATION = LONGEST
+
+
+cdef inline Circuit* _circuit(Machine machine) noexcept:
+    return &machine.host.memory.circuits[index_of(machine._record)]
 
 
 cdef class Machine:
@@ -78,11 +82,8 @@ cdef class Machine:
     def _state(self):
         return self.refresh().head & STATE_MASK if self.attachment.enabled else CLOSED
 
-    cdef Circuit* circuit(self) noexcept:
-        return &self.host.memory.circuits[index_of(self._record)]
-
     cdef Fleet fleet(self) noexcept:
-        cdef Circuit* circuit = self.circuit()
+        cdef Circuit* circuit = _circuit(self)
         cdef Fleet fleet
         fleet.votes = circuit.votes
         fleet.overruled = circuit.overruled
@@ -96,7 +97,7 @@ cdef class Machine:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
         cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
         cdef uint64_t until = now + self.recovery if new == OPEN else 0
-        if not swap_pair(&self.circuit().state, seen, epoch << EPOCH_SHIFT | flags, until):
+        if not swap_pair(&_circuit(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
             return False
         keep_file(self.host.memory, until)
         add(&self.host.memory.board.news, 1)
@@ -106,7 +107,7 @@ cdef class Machine:
         return True
 
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
-        cdef Circuit* circuit = self.circuit()
+        cdef Circuit* circuit = _circuit(self)
         cdef Pair seen = load_pair(&circuit.state)
         cdef bint opens = failed
         if failed:
@@ -128,14 +129,14 @@ cdef class Machine:
                 self.move(seen, CLOSED, now)
             elif swap_pair(&circuit.state, seen, seen.head + ONE_SUCCESS, seen.tail):
                 break
-            seen = load_pair(&self.circuit().state)
+            seen = load_pair(&_circuit(self).state)
         return 0
 
     cdef int fail_overdue(self, uint64_t epoch, uint64_t now) except -1:
         cdef uint64_t allowed = self.slow or PROBE_DEADLINE
         cdef uint64_t soonest = now + allowed  # no call that starts later is due before this
         cdef uint64_t label = timer_label(index_of(self._record), epoch)
-        cdef uint64_t planned = load(&self.circuit().next_check)
+        cdef uint64_t planned = load(&_circuit(self).next_check)
         cdef Pair* cell
         cdef Pair timer
         cdef size_t i
@@ -152,7 +153,7 @@ cdef class Machine:
                 soonest = min(soonest, timer.tail)
             elif swap_pair(cell, timer, 0, 0) and self.host.is_alive(timer.head & TICKET_MASK):
                 self.apply(epoch, True, now)
-        store(&self.circuit().next_check, max(soonest, now + MILLISECOND))
+        store(&_circuit(self).next_check, max(soonest, now + MILLISECOND))
         return 0
 
     cdef Pair refresh(self) except *:
@@ -161,7 +162,7 @@ cdef class Machine:
         cdef Pair seen
         cdef uint64_t now, flags, forced
         heed(self.attachment)
-        circuit = self.circuit()
+        circuit = _circuit(self)
         seen = load_pair(&circuit.state)
         if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
             return seen
@@ -178,7 +179,7 @@ cdef class Machine:
             self.move(seen, flags, now)
         elif seen.head & STATE_MASK == HALF_OPEN or self.slow and seen.head & STATE_MASK == CLOSED:
             self.fail_overdue(seen.head >> EPOCH_SHIFT, now)
-        return load_pair(&self.circuit().state)
+        return load_pair(&_circuit(self).state)
 
     cdef bint is_open(self) except -1:
         """Whether `admit` would say IS_OPEN, taking nothing."""
@@ -204,7 +205,7 @@ cdef class Machine:
                     self.host, vary(self._record.digest, call.epoch), self.probes, &call.probe):
                 return IS_OPEN
             # A probe that failed just now has left its slot free, in an epoch that is over.
-            if load(&self.circuit().state.head) >> EPOCH_SHIFT != call.epoch:
+            if load(&_circuit(self).state.head) >> EPOCH_SHIFT != call.epoch:
                 release_slot(self.host, &call.probe)
                 return self.admit(call)
         if self.concurrency and not take_slot(
@@ -241,7 +242,7 @@ cdef class Machine:
         return NEITHER
 
     cdef object refusal(self, int verdict):
-        cdef Pair seen = load_pair(&self.circuit().state)
+        cdef Pair seen = load_pair(&_circuit(self).state)
         cdef uint64_t now = read_clock(self.attachment.clock), until = seen.tail
         if verdict == IS_FULL:
             return overloaded(self._record.name)

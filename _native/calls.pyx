@@ -1,15 +1,20 @@
 """Puts users' calls through a breaker."""
 
 cimport cython
-from cpython.object cimport PyObject_Call
+from cpython.object cimport PyObject
 
 from .breaker cimport ADMITTED, FAILURE, NEITHER, SUCCESS, Call, Machine, Outcome
+from .calling cimport Arguments, call_directly, call_with
 from .layout cimport REFUSED, SERVED
 from .records cimport count
+
+from functools import partial
+from types import MethodType
 
 
 cdef extern from "Python.h":
     bint PyCoro_CheckExact(object)
+    object PyVectorcall_Call(object function, tuple args, dict kwargs)
 
 
 cdef inline object _admit(Machine machine, Call* call):
@@ -59,32 +64,56 @@ cdef class CallPermit:
             self.machine.finish(&self.call, FAILURE if self.failed else NEITHER)
 
 
-@cython.binding(True)
-def guard_function(Machine machine not None, function, finish_later):
-    """Wrap a plain function.
+@cython.final
+cdef class Guarded:
+    """Wraps a plain function, and is bound and pickled as one.
 
     If it turns out to return a coroutine, ``finish_later(permit, coroutine)`` is returned instead.
     """
 
-    def guarded(*args, **kwargs):
-        cdef Call call
-        cdef CallPermit permit
-        refusal = _admit(machine, &call)
-        if refusal is not None:
-            if machine._fallback is None:
-                raise refusal
-            return machine._fallback(refusal, *args, **kwargs)
-        try:
-            result = PyObject_Call(function, args, kwargs)
-        except BaseException as error:
-            machine.finish(&call, machine.judge(error))
-            raise
-        if PyCoro_CheckExact(result):
-            permit = CallPermit.__new__(CallPermit)
-            permit.machine = machine
-            permit.call = call
-            return finish_later(permit, result)
-        machine.finish(&call, SUCCESS)
-        return result
+    cdef Machine machine
+    cdef object function, finish_later
+    cdef void* direct_call
+    cdef dict __dict__
+    cdef object __weakref__
 
-    return guarded
+    def __cinit__(self, Machine machine not None, function, finish_later):
+        self.machine = machine
+        self.function = function
+        self.finish_later = finish_later
+        call_directly(self, &self.direct_call, <void*>_call_guarded)
+
+    def __call__(self, /, *args, **kwargs):
+        return PyVectorcall_Call(self, args, kwargs)
+
+    def __get__(self, instance, owner):
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self):
+        return self.__qualname__
+
+    def __repr__(self):
+        return f"<{self.function!r} behind breaker {self.machine._record.name!r}>"
+
+
+cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObject* names):
+    cdef Machine machine = guarded.machine
+    cdef Call call
+    cdef CallPermit permit
+    refusal = _admit(machine, &call)
+    if refusal is not None:
+        if machine._fallback is None:
+            raise refusal
+        return call_with(partial(machine._fallback, refusal), args, nargsf, names)
+    try:
+        result = call_with(guarded.function, args, nargsf, names)
+    except BaseException as error:
+        machine.finish(&call, machine.judge(error))
+        raise
+    if PyCoro_CheckExact(result):
+        permit = CallPermit.__new__(CallPermit)
+        permit.machine = machine
+        permit.call = call
+        return guarded.finish_later(permit, result)
+    machine.finish(&call, SUCCESS)
+    return result

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from pyguard._native.breaker import Machine
-from pyguard._native.calls import CallPermit, guard_function
+from pyguard._native.calls import CallPermit, Guarded
 from pyguard._native.refusals import Refused
 
 Function = Callable[..., Any]
@@ -21,7 +21,7 @@ def guarded(breaker: Machine, function: Function) -> Function:
             return _coroutine(breaker, function)
         if inspect.isgeneratorfunction(code):
             return _generator(breaker, function)
-    return guard_function(breaker, function, _finish_later)
+    return Guarded(breaker, function, _finish_later)
 
 
 def _admit(breaker: Machine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import pickle
+import weakref
 
 import pytest
 
@@ -187,3 +189,11 @@ def test_work_that_is_abandoned_frees_its_probe_and_counts_as_neither(make_break
 def test_only_callables_are_decorated(make_breaker):
     with pytest.raises(TypeError, match="decorates a callable, not str"):
         make_breaker()("engine")
+
+
+def test_guarded_function_is_pickled_by_name_and_takes_any_keyword(make_breaker, monkeypatch):
+    guarded = make_breaker()(plain)
+    monkeypatch.setitem(globals(), "plain", guarded)
+    assert pickle.loads(pickle.dumps(guarded)) is weakref.ref(guarded)() is guarded
+    assert guarded.__call__(int, extra=1) == [0]
+    assert make_breaker()(dict)(self=1, function=2) == {"self": 1, "function": 2}
