@@ -1,5 +1,10 @@
 """The ASGI response path, for requests that are admitted."""
 
+cimport cython
+from cpython.object cimport PyObject
+
+from .calling cimport Arguments, call_directly, call_with, is_plain_call
+from .headers cimport with_room
 from .permit cimport Permit
 
 import sys
@@ -20,21 +25,27 @@ cdef class Relay:
     cdef readonly object _receive, _send
     cdef public object status, read_ahead
     cdef public bint has_open_socket
+    cdef void* direct_call
 
     def __init__(self, Permit permit not None, receive, send):
         self._permit = permit
         self._receive = receive
         self._send = send
         self.status = 0
+        call_directly(self, &self.direct_call, <void*>_call_relay)
 
     def __call__(self, message):
+        return self.relay(message)
+
+    @cython.final
+    cdef object relay(self, message):
         cdef Permit permit = self._permit
         cdef list headers
         kind = message["type"]
         if kind in STARTS:
             self.status = message.get("status", 101)
             self.has_open_socket = kind == "websocket.accept"
-            headers = list(message.get("headers") or ())
+            headers = with_room(message.get("headers") or ())
             size = len(headers)
             permit.add_headers_to(headers, True)
             if len(headers) > size:
@@ -47,3 +58,9 @@ cdef class Relay:
             self.status = self.status or 403
             self.has_open_socket = False
         return self._send_watched(message) if permit.watches else self._send(message)
+
+
+cdef object _call_relay(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Relay, nargsf, names, 1):
+        return (<Relay>self).relay(<object>args[0])
+    return call_with(self.__call__, args, nargsf, names)

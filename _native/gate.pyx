@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 from .host cimport heed
 from .keys cimport Readings, hash_key
 from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
+from .permit cimport new_permit
 from .records cimport count_request, tally
 from .request cimport new_request
 from .shedding cimport UNSAID, Priority
@@ -16,6 +17,7 @@ from .permit import VIEW_PERMITS
 from .refusals import shed
 
 VISIT = "pyguard.visit"
+cdef str _VISIT = VISIT
 
 
 cdef enum:
@@ -41,7 +43,7 @@ cdef class RuleSet:
                 self.everywhere.append(match)
 
     cdef list by_path(self, Request request):
-        """In the order of the rules. One that fits in several ways is there several times."""
+        """One for each rule, in their order."""
         cdef list found
         if self.paths is None:
             return self.everywhere
@@ -49,26 +51,21 @@ cdef class RuleSet:
         self.paths.match_loosely(request.route(), found)
         if request.other_path is not None:
             self.paths.match_loosely(request.other_path, found)
-        if len(found) > 1:
-            found.sort()
         return found
 
     cdef list matches(self, Request request):
         """One for each rule that applies."""
         cdef list found = self.by_path(request), kept
-        cdef Py_ssize_t last = -1
         cdef CompiledRule rule
         cdef Match match
-        if not self.has_conditions and (self.paths is None or len(found) < 2):
+        if not self.has_conditions:
             return found
         kept = []
         for match in found:
             rule = <CompiledRule>self.rules[match.rule]
-            if (match.rule != last
-                    and (rule.methods is None or request.method_name() in rule.methods)
+            if ((rule.methods is None or request.method_name() in rule.methods)
                     and (rule.when is None or rule.when(request))):
                 kept.append(match)
-            last = match.rule
         return kept
 
 
@@ -180,10 +177,10 @@ cdef class Gate:
         visit.front = front
         visit.gate = self
         visit.request = request
-        request.raw[VISIT] = visit
-        if not is_exempt:
-            return self.enter(request)
+        request.put(_VISIT, visit)
         heed(self.attachment)
+        if not is_exempt:
+            return self.pass_through(self.rules, request, False)
         count_request(self.attachment.host, WAS_EXEMPT)
         return self.let_past(request)
 
@@ -202,16 +199,10 @@ cdef class Gate:
 
     cpdef Permit let_past(self, Request request):
         """A permit that holds nothing."""
-        cdef Permit permit = Permit.__new__(Permit)
-        permit.ledger = self.ledger
-        permit.attachment = self.attachment
-        permit.host = self.attachment.host
-        permit.style = self.style
-        permit.request = request
-        return permit
+        return new_permit(self.ledger, self.style, request)
 
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view):
-        cdef Permit permit = self.let_past(request)
+        cdef Permit permit = new_permit(self.ledger, self.style, request)
         cdef list matches
         cdef CompiledRule rule
         cdef Match match
@@ -219,13 +210,13 @@ cdef class Gate:
         permit.is_for_view = is_for_view
         if not self.attachment.enabled or self.exempts(request):
             if not is_for_view:
-                count_request(permit.host, WAS_EXEMPT)
+                count_request(self.attachment.host, WAS_EXEMPT)
             return permit
         matches = rules.matches(request)
         if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait)
                 and self.sheds(rules, matches, request)):
             permit.refusal = shed()
-            count_request(permit.host, WAS_SHED)
+            count_request(self.attachment.host, WAS_SHED)
             for match in matches:
                 tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
             return permit

@@ -1,7 +1,7 @@
 """Writes the rate-limit headers."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.unicode cimport PyUnicode_DecodeLatin1
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_New
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
@@ -30,15 +30,21 @@ cdef inline void _put(Line* line, const char* text, size_t size) noexcept:
 
 
 cdef inline void _put_number(Line* line, uint64_t number) noexcept:
-    cdef char[20] digits
-    cdef size_t start = 20
-    while True:
-        start -= 1
-        digits[start] = 48 + number % 10
-        number //= 10
-        if number == 0:
-            break
-    _put(line, digits + start, 20 - start)
+    cdef size_t size = 1
+    cdef uint64_t rest = number
+    cdef char* end
+    while rest >= 100:
+        rest //= 100
+        size += 2
+    line.size += size + (rest >= 10)
+    end = line.text + line.size
+    while number >= 10:
+        end -= 2
+        end[0] = 48 + number % 100 // 10
+        end[1] = 48 + number % 10
+        number //= 100
+    if rest < 10:
+        end[-1] = 48 + number
 
 
 cdef inline object _flush(Line* line, bint binary):
@@ -46,7 +52,9 @@ cdef inline object _flush(Line* line, bint binary):
     line.size = 0
     if binary:
         return PyBytes_FromStringAndSize(line.text, size)
-    return PyUnicode_DecodeLatin1(line.text, size, NULL)
+    text = PyUnicode_New(size, 127)  # labels are ASCII
+    memcpy(PyUnicode_DATA(text), line.text, size)
+    return text
 
 
 cdef inline uint64_t _left(const Charge* charge) noexcept:
@@ -97,36 +105,51 @@ cdef int _add_legacy(list headers, bint binary, const Charge* charge, uint64_t r
     return 0
 
 
+cdef tuple _policy(const Charge* charges, size_t count, bint binary):
+    cdef Line line
+    cdef size_t i
+    line.size = 0
+    for i in range(count):
+        if charges[i].listed:
+            if line.size:
+                _put(&line, ", ", 2)
+            _put(&line, (<Rate>charges[i].rate).policy, len((<Rate>charges[i].rate).policy))
+    return b"ratelimit-policy" if binary else "RateLimit-Policy", _flush(&line, binary)
+
+
+cdef inline tuple _sole_policy(const Charge* charge, bint binary):
+    cdef Rate rate = <Rate>charge.rate
+    if rate.text_header is None:
+        rate.binary_header = _policy(charge, 1, True)
+        rate.text_header = _policy(charge, 1, False)
+    return rate.binary_header if binary else rate.text_header
+
+
 cdef int _add_ietf(
     list headers, bint binary, const Charge* charges, size_t count, uint64_t retry
 ) except -1:
-    cdef Line policy, state
-    cdef uint64_t left, span
-    cdef Rate rate
-    cdef size_t i
-    policy.size = state.size = 0
+    cdef Line line
+    cdef size_t i, start, middle, end
+    line.size = 0
     for i in range(count):
         if not charges[i].listed:
             continue
-        if state.size:
-            _put(&policy, ", ", 2)
-            _put(&state, ", ", 2)
-        rate = <Rate>charges[i].rate
-        left = _left(&charges[i])
-        span = _span(&charges[i], retry)
-        _put(&policy, rate.policy, len(rate.policy))
-        _put(&state, rate.label, len(rate.label))
+        if line.size:
+            _put(&line, ", ", 2)
+        _put(&line, (<Rate>charges[i].rate).label, len((<Rate>charges[i].rate).label))
+        start = line.size
+        _put(&line, ";a=", 3)
+        _put_number(&line, _left(&charges[i]))
+        middle = line.size
+        _put(&line, ";w=", 3)
+        _put_number(&line, _span(&charges[i], retry))
         # Draft 12 says a and w where drafts 10 and 11 say r and t. Each ignores the other's.
-        _put(&state, ";a=", 3)
-        _put_number(&state, left)
-        _put(&state, ";w=", 3)
-        _put_number(&state, span)
-        _put(&state, ";r=", 3)
-        _put_number(&state, left)
-        _put(&state, ";t=", 3)
-        _put_number(&state, span)
-    headers.append((b"ratelimit-policy" if binary else "RateLimit-Policy", _flush(&policy, binary)))
-    headers.append((b"ratelimit" if binary else "RateLimit", _flush(&state, binary)))
+        end = line.size
+        _put(&line, line.text + start, end - start)
+        line.text[end + 1] = b"r"
+        line.text[end + 1 + middle - start] = b"t"
+    headers.append(_sole_policy(charges, binary) if count == 1 else _policy(charges, count, binary))
+    headers.append((b"ratelimit" if binary else "RateLimit", _flush(&line, binary)))
     return 0
 
 

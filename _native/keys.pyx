@@ -84,11 +84,9 @@ cdef list _cookie_values(KeyPart part, Request request):
 
 
 cdef object _param_value(KeyPart part, Match match):
-    cdef Py_ssize_t position = match.pattern.params[part.name]
-    cdef str value
-    if position == len(match.pattern.segments):
-        return "/".join(match.segments[position:])
-    value = match.segments[position]
+    cdef str value = match.param(part.name)
+    if match.is_rest(part.name):
+        return value
     # Routers read 7, 007 and +7 as one number, and a UUID in either case.
     if value.isascii() and (
             value[0] != "0" and value.isdigit() or value[0].isalpha() and len(value) < 32):

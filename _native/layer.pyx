@@ -7,8 +7,9 @@ from .gate cimport Gate
 from .permit cimport Permit
 from .request cimport Request, new_request
 
-from .gate import VISIT
+from .gate import VISIT as _VISIT
 
+cdef str VISIT = _VISIT
 cdef dict LOWER = {}  # the few names of our headers
 
 
@@ -46,7 +47,7 @@ cdef class Layer:
             permit.finish(0, error, False)
             raise
         finally:
-            ours.raw.pop(VISIT, None)
+            ours.drop(VISIT)
 
 
 cpdef add_limits(Permit permit, response):

@@ -101,7 +101,6 @@ def peek_at_request(Gate gate not None, Request request not None):
         rule = <CompiledRule>gate.rules.rules[match.rule]
         permit = gate.let_past(request)
         gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
-        permit.watches = False
         peeks, claim = [], permit.claims
         while claim is not None:
             if claim.last > claim.first:
@@ -109,8 +108,7 @@ def peek_at_request(Gate gate not None, Request request not None):
                                    permit.charges[claim.first].cost))
             claim = claim.next
         params = {} if match.pattern is None else {
-            name: "/".join(match.segments[at:at + 1 if at < len(match.pattern.segments) else None])
-            for name, at in match.pattern.params.items()
+            name: match.param(name) for name in match.pattern.params
         }
         found.append((rule.record.name, params, peeks))
     return found

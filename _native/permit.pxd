@@ -1,11 +1,10 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from .breaker cimport Call
 from .charges cimport Charge
-from .governor cimport Visit
 from .headers cimport Style
-from .host cimport Attachment, Host
+from .holds cimport Hold
 from .ledger cimport Ledger
 from .request cimport Request
 from .rule cimport CompiledRule
@@ -18,6 +17,7 @@ cdef enum:
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(16)
 cdef class Claim:
     cdef CompiledRule rule
@@ -25,19 +25,17 @@ cdef class Claim:
     cdef uint64_t key
     cdef size_t first, last  # its charges
     cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
-    cdef bint shadowed, served
-    cdef Slot slot, key_slot, place
+    cdef bint served
+    cdef Slot place  # in its rule's queue
     cdef Ration ration
-    cdef Call call
-    cdef Visit visit
+    cdef Hold hold
     cdef Claim next
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Permit:
-    cdef Attachment attachment
     cdef Ledger ledger
-    cdef Host host
     cdef Style style
     cdef readonly Request request
     cdef readonly object refusal
@@ -46,13 +44,13 @@ cdef class Permit:
     cdef readonly bint watches
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
-    cdef Claim claims, last_claim
+    cdef Claim claims
+    cdef PyObject* last_claim  # borrowed
     cdef Charge* charges
     cdef size_t size, room
     cdef Charge inline_charges[INLINE_CHARGES]
-    # The slot that last kept the request out.
-    cdef Claim blocker
-    cdef uint64_t resource
+    cdef bytearray spilled_charges
+    cdef Claim blocker  # whose slot last kept the request out
     cdef uint64_t arrival  # its number among the waiters of this process; 0 unless it is one
 
     cdef int make_room(self, size_t more) except -1
@@ -67,8 +65,6 @@ cdef class Permit:
     cdef int undo(self) except -1
     cdef bint pass_breakers(self) except -1
     cdef bint can_wait_for_tokens(self) noexcept
-    cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1
-    cdef bint take_for_rule(self, Claim claim) except -1
     cdef bint occupy(self) except -1
     cdef int vacate(self) except -1
     cdef int admit(self) except -1
@@ -76,3 +72,12 @@ cdef class Permit:
     cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
     cpdef finish(self, int status, object error, bint complete)
+
+
+cdef inline Permit new_permit(Ledger ledger, Style style, Request request):
+    """It holds nothing yet."""
+    cdef Permit permit = Permit.__new__(Permit)
+    permit.ledger = ledger
+    permit.style = style
+    permit.request = request
+    return permit

@@ -1,13 +1,13 @@
 """One request's way through the gate: breakers, then tokens, then slots; all of them or none."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.bytearray cimport PyByteArray_AS_STRING
 
-from .breaker cimport ADMITTED, FAILURE, IS_OPEN, NEITHER, SUCCESS, Outcome
+from .breaker cimport IS_OPEN
 from .charges cimport DENY, is_short, longest_delay, prepare
-from .clock cimport as_seconds, read_clock
+from .clock cimport as_seconds
 from .headers cimport add_headers
-from .host cimport own_ticket
+from .holds cimport new_hold
 from .layout cimport (
     OVERTURNED, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, WAS_OVERTURNED, WAS_REFUSED,
     WAS_SERVED,
@@ -16,8 +16,6 @@ from .ledger cimport DENIED, SHORT, TAKEN
 from .rate cimport Rate
 from .records cimport count, count_refusal, count_request, host_digest, tally
 from .scaling cimport Ration, is_scaled
-from .siphash cimport vary
-from .slots cimport release_slot, take_slot
 
 from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
 
@@ -27,6 +25,7 @@ EXCUSED = "pyguard.excused"
 RAISED = "pyguard.raised"
 # A list there of the permits of the view's own limits; None stands for a refusal that it raised.
 VIEW_PERMITS = "pyguard.view_permits"
+cdef str _VIEW_PERMITS = VIEW_PERMITS
 
 
 cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
@@ -38,12 +37,14 @@ cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(16)
 cdef class Claim:
     """What one rule asks of one request."""
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Permit:
     """What the gate says to a request.
 
@@ -57,24 +58,13 @@ cdef class Permit:
         self.charges = self.inline_charges
         self.room = INLINE_CHARGES
 
-    def __del__(self):
-        if self.watches and not self.finished:
-            self.finish(0, None, False)
-
-    def __dealloc__(self):
-        if self.charges != self.inline_charges:
-            PyMem_Free(self.charges)
-
     cdef int make_room(self, size_t more) except -1:
-        cdef Charge* charges
+        cdef bytearray spilled
         if self.size + more > self.room:
-            charges = <Charge*>PyMem_Malloc(2 * (self.size + more) * sizeof(Charge))
-            if charges == NULL:
-                raise MemoryError
-            _move(charges, self.charges, self.size)
-            if self.charges != self.inline_charges:
-                PyMem_Free(self.charges)
-            self.charges = charges
+            spilled = bytearray(2 * (self.size + more) * sizeof(Charge))
+            _move(<Charge*>PyByteArray_AS_STRING(spilled), self.charges, self.size)
+            self.spilled_charges = spilled
+            self.charges = <Charge*>PyByteArray_AS_STRING(spilled)
             self.room = 2 * (self.size + more)
         return 0
 
@@ -82,8 +72,8 @@ cdef class Permit:
         if self.claims is None:
             self.claims = claim
         else:
-            self.last_claim.next = claim
-        self.last_claim = claim
+            (<Claim>self.last_claim).next = claim
+        self.last_claim = <PyObject*>claim
         return 0
 
     cdef int absorb_views(self) except -1:
@@ -94,7 +84,7 @@ cdef class Permit:
         """
         cdef Permit inner
         cdef Claim claim
-        if VIEW_PERMITS not in self.request.raw or self.is_for_view:
+        if not self.request.has(_VIEW_PERMITS) or self.is_for_view:
             return 0
         for inner in self.request.raw.pop(VIEW_PERMITS):
             if inner is None:
@@ -111,7 +101,7 @@ cdef class Permit:
             self.size += inner.size
             self.watches |= inner.watches
             self.has_breaker |= inner.has_breaker
-            inner.claims = inner.last_claim = None
+            inner.claims = None
             inner.size = inner.watches = 0
             if inner.refusal is not None:
                 self.view_was_refused = True
@@ -125,7 +115,7 @@ cdef class Permit:
         """The view has refused what was counted as served. Counters never fall, so count that."""
         cdef Claim claim = self.claims
         if self.served:
-            count_request(self.host, WAS_OVERTURNED)
+            count_request(self.ledger.attachment.host, WAS_OVERTURNED)
         self.served = False
         while claim is not None:
             if claim.served:
@@ -141,7 +131,6 @@ cdef class Permit:
         self.make_room(len(rates))
         claim.rule = rule
         claim.rates = rates
-        claim.key = host_digest(rule.record, key)
         claim.repeat = repeat
         claim.first = self.size
         for rate in rates:
@@ -153,15 +142,16 @@ cdef class Permit:
         claim.last = self.size
         self.append(claim)
         self.patient |= rule.wait > 0
-        self.has_breaker |= rule.breaker is not None
-        self.watches |= (self.has_breaker or rule.charge_when is not None
-                         or rule.concurrency > 0 or rule.concurrency_per_key > 0
-                         or rule.governor is not None)
+        if rule.holds:
+            claim.key = host_digest(rule.record, key)
+            claim.hold = new_hold(rule, self.ledger.attachment)
+            self.has_breaker |= rule.breaker is not None
+        self.watches |= rule.holds or rule.charge_when is not None
         return 0
 
     cdef int enter(self) except -1:
         cdef int result
-        if is_scaled(self.host.memory) and not self.take_rations():
+        if is_scaled(self.ledger.attachment.host.memory) and not self.take_rations():
             return 0
         if self.has_breaker and not self.pass_breakers():
             return 0
@@ -181,7 +171,7 @@ cdef class Permit:
         while claim is not None:
             if claim.rule.adaptive:
                 claim.ration = Ration.__new__(Ration)
-                delay = claim.ration.take(self.attachment, self.charges + claim.first,
+                delay = claim.ration.take(self.ledger.attachment, self.charges + claim.first,
                                           claim.last - claim.first, claim.rule.is_global)
                 if delay:
                     self.ledger.look(self.charges, self.size)
@@ -222,98 +212,58 @@ cdef class Permit:
             claim = claim.next
         return True
 
-    cdef bint take(self, Claim claim, uint64_t resource, uint64_t limit, Slot* slot) except -1:
-        """Take a slot, unless others in this process have been waiting longer for it."""
-        if limit == 0:
-            return True
-        own_ticket(self.host)
-        line = self.host.lines.get(resource) if self.host.lines else None
-        if line is None or 0 < self.arrival <= (<Permit>(<list>line)[0].permit).arrival:
-            if take_slot(self.host, resource, limit, slot):
-                return True
-        if claim.rule.shadow:
-            claim.shadowed = True
-            return True
-        self.blocker = claim
-        self.resource = resource
-        self.vacate()
-        if claim.rule.wait == 0:
-            self.refuse(claim, overloaded(claim.rule.record.name))
-        return False
-
-    cdef bint take_for_rule(self, Claim claim) except -1:
-        cdef CompiledRule rule = claim.rule
-        cdef uint64_t now, ticket
-        if rule.governor is None:
-            return self.take(claim, rule.record.digest, rule.concurrency, &claim.slot)
-        # The queue that a governor guards is inside this process, so its slots are too.
-        now, ticket = read_clock(self.attachment.clock), own_ticket(self.host)
-        rule.governor.heed(self.host.memory.load.resets)
-        if self.take(claim, vary(vary(rule.record.digest, 3), ticket),
-                     rule.governor.allowance(ticket, now), &claim.slot):
-            return True
-        rule.governor.press(now)
-        return False
-
     cdef bint occupy(self) except -1:
         """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
         cdef Claim claim = self.claims
-        cdef CompiledRule rule
-        cdef int verdict
         while claim is not None:
-            rule = claim.rule
-            claim.shadowed = False
-            # Not the bare key: a global one is the rule's own hash.
-            if not self.take(claim, vary(claim.key, 1), rule.concurrency_per_key, &claim.key_slot):
-                return False
-            if not claim.repeat and not self.take_for_rule(claim):
+            if claim.hold is not None and not claim.hold.take_slots(
+                    claim.key, claim.repeat, self.arrival):
+                self.blocker = claim
+                self.vacate()
+                if claim.rule.wait == 0:
+                    self.refuse(claim, overloaded(claim.rule.record.name))
                 return False
             claim = claim.next
         claim = self.claims
         while claim is not None:
-            rule = claim.rule
-            if rule.breaker is not None and not claim.repeat:
-                verdict = rule.breaker.admit(&claim.call)
-                if verdict != ADMITTED and not rule.shadow:
+            if claim.rule.breaker is not None and not claim.repeat:
+                refusal = claim.hold.pass_breaker()
+                if refusal is not None:
                     self.vacate()
-                    self.refuse(claim, rule.breaker.refusal(verdict))
+                    self.refuse(claim, refusal)
                     return False
-                claim.shadowed |= verdict != ADMITTED
             claim = claim.next
         return True
 
     cdef int vacate(self) except -1:
         cdef Claim claim = self.claims
         while claim is not None:
-            release_slot(self.host, &claim.slot)
-            release_slot(self.host, &claim.key_slot)
-            if claim.visit.is_open:
-                claim.rule.governor.end(&claim.visit, read_clock(self.attachment.clock))
-            if claim.call.ticket:
-                claim.rule.breaker.finish(&claim.call, NEITHER)
+            if claim.hold is not None:
+                claim.hold.release()
             claim = claim.next
         return 0
 
     cdef int admit(self) except -1:
         cdef Claim claim = self.claims
+        cdef bint shadowed
         cdef size_t i
         self.waiting = False
         if not self.is_for_view:
             self.served = True
-            count_request(self.host, WAS_SERVED)
+            count_request(self.ledger.attachment.host, WAS_SERVED)
         while claim is not None:
+            shadowed = False
             if claim.rule.shadow:
+                shadowed = claim.hold is not None and claim.hold.fell_short
                 for i in range(claim.first, claim.last):
-                    claim.shadowed |= is_short(&self.charges[i])
-                if claim.shadowed:  # a refusal would have cost nothing
+                    shadowed |= is_short(&self.charges[i])
+                if shadowed:  # a refusal would have cost nothing
                     self.ledger.undo(self.charges + claim.first, claim.last - claim.first)
             if not claim.repeat:
-                claim.served = not claim.shadowed
-                count(claim.rule.record, SHADOWED if claim.shadowed else SERVED)
-                if claim.rule.governor is not None:
-                    claim.rule.governor.begin(&claim.visit, read_clock(self.attachment.clock))
-                if claim.call.ticket:
-                    count(claim.rule.breaker._record, SERVED)
+                claim.served = not shadowed
+                count(claim.rule.record, SHADOWED if shadowed else SERVED)
+                if claim.hold is not None:
+                    claim.hold.begin()
             claim = claim.next
         return 0
 
@@ -326,7 +276,7 @@ cdef class Permit:
         if refusal.cause == "breaker":
             count(claim.rule.breaker._record, REFUSED)
         if not self.is_for_view:
-            count_request(self.host, WAS_REFUSED)
+            count_request(self.ledger.attachment.host, WAS_REFUSED)
         while other is not None:
             if other.rule is not claim.rule and not other.repeat:
                 tally(other.rule.record, REFUSED_ELSEWHERE)
@@ -369,7 +319,6 @@ cdef class Permit:
         if the response was cut short.
         """
         cdef Claim claim
-        cdef Outcome outcome
         self.absorb_views()
         if not status and isinstance(error, Refused):
             self.overturn()
@@ -383,16 +332,8 @@ cdef class Permit:
             error = self.request.raw.pop(RAISED, None)
         try:
             while claim is not None:
-                if claim.call.ticket:
-                    if self.request.raw.get(EXCUSED):
-                        outcome = NEITHER
-                    elif error is not None:
-                        outcome = claim.rule.breaker.judge(error)
-                    elif status >= 500:
-                        outcome = FAILURE
-                    else:
-                        outcome = SUCCESS if complete and 0 < status < 400 else NEITHER
-                    claim.rule.breaker.finish(&claim.call, outcome)
+                if claim.hold is not None and claim.hold.call.ticket:
+                    claim.hold.judge(status, error, complete, self.request.raw.get(EXCUSED))
                 if (status and claim.rule.charge_when is not None
                         and not claim.rule.charge_when(status)):
                     self.ledger.refund(self.charges + claim.first, claim.last - claim.first)

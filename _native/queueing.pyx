@@ -40,8 +40,7 @@ cdef uint64_t header_age(Request request) except? 0:
     cdef timespec now
     if text is None or request.has_read_body:
         return NEVER
-    request.locate()
-    if not request.from_proxy:
+    if not request.is_from_proxy():
         return NEVER
     text = text.rpartition(",")[2].strip().removeprefix("t=")
     if len(text) > 32 or not (text.isascii() and text.replace(".", "", 1).isdigit()):

@@ -14,6 +14,7 @@ cdef class Rate:
     cdef readonly uint64_t count
     cdef readonly bytes label
     cdef readonly bytes policy
+    cdef tuple text_header, binary_header  # of the policy, once they have been sent
 
 
 cdef double checked_cost(object cost) except -1

@@ -17,6 +17,7 @@ cdef class Proxies:
     cdef Py_ssize_t hops
     cdef Address ipv6_mask
     cdef object warn
+    cdef uint64_t direct  # requests that came through none of them
 
 
 @cython.final
@@ -35,11 +36,15 @@ cdef class Request:
     cdef bint has_read_body
     cdef Address address
 
+    cdef bint has(self, str key) except -1
+    cdef int put(self, str key, object value) except -1
+    cdef int drop(self, str key) except -1
     cdef str method_name(self)
     cdef str route(self)
     cdef str query(self)
     cdef str header(self, HeaderName name, str separator)
     cdef int locate(self) except -1
+    cdef bint is_from_proxy(self) except -1
     cdef bint is_preflight(self) except -1
     cdef bint has_body(self) except -1
 

@@ -1,6 +1,7 @@
 """One view of a request, over a WSGI environ or an ASGI scope. Nothing is read until needed."""
 
 cimport cython
+from libc.stdint cimport uint32_t
 
 from .address cimport format_address, parse_address, prefix_mask
 from .clock cimport NEVER
@@ -134,6 +135,23 @@ cdef class Request:
             if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
         }
 
+    cdef bint has(self, str key) except -1:
+        return key in self.fields if self.raw is self.fields else key in self.raw
+
+    cdef int put(self, str key, object value) except -1:
+        if self.raw is self.fields:
+            self.fields[key] = value
+        else:
+            self.raw[key] = value
+        return 0
+
+    cdef int drop(self, str key) except -1:
+        if self.raw is self.fields:
+            self.fields.pop(key, None)
+        else:
+            self.raw.pop(key, None)
+        return 0
+
     cdef str method_name(self):
         cdef str method = _text(self.fields.get("method" if self.asgi else "REQUEST_METHOD"))
         if method == "GET" or method == "POST":
@@ -188,13 +206,14 @@ cdef class Request:
         peer = (self.fields.get("client") or ("",))[0] if self.asgi else self.fields.get(
             "REMOTE_ADDR")
         # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
-        self.has_address = peer != "0.0.0.0" and parse_address(_text(peer), &self.address)
+        self.has_address = parse_address(_text(peer), &self.address) and not (
+            <uint32_t>self.address.low == 0 and peer == "0.0.0.0")
         if not (proxies.hops or (
                 proxies.trusted.contains(self.address) if self.has_address
                 else proxies.trusts_unix)):
-            # werkzeug's ProxyFix has trusted the peer, and put the client in its place.
-            self.from_proxy = "werkzeug.proxy_fix.orig" in self.fields
-            if proxies.warn is not None and not self.from_proxy:
+            proxies.direct += 1
+            # After the first few, a sample will show a proxy as well as all of them would.
+            if proxies.warn is not None and (proxies.direct < 1000 or proxies.direct % 61 == 0):
                 _suspect_proxy(self)
             return 0
         self.from_proxy = True
@@ -213,8 +232,15 @@ cdef class Request:
                     break
         return 0
 
+    cdef bint is_from_proxy(self) except -1:
+        self.locate()
+        # werkzeug's ProxyFix has trusted the peer, and put the client in its place.
+        return self.from_proxy or "werkzeug.proxy_fix.orig" in self.fields
+
     cdef bint is_preflight(self) except -1:
         """A browser's CORS preflight. One with a body is somebody's attempt at a free request."""
+        if not self.asgi and REQUESTED_METHOD.wsgi not in self.fields:  # the cheapest test
+            return False
         return (
             self.method_name() == "OPTIONS"
             and self.header(ORIGIN, None) is not None
@@ -231,7 +257,7 @@ cdef int _suspect_proxy(Request request) except -1:
     if request.has_address and not PRIVATE.contains(request.address):
         return 0
     if (request.header(FORWARDED_FOR, None) or request.header(FORWARDED, None)
-            or request.header(REAL_IP, None)):
+            or request.header(REAL_IP, None)) and not request.is_from_proxy():
         warn, request.proxies.warn = request.proxies.warn, None
         warn()
     return 0

@@ -25,6 +25,7 @@ cdef class CompiledRule:
     cdef uint64_t wait
     cdef long long queue
     cdef Machine breaker
+    cdef bint holds  # its requests hold a slot or a breaker's call while they run
     cdef bint shadow
     cdef bint adaptive, is_global
     cdef Priority priority

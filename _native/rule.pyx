@@ -39,6 +39,7 @@ cdef class CompiledRule:
         self.wait = 0 if shadow else wait
         self.queue = -1 if queue is None else queue
         self.breaker = breaker
+        self.holds = bool(concurrency or concurrency_per_key or governor or breaker)
         self.shadow = shadow
         self.adaptive = adaptive and not shadow
         self.is_global = is_global

@@ -40,14 +40,18 @@ cdef class Waiter:
         arrivals += 1
         permit.arrival = arrivals
         self.permit = permit
-        self.host = permit.host
+        self.host = permit.ledger.attachment.host
         self.default_queue = default_queue
         self.wake = wake
-        self.since = read_clock(permit.attachment.clock)
+        self.since = read_clock(permit.ledger.attachment.clock)
 
     @property
     def ledger(self):
         return self.permit.ledger
+
+    @property
+    def arrival(self):
+        return self.permit.arrival
 
     @property
     def is_first(self):
@@ -135,14 +139,14 @@ cdef class Waiter:
             permit.admit()
         if not permit.waiting:
             return 0
-        waited = read_clock(permit.attachment.clock) - self.since
+        waited = read_clock(permit.ledger.attachment.clock) - self.since
         self._leave_queues(permit.blocker)
         if waited >= permit.blocker.rule.wait or not self._queue(permit.blocker):
             permit.refuse(permit.blocker, overloaded(permit.blocker.rule.record.name))
             return 0
-        if self.line is None or self.resource != permit.resource:
+        if self.line is None or self.resource != permit.blocker.hold.lacking:
             self._leave_line()
-            self._join_line(permit.resource)
+            self._join_line(permit.blocker.hold.lacking)
         return permit.blocker.rule.wait - waited
 
     def leave(self):

@@ -1,15 +1,20 @@
 """The WSGI request path (PEP 3333), for requests that are admitted."""
 
 cimport cython
+from cpython.object cimport PyObject
 
+from .calling cimport Arguments, call_directly, call_with, is_plain_call
 from .gate cimport Gate
+from .headers cimport with_room
 from .permit cimport Permit
 from .request cimport new_request
 
 import sys
 
-from .gate import VISIT
+from .gate import VISIT as _VISIT
 from .refusals import Refused
+
+cdef str VISIT = _VISIT
 
 
 cdef enum:
@@ -24,13 +29,19 @@ cdef class Application:
     cdef public object _is_exempt  # None, or a test of the environ
     cdef object front
     cdef Gate gate
+    cdef void* direct_call
 
     def __init__(self, app, Gate gate not None, front):
         self.app = app
         self.gate = gate
         self.front = front
+        call_directly(self, &self.direct_call, <void*>_call_application)
 
     def __call__(self, environ, start_response):
+        return self.serve(environ, start_response)
+
+    @cython.final
+    cdef object serve(self, environ, start_response):
         cdef Permit permit = self.gate.receive(
             new_request(environ, False, self.gate.proxies), self.front,
             self._is_exempt is not None and self._is_exempt(environ))
@@ -46,6 +57,7 @@ cdef class Application:
         exchange.permit = permit
         exchange.server = start_response
         exchange.unsent = -1
+        call_directly(exchange, &exchange.direct_call, <void*>_call_exchange)
         try:
             body = self.app(environ, exchange)
         except Refused as refusal:
@@ -68,10 +80,14 @@ cdef class Exchange:
     cdef int status
     cdef bint sent  # the status has gone to the client
     cdef long long unsent  # bytes of the Content-Length, or -1
+    cdef void* direct_call
 
     def __call__(self, status, headers, exc_info=None):
-        cdef list all_headers = list(headers)
-        self.permit.request.raw.pop(VISIT, None)
+        return self.start(status, headers, exc_info)
+
+    cdef object start(self, status, headers, exc_info):
+        cdef list all_headers = with_room(headers)
+        self.permit.request.drop(VISIT)
         self.permit.add_headers_to(all_headers, False)
         if self.permit.watches:
             self.note(status, all_headers)
@@ -113,6 +129,18 @@ cdef class Exchange:
         if is_list and self.unsent < 0 and len(body) == 1:
             self.unsent = len(body[0])
         return wrapped
+
+
+cdef object _call_application(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Application, nargsf, names, 2):
+        return (<Application>self).serve(<object>args[0], <object>args[1])
+    return call_with(self.__call__, args, nargsf, names)
+
+
+cdef object _call_exchange(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Exchange, nargsf, names, 2):
+        return (<Exchange>self).start(<object>args[0], <object>args[1], None)
+    return call_with(self.__call__, args, nargsf, names)
 
 
 cdef long long _number(text) except? -1:

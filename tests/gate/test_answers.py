@@ -68,6 +68,12 @@ def test_ietf_headers_list_each_limit_that_applies(serve):
     assert limits(client.get())["ratelimit"] == '"a";a=0;w=30;r=0;t=30'
 
 
+@pytest.mark.parametrize("left", [0, 9, 10, 99, 100, 101, 999, 1000, 1234567, 99999999, 10**9])
+def test_numbers_in_headers_are_whole_at_any_length(serve, left):
+    header = limits(serve(Rule("a", rate="1/second", burst=left + 1)).get())["ratelimit"]
+    assert header == f'"a";a={left};w=1;r={left};t=1'
+
+
 def test_legacy_headers_give_the_tightest_limit(serve):
     client = serve(Rule("a", rate="9/minute"), Rule("b", rate="2/minute"), headers="legacy")
     before, found, after = time.time(), limits(client.get()), time.time()

@@ -1,5 +1,6 @@
 """PEP 3333."""
 
+import gc
 import io
 import sys
 from wsgiref.util import FileWrapper
@@ -224,3 +225,43 @@ def test_watched_input_reads_as_the_servers_does(make_guard):
 def test_guard_must_be_a_guard():
     with pytest.raises(ConfigError, match=r"must be a pyguard\.Guard"):
         WSGIMiddleware(listed, [RATE])
+
+
+def test_arguments_may_be_named_or_wrong(make_guard):
+    def app(environ, start_response):
+        with pytest.raises(TypeError):
+            start_response("200 OK")
+        start_response(status="200 OK", headers=TEXT, exc_info=None)
+        return [b"ab"]
+
+    guarded = WSGIMiddleware(app, make_guard(RATE))
+    assert guarded(make_environ(), start_response=ignore) == [b"ab"]
+    with pytest.raises(TypeError):
+        guarded(make_environ())
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_tracer_may_wrap_the_call(make_guard, is_late):
+    class Traced(WSGIMiddleware):
+        pass
+
+    def traced(self, environ, start_response):
+        return [*WSGIMiddleware.__call__(self, environ, start_response), b"c"]
+
+    guarded = Traced(listed, make_guard(RATE)) if is_late else None
+    Traced.__call__ = traced
+    guarded = guarded or Traced(listed, make_guard(RATE))
+    assert guarded(make_environ(), ignore) == [b"ab", b"c"]
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_response_that_is_dropped_unread_frees_its_slot(make_guard, is_in_a_cycle):
+    guard = make_guard(SLOT)
+    for _ in range(3):  # permits are used again
+        environ = make_environ()
+        body = WSGIMiddleware(generated, guard)(environ, ignore)
+        assert not is_free(guard)
+        environ["kept"] = body if is_in_a_cycle else None
+        del body, environ
+        gc.collect()
+        assert is_free(guard)

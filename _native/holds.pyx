@@ -1,0 +1,99 @@
+"""What one rule has a request hold while it runs: slots, and a call of the route's breaker."""
+
+cimport cython
+
+from .breaker cimport ADMITTED, FAILURE, NEITHER, SUCCESS, Outcome
+from .clock cimport read_clock
+from .host cimport Host, own_ticket
+from .layout cimport SERVED
+from .records cimport count
+from .siphash cimport vary
+from .slots cimport release_slot, take_slot
+
+
+cdef Hold new_hold(CompiledRule rule, Attachment attachment):
+    cdef Hold hold = Hold.__new__(Hold)
+    hold.rule = rule
+    hold.attachment = attachment
+    return hold
+
+
+@cython.final
+@cython.no_gc  # so that the collector cannot clear its rule before it has let go
+cdef class Hold:
+    """It lets go when it is dropped. Under a shadow rule it notes what it `fell_short` of, only."""
+
+    def __del__(self):
+        if self.rule is not None:
+            self.release()
+
+    cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, uint64_t arrival) except -1:
+        """Take a slot, unless others in this process have been waiting longer for it."""
+        cdef Host host = self.attachment.host
+        if limit == 0:
+            return True
+        own_ticket(host)
+        line = host.lines.get(resource) if host.lines else None
+        if line is None or 0 < arrival <= <uint64_t>(<list>line)[0].arrival:
+            if take_slot(host, resource, limit, slot):
+                return True
+        self.fell_short = True
+        self.lacking = resource
+        return self.rule.shadow
+
+    cdef bint take_slots(self, uint64_t key, bint repeat, uint64_t arrival) except -1:
+        cdef CompiledRule rule = self.rule
+        cdef uint64_t now, ticket
+        self.fell_short = False
+        # Not the bare key: a global one is the rule's own hash.
+        if not self.take(vary(key, 1), rule.concurrency_per_key, &self.key_slot, arrival):
+            return False
+        if repeat:
+            return True
+        if rule.governor is None:
+            return self.take(rule.record.digest, rule.concurrency, &self.slot, arrival)
+        # The queue that a governor guards is inside this process, so its slots are too.
+        now, ticket = read_clock(self.attachment.clock), own_ticket(self.attachment.host)
+        rule.governor.heed(self.attachment.host.memory.load.resets)
+        if self.take(vary(vary(rule.record.digest, 3), ticket),
+                     rule.governor.allowance(ticket, now), &self.slot, arrival):
+            return True
+        rule.governor.press(now)
+        return False
+
+    cdef object pass_breaker(self):
+        """The refusal, or None."""
+        cdef int verdict = self.rule.breaker.admit(&self.call)
+        if verdict == ADMITTED:
+            return None
+        self.fell_short = True
+        return None if self.rule.shadow else self.rule.breaker.refusal(verdict)
+
+    cdef void begin(self) noexcept:
+        if self.rule.governor is not None:
+            self.rule.governor.begin(&self.visit, read_clock(self.attachment.clock))
+        if self.call.ticket:
+            count(self.rule.breaker._record, SERVED)
+
+    cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
+        """Tell the breaker how the request ended."""
+        cdef Outcome outcome
+        if is_excused:
+            outcome = NEITHER
+        elif error is not None:
+            outcome = self.rule.breaker.judge(error)
+        elif status >= 500:
+            outcome = FAILURE
+        else:
+            outcome = SUCCESS if complete and 0 < status < 400 else NEITHER
+        return self.rule.breaker.finish(&self.call, outcome)
+
+    cdef int release(self) except -1:
+        """Safe to repeat."""
+        release_slot(self.attachment.host, &self.slot)
+        release_slot(self.attachment.host, &self.key_slot)
+        if self.visit.is_open:
+            self.rule.governor.end(&self.visit, read_clock(self.attachment.clock))
+        if self.call.ticket:
+            self.rule.breaker.finish(&self.call, NEITHER)
+        return 0
