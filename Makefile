@@ -53,6 +53,7 @@ types: build $(VENV)/.group-lint ## Run mypy --strict on the source
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
+	@scripts/provide-server usr/bin/wrk wrk
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
 .PHONY: avalanche

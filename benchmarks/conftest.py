@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.chart import draw
 from benchmarks.report import table
 from pyguard import Guard
 from tests.support.redis import RedisServer
@@ -18,6 +19,10 @@ BATCH = UNROLLED * LOOPS
 
 FIGURES = pytest.StashKey[dict]()
 SUITES = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chart", type=Path, help="draw the ratios to peers in this SVG file")
 
 
 def pytest_configure(config):
@@ -40,6 +45,8 @@ def pytest_terminal_summary(terminalreporter, config):
     )
     for line in table(rows, config.stash[FIGURES]):
         terminalreporter.line(line)
+    if path := config.getoption("--chart"):
+        path.write_text(draw(rows, config.stash[FIGURES]))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 Figures = Mapping[str, float]  # seconds, bytes, or shares of one
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "%": 0.01, "B": 1, "MB": 1e6}
+_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "%": 0.01, "B": 1, "MB": 1e6, "/s": 1}
 
 
 class Added(NamedTuple):
@@ -47,14 +47,17 @@ class Row(NamedTuple):
     target: Target | None = None
     unit: str = "ns"
 
+    def ratio(self, figures: Figures) -> float:
+        ours, other = self._read(self.ours, figures), self._read(self.other or self.ours, figures)
+        # Noise can make a difference negative, and then a ratio says nothing.
+        return other / ours if ours > 0 and other > 0 else math.nan
+
     def cells(self, figures: Figures) -> list[str]:
         ours = judged = self._read(self.ours, figures)
         cells, suffix = [self.what, self._show(ours), "", ""], f" {self.unit}"
         if self.other is not None:
-            other = self._read(self.other, figures)
-            # Noise can make a difference negative, and then a ratio says nothing.
-            judged, suffix = other / ours if ours > 0 and other > 0 else math.nan, "x"
-            cells[2:] = self._show(other), "noise" if math.isnan(judged) else f"{judged:,.1f}x"
+            judged, suffix = self.ratio(figures), "x"
+            cells[2:] = self._show(self._read(self.other, figures)), times(judged)
         if self.target is None:
             return [*cells, "", ""]
         verdict = "met" if self.target.is_met(judged) else "MISSED"
@@ -67,6 +70,10 @@ class Row(NamedTuple):
 
     def _show(self, value: float) -> str:
         return f"{value:,.{0 if abs(value) >= 100 else 1}f} {self.unit}"
+
+
+def times(ratio: float) -> str:
+    return "noise" if math.isnan(ratio) else f"{ratio:,.{1 if ratio >= 2 else 2}f}x"
 
 
 def table(rows: Iterable[Row], figures: Figures) -> list[str]:

@@ -16,7 +16,7 @@ ROWS = [
         "Breaker's added cost, against circuitbreaker",
         added("pyguard"),
         added("circuitbreaker"),
-        at_least(4),
+        at_least(6),
     ),
     Row("Breaker's added cost, against pybreaker", added("pyguard"), added("pybreaker")),
     Row("Breaker's added cost, with concurrency and slow", added("pyguard capped")),

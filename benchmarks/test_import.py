@@ -16,6 +16,7 @@ from benchmarks.report import Row, at_most
 ROWS = [
     Row("import pyguard", "import pyguard", target=at_most(30), unit="ms"),
     Row("import pyguard, against limits", "import pyguard", "import limits", unit="ms"),
+    Row("import pyguard, against token-bucket", "import pyguard", "import token_bucket", unit="ms"),
 ]
 
 # Run with -S: an editable install's start-up hook would import part of the standard library early.
@@ -28,7 +29,7 @@ print(time.perf_counter() - started)
 """
 
 
-@pytest.mark.parametrize("module", ["pyguard", "limits"])
+@pytest.mark.parametrize("module", ["pyguard", "limits", "token_bucket"])
 def test_import(figures, tmp_path, module):
     for package in (pyguard, pyguard._native):  # laid out as in the wheel
         shutil.copytree(

@@ -8,10 +8,16 @@ import pytest
 from benchmarks.report import Row, at_least, at_most
 
 ROWS = [
-    Row("Redis, a busy key, against limits", "busy", "limits busy", at_least(100)),
+    Row("Redis, a busy key, against limits", "busy", "limits busy", at_least(300)),
     Row("Redis calls for a busy key's requests", "busy calls", target=at_most(1), unit="%"),
     Row("Redis, a new key each time, against limits", "new 1", "limits new 1", at_least(1), "us"),
-    Row("The same, with three rules", "new 3", "limits new 3", at_least(2), "us"),
+    Row(
+        "Redis, a new key and three rules, against limits",
+        "new 3",
+        "limits new 3",
+        at_least(2),
+        "us",
+    ),
 ]
 
 NEVER_REACHED = "3600000000/hour"

@@ -17,8 +17,13 @@ ROWS = [
     Row("Memory growth over 5 million keys", "growth, short", target=at_most(1), unit="MB"),
     Row("Memory growth over 20,000 keys of 64 KB", "growth, long", target=at_most(1), unit="MB"),
     Row("Table for each of max_keys", "bytes a key", target=at_most(32), unit="B"),
-    Row("The same, against token-bucket", "bytes a key", "token-bucket bytes", unit="B"),
-    Row("The whole state file, by default", "file", unit="MB"),
+    Row("Memory for each key, against token-bucket", "bytes a key", "token-bucket bytes", unit="B"),
+    Row(
+        "Memory for 1,000 keys, by default, against token-bucket",
+        "file",
+        "token-bucket 1,000",
+        unit="MB",
+    ),
     Row("New key: empty table, against full", "new, empty", "new, full", under(5)),
     Row("Known key: empty table, against full", "known, empty", "known, full", under(5)),
 ]
@@ -73,6 +78,8 @@ def test_bytes_a_key(figures, make_guard, state_dir):
 def test_token_bucket_bytes_a_key(figures):
     limiter = token_bucket.Limiter(1, 1000, token_bucket.MemoryStorage())
     tracemalloc.start()
+    each(limiter.consume, keys("k" * 8, 1000))
+    figures["token-bucket 1,000"] = tracemalloc.get_traced_memory()[0]
     each(limiter.consume, keys("k" * 8, MAX_KEYS))
     figures["token-bucket bytes"] = tracemalloc.get_traced_memory()[0] / MAX_KEYS
     tracemalloc.stop()
