@@ -1,8 +1,11 @@
 from typing import final
 
+from pyguard._native.records import Record
+
 @final
 class Governor:
     max_wait: int
+    def __init__(self, record: Record) -> None: ...
     @property
     def limit(self) -> int: ...
     @property

@@ -123,6 +123,7 @@ cdef class Host:
                 for stripe in range(STRIPES):
                     memset(self.memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
         memset(self.memory.tallies, 0, sizeof(self.memory.tallies))
+        memset(self.memory.paces, 0, sizeof(self.memory.paces))
         memset(self.memory.requests, 0, sizeof(self.memory.requests))
         memset(self.memory.queueing, 0, sizeof(self.memory.queueing))
         store(&self.memory.evictions, 0)

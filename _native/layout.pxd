@@ -148,6 +148,7 @@ cdef struct Memory:
     uint64_t requests[STRIPES][8]  # by Ending
     uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
     uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
+    uint64_t paces[RECORDS]  # stored by any worker: requests in 1,000 s:32 microseconds each:32
     uint64_t in_code[RECORDS]  # the name again, while it is reported to all workers
 
     # Each cell has one owner, a ticket. Others may clear it once that process is dead.

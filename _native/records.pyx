@@ -70,6 +70,7 @@ cdef void _clear(Memory* memory, size_t index) noexcept:
     memset(&memory.circuits[index], 0, sizeof(Circuit))
     memset(memory.tallies[index], 0, sizeof(uint64_t) * <int>TALLIES)
     store(&memory.generations[index], 0)
+    store(&memory.paces[index], 0)
     for stripe in range(STRIPES):
         memset(memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
 

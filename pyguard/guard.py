@@ -282,9 +282,11 @@ class Guard:
             from pyguard.overload.sampler import HostSampler
             from pyguard.overload.scaler import Scaler
 
-            duties.append(
-                lambda: Scaler(self._attachment, overload, overload.sampler or HostSampler())
-            )
+            def scaler() -> Duty:
+                sampler = overload.sampler or HostSampler()
+                return Scaler(self._attachment, overload, sampler, roster.has_adaptive_rules)
+
+            duties.append(scaler)
         background = Background(board, duties)
         if duties:
             self._attachment.on_start = background.start

@@ -111,6 +111,10 @@ class Roster:
         tables, views = self._published.views, list(self._views.items())
         return [replaced(rule, tables[name]) if name in tables else rule for name, rule in views]
 
+    def has_adaptive_rules(self) -> bool:
+        self._gate.attachment.heed()
+        return any(rule.adaptive for rule in (*self.rules, *self.view_rules))
+
     def auto_limits(self) -> dict[str, dict[str, Any]]:
         """By rule. They are this worker's own."""
         for governor in list(self._governors.values()):
@@ -230,7 +234,7 @@ class Roster:
         if rule.concurrency != "auto":
             self._governors.pop(rule.name, None)
             return None
-        governor = self._governors.setdefault(rule.name, Governor())
+        governor = self._governors.setdefault(rule.name, Governor(self._record("rule", rule.name)))
         overload = self._settings.overload
         governor.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
         return governor

@@ -22,7 +22,11 @@ def _fraction(reading: float | None) -> float:
 
 class Scaler:
     def __init__(
-        self, attachment: Attachment, settings: Overload, sampler: Callable[[], Sample]
+        self,
+        attachment: Attachment,
+        settings: Overload,
+        sampler: Callable[[], Sample],
+        has_adaptive_rules: Callable[[], bool],
     ) -> None:
         def sample() -> Sample:
             cpu, memory = sampler() or _IDLE
@@ -30,11 +34,13 @@ class Scaler:
 
         self._attachment = attachment
         self._settings = settings
+        self._has_adaptive_rules = has_adaptive_rules
         self._sample = forgiving(sample, "overload: sampler", _IDLE, "the host is taken as idle")
         capacity, refill, *reading = read_load(attachment.host)  # where the last worker left it
         by_memory = refill if refill < capacity else 1
         self._scale = Scale(max(capacity, settings.floor), max(by_memory, settings.floor))
         self._reading: Sample = reading[0], reading[1]
+        self._has_warned = refill < 1 and has_adaptive_rules()
         self._samples = [self._reading if refill < 1 else _IDLE]
         self._sampled = self._stepped = attachment.now()
 
@@ -56,9 +62,11 @@ class Scaler:
         cpu, memory = (median_low(each) for each in zip(*self._samples, strict=True))
         del self._samples[:-1]
         self._reading = cpu, memory
-        before, self._scale = self._scale, step(self._scale, cpu, memory, self._settings)
-        if before.refill == 1 > self._scale.refill:
+        self._scale = step(self._scale, cpu, memory, self._settings)
+        if self._scale.refill < 1 and not self._has_warned and self._has_adaptive_rules():
+            self._has_warned = True
             message = "CPU is at %.0f%% and memory at %.0f%%: adaptive rules are scaled down"
             logger().warning(message, cpu * 100, memory * 100)
-        elif before.refill < 1 == self._scale.refill:
+        elif self._scale.refill == 1 and self._has_warned:
+            self._has_warned = False
             logger().info("adaptive rules are whole again")

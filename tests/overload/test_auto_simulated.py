@@ -120,7 +120,7 @@ class Service:
 @pytest.fixture(params=range(int(os.environ.get("SIMULATION_SEEDS", 1))), ids="seed{}".format)
 def service(request, make_guard, clock):
     guard = make_guard(Rule("all", concurrency="auto", max_wait=0.25))
-    return lambda *args, **options: Service(guard, clock, request.param, *args, **options)
+    return lambda *args, seed=request.param, **more: Service(guard, clock, seed, *args, **more)
 
 
 LOADS = {
@@ -151,12 +151,31 @@ def test_service_with_no_queue_sheds_nothing(service, work, load):
     assert service(UNLIMITED, HEALTHY[work]).run(LOADS[load], 20).shed == []
 
 
+@pytest.mark.parametrize(
+    ("work", "load", "seed"),
+    [
+        ("lognormal", "ramp", 7),
+        ("pareto", "ramp", 6),
+        ("half slow", "ramp", 5),
+        ("half slow", "pulses", 10),
+    ],
+)
+def test_slow_requests_that_come_together_by_chance_are_no_queue(service, work, load, seed):
+    assert service(UNLIMITED, HEALTHY[work], seed=seed).run(LOADS[load], 20).shed == []
+
+
+@pytest.mark.parametrize(("pool", "seed", "most"), [(4, 8, 0.002), (4, 9, 0.002), (2, 3, 0.015)])
+def test_queue_that_comes_by_chance_costs_little(service, pool, seed, most):
+    found = service(pool, exponential(0.05), seed=seed).run(steps(14 * pool), 400 / pool**0.8)
+    assert len(found.shed) < most * found.offered
+
+
 @pytest.mark.parametrize("pool", [1, 4, 40])
-@pytest.mark.parametrize(("work", "most"), [(fixed, 0.002), (exponential, 0.005)])
-def test_pool_at_70_percent_sheds_next_to_nothing(service, pool, work, most):
+@pytest.mark.parametrize("work", [fixed, exponential])
+def test_pool_at_70_percent_sheds_next_to_nothing(service, pool, work):
     mean = 0.05 if pool > 1 else 0.01
     found = service(pool, work(mean)).run(steps(0.7 * pool / mean), 400 / pool**0.8 * mean / 0.05)
-    assert len(found.shed) < most * found.offered
+    assert len(found.shed) < 0.002 * found.offered
 
 
 def test_burst_that_clears_within_max_wait_is_served(service):
@@ -187,6 +206,27 @@ def test_requests_that_queue_twice_are_limited_too(service, times, start, clear)
     assert found.good(clear, clear + 15) > 0.85 * 80
 
 
+@pytest.mark.parametrize("passes", [2, 3])
+@pytest.mark.parametrize("before", [40, 240], ids=["calm", "overloaded"])
+def test_new_worker_tells_a_surge_by_what_the_last_one_saw(
+    make_guard, clock, state_dir, before, passes
+):
+    def worker(passes):
+        guard = make_guard(Rule("all", concurrency="auto", max_wait=0.25), state_dir=state_dir)
+        return Service(guard, clock, 0, 4, fixed(0.05), passes=passes)
+
+    worker(1).run(steps(before), 5).guard.close()
+    found = worker(passes).run(steps(800), 10)
+    assert found.shed[0] < 0.25
+    assert found.good(5, 10) > 0.8 * 80
+
+
+def test_new_worker_of_a_slower_release_sheds_nothing(make_guard, clock, state_dir):
+    for seconds in (0.05, 2):
+        guard = make_guard(Rule("all", concurrency="auto", max_wait=0.25), state_dir=state_dir)
+        assert Service(guard, clock, 0, UNLIMITED, fixed(seconds)).run(steps(200), 8).shed == []
+
+
 def test_long_overload_is_never_learnt_as_normal(service):
     found = service(4, exponential(0.05)).run(steps(240), 300)
     assert found.latency(250, 300) < 0.2
@@ -198,8 +238,9 @@ def test_slowly_growing_queue_is_cut(service):
     assert found.good(30, 60) > 0.93 * 80
 
 
-def test_queue_is_found_behind_requests_that_bypass_it(service):
-    found = service(4, fixed(0.05), bypass=0.5).run(steps(80, 5, 480), 40)
+@pytest.mark.parametrize("seed", [0, 4])
+def test_queue_is_found_behind_requests_that_bypass_it(service, seed):
+    found = service(4, fixed(0.05), bypass=0.5, seed=seed).run(steps(80, 5, 480), 40)
     assert found.good(20, 40) > 0.85 * 80
 
 
@@ -216,8 +257,9 @@ def test_pool_that_slows_keeps_its_new_capacity_and_recovers(service):
     assert found.good(27, 35) > 0.9 * 56
 
 
-def test_pool_that_slows_under_overload_is_not_throttled(service):
-    found = service(16, changing(0.05, 10, 0.25)).run(steps(700), 30)
+@pytest.mark.parametrize("seed", [0, 4])
+def test_pool_that_slows_under_overload_is_not_throttled(service, seed):
+    found = service(16, changing(0.05, 10, 0.25), seed=seed).run(steps(700), 30)
     assert found.good(15, 30) > 0.85 * 64
     assert found.auto["baseline"] == pytest.approx(0.25, rel=0.25)
 

@@ -31,7 +31,7 @@ def scales(make_guard, clock, by_hand):
     guard = make_guard(overload=OFF)
 
     def run(sampler, seconds):
-        scaler, found = Scaler(guard._attachment, OFF, sampler), []
+        scaler, found = Scaler(guard._attachment, OFF, sampler, lambda: True), []
         for _ in range(4 * seconds):
             clock.advance(0.25)
             scaler.tick()
@@ -74,10 +74,12 @@ def test_scale_falls_each_second_and_the_next_worker_carries_on(scales):
 
 def test_guard_follows_its_own_sampler(make_guard, caplog):
     guard = make_guard(overload=Overload(None, sampler=lambda: (0.9, 0.25)), clock=None)
-    wait_until(lambda: guard.scale < 1)
+    wait_until(lambda: guard.scale < 0.8)
     found = guard.stats()["overload"]
     assert (found["cpu"], found["memory"]) == (0.9, 0.25)
-    assert "adaptive rules are scaled down" in caplog.text
+    assert "scaled down" not in caplog.text
+    guard.publish('[[rules]]\nname = "a"\nrate = "1/second"\nadaptive = true')
+    wait_until(lambda: "adaptive rules are scaled down" in caplog.text)
 
 
 @pytest.mark.usefixtures("by_hand")
