@@ -79,6 +79,11 @@ cdef class Host:
         self.table.max_keys = max_keys
         keep_file(self.memory, read_clock(NULL))
 
+    def __del__(self):
+        # Before weak references go. Another thread may then open the file, and closing it any
+        # later would drop that thread's locks.
+        detach(&self.mapping)
+
     def __dealloc__(self):
         unmap(&self.mapping)
 

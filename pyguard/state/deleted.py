@@ -26,10 +26,12 @@ def deleted_but_in_use(path: str) -> Iterator[str]:
 
 def _users() -> set[int]:
     """The other processes that have any state file in use."""
-    with suppress(OSError), open("/proc/locks") as locks:
-        shared = rf"(?m)POSIX +ADVISORY +READ +(\d+) \S+ {IN_USE_BYTE} {IN_USE_BYTE}$"
-        return set(map(int, re.findall(shared, locks.read()))) - {os.getpid()}
-    return set()
+    shared = rf"(?m)POSIX +ADVISORY +READ +(\d+) \S+ {IN_USE_BYTE} {IN_USE_BYTE}$"
+    found: set[int] = set()
+    for _ in range(3):  # it comes a page at a time, and a lock that goes meanwhile hides another
+        with suppress(OSError), open("/proc/locks") as locks:
+            found.update(map(int, re.findall(shared, locks.read())))
+    return found - {os.getpid()}
 
 
 def _maps(pid: int, target: str) -> bool:

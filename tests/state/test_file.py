@@ -2,6 +2,8 @@ import gc
 import os
 import shutil
 import struct
+import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -74,6 +76,20 @@ def test_second_guard_of_one_name_shares_and_leaves_the_firsts_slots(make_guard,
         workers.run(is_full)
 
 
+def test_guard_made_while_the_last_is_being_collected_keeps_its_slots(make_guard, workers):
+    def is_full():
+        with pytest.raises(Overloaded):
+            make_guard().breaker("engine", concurrency=1).permit()
+
+    def meanwhile(_):  # as another thread may
+        held.append(make_guard().breaker("engine", concurrency=1).permit())
+
+    held, _watch = [], weakref.ref(Guard("test", max_keys=1000)._attachment.host, meanwhile)
+    gc.collect()
+    assert held
+    workers.run(is_full)
+
+
 def test_closing_a_guard_frees_its_slots_and_its_file(make_guard, workers):
     def start_and_close():
         with make_guard() as guard:
@@ -85,14 +101,14 @@ def test_closing_a_guard_frees_its_slots_and_its_file(make_guard, workers):
     assert guard.breaker("engine", concurrency=1).permit()
 
 
-def test_guards_leave_no_descriptor_open(spend, state_file):
-    gc.collect()
-    before = len(os.listdir("/proc/self/fd"))
+def test_guards_leave_no_descriptor_open(spend, state_file, state_dir):
     for size in range(1, 20):
         spend(max_keys=size * 100)
         Guard("dropped", max_keys=10)
     gc.collect()
-    assert len(os.listdir("/proc/self/fd")) <= before
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            assert str(state_dir.resolve()) not in os.readlink(f"/proc/self/fd/{number}")
 
 
 def _age(path, *, refilled):
