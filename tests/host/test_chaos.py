@@ -58,7 +58,8 @@ class Load:
 
     def wait_for_turns(self, indexes):
         before = list(self.turns)
-        wait_until(lambda: all(self.turns[index] > before[index] for index in indexes))
+        enough = PER_SECOND // 10  # to spend what a step of the clock refills
+        wait_until(lambda: all(self.turns[index] > before[index] + enough for index in indexes))
 
 
 def test_no_hang_no_limit_exceeded_and_nothing_lost(make_guard, clock, workers):

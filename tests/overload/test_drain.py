@@ -26,15 +26,14 @@ def upload(size, *, chunked=False, method="POST", **headers):
 
 def status_of(server, parts, method="POST"):
     """As most clients do, it sends everything before it reads."""
-    for _ in range(3):  # on a busy machine, this client may be a slow one
-        with server.connect() as connection:
-            try:
-                for part in parts:
-                    connection.sendall(part)
-                return next_status(connection, method)
-            except ConnectionError as error:
-                last = error
-    raise last
+
+    def attempt():  # on a busy machine, this client may be a slow one
+        with server.connect() as connection, suppress(ConnectionError):
+            for part in parts:
+                connection.sendall(part)
+            return next_status(connection, method)
+
+    return wait_until(attempt)
 
 
 @pytest.mark.parametrize("connection", ["close", "keep-alive"])

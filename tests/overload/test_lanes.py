@@ -12,6 +12,7 @@ from pyguard.middleware._front import Front
 from tests.support.clients import make_environ
 
 WORKERS, DEADLINE, REFUSAL = 4, 0.5, 0.0003
+STRETCH = 40  # stamps are read on the real clock, whose pauses must be small beside them
 SECONDS = {"/realtime": 0.05, "/full": 0.25, "/other": 0.05}
 LANES = [
     Rule("realtime", path="/realtime", priority="high"),
@@ -24,7 +25,7 @@ def good_shares(make_guard, clock):
     """Workers take requests from one backlog. Returns each path's share of good answers."""
 
     def run(rules, rates, seconds=10):
-        overload = Overload(0.25, cpu=None, memory=None)
+        overload = Overload(0.25 * STRETCH, cpu=None, memory=None)
         front = Front(make_guard(*rules, overload=overload, trusted_proxies=1))
         rng, epoch, good = random.Random(0), clock._memory[0], Counter()
         arrivals = sorted(
@@ -36,10 +37,10 @@ def good_shares(make_guard, clock):
         running = []
         for number, (came, path) in enumerate(arrivals):
             now = max(came, heapq.heappop(workers))
-            clock._memory[0] = epoch + int(now * 1e9)
+            clock._memory[0] = epoch + int(now * STRETCH * 1e9)
             while running and running[0][0] <= now:
                 heapq.heappop(running)[2].finish(200, None, True)
-            stamp = {"HTTP_X_REQUEST_START": f"t={time.time() - (now - came):.6f}"}
+            stamp = {"HTTP_X_REQUEST_START": f"t={time.time() - (now - came) * STRETCH:.6f}"}
             permit = front.enter(environs[path] | stamp, asgi=False)
             end = now + (REFUSAL if permit.refusal else SECONDS[path])
             heapq.heappush(workers, end)

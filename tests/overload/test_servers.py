@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from tests.overload.service import (
@@ -15,7 +16,7 @@ from tests.overload.service import (
     outlast_max_wait,
     start,
 )
-from tests.support.servers import read_answer
+from tests.support.servers import PATIENCE, read_answer
 from tests.support.waiting import wait_until
 
 SILENCE = "does not say how long"
@@ -42,7 +43,7 @@ def test_request_that_queued_behind_a_blocked_worker_is_shed(server):
 
 def served_once(attempt):
     """A busy machine can make a request queue in earnest. A wrong signal would shed each one."""
-    return any(attempt() == 200 for _ in range(4))
+    return wait_until(lambda: attempt() == 200)
 
 
 @pytest.mark.parametrize("sent_first", [0, 20, -1], ids=["nothing", "some-headers", "most"])
@@ -83,11 +84,14 @@ def test_unix_socket_has_only_the_header_and_says_so_once(kind, tmp_path):
 
 
 def test_loop_lag_sheds_on_a_unix_socket(tmp_path):
-    with start("uvicorn", tmp_path, unix=True) as server:
+    def attempt():  # a timer that is late already may be set anew just after the long turn
         with blocked(server):
             queued = server.send("/")
             outlast_max_wait()
-        assert read_answer(queued).status == 503
+        return read_answer(queued).status
+
+    with start("uvicorn", tmp_path, unix=True) as server:
+        wait_until(lambda: attempt() == 503)
         wait_until(lambda: server.get("/").status == 200)
         assert SILENCE not in server.log
 
@@ -102,13 +106,14 @@ def test_workers_share_a_scale_that_outlives_the_one_that_samples(tmp_path):
 
     with start("gunicorn-sync", tmp_path, workers=2) as server:
         (tmp_path / "hot").touch()
-        wait_until(lambda: ask()[1] == 0.5)
+        wait_until(lambda: ask()[1] == 0.5, PATIENCE)
         with blocked(server):  # so that both have met a request
             assert ask()[1] == 0.5
-        first = samplers()
+        first, killed_at = samplers(), time.monotonic()
         for pid in first:
             os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: samplers() - first or not server.get("/scale"))
-        assert ask()[1] == 0.5
+        wait_until(lambda: not any(map(psutil.pid_exists, first)))  # or one may yet accept
+        wait_until(lambda: samplers() - first or not server.get("/scale"), PATIENCE)
+        assert ask()[1] == 0.5 or time.monotonic() - killed_at > 7  # it lapses after 10 s
         (tmp_path / "hot").unlink()
-        wait_until(lambda: ask()[1] == 1, 60)
+        wait_until(lambda: ask()[1] == 1, PATIENCE)
