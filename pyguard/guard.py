@@ -85,7 +85,8 @@ class Guard:
             clock=clock,
             **unknown,
         )
-        if state_dir is None and sandbox.is_in_force():
+        self._sandboxed_as = sandbox.name_inside(self.name, self._settings.state_dir)
+        if self._sandboxed_as is not None:
             # A fleet would remember the last run of the tests, and may have a real service in it.
             self._settings = self._settings._replace(redis=None, zookeeper=None)
         self._assemble()
@@ -251,7 +252,8 @@ class Guard:
             host = private_host(settings.max_keys if settings.enabled else 1)
         else:
             now = injected[0] if injected else None
-            host = open_host(settings.name, settings.state_dir, settings.max_keys, now)
+            state_dir = None if self._sandboxed_as else settings.state_dir
+            host = open_host(self._sandboxed_as or settings.name, state_dir, settings.max_keys, now)
         if settings.state_dir is None:
             sandbox.note_default_host(host, settings.name, is_private=is_private)
         return Attachment(

@@ -3,6 +3,7 @@
 pytest loads this wherever pyguard is installed, so until a guard is made it only names a directory.
 """
 
+import os
 from collections.abc import Generator
 
 import pytest
@@ -29,6 +30,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     _enter(config)  # if a conftest.py named this plugin, the hook above was never called
+    if root := config.getoption("basetemp", None) or os.environ.get("PYTEST_DEBUG_TEMPROOT"):
+        config.stash[_SANDBOX].note_temporary(root)
     config.addinivalue_line(
         "markers", "pyguard_keep_state: start with the buckets and breakers that the last test left"
     )

@@ -105,6 +105,38 @@ def test_guards_that_tests_make_and_start_are_fresh_too(run):
     run("-m pytest", test_shop=suite)
 
 
+@pytest.mark.usefixtures("server")
+def test_services_own_state_dir_is_not_touched(run, state_dir, redis_server):
+    place = f"state_dir={str(state_dir)!r}, redis={redis_server.url!r}, max_keys=1000"
+    run("-m pytest", service=SERVICE.replace("max_keys=1000", place), test_shop=FRESH)
+    assert not redis_server.client.keys()
+
+
+def test_state_dir_that_is_not_temporary_is_never_made(run):
+    suite = """
+        import pytest
+        from pyguard import Guard
+
+        @pytest.mark.parametrize("_", range(2))
+        def test_fresh_hosts(_):
+            hosts = [Guard("shop", state_dir=f"/proc/none/{name}", max_keys=10) for name in "aab"]
+            assert [host.limiter("once", "1/day").allow() for host in hosts] == [True, False, True]
+    """
+    run("-m pytest", test_shop=suite)
+
+
+def test_basetemp_is_the_tests_own_wherever_it_is(run):
+    suite = """
+        from pyguard import Guard
+
+        def test_own(tmp_path, monkeypatch):
+            monkeypatch.setattr("pyguard.state.sandbox._TEMPORARY", ())
+            Guard("shop", state_dir=tmp_path, max_keys=10)
+            assert list(tmp_path.iterdir())
+    """
+    run("-m pytest --basetemp elsewhere", test_shop=suite)
+
+
 def test_state_that_was_given_a_place_is_left_alone(run, redis_server, monkeypatch):
     suite = """
         import pytest, service

@@ -74,6 +74,21 @@ def mapped_at(path: str) -> Host | None:
         return None
 
 
+def is_older_than(path: str, wall_time: int) -> bool:
+    """False if there is none, or this process is using it."""
+    with _opening.setdefault(os.getpid(), _thread.RLock()):
+        try:
+            if mapped_at(path):
+                return False
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            return isinstance(error, PermissionError)  # another user's, so made by no test
+        with ExitStack() as cleanup, suppress(OSError):
+            cleanup.callback(os.close, fd)
+            return (header := Header.read(fd)) is not None and header.made_at < wall_time
+        return False
+
+
 def renew(host: Host) -> None:
     """For a new test: even the slots of responses that the last one never closed come back."""
     change_orders(NoticeBoard(host), lambda _: {})

@@ -12,7 +12,7 @@ from pyguard.platform import boot_id, clock_offset
 _MAGIC = b"pyguard\0"
 # Every layout keeps these fields, and `keep_until` after the header, so that any release can tell
 # whether another's file is still wanted.
-_FIELDS = struct.Struct("<8sI36sqqQ16s")
+_FIELDS = struct.Struct("<8sI36sqqqQ16s")
 _CHECKSUM = struct.Struct("<I")
 _KEEP_UNTIL = struct.Struct("=Q")
 _SAME_START_SECONDS = 5
@@ -27,12 +27,14 @@ class Header(NamedTuple):
     boot: bytes  # zeros if the machine did not say
     booted_at: int  # wall time, in seconds
     clock_offset: int
+    made_at: int  # wall time, in nanoseconds
     max_keys: int
     secret: bytes  # the key of the hash
 
     @classmethod
     def new(cls, max_keys: int) -> Self:
-        return cls(LAYOUT, boot_id(), _booted_at(), clock_offset(), max_keys, os.urandom(16))
+        clock = boot_id(), _booted_at(), clock_offset()
+        return cls(LAYOUT, *clock, time.time_ns(), max_keys, os.urandom(16))
 
     @classmethod
     def read(cls, fd: int) -> Self | None:

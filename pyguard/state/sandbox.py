@@ -1,19 +1,23 @@
 """A state directory for one run of tests, which stands in for the default one.
 
-It is named in the environment, so that the processes that tests start use it too. A guard with a
-``state_dir`` of its own is outside it, and so is one made after a test changed PYGUARD_STATE_DIR.
+It is named in the environment, so that the processes that tests start use it too. It stands in for
+a service's own ``state_dir`` as well, but not for one that a test has made. A guard that is made
+after a test changed PYGUARD_STATE_DIR is outside it.
 """
 
 import os
 import re
+import time
 import weakref
 from contextlib import suppress
 
 from pyguard._native.host import Host
 from pyguard.state import file
-from pyguard.state.directory import FILE_NAME
+from pyguard.state.directory import FILE_NAME, file_name
 
 _VARIABLES = ("PYGUARD_STATE_DIR", "PYGUARD_SANDBOX")
+_RUN = "PYGUARD_SANDBOX_RUN"  # when it began, and then where its tests make directories
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
 # Of the guards that were given no state_dir. Those with no file cannot be found in a directory.
 _private: weakref.WeakSet[Host] = weakref.WeakSet()
@@ -24,9 +28,25 @@ _open: list["Sandbox"] = []
 def is_in_force() -> bool:
     """Puts it back in the environment, if a test has cleared that, as ``patch.dict`` can."""
     if _open and not any(name in os.environ for name in _VARIABLES):
-        os.environ.update(dict.fromkeys(_VARIABLES, _open[-1]._directory))
+        _open[-1]._announce()
     directory, sandbox = map(os.environ.get, _VARIABLES)
     return bool(sandbox) and directory == sandbox
+
+
+def name_inside(guard: str, state_dir: str | None) -> str | None:
+    """What a guard's state is called in the sandbox; ``None`` if it is outside."""
+    if not is_in_force():
+        return None
+    if state_dir is None:
+        return guard
+    directory = os.path.realpath(os.path.expanduser(state_dir))
+    began, *roots = os.environ.get(_RUN, "0").split(os.pathsep)
+    is_temporary = any(
+        f"{directory}/".startswith(f"{os.path.realpath(root)}/") for root in (*_TEMPORARY, *roots)
+    )
+    if is_temporary and not file.is_older_than(f"{directory}/{file_name(guard)}", int(began)):
+        return None
+    return f"{guard} in {directory}"
 
 
 def note_default_host(host: Host, guard: str, *, is_private: bool) -> None:
@@ -47,10 +67,16 @@ class Sandbox:
     def __init__(self) -> None:
         import tempfile
 
-        self._before = {name: os.environ.get(name) for name in _VARIABLES}
+        self._before = {name: os.environ.get(name) for name in (*_VARIABLES, _RUN)}
+        self._run = [str(time.time_ns()), tempfile.gettempdir()]
         # Not /dev/shm: a container's has no room for parallel workers, or a killed run's files.
         self._enter(os.path.join(tempfile.gettempdir(), f"pyguard-tests-{os.urandom(8).hex()}"))
         _open.append(self)
+
+    def note_temporary(self, directory: str) -> None:
+        """Tests make their own directories there too."""
+        self._run.append(os.path.abspath(directory))
+        os.environ[_RUN] = os.pathsep.join(self._run)
 
     def refresh(self) -> None:
         """Make all of its state as new."""
@@ -75,7 +101,11 @@ class Sandbox:
 
     def _enter(self, directory: str) -> None:
         self._directory, self._owner = directory, os.getpid()
-        os.environ.update(dict.fromkeys(_VARIABLES, directory))
+        self._announce()
+
+    def _announce(self) -> None:
+        os.environ.update(dict.fromkeys(_VARIABLES, self._directory))
+        os.environ[_RUN] = os.pathsep.join(self._run)
 
     def _files(self) -> list[str]:
         with suppress(FileNotFoundError):

@@ -23,7 +23,7 @@ def _overwrite(path, offset, data):
         file.write(data)
 
 
-@pytest.mark.parametrize("offset", [0, 8, 12, 48, 56, 64, 72, 88, HEADER_SIZE - 1])
+@pytest.mark.parametrize("offset", [0, 8, 12, 48, 56, 64, 72, 80, 96, HEADER_SIZE - 1])
 def test_file_with_a_damaged_header_is_replaced(spend, state_file, caplog, offset):
     _overwrite(state_file, offset, bytes([state_file.read_bytes()[offset] ^ 1]))
     assert [spend(), spend()] == [True, False]
