@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from typing import final
 
 from pyguard._native.host import Host
 
 @final
 class NoticeBoard:
+    source: Sequence[int]
     def __init__(self, host: Host) -> None: ...
     @property
     def host(self) -> Host: ...

@@ -145,6 +145,19 @@ cdef class NoticeBoard:
         """Whether the elected worker has tried ZooKeeper, and failed."""
         return load(&self.board.away) != 0
 
+    @property
+    def source(self):
+        """Five words, of which the elected worker alone knows the meaning."""
+        cdef size_t i
+        return [load(&self.board.source[i]) for i in range(5)]
+
+    @source.setter
+    def source(self, words):
+        cdef uint64_t[5] new = words
+        cdef size_t i
+        for i in range(5):
+            store(&self.board.source[i], new[i])
+
     def note_contact(self, bint reached):
         store(&self.board.away, not reached)
         store(&self.board.heard_until, read_clock(NULL) + 2 * SILENCE if reached else 0)

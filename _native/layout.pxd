@@ -108,7 +108,8 @@ cdef struct Board:
     uint64_t hosts, heard_until, away
     uint64_t manifest  # swapped by a guard that starts: which description of it stands
     uint64_t announced  # swapped by the worker that logs new rules: their checksum
-    uint64_t _aligned[7]
+    uint64_t source[5]  # stored by the elected worker: where the orders came from, see recovery.py
+    uint64_t _aligned[2]
 
 
 cdef struct Load:

@@ -24,6 +24,8 @@ class Order(NamedTuple):
     content: dict[str, Any] | None
     expires: int = FOR_EVER  # on the host's clock
     unsent_since: float | None = None  # wall time
+    given: float | None = None  # when ZooKeeper first took it, on that clock
+    tree: int = 0  # the tree in ZooKeeper that has it: see recovery.py
 
 
 Orders = dict[str, Order]

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 from urllib.parse import quote, unquote
 
 from pyguard.config.text import MAX_BYTES, check_shape
@@ -10,7 +11,8 @@ from pyguard.orders import OVERRIDE, RULES
 
 FORMAT = 1
 HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
-WITHDRAWN = "withdrawn"
+WITHDRAWN, CLAIMS = "withdrawn", "claims"
+RESTORED = "restored"  # the key, in an order that a host has put back, of when it was first given
 
 _LARGEST_OVERRIDE = 4096
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
@@ -57,6 +59,15 @@ def parse_vote(child: str) -> tuple[str, str]:
     return found[1], name_in(found[2])
 
 
+def claim_node(tree: int, change: int) -> str:
+    """The better of two claims sorts last."""
+    return f"v{FORMAT}.{tree:016x}.{change:016x}"
+
+
+def is_claim(child: str) -> bool:
+    return re.fullmatch(rf"v{FORMAT}(\.[0-9a-f]{{16}}){{2}}", child) is not None
+
+
 def path_of(subject: str) -> str:
     return RULES if subject == RULES else OVERRIDE + segment(subject.removeprefix(OVERRIDE))
 
@@ -84,18 +95,31 @@ def _decode(data: bytes | None, largest: int) -> dict[str, Any]:
     return content
 
 
+def _is_time(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e12
+
+
+def restored_from(data: bytes | None) -> float | None:
+    """When a restored order was first given; ``None`` for any other node."""
+    with suppress(ValueError):
+        if _is_time(given := _decode(data, MAX_BYTES).get(RESTORED)):
+            return cast(float, given)
+    return None
+
+
 def parse_override(data: bytes | None) -> dict[str, Any]:
     content = _decode(data, _LARGEST_OVERRIDE)
     state, until = content.get("state"), content.get("until")
     if state not in ("open", "closed"):
         raise ValueError('its "state" is neither "open" nor "closed"')
-    if until is not None and not (type(until) in (int, float) and 0 <= until < 1e12):
+    if until is not None and not _is_time(until):
         raise ValueError('its "until" is not a time')
     return {"state": state, "until": until}
 
 
 def parse_rules(data: bytes | None) -> dict[str, Any]:
     content = _decode(data, MAX_BYTES)
+    content.pop(RESTORED, None)
     if not content.keys() <= {"rules", "breakers"}:
         raise ValueError('it holds more than "rules" and "breakers"')
     check_shape(content, "its content")

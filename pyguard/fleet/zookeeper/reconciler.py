@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,7 +16,8 @@ from pyguard._native.host import Attachment
 from pyguard._native.records import MAX_NAMES
 from pyguard.config.errors import show
 from pyguard.fleet.zookeeper import nodes
-from pyguard.fleet.zookeeper.session import Session
+from pyguard.fleet.zookeeper.recovery import Recovery, is_withdrawn, older_than, tree_of
+from pyguard.fleet.zookeeper.session import ROOT, Node, Session
 from pyguard.logs import logger
 from pyguard.orders import OVERRIDE, RULES, Order, Orders, change_orders, expiry, read_orders
 
@@ -26,6 +27,25 @@ _LATE_SECONDS = 10  # an order that has waited this long gives way to a newer on
 _FORGET_SECONDS = 3600  # after an override ends, allowing for wrong clocks
 _MOST_COMPLAINTS = 20  # in one pass
 _UNUSABLE = Order(None)
+
+
+def _is_late(since: float) -> bool:
+    return since + _LATE_SECONDS < time.time()
+
+
+def _given(node: Node, restored_from: float | None) -> float:
+    return node[1].mtime / 1000 if restored_from is None else restored_from
+
+
+def _last_change(session: Session, subjects: Iterable[str]) -> int:
+    """ZooKeeper's number for it. A parent keeps that of the last time a child came or went."""
+    session.children(ROOT)  # for its watch
+    numbers = [node[1].pzxid for node in map(session.get, (ROOT, nodes.OVERRIDES)) if node]
+    for subject in subjects:
+        with suppress(NoAuthError):
+            if node := session.get(nodes.path_of(subject)):
+                numbers.append(node[1].mzxid)
+    return max(numbers, default=0)
 
 
 class Reconciler:
@@ -48,15 +68,18 @@ class Reconciler:
         self._complaints = 0
         # Writes that got no answer, by path. A server that was frozen may make them much later.
         self._in_doubt: dict[str, bytes] = {}
-        self._tree_made: int | None = None
+        self._recovery = Recovery(name, attachment, board)
+        self._received: object = None
 
     def run(self, session: Session) -> None:
         self._parsed_before |= self._parsed
         self._parsed, self._complaints = {}, 0
         self._exchange_votes(session)
-        self._send_orders(session)
-        self._report_loss(session)
-        self._receive_orders(session)
+        session.children(nodes.OVERRIDES)
+        tree = tree_of(session)
+        is_recovering = self._recovery.advance(session, tree)
+        self._send_orders(session, tree, is_recovering)
+        self._receive_orders(session, tree, is_recovering)
         self._parsed_before = {}
 
     def _parse(self, path: str, raw: Any, parse: Callable[[Any], T]) -> T | None:
@@ -104,22 +127,22 @@ class Reconciler:
             if host == self._host and name not in own:
                 session.delete(f"{nodes.VOTES}/{nodes.vote_node(host, name)}")
 
-    def _send_orders(self, session: Session) -> None:
-        session.children(nodes.OVERRIDES)
+    def _send_orders(self, session: Session, tree: int, is_recovering: bool) -> None:
         for subject, order in (read_orders(self._board)[1] or {}).items():
             if order.unsent_since is None:
                 continue
+            if is_recovering and _is_late(order.unsent_since):  # a later one may yet be restored
+                continue
             try:
-                self._send(session, subject, order, order.unsent_since)
+                self._send(session, tree, subject, order, order.unsent_since)
             except (NoAuthError, NotEmptyError) as error:  # it stays unsent; the rest goes on
                 why = "check its ACL" if isinstance(error, NoAuthError) else "it has children"
                 path = show(nodes.path_of(subject))
                 self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
 
-    def _send(self, session: Session, subject: str, order: Order, since: float) -> None:
+    def _send(self, session: Session, tree: int, subject: str, order: Order, since: float) -> None:
         path, withdrawal = nodes.path_of(subject), nodes.withdrawal_of(subject)
-        is_late = since + _LATE_SECONDS < time.time()
-        if is_late and any(self._is_later(session, each, since) for each in (path, withdrawal)):
+        if _is_late(since) and any(self._is_later(session, it, since) for it in (path, withdrawal)):
             logger().warning(
                 "guard %s: this host's change to %s gives way to a later one in ZooKeeper",
                 show(self._name),
@@ -133,14 +156,14 @@ class Reconciler:
         else:
             self._put(session, path, nodes.encode(order.content))
         session.forget(nodes.OVERRIDES)
-        sent = {subject: order._replace(unsent_since=None)}
+        sent = {subject: order._replace(unsent_since=None, given=since, tree=tree)}
         change_orders(self._board, lambda now: now | sent if now.get(subject) == order else now)
 
     def _is_later(self, session: Session, path: str, since: float) -> bool:
         """Whether somebody else has written it since then."""
         with suppress(NoAuthError):
             if (node := session.get(path)) and node[0] != self._in_doubt.get(path):
-                return bool(since < node[1].mtime / 1000)
+                return since < _given(node, nodes.restored_from(node[0]))
         return False
 
     def _put(self, session: Session, path: str, data: bytes) -> None:
@@ -153,7 +176,10 @@ class Reconciler:
         self._check_rules(tables)
         return tables
 
-    def _read_order(self, session: Session, subject: str) -> Order | None:
+    def _read_order(
+        self, session: Session, tree: int, subject: str, is_recovering: bool
+    ) -> Order | None:
+        """``None`` if there is none, and ``_UNUSABLE`` if the host is to keep what it has."""
         path = nodes.path_of(subject)
         try:
             node = session.get(path)
@@ -163,39 +189,51 @@ class Reconciler:
         if node is None:
             return None
         parse = self._parse_rules if subject == RULES else nodes.parse_override
-        if (content := self._parse(path, node[0], parse)) is None:
+        parsed = self._parse(path, node[0], lambda data: (parse(data), nodes.restored_from(data)))
+        if parsed is None:
+            return _UNUSABLE
+        content, restored_from = parsed
+        if restored_from is not None and is_withdrawn(session, subject):  # the two raced
+            with suppress(NoAuthError, NotEmptyError):
+                session.delete(path, node[1].version)
+            return None
+        if restored_from is not None and is_recovering:  # this host may know better
             return _UNUSABLE
         until = content.get("until")
         if until is not None and until + _FORGET_SECONDS < time.time():
             with suppress(NoAuthError, NotEmptyError):
                 session.delete(path, node[1].version)
-        return Order(content, expiry(until, self._attachment.now()))
+        expires = expiry(until, self._attachment.now())
+        return Order(content, expires, given=_given(node, restored_from), tree=tree)
 
-    def _report_loss(self, session: Session) -> None:
-        """They are not put back: this host may have missed their withdrawal."""
-        if (node := session.get(nodes.OVERRIDES)) is None:
-            return
-        if self._tree_made not in (None, node[1].ctime):
-            held = read_orders(self._board)[1] or {}
-            lost = [s for s in held if held[s].content and not session.get(nodes.path_of(s))]
-            if lost:
-                subjects = ", ".join(map(show, lost[:_MOST_COMPLAINTS]))
-                self._complain(f"ZooKeeper has lost its data; no longer in force: {subjects}")
-        self._tree_made = node[1].ctime
-
-    def _receive_orders(self, session: Session) -> None:
+    def _receive_orders(self, session: Session, tree: int, is_recovering: bool) -> None:
         names = sorted(self._children(session, nodes.OVERRIDES, nodes.name_in))
         subjects = [RULES, *(OVERRIDE + name for name in islice(names, MAX_NAMES))]
-        found = {subject: self._read_order(session, subject) for subject in subjects}
+        change = _last_change(session, subjects)
+        found = {each: self._read_order(session, tree, each, is_recovering) for each in subjects}
+        if is_recovering:
+            for subject in older_than(tree, read_orders(self._board)[1] or {}):
+                if found.get(subject) is None and not is_withdrawn(session, subject):
+                    found[subject] = _UNUSABLE
+        received = tree, change, [each for each, its in found.items() if its]
+        if received != self._received:
+            session.forget(ROOT)
+            if tree_of(session) != tree:  # it was lost in the middle of this pass
+                return
+            self._received = received
 
         def merge(held: Orders) -> Orders:
             merged = {}
             for subject, order in found.items():
                 old = held.get(subject)
-                if order is not None and old and order.content in (None, old.content):
-                    order = old  # the last good one stays; and one that is the same keeps its end
+                if order is not None and old and order.content is None:
+                    order = old  # the last good one stays
+                elif order is not None and old and order.content == old.content:
+                    order = order._replace(expires=old.expires)
                 if order is not None and order.content is not None:
                     merged[subject] = order
             return merged | {each: its for each, its in held.items() if its.unsent_since}
 
         change_orders(self._board, merge)
+        if not is_recovering:
+            self._recovery.note(session, tree, change)

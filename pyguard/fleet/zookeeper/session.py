@@ -17,6 +17,7 @@ from kazoo.retry import KazooRetry
 from pyguard.fleet.zookeeper.settings import Ensemble
 from pyguard.threads import start_daemon, unpatched
 
+ROOT = ""
 _CALL_SECONDS = 3
 Node = tuple[bytes | None, Any]  # its data and its stat
 
@@ -56,7 +57,7 @@ class Session:
     """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
 
     def __init__(self, ensemble: Ensemble, root: str, wake: Callable[[], object]) -> None:
-        self._root = root
+        self.root = root
         self._wake = wake
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
@@ -91,7 +92,7 @@ class Session:
         start_daemon(stop, "pyguard-zookeeper-close")
 
     def forget(self, path: str | None = None) -> None:
-        self._stale.append(path and f"{self._root}/{path}")
+        self._stale.append(None if path is None else self._full(path))
 
     def children(self, path: str) -> list[str]:
         """The node is made if it is missing."""
@@ -103,21 +104,30 @@ class Session:
         return found
 
     def put(self, path: str, data: bytes) -> None:
-        full = f"{self._root}/{path}"
+        full = self._full(path)
         try:
             self._call(self._client.set_async(full, data))
         except NoNodeError:
             self._call(self._client.create_async(full, data))
         self.forget(path)
 
+    def swap(self, path: str, old: Node | None, data: bytes) -> None:
+        """Write it, unless somebody else has since ``old`` was read."""
+        with suppress(NodeExistsError, NoNodeError, BadVersionError):
+            if old is None:
+                self._call(self._client.create_async(self._full(path), data))
+            else:
+                self._call(self._client.set_async(self._full(path), data, old[1].version))
+        self.forget(path)
+
     def delete(self, path: str, version: int = -1) -> None:
         with suppress(NoNodeError, BadVersionError):
-            self._call(self._client.delete_async(f"{self._root}/{path}", version))
+            self._call(self._client.delete_async(self._full(path), version))
         self.forget(path)
 
     def hold(self, path: str, data: bytes) -> None:
         """Make it an ephemeral node of this session, with no gap if an earlier one has it."""
-        node, full = self.get(path), f"{self._root}/{path}"
+        node, full = self.get(path), self._full(path)
         if node is not None and node[1].ephemeralOwner == (self._client.client_id or [0])[0]:
             return
         change = self._client.transaction()
@@ -131,6 +141,9 @@ class Session:
             if errors:
                 raise min(errors, key=lambda error: getattr(error, "code", 0))
         self._wake()  # to watch it, or to try again after a race
+
+    def _full(self, path: str) -> str:
+        return f"{self.root}/{path}".rstrip("/")
 
     def _on_state(self, state: object) -> None:
         self._stale.append(None)  # kazoo drops its watches with the connection
@@ -150,7 +163,7 @@ class Session:
             else:
                 self._cache.pop(("children", stale), None)
                 self._cache.pop(("data", stale), None)
-        key = kind, f"{self._root}/{path}"
+        key = kind, self._full(path)
         if key not in self._cache:
             self._cache[key] = read(key[1])
         return self._cache[key]

@@ -142,6 +142,20 @@ class Fleet(ExitStack):
         else:
             self.client.create(path, data, makepath=True, **options)
 
+    def lose_tree(self):
+        """Delete all its nodes at one stroke."""
+
+        def attempt():
+            paths, change = [self.chroot], self.client.transaction()
+            for path in paths:
+                with suppress(NoNodeError):
+                    paths += [f"{path}/{child}" for child in self.client.get_children(path)]
+            for path in reversed(paths):
+                change.delete(path)
+            return set(change.commit()) == {True}
+
+        wait_until(attempt)
+
     def pids(self, path="hosts"):
         """The process that holds each ephemeral node there."""
         found = [self.read(f"{path}/{child}") for child in self.children(path)]
@@ -155,6 +169,7 @@ class Fleet(ExitStack):
             self.write(f"overrides/{name}", b'{"format": 1, "state": "open"}')
             wait_until(lambda name=name: all(its.breaker(name).state == "open" for its in guards))
             self.client.delete(f"{self.root}/overrides/{name}")
+        wait_until(lambda: all(its.breaker(name).state == "closed" for its in guards))
 
     def await_votes(self, count, *guards):
         wait_until(lambda: len(self.children("votes")) == count)

@@ -143,13 +143,7 @@ def test_tree_that_is_deleted_grows_again(fleet):
     guard = fleet.host()
     calls(guard.breaker("engine"), 20, fail=True)
     fleet.await_votes(1)
-    parents = ["hosts", "votes", "overrides"]
-    change = fleet.client.transaction()
-    for path in [f"{each}/{child}" for each in parents for child in fleet.children(each)] + parents:
-        change.delete(f"{fleet.root}/{path}")
-    change.delete(fleet.root)
-    change.delete(fleet.chroot)
-    assert set(change.commit()) == {True}
+    fleet.lose_tree()
     fleet.await_votes(1, guard)
     assert len(fleet.children("hosts")) == 1
     assert connected(guard)

@@ -6,6 +6,7 @@ import pytest
 from pyguard import Rule
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.clients import WSGIClient
+from tests.support.servers import PATIENCE
 from tests.support.waiting import wait_until
 from tests.support.zookeeper import connect
 
@@ -51,19 +52,25 @@ def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
 
 @pytest.mark.parametrize("data", ["lost", "older"])
 def test_host_rejoins_whatever_data_the_server_comes_back_with(
-    zookeeper_server, bare_fleet, logged, data
+    zookeeper_server, bare_fleet, clock, logged, data
 ):
     first, second = bare_fleet.use(zookeeper_server.hosts).of(2)
     assert first.publish(RULES.format("older"))
     backup = zookeeper_server.backup() if data == "older" else None
-    calls(first.breaker("engine"), 20, fail=True)
+    calls(first.breaker("engine", recovery=3600), 20, fail=True)
     for n in range(30):  # so that its clients have seen more than the server remembers
         assert first.publish(RULES.format(f"newer-{n}"))
     wait_until(lambda: rule_names(second) == ["newer-29"])
     zookeeper_server.restart(lose_data=True, backup=backup)
-    expected = ["older"] if backup else []
-    wait_until(lambda: rule_names(first) == rule_names(second) == expected, 15)
-    assert len(logged('lost its data; no longer in force: "rules"')) == (0 if backup else 2)
+    if backup:
+        wait_until(lambda: rule_names(first) == rule_names(second) == ["older"], PATIENCE)
+    else:
+        wait_until(lambda: len(logged("lost its data")) == 2, PATIENCE)
+        clock.advance(15)
+        newcomer = bare_fleet.host()
+        wait_until(lambda: rule_names(newcomer) == ["newer-29"])
+        assert rule_names(first) == rule_names(second) == ["newer-29"]
+        assert logged("the rules in the code apply") == []
     wait_until(lambda: second.breaker("engine", quorum=1).state == "open")
     assert_all_flows(first, second)
 
