@@ -54,7 +54,7 @@ types: build $(VENV)/.group-lint ## Run mypy --strict on the source
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	@scripts/provide-server usr/bin/wrk wrk
-	$(BIN)/python -m pytest benchmarks $(ARGS)
+	$(BIN)/python -m pytest -o testpaths=benchmarks $(ARGS)
 
 .PHONY: avalanche
 avalanche: build $(VENV)/.group-avalanche ## Overload a service, bare and guarded; ARGS picks scenes
