@@ -5,12 +5,13 @@ from libc.stdint cimport uint64_t
 
 from .bucket cimport time_to_fill, tokens_left
 from .charges cimport ASKED, HOST, LOCAL, Charge, look_all, overwrite, prepare
+from .claims cimport Claim
 from .clock cimport as_seconds
 from .gate cimport Gate
 from .host cimport Attachment, heed
 from .keys cimport Readings, hash_key
 from .paths cimport Match
-from .permit cimport Claim, Permit
+from .permit cimport Permit
 from .question cimport LOOK, Question, ask_about
 from .rate cimport MOST_RATES, Rate
 from .records cimport Record

@@ -3,33 +3,15 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from .charges cimport Charge
+from .claims cimport Claim
 from .headers cimport Style
-from .holds cimport Hold
 from .ledger cimport Ledger
 from .request cimport Request
 from .rule cimport CompiledRule
-from .scaling cimport Ration
-from .slots cimport Slot
 
 
 cdef enum:
     INLINE_CHARGES = 4
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(16)
-cdef class Claim:
-    cdef CompiledRule rule
-    cdef tuple rates
-    cdef uint64_t key
-    cdef size_t first, last  # its charges
-    cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
-    cdef bint served
-    cdef Slot place  # in its rule's queue
-    cdef Ration ration
-    cdef Hold hold
-    cdef Claim next
 
 
 @cython.final
@@ -63,10 +45,7 @@ cdef class Permit:
     cdef int enter(self) except -1
     cdef bint take_rations(self) except -1
     cdef int undo(self) except -1
-    cdef bint pass_breakers(self) except -1
-    cdef bint can_wait_for_tokens(self) noexcept
     cdef bint occupy(self) except -1
-    cdef int vacate(self) except -1
     cdef int admit(self) except -1
     cdef int refuse(self, Claim claim, object refusal) except -1
     cdef int refuse_for_tokens(self, int result) except -1

@@ -4,17 +4,18 @@ cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
 
 from .breaker cimport IS_OPEN
-from .charges cimport DENY, is_short, longest_delay, prepare
+from .charges cimport is_short, longest_delay, prepare
+from .claims cimport (
+    can_wait_for_tokens, count_overturned, count_refused, denying_in_outage, short_of_slots,
+    undo_rations, vacate, with_delay, with_open_breaker,
+)
 from .clock cimport as_seconds
 from .headers cimport add_headers
 from .holds cimport new_hold
-from .layout cimport (
-    OVERTURNED, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, WAS_OVERTURNED, WAS_REFUSED,
-    WAS_SERVED,
-)
+from .layout cimport SERVED, SHADOWED, WAS_OVERTURNED, WAS_REFUSED, WAS_SERVED
 from .ledger cimport DENIED, SHORT, TAKEN
 from .rate cimport Rate
-from .records cimport count, count_refusal, count_request, host_digest, tally
+from .records cimport count, count_request, host_digest
 from .scaling cimport Ration, is_scaled
 
 from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
@@ -34,13 +35,6 @@ cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
         to[i] = charges[i]
         if charges[i].shape == &charges[i].share:
             to[i].shape = &to[i].share
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(16)
-cdef class Claim:
-    """What one rule asks of one request."""
 
 
 @cython.final
@@ -108,20 +102,15 @@ cdef class Permit:
                 self.undo()
                 self.overturn()
         if self.finished:  # they came after the response, as on an open WebSocket
-            self.vacate()
+            vacate(self.claims)
         return 0
 
     cdef void overturn(self) noexcept:
         """The view has refused what was counted as served. Counters never fall, so count that."""
-        cdef Claim claim = self.claims
         if self.served:
             count_request(self.ledger.attachment.host, WAS_OVERTURNED)
         self.served = False
-        while claim is not None:
-            if claim.served:
-                tally(claim.rule.record, OVERTURNED)
-            claim.served = False
-            claim = claim.next
+        count_overturned(self.claims)
 
     cdef int claim(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
@@ -153,12 +142,15 @@ cdef class Permit:
         cdef int result
         if is_scaled(self.ledger.attachment.host.memory) and not self.take_rations():
             return 0
-        if self.has_breaker and not self.pass_breakers():
-            return 0
+        if self.has_breaker:
+            claim = with_open_breaker(self.claims)
+            if claim is not None:
+                return self.refuse(claim, claim.rule.breaker.refusal(IS_OPEN))
         result = self.ledger.take(self.charges, self.size)
         if result == TAKEN and (not self.watches or self.occupy()):
             return self.admit()
-        if result == DENIED or result == SHORT and not self.can_wait_for_tokens():
+        if result == DENIED or result == SHORT and not can_wait_for_tokens(
+                self.claims, self.charges):
             return self.refuse_for_tokens(result)
         if self.refusal is None:
             self.ledger.undo(self.charges, self.size)
@@ -175,8 +167,8 @@ cdef class Permit:
                                           claim.last - claim.first, claim.rule.is_global)
                 if delay:
                     self.ledger.look(self.charges, self.size)
-                    if not self.can_wait_for_tokens():  # over its own quota, whatever the load
-                        self.refuse_for_tokens(SHORT)
+                    if not can_wait_for_tokens(self.claims, self.charges):
+                        self.refuse_for_tokens(SHORT)  # over its own quota, whatever the load
                     else:  # the scale may well be whole before a slow bucket's next token
                         self.refuse(
                             claim, scaled_down(claim.rule.record.name, min(delay / 1e9, 30)))
@@ -186,62 +178,28 @@ cdef class Permit:
 
     cdef int undo(self) except -1:
         """Give back every token."""
-        cdef Claim claim = self.claims
-        while claim is not None:
-            if claim.ration is not None:
-                claim.ration.undo()
-            claim = claim.next
+        undo_rations(self.claims)
         return self.ledger.undo(self.charges, self.size)
-
-    cdef bint pass_breakers(self) except -1:
-        cdef Claim claim = self.claims
-        while claim is not None:
-            if claim.rule.breaker is not None and not (claim.rule.shadow or claim.repeat):
-                if claim.rule.breaker.is_open():
-                    self.refuse(claim, claim.rule.breaker.refusal(IS_OPEN))
-                    return False
-            claim = claim.next
-        return True
-
-    cdef bint can_wait_for_tokens(self) noexcept:
-        cdef Claim claim = self.claims
-        while claim is not None:
-            if longest_delay(
-                    self.charges + claim.first, claim.last - claim.first) > claim.rule.wait:
-                return False
-            claim = claim.next
-        return True
 
     cdef bint occupy(self) except -1:
         """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
-        cdef Claim claim = self.claims
-        while claim is not None:
-            if claim.hold is not None and not claim.hold.take_slots(
-                    claim.key, claim.repeat, self.arrival):
-                self.blocker = claim
-                self.vacate()
-                if claim.rule.wait == 0:
-                    self.refuse(claim, overloaded(claim.rule.record.name))
-                return False
-            claim = claim.next
+        cdef Claim claim = short_of_slots(self.claims, self.arrival)
+        if claim is not None:
+            self.blocker = claim
+            vacate(self.claims)
+            if claim.rule.wait == 0:
+                self.refuse(claim, overloaded(claim.rule.record.name))
+            return False
         claim = self.claims
         while claim is not None:
             if claim.rule.breaker is not None and not claim.repeat:
                 refusal = claim.hold.pass_breaker()
                 if refusal is not None:
-                    self.vacate()
+                    vacate(self.claims)
                     self.refuse(claim, refusal)
                     return False
             claim = claim.next
         return True
-
-    cdef int vacate(self) except -1:
-        cdef Claim claim = self.claims
-        while claim is not None:
-            if claim.hold is not None:
-                claim.hold.release()
-            claim = claim.next
-        return 0
 
     cdef int admit(self) except -1:
         cdef Claim claim = self.claims
@@ -268,19 +226,12 @@ cdef class Permit:
         return 0
 
     cdef int refuse(self, Claim claim, object refusal) except -1:
-        cdef Claim other = self.claims
         cdef size_t i
         self.refusal = refusal
         self.waiting = self.watches = False
-        count_refusal(claim.rule.record, refusal)
-        if refusal.cause == "breaker":
-            count(claim.rule.breaker._record, REFUSED)
+        count_refused(self.claims, claim, refusal)
         if not self.is_for_view:
             count_request(self.ledger.attachment.host, WAS_REFUSED)
-        while other is not None:
-            if other.rule is not claim.rule and not other.repeat:
-                tally(other.rule.record, REFUSED_ELSEWHERE)
-            other = other.next
         self.undo()
         if refusal.status != 429:
             self.ledger.look(self.charges, self.size)
@@ -291,14 +242,10 @@ cdef class Permit:
     cdef int refuse_for_tokens(self, int result) except -1:
         """Blame the rule whose tokens are furthest away: waiting for those is enough for all."""
         cdef uint64_t delay = longest_delay(self.charges, self.size)
-        cdef Claim claim = self.claims
         if result == DENIED:
-            while claim.rule.on_outage != DENY or claim.rule.shadow or claim.first == claim.last:
-                claim = claim.next
+            claim = denying_in_outage(self.claims)
             return self.refuse(claim, unverifiable(claim.rule.record.name))
-        while claim.next is not None and longest_delay(
-                self.charges + claim.first, claim.last - claim.first) != delay:
-            claim = claim.next
+        claim = with_delay(self.claims, self.charges, delay)
         return self.refuse(claim, rate_limited(claim.rule.record.name, as_seconds(delay)))
 
     cdef int add_headers_to(self, list headers, bint binary) except -1:
@@ -339,4 +286,4 @@ cdef class Permit:
                     self.ledger.refund(self.charges + claim.first, claim.last - claim.first)
                 claim = claim.next
         finally:
-            self.vacate()
+            vacate(self.claims)

@@ -4,10 +4,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from .charges cimport latest_due, longest_delay
+from .claims cimport Claim
 from .clock cimport read_clock
 from .host cimport Host, own_ticket
 from .ledger cimport ASK, TAKEN
-from .permit cimport Claim, Permit
+from .permit cimport Permit
 from .question cimport TAKE, Question
 from .siphash cimport vary
 from .slots cimport release_slot, take_slot
