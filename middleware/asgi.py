@@ -149,7 +149,7 @@ class _Exchange(Relay):
 
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
-        if not self._permit.patient:  # it is only for Redis
+        if not (self._permit.patient and waiting.on_asyncio()):  # only for Redis, or under trio
             await waiting.wait_async(self._permit)
             return True
         self.read_ahead = deque()

@@ -95,23 +95,52 @@ def run(plan: Plan) -> None:
         sleeps.close()
 
 
-async def run_async(plan: Plan) -> None:
+def on_asyncio() -> bool:
+    """If not, the event loop is trio's."""
     import asyncio
 
-    loop, bell = asyncio.get_running_loop(), asyncio.Event()
+    return asyncio._get_running_loop() is not None
 
-    def wake() -> None:
+
+class _AsyncioBell:
+    def __init__(self) -> None:
+        import asyncio
+
+        self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
+
+    def ring(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(bell.set)
+            self._loop.call_soon_threadsafe(self._rung.set)
 
-    with closing(plan(wake)) as sleeps:
+    async def sleep(self, seconds: float) -> None:
+        alarm = self._loop.call_later(seconds, self._rung.set)
+        try:
+            await self._rung.wait()
+        finally:
+            alarm.cancel()
+        self._rung.clear()
+
+
+class _TrioBell:
+    def __init__(self) -> None:
+        self._trio = sys.modules["trio"]
+        self._loop, self._rung = self._trio.lowlevel.current_trio_token(), self._trio.Event()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.run_sync_soon(lambda: self._rung.set())
+
+    async def sleep(self, seconds: float) -> None:
+        with self._trio.move_on_after(seconds):
+            await self._rung.wait()
+        self._rung = self._trio.Event()
+
+
+async def run_async(plan: Plan) -> None:
+    bell = _AsyncioBell() if on_asyncio() else _TrioBell()
+    with closing(plan(bell.ring)) as sleeps:
         for seconds in sleeps:
-            alarm = loop.call_later(seconds, bell.set)
-            try:
-                await bell.wait()
-            finally:
-                alarm.cancel()
-            bell.clear()
+            await bell.sleep(seconds)
 
 
 def wait(permit: Permit) -> None:
