@@ -1,8 +1,12 @@
-"""Our threads never hold up the process's exit, and must not spoil it either.
+"""Our threads never keep a process alive, and must not spoil its exit either.
 
-At exit, Python ends a daemon thread with ``pthread_exit``, which unwinds its stack. Once gevent has
-patched the standard library, a real thread waits in greenlets, under an event loop of its own, its
-hub. Unwinding a greenlet's stack is a segmentation fault, so such threads are halted beforehand.
+Two kinds would end it with a segmentation fault:
+
+- Once gevent has patched the standard library, a real thread waits in greenlets, under an event
+  loop of its own, its hub. Python ends a daemon thread with ``pthread_exit``, which unwinds a stack
+  that greenlets have overwritten. Such a thread is halted beforehand.
+- OpenSSL frees its tables at exit, under a thread that is loading certificates without the GIL.
+  Such a thread is waited for.
 """
 
 from __future__ import annotations
@@ -13,7 +17,8 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -22,16 +27,16 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 1
 
 
-class _Looping(NamedTuple):
-    """A real thread that has a hub."""
+class _Fragile(NamedTuple):
+    """A real thread, while it is of one of those kinds."""
 
     pid: int
     ident: int
-    hub: Any
-    running: _thread.LockType  # held until it has halted or ended
+    hub: Any  # None for the second kind
+    running: _thread.LockType  # held until it has halted, or is no longer fragile
 
 
-_looping: set[_Looping] = set()
+_fragile: set[_Fragile] = set()
 _exiting = False
 
 
@@ -65,19 +70,36 @@ def _haltable(work: Callable[[], object]) -> Callable[[], object]:
         getattr(gevent.config, setting)
 
     def run() -> object:
-        if gevent.getcurrent().parent is not None:  # only a greenlet, in its starter's thread
+        if _is_greenlet():
             return work()
-        thread = _Looping(
-            os.getpid(), unpatched("_thread", "get_ident")(), gevent.get_hub(), _held_lock()
-        )
-        _looping.add(thread)
-        try:
-            return _halt(thread) if _exiting else work()
-        finally:
-            _looping.discard(thread)
-            thread.running.release()
+        with _watched(gevent.get_hub()):
+            return work()
 
     return run
+
+
+def using_openssl() -> AbstractContextManager[None]:
+    """For making a TLS connection in one of our threads. The exit waits a little for it."""
+    return nullcontext() if _is_greenlet() else _watched(None)
+
+
+def _is_greenlet() -> bool:
+    """Whether it only has turns in the thread of its starter."""
+    greenlet = sys.modules.get("greenlet")
+    return greenlet is not None and greenlet.getcurrent().parent is not None
+
+
+@contextmanager
+def _watched(hub: Any) -> Iterator[None]:
+    thread = _Fragile(os.getpid(), unpatched("_thread", "get_ident")(), hub, _held_lock())
+    _fragile.add(thread)
+    try:
+        if _exiting:
+            _halt(thread)
+        yield
+    finally:
+        _fragile.discard(thread)
+        thread.running.release()
 
 
 def _held_lock() -> Any:
@@ -86,13 +108,13 @@ def _held_lock() -> Any:
     return lock
 
 
-def _halt(thread: _Looping) -> bool:
+def _halt(thread: _Fragile) -> bool:
     """In that thread. It never returns, so none of the thread's greenlets runs again."""
     thread.running.release()
     return bool(_held_lock().acquire())
 
 
-def _interrupt(thread: _Looping) -> None:
+def _interrupt(thread: _Fragile) -> None:
     """Halt it at its next instruction of Python: a user's callable keeps it from its hub."""
     import ctypes
 
@@ -103,7 +125,7 @@ def _interrupt(thread: _Looping) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Halt))
 
 
-def _still_running(threads: list[_Looping]) -> list[_Looping]:
+def _still_running(threads: list[_Fragile]) -> list[_Fragile]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     return [
         each
@@ -115,10 +137,11 @@ def _still_running(threads: list[_Looping]) -> list[_Looping]:
 def _halt_all() -> None:
     global _exiting
     _exiting = True
-    threads = [each for each in _looping.copy() if each.pid == os.getpid()]
+    threads = [each for each in _fragile.copy() if each.pid == os.getpid()]
     for thread in threads:
-        thread.hub.loop.run_callback_threadsafe(_halt, thread)
-    threads = _still_running(threads)
+        if thread.hub is not None:
+            thread.hub.loop.run_callback_threadsafe(_halt, thread)
+    threads = [each for each in _still_running(threads) if each.hub is not None]
     for thread in threads:
         _interrupt(thread)
     _still_running(threads)

@@ -1,5 +1,6 @@
 """A process with a guard exits promptly and with its own code, whatever its threads are doing."""
 
+import socket
 import subprocess
 import sys
 import uuid
@@ -82,6 +83,29 @@ guard._attachment.heed()  # unlike a call, it leaves the listener to the backgro
 until(lambda: entered)
 """
     run("gevent", zookeeper, then)
+
+
+@pytest.fixture
+def slow_certificates(certificate, tmp_path, monkeypatch):
+    """A script's lines that return once a thread has begun to load the system's certificates."""
+    pem = "-----BEGIN CERT" + certificate.read_text().partition("-----BEGIN CERT")[2]
+    (tmp_path / "many.pem").write_text(pem * 1000)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "many.pem"))
+    return """
+import ssl, pyguard.threads
+pyguard.threads._PATIENCE_SECONDS = 50
+loading, load = [], ssl.SSLContext.set_default_verify_paths
+ssl.SSLContext.set_default_verify_paths = lambda context: loading.append(True) or load(context)
+guard.stats()
+until(lambda: loading)
+"""
+
+
+def test_exit_while_tls_to_zookeeper_is_being_set_up(slow_certificates):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        options = {"hosts": f"127.0.0.1:{refusing.getsockname()[1]}", "use_ssl": True}
+        run("threads", f"zookeeper={options}", slow_certificates)
 
 
 def test_exit_hook_can_still_give_an_order(zookeeper):

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
 
 from pyguard.fleet.zookeeper.settings import Ensemble
-from pyguard.threads import start_daemon, unpatched
+from pyguard.threads import start_daemon, unpatched, using_openssl
 
 ROOT = ""
 _CALL_SECONDS = 3
@@ -43,6 +43,10 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
     def queue_impl(self) -> Any:
         """gevent's fails between real threads, and is patched in even if threads are left alone."""
         return unpatched("queue", "Queue")()
+
+    def create_connection(self, *args: Any, **options: Any) -> Any:
+        with using_openssl() if options.get("use_ssl") else nullcontext():
+            return super().create_connection(*args, **options)
 
     def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
         return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
