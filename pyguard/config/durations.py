@@ -50,7 +50,7 @@ def _times(amount: float, unit: int) -> int:
 
 
 def _unit(word: str) -> int:
-    for spelling in (word, word[:-1] if len(word) > 2 and word.endswith("s") else word):
+    for spelling in (word, re.sub("(?<=.[^s])s$", "", word)):
         if (name := _SHORT.get(spelling, spelling)) in _NAMED:
             return _NAMED[name]
     raise ValueError(f"unknown unit; {suggest(word, _NAMED)}")

@@ -47,7 +47,7 @@ def cases(*rows):
 NOT_COUNTS = (-1, 1.5, "2", True, 10**15, 10**5000)
 RATES = [
     ("rate", 'did you mean "minute"?', "10/minuet"),
-    ("rate", "use one of microsecond", "10/x"),
+    ("rate", "use one of microsecond", "10/x", "10/mss"),
     ("rate", "write a rate such as", "", ";", "10", "ten/s", "/s", 10, ["1/s"]),
     ("rate", "at most 500 characters", "1/s;" * 200),
     ("rate", "write a time such as", "10/5", "10/-1s", "10/s/s", "10/1e3s"),

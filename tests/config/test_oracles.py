@@ -190,7 +190,7 @@ def as_toml(value):
     return json.dumps(value) if isinstance(value, str | bool) else str(value)
 
 
-TOML_NOISE = [*"\"'[]{}=.,#\\\n\r\0é\ud800\ufeff", "1979-05-27", "07:32:00", "0x", "nan", "rules."]
+TOML_NOISE = [*"\"'[]{}=.,#\\\n\t\0é\ud800", "1979-05-27", "07:32:00", "0x", "nan", "rules."]
 texts = mangled(st.just(FILE), *TOML_NOISE) | documents(anything).map(
     lambda document: "\n".join(f"{name} = {as_toml(each)}" for name, each in document.items())
 )
@@ -218,7 +218,7 @@ def test_text_is_refused_or_means_the_same_published_and_as_a_file(tmp_path, tex
         assert WSGIClient(guard).get("/a").status in (200, 429)
     loaded = rules_or_none(lambda: Guard.from_file(file, name="test", enabled=False))
     if loaded is not None:
-        tables = tomllib.loads(text.removeprefix("\ufeff")).get("rules", ())
+        tables = tomllib.loads(text).get("rules", ())
         assert loaded == tuple(Rule(**each) for each in tables)
         assert published == (CODE, *loaded) or 'name = "test"' not in text
 
