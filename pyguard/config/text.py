@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -56,14 +57,23 @@ def check_shape(settings: Mapping[str, Any], owner: str) -> None:
         raise ConfigError(f"{owner}: start each breaker with [breakers.NAME]")
 
 
+def _culprit(text: str, error: ValueError) -> str:
+    """Text that is pasted from a page brings spaces and quotes that look like the plain ones."""
+    if not (at := re.search(r"\(at line (\d+), column (\d+)\)$", str(error))):
+        return ""
+    letter = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+    return "" if letter.isascii() else f"; there is a {unicodedata.name(letter, ascii(letter))}"
+
+
 def parse_toml(text: str, owner: str) -> dict[str, Any]:
+    text = text.removeprefix("\ufeff")
     try:
         if len(text.encode()) > MAX_BYTES:
             raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
         if found := re.search(_ENDLESS_NAME, text):
             line = text.count("\n", 0, found.start()) + 1
             raise ConfigError(f"{owner}: line {line} has over 64 parts joined by dots")
-        settings = _names(tomllib.loads(text.removeprefix("\ufeff")), owner)
+        settings = _names(tomllib.loads(text), owner)
     except RecursionError:
         raise ConfigError(f"{owner}: is nested too deeply") from None
     except UnicodeError:
@@ -71,7 +81,7 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     except ConfigError:
         raise
     except ValueError as error:
-        raise ConfigError(f"{owner}: is not TOML: {brief(error)}") from None
+        raise ConfigError(f"{owner}: is not TOML: {brief(error)}{_culprit(text, error)}") from None
     check_shape(settings, owner)
     if "rules" in settings:
         settings["rules"] = [_names(rule, owner) for rule in settings["rules"]]

@@ -67,6 +67,8 @@ def test_state_dir_is_beside_the_file(load, tmp_path):
         (FILE.replace("rate =", "rates ="), 'rule "login".*did you mean "rate"'),
         (FILE.replace("min_calls", "mincalls"), 'breaker "Engine-1".*did you mean "min_calls"'),
         (FILE.replace('"2/minute"', "2/minute"), "not TOML.*line 8"),
+        (FILE.replace("rate = ", "rate =\xa0"), "line 8.*there is a NO-BREAK SPACE"),
+        (FILE.replace('"api"', "\u201capi\u201d"), "line 1.*LEFT DOUBLE QUOTATION MARK"),
         (FILE.replace("[[rules]]", "[rules]"), "double brackets"),
         (FILE.replace(".Engine-1", ""), r"\[breakers.NAME\]"),
         (FILE + 'redis = "redis://:hunter2@cache"', '"redis" is a setting of the guard; move it'),
