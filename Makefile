@@ -37,6 +37,26 @@ OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
 test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that we declare
 	$(OLDEST)/bin/python -m pytest $(or $(ARGS),$(OLDEST_TESTS))
 
+# A copy of the package and the tests, around a core of its own. Cython's free lists and Python's
+# allocator would hide a use after free. Leaks are for tests/native/test_leaks.py to find.
+SANITIZED := build/sanitize
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZE_TESTS := tests/cli tests/config tests/fleet/redis tests/gate tests/host tests/middleware \
+    tests/native tests/orders tests/overload tests/state tests/test_breaker.py \
+    tests/test_decorating.py tests/test_guard.py tests/test_limiter.py tests/test_limits.py \
+    tests/test_metrics.py tests/test_reset.py --ignore-glob='*/test_servers.py' \
+    --ignore=tests/native/test_stubs.py -k 'not test_check_finds_a_lost_object'
+
+.PHONY: sanitize
+sanitize: build servers $(VENV)/.group-test ## Test a core built with gcc's ASan and UBSan
+	rm -rf $(SANITIZED)
+	CC=gcc PYGUARD_DEBUG=1 CFLAGS="$(SANITIZERS) -DCYTHON_USE_FREELISTS=0" LDFLAGS="$(SANITIZERS)" \
+	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)
+	cp -R pyproject.toml benchmarks examples tests $(SANITIZED)
+	cd $(SANITIZED) && LD_PRELOAD=$$(gcc -print-file-name=libasan.so) PYTHONMALLOC=malloc \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	    $(CURDIR)/$(BIN)/python -m pytest --capture=sys $(or $(ARGS),$(SANITIZE_TESTS))
+
 .PHONY: soak
 soak: build servers $(VENV)/.group-test ## Run three hosts under random faults for ten minutes
 	$(BIN)/python -m tests.soak $(ARGS)
