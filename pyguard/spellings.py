@@ -41,6 +41,8 @@ def _cookie() -> Callable[[str, str, list[str]], list[str]]:
 
     def read(header: str, name: str, values: list[str]) -> list[str]:
         """Flask takes the first, minding quotes; Django and Starlette split at every semicolon."""
+        # Werkzeug 3.1.3, for one, takes quadratic time on a run of spaces.
+        header = re.sub(r"(\s{16})\s+", r"\1", header, flags=re.ASCII)
         first, last = parse_cookie(header).get(name, ""), _unquoted(values[-1]) if values else ""
         return [first.strip(), last.strip()]
 

@@ -218,6 +218,7 @@ MEGABYTE = {
     "header": {"headers": {"K": "a" * 10**6}},
     "cookies": {"headers": {"Cookie": 'k="a";' * 150_000}},
     "escapes in a cookie": {"headers": {"Cookie": 'k="' + '\\"' * 500_000 + '"'}},
+    "spaces in a cookie": {"headers": {"Cookie": 'k="a"' + " " * 10**6 + "b"}},
     "hops": {"headers": {"X-Forwarded-For": "10.0.0.1," * 100_000}},
     "stamp": {"headers": {"X-Request-Start": "1" * 10**6}},
 }

@@ -43,7 +43,7 @@ def test_missing_key_is_the_address_in_a_namespace_of_its_own(serve, source):
     [
         ("header", "a", [" a\t"]),
         ("query", "a+b", ["a%20b", "%61+b", "a+b&k=x", "x&k=a+b", "&%6B=a+b"]),
-        ("cookie", "a", ['"a"', r'"\141"', " a ", "a; k=x", "x; k=a"]),
+        ("cookie", "a", ['"a"', r'"\141"', " a ", " " * 99 + '"a"; k=x', "a; k=x", "x; k=a"]),
         ("param", "7", ["007", "+7", "7.0", "%D9%A7", "7%0A", "%207"]),
         ("param", "1.5", ["01.5", "1.50", "+1.500"]),
         ("param", str(ID), [ID.hex, str(ID).upper(), ID.urn, f"{{{ID}}}"]),
