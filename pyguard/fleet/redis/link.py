@@ -16,6 +16,7 @@ from typing import Protocol
 
 from pyguard.fleet.redis.topology import Address, Sentinel, Topology
 from pyguard.fleet.redis.wire import Call, Wire
+from pyguard.threads import start_daemon
 
 _TICK = 0.1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
@@ -63,8 +64,7 @@ class Link:
     def join(self) -> None:
         """After ``close``. A thread may first have to finish an attempt to connect."""
         for thread in self._threads:
-            if thread.is_alive():
-                thread.join()
+            thread.join()
 
     def disown(self) -> None:
         """In a forked child: close its copies of the sockets, saying nothing on them."""
@@ -113,8 +113,7 @@ class Link:
             if self._is_inherited():  # threading has forgotten it, and would print an error
                 threading.Event().wait()
 
-        self._threads.append(threading.Thread(target=run, name="pyguard-redis", daemon=True))
-        self._threads[-1].start()
+        self._threads.append(start_daemon(run, "pyguard-redis"))
 
     def _place(self, call: Call, address: Address) -> None:
         if self._broken:
