@@ -20,9 +20,12 @@ def workers(fleet, host):
 
 
 def redis(fleet, host):
-    state, connections = host.stats()["redis"], host.to_redis.open_connections
-    if state["in_outage"] or state["hosts"] != len(fleet.hosts) or connections != host.size:
-        return f"{state}, and {connections} connections"
+    """A worker that has connected goes on alone until Redis has run a script for it."""
+    state = host.stats()["redis"]
+    ready = sum(client["cmd"].startswith("eval") for client in fleet.redis.client.client_list())
+    everyone = sum(each.size for each in fleet.hosts.values())
+    if state["in_outage"] or state["hosts"] != len(fleet.hosts) or ready != everyone:
+        return f"{state}, and {ready} connections from {everyone} workers"
     return None
 
 

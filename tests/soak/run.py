@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.soak import recovery
 from tests.soak.faults import inflict
 from tests.soak.load import CROWD, FLOOD, FULL, GREEDY, Load, roam
-from tests.soak.record import Outage, Record, Span
+from tests.soak.record import PATIENCE, Outage, Record, Span
 from tests.soak.schedule import HOSTS, KINDS, REPLACE_WORKERS, storms
+from tests.soak.verdicts import stays_flat
 
-_HANDSHAKE = 0.5  # seconds for a worker that has connected to Redis to hear from it
+_HANDSHAKE = 0.5  # seconds for a worker to read the first reply that Redis has sent it
 
 
 class Run:
@@ -32,6 +33,7 @@ class Run:
             is_done = time.monotonic() > deadline and len(record.faults) >= len(KINDS)
             if is_done or any(each.trouble for each in record.recoveries):
                 break
+        self._let_threads_end()
         record.logs = {host.name: host.server.log for host in self._hosts}
         return record
 
@@ -55,6 +57,16 @@ class Run:
             record.usage.setdefault(host.name, []).append(host.usage())
             host.to_redis.requests.clear()
             host.to_zookeeper.requests.clear()
+
+    def _let_threads_end(self):
+        """Those of a ZooKeeper session that is closing may linger, and are no leak."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline and any(
+            stays_flat(what, self._record).violations for what in ("threads", "descriptors")
+        ):
+            time.sleep(0.5)
+            for host in self._hosts:
+                self._record.usage[host.name][-1] = host.usage()
 
     def _inflict(self, fault):
         time.sleep(fault.after)
