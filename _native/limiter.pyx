@@ -106,7 +106,9 @@ cdef class Buckets:
         cdef int result
         self._fill(charges, plain, digest, cost)
         result = self._take(charges)
-        return self._ask(charges).allowed if result == ASK else result == TAKEN
+        if result == ASK:
+            return self._ask(charges).allowed
+        return result == TAKEN
 
     @cython.final
     cdef inline int _take(self, Charge* charges) except -1:
