@@ -22,5 +22,6 @@ class Guarded:
         machine: Machine,
         function: Callable[..., Any],
         finish_later: Callable[[CallPermit, Any], Any],
+        likeness: Callable[..., Any],
     ) -> Self: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...

@@ -9,7 +9,7 @@ from .layout cimport REFUSED, SERVED
 from .records cimport count
 
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 
 
 cdef extern from "Python.h":
@@ -69,22 +69,31 @@ cdef class Guarded:
     """Wraps a plain function, and is bound and pickled as one.
 
     If it turns out to return a coroutine, ``finish_later(permit, coroutine)`` is returned instead.
+    Introspection sees ``likeness``, a real function that does the same.
     """
 
     cdef Machine machine
-    cdef object function, finish_later
+    cdef object function, finish_later, likeness
     cdef void* direct_call
     cdef dict __dict__
     cdef object __weakref__
 
-    def __cinit__(self, Machine machine not None, function, finish_later):
+    def __cinit__(self, Machine machine not None, function, finish_later, likeness):
         self.machine = machine
         self.function = function
         self.finish_later = finish_later
+        self.likeness = likeness
         call_directly(self, &self.direct_call, <void*>_call_guarded)
 
     def __call__(self, /, *args, **kwargs):
         return PyVectorcall_Call(self, args, kwargs)
+
+    @property
+    def __class__(self):
+        return FunctionType  # frameworks ask inspect.isfunction
+
+    def __getattr__(self, name):
+        return getattr(self.likeness, name)
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)

@@ -21,7 +21,14 @@ def guarded(breaker: Machine, function: Function) -> Function:
             return _coroutine(breaker, function)
         if inspect.isgeneratorfunction(code):
             return _generator(breaker, function)
-    return Guarded(breaker, function, _finish_later)
+    return _plain(breaker, function)
+
+
+def _plain(breaker: Machine, function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _plain(breaker, function)(*args, **kwargs)
+
+    return Guarded(breaker, function, _finish_later, call)
 
 
 def _admit(breaker: Machine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:

@@ -2,14 +2,21 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import pickle
+import types
 import weakref
+from unittest import mock
 
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
 
 from pyguard import BreakerOpen, Overloaded
+from tests.support.clients import call_asgi, make_scope
 
 
 def plain(work, *, extra=None):
@@ -197,3 +204,29 @@ def test_guarded_function_is_pickled_by_name_and_takes_any_keyword(make_breaker,
     assert pickle.loads(pickle.dumps(guarded)) is weakref.ref(guarded)() is guarded
     assert guarded.__call__(int, extra=1) == [0]
     assert make_breaker()(dict)(self=1, function=2) == {"self": 1, "function": 2}
+
+
+@pytest.mark.parametrize("function", [plain, functools.partial(plain)])
+def test_guarded_callable_passes_for_a_function(make_breaker, function):
+    guarded = make_breaker()(function)
+    assert inspect.isfunction(guarded)
+    assert inspect.getfullargspec(guarded).varkw == "kwargs"
+    assert copy.deepcopy(guarded) is guarded
+    assert guarded.__name__ in ("plain", "call")
+    remade = types.FunctionType(guarded.__code__, guarded.__globals__, closure=guarded.__closure__)
+    assert remade(int) == [0]
+
+
+def test_guarded_method_can_be_mocked_with_its_signature(make_breaker):
+    class Client:
+        ask = make_breaker()(plain)
+
+    with mock.patch.object(Client, "ask", autospec=True) as ask:
+        (client := Client()).ask(extra=1)
+    ask.assert_called_once_with(client, extra=1)
+
+
+def test_starlette_takes_a_guarded_view_for_a_view(make_breaker):
+    view = make_breaker()(lambda request: PlainTextResponse("ok"))
+    app = Starlette(routes=[Route("/", view)])
+    assert asyncio.run(call_asgi(app, make_scope())).body == b"ok"
