@@ -81,6 +81,7 @@ class Reconciler:
         self._send_orders(session, tree, is_recovering)
         self._receive_orders(session, tree, is_recovering)
         self._parsed_before = {}
+        self._attachment.heed()  # so that they are in force before the host is said to be connected
 
     def _parse(self, path: str, raw: Any, parse: Callable[[Any], T]) -> T | None:
         """``None`` for a node that is of no use."""

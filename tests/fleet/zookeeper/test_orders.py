@@ -58,6 +58,17 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     assert client.get("/").status == 200
 
 
+def test_host_is_not_connected_until_its_elected_worker_follows_the_orders(fleet, monkeypatch):
+    assert fleet.host().publish(RULES.format("new"))
+    guard, was_connected = fleet.enter_context(Guard("test", **fleet.options())), []
+    board = guard._steering.board
+    monkeypatch.setattr(
+        guard._roster, "_follow_rules", lambda _: was_connected.append(board.in_touch)
+    )
+    guard._attachment.heed()  # it starts the work, and leaves the orders to that thread
+    assert wait_until(lambda: was_connected) == [False]
+
+
 def test_asgi_app_has_the_orders_before_its_first_request(fleet):
     async def app(*_):
         pass
