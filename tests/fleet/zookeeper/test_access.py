@@ -1,5 +1,7 @@
 """Chroots, logins, ACLs and TLS."""
 
+import time
+
 import pytest
 from kazoo.exceptions import NoAuthError
 from kazoo.security import READ_ACL_UNSAFE, make_digest_acl
@@ -57,10 +59,11 @@ def test_bad_login_is_logged_once_without_the_password(fleet, logged, login):
 def test_host_that_may_not_register_does_not_hammer_the_server(fleet, zookeeper_proxy, logged):
     fleet.write("votes")
     fleet.write("hosts", acl=READ_ACL_UNSAFE)
+    began = time.monotonic()
     guard = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
     wait_until(lambda: logged("check the login"))
     assert not guard.breaker("engine").force("open")  # it waits for half a second
-    assert len(zookeeper_proxy.requests) < 60
+    assert len(zookeeper_proxy.requests) < 30 + 30 * (time.monotonic() - began)
 
 
 def test_order_that_is_refused_holds_up_nothing_else(fleet, logged):

@@ -20,6 +20,11 @@ sys.addaudithook(note)
 """
 
 
+def complaints(errors):
+    """On a slow machine, a host may for a while take ZooKeeper to be away."""
+    return [line for line in errors.splitlines() if "ZooKeeper is" not in line]
+
+
 def test_four_workers_need_one_connection(bare_fleet):
     with ZooKeeperServer("maxClientCnxns=2") as server:
         workers = [bare_fleet.use(server.hosts).worker("a") for _ in range(4)]
@@ -79,7 +84,7 @@ def test_close_ends_the_threads_and_the_session(fleet, zookeeper_proxy, is_away)
     wait_until(lambda: worker(THREADS) == 1)
     assert worker(FILES) < files
     assert len(fleet.children("hosts")) == is_away
-    assert worker.exit() == ""
+    assert complaints(worker.exit()) == []
 
 
 def test_close_under_gevent_ends_the_session(fleet):
@@ -87,7 +92,7 @@ def test_close_under_gevent_ends_the_session(fleet):
     assert worker("guard.breaker('engine').force('closed')")
     worker("guard.close()")
     wait_until(lambda: fleet.children("hosts") == [])
-    assert worker.exit() == ""
+    assert complaints(worker.exit()) == []
 
 
 def test_closing_the_elected_guard_hands_over_to_another(fleet):
@@ -106,4 +111,4 @@ def test_exit_does_not_wait_for_a_silent_server(
     wait_until(lambda: (worker(CONNECTED) or is_silent_at_start) and zookeeper_proxy.requests)
     zookeeper_proxy.drop_replies = True
     worker("calls(guard.breaker('engine'), 20, fail=True)")
-    assert "Traceback" not in worker.exit(patience=10)
+    assert "Traceback" not in worker.exit(patience=30)

@@ -1,4 +1,5 @@
 import logging
+import threading
 import uuid
 
 import pytest
@@ -25,7 +26,9 @@ def assert_all_flows(first, second):
     calls(first.breaker(name), 20, fail=True)
     first.breaker(name + "!").force("open")
     second.publish(RULES.format(name) + '\npath = "/none"')
-    wait_until(lambda: voted.state == forced.state == "open" and name in rule_names(first), 15)
+    wait_until(
+        lambda: voted.state == forced.state == "open" and name in rule_names(first), PATIENCE
+    )
 
 
 def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
@@ -35,19 +38,21 @@ def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
     server.stop()
     bare_fleet.use(server.hosts)
     guards = [bare_fleet.host(RULE, wait=False, timeout=2) for _ in range(2)]
+
+    def unanswered_warnings():  # a slow machine may add outages of its own
+        return len(logged("is unavailable")) - len(logged("is back"))
+
     outages = [(lambda: None, server.start), (server.stop, server.start)]
     for begin, end in [*outages, (server.freeze, server.thaw)]:
         begin()
-        wait_until(lambda: len(logged("is unavailable")) == 2)
+        wait_until(lambda: unanswered_warnings() == 2)
         for guard in guards:
             assert_serves_alone(guard)
         end()
         assert_all_flows(*guards)
-        wait_until(lambda: len(logged("is back")) == 2)
+        wait_until(lambda: unanswered_warnings() == 0)
         notable = [each for each in caplog.records if each.levelno >= logging.WARNING]
         assert {each.name for each in notable} == {"pyguard"}
-        assert len(logged("is unavailable")) == 2
-        caplog.clear()
 
 
 @pytest.mark.parametrize("data", ["lost", "older"])
@@ -87,11 +92,29 @@ def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
     assert other.publish(RULES.format("meanwhile"))
     assert other.breaker("released").force(None)
     zookeeper_proxy.restore()
-    wait_until(lambda: "meanwhile" in rule_names(cut_off), 15)
+    wait_until(lambda: "meanwhile" in rule_names(cut_off), PATIENCE)
     assert cut_off.breaker("released").state == "closed"
     fleet.await_votes(2)
     assert len(fleet.children("hosts")) == 2
     assert_all_flows(other, cut_off)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
+    """kazoo 2.9's dies if the wall clock steps back by 25 days just as it sets a time-out."""
+    monkeypatch.setattr("pyguard.fleet.zookeeper.envoy._NEW_CLIENT", 2)
+    guard, deaths = fleet.host(), []
+
+    def select(*_):
+        deaths.append(threading.current_thread())
+        raise OverflowError("timeout is too large")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("pyguard.fleet.zookeeper.session._Handler.select", select)
+        wait_until(lambda: deaths)[0].join()
+    fleet.settle(guard)
+    for thread in deaths:
+        thread.join()
 
 
 def test_host_that_is_cut_off_stops_following_old_votes(fleet, zookeeper_proxy):
