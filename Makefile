@@ -41,21 +41,22 @@ test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that
 # allocator would hide a use after free. Leaks are for tests/native/test_leaks.py to find.
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-# ASan must find the C++ library when it starts, or greenlet's exceptions crash it.
+# ASan must find the C++ library when it starts, or an exception in any C++ module crashes it.
 ASAN_RUNTIME = $(shell gcc -print-file-name=libasan.so) libstdc++.so.6
-ASAN := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6
+ASAN := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6:quarantine_size_mb=32
+# Not under gevent, whose copying of stacks looks like a fault.
 SANITIZE_TESTS := tests/native tests/gate tests/middleware tests/overload tests/orders \
     $(patsubst %,tests/test_%.py,breaker decorating guard limiter limits metrics reset) \
     $(patsubst %,tests/fleet/redis/test_%.py,api bucket leases) tests/cli/test_explain.py \
     tests/config --ignore-glob='*/test_servers.py' --ignore=tests/native/test_stubs.py \
-    -k 'not test_check_finds_a_lost_object'
+    --ignore=tests/middleware/test_gevent.py -k 'not test_check_finds_a_lost_object'
 
 .PHONY: sanitize
 sanitize: build servers $(VENV)/.group-test ## Test a core built with gcc's ASan and UBSan
 	rm -rf $(SANITIZED)
 	CC=gcc PYGUARD_DEBUG=1 CFLAGS="$(SANITIZERS) -DCYTHON_USE_FREELISTS=0" LDFLAGS="$(SANITIZERS)" \
 	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)
-	cp -R pyproject.toml benchmarks examples tests $(SANITIZED)
+	cp -R pyproject.toml benchmarks docs examples tests $(SANITIZED)
 	cd $(SANITIZED) && LD_PRELOAD="$(ASAN_RUNTIME)" PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=$(ASAN) UBSAN_OPTIONS=print_stacktrace=1 \
 	    $(CURDIR)/$(BIN)/python -m pytest --capture=sys $(or $(ARGS),$(SANITIZE_TESTS))
