@@ -61,7 +61,7 @@ def test_exit_with_zookeeper_and_the_sampler(zookeeper, patch, then):
     run(patch, f"{zookeeper}, overload=Overload(max_wait=None)", then)
 
 
-@pytest.mark.parametrize("patch", ["threads", "gevent"])
+@pytest.mark.parametrize("patch", PATCHES)
 def test_exit_with_redis(redis_server, patch):
     then = (
         "until(lambda: guard.limiter('a', '1/second').allow() and guard.stats()['redis']['hosts'])"
@@ -97,6 +97,7 @@ pyguard.threads._PATIENCE_SECONDS = 50
 loading, load = [], ssl.SSLContext.set_default_verify_paths
 ssl.SSLContext.set_default_verify_paths = lambda context: loading.append(True) or load(context)
 guard.stats()
+guard.limiter("a", "1/second").allow()
 until(lambda: loading)
 """
 
@@ -106,6 +107,10 @@ def test_exit_while_tls_to_zookeeper_is_being_set_up(slow_certificates):
         refusing.bind(("127.0.0.1", 0))
         options = {"hosts": f"127.0.0.1:{refusing.getsockname()[1]}", "use_ssl": True}
         run("threads", f"zookeeper={options}", slow_certificates)
+
+
+def test_exit_while_tls_to_redis_is_being_set_up(redis_tls, slow_certificates):
+    run("threads", f"redis='rediss://127.0.0.1:{redis_tls.spare_port}'", slow_certificates)
 
 
 def test_exit_hook_can_still_give_an_order(zookeeper):

@@ -1,7 +1,7 @@
 """Which server holds which key, and connections to them. Only the link's threads wait in here."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import ConnectionError, RedisError
 
 from pyguard.fleet.redis.settings import Deployment, Options, new_connection
+from pyguard.threads import using_openssl
 
 T = TypeVar("T")
 Address = tuple[str, int] | None  # None is the one server that the settings name
@@ -48,7 +49,8 @@ class Topology:
 
     def _connect(self, options: Options) -> Any:
         connection = new_connection(options, self._timeout)
-        connection.connect()
+        with using_openssl() if options.get("ssl") else nullcontext():
+            connection.connect()
         return connection
 
     def _ask_any(self, servers: list[Options], ask: Callable[[Any], T]) -> T:
