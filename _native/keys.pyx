@@ -80,7 +80,9 @@ cdef list _cookie_values(KeyPart part, Request request):
         name, equals, value = field.partition("=")
         if equals and name.strip() == part.name:
             values.append(value.strip())
-    return part.function(header, part.name, values) if '"' in header else values
+    if len(values) > 1 or '"' in header:  # Flask skips some that others read
+        return part.function(header, part.name, values)
+    return values
 
 
 cdef object _param_value(KeyPart part, Match match):

@@ -149,7 +149,9 @@ cookies = st.lists(
 ).map(";".join)
 
 
-@given(cookies.map('quoted="";{}'.format))
+@given(cookies)
+@example("k=a b; k=c; k=d")
+@example("k\x0b=a; k=c; k\x0b=d")
 def test_cookie_key_is_what_the_frameworks_read(protocol, header):
     request = {"target": "/a", "headers": {"Cookie": header}}
     if protocol == "wsgi":
