@@ -27,6 +27,7 @@ cdef class Request:
     cdef dict fields
     cdef bint asgi
     cdef Proxies proxies
+    cdef dict listed  # an ASGI request's header lines by name, once a callable has listed them
     cdef str _path
     cdef str other_path
     cdef bint located, has_address, from_proxy

@@ -124,11 +124,18 @@ cdef class Request:
         self.has_read_body = reads_body_first and self.has_body()
 
     def _header(self, str name not None):
-        return self.header(HeaderName(name), "; " if name.lower() == "cookie" else ",")
+        separator = "; " if name.lower() == "cookie" else ","
+        if self.listed is not None and name in self.listed:
+            return separator.join(self.listed[name])
+        return self.header(HeaderName(name), separator)
 
     def _header_names(self):
         if self.asgi:
-            return {_text(name).lower(): None for name, _ in self.fields.get("headers") or ()}
+            # Or going through all of them would search the list for each, in quadratic time.
+            self.listed = listed = {}
+            for name, value in self.fields.get("headers") or ():
+                listed.setdefault(_text(name).lower(), []).append(_text(value))
+            return listed
         return {
             key.removeprefix("HTTP_").replace("_", "-").lower(): None
             for key in self.fields

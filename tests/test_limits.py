@@ -13,7 +13,7 @@ import pytest
 from pyguard import ConfigError, Guard, Overload, Rule
 from pyguard.orders import OVERRIDE, Order, change_orders
 from pyguard.testing import FakeClock
-from tests.support.clients import WSGIClient
+from tests.support.clients import ASGIClient, WSGIClient
 from tests.support.processes import Worker
 
 HEADROOM = 500_000_000
@@ -205,6 +205,16 @@ def test_most_that_one_request_can_meet_is_counted_exactly():
         return client.statuses(10, "/?k=first&k=last")
 
     assert capped(serve) == [200] * 9 + [429]
+
+
+def test_callable_can_go_through_a_megabyte_of_headers():
+    def serve():
+        seen = []
+        client = ASGIClient(guard(exempt=[lambda request: seen.append(dict(request.headers))]))
+        client.get(headers=[(name, name) for name in numbered("h{}", 100_000)])
+        return len(seen[0]), seen[0]["h99999"]
+
+    assert capped(serve) == (100_001, "h99999")
 
 
 HUGE = {
