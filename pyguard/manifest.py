@@ -6,6 +6,7 @@ the host no longer reports their names.
 """
 
 import os
+import re
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -44,12 +45,14 @@ def plain(value: Any) -> Any:
     return value.total_seconds() if hasattr(value, "total_seconds") else CODE
 
 
+def _escaped(found: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in found[0].encode())
+
+
 def _pattern_text(pattern: Pattern) -> str:
     names = {position: name for name, position in pattern.params.items()}
     parts = [
-        f"<{names[position]}>"
-        if segment is None
-        else "".join(f"%{ord(each):02X}" if each in "%<>{}*?# \t\r\n" else each for each in segment)
+        f"<{names[position]}>" if segment is None else re.sub(r"[%<>{}*?#\s]", _escaped, segment)
         for position, segment in enumerate(pattern.segments)
     ]
     if pattern.rest:

@@ -129,7 +129,8 @@ SEGMENTS = ["a", "é", "<id>", "{k}", "<int:n>", "<path:r>", "{r:path}", "*", "%
 pattern_texts = st.lists(st.sampled_from(SEGMENTS), max_size=4).map(lambda s: "/" + "/".join(s))
 
 
-@given(mangled(pattern_texts, *"/<>{}*%:(). \n", "%25", "%ff"))
+@given(mangled(pattern_texts, *"/<>{}*%:(). \n", "%25", "%ff", "%0B", "\xa0"))
+@example("/a%C2%A0")
 def test_pattern_reaches_the_command_as_the_workers_have_it(text):
     try:
         rule = Rule("r", path=text, rate="1/s")
