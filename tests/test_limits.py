@@ -196,6 +196,15 @@ def test_what_would_take_all_memory_is_refused(case):
     assert len(capped(attempt)) < 500
 
 
+def test_more_keys_than_memory_holds_leave_nothing_in_the_way():
+    def start():
+        with pytest.raises(ConfigError, match=r"no memory for .* lower max_keys"):
+            Guard("test", max_keys=10**8)
+        return Guard("test", max_keys=1000).limiter("l", "1/day").allow()
+
+    assert capped(start)
+
+
 def test_most_that_one_request_can_meet_is_counted_exactly():
     settings = {"rate": EIGHT_RATES, "key": "query:k", "concurrency_per_key": 1, "concurrency": 1}
 

@@ -7,6 +7,7 @@ reserves again: a full disk is then an error here, not a bus error under load.
 
 import _thread
 import errno
+import mmap
 import os
 import stat
 import time
@@ -141,11 +142,13 @@ def _explained(name: str, max_keys: int) -> Iterator[None]:
         yield
     except OSError as error:
         advice = "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = (
                 f"the state directory is too full for {file_size(max_keys) / 1e6:.1f} MB: "
                 "make room, lower max_keys, or set state_dir to another"
             )
+        elif error.errno == errno.ENOMEM:
+            advice = f"there is no memory for {file_size(max_keys) / 1e6:.1f} MB: lower max_keys"
         raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
 
 
@@ -156,6 +159,8 @@ def _mapped(status: os.stat_result) -> Host | None:
 
 def _map(fd: int, header: Header) -> Host:
     """On success the host owns the descriptor."""
+    # A file that was filled and could not be mapped would stay, and could never be resized.
+    mmap.mmap(-1, file_size(header.max_keys), mmap.MAP_PRIVATE, prot=0).close()
     reserve(fd, file_size(header.max_keys))
     status = os.fstat(fd)
     host = Host(fd, header.pack(), header.max_keys, header.secret)
