@@ -8,7 +8,7 @@ from .layout cimport keep_file
 from .rate cimport Rate
 from .records cimport Record, generation_of, host_digest
 from .siphash cimport vary
-from .table cimport Place, Table, find, insert, note_refusal
+from .table cimport Spot, Table, find, insert, note_refusal
 
 
 cdef enum Source:
@@ -57,14 +57,14 @@ cdef inline uint64_t bucket_digest(Record record, const Shape* shape, uint64_t k
 
 
 cdef inline bint write_debt(
-    Table* table, const Shape* shape, uint64_t digest, Place* place, uint64_t debt, uint64_t now
+    Table* table, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt, uint64_t now
 ) noexcept nogil:
     """False if another worker has changed the entry since it was seen."""
     cdef Pair entry = entry_for(shape, digest, debt, now)
     keep_file(table.memory, entry.tail)
-    if place == NULL:
+    if spot == NULL:
         return insert(table, digest, entry, now)
-    return swap_pair(&place.keys.entries[place.way], place.seen, entry.head, entry.tail)
+    return swap_pair(&spot.keys.entries[spot.way], spot.seen, entry.head, entry.tail)
 
 
 cdef inline Attempt try_one_token(
@@ -74,16 +74,16 @@ cdef inline Attempt try_one_token(
 
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
-    cdef Place place
+    cdef Spot spot
     cdef uint64_t debt
-    if not find(table, digest, &place) or needs_reshaping(shape, place.seen, now):
+    if not find(table, digest, &spot) or needs_reshaping(shape, spot.seen, now):
         return UNDECIDED
-    debt = debt_of(shape, place.seen, now) + shape.token
+    debt = debt_of(shape, spot.seen, now) + shape.token
     if debt <= shape.capacity:
-        return PAID if write_debt(table, shape, digest, &place, debt, now) else UNDECIDED
+        return PAID if write_debt(table, shape, digest, &spot, debt, now) else UNDECIDED
     if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
         return UNDECIDED
-    note_refusal(&place, digest, now)
+    note_refusal(&spot, digest, now)
     return DRAINED
 
 

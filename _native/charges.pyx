@@ -2,47 +2,47 @@
 
 from .bucket cimport debt_of, delay_for, needs_reshaping
 from .clock cimport read_clock
-from .table cimport Place, find, note_refusal
+from .table cimport Spot, find, note_refusal
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
 
 
-cdef inline bint _look(Table* table, Clock clock, Charge* charge, Place* place) noexcept nogil:
+cdef inline bint _look(Table* table, Clock clock, Charge* charge, Spot* spot) noexcept nogil:
     """Fill in the debt and the delay, and say whether the bucket has an entry."""
-    cdef bint found = find(table, charge.digest, place)
+    cdef bint found = find(table, charge.digest, spot)
     # Read after the entry: a time from before another worker's charge would overstate the debt.
     charge.at = read_clock(clock)
-    charge.debt = debt_of(charge.shape, place.seen, charge.at) if found else 0
+    charge.debt = debt_of(charge.shape, spot.seen, charge.at) if found else 0
     charge.delay = delay_for(charge.shape, charge.debt, charge.price)
     return found
 
 
 cdef inline bint _write(
-    Table* table, Charge* charge, Place* place, bint found, uint64_t debt
+    Table* table, Charge* charge, Spot* spot, bint found, uint64_t debt
 ) noexcept nogil:
-    return write_debt(table, charge.shape, charge.digest, place if found else NULL, debt, charge.at)
+    return write_debt(table, charge.shape, charge.digest, spot if found else NULL, debt, charge.at)
 
 
 cdef inline bint _can_pay(
-    Table* table, Clock clock, Charge* charge, Place* place, bint* found
+    Table* table, Clock clock, Charge* charge, Spot* spot, bint* found
 ) noexcept nogil:
-    found[0] = _look(table, clock, charge, place)
+    found[0] = _look(table, clock, charge, spot)
     if not is_short(charge):
         return True
     if found[0] and charge.shape.burst:
-        note_refusal(place, charge.digest, charge.at)
-        if needs_reshaping(charge.shape, place.seen, charge.at):
-            _write(table, charge, place, True, charge.debt)  # from now it refills at the new rate
+        note_refusal(spot, charge.digest, charge.at)
+        if needs_reshaping(charge.shape, spot.seen, charge.at):
+            _write(table, charge, spot, True, charge.debt)  # from now it refills at the new rate
     return False
 
 
 cdef inline bint _take(Table* table, Clock clock, Charge* charge) noexcept nogil:
-    cdef Place place
+    cdef Spot spot
     cdef bint found = False
-    while _can_pay(table, clock, charge, &place, &found):
+    while _can_pay(table, clock, charge, &spot, &found):
         if charge.price == 0:
             return True
-        if _write(table, charge, &place, found, charge.debt + charge.price):
+        if _write(table, charge, &spot, found, charge.debt + charge.price):
             charge.debt += charge.price
             charge.taken = True
             return True
@@ -50,11 +50,11 @@ cdef inline bint _take(Table* table, Clock clock, Charge* charge) noexcept nogil
 
 
 cdef bint _all_can_pay(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
-    cdef Place place
+    cdef Spot spot
     cdef bint found = False, enough = True
     cdef size_t i
     for i in range(count):
-        if not _can_pay(table, clock, &charges[i], &place, &found) and not charges[i].shadow:
+        if not _can_pay(table, clock, &charges[i], &spot, &found) and not charges[i].shadow:
             enough = False
     return enough
 
@@ -72,19 +72,19 @@ cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noe
 
 
 cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil:
-    cdef Place place
+    cdef Spot spot
     cdef size_t i
     for i in range(count):
-        _look(table, clock, &charges[i], &place)
+        _look(table, clock, &charges[i], &spot)
 
 
 cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil:
     cdef Charge copy = charge[0]
-    cdef Place place
+    cdef Spot spot
     cdef bint found
     while True:
-        found = _look(table, clock, &copy, &place)
-        if not (found or debt) or _write(table, &copy, &place, found, debt):
+        found = _look(table, clock, &copy, &spot)
+        if not (found or debt) or _write(table, &copy, &spot, found, debt):
             return
 
 
@@ -109,12 +109,12 @@ cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
 
 
 cdef void _lower(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
-    cdef Place place
+    cdef Spot spot
     cdef uint64_t debt
-    while _look(table, clock, charge, &place):
+    while _look(table, clock, charge, &spot):
         debt = charge.debt - min(
             charge.debt, charge.price if then == NULL else _still_owed(charge, then))
-        if _write(table, charge, &place, True, debt):
+        if _write(table, charge, &spot, True, debt):
             charge.debt = debt
             break
     charge.taken = False

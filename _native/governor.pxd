@@ -4,13 +4,13 @@ from libc.stdint cimport uint64_t
 from .records cimport Record
 
 
-cdef struct Visit:  # one request, from its admission to its end
+cdef struct Flight:  # one request, from its admission to its end
     bint is_open
     uint64_t began
     uint64_t ahead  # in flight when it began
     uint64_t ended_before  # requests that had ended in turn by then
 
-cdef struct Tally:  # of the requests that ended since a time; in seconds
+cdef struct Sums:  # of the requests that ended since a time; in seconds
     uint64_t since
     double count, total, squares
     double times, time_squares, products  # of when each ended, for the slope of latency
@@ -27,7 +27,7 @@ cdef class Governor:
     cdef uint64_t live, stuck, stuck_since  # those in flight that count, and those given up on
     cdef readonly double baseline
     cdef uint64_t owner, resets, ended, last_event, last_progress, last_pressed
-    cdef Tally round, streak
+    cdef Sums round, streak
     # Without a limit.
     cdef bint is_warm
     cdef double streak_crowd
@@ -43,8 +43,8 @@ cdef class Governor:
     cpdef void heed(self, uint64_t resets) noexcept
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept
     cdef void press(self, uint64_t now) noexcept
-    cdef void begin(self, Visit* visit, uint64_t now) noexcept
-    cdef void end(self, Visit* visit, uint64_t now) noexcept
+    cdef void begin(self, Flight* flight, uint64_t now) noexcept
+    cdef void end(self, Flight* flight, uint64_t now) noexcept
 
     cdef void recall(self) noexcept
     cdef void pass_on(self, double throughput, double latency) noexcept

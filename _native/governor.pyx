@@ -37,24 +37,24 @@ cdef inline double _seconds(uint64_t since, uint64_t now) noexcept:
     return (now - since) / 1e9 if now > since else 0
 
 
-cdef inline void _restart(Tally* tally, uint64_t now) noexcept:
-    memset(tally, 0, sizeof(Tally))
-    tally.since = now
+cdef inline void _restart(Sums* sums, uint64_t now) noexcept:
+    memset(sums, 0, sizeof(Sums))
+    sums.since = now
 
 
-cdef inline void _add(Tally* tally, double latency) noexcept:
-    tally.count += 1
-    tally.total += latency
-    tally.squares += latency * latency
+cdef inline void _add(Sums* sums, double latency) noexcept:
+    sums.count += 1
+    sums.total += latency
+    sums.squares += latency * latency
 
 
-cdef inline double _slope(Tally* tally) noexcept:
+cdef inline double _slope(Sums* sums) noexcept:
     """Seconds of latency gained each second, by least squares."""
-    return ((tally.count * tally.products - tally.times * tally.total)
-            / (tally.count * tally.time_squares - tally.times * tally.times))
+    return ((sums.count * sums.products - sums.times * sums.total)
+            / (sums.count * sums.time_squares - sums.times * sums.times))
 
 
-cdef inline bint _is_complete(Tally* round, bint is_limited, uint64_t now) noexcept:
+cdef inline bint _is_complete(Sums* round, bint is_limited, uint64_t now) noexcept:
     """Its mean is known well enough, or it has gone on long enough."""
     cdef double error = 0.03 if is_limited else 0.12  # latencies in a queue are not independent
     cdef double mean = round.total / round.count, span = _seconds(round.since, now)
@@ -120,22 +120,22 @@ cdef class Governor:
             self.stuck, self.stuck_since, self.live = self.stuck + self.live, now, 0
             self.set_limit(self.limit, now)
 
-    cdef void begin(self, Visit* visit, uint64_t now) noexcept:
+    cdef void begin(self, Flight* flight, uint64_t now) noexcept:
         self.pass_time(now)
         if self.live == 0:
             self.last_progress = now
-        visit[0] = Visit(True, now, self.live, self.ended)
+        flight[0] = Flight(True, now, self.live, self.ended)
         self.live += 1
         if self.limit == 0:
             self.watch_surge(now)
 
-    cdef void end(self, Visit* visit, uint64_t now) noexcept:
-        cdef double latency = max(_seconds(visit.began, now), 1e-6), mean
-        cdef uint64_t passed = self.ended - visit.ended_before
-        visit.is_open = False
+    cdef void end(self, Flight* flight, uint64_t now) noexcept:
+        cdef double latency = max(_seconds(flight.began, now), 1e-6), mean
+        cdef uint64_t passed = self.ended - flight.ended_before
+        flight.is_open = False
         self.pass_time(now)
         self.last_progress = now
-        if visit.began < self.stuck_since:  # the others may have queued behind it
+        if flight.began < self.stuck_since:  # the others may have queued behind it
             self.stuck -= self.stuck > 0
             self.is_draining = self.limit > 0
             self.settled = now + <uint64_t>(self.aim * 1e9)
@@ -147,19 +147,19 @@ cdef class Governor:
             if self.round.count == 0:
                 _restart(&self.round, now)
         # A quick request that overtook a crowd says nothing of the crowd's queue.
-        if visit.ahead < 8 or 4 * passed >= visit.ahead or latency > SLOW * self.usual:
+        if flight.ahead < 8 or 4 * passed >= flight.ahead or latency > SLOW * self.usual:
             self.ended += 1
             if self.limit == 0:
-                self.watch_streak(latency, visit.ahead, passed, now)
+                self.watch_streak(latency, flight.ahead, passed, now)
         if self.is_draining:
             # A round begins once the requests that are ending have lived under the new limit.
             if self.live >= self.limit:
                 self.settled = now + <uint64_t>(self.aim * 1e9)
-            elif now >= self.settled and visit.began >= self.changed:
+            elif now >= self.settled and flight.began >= self.changed:
                 self.is_draining = False
                 _restart(&self.round, now)
             return
-        if self.limit and visit.began < self.changed:
+        if self.limit and flight.began < self.changed:
             return
         _add(&self.round, latency)
         if _is_complete(&self.round, self.limit > 0, now):
@@ -211,7 +211,7 @@ cdef class Governor:
     cdef void watch_streak(
         self, double latency, double ahead, double passed, uint64_t now
     ) noexcept:
-        cdef Tally* streak = &self.streak
+        cdef Sums* streak = &self.streak
         cdef double span, throughput, explained, capacity, tolerance, grown
         if latency <= SLOW * self.usual:
             streak.count = 0

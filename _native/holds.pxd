@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from .breaker cimport Call
-from .governor cimport Visit
+from .governor cimport Flight
 from .host cimport Attachment
 from .rule cimport CompiledRule
 from .slots cimport Slot
@@ -15,7 +15,7 @@ cdef class Hold:
     cdef Attachment attachment
     cdef Slot slot, key_slot
     cdef Call call
-    cdef Visit visit
+    cdef Flight flight
     cdef bint fell_short
     cdef uint64_t lacking  # the resource that had no free slot
 

@@ -71,7 +71,7 @@ cdef class Hold:
 
     cdef void begin(self) noexcept:
         if self.rule.governor is not None:
-            self.rule.governor.begin(&self.visit, read_clock(self.attachment.clock))
+            self.rule.governor.begin(&self.flight, read_clock(self.attachment.clock))
         if self.call.ticket:
             count(self.rule.breaker._record, SERVED)
 
@@ -92,8 +92,8 @@ cdef class Hold:
         """Safe to repeat."""
         release_slot(self.attachment.host, &self.slot)
         release_slot(self.attachment.host, &self.key_slot)
-        if self.visit.is_open:
-            self.rule.governor.end(&self.visit, read_clock(self.attachment.clock))
+        if self.flight.is_open:
+            self.rule.governor.end(&self.flight, read_clock(self.attachment.clock))
         if self.call.ticket:
             self.rule.breaker.finish(&self.call, NEITHER)
         return 0

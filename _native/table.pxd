@@ -17,7 +17,7 @@ cdef struct Table:
     uint64_t max_keys
 
 
-cdef struct Place:
+cdef struct Spot:
     KeySet* keys
     size_t way
     Pair seen
@@ -32,26 +32,26 @@ cdef inline bint is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
     return (head ^ digest << TAG_SHIFT) >> TAG_SHIFT == 0
 
 
-cdef inline bint find(Table* table, uint64_t digest, Place* place) noexcept nogil:
+cdef inline bint find(Table* table, uint64_t digest, Spot* spot) noexcept nogil:
     cdef KeySet* sets[2]
     cdef uint64_t head
     cdef size_t turn
     locate(table, digest, sets)
-    place.seen.head = place.seen.tail = 0
+    spot.seen.head = spot.seen.tail = 0
     for turn in range(CHOICES):
-        place.keys = sets[turn & 1]
-        place.way = turn >> 1
-        head = glance(&place.keys.entries[place.way].head)
+        spot.keys = sets[turn & 1]
+        spot.way = turn >> 1
+        head = glance(&spot.keys.entries[spot.way].head)
         if head == 0:
             break
         if is_tagged(head, digest):
-            place.seen = load_pair(&place.keys.entries[place.way])
-            if is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+            spot.seen = load_pair(&spot.keys.entries[spot.way])
+            if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
                 return True
     return False
 
 
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil
-cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil
+cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil
 cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil
 cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil

@@ -32,10 +32,10 @@ cdef inline uint32_t _stamp(uint64_t now) noexcept nogil:
     return 1 + (now >> STAMP_SHIFT) % 255
 
 
-cdef void note_refusal(Place* place, uint64_t digest, uint64_t now) noexcept nogil:
+cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil:
     cdef uint32_t hint = _hint(digest, _stamp(now))
-    if place.keys.hints[place.way] != hint:
-        place.keys.hints[place.way] = hint
+    if spot.keys.hints[spot.way] != hint:
+        spot.keys.hints[spot.way] = hint
 
 
 cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
@@ -54,12 +54,12 @@ cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil
     return share
 
 
-cdef inline float _choose(KeySet** sets, uint64_t now, Place* place) noexcept nogil:
+cdef inline float _choose(KeySet** sets, uint64_t now, Spot* spot) noexcept nogil:
     cdef float least = 100, worth
     cdef KeySet* keys
     cdef Pair seen
     cdef size_t turn, best = 0
-    place.seen.head = place.seen.tail = 0
+    spot.seen.head = spot.seen.tail = 0
     for turn in range(CHOICES):
         keys = sets[turn & 1]
         seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
@@ -67,11 +67,11 @@ cdef inline float _choose(KeySet** sets, uint64_t now, Place* place) noexcept no
         if worth < least:
             least = worth
             best = turn
-            place.seen = seen
+            spot.seen = seen
             if worth == 0:
                 break
-    place.keys = sets[best & 1]
-    place.way = best >> 1
+    spot.keys = sets[best & 1]
+    spot.way = best >> 1
     return least
 
 
@@ -92,25 +92,25 @@ cdef inline bint _is_only_claim(KeySet** sets, uint64_t digest, Pair* own) noexc
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil:
     """Add a key that `find` did not find. False if another worker got in the way: look again."""
     cdef KeySet* sets[2]
-    cdef Place place
+    cdef Spot spot
     cdef Pair claim
     cdef Pair* own
     cdef float worth
     locate(table, digest, sets)
-    worth = _choose(sets, now, &place)
-    if is_tagged(place.seen.head, digest) and span_of(place.seen.head):
+    worth = _choose(sets, now, &spot)
+    if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
         return False
-    own = &place.keys.entries[place.way]
+    own = &spot.keys.entries[spot.way]
     claim.head = digest << TAG_SHIFT | 2
     claim.tail = add(&table.memory.claims, 1)
-    if not swap_pair(own, place.seen, claim.head, claim.tail):
+    if not swap_pair(own, spot.seen, claim.head, claim.tail):
         return False
     if worth > 0:
         add(&table.memory.evictions, 1)
     if not _is_only_claim(sets, digest, own):
         swap_pair(own, claim, VACANT, 0)
         return False
-    place.keys.hints[place.way] = _hint(digest, 0)
+    spot.keys.hints[spot.way] = _hint(digest, 0)
     return swap_pair(own, claim, entry.head, entry.tail)
 
 
