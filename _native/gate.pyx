@@ -167,12 +167,8 @@ cdef class Gate:
             permit.claim(rule, rates, key.last, cost, True)
         return 0
 
-    cpdef Permit enter(self, Request request):
-        heed(self.attachment)
-        return self.pass_through(self.rules, request, False)
-
     cpdef Permit receive(self, Request request, object front, bint is_exempt):
-        """Enter, and leave a `Visit` with the request. An exempt one meets only its view's."""
+        """Leaves a `Visit` with the request. An exempt one meets only the limits of its view."""
         cdef Visit visit = Visit.__new__(Visit)
         visit.front = front
         visit.gate = self
@@ -188,7 +184,7 @@ cdef class Gate:
         """`receive`, for a request of which the adapter has nothing more to tell."""
         return self.receive(new_request(raw, asgi, self.proxies), front, False)
 
-    cpdef Permit enter_view(self, Request request, RuleSet rules):
+    cdef Permit enter_view(self, Request request, RuleSet rules):
         """For the limits of a view, met after the guard's own and once the user is known.
 
         The permit is left in the environ or scope, for the request's first permit to take over.
@@ -197,7 +193,7 @@ cdef class Gate:
         request.raw.setdefault(VIEW_PERMITS, []).append(permit)
         return permit
 
-    cpdef Permit let_past(self, Request request):
+    cdef Permit let_past(self, Request request):
         """A permit that holds nothing."""
         return new_permit(self.ledger, self.style, request)
 

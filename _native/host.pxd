@@ -41,7 +41,7 @@ cdef class Attachment:
     cdef readonly bytes prefix
     cdef Clock clock
     cdef Py_buffer injected
-    cdef public bint enabled
+    cdef readonly bint enabled
     cdef readonly bint closed
     cdef public object on_start, on_orders
     cdef uint64_t started, orders

@@ -27,12 +27,13 @@ class Host:
 
 @final
 class Attachment:
-    enabled: bool
     on_start: Callable[[], object] | None
     on_orders: Callable[[], object] | None
     def __init__(self, host: Host, injected: memoryview | None, enabled: bool) -> None: ...
     @property
     def host(self) -> Host: ...
+    @property
+    def enabled(self) -> bool: ...
     @property
     def closed(self) -> bool: ...
     @property

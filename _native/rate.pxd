@@ -11,9 +11,9 @@ cdef enum:
 @cython.final
 cdef class Rate:
     cdef Shape shape
-    cdef readonly uint64_t count
+    cdef uint64_t count
     cdef readonly bytes label
-    cdef readonly bytes policy
+    cdef bytes policy
     cdef tuple text_header, binary_header  # of the policy, once they have been sent
 
 

@@ -10,7 +10,7 @@ from .siphash cimport siphash
 @cython.final
 @cython.no_gc_clear  # it needs its host to the last
 cdef class Record:
-    cdef readonly Attachment attachment
+    cdef Attachment attachment
     cdef Host host
     cdef readonly str name
     cdef uint64_t digest

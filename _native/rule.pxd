@@ -10,7 +10,7 @@ from .shedding cimport Priority
 
 @cython.final
 cdef class CompiledRule:
-    cdef readonly Record record
+    cdef Record record
     cdef tuple patterns
     cdef frozenset methods
     cdef object when

@@ -16,7 +16,7 @@ cdef enum Priority:
 @cython.final
 cdef class Shedder:
     cdef Attachment attachment
-    cdef readonly uint64_t max_wait
+    cdef uint64_t max_wait
     cdef object warn
     cdef Skew skew
     cdef uint64_t last_seen, last_empty, standing_until

@@ -28,8 +28,8 @@ cdef class Waiter:
     Lines are in order of arrival, so one that needs several slots keeps its turn in each.
     """
 
-    cdef readonly Permit permit
-    cdef readonly object wake
+    cdef Permit permit
+    cdef object wake
     cdef readonly Question question
     cdef int result
     cdef Host host

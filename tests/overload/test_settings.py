@@ -16,7 +16,7 @@ def test_defaults():
 
 @pytest.mark.parametrize("max_wait", [0.25, "250ms", timedelta(milliseconds=250)])
 def test_max_wait_is_a_duration(make_guard, max_wait):
-    assert make_guard(overload=Overload(max_wait))._gate.shedder.max_wait == 250_000_000
+    assert make_guard(overload=Overload(max_wait))._settings.overload._parsed == 250_000_000
 
 
 def test_max_wait_has_no_default():
