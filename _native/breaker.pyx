@@ -28,7 +28,7 @@ from .slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport start_timer, stop_timer, timer_label
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
-    next_state,
+    next_state, read_fleet,
 )
 from .window cimport STRETCH_MS, should_open
 
@@ -83,15 +83,7 @@ cdef class Machine:
         return self.refresh().head & STATE_MASK if self.attachment.enabled else CLOSED
 
     cdef Fleet fleet(self) noexcept:
-        cdef Circuit* circuit = _circuit(self)
-        cdef Fleet fleet
-        fleet.votes = circuit.votes
-        fleet.overruled = circuit.overruled
-        fleet.hosts = self.host.memory.board.hosts
-        fleet.quorum = self.quorum
-        if fleet.votes and self.host.memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
-            fleet.votes = 0  # ZooKeeper or the elected worker is away
-        return fleet
+        return read_fleet(self.host.memory, _circuit(self), self.quorum)
 
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1

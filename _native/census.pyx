@@ -6,7 +6,7 @@ from libc.string cimport memset
 from posix.fcntl cimport F_GETLK, F_RDLCK, F_WRLCK, fcntl, flock
 
 from .atomics cimport Pair, load, load_pair
-from .clock cimport SECOND, read_clock
+from .clock cimport read_clock
 from .host cimport Attachment, Host
 from .layout cimport (
     COUNTERS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED,
@@ -14,11 +14,10 @@ from .layout cimport (
     WAS_SERVED, WAS_SHED, Circuit,
 )
 from .records cimport name_at, name_digest
-from .siphash cimport vary
-from .slots cimport slots_in_use
+from .slots cimport auto_slots_of, queue_of, slots_in_use
 from .table cimport count_entries
 from .voting cimport (
-    CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state,
+    CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
 )
 
 from .mapping import IN_USE_BYTE
@@ -108,8 +107,8 @@ cdef class Place:
         cdef size_t i
         if is_auto:
             for ticket in {self.host.memory.slots[i] & TICKET_MASK for i in range(SLOT_CELLS)}:
-                in_use += slots_in_use(self.host, vary(vary(self.digest, 3), ticket))
-        return in_use, slots_in_use(self.host, vary(self.digest, 2))
+                in_use += slots_in_use(self.host, auto_slots_of(self.digest, ticket))
+        return in_use, slots_in_use(self.host, queue_of(self.digest))
 
     def breaker(self, uint64_t now, uint64_t quorum, forced):
         """The state that the next call would find; why; when it next probes, or 0; and the votes.
@@ -121,11 +120,7 @@ cdef class Place:
         cdef uint64_t flags = seen.head & FLAGS_MASK, after
         cdef uint64_t order = 0 if forced is None else FORCED | (
             OPEN if forced == "open" else CLOSED)
-        cdef Fleet fleet
-        fleet.votes, fleet.overruled = circuit.votes, circuit.overruled
-        fleet.hosts, fleet.quorum = self.host.memory.board.hosts, quorum
-        if self.host.memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
-            fleet.votes = 0
+        cdef Fleet fleet = read_fleet(self.host.memory, circuit, quorum)
         after = next_state(flags, seen.tail <= now, fleet, order)
         if after != STAY:
             flags, seen.tail = after, 0

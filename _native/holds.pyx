@@ -8,7 +8,7 @@ from .host cimport Host, own_ticket
 from .layout cimport SERVED
 from .records cimport count
 from .siphash cimport vary
-from .slots cimport release_slot, take_slot
+from .slots cimport auto_slots_of, release_slot, take_slot
 
 
 cdef Hold new_hold(CompiledRule rule, Attachment attachment):
@@ -52,10 +52,9 @@ cdef class Hold:
             return True
         if rule.governor is None:
             return self.take(rule.record.digest, rule.concurrency, &self.slot, arrival)
-        # The queue that a governor guards is inside this process, so its slots are too.
         now, ticket = read_clock(self.attachment.clock), own_ticket(self.attachment.host)
         rule.governor.heed(self.attachment.host.memory.load.resets)
-        if self.take(vary(vary(rule.record.digest, 3), ticket),
+        if self.take(auto_slots_of(rule.record.digest, ticket),
                      rule.governor.allowance(ticket, now), &self.slot, arrival):
             return True
         rule.governor.press(now)

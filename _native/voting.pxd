@@ -13,6 +13,9 @@ and since followers do not vote, hosts cannot keep each other open.
 
 from libc.stdint cimport uint64_t
 
+from .clock cimport SECOND, read_clock
+from .layout cimport Circuit, Memory
+
 
 cdef enum:
     CLOSED = 0
@@ -32,6 +35,20 @@ cdef struct Fleet:
     uint64_t overruled
     uint64_t hosts
     uint64_t quorum  # 0 for the default
+
+
+cdef inline Fleet read_fleet(
+    const Memory* memory, const Circuit* circuit, uint64_t quorum
+) noexcept nogil:
+    """What the elected worker last heard: the input of the functions below."""
+    cdef Fleet fleet
+    fleet.votes = circuit.votes
+    fleet.overruled = circuit.overruled
+    fleet.hosts = memory.board.hosts
+    fleet.quorum = quorum
+    if fleet.votes and memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
+        fleet.votes = 0  # ZooKeeper or the elected worker is away
+    return fleet
 
 
 cdef inline bint has_quorum(Fleet fleet) noexcept nogil:

@@ -10,8 +10,7 @@ from .host cimport Host, own_ticket
 from .ledger cimport ASK, TAKEN
 from .permit cimport Permit
 from .question cimport TAKE, Question
-from .siphash cimport vary
-from .slots cimport release_slot, take_slot
+from .slots cimport queue_of, release_slot, take_slot
 
 from .refusals import overloaded
 
@@ -63,7 +62,7 @@ cdef class Waiter:
         if claim.rule.queue >= 0:
             limit = claim.rule.queue
         return claim.place.cell != NULL or take_slot(
-            self.host, vary(claim.rule.record.digest, 2), limit, &claim.place)
+            self.host, queue_of(claim.rule.record.digest), limit, &claim.place)
 
     cdef void _leave_queues(self, Claim but) noexcept:
         cdef Claim claim = self.permit.claims
