@@ -2,8 +2,6 @@
 
 cimport cython
 from libc.stdint cimport uint64_t
-from libc.string cimport memset
-from posix.fcntl cimport F_GETLK, F_RDLCK, F_WRLCK, fcntl, flock
 
 from .atomics cimport Pair, load, load_pair
 from .clock cimport read_clock
@@ -20,7 +18,6 @@ from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
 )
 
-from .mapping import IN_USE_BYTE
 from .refusals import CAUSES
 
 cdef dict ENDINGS = {
@@ -44,14 +41,6 @@ def count_keys(Attachment attachment not None):
     with nogil:
         found = count_entries(&attachment.host.table, now)
     return found
-
-
-def is_used_elsewhere(int fd):
-    """Whether a guard in another process has this state file open, and not just to remove it."""
-    cdef flock lock
-    memset(&lock, 0, sizeof(flock))
-    lock.l_type, lock.l_start, lock.l_len = F_WRLCK, IN_USE_BYTE, 1
-    return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type == F_RDLCK
 
 
 def places(Host host not None, str kind not None, known):

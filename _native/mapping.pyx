@@ -78,6 +78,12 @@ cdef bint _is_locked(Mapping* mapping, off_t byte) noexcept:
     return _lock(mapping.fd, F_GETLK, &lock, F_WRLCK, byte) != 0 or lock.l_type != F_UNLCK
 
 
+def is_used_elsewhere(int fd):
+    """Whether a guard in another process has this state file open, and not just to remove it."""
+    cdef flock lock
+    return _lock(fd, F_GETLK, &lock, F_WRLCK, _IN_USE) != 0 or lock.l_type == F_RDLCK
+
+
 cdef bint claim_ticket(Mapping* mapping, uint64_t ticket) noexcept:
     return _try_lock(mapping, F_WRLCK, _FIRST_TICKET + ticket)
 

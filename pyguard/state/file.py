@@ -16,9 +16,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
-from pyguard._native.census import is_used_elsewhere
 from pyguard._native.host import LAYOUT, Host, file_size
-from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, reserve
+from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere, reserve
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.orders import change_orders

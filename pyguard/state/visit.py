@@ -9,8 +9,8 @@ import re
 import stat
 from contextlib import ExitStack, suppress
 
-from pyguard._native.census import is_used_elsewhere
 from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard._native.mapping import is_used_elsewhere
 from pyguard.state.deleted import _users, deleted_but_in_use
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.file import _mapped
