@@ -25,7 +25,7 @@ cdef HeaderName COOKIES = HeaderName("Cookie")
 
 @cython.final
 cdef class KeyPart:
-    """``function`` is the user's callable; for a query or a cookie, it undoes the escapes."""
+    """``function`` is the user's callable; for a query, cookie or param, one from spellings.py."""
 
     def __init__(self, str source not None, str name not None, function):
         self.source = SOURCES[source]

@@ -152,7 +152,13 @@ cdef class Buckets:
         return self._ledger.settle(question, charges, self.size) == TAKEN
 
     def allow(self, key="", cost=1):
-        """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did."""
+        """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did.
+
+            if not sms.allow(phone_number):
+                return "Try again later"
+
+        With no key, all callers share one bucket.
+        """
         cdef uint64_t now, digest
         cdef Attempt attempt
         if not (self.only_shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
@@ -170,7 +176,11 @@ cdef class Buckets:
         return attempt == PAID
 
     def check(self, key="", cost=1):
-        """Like ``allow``, but return a ``Decision``."""
+        """Like ``allow``, but return a ``Decision``.
+
+        if not (decision := sms.check(phone_number)):
+            return f"Try again in {decision.retry_after} s"
+        """
         cdef Charge[MOST_RATES] charges
         cdef int result
         self._prepare(charges, key, cost)

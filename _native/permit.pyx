@@ -80,7 +80,7 @@ cdef class Permit:
         cdef Claim claim
         if not self.request.has(_VIEW_PERMITS) or self.is_for_view:
             return 0
-        for inner in self.request.raw.pop(VIEW_PERMITS):
+        for inner in self.request.raw.pop(_VIEW_PERMITS):
             if inner is None:
                 self.overturn()
                 continue

@@ -112,10 +112,12 @@ cdef class Request:
 
     @property
     def environ(self):
+        """The WSGI environ; ``None`` under ASGI."""
         return None if self.asgi else self.raw
 
     @property
     def scope(self):
+        """The ASGI scope; ``None`` under WSGI."""
         return self.raw if self.asgi else None
 
     def _note_wait(self, int fd, lag, bint reads_body_first):

@@ -50,7 +50,7 @@ class ASGIMiddleware:
             self._meet_app()
             self._has_met_app = scope["type"] != "lifespan"  # which may mount more
         if scope["type"] not in ("http", "websocket"):
-            self._front.gate.attachment.heed()  # so as to join the fleet before the first request
+            self._gate.attachment.heed()  # so as to join the fleet before the first request
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path

@@ -20,6 +20,8 @@ _parse_duration = duration(MILLISECOND, 3650 * DAY)
 
 
 class BreakerState(enum.StrEnum):
+    """Each equals its text: ``breaker.state == "open"``."""
+
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"

@@ -191,7 +191,10 @@ class Guard:
         return self._steering.order(RULES, tables)
 
     def stats(self) -> dict[str, Any]:
-        """The host's counters and its breakers' states, as plain data."""
+        """The host's counters and its breakers' states, as plain data.
+
+        guard.stats()["rules"]["address"]["refused"]
+        """
         self._roster.look_at_breakers()
         found = self._take_stock()
         for name, auto in self._roster.auto_limits().items():

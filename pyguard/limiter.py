@@ -31,7 +31,11 @@ class Limiter(Buckets):
     def acquire(self, key: object = "", cost: float = 1, *, wait: Duration = 0) -> Decision:
         """Take the tokens, sleeping for up to ``wait`` until they come, in order of arrival.
 
-        Raises ``RateLimited`` at once if they would come later than that.
+            partner.acquire(wait="2s")
+            call_partner()
+
+        Raises ``RateLimited`` at once if they would come later than that, and ``Overloaded`` if
+        Redis is away and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
         reservation = self._reserve(key, cost, self._patience(wait))
         self._redeem(reservation)

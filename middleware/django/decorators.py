@@ -64,7 +64,11 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
 
 
 def exempt(target: T) -> T:
-    """Spare a view, a class or a method the guard's rules and shedding, but not its own limits."""
+    """Spare a view, a class or a method the guard's rules and shedding, but not its own limits.
+
+    @exempt
+    def health(request): ...
+    """
     _check_is_view(target)
     views.note_exemption()
     view: Any = target

@@ -14,6 +14,7 @@ from pyguard import waiting
 from pyguard._native.gate import VISIT
 from pyguard._native.layer import Layer, add_limits
 from pyguard._native.permit import VIEW_PERMITS, Permit
+from pyguard.config.published import VIEW
 from pyguard.middleware._front import Front
 from pyguard.middleware.django import answering, views
 from pyguard.middleware.django.setting import get_guard
@@ -65,7 +66,7 @@ class GuardMiddleware(Layer):
         with suppress(Exception):  # it will fail again then, and be reported
             _ = get_resolver().url_patterns
         for limit in list(views.limits):
-            if not limit.name.startswith("view:"):  # or a published rule would be on every path
+            if not limit.name.startswith(VIEW):  # or a published rule would be on every path
                 limit.seat_in(self.guard)
         self._has_met_views = True
         self._plain_kind = None if self._is_async else WSGIRequest

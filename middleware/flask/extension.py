@@ -76,6 +76,7 @@ class FlaskGuard:
         return self._latest
 
     def init_app(self, app: Flask) -> None:
+        """Guard this app; a second call for it does nothing. Raises ``ConfigError``."""
         sites: list[_Site] = app.extensions.setdefault("pyguard.sites", [])
         if any(site.extension is self for site in sites):
             return
@@ -116,7 +117,11 @@ class FlaskGuard:
         return decorate
 
     def exempt(self, target: T) -> T:
-        """Spare a view or a blueprint the guard's rules and shedding, but not its own limits."""
+        """Spare a view or a blueprint the guard's rules and shedding, but not its own limits.
+
+        @app.get("/healthz")
+        @fg.exempt
+        """
         return self._mark(target, None)  # type: ignore[no-any-return]
 
     def _mark(self, target: Any, mark: Mark) -> Any:
