@@ -17,14 +17,14 @@ def deleted_but_in_use(path: str) -> Iterator[str]:
     """Paths that lead to the file which other processes opened as ``path``."""
     directory, name = os.path.split(path)
     target = f"{os.path.join(os.path.realpath(directory), name)} (deleted)"
-    for pid in _users():
+    for pid in other_users():
         with suppress(OSError):
             # One that has only locked it is still starting, and is about to let it go.
             if _maps(pid, target):
                 yield from _descriptors(pid, target)
 
 
-def _users() -> set[int]:
+def other_users() -> set[int]:
     """The other processes that have any state file in use."""
     shared = rf"(?m)POSIX +ADVISORY +READ +(\d+) \S+ {IN_USE_BYTE} {IN_USE_BYTE}$"
     found: set[int] = set()

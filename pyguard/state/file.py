@@ -5,9 +5,7 @@ workers that start together one wins and nobody waits. The rest of it is zeros, 
 reserves again: a full disk is then an error here, not a bus error under load.
 """
 
-import _thread
 import errno
-import mmap
 import os
 import stat
 import time
@@ -17,31 +15,27 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import LAYOUT, Host, file_size
-from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere, reserve
+from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
-from pyguard.orders import change_orders
 from pyguard.platform import nameless_file
 from pyguard.state.deleted import deleted_but_in_use
 from pyguard.state.directory import file_name, given_directory, state_directory
 from pyguard.state.header import Header
 from pyguard.state.locks import is_still_at, try_lock
+from pyguard.state.mapped import map_file, mapped, opening
 from pyguard.state.sweep import sweep
 
 _PATIENCE_SECONDS = 10
 
-# A process maps a file once, by device and inode, because its locks belong to the process.
-_hosts: weakref.WeakValueDictionary[tuple[int, int], Host] = weakref.WeakValueDictionary()
 # By name and given directory. Once it has become another user, it could not open them again.
 _opened_as_root: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
-# By process, since a fork may come while another thread holds it.
-_opening: dict[int, _thread.RLock] = {}
 
 
 def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) -> Host:
     """``now`` is the time on an injected clock."""
     given = given_directory(state_dir)
-    with _explained(name, max_keys), _opening.setdefault(os.getpid(), _thread.RLock()):
+    with _explained(name, max_keys), opening():
         if os.geteuid() == 0:
             host = _opened_as_root[name, given] = _open(name, given, max_keys, now)
         elif (kept := _opened_as_root.get((name, given))) and kept.attached:
@@ -62,77 +56,9 @@ def private_host(max_keys: int) -> Host:
     with _explained("private", max_keys), ExitStack() as cleanup:
         fd = nameless_file()
         cleanup.callback(os.close, fd)
-        host = _map(fd, Header.new(max_keys))
+        host = map_file(fd, Header.new(max_keys))
         cleanup.pop_all()
     return host
-
-
-def mapped_at(path: str) -> Host | None:
-    try:
-        return _mapped(os.lstat(path))
-    except FileNotFoundError:
-        return None
-
-
-def is_older_than(path: str, wall_time: int) -> bool:
-    """False if there is none, or this process is using it."""
-    with _opening.setdefault(os.getpid(), _thread.RLock()):
-        try:
-            if mapped_at(path):
-                return False
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            return isinstance(error, PermissionError)  # another user's, so made by no test
-        with ExitStack() as cleanup, suppress(OSError):
-            cleanup.callback(os.close, fd)
-            return (header := Header.read(fd)) is not None and header.made_at < wall_time
-        return False
-
-
-def renew(host: Host) -> None:
-    """For a new test: even the slots of responses that the last one never closed come back."""
-    change_orders(NoticeBoard(host), lambda _: {})
-    host.reset()
-    host.free_slots()
-
-
-def renew_file(path: str) -> None:
-    """Renew it for whichever processes use it, or remove it if none does."""
-    with _opening.setdefault(os.getpid(), _thread.RLock()), suppress(FileNotFoundError):
-        if host := mapped_at(path):
-            renew(host)
-            return
-        with ExitStack() as cleanup:
-            fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-            cleanup.callback(os.close, fd)
-            header = Header.read(fd)
-            if header is None or header.layout != LAYOUT:
-                return
-            if try_lock(fd, IN_USE_BYTE, exclusive=True):
-                os.unlink(path)
-                return
-            host = _map(fd, header)
-            cleanup.pop_all()
-        try:
-            renew(host)
-        finally:
-            host.detach()
-
-
-def move(host: Host, path: str | None) -> None:
-    """Give this process's view of a host empty state, in a new file or with no name."""
-    with _explained("moved", host.max_keys), ExitStack() as cleanup:
-        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        fd = nameless_file() if path is None else os.open(path, flags, 0o600)
-        cleanup.callback(os.close, fd)
-        try_lock(fd, IN_USE_BYTE, exclusive=False)
-        reserve(fd, file_size(host.max_keys))
-        host.move(fd)
-        cleanup.pop_all()
-    for identity in [identity for identity, each in _hosts.items() if each is host]:
-        del _hosts[identity]
-    status = os.fstat(fd)
-    _hosts[status.st_dev, status.st_ino] = host
 
 
 @contextmanager
@@ -151,26 +77,10 @@ def _explained(name: str, max_keys: int) -> Iterator[None]:
         raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
 
 
-def _mapped(status: os.stat_result) -> Host | None:
-    host = _hosts.get((status.st_dev, status.st_ino))
-    return host if host is not None and host.attached else None
-
-
-def _map(fd: int, header: Header) -> Host:
-    """On success the host owns the descriptor."""
-    # A file that was filled and could not be mapped would stay, and could never be resized.
-    mmap.mmap(-1, file_size(header.max_keys), mmap.MAP_PRIVATE, prot=0).close()
-    reserve(fd, file_size(header.max_keys))
-    status = os.fstat(fd)
-    host = Host(fd, header.pack(), header.max_keys, header.secret)
-    _hosts[status.st_dev, status.st_ino] = host
-    return host
-
-
 def _open(name: str, given: str, max_keys: int, now: int | None) -> Host:
     directory = state_directory(given)
     path = os.path.join(directory, file_name(name))
-    sweep(directory, lambda status: _mapped(status) is not None)
+    sweep(directory)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (host := _try_open(path, max_keys, now)) is None:
         if time.monotonic() > deadline:
@@ -183,7 +93,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     """``None`` if something changed, or another process is changing it: try again."""
     try:
         status = os.lstat(path)
-        if host := _mapped(status):
+        if host := mapped(status):
             return host
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EEXIST, "not a regular file", path)
@@ -213,7 +123,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         if resize and os.fstat(fd).st_size < file_size(header.max_keys):
             os.unlink(path)  # nobody has had room to use it, and less may be asked for now
             return None
-        host = _map(fd, header)
+        host = map_file(fd, header)
         cleanup.pop_all()
     if not resize:
         return host
@@ -227,7 +137,7 @@ def _rejoin(path: str) -> Host | None:
     """Beside workers that still use a deleted file, a new one would double every limit."""
     for link in deleted_but_in_use(path):
         with suppress(OSError), ExitStack() as cleanup:
-            if host := _mapped(os.stat(link)):
+            if host := mapped(os.stat(link)):
                 return host
             fd = os.open(link, os.O_RDWR)
             cleanup.callback(os.close, fd)
@@ -239,7 +149,7 @@ def _rejoin(path: str) -> Host | None:
             )
             is_usable = header and is_same and _can_read_times(fd, header, path)
             if header and is_usable and try_lock(fd, IN_USE_BYTE, exclusive=False):
-                host = _map(fd, header)
+                host = map_file(fd, header)
                 cleanup.pop_all()
                 logger().warning(
                     "state file %s was deleted: sharing it with the workers that still have it",
@@ -304,7 +214,7 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
         cleanup.callback(os.close, fd)
         # In use before it has its name, or workers that want other sizes would resize it for ever.
         try_lock(fd, IN_USE_BYTE, exclusive=False)
-        new = _map(fd, header)
+        new = map_file(fd, header)
         cleanup.pop_all()
         new.inherit(old, now)
         version, orders = NoticeBoard(old).read_orders()

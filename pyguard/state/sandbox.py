@@ -6,14 +6,16 @@ after a test changed PYGUARD_STATE_DIR is outside it.
 """
 
 import os
-import re
 import time
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from pyguard._native.host import Host
-from pyguard.state import file
-from pyguard.state.directory import FILE_NAME, file_name
+from pyguard.state.directory import file_name
+from pyguard.state.header import Header
+from pyguard.state.mapped import mapped_at, opening
+from pyguard.state.renewal import move, renew, renew_file
+from pyguard.state.visit import state_files
 
 _VARIABLES = ("PYGUARD_STATE_DIR", "PYGUARD_SANDBOX")
 _RUN = "PYGUARD_SANDBOX_RUN"  # when it began, and then where its tests make directories
@@ -25,7 +27,7 @@ _outside: weakref.WeakKeyDictionary[Host, str] = weakref.WeakKeyDictionary()
 _open: list["Sandbox"] = []
 
 
-def is_in_force() -> bool:
+def _is_in_force() -> bool:
     """Puts it back in the environment, if a test has cleared that, as ``patch.dict`` can."""
     if _open and not any(name in os.environ for name in _VARIABLES):
         _open[-1]._announce()
@@ -35,7 +37,7 @@ def is_in_force() -> bool:
 
 def name_inside(guard: str, state_dir: str | None) -> str | None:
     """What a guard's state is called in the sandbox; ``None`` if it is outside."""
-    if not is_in_force():
+    if not _is_in_force():
         return None
     if state_dir is None:
         return guard
@@ -44,15 +46,30 @@ def name_inside(guard: str, state_dir: str | None) -> str | None:
     is_temporary = any(
         f"{directory}/".startswith(f"{os.path.realpath(root)}/") for root in (*_TEMPORARY, *roots)
     )
-    if is_temporary and not file.is_older_than(f"{directory}/{file_name(guard)}", int(began)):
+    if is_temporary and not _is_older_than(f"{directory}/{file_name(guard)}", int(began)):
         return None
     return f"{guard} in {directory}"
+
+
+def _is_older_than(path: str, wall_time: int) -> bool:
+    """False if there is none, or this process is using it."""
+    with opening():
+        try:
+            if mapped_at(path):
+                return False
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            return isinstance(error, PermissionError)  # another user's, so made by no test
+        with ExitStack() as cleanup, suppress(OSError):
+            cleanup.callback(os.close, fd)
+            return (header := Header.read(fd)) is not None and header.made_at < wall_time
+        return False
 
 
 def note_default_host(host: Host, guard: str, *, is_private: bool) -> None:
     if is_private:
         _private.add(host)
-    elif not is_in_force():
+    elif not _is_in_force():
         _outside[host] = guard
 
 
@@ -83,9 +100,9 @@ class Sandbox:
         if self._owner != os.getpid():
             self._leave_parent()
         for path in self._files():
-            file.renew_file(path)
+            renew_file(path)
         for host in _private_hosts():
-            file.renew(host)
+            renew(host)
 
     def close(self) -> None:
         import shutil
@@ -109,8 +126,7 @@ class Sandbox:
 
     def _files(self) -> list[str]:
         with suppress(FileNotFoundError):
-            names = [name for name in os.listdir(self._directory) if re.fullmatch(FILE_NAME, name)]
-            return [os.path.join(self._directory, n) for n in names if n.endswith(".pyguard")]
+            return state_files(self._directory)
         return []
 
     def _leave_parent(self) -> None:
@@ -121,10 +137,10 @@ class Sandbox:
         self._enter(os.path.join(self._directory, os.urandom(8).hex()))
         os.mkdir(self._directory, 0o700)
         for path in inherited:
-            if host := file.mapped_at(path):
-                file.move(host, os.path.join(self._directory, os.path.basename(path)))
+            if host := mapped_at(path):
+                move(host, os.path.join(self._directory, os.path.basename(path)))
         for host in _private_hosts():
-            file.move(host, None)
+            move(host, None)
 
 
 def _private_hosts() -> list[Host]:

@@ -4,7 +4,6 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from pyguard._native.mapping import IN_USE_BYTE
@@ -12,22 +11,23 @@ from pyguard.platform import clock_offset
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.header import Header, keep_until
 from pyguard.state.locks import is_still_at, try_lock
+from pyguard.state.mapped import mapped
 
 _GRACE_SECONDS = 60  # for a file whose maker has yet to lock it
 
 
-def sweep(directory: str, is_mapped: Callable[[os.stat_result], bool]) -> None:
+def sweep(directory: str) -> None:
     """Remove each file that no process has open, and in which every bucket has refilled."""
     for name in os.listdir(directory):
         if re.fullmatch(FILE_NAME, name):
             with suppress(OSError):
-                _remove_if_spent(os.path.join(directory, name), is_mapped)
+                _remove_if_spent(os.path.join(directory, name))
 
 
-def _remove_if_spent(path: str, is_mapped: Callable[[os.stat_result], bool]) -> None:
+def _remove_if_spent(path: str) -> None:
     status = os.lstat(path)
     # Closing a second descriptor of a file that this process has mapped would drop its locks.
-    if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode) or is_mapped(status):
+    if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode) or mapped(status):
         return
     if time.time() - status.st_mtime < _GRACE_SECONDS:
         return

@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 
 from pyguard._native.host import LAYOUT, Host, file_size
 from pyguard._native.mapping import is_used_elsewhere
-from pyguard.state.deleted import _users, deleted_but_in_use
+from pyguard.state.deleted import deleted_but_in_use, other_users
 from pyguard.state.directory import FILE_NAME
-from pyguard.state.file import _mapped
 from pyguard.state.header import Header
+from pyguard.state.mapped import mapped
 
 
 def state_files(directory: str) -> list[str]:
@@ -30,7 +30,7 @@ def deleted_state_files(directory: str) -> list[str]:
     """Those that are gone from it, but that workers still have."""
     pattern = rf"(?m) ({re.escape(os.path.realpath(directory))}/{FILE_NAME}) \(deleted\)$"
     paths = set()
-    for pid in _users():
+    for pid in other_users():
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
             paths |= {found[1] for found in re.finditer(pattern, os.fsdecode(maps.read()))}
     return sorted(paths)
@@ -40,7 +40,7 @@ def visit(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
     """Its memory, and whether a guard is using it. Raises ``OSError``."""
     way = next(deleted_but_in_use(path), path) if is_deleted else path
     # A second descriptor would drop this process's locks.
-    if host := _mapped(os.stat(way, follow_symlinks=is_deleted)):
+    if host := mapped(os.stat(way, follow_symlinks=is_deleted)):
         return host, True
     with ExitStack() as cleanup:
         fd = os.open(way, os.O_RDWR | os.O_NONBLOCK | (0 if is_deleted else os.O_NOFOLLOW))
