@@ -53,11 +53,15 @@ def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) 
 
 def private_host(max_keys: int) -> Host:
     """State with no name, shared only with forked children."""
-    with _explained("private", max_keys), ExitStack() as cleanup:
-        fd = nameless_file()
-        cleanup.callback(os.close, fd)
-        host = map_file(fd, Header.new(max_keys))
-        cleanup.pop_all()
+    try:
+        with ExitStack() as cleanup:
+            fd = nameless_file()
+            cleanup.callback(os.close, fd)
+            host = map_file(fd, Header.new(max_keys))
+            cleanup.pop_all()
+    except OSError as error:
+        size = f"{file_size(max_keys) / 1e6:.1f} MB"
+        raise ConfigError(f"cannot map {size} of private state: {error}; lower max_keys") from error
     return host
 
 
