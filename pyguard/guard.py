@@ -257,8 +257,7 @@ class Guard:
             now = injected[0] if injected else None
             state_dir = None if self._sandboxed_as else settings.state_dir
             host = open_host(self._sandboxed_as or settings.name, state_dir, settings.max_keys, now)
-        if settings.state_dir is None:
-            sandbox.note_default_host(host, settings.name, is_private=is_private)
+        sandbox.note_host(host, settings.name, is_private=is_private)
         return Attachment(
             host, settings.clock._buffer if settings.clock else None, settings.enabled
         )

@@ -243,6 +243,8 @@ def test_one_line_isolates_a_django_suite(run, processes):
         assert "Ran 4 tests" in run(command, settings=SETTINGS + barrier, test_shop=DJANGO_SUITE)
 
 
-def test_isolating_too_late_is_an_error(run):
+@pytest.mark.parametrize("state_dir_given", [None, "state"])
+def test_isolating_too_late_is_an_error(run, state_dir_given):
+    service = SERVICE.replace("max_keys=1000", f"state_dir={state_dir_given!r}, max_keys=1000")
     late = "import service, pyguard; pyguard.testing.isolate()"
-    assert 'guard "shop" exists already' in run("late.py", passes=False, late=late)
+    assert 'guard "shop" exists already' in run("late.py", passes=False, service=service, late=late)

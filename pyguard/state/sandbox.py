@@ -21,8 +21,7 @@ _VARIABLES = ("PYGUARD_STATE_DIR", "PYGUARD_SANDBOX")
 _RUN = "PYGUARD_SANDBOX_RUN"  # when it began, and then where its tests make directories
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
-# Of the guards that were given no state_dir. Those with no file cannot be found in a directory.
-_private: weakref.WeakSet[Host] = weakref.WeakSet()
+_private: weakref.WeakSet[Host] = weakref.WeakSet()  # they cannot be found in a directory
 _outside: weakref.WeakKeyDictionary[Host, str] = weakref.WeakKeyDictionary()
 _open: list["Sandbox"] = []
 
@@ -66,7 +65,7 @@ def _is_older_than(path: str, wall_time: int) -> bool:
         return False
 
 
-def note_default_host(host: Host, guard: str, *, is_private: bool) -> None:
+def note_host(host: Host, guard: str, *, is_private: bool) -> None:
     if is_private:
         _private.add(host)
     elif not _is_in_force():
@@ -74,7 +73,7 @@ def note_default_host(host: Host, guard: str, *, is_private: bool) -> None:
 
 
 def guards_outside() -> list[str]:
-    """The names of the open guards that use the real default directory."""
+    """The names of the open guards that were made with no sandbox in force."""
     return sorted(guard for host, guard in list(_outside.items()) if host.attached)
 
 
