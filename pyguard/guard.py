@@ -258,9 +258,10 @@ class Guard:
             state_dir = None if self._sandboxed_as else settings.state_dir
             host = open_host(self._sandboxed_as or settings.name, state_dir, settings.max_keys, now)
         sandbox.note_host(host, settings.name, is_private=is_private)
-        return Attachment(
-            host, settings.clock._buffer if settings.clock else None, settings.enabled
-        )
+        buffer = settings.clock._buffer if settings.clock else None
+        attachment = Attachment(host, buffer, settings.enabled)
+        # Another thread may have closed the host's last guard just before this one counted.
+        return attachment if host.attached else self._attach()
 
     def _open_ledger(self) -> Ledger:
         settings = self._settings

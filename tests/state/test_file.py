@@ -9,6 +9,7 @@ import pytest
 
 from pyguard import Guard, Overloaded
 from pyguard._native.host import HEADER_SIZE, file_size
+from pyguard.state.file import open_host
 
 
 def assert_one_file(directory, max_keys):
@@ -88,6 +89,19 @@ def test_guard_made_while_the_last_is_being_collected_keeps_its_slots(make_guard
     gc.collect()
     assert held
     workers.run(is_full)
+
+
+def test_guard_made_while_the_last_is_being_closed_still_shares(make_guard, spend, monkeypatch):
+    last = make_guard()
+    assert spend()
+
+    def open_then_close(*args):
+        host = open_host(*args)
+        last.close()  # as another thread may
+        return host
+
+    monkeypatch.setattr("pyguard.guard.open_host", open_then_close)
+    assert not spend()
 
 
 def test_closing_a_guard_frees_its_slots_and_its_file(make_guard, workers):
