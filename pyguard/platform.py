@@ -64,7 +64,7 @@ def _boot_time() -> bytes:
 def clock_offset() -> int:
     """The nanoseconds by which this process's time namespace moves the monotonic clock."""
     if USES_LINUX:
-        with suppress(OSError), open("/proc/self/timens_offsets", "rb") as file:
+        with suppress(OSError, ValueError), open("/proc/self/timens_offsets", "rb") as file:
             _, seconds, nanoseconds = file.readline().split()
             return int(seconds) * 10**9 + int(nanoseconds)
     return 0

@@ -102,3 +102,5 @@ def test_offset_is_read_as_linux_writes_it(monkeypatch):
     monkeypatch.setattr(platform, "USES_LINUX", True)
     monkeypatch.setattr(platform, "open", lambda *_: io.BytesIO(offsets), raising=False)
     assert platform.clock_offset() == -1_500_000_000
+    offsets = b""  # masked by a container
+    assert platform.clock_offset() == 0
