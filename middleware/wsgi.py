@@ -13,15 +13,8 @@ from pyguard._native.refusals import Refused
 from pyguard._native.wsgi import Application
 from pyguard.guard import Guard
 from pyguard.middleware._drain import refusal_body
-from pyguard.middleware._front import (
-    Front,
-    Raw,
-    layers,
-    meet_django,
-    note_error,
-    watch_input,
-    watched,
-)
+from pyguard.middleware._flask_errors import meet_flask
+from pyguard.middleware._front import Front, Raw, layers, meet_django, watch_input, watched
 
 
 class WSGIMiddleware(Application):
@@ -42,11 +35,9 @@ class WSGIMiddleware(Application):
 
     def _catch_refusals(self, flask_app: Any) -> None:
         """Flask makes its 500 inside ``wsgi_app``, so a refusal in a view never gets this far."""
-        note_flask_errors(flask_app)
-        if not flask_app.extensions.get("pyguard.sites"):  # FlaskGuard has its own way
-            take_flask_refusals(
-                flask_app, partial(type(flask_app).handle_user_exception, flask_app)
-            )
+        by_handlers = partial(type(flask_app).handle_user_exception, flask_app)
+        if not meet_flask(flask_app, by_handlers):
+            return
         if Refused in flask_app.error_handler_spec[None][None]:
             return
 
@@ -77,38 +68,3 @@ class WSGIMiddleware(Application):
 
     def _watch_write(self, environ: Raw, write: Callable[..., Any]) -> Callable[..., Any]:
         return watched(environ, write)
-
-
-def take_flask_refusals(flask_app: Any, handle: Callable[[Refused], Any]) -> None:
-    """Ahead of Flask-RESTful and its like, which make a 500 of any error that they do not know.
-
-    They may be set up later, so this is done again as the first request begins.
-    """
-    hooks = flask_app.before_request_funcs
-
-    def go_first() -> None:
-        handle_other = flask_app.handle_user_exception
-        flask_app.handle_user_exception = lambda error: (
-            handle(error) if isinstance(error, Refused) else handle_other(error)
-        )
-
-    def once() -> None:
-        go_first()
-        hooks[None] = [hook for hook in hooks[None] if hook is not once]
-
-    go_first()
-    hooks[None] = [once, *hooks[None]]
-
-
-def note_flask_errors(flask_app: Any) -> None:
-    """Not from a teardown hook, which every request would pay for."""
-    if "pyguard.notes_errors" in flask_app.extensions:  # one app may be wrapped several times
-        return
-    flask_app.extensions["pyguard.notes_errors"] = True
-    make_500 = flask_app.handle_exception
-
-    def handle_exception(*args: Any) -> Any:
-        note_error(sys.modules["flask"].request.environ, args[-1])
-        return make_500(*args)
-
-    flask_app.handle_exception = handle_exception

@@ -13,7 +13,8 @@ from pyguard.answers import Answer
 from pyguard.guard import Guard
 from pyguard.logs import forgiving
 from pyguard.middleware._drain import after_refusal
-from pyguard.middleware.wsgi import WSGIMiddleware, note_flask_errors, take_flask_refusals
+from pyguard.middleware._flask_errors import meet_flask
+from pyguard.middleware.wsgi import WSGIMiddleware
 
 _KEPT = ("Retry-After", "Cache-Control", "Access-Control-Expose-Headers")
 
@@ -25,8 +26,7 @@ class FlaskMiddleware(WSGIMiddleware):
         # Hooks may count on a before_request, which a refused request never gets to.
         what = "an error handler or hook of the app, given a refusal,"
         self._try = forgiving(lambda make: make(), what, None, "the usual answer is sent")
-        note_flask_errors(flask_app)
-        take_flask_refusals(flask_app, self._handle)
+        meet_flask(flask_app, self._handle)
 
     def _catch_refusals(self, flask_app: Any) -> None:
         """No handler is registered, since it would hide the app's own."""

@@ -1,4 +1,5 @@
 import io
+import sys
 
 import pytest
 from flask import Flask, request, send_file
@@ -81,6 +82,19 @@ def test_extension_that_takes_every_error_gets_no_refusal(app, protect, api_firs
         add_api()
     assert statuses(guarded, "/refuse", "/fail", "/refuse") == [429, 500, 429]
     assert not any(app.before_request_funcs.values())
+
+
+def test_app_can_be_wrapped_anew_for_each_of_many_tests(app, make_guard):
+    guard = make_guard()
+    for _ in range(sys.getrecursionlimit()):
+        guarded = WSGIMiddleware(app, guard)
+    assert statuses(guarded, "/no", "/refuse") == [404, 429]
+
+
+def test_outer_layer_does_not_hide_the_handler_that_the_extension_uses(app, make_guard):
+    app.register_error_handler(429, lambda error: ("mine", 418))
+    FlaskGuard(make_guard()).init_app(app)
+    assert statuses(WSGIMiddleware(app, make_guard(name="outer")), "/refuse") == [418]
 
 
 def test_app_that_has_served_can_still_be_guarded(app, protect):
