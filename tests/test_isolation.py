@@ -177,6 +177,22 @@ def test_guard_made_with_a_cleared_environment_is_still_isolated(run, redis_serv
     assert not redis_server.client.keys()
 
 
+def test_runner_that_forks_for_each_test_does_not_fill_the_disk(run):
+    runner = """
+        import glob, multiprocessing, os, unittest, pyguard
+        pyguard.testing.isolate()
+        import service
+
+        for _ in range(4):
+            test = unittest.FunctionTestCase(service.check_fresh)
+            child = multiprocessing.get_context("fork").Process(target=test.run)
+            child.start()
+            child.join()
+        print(len(glob.glob(f"{os.environ['PYGUARD_STATE_DIR']}/*/*.pyguard")))
+    """
+    assert run("runner.py", runner=runner).splitlines()[0] == "1"
+
+
 def test_marker_keeps_state(run):
     suite = """
         import pytest, service

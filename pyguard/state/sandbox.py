@@ -6,6 +6,7 @@ after a test changed PYGUARD_STATE_DIR is outside it.
 """
 
 import os
+import re
 import time
 import weakref
 from contextlib import ExitStack, suppress
@@ -132,14 +133,29 @@ class Sandbox:
         """A forked worker of a parallel run must not share, or reset, its siblings' state."""
         inherited = self._files()
         os.makedirs(self._directory, mode=0o700, exist_ok=True)
+        _remove_those_of_the_dead(self._directory)
         # Inside the parent's, which clears up: such workers end without running exit hooks.
-        self._enter(os.path.join(self._directory, os.urandom(8).hex()))
+        self._enter(os.path.join(self._directory, f"{os.getpid()}-{os.urandom(8).hex()}"))
         os.mkdir(self._directory, 0o700)
         for path in inherited:
             if host := mapped_at(path):
                 move(host, os.path.join(self._directory, os.path.basename(path)))
         for host in _private_hosts():
             move(host, None)
+
+
+def _remove_those_of_the_dead(parent: str) -> None:
+    """A runner that forks for each test would otherwise leave a state file on disk for each."""
+    import shutil
+
+    for name in os.listdir(parent):
+        if found := re.fullmatch(r"([0-9]+)-[0-9a-f]{16}", name):
+            try:
+                os.kill(int(found[1]), 0)
+            except ProcessLookupError:
+                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
+            except PermissionError:  # another user has its number now
+                pass
 
 
 def _private_hosts() -> list[Host]:
