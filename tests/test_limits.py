@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Rule
+from pyguard.clients.requests import GuardedAdapter
 from pyguard.orders import OVERRIDE, Order, change_orders
 from pyguard.testing import FakeClock
 from tests.support.clients import ASGIClient, WSGIClient
@@ -98,6 +99,12 @@ def overload(max_wait=1, **settings):
     return guard(overload=Overload(max_wait, sampler=lambda: (0, 0), **settings))
 
 
+def outbound(**settings):
+    made = guard()
+    GuardedAdapter(made, **settings)
+    return made
+
+
 # What makes a guard from a number; the limit; the number just beyond; a part of the refusal.
 LIMITS = {
     "rules": (lambda n: guard(*[Rule(f"r{i}", rate="9/s") for i in range(n)]), 1000, 1001, "1,000"),
@@ -131,6 +138,8 @@ LIMITS = {
     "pattern's text": (lambda n: rule(path="/".ljust(n, "a")), 2000, 2001, "2000 characters"),
     "shortest max_wait": (overload, 0.001, 0.000999, "0.001 to 600"),
     "longest max_wait": (overload, 600, 600.001, "0.001 to 600"),
+    "cpu": (lambda n: overload(cpu=n), 0.01, 0.00999, "0.01 to 1"),
+    "memory": (lambda n: overload(memory=n), 1, 1.001, "0.01 to 1"),
     "decay": (lambda n: overload(decay=n), 0.5, 0.501, "0.1 to 0.5"),
     "floor": (lambda n: overload(floor=n), 0.001, 0.000999, "0.001 to 1"),
     "redis_timeout": (lambda n: guard(redis_timeout=n), 60, 60.001, "0.001 to 60"),
@@ -155,6 +164,12 @@ LIMITS = {
             (10**14, ["min_calls", "quorum"]),
         ]
         for name in settings
+    },
+    "retries": (lambda n: outbound(retries=n), 10, 11, "0 to 10"),
+    "shortest timeout": (lambda n: outbound(timeout=n), 0.001, 0.000999, "from 0.001"),
+    **{
+        name: (lambda n, name=name: outbound(**{name: n}), DAY, DAY + 1, "86,400 seconds")
+        for name in ("timeout", "backoff", "max_pause")
     },
 }
 
