@@ -115,7 +115,7 @@ def _halt(thread: _Fragile) -> bool:
 
 
 def _interrupt(thread: _Fragile) -> None:
-    """Halt it at its next instruction of Python: a user's callable keeps it from its hub."""
+    """Halt it at its next instruction of Python: something keeps it from its hub."""
     import ctypes
 
     class Halt(BaseException):
@@ -125,12 +125,18 @@ def _interrupt(thread: _Fragile) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Halt))
 
 
+def _is_on_its_own_stack(thread: _Fragile) -> bool:
+    """Then it may be waiting for a real lock, and never come to its hub."""
+    return thread.hub is not None and thread.hub.parent.gr_frame is None
+
+
 def _still_running(threads: list[_Fragile]) -> list[_Fragile]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     return [
         each
         for each in threads
-        if not each.running.acquire(True, max(deadline - time.monotonic(), 0))
+        if _is_on_its_own_stack(each)  # Python can end it safely, once it is kept from its hub
+        or not each.running.acquire(True, max(deadline - time.monotonic(), 0))
     ]
 
 

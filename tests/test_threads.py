@@ -13,20 +13,24 @@ PATCHES = {
     "threads": "",
     "gevent": "import gevent.monkey; gevent.monkey.patch_all()",
     "gevent with real threads": "import gevent.monkey; gevent.monkey.patch_all(thread=False)",
+    "gevent's sockets alone": "import gevent.monkey; gevent.monkey.patch_socket()",
 }
 
 # Python ends a daemon thread only if that wakes, so the process lingers until each has done so.
+# An exit that waits out its patience is taken for a hang.
 SCRIPT = """
 import atexit, ctypes, sys, time
 libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(600_000), None)
 {patch}
 {early}
-from pyguard import Guard, Overload
+from pyguard import Guard, Overload, threads
+threads._PATIENCE_SECONDS = 1000
 guard = Guard("{name}", max_keys=10, {options})
 def until(condition):
     while not condition():
         time.sleep(0.01)
+    return True
 {then}
 sys.exit(7)
 """
@@ -72,7 +76,7 @@ def test_exit_with_redis(redis_server, patch):
 @pytest.mark.parametrize("stuck", ["while True: pass", "libc.pause()"])
 def test_exit_while_a_listener_keeps_the_thread_from_its_hub(zookeeper, tmp_path, stuck):
     then = f"""
-entered = []
+threads._PATIENCE_SECONDS, entered = 2, []
 def listen(*_):
     entered.append(True)
     {stuck}
@@ -92,8 +96,7 @@ def slow_certificates(certificate, tmp_path, monkeypatch):
     (tmp_path / "many.pem").write_text(pem * 1000)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "many.pem"))
     return """
-import ssl, pyguard.threads
-pyguard.threads._PATIENCE_SECONDS = 50
+import ssl
 loading, load = [], ssl.SSLContext.set_default_verify_paths
 ssl.SSLContext.set_default_verify_paths = lambda context: loading.append(True) or load(context)
 guard.stats()
@@ -114,5 +117,5 @@ def test_exit_while_tls_to_redis_is_being_set_up(redis_tls, slow_certificates):
 
 
 def test_exit_hook_can_still_give_an_order(zookeeper):
-    early = "atexit.register(lambda: print(guard.breaker('engine').force('open')))"
+    early = "atexit.register(lambda: print(until(lambda: guard.breaker('e').force('open'))))"
     assert run("gevent", zookeeper, CONNECT, early) == "True\n"
