@@ -54,6 +54,7 @@ class Upstreams:
         if name not in self._known and (breaker := self._breaker(name)):
             # What the guard's own settings or another client have said of it stands.
             breaker._adopt(self._defaults | breaker._given)
+            self._guard._manifest.note("breakers", name, breaker._given)
             self._known[name] = Upstream(breaker, Budget(breaker._record))
         return self._known.get(name)
 

@@ -10,11 +10,13 @@ import urllib.request
 import uuid
 from contextlib import suppress
 
+import httpx
 from rich.console import Console
 
 from pyguard import Overload, Rule
 from pyguard.cli.dashboard import Dashboard
 from pyguard.cli.history import History
+from pyguard.clients.httpx import GuardedTransport
 from tests.support.waiting import wait_until
 
 COMMAND = [sys.executable, "-m", "pyguard.cli"]
@@ -34,6 +36,13 @@ def test_status_shows_slots_waiters_and_load(cli, make_client):
     client.start()
     wait_until(lambda: cli("status").row("line")[-3:] == ["1/1,", "1", "waiting"])
     assert cli("status").row("Load")[-2:] == ["scale", "1.00"]
+
+
+def test_status_shows_the_slots_that_an_upstream_has_by_default(cli, make_guard):
+    transport = GuardedTransport(make_guard(), httpx.MockTransport(lambda _: httpx.Response(200)))
+    with httpx.Client(transport=transport) as client:
+        client.get("http://engine.test/")
+    assert "0/100" in cli("status").row("http://engine.test:80")
 
 
 def test_status_says_why_a_breaker_is_open_and_leaves_its_transitions_to_workers(cli, make_guard):
