@@ -12,7 +12,7 @@ from pyguard.orders import OVERRIDE, RULES
 FORMAT = 1
 HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
 WITHDRAWN, CLAIMS = "withdrawn", "claims"
-RESTORED = "restored"  # the key, in an order that a host has put back, of when it was first given
+RESTORED = "restored"  # a parent; and in a restored order, the key of when it was first given
 
 _LARGEST_OVERRIDE = 4096
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
@@ -75,6 +75,11 @@ def path_of(subject: str) -> str:
 def withdrawal_of(subject: str) -> str:
     """The node that says when an order was last withdrawn, as a deleted one cannot."""
     return f"{WITHDRAWN}/{segment(subject)}"
+
+
+def restoration_of(subject: str) -> str:
+    """The node that says that an order was restored, so that one who deletes it is heeded."""
+    return f"{RESTORED}/{segment(subject)}"
 
 
 def encode(content: dict[str, Any]) -> bytes:

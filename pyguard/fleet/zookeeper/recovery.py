@@ -51,6 +51,23 @@ def _fleet_of(session: Session) -> int:
     return zlib.crc32(session.root.encode()) + 1
 
 
+def _restore_one(session: Session, subject: str, order: Order, now: int) -> None:
+    path, restoration = nodes.path_of(subject), nodes.restoration_of(subject)
+    node = session.get(path)
+    if node is None and session.get(restoration):  # an operator has deleted it since
+        return
+    if node is not None and nodes.restored_from(node[0]) is None:
+        return
+    if order.content is not None and order.expires > now and not is_withdrawn(session, subject):
+        given = order.unsent_since or order.given or 0
+        session.swap(path, node, nodes.encode(order.content | {nodes.RESTORED: given}))
+        session.swap(restoration, None, b"")
+    elif node is not None:
+        session.delete(restoration)
+        with suppress(NotEmptyError):
+            session.delete(path, node[1].version)
+
+
 class Recovery:
     def __init__(self, name: str, attachment: Attachment, board: NoticeBoard) -> None:
         self._name = name
@@ -110,18 +127,9 @@ class Recovery:
         for child in session.children(nodes.OVERRIDES):
             with suppress(ValueError):
                 subjects.add(OVERRIDE + nodes.name_in(child))
+        session.children(nodes.RESTORED)
         for subject in sorted(subjects):
-            path, order = nodes.path_of(subject), held.get(subject, Order(None))
-            node = session.get(path)
-            if node is not None and nodes.restored_from(node[0]) is None:
-                continue
-            if order.content is None or order.expires <= now or is_withdrawn(session, subject):
-                if node is not None:
-                    with suppress(NotEmptyError):
-                        session.delete(path, node[1].version)
-            else:
-                given = order.unsent_since or order.given or 0
-                session.swap(path, node, nodes.encode(order.content | {nodes.RESTORED: given}))
+            _restore_one(session, subject, held.get(subject, Order(None)), now)
 
     def _give_up(self, session: Session, held: Orders, why: str) -> None:
         def is_lost(subject: str) -> bool:

@@ -19,9 +19,14 @@ def seen_by(guard):
     return [guard.breaker("engine").state, *rule_names(guard)]
 
 
+def force(guard, name, state, duration=None):
+    """On a slow machine, the call may give up before ZooKeeper has the order."""
+    wait_until(lambda: guard.breaker(name).force(state, duration=duration))
+
+
 def give(guard, state, rules):
-    assert guard.breaker("engine").force(state)
-    assert guard.publish(rules and RULES.format(rules))
+    force(guard, "engine", state)
+    wait_until(lambda: guard.publish(rules and RULES.format(rules)))
 
 
 def leave(fleet, guard):
@@ -61,8 +66,8 @@ def lost(fleet):
 def test_orders_stay_in_force_and_are_put_back(fleet, clock, logged):
     guards = fleet.of(2)
     give(guards[0], "open", "kept")
-    assert guards[0].breaker("timed").force("open", duration="1h")
-    assert guards[0].breaker("ended").force("open", duration="10s")
+    force(guards[0], "timed", "open", "1h")
+    force(guards[0], "ended", "open", "10s")
     fleet.settle(*guards)
     before = {
         path: fleet.client.get(f"{fleet.root}/{path}") for path in ("rules", "overrides/timed")
@@ -127,6 +132,17 @@ def test_fresh_host_that_comes_late_puts_right_what_a_stale_one_restored(lost, c
     all_come_to(lost, ["closed", "new"], stale, fresh)
 
 
+def test_restored_order_that_an_operator_deletes_is_not_restored_again(lost, clock):
+    stale = come_back(lost, "stale")
+    clock.advance(WAIT)
+    await_restoration(lost)
+    lost.client.delete(f"{lost.root}/rules")
+    fresh = come_back(lost, "fresh")
+    clock.advance(WAIT)
+    await_restoration(lost)
+    all_come_to(lost, ["closed"], stale, fresh)
+
+
 def test_stale_host_drops_its_orders_if_the_better_informed_one_is_gone(lost, clock, logged):
     leave(lost, come_back(lost, "fresh"))
     stale = come_back(lost, "stale")
@@ -156,7 +172,8 @@ def test_what_is_ordered_in_the_new_tree_wins(lost, clock, is_host_there):
 
 def test_order_that_came_and_went_in_the_new_tree_is_not_restored(lost, clock):
     fresh = come_back(lost, "fresh")
-    assert fresh.breaker("engine").force("open")
+    force(fresh, "engine", "open")
+    lost.settle(fresh)
     lost.client.delete(f"{lost.root}/overrides/engine")
     lost.settle(fresh)
     clock.advance(WAIT)
