@@ -20,6 +20,7 @@ from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
+from tests.support.waiting import wait_until
 
 ROUNDS = 100
 PLENTY = "1,000,000/day"
@@ -79,8 +80,14 @@ def assert_flat(step):
 
 
 def test_check_finds_a_lost_object():
-    with pytest.raises(pytest.fail.Exception, match="blocks"):
-        assert_flat(lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(object())))
+    def is_found():  # what an earlier test's thread frees can hide it for a spell
+        try:
+            assert_flat(lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(object())))
+        except pytest.fail.Exception as failure:
+            return "blocks" in str(failure)
+        return False
+
+    wait_until(is_found)
 
 
 def test_check_finds_a_lost_reference_to_a_part_of_an_argument():
