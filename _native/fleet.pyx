@@ -3,6 +3,7 @@
 A charge is met by the first of these that can: its lease (leases.pyx), a remembered refusal, and
 a question to Redis (question.pyx). Each answer is copied into the key's own bucket in host memory.
 That *mirror* says when a remembered refusal ends, and is what the host goes on from in an outage.
+While some workers go on from it and others still ask, answers may add to its debt but not lower it.
 """
 
 cimport cython
@@ -27,6 +28,7 @@ from .siphash cimport vary
 cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
 # Short enough for an operator's reset, start-up and all, to be in force within a second.
 cdef uint64_t TRUSTED = 4 * SECOND // 5
+cdef uint64_t ALONE = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
 
 
 cdef class FleetLedger(Ledger):
@@ -65,14 +67,27 @@ cdef class FleetLedger(Ledger):
     def in_outage(self):
         return self.host_is_cut_off()
 
+    @property
+    def connected(self):
+        """Whether a worker that still lives has heard from Redis since the last outage began."""
+        cdef uint64_t witness = load(&self.state.witness)
+        return witness != 0 and self.host.is_alive(witness) and not self.host_is_cut_off()
+
     def stats(self):
         counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
-        return {"redis": {"in_outage": self.in_outage, **counts}}
+        return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
+
+    def note_contact(self, bint reached):
+        if reached:
+            store(&self.state.witness, own_ticket(self.host))
+        else:
+            swap(&self.state.witness, self.host.mapping.ticket, 0)
 
     def begin_outage(self):
         """True for the one worker that should report it."""
         if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):
             return False
+        store(&self.state.witness, 0)
         add(&self.state.outages, 1)
         return True
 
@@ -94,7 +109,7 @@ cdef class FleetLedger(Ledger):
             return False
         for i in range(question.size):
             charge = &question.charges[i]
-            overwrite(&self.host.table, self.attachment.clock, charge, charge.debt)
+            self.mirror(charge)
             if question.operation == LEASE:
                 install(self.host.memory, charge, question.asked_at)
                 if charge.debt > charge.shape.capacity:
@@ -104,6 +119,19 @@ cdef class FleetLedger(Ledger):
         if question.abandoned:
             self.undo(question.charges, question.size)
         return True
+
+    @cython.final
+    cdef int mirror(self, const Charge* charge) except -1:
+        cdef Charge known = charge[0]
+        if load(&self.state.alone_until) - charge.at <= 2 * ALONE:
+            Ledger.look(self, &known, 1)
+            if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
+                if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
+                    known = self.memory_of(charge)  # or the mirror would go on refusing the key
+                    overwrite(&self.host.table, self.attachment.clock, &known, 0)
+                return 0
+        overwrite(&self.host.table, self.attachment.clock, charge, charge.debt)
+        return 0
 
     @cython.final
     cdef bint host_is_cut_off(self) noexcept:
@@ -228,7 +256,10 @@ cdef class FleetLedger(Ledger):
     @cython.final
     cdef int take_alone(self, Charge* charges, size_t count) except -1:
         cdef bint denied = False
+        cdef uint64_t until = read_clock(self.attachment.clock) + ALONE
         cdef size_t i
+        if until - load(&self.state.alone_until) > SECOND:  # so that this is a rare write
+            store(&self.state.alone_until, until)
         _share_out(charges, count, self.hosts)
         for i in range(count):
             charges[i].source = HOST

@@ -94,7 +94,9 @@ cdef struct RedisState:
     uint64_t _apart[6]
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
-    uint64_t _aligned[5]
+    uint64_t witness  # stored: the ticket of the worker that last heard from Redis, or 0
+    uint64_t alone_until  # stored by any worker that limits without Redis: see fleet.pyx
+    uint64_t _aligned[3]
 
 
 cdef struct Board:

@@ -172,7 +172,8 @@ def _overload(make: _Maker, load: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _redis(make: _Maker, redis: dict[str, Any]) -> Iterator[Metric]:
-    yield make.gauge("redis_up", "0 during an outage of Redis.", "", [(not redis["in_outage"],)])
+    known = [(redis["connected"],)] if redis["connected"] or redis["in_outage"] else []
+    yield make.gauge("redis_up", "1 while Redis answers, and 0 during an outage.", "", known)
     yield make.gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
     yield make.counter("redis_calls", "Questions put to Redis.", "", [(redis["calls"],)])
     yield make.counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])

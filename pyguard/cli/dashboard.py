@@ -119,8 +119,8 @@ class Dashboard:
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):
             counts = f"calls {self._figure('redis', 'calls')}, outages {redis['outages']:,}"
-            health = _health(not redis["in_outage"], f"hosts {redis['hosts']}, {counts}")
-            yield ["Redis", health if redis["calls"] or redis["outages"] else "not asked yet"]
+            health = _health(redis["connected"], f"hosts {redis['hosts']}, {counts}")
+            yield ["Redis", health if redis["connected"] or redis["in_outage"] else "not asked yet"]
         if zookeeper := self._stats.get("zookeeper"):
             never = "not reached yet; workers connect at their first request"
             hosts = f"hosts {zookeeper['hosts']}" if zookeeper["hosts"] else never

@@ -24,7 +24,7 @@ def redis(fleet, host):
     state = host.stats()["redis"]
     ready = sum(client["cmd"].startswith("eval") for client in fleet.redis.client.client_list())
     everyone = sum(each.size for each in fleet.hosts.values())
-    if state["in_outage"] or state["hosts"] != len(fleet.hosts) or ready != everyone:
+    if not state["connected"] or state["hosts"] != len(fleet.hosts) or ready != everyone:
         return f"{state}, and {ready} connections from {everyone} workers"
     return None
 

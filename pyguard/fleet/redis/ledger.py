@@ -51,6 +51,7 @@ class RedisLedger(FleetLedger):
     def close(self) -> None:
         if link := self._links.get(os.getpid()):
             link.close()
+            self.note_contact(False)
             self.end_outage()
 
     def consult(self, question: Question, wake: Callable[[], object]) -> Sleeps:
@@ -141,6 +142,7 @@ class RedisLedger(FleetLedger):
         self.hosts = int(reply)
         if self._unproven:
             return
+        self.note_contact(True)
         self.cut_off = self._has_failed = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
@@ -154,7 +156,8 @@ class RedisLedger(FleetLedger):
         self._has_failed = self.cut_off = True
         cause = self._deployment.describe(error)
         needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, str(error))
-        is_news = not had_failed and self.begin_outage()
+        # An outage ends with its reporter. Unless some worker gets through, it begins again.
+        is_news = not (had_failed and self.connected) and self.begin_outage()
         if not is_news and not (needs_a_person and self._has_warned):
             return
         self._has_warned = not needs_a_person
