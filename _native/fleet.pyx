@@ -9,16 +9,15 @@ While some workers go on from it and others still ask, answers may add to its de
 cimport cython
 from libc.stdint cimport uint64_t
 
-from .atomics cimport add, load, store, swap
-from .bucket cimport Shape, delay_for, price_of
-from .charges cimport (
-    ASKED, DENY, HOST, LEASED, SHARE, Charge, debt_since, is_short, overwrite,
-)
+from .atomics cimport add, load
+from .bucket cimport delay_for
+from .charges cimport ASKED, HOST, LEASED, Charge, debt_since, is_short, overwrite
 from .clock cimport NEVER, SECOND, read_clock
-from .host cimport Attachment, Host, own_ticket
-from .layout cimport Lease, RedisState
+from .host cimport Attachment
+from .layout cimport Lease
 from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
-from .ledger cimport ASK, DENIED, SHORT, TAKEN, Ledger
+from .ledger cimport ASK, SHORT, TAKEN, Ledger
+from .outage cimport OutageLedger, share_out
 from .question cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
 from .rate cimport Rate
 from .siphash cimport vary
@@ -28,78 +27,18 @@ from .siphash cimport vary
 cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
 # Short enough for an operator's reset, start-up and all, to be in force within a second.
 cdef uint64_t TRUSTED = 4 * SECOND // 5
-cdef uint64_t ALONE = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
 
 
-cdef class FleetLedger(Ledger):
+cdef class FleetLedger(OutageLedger):
     """A subclass does the talking. It has `_start()`, called on first use in each process, and
     `_send(question)`, which must not wait; and it passes each reply to `answer`.
     """
 
-    cdef Host host
-    cdef RedisState* state
-    cdef uint64_t timeout, started
-    cdef public bint cut_off  # this process has no connection, whatever others have
+    cdef uint64_t timeout
 
     def __init__(self, Attachment attachment not None, uint64_t timeout):
-        Ledger.__init__(self, attachment)
-        self.host = attachment.host
-        self.state = &self.host.memory.redis
+        OutageLedger.__init__(self, attachment)
         self.timeout = timeout
-
-    @property
-    def hosts(self):
-        return max(1, min(load(&self.state.hosts), <uint64_t>1_000_000))
-
-    @hosts.setter
-    def hosts(self, uint64_t count):
-        store(&self.state.hosts, count)
-
-    @property
-    def calls(self):
-        return load(&self.state.calls)
-
-    @property
-    def outages(self):
-        return load(&self.state.outages)
-
-    @property
-    def in_outage(self):
-        return self.host_is_cut_off()
-
-    @property
-    def connected(self):
-        """Whether a worker that still lives has heard from Redis since the last outage began."""
-        cdef uint64_t witness = load(&self.state.witness)
-        return witness != 0 and self.host.is_alive(witness) and not self.host_is_cut_off()
-
-    def stats(self):
-        counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
-        return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
-
-    def note_contact(self, bint reached):
-        if reached:
-            store(&self.state.witness, own_ticket(self.host))
-        else:
-            swap(&self.state.witness, self.host.mapping.ticket, 0)
-
-    def begin_outage(self):
-        """True for the one worker that should report it."""
-        if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):
-            return False
-        store(&self.state.witness, 0)
-        add(&self.state.outages, 1)
-        return True
-
-    def end_outage(self):
-        """True for the one worker that should report it."""
-        cdef uint64_t reporter = load(&self.state.reporter)
-        return reporter != 0 and swap(&self.state.reporter, reporter, 0)
-
-    def claim_heartbeat(self, uint64_t interval):
-        """True for one worker of the host in each interval."""
-        cdef uint64_t now = read_clock(NULL), last = load(&self.state.heartbeat)
-        return now - last >= interval and swap(&self.state.heartbeat, last, now)
 
     def answer(self, Question question not None, bytes reply not None):
         """False if the reply makes no sense."""
@@ -123,7 +62,7 @@ cdef class FleetLedger(Ledger):
     @cython.final
     cdef int mirror(self, const Charge* charge) except -1:
         cdef Charge known = charge[0]
-        if load(&self.state.alone_until) - charge.at <= 2 * ALONE:
+        if self.was_lately_alone(charge.at):
             Ledger.look(self, &known, 1)
             if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
                 if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
@@ -132,23 +71,6 @@ cdef class FleetLedger(Ledger):
                 return 0
         overwrite(&self.host.table, self.attachment.clock, charge, charge.debt)
         return 0
-
-    @cython.final
-    cdef bint host_is_cut_off(self) noexcept:
-        # An outage ends with the worker that reported it, or it would outlast a restart.
-        cdef uint64_t reporter = load(&self.state.reporter)
-        if reporter == 0 or self.host.is_alive(reporter):
-            return reporter != 0
-        swap(&self.state.reporter, reporter, 0)
-        return False
-
-    @cython.final
-    cdef bint is_alone(self) except -1:
-        if self.started != own_ticket(self.host):
-            self.started = own_ticket(self.host)
-            self.cut_off = False
-            self._start()
-        return self.cut_off or self.host_is_cut_off()
 
     @cython.final
     cdef Charge memory_of(self, const Charge* charge) noexcept:
@@ -208,7 +130,7 @@ cdef class FleetLedger(Ledger):
             return TAKEN
         if self.is_alone():
             return self.take_alone(charges, count)
-        _share_out(charges, count, 1)
+        share_out(charges, count, 1)
         Ledger.look(self, charges, count)
         for i in range(count):
             charge = &charges[i]
@@ -253,25 +175,6 @@ cdef class FleetLedger(Ledger):
         if lease != NULL and charge.debt <= charge.shape.capacity:
             charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
 
-    @cython.final
-    cdef int take_alone(self, Charge* charges, size_t count) except -1:
-        cdef bint denied = False
-        cdef uint64_t until = read_clock(self.attachment.clock) + ALONE
-        cdef size_t i
-        if until - load(&self.state.alone_until) > SECOND:  # so that this is a rare write
-            store(&self.state.alone_until, until)
-        _share_out(charges, count, self.hosts)
-        for i in range(count):
-            charges[i].source = HOST
-            denied |= charges[i].on_outage == DENY and not charges[i].shadow
-        if not denied:
-            return Ledger.take(self, charges, count)
-        Ledger.look(self, charges, count)
-        for i in range(count):
-            if charges[i].on_outage == DENY:
-                charges[i].delay = max(charges[i].delay, SECOND)
-        return DENIED
-
     cdef Question question(self, Operation operation, Charge* charges, size_t count):
         cdef size_t i
         if operation != TAKE and self.is_alone():
@@ -313,7 +216,7 @@ cdef class FleetLedger(Ledger):
         cdef Charge* charge
         cdef size_t i
         if self.is_alone():
-            _share_out(charges, count, self.hosts)
+            share_out(charges, count, self.hosts)
             return Ledger.look(self, charges, count)
         Ledger.look(self, charges, count)
         for i in range(count):
@@ -349,27 +252,3 @@ cdef class FleetLedger(Ledger):
     cdef int refund(self, Charge* charges, size_t count) except -1:
         self.give_back(REFUND, charges, count)
         return Ledger.refund(self, charges, count)
-
-
-cdef void _share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
-    """Charge one host's share of the rate. The span stays, and so does the share in use."""
-    cdef Charge* charge
-    cdef Shape* share
-    cdef uint64_t times
-    cdef size_t i
-    for i in range(count):
-        charge = &charges[i]
-        share = &charge.share
-        if charge.shape == share:
-            charge.shape = &(<Rate>charge.rate).shape
-            charge.price = price_of(charge.shape, charge.cost)
-        if hosts == 1 or charge.on_outage != SHARE or charge.price == NEVER:
-            continue
-        share[0] = charge.shape[0]
-        times = min(hosts, (1ULL << 61) // max(share.token, charge.price) + 1)
-        share.token *= times
-        charge.price *= times
-        if charge.price > share.capacity:  # a share under one request: each comes that much later
-            share.deepest += (charge.price - share.capacity) // share.ticks_per_ns + 1
-            share.capacity = charge.price
-        charge.shape = share

@@ -95,7 +95,7 @@ cdef struct RedisState:
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
     uint64_t witness  # stored: the ticket of the worker that last heard from Redis, or 0
-    uint64_t alone_until  # stored by any worker that limits without Redis: see fleet.pyx
+    uint64_t alone_until  # stored by any worker that limits without Redis: see outage.pyx
     uint64_t _aligned[3]
 
 
