@@ -19,7 +19,7 @@ USER = 65534 if IS_ROOT else os.geteuid()
 @pytest.fixture
 def home(monkeypatch):
     """Root's directory, which the service's user can enter."""
-    with tempfile.TemporaryDirectory() as path:
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:  # TMPDIR may be private to root
         os.chmod(path, 0o755)
         monkeypatch.setattr(os, "geteuid", lambda: 0)
         yield Path(path)
