@@ -20,7 +20,7 @@ from pyguard.config import values
 from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
 from pyguard.config.rates import parse_rates
-from pyguard.config.rule import Rule
+from pyguard.config.rule import Rule, idle_key
 from pyguard.logs import Unusable, forgiving, logger
 from pyguard.spellings import speller
 
@@ -76,6 +76,8 @@ def compile_rule(
     rule: Rule, record: Record, breaker: Breaker | None, governor: Governor | None
 ) -> CompiledRule:
     parsed, owner = rule._parsed, rule._owner
+    if complaint := idle_key(rule):
+        logger().warning("%s", complaint)
     is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(
         record,

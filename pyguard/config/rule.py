@@ -148,12 +148,6 @@ class Rule(Frozen):
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
                 self._fail("wait", "needs a rate or concurrency to wait for")
-            is_keyed = "key" in self._given() and any(key.source != "global" for key in parsed.key)
-            if is_keyed and not self.concurrency_per_key:
-                raise ConfigError(
-                    f"{self._owner}: key needs a rate or concurrency_per_key; the rule's other "
-                    "settings are for all clients together"
-                )
         if self.shadow and self.concurrency == "auto":
             self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
         if self.queue and not parsed.wait:
@@ -210,7 +204,20 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
             taken[label] = rule
 
 
+def idle_key(rule: Rule) -> str | None:
+    """What to say of a key that nothing in its rule goes by."""
+    is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
+    if not is_keyed or rule.rate is not None or rule.concurrency_per_key:
+        return None
+    return (
+        f"{rule._owner}: key needs a rate or concurrency_per_key; the rule's other settings are "
+        "for all clients together"
+    )
+
+
 def check_suits_a_view(rule: Rule) -> None:
+    if complaint := idle_key(rule):
+        raise ConfigError(complaint)
     for setting in ("priority", "max_wait"):
         if getattr(rule, setting) is not None:
             reason = "shedding comes before the view is known; put it on a Rule with a path"

@@ -123,9 +123,6 @@ def test_bad_rule(setting, value, reason):
         ({"concurrency": 1, "burst": 5}, "burst 5: needs a rate"),
         ({"concurrency": 1, "cost": 5}, "cost 5: needs a rate"),
         ({"concurrency": 1, "charge_when": bool}, "needs a rate"),
-        ({"concurrency": 1, "key": "header:K"}, "key needs a rate or concurrency_per_key"),
-        ({"breaker": True, "key": ["global", str]}, "key needs a rate or concurrency_per_key"),
-        ({"priority": "low", "key": "query:k"}, "key needs a rate or concurrency_per_key"),
         ({"breaker": True, "wait": 1}, "wait 1: needs a rate or concurrency"),
         ({"rate": "1/s", "path": ["/<id>", "/a"], "key": "param:id"}, "must have a <id>"),
         ({"breaker": {"fallback": print}}, "use on_refusal"),
@@ -207,3 +204,12 @@ def test_rule_cannot_be_changed():
     with pytest.raises(AttributeError, match="cannot be changed"):
         rule.rate = "2/s"
     assert repr(rule) == "Rule('r', path='/a', rate='1/s')"
+
+
+@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"breaker": True}, {"priority": "low"}])
+def test_key_that_nothing_goes_by_is_warned_of(make_guard, caplog, settings):
+    make_guard(Rule("a", **settings), Rule("b", key="global", **settings))
+    assert not caplog.messages
+    make_guard(Rule("c", key="header:K", **settings))
+    (warning,) = caplog.messages
+    assert warning.startswith('rule "c": key needs a rate or concurrency_per_key')
