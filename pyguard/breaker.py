@@ -13,6 +13,7 @@ from pyguard.config.breaker import CODE_ONLY, BreakerSettings
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.logs import forgiving, logger
+from pyguard.steering import Look
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,7 +39,7 @@ class Breaker(Machine):
     """
 
     def __init__(
-        self, record: Record, force: Callable[[str, str | None, int | None], bool]
+        self, record: Record, force: Callable[[str, str | None, int | None, Look], bool]
     ) -> None:
         super().__init__(record)
         self._force = force
@@ -75,9 +76,7 @@ class Breaker(Machine):
         span = read(owner, "duration", duration, values.optional(_parse_duration))
         if state is None and span is not None:
             raise ConfigError(f'{owner}: a duration needs a state, "open" or "closed"')
-        taken = self._force(self.name, state, span)
-        _ = self.state  # the transition is made, and announced, by whoever looks first
-        return taken
+        return self._force(self.name, state, span, lambda: self.state)
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""

@@ -178,6 +178,7 @@ class Roster:
         self._followed, self._has_followed = (version, orders), True
         for breaker in list(self.breakers.values()):
             self._steer(breaker)
+        self._steering.followed = version
 
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
         guard = show(self._settings.name)

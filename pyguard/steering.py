@@ -1,6 +1,7 @@
 """Gives operators' orders to the host, and through the elected worker to the fleet."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from pyguard import waiting
@@ -20,6 +21,8 @@ from pyguard.orders import (
     read_orders,
 )
 
+Look = Callable[[], object]  # at a breaker: a transition is made by whoever looks first
+
 _PATIENCE_SECONDS = 5
 
 
@@ -29,15 +32,24 @@ class Steering:
         self._attachment = attachment
         self._has_fleet = has_fleet
         self.board = NoticeBoard(attachment.host)
+        self.followed = 0  # the version of the orders that this process has put in force
 
-    def force(self, breaker: str, state: str | None, duration: int | None) -> bool:
+    def force(
+        self, breaker: str, state: str | None, duration: int | None, look: Look | None = None
+    ) -> bool:
         if state is None:
-            return self.order(OVERRIDE + breaker, None)
+            return self.order(OVERRIDE + breaker, None, look=look)
         until = None if duration is None else round(time.time() + duration / 1e9, 3)
         expires = FOR_EVER if duration is None else self._attachment.now() + duration
-        return self.order(OVERRIDE + breaker, {"state": state, "until": until}, expires)
+        return self.order(OVERRIDE + breaker, {"state": state, "until": until}, expires, look)
 
-    def order(self, subject: str, content: dict[str, Any] | None, expires: int = FOR_EVER) -> bool:
+    def order(
+        self,
+        subject: str,
+        content: dict[str, Any] | None,
+        expires: int = FOR_EVER,
+        look: Look | None = None,
+    ) -> bool:
         """It holds on this host at once. False if ZooKeeper does not have it yet."""
         if not self._attachment.enabled:
             return False
@@ -55,7 +67,7 @@ class Steering:
             return orders
 
         change_orders(self.board, change)
-        self._attachment.heed()
+        waiting.run(lambda _: self._until_in_force(look))
         if not self._has_fleet:
             return True
         if is_sender.get():  # an on_change listener, which would wait for itself
@@ -68,6 +80,18 @@ class Steering:
                 show(subject),
             )
         return not self._is_unsent(subject)
+
+    def _until_in_force(self, look: Look | None) -> waiting.Sleeps:
+        """Another thread may be first to follow them. A look counts only under the latest."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            self._attachment.heed()
+            if (followed := self.followed) == self.board.read_orders()[0]:
+                if look:
+                    look()
+                if followed == self.board.read_orders()[0]:
+                    return
+            yield 0.001
 
     def _is_unsent(self, subject: str) -> bool:
         order = (read_orders(self.board)[1] or {}).get(subject)

@@ -3,8 +3,9 @@ from contextlib import suppress
 
 import pytest
 
-from pyguard import BreakerOpen, ConfigError, Rule, roster
+from pyguard import BreakerOpen, ConfigError, Rule, roster, steering, waiting
 from tests.support.clients import WSGIClient
+from tests.support.servers import PATIENCE
 
 
 def fail(breaker, times=1):
@@ -122,3 +123,42 @@ def test_bad_override_is_refused(make_guard, arguments, message):
 def test_disabled_guard_takes_no_override(make_guard):
     breaker = make_guard(enabled=False).breaker("b")
     assert (breaker.force("open"), breaker.state) == (False, "closed")
+
+
+@pytest.mark.parametrize("order", ["force", "publish"])
+def test_order_is_in_force_on_return_though_another_thread_follows_it(
+    make_guard, monkeypatch, order
+):
+    guard = make_guard()
+    breaker, is_reading, may_read = guard.breaker("b"), threading.Event(), threading.Event()
+    assert breaker.state == "closed"
+    other = threading.Thread(target=lambda: breaker.state)
+    read_orders, change_orders, run = roster.read_orders, steering.change_orders, waiting.run
+
+    def held_up(board):
+        is_reading.set()
+        may_read.wait(PATIENCE)
+        return read_orders(board)
+
+    def overtaken(board, change):
+        change_orders(board, change)
+        other.start()
+        is_reading.wait(PATIENCE)
+
+    def let_go_once_it_waits(plan):
+        run(lambda wake: (may_read.set() or seconds for seconds in plan(wake)))
+
+    monkeypatch.setattr(roster, "read_orders", held_up)
+    monkeypatch.setattr(steering, "change_orders", overtaken)
+    monkeypatch.setattr(steering, "_PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(waiting, "run", let_go_once_it_waits)
+    try:
+        if order == "force":
+            breaker.force("open")
+            assert breaker.state == "open"
+        else:
+            guard.publish('[[rules]]\nname = "none"\nrate = 0')
+            assert WSGIClient(guard).get().status == 429
+    finally:
+        may_read.set()
+        other.join()
