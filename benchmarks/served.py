@@ -6,6 +6,10 @@ from pyguard import Guard, Rule
 from pyguard.middleware import WSGIMiddleware
 
 THREATS = {"0" * 64}
+HEADERS = [
+    ("RateLimit-Policy", '"loose";q=1000000;w=1'),
+    ("RateLimit", '"loose";a=999999;w=1;r=999999;t=1'),
+]
 
 flask_app = Flask(__name__)
 
@@ -15,16 +19,22 @@ def realtime_scan(lane):
     return {"is_threat": request.args.get("sha256") in THREATS}
 
 
-guard = Guard(
-    "bench",
-    rules=[
-        Rule("loose", path="/open/realtime", rate="1000000/second", key="header:X-Device-Id"),
-        Rule("realtime", path="/held/realtime", rate="5000/second", burst=250, key="global"),
-    ],
-)
-guarded = WSGIMiddleware(flask_app, guard)
+def with_fixed_headers(environ, start_response):
+    """No guard, but headers like its own, which the server has to check and send."""
+    return flask_app(environ, lambda status, headers: start_response(status, headers + HEADERS))
+
+
+LOOSE = Rule("loose", path="/<lane>/realtime", rate="1000000/second", key="header:X-Device-Id")
+HELD = Rule("realtime", path="/held/realtime", rate="5000/second", burst=250, key="global")
+LANES = {
+    "bare": flask_app,
+    "head": with_fixed_headers,
+    "open": WSGIMiddleware(flask_app, Guard("open", [LOOSE])),
+    "mute": WSGIMiddleware(flask_app, Guard("mute", [LOOSE], headers="none")),
+    "held": WSGIMiddleware(flask_app, Guard("held", [HELD])),
+}
 
 
 def app(environ, start_response):
-    """One process serves both, so that they differ in nothing else."""
-    return (flask_app if environ["PATH_INFO"][1] == "b" else guarded)(environ, start_response)
+    """One process serves them all, so that they differ in nothing else."""
+    return LANES[environ["PATH_INFO"][1:5]](environ, start_response)

@@ -16,7 +16,9 @@ ROWS = [
         for name in SERVERS.values()
         for row in (
             Row(f"Flask on {name}, unguarded", f"{name} bare", unit="/s"),
-            Row("The guarded share of that", f"{name} share", target=at_least(98), unit="%"),
+            Row(f"{name}: guarded, of that", f"{name} open", target=at_least(98), unit="%"),
+            Row(f'{name}: guarded with headers="none"', f"{name} mute", unit="%"),
+            Row(f"{name}: unguarded, with the same two headers", f"{name} head", unit="%"),
         )
     ),
     Row("Held at 5,000 a second: asked for", "held asked", unit="/s"),
@@ -25,7 +27,9 @@ ROWS = [
 ]
 
 RATE, BURST = 5000, 250  # as in served.py
-ROUNDS, HELD_SECONDS = 15, 10
+ROUNDS, HELD_SECONDS = 9, 10
+LANES = ["open", "bare", "mute", "head"]
+READY = "/bare/realtime"
 REPORT = """
 done = function(summary)
     local errors = summary.errors
@@ -55,16 +59,17 @@ def per_second(server, lane):
 
 @pytest.mark.parametrize("kind", SERVERS)
 def test_share_of_the_unguarded_rate(figures, state_dir, kind):
-    with serve(kind, "benchmarks.served:app", state_dir, workers=1) as server:
+    with serve(kind, "benchmarks.served:app", state_dir, workers=1, ready=READY) as server:
         assert "RateLimit" in server.get("/open/realtime").headers
         assert "RateLimit" not in server.get("/bare/realtime").headers
-        rounds = [(per_second(server, "bare"), per_second(server, "open")) for _ in range(ROUNDS)]
-    figures[f"{SERVERS[kind]} bare"] = statistics.median(bare for bare, _ in rounds)
-    figures[f"{SERVERS[kind]} share"] = statistics.median(ours / bare for bare, ours in rounds)
+        rounds = [{lane: per_second(server, lane) for lane in LANES} for _ in range(ROUNDS)]
+    for lane in LANES:
+        shares = [rates[lane] / (1 if lane == "bare" else rates["bare"]) for rates in rounds]
+        figures[f"{SERVERS[kind]} {lane}"] = statistics.median(shares)
 
 
 def test_limit_is_held(figures, state_dir):
-    with serve("uwsgi", "benchmarks.served:app", state_dir, workers=2) as server:
+    with serve("uwsgi", "benchmarks.served:app", state_dir, workers=2, ready=READY) as server:
         seconds, answers, refusals = wrk(server, "held", HELD_SECONDS)
     assert refusals > answers / 10
     figures["held asked"] = answers / seconds
