@@ -9,8 +9,8 @@ from html import escape
 from benchmarks.report import Figures, Row, times
 
 PEERS = re.compile(
-    r", against (token-bucket|floodgate-rs|limits|circuitbreaker|pybreaker|Flask-Limiter"
-    r"|django-ratelimit|slowapi)"
+    r"(?<!empty dependency), against (token-bucket|floodgate-rs|limits|circuitbreaker|pybreaker"
+    r"|Flask-Limiter|django-ratelimit|slowapi)"
 )
 DECADES = range(-2, 4)
 LABELS, DECADE, LINE, TOP = 420, 90, 20, 52
@@ -39,8 +39,9 @@ def draw(rows: Iterable[Row], figures: Figures) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">',
         f'<rect width="{width}" height="{height}" fill="#fff"/>',
+        _text(LABELS - 30, TOP - 12, "The peer's time or memory, over pyguard's", "end"),
         _text(_across(1) - 8, 18, "The peer wins", "end"),
-        _text(_across(1) + 8, 18, "pyguard wins: the peer's time or memory, over ours", "start"),
+        _text(_across(1) + 8, 18, "pyguard wins", "start"),
     ]
     for tick in (10**decade for decade in DECADES):
         parts.append(f'<path d="M{_across(tick):.0f} {TOP - 6}V{height - 6}" stroke="#ddd"/>')
