@@ -44,8 +44,7 @@ def test_reset_of_a_rule_spares_other_rules_and_its_slots(cli, make_client):
         Rule("a", path="/a", rate="1/day", concurrency_per_key=1),
         Rule("b", path="/b", rate="1/day"),
     )
-    running = client.start("/a")
-    assert running.admitted
+    running = client.start("/a").admitted()
     client.get("/b")
     cli("reset", "a")
     assert [client.get(path).status for path in ("/a", "/b")] == [503, 429]

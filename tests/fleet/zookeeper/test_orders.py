@@ -77,7 +77,7 @@ def test_asgi_app_has_the_orders_before_its_first_request(fleet):
     with Guard("test", **fleet.options()) as guard:
         asyncio.run(ASGIMiddleware(app, guard)({"type": "lifespan"}, None, None))
         wait_until(lambda: read_orders(guard._steering.board)[1])  # asking the guard is a use
-        assert rule_names(guard) == ["new"]
+        wait_until(lambda: rule_names(guard) == ["new"])  # another thread may be installing them
 
 
 def test_rules_of_nearly_a_megabyte_fit_in_a_node(fleet):
