@@ -65,7 +65,7 @@ def test_it_names_each_verdict_and_what_only_code_knows(cli, make_client):
         Rule("plan", rate=lambda request: "9/s"),
         Rule("user", rate="9/s", key=lambda request: "me", when=lambda request: False),
     )
-    assert client.start().admitted
+    client.start().admitted()
     client.guard.breaker("route").force("open")
     result = cli("explain", "GET", "/", "--json")
     assert list(verdicts(result).values()) == [

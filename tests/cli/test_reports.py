@@ -32,7 +32,7 @@ def test_json_is_the_guards_own_stats(cli, make_client):
 
 def test_status_shows_slots_waiters_and_load(cli, make_client):
     client = make_client(Rule("line", concurrency=1, wait=60), overload=Overload(1))
-    assert client.start().admitted
+    client.start().admitted()
     client.start()
     wait_until(lambda: cli("status").row("line")[-3:] == ["1/1,", "1", "waiting"])
     assert cli("status").row("Load")[-2:] == ["scale", "1.00"]
@@ -132,7 +132,7 @@ def test_metrics_are_served_on_loopback_through_a_restart(cli, make_client):
 
 
 def test_automatic_concurrency_shows_the_hosts_slots(cli, make_client):
-    assert make_client(Rule("pool", concurrency="auto")).start().admitted
+    make_client(Rule("pool", concurrency="auto")).start().admitted()
     assert cli("status").row("pool")[-1] == "1/auto"
     assert 'pyguard_slots_in_use{guard="test",kind="rule",name="pool"} 1.0' in cli("metrics").out
 
