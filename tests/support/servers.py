@@ -25,10 +25,14 @@ _GUNICORN = {
     "gunicorn-gthread": ["--threads", "8"],
     "gunicorn-gevent": ["--worker-class", "gevent"],
     "gunicorn-preload": ["--preload"],
+    "gunicorn-asgi": ["--worker-class", "asgi"],
 }
-WSGI_SERVERS = [*_GUNICORN, "uwsgi"]
+WSGI_SERVERS = ["gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "gunicorn-preload", "uwsgi"]
 ASGI_SERVERS = ["uvicorn"]
 SERVERS = WSGI_SERVERS + ASGI_SERVERS
+# For tests of what differs from one server to the next. waitress has one process.
+ALL_WSGI_SERVERS = [*WSGI_SERVERS, "granian-wsgi", "waitress"]
+ALL_ASGI_SERVERS = [*ASGI_SERVERS, "granian-asgi", "gunicorn-asgi", "hypercorn"]
 
 
 class Answer(NamedTuple):
@@ -77,21 +81,51 @@ class Server(NamedTuple):
         return read_answer(self.send(path, headers))
 
 
-def _command(kind, app, address, workers):
+def _command(kind, app, address, workers, extra):
     unix = isinstance(address, str)
     where = address if unix else "{}:{}".format(*address)
     if kind == "uvicorn":
         bind = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
         # Left on, uvicorn would itself take the client's address from X-Forwarded-For.
         options = ["--no-proxy-headers", "--no-access-log", "--timeout-worker-healthcheck", 60]
-        return [sys.executable, "-m", "uvicorn", app, "--workers", workers, *bind, *options]
+        return [sys.executable, "-m", "uvicorn", app, "--workers", workers, *bind, *options, *extra]
+    if kind == "hypercorn":
+        bind = f"unix:{where}" if unix else where
+        return [
+            sys.executable,
+            "-m",
+            "hypercorn",
+            app,
+            "--workers",
+            workers,
+            "--bind",
+            bind,
+            *extra,
+        ]
+    if kind.startswith("granian"):
+        bind = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
+        options = ["--interface", kind.removeprefix("granian-"), "--workers", workers]
+        return [sys.executable, "-m", "granian", *options, *bind, *extra, app]
+    if kind == "waitress":
+        bind = f"--unix-socket={where}" if unix else f"--listen={where}"
+        return [sys.executable, "-m", "waitress", bind, *extra, app]
     if kind == "uwsgi":
         program = Path(sysconfig.get_path("scripts"), "uwsgi")
         options = ["--master", "--need-app", "--die-on-term", "--disable-logging"]
         options += ["--virtualenv", sys.prefix, "--processes", workers]
-        return [program, "--module", app, "--http-socket", where, *options]
+        return [program, "--module", app, "--http-socket", where, *options, *extra]
     options = ["--bind", f"unix:{where}" if unix else where, "--no-control-socket"]
-    return [sys.executable, "-m", "gunicorn", app, "--workers", workers, *options, *_GUNICORN[kind]]
+    return [
+        sys.executable,
+        "-m",
+        "gunicorn",
+        app,
+        "--workers",
+        workers,
+        *options,
+        *_GUNICORN[kind],
+        *extra,
+    ]
 
 
 def _answers(server, path):
@@ -125,7 +159,7 @@ def serve(kind, app, directory, *, workers=4, unix=False, ready="/healthz", env=
             address = reservation.getsockname()
         ours = {"PYTHONPATH": str(ROOT), "PYGUARD_STATE_DIR": str(directory / "state")}
         process = subprocess.Popen(
-            [str(word) for word in (*_command(kind, app, address, workers), *options)],
+            [str(word) for word in _command(kind, app, address, workers, options)],
             cwd=directory,
             env=os.environ | ours | (env or {}),
             stdin=subprocess.DEVNULL,
