@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
+RELEASED := $(VENV)/released
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
 
@@ -26,7 +27,7 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 	@scripts/provide-server usr/share/java/zookeeper.jar libzookeeper-java
 	@scripts/provide-server usr/bin/openssl openssl
 
-test: build servers $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
+test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
 # Those that need no web server.
@@ -109,6 +110,15 @@ $(OLDEST)/.made: scripts/oldest-requirements $(VENV)/.group-test
 	ln -s ../servers $(OLDEST)/servers
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
 	    > "$$($(OLDEST)/bin/python -c '$(SITE)')/newest.pth"
+	touch $@
+
+# The last release, which the upgrade tests run beside this checkout. It needs the git history.
+RELEASED_COMMIT := 3b2f57a
+$(RELEASED)/.made: $(VENV)/.group-build
+	rm -rf $(RELEASED) build/released && mkdir -p build/released
+	git archive $(RELEASED_COMMIT) | tar -x -C build/released
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target $(RELEASED) build/released
+	mv build/released $(RELEASED)/source
 	touch $@
 
 .PRECIOUS: $(VENV)/.group-%
