@@ -45,6 +45,38 @@ class Overloaded(Refused):
     __module__ = "pyguard"
 
 
+_MOST_WRAPPERS = 32  # a chain of causes can be a loop
+
+
+def find_refusal(error: BaseException | None) -> Refused | None:
+    """The refusal that an error is, or that it wraps. A group must hold nothing but refusals."""
+    for _ in range(_MOST_WRAPPERS):
+        if error is None or isinstance(error, Refused):
+            return error
+        if not isinstance(error, Exception):  # a cancellation stays one, whatever it interrupted
+            break
+        if isinstance(error, ExceptionGroup):
+            found = [find_refusal(each) for each in error.exceptions]
+            return found[0] if all(found) else None
+        error = error.__cause__ or _quoted_context(error)
+    return None
+
+
+def _quoted_context(error: Exception) -> BaseException | None:
+    """What was being handled when ``error`` was raised, if it holds or quotes that.
+
+    Not every wrapper says ``raise ... from``. But a bug in an ``except`` block has a context too.
+    """
+    context = error.__context__
+    if context is None or any(part is context for part in (*error.args, *vars(error).values())):
+        return context
+    try:
+        text = str(context)
+        return context if text and text in str(error) else None
+    except Exception:
+        return None
+
+
 # Nobody knows when a slot or a probe will come back, so this is a guess.
 _SOON = 1.0
 

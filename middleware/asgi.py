@@ -13,8 +13,10 @@ from pyguard._native.gate import VISIT
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
-from pyguard.middleware._drain import closes_on_a_body, drain_async
-from pyguard.middleware._front import Front, Raw, excuse, meet_django
+from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.drain import closes_on_a_body, drain_async
+from pyguard.middleware._core.errors import Raw, excuse
+from pyguard.middleware._front import meet_django
 
 Receive = Callable[[], Awaitable[Raw]]
 Send = Callable[[Raw], Awaitable[None]]
@@ -40,8 +42,8 @@ class ASGIMiddleware:
     def __init__(self, app: App, guard: Guard) -> None:
         self.app = app
         self.guard = guard
-        self._front = Front(guard)
-        self._gate = self._front.gate
+        self._adapter = Adapter(guard)
+        self._gate = self._adapter.gate
         self._has_met_app = False
         self._root_path = ""
 
@@ -56,28 +58,25 @@ class ASGIMiddleware:
             scope["root_path"] = self._root_path
         gate = self._gate
         if gate.minds_queue_age:
-            permit = self._front.enter(scope, True, None, receive)
+            permit = self._adapter.admit(scope, True, None, receive)
         else:
-            permit = gate.admit(scope, True, self._front)
+            permit = gate.admit(scope, True, self._adapter)
         exchange = _Exchange(permit, receive, send)
         try:
             if permit.waiting and not await exchange.wait():
                 return None
             if permit.refusal is not None:
-                answer = self._front.answer(permit, permit.refusal)
+                answer = self._adapter.refuse(permit, permit.refusal)
                 return await _send_answer(scope, send, answer, exchange.receive)
             listens = permit.has_breaker or exchange.read_ahead
             await self.app(scope, exchange.receive if listens else receive, exchange)
         except BaseException as error:
-            refusal = _refusal_in(error)
-            if type(error).__name__ == "ClientDisconnect":  # for a view's breaker, met too late
-                excuse(scope)
-            permit.finish(exchange.status, refusal or error, False)
+            refusal = self._adapter.fail(permit, error, exchange.status)
             if refusal is not None and exchange.has_open_socket:
                 return await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
             if refusal is None or exchange.status:
                 raise
-            await _send_answer(scope, send, self._front.answer(permit, refusal))
+            await _send_answer(scope, send, self._adapter.refuse(permit, refusal))
         else:
             permit.finish(exchange.status or 500, None, False)
         finally:
@@ -96,7 +95,7 @@ class ASGIMiddleware:
     async def _handle_in_starlette(self, connection: Any, refusal: Refused) -> App:
         if connection.scope["type"] == "websocket":
             raise refusal  # there is no 500 to forestall, and it may be too late for an answer
-        answer = self._front.answer_from_view(connection.scope, refusal, asgi=True)
+        answer = self._adapter.answer_from_view(connection.scope, refusal, asgi=True)
         unread = None if getattr(connection, "_stream_consumed", True) else connection.receive
         return lambda scope, _, send: _send_answer(scope, send, answer, unread)
 
@@ -116,14 +115,6 @@ def _starlette_apps(outermost: object) -> Iterator[tuple[Any, bool]]:
         if isinstance(routes := getattr(app, "routes", None), list):
             ahead += [(route, True, depth + 1) for route in routes]
         ahead.append((getattr(app, "app", None), is_mounted, depth + 1))
-
-
-def _refusal_in(error: BaseException) -> Refused | None:
-    """A task group wraps what its tasks raise."""
-    if isinstance(error, BaseExceptionGroup):
-        found = [_refusal_in(each) for each in error.exceptions]
-        return found[0] if all(found) else None
-    return error if isinstance(error, Refused) else None
 
 
 async def _send_answer(

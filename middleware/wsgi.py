@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication
 
-from pyguard import waiting
 from pyguard._native.gate import VISIT
 from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard._native.wsgi import Application
 from pyguard.guard import Guard
-from pyguard.middleware._drain import refusal_body
+from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.apps import layers
+from pyguard.middleware._core.drain import refusal_body
+from pyguard.middleware._core.errors import Raw, watch_input, watched
 from pyguard.middleware._flask_errors import meet_flask
-from pyguard.middleware._front import Front, Raw, layers, meet_django, watch_input, watched
+from pyguard.middleware._front import meet_django
 
 
 class WSGIMiddleware(Application):
@@ -24,9 +26,9 @@ class WSGIMiddleware(Application):
     """
 
     def __init__(self, app: WSGIApplication, guard: Guard) -> None:
-        self._front = Front(guard)
+        self._adapter = self._front = Adapter(guard)
         self.guard = guard
-        super().__init__(app, self._front.gate, self._front)
+        super().__init__(app, self._adapter.gate, self._adapter)
         meet_django(app)
         if flask := sys.modules.get("flask"):
             for layer in layers(app):
@@ -43,20 +45,20 @@ class WSGIMiddleware(Application):
 
         def handle(refusal: Refused) -> object:
             environ = sys.modules["flask"].request.environ
-            status, headers, body = self._front.answer_from_view(environ, refusal, asgi=False)
+            status, headers, body = self._adapter.answer_from_view(environ, refusal, asgi=False)
             return flask_app.response_class(iter([body]), status, headers)
 
         # Not register_error_handler, which an app that has served a request refuses.
         flask_app.error_handler_spec[None][None][Refused] = handle
 
     def _wait(self, permit: Permit) -> None:
-        waiting.wait(permit)
+        self._adapter.wait(permit)
 
     def _refuse(
         self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
     ) -> list[bytes]:
         self._leave(permit.request.raw)
-        answer = self._front.answer(permit, refusal)
+        answer = self._adapter.refuse(permit, refusal)
         start_response(answer.status_line, answer.headers, *([exc_info] if exc_info else []))
         return refusal_body(permit.request.raw, answer.body)
 

@@ -1,0 +1,1 @@
+"""What the adapters share. An adapter only translates between this and its framework."""

@@ -1,0 +1,119 @@
+"""The steps of a request under every adapter: admit, wait, refuse and finish."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pyguard import waiting
+from pyguard._native.gate import VISIT
+from pyguard._native.permit import VIEW_PERMITS, Permit
+from pyguard._native.refusals import Refused
+from pyguard.answers import Answer, Answers
+from pyguard.config.errors import ConfigError, show
+from pyguard.guard import Guard
+from pyguard.middleware._core.errors import Raw, excuse, note_error
+from pyguard.middleware._core.lag import descriptor_behind, loop_lag
+
+Response = TypeVar("Response")
+
+
+class Adapter:
+    """One guard, as a middleware uses it. A request's ``Visit`` has it as ``front``.
+
+    A request is admitted, may wait, and is then refused or run. One that is run ends with
+    ``permit.finish``, or with ``fail`` if it raises.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        if not isinstance(guard, Guard):
+            raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard")
+        self.guard = guard
+        self.gate = guard._gate
+        self._answers = Answers(guard._settings.on_refusal)
+
+    def admit(
+        self,
+        raw: Raw,
+        asgi: bool,
+        path: str | None = None,
+        receive: object = None,
+        is_exempt: bool = False,
+    ) -> Permit:
+        """An ASGI framework that has no ``receive`` to give has already read the body with it."""
+        request = self.gate.proxies.request(raw, asgi, path)
+        if asgi and self.gate.minds_queue_age:
+            request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
+        return self.gate.receive(request, self, is_exempt)
+
+    def wait(self, permit: Permit) -> None:
+        """Return once a permit that is ``waiting`` is admitted or refused."""
+        waiting.wait(permit)
+
+    async def wait_async(self, permit: Permit) -> None:
+        await waiting.wait_async(permit)
+
+    def refuse(self, permit: Permit, refusal: Refused) -> Answer:
+        """The whole answer, with the request's rate-limit headers."""
+        return self._answers.to(permit.request, refusal, permit.headers())
+
+    def fail(self, permit: Permit, error: BaseException, status: int = 0) -> Refused | None:
+        """Finish a request that has raised, and return the refusal behind the error, if any.
+
+        ``status`` is the one that the client has been sent, if it has.
+        """
+        refusal = note_error(permit.request.raw, error)
+        permit.finish(status, refusal or error, False)
+        return refusal
+
+    def answer_from_view(self, raw: Raw, refusal: Refused, *, asgi: bool) -> Answer:
+        """For a framework's error handler. The answer passes the adapter again on its way out."""
+        excuse(raw)
+        raw.setdefault(VIEW_PERMITS, []).append(None)
+        return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
+
+    def serve(
+        self, permit: Permit, run: Callable[[], Response], respond: Callable[[Answer], Response]
+    ) -> Response:
+        """All steps after ``admit``, where a framework maps a request to a response.
+
+        ``run`` gets the app's response, and sees to it that the permit is finished when that ends.
+        ``respond`` makes a response of a refusal's answer.
+        """
+        try:
+            if permit.waiting:
+                self.wait(permit)
+            return respond(self.refuse(permit, permit.refusal)) if permit.refusal else run()
+        except BaseException as error:
+            if refusal := self.fail(permit, error):
+                return respond(self.refuse(permit, refusal))
+            raise
+        finally:
+            permit.request.raw.pop(VISIT, None)
+
+    async def serve_async(
+        self,
+        permit: Permit,
+        run: Callable[[], Awaitable[Response]],
+        respond: Callable[[Answer], Response],
+        on_cancel: Callable[[Permit, BaseException], object] | None = None,
+    ) -> Response:
+        """``on_cancel`` takes the place of ``fail`` where a cancelled request's work runs on."""
+        try:
+            if permit.waiting:
+                await self.wait_async(permit)
+            return respond(self.refuse(permit, permit.refusal)) if permit.refusal else await run()
+        except BaseException as error:
+            if on_cancel and not isinstance(error, Exception):
+                on_cancel(permit, error)
+            elif refusal := self.fail(permit, error):
+                return respond(self.refuse(permit, refusal))
+            raise
+        finally:
+            permit.request.raw.pop(VISIT, None)
+
+
+def handle_error(raw: Raw, error: BaseException) -> Answer | None:
+    """For a framework's error hook: the answer if the error is a refusal, else it is noted."""
+    if (visit := raw.get(VISIT)) is None or (refusal := note_error(raw, error)) is None:
+        return None
+    adapter: Adapter = visit.front
+    return adapter.answer_from_view(raw, refusal, asgi=visit.request.scope is not None)

@@ -1,0 +1,31 @@
+"""Finds an app's guard in its settings, and the app among its layers."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pyguard.config.errors import ConfigError
+from pyguard.guard import Guard
+
+
+def guard_from(setting: object, where: str, **defaults: Any) -> Guard:
+    """What a framework's ``PYGUARD`` setting describes."""
+    if isinstance(setting, Guard):
+        return setting
+    if isinstance(setting, str | os.PathLike):
+        return Guard.from_file(setting)
+    if isinstance(setting, Mapping) and "name" in (arguments := {**defaults, **setting}):
+        return Guard(**arguments)
+    raise ConfigError(
+        f'{where} must be a Guard, a dict of its arguments with a "name", or the path of a file'
+    )
+
+
+def layers(app: object) -> Iterator[Any]:
+    """An app and those that it wraps, as far as their attributes show, from the outside in."""
+    for _ in range(20):  # a proxy object can make up attributes without end
+        if app is None:
+            return
+        app = getattr(app, "__self__", app)
+        yield app
+        app = getattr(app, "app", None) or getattr(app, "application", None)
