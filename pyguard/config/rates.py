@@ -1,6 +1,7 @@
-"""Rates: ``"100/minute"``, ``"5 per 30 seconds"``, ``"10/second; 1000/day"``."""
+"""Rates: ``"100/minute"``, ``"5 per 30 seconds"``, ``"10/second; 1000/day"``, ``(100, 60)``."""
 
 import re
+from binascii import crc32
 
 from pyguard._native.rate import MAX_COUNT, MAX_RATES, Rate
 from pyguard.config.durations import DAY, SECOND, parse_span
@@ -24,6 +25,17 @@ def _parse_one(text: str) -> tuple[int, int]:
     return count, period
 
 
+def _from_pair(count: object, seconds: object) -> str:
+    if type(count) is not int or type(seconds) not in (int, float):
+        raise ValueError("a pair must be (count, seconds), as in (100, 60)")
+    return f"{count}/{seconds:f}s"
+
+
+def _public_name(name: str) -> str:
+    """The default name of a view's limit has its module and function, which are not for clients."""
+    return f"view-{crc32(name.encode()):08x}" if re.match(r"view:.*\.", name) else name
+
+
 def _label(name: str) -> bytes:
     """The name as a Structured Fields string, which holds printable ASCII only."""
     escaped = re.sub(rb"[^ -$&-~]", lambda byte: b"%%%02X" % byte[0][0], name.encode())
@@ -33,6 +45,8 @@ def _label(name: str) -> bytes:
 def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
     if type(text) in (int, str) and text in (0, "0"):  # none at all needs no period
         text = "0/second"
+    if isinstance(text, tuple | list) and len(text) == 2:
+        text = _from_pair(*text)
     if not isinstance(text, str):
         raise ValueError(_ADVICE)
     if len(text) > _MAX_TEXT:
@@ -45,6 +59,7 @@ def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
         raise ValueError(f"give at most {MAX_RATES} rates")
     if len({period for _, period in rates}) < len(rates):
         raise ValueError("two rates have the same period; keep the lower")
+    name = _public_name(name)
     if len(rates) == 1:
         count, period = rates[0]
         return (Rate(count, period, count if burst is None else burst, _label(name)),)

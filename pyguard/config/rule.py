@@ -1,7 +1,7 @@
 """A rule's settings."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from pyguard._native.charges import ON_OUTAGE
@@ -19,6 +19,8 @@ from pyguard.config.patterns import Pattern, parse_pattern
 from pyguard.config.rates import parse_rates
 
 KeySetting = str | Callable[[Request], object]
+Rates = str | tuple[int, float] | None  # a pair is a count and seconds
+RateSetting = Rates | Callable[[Request], Rates]
 
 parse_wait = duration(0, MAX_WAIT)
 parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
@@ -55,7 +57,7 @@ class Rule(Frozen):
         path: str | Sequence[str] | None = None,
         methods: str | Collection[str] | None = None,
         when: Callable[[Request], object] | None = None,
-        rate: str | Callable[[Request], str | None] | None = None,
+        rate: RateSetting = None,
         burst: int | None = None,
         key: KeySetting | Sequence[KeySetting] = "ip",
         cost: float | Callable[[Request], float] = 1,
@@ -73,12 +75,12 @@ class Rule(Frozen):
         **unknown: object,
     ) -> None:
         self.name = name
-        self.path = path
-        self.methods = methods
+        self.path = _kept(path)
+        self.methods = _kept(methods)
         self.when = when
         self.rate = rate
         self.burst = burst
-        self.key = key
+        self.key = _kept(key)
         self.cost = cost
         self.charge_when = charge_when
         self.concurrency = concurrency
@@ -160,6 +162,11 @@ class Rule(Frozen):
 
     def _fail(self, setting: str, reason: str) -> NoReturn:
         raise ConfigError(f"{self._owner}: {setting} {show(getattr(self, setting))}: {reason}")
+
+
+def _kept(value: Any) -> Any:
+    """An iterator could be read only once, and settings are read again to publish or pickle."""
+    return values.several(value) if isinstance(value, Iterator) else value
 
 
 def _patterns(value: object) -> tuple[Pattern, ...]:

@@ -81,7 +81,7 @@ async def test_limit_joins_its_request_through_mounts_and_copies_of_the_scope(ma
     assert await statuses(app, "/sub/a") == [200]
     refused = await call_asgi(app, make_scope("/sub/a"))
     (line,) = refused.headers.getlist("RateLimit")
-    assert (refused.status, line[:12], line.count('"view:')) == (429, '"outer";a=8;', 1)
+    assert (refused.status, line[:12], line.count('"view-')) == (429, '"outer";a=8;', 1)
 
 
 @in_loop

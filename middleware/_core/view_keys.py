@@ -1,0 +1,73 @@
+"""What the limit of a view can count by, and a rule cannot: the user and the route's parameters."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from pyguard._native.gate import VISIT
+from pyguard._native.request import Request
+from pyguard.config.errors import show
+from pyguard.config.keys import parse_key
+from pyguard.logs import Unusable
+from pyguard.spellings import speller
+
+FindParams = Callable[[Request], Mapping[str, object]]  # what the router read from the path
+
+
+def native_request(request: Request) -> Any:
+    """The framework's own request, for the callables of a view's limit.
+
+    key=lambda request: native_request(request).POST.get("email", "").lower()
+    """
+    native = request.raw[VISIT].native
+    if native is None:
+        raise Unusable("called native_request, which only the limit of a view can")
+    return native
+
+
+def user_key(request: Request) -> object:
+    """``None``, and so the address, for somebody who is not logged in."""
+    user = request.raw[VISIT].user
+    found = user_id(user)
+    if found is None and user is not None and getattr(user, "is_authenticated", True):
+        raise Unusable(f'"user" found no id in a {type(user).__name__}')
+    return found
+
+
+def user_id(user: Any) -> object:
+    """``None`` for a stranger, and for something that has no id."""
+    if isinstance(user, bool):  # it says that somebody is logged in, and not who
+        return None
+    if user is None or isinstance(user, str | bytes | int | UUID):
+        return user
+    if not getattr(user, "is_authenticated", True):
+        return None
+    if hasattr(user, "get_id"):
+        return user.get_id()
+    for field in ("pk", "id", "sub", "username", "identity"):
+        with suppress(AttributeError, NotImplementedError):
+            if (found := getattr(user, field)) is not None:
+                return found
+        with suppress(LookupError, TypeError):
+            if (found := user[field]) is not None:
+                return found
+    return None
+
+
+def route_key(key: object, find_params: FindParams) -> object:
+    """A ``"param:N"`` as a callable, since a view has its route's parameters and no pattern."""
+    try:
+        source, name, _ = parse_key(key)
+    except ValueError:  # the rule will explain
+        return key
+    if source != "param" or (spell := speller(source)) is None:
+        return key
+
+    def find(request: Request) -> object:
+        params = find_params(request)
+        if name not in params:
+            raise Unusable(f"found no parameter {show(name)} in the route")
+        return spell(params[name]) if isinstance(params[name], str) else params[name]
+
+    return find

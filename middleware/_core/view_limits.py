@@ -1,0 +1,192 @@
+"""The limits of views, the same under every framework.
+
+A ``Limit`` is the settings given to a decorator. Put on a view, it is a ``Placement``. Once the
+app's routes are known, ``view_names.py`` names it for each view that it covers: a ``ViewLimit``.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from pyguard._native.gate import Gate, Visit
+from pyguard._native.permit import Permit
+from pyguard._native.refusals import Refused
+from pyguard.config import values
+from pyguard.config.errors import ConfigError
+from pyguard.config.published import VIEW, outline
+from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_suits_a_view
+from pyguard.guard import Guard
+from pyguard.logs import logger
+from pyguard.middleware._core.errors import excuse, watch_input
+from pyguard.middleware._core.view_keys import FindParams, route_key, user_key
+from pyguard.roster import Seat
+
+View = Callable[..., Any]
+
+_serials = itertools.count()
+
+
+def wrapped_views(view: object) -> Iterator[Any]:
+    """A view and what it wraps, from the outside in, as far as ``wraps`` and ``partial`` show."""
+    for _ in range(100):  # a proxy object can make up attributes without end
+        if view is None:
+            return
+        yield view
+        view = getattr(view, "__wrapped__", view.func if isinstance(view, partial) else None)
+
+
+def label_of(view: Any) -> str:
+    """The module and qualified name of a view, from which its limits get their default names."""
+    if getattr(view, "__name__", "") == "view":
+        view = getattr(view, "view_class", view)
+    name = getattr(view, "__name__", type(view).__name__)
+    qualified = getattr(view, "__qualname__", name)
+    # as_view() and the like rename what they make, but leave their own qualified name on it.
+    return f"{view.__module__}.{qualified if qualified.endswith(name) else name}"
+
+
+def _comparable(value: object) -> object:
+    """A function that holds no values does what any other with its code does."""
+    if isinstance(value, list | tuple):
+        return [_comparable(each) for each in value]
+    if isinstance(value, FunctionType) and not (
+        value.__closure__ or value.__defaults__ or value.__kwdefaults__
+    ):
+        return value.__code__
+    return value
+
+
+def _wrapped(value: Any, wrap: Callable[[View], View]) -> object:
+    if isinstance(value, list | tuple):
+        return [_wrapped(each, wrap) for each in value]
+    return wrap(value) if callable(value) else value
+
+
+class Limit:
+    """A rule's settings, before it is known which views they are for. Raises ``ConfigError``.
+
+    It ``is_late`` if it has callables, which may need what authentication has found. Limits with
+    one ``outline`` differ at most in their callables; those with one ``effect`` do not differ.
+    ``wrap`` is applied to each callable of the request among the settings.
+    """
+
+    def __init__(
+        self,
+        rate: RateSetting,
+        settings: Mapping[str, Any],
+        find_params: FindParams,
+        wrap: Callable[[View], View] | None = None,
+    ) -> None:
+        self._settings = {"rate": rate, **settings}
+        self.name: str | None = self._settings.pop("name", None)
+        self.effect = {name: _comparable(value) for name, value in self._settings.items()}
+        keys = values.several(self._settings.get("key", ()))
+        self.needs_user = "user" in keys
+        found = [user_key if key == "user" else key for key in keys]
+        if self._settings.get("path") is None:
+            found = [route_key(key, find_params) for key in found]
+        if found != keys:
+            self._settings["key"] = found
+        rule = self._rule = self.rule(VIEW if self.name is None else self.name)
+        check_suits_a_view(rule)
+        self.outline = outline(rule)
+        self.is_late = any(map(callable, (rule.rate, rule.when, rule.cost, *found)))
+        if wrap is not None:  # after the rule has checked their signatures
+            for setting in {"rate", "when", "cost", "key"} & self._settings.keys():
+                self._settings[setting] = _wrapped(self._settings[setting], wrap)
+        self.named = None if self.name is None else ViewLimit(self, self.name)
+        self._placements: dict[str, Placement] = {}
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, **self._settings)
+
+    def register(self, guard: Guard) -> None:
+        """At start-up: all that can be done without its views. Raises ``ConfigError``."""
+        if self.named is None:
+            check_adaptive([self._rule], has_overload=guard._settings.overload is not None)
+        else:
+            self.named.register(guard)
+
+    def on(self, view: object, label: str | None = None) -> "Placement":
+        """The same for each view of one label, so it may be called for every request."""
+        label = label_of(view) if label is None else label
+        if label not in self._placements:
+            self._placements.setdefault(label, Placement(self, label, view))
+        return self._placements[label]
+
+
+class Placement:
+    """A limit on the views of one label. ``serial`` is its place in the order of decoration."""
+
+    def __init__(self, limit: Limit, label: str, view: object) -> None:
+        self.limit = limit
+        self.label = label
+        self.serial = next(_serials)
+        *_, function = wrapped_views(view)
+        is_class = hasattr(view, "view_class") or hasattr(view, "cls")
+        self.code = None if is_class else getattr(function, "__code__", None)
+
+
+class ViewLimit:
+    """A limit with its name. It answers to the guard that its request came through."""
+
+    def __init__(self, limit: Limit, name: str) -> None:
+        self.name = name
+        self.rule = limit.rule(name)
+        self.needs_user = limit.needs_user
+        self.is_late = limit.is_late
+        # A request meets each once. The name alone would let one limit hide a different one.
+        self.identity = (name, limit.effect)
+        self._seats: weakref.WeakKeyDictionary[Guard, Seat] = weakref.WeakKeyDictionary()
+        self._latest: tuple[Gate | None, Any] = (None, None)
+
+    def register(self, guard: Guard) -> None:
+        """At start-up. Raises ``ConfigError``."""
+        guard._roster.check_view(self.rule)
+        if guard not in self._seats:
+            self._seats[guard] = guard._roster.seat(self.rule)
+
+    def seat_in(self, guard: Guard) -> Seat:
+        """Once requests are being served, when a mistake must neither fail them nor lift it."""
+        if guard not in self._seats:
+            try:
+                self.register(guard)
+            except ConfigError as error:
+                logger().error("%s", error)
+                self._seats[guard] = guard._roster.seat(self.rule)
+        return self._seats[guard]
+
+    def check(self, visit: Visit, native: object = None) -> Refused | None:
+        permit = self._enter(visit, native)
+        if permit is None:
+            return None
+        if permit.waiting:
+            visit.front.wait(permit)
+        return _verdict(permit) if permit.has_breaker or permit.refusal else None
+
+    async def check_async(self, visit: Visit, native: object = None) -> Refused | None:
+        permit = self._enter(visit, native)
+        if permit is None:
+            return None
+        if permit.waiting:
+            await visit.front.wait_async(permit)
+        return _verdict(permit) if permit.has_breaker or permit.refusal else None
+
+    def _enter(self, visit: Visit, native: object) -> Permit | None:
+        gate, seat = self._latest
+        if gate is not visit.gate:
+            seat = self.seat_in(visit.front.guard)
+            self._latest = visit.gate, seat
+        visit.native = native
+        return visit.meet(self.identity, seat.rules)
+
+
+def _verdict(permit: Permit) -> Refused | None:
+    if permit.refusal is None:
+        watch_input(permit.request.raw)
+    else:
+        excuse(permit.request.raw)
+    return permit.refusal

@@ -1,0 +1,145 @@
+"""The default names of view limits, which are the names of their buckets.
+
+A name is ``view:`` and the view's label. Further limits of one label are ``#2``, ``#3``, in the
+order of decoration. Where one limit covers several views (subclasses, or functions that a loop has
+made and limited alike), all but the first by address get ``@address`` after that name.
+
+Only the views that an app routes to are counted, and all at once. So a name depends neither on the
+order of requests nor on how often an app factory has run.
+"""
+
+import weakref
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from pyguard._native.gate import Visit
+from pyguard.config import values
+from pyguard.config.published import VIEW
+from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit
+
+_LONGEST_LABEL = values.MAX_NAME_BYTES - len(VIEW) - len("#1000")
+
+
+class Route(NamedTuple):
+    """An entry in an app's routing table. Routes with one ``view`` share their buckets."""
+
+    view: Hashable
+    address: str  # the same in every process: an endpoint, or a URL pattern
+    label: str
+    placements: Sequence[Placement]
+
+
+class Numbers:
+    """The numbers given out under each label. Apps may share one, but only for like settings."""
+
+    def __init__(self) -> None:
+        self._outlines: defaultdict[str, list[object]] = defaultdict(list)
+
+    def free_name(self, placement: Placement, taken: set[str]) -> str:
+        """The first for these settings that is not ``taken``."""
+        label = placement.label.encode()[-_LONGEST_LABEL:].decode(errors="ignore")
+        outlines, wanted, index = self._outlines[label], placement.limit.outline, 0
+        while True:
+            if index == len(outlines):
+                outlines.append(wanted)
+            name = f"{VIEW}{label}#{index + 1}" if index else f"{VIEW}{label}"
+            if name not in taken and outlines[index] == wanted:
+                return name
+            index += 1
+
+
+class LimitTable:
+    """The limits of one app's views, named from all of its routes."""
+
+    def __init__(self, routes: Iterable[Route], numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._addresses: dict[Hashable, str] = {}
+        self._limits: dict[tuple[Placement, Hashable], ViewLimit] = {}
+        self._names: set[str] = set()
+        self._unlisted: weakref.WeakKeyDictionary[Placement, dict[Hashable, ViewLimit]]
+        self._unlisted = weakref.WeakKeyDictionary()
+        self._latest_unlisted: dict[str, object] = {}  # by name, the identity of the limit
+        self._labels: dict[Hashable, str] = {}
+        covered: defaultdict[Placement, dict[Hashable, None]] = defaultdict(dict)
+        for view, address, label, placements in routes:
+            self._addresses[view] = min(address, self._addresses.get(view, address))
+            self._labels[view] = label
+            for placement in placements:
+                if placement.limit.named is None:
+                    covered[placement][view] = None
+        self._views_by_label = Counter(self._labels.values())
+        for family in _families(covered):
+            self._name_family(family)
+
+    @property
+    def limits(self) -> list[ViewLimit]:
+        """Those that it has named from the routes."""
+        return list(self._limits.values())
+
+    def listed(self, placement: Placement, view: Hashable) -> ViewLimit | None:
+        return placement.limit.named or self._limits.get((placement, view))
+
+    def find(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
+        """The limit that a request for ``view`` meets, even if no route showed the placement."""
+        limit = placement.limit.named or self._limits.get((placement, view))
+        return limit or self._find_unlisted(placement, view, visit)
+
+    def _name_family(self, family: dict[Hashable, Placement]) -> None:
+        shared = self._numbers.free_name(next(iter(family.values())), self._names)
+        for view in sorted(family, key=self._addresses.__getitem__):
+            name, address = shared, self._addresses[view]
+            while name in self._names:
+                name, address = _with_address(shared, address), f"{address}+"
+            self._names.add(name)
+            self._limits[family[view], view] = ViewLimit(family[view].limit, name)
+
+    def _find_unlisted(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
+        """One that a decorator hides, or that the view itself calls or even makes.
+
+        It is known by its settings and by its place among those that the request has met.
+        """
+        label = self._labels.get(view, "")
+        has_lookalikes = self._views_by_label[label] > 1 and (
+            placement.label == label or "<" in placement.label  # <locals> or <lambda>
+        )
+        address = self._addresses[view] if has_lookalikes else None
+        known = self._unlisted.setdefault(placement, {})
+        if address not in known:
+            taken = set(self._names)
+            while True:
+                taken.add(name := self._numbers.free_name(placement, taken))
+                name = name if address is None else _with_address(name, address)
+                if not visit.has_met(self._latest_unlisted.get(name)):
+                    break
+            limit = known.setdefault(address, ViewLimit(placement.limit, name))
+            self._latest_unlisted[name] = limit.identity
+        return known[address]
+
+
+def _families(
+    covered: dict[Placement, dict[Hashable, None]],
+) -> list[dict[Hashable, Placement]]:
+    """Each family takes one number. It is one placement, or its like on each copy of a function."""
+    families: list[dict[Hashable, Placement]] = []
+    by_code: defaultdict[object, list[tuple[Limit, dict[Hashable, Placement]]]] = defaultdict(list)
+    for placement in sorted(covered, key=lambda each: each.serial):
+        views, limit = covered[placement], placement.limit
+        kin = by_code[placement.label, id(placement.code or placement)]
+        for first, family in kin:
+            if first.effect == limit.effect and family.keys().isdisjoint(views):
+                break
+        else:
+            families.append(family := {})
+            kin.append((limit, family))
+        family.update(dict.fromkeys(views, placement))
+    return families
+
+
+def _with_address(name: str, address: str) -> str:
+    """A published rule for what comes before the last ``@`` applies too."""
+    whole = f"{name}@{address.replace('@', '%40')}".encode(errors="backslashreplace")
+    if len(whole) <= values.MAX_NAME_BYTES:
+        return whole.decode()
+    return f"{whole[: values.MAX_NAME_BYTES - 9].decode(errors='ignore')}~{zlib.crc32(whole):08x}"
