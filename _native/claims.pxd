@@ -17,6 +17,8 @@ cdef class Claim:
     cdef uint64_t key
     cdef size_t first, last  # its charges
     cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
+    cdef bint is_deposit  # a preflight's tokens, which go back if its answer shows it to be one
+    cdef bint needs_slot  # a repeat that takes its rule's slot all the same
     cdef bint served
     cdef Slot place  # in its rule's queue
     cdef Ration ration

@@ -29,8 +29,8 @@ cdef Claim with_open_breaker(Claim claim):
 
 cdef Claim short_of_slots(Claim claim, uint64_t arrival):
     """Take their slots, up to the first that cannot have its own."""
-    while claim is not None and (
-            claim.hold is None or claim.hold.take_slots(claim.key, claim.repeat, arrival)):
+    while claim is not None and (claim.hold is None or claim.hold.take_slots(
+            claim.key, claim.repeat and not claim.needs_slot, arrival)):
         claim = claim.next
     return claim
 
