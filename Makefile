@@ -35,7 +35,7 @@ OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
     --ignore-glob='*/test_servers.py'
 
 .PHONY: test-oldest
-test-oldest: build servers $(OLDEST)/.made ## Test with the oldest versions that we declare
+test-oldest: build servers $(RELEASED)/.made $(OLDEST)/.made ## Test with the oldest versions that we declare
 	$(OLDEST)/bin/python -m pytest $(or $(ARGS),$(OLDEST_TESTS))
 
 # A copy of the package and the tests, around a core of its own. Cython's free lists and Python's
@@ -107,7 +107,7 @@ $(OLDEST)/.made: scripts/oldest-requirements $(VENV)/.group-test
 	$(BIN)/python -m venv --clear --without-pip $(OLDEST)
 	$(BIN)/python scripts/oldest-requirements > $(OLDEST)/requirements.txt
 	$(BIN)/pip --python $(OLDEST) install --quiet --requirement $(OLDEST)/requirements.txt
-	ln -s ../servers $(OLDEST)/servers
+	ln -s ../servers ../released $(OLDEST)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
 	    > "$$($(OLDEST)/bin/python -c '$(SITE)')/newest.pth"
 	touch $@

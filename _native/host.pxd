@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from .clock cimport Clock
-from .layout cimport RECORDS, Memory
+from .layout cimport RECORDS, Extension, Memory
 from .mapping cimport Mapping
 from .siphash cimport Secret
 from .table cimport Table
@@ -21,6 +21,7 @@ cdef struct Sighting:
 cdef class Host:
     cdef Mapping mapping
     cdef Memory* memory
+    cdef Extension* extension
     cdef Table table
     cdef Secret secret
     cdef Sighting sightings[SIGHTINGS]

@@ -5,6 +5,7 @@ LAYOUT: int
 HEADER_SIZE: int
 
 def file_size(max_keys: int) -> int: ...
+def room_needed(max_keys: int) -> int: ...
 
 @final
 class Host:

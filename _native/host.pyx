@@ -11,8 +11,8 @@ from posix.unistd cimport close
 from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from .clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, TIMER_CELLS, WAYS, Circuit,
-    KeySet, keep_file,
+    COUNTERS, HEADER_BYTES, OWN_TICKETS, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, TIMER_CELLS,
+    WAYS, Circuit, KeySet, extension_at, keep_file,
 )
 from .mapping cimport attach, claim_ticket, detach, lock_record, ticket_is_claimed, unmap
 from .siphash cimport siphash
@@ -60,7 +60,12 @@ cdef void _close(Circuit* circuit) noexcept:
 
 
 def file_size(uint64_t max_keys):
+    """Up to the end of the key sets."""
     return sizeof(Memory) + 2 * _sets_per_half(max_keys) * sizeof(KeySet)
+
+
+def room_needed(uint64_t max_keys):
+    return file_size(max_keys) + sizeof(Extension)
 
 
 @cython.final
@@ -74,6 +79,9 @@ cdef class Host:
         header = header.ljust(HEADER_BYTES, b"\0")
         attach(&self.mapping, fd, file_size(max_keys), header)
         self.memory = self.table.memory = self.mapping.memory
+        self.extension = <Extension*>(<char*>self.memory + extension_at(self.mapping.size))
+        self.table.extension = self.extension
+        self.table.mapping = &self.mapping
         self.table.sets = <KeySet*>(self.memory + 1)
         self.table.half = _sets_per_half(max_keys)
         self.table.max_keys = max_keys
@@ -115,6 +123,7 @@ cdef class Host:
         """Take over all that is in a file of another size. Nobody else may be using either."""
         memcpy(<char*>self.memory + HEADER_BYTES, <char*>old.memory + HEADER_BYTES,
                sizeof(Memory) - HEADER_BYTES)
+        memcpy(self.extension, old.extension, sizeof(Extension))
         copy_entries(&self.table, &old.table, now)
 
     def reset(self):
@@ -122,6 +131,8 @@ cdef class Host:
         cdef size_t index, stripe
         if load(&self.memory.claims):
             _refill(&self.table)
+        memset(self.extension.last_plans, 0, sizeof(self.extension.last_plans))
+        memset(self.extension.lowest_plans, 0, sizeof(self.extension.lowest_plans))
         for index in range(RECORDS):
             if self.memory.names[index]:
                 _close(&self.memory.circuits[index])
@@ -152,7 +163,7 @@ cdef class Host:
         The addresses stay, so everything that was built on this host follows.
         """
         cdef uint64_t tickets = load(&self.memory.tickets)
-        if mmap(self.memory, self.mapping.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED,
+        if mmap(self.memory, self.mapping.length, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED,
                 fd, 0) == MAP_FAILED:
             PyErr_SetFromErrno(OSError)
         memcpy(self.memory.header, self.mapping.header, HEADER_BYTES)
@@ -166,7 +177,7 @@ cdef class Host:
         cdef uint64_t ticket = 0
         cdef size_t index
         while ticket == 0 or not claim_ticket(&self.mapping, ticket):
-            ticket = add(&self.memory.tickets, 1) & TICKET_MASK
+            ticket = add(&self.memory.tickets, 1) & TICKET_MASK | OWN_TICKETS
         self.bury_dead()
         for index in range(RECORDS):
             if self.holders[index]:  # a fork inherits the records, but not their locks

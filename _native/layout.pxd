@@ -1,4 +1,8 @@
-"""The state file, byte for byte. Any change here needs a new LAYOUT in host.pyx.
+"""The state file, byte for byte:  Memory | key sets | shelves (board.pyx) | Extension
+
+Workers of every release share one file, so an upgrade copies nothing and no limit is counted
+twice. A field that has been released keeps its place and its meaning. New fields go at the end of
+`Extension`, which a worker of an earlier release never reads.
 
 All zeros is a valid empty state. Every change is one atomic instruction, so a worker that is
 killed or stopped leaves nothing half-written, and readers check what they read: junk can cost a
@@ -27,6 +31,14 @@ cdef enum:
     LEASE_WAYS = 4
     BATCHES = 4
     TICKET_MASK = 0xFFFFF
+    OWN_TICKETS = 0x80000  # set in every ticket; release 0.1 counts its own from 1
+    SHELVES_BYTES = 8 * ((1 << 12) + 2 * (1 << 21))  # mostly holes
+    EXTENSION_ROOM = 1 << 24  # the most that `Extension` may ever grow to
+    INTERVALS = 16384
+    PLANS = 512
+    PLAN_BYTES = 512
+    PLAN_SETS = 32768
+    PLAN_WAYS = 4
 
 cdef enum Counter:
     SERVED
@@ -151,7 +163,8 @@ cdef struct Memory:
     uint64_t requests[STRIPES][8]  # by Ending
     uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
     uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
-    uint64_t paces[RECORDS]  # stored by any worker: requests in 1,000 s:32 microseconds each:32
+    # Stored by any worker. A rule's is  requests in 1,000 s:32 microseconds each:32.
+    uint64_t paces[RECORDS]  # a breaker's: see usual.pxd
     uint64_t in_code[RECORDS]  # the name again, while it is reported to all workers
 
     # Each cell has one owner, a ticket. Others may clear it once that process is dead.
@@ -166,6 +179,22 @@ cdef struct Memory:
     Lease leases[LEASES]
 
     # The key sets follow.
+
+
+cdef struct Extension:
+    Pair intervals[INTERVALS]  # swapped whole by any worker: see intervals.pxd
+    # Plain stores by any worker, and believed only if they match their hash: see plans.pyx.
+    char plans[PLANS][PLAN_BYTES]
+    uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
+    uint64_t lowest_plans[RECORDS]
+    Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd
+    # Swapped once, from 0, by the first worker to wait for ZooKeeper: when the host stops waiting.
+    uint64_t first_sync_until
+
+
+cdef inline size_t extension_at(size_t size) noexcept nogil:
+    """Where it begins, in a file whose key sets end at `size`."""
+    return (size + SHELVES_BYTES + 4095) // 4096 * 4096
 
 
 cdef inline void raise_to(uint64_t* word, uint64_t value) noexcept nogil:

@@ -19,6 +19,7 @@ from posix.signal cimport SA_ONSTACK, SA_SIGINFO, sigaction, sigaction_t, siginf
 from posix.types cimport off_t
 from posix.unistd cimport close, pwrite
 
+from .layout cimport EXTENSION_ROOM, OWN_TICKETS, Extension, extension_at
 from .platform cimport reserve_room, uses_linux, was_raised
 
 import os
@@ -47,11 +48,17 @@ cdef bint hooked = False
 cdef sigaction_t earlier_handler
 
 
+cdef int _reserve(int fd, off_t size) noexcept nogil:
+    cdef off_t start = extension_at(size)
+    return (reserve_room(fd, 0, size, size + _SPARE)
+            or reserve_room(fd, start, sizeof(Extension), start + EXTENSION_ROOM))
+
+
 def reserve(int fd, off_t size):
-    """Make room for a mapping of this size, and change nothing that others have written."""
+    """Make room for a mapping of this size and its extension, and change nothing in them."""
     cdef int error
     with nogil:
-        error = reserve_room(fd, size, size + _SPARE)
+        error = _reserve(fd, size)
     if error:
         raise OSError(error, os.strerror(error))
 
@@ -92,6 +99,16 @@ cdef bint ticket_is_claimed(Mapping* mapping, uint64_t ticket) noexcept:
     return _is_locked(mapping, _FIRST_TICKET + ticket)
 
 
+cdef bint has_older_workers(Mapping* mapping) noexcept nogil:
+    """Whether a worker of release 0.1 uses the file."""
+    cdef flock lock
+    memset(&lock, 0, sizeof(flock))
+    lock.l_type = F_WRLCK
+    lock.l_start = _FIRST_TICKET
+    lock.l_len = OWN_TICKETS
+    return fcntl(mapping.fd, F_GETLK, &lock) == 0 and lock.l_type != F_UNLCK
+
+
 cdef bint lock_record(Mapping* mapping, size_t index, short kind) noexcept:
     return _try_lock(mapping, kind, _FIRST_RECORD + index)
 
@@ -111,7 +128,7 @@ cdef void _after_fork() noexcept nogil:
 
 
 cdef bint _make_private(Mapping* mapping) noexcept nogil:
-    return mmap(mapping.memory, mapping.size, PROT_READ | PROT_WRITE,
+    return mmap(mapping.memory, mapping.length, PROT_READ | PROT_WRITE,
                 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED
 
 
@@ -120,7 +137,7 @@ cdef bint _regrow(Mapping* mapping) noexcept nogil:
     mapping.repairs += 1
     if (mapping.repairs <= _MOST_REPAIRS
             and pwrite(mapping.fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
-            and reserve_room(mapping.fd, mapping.size, mapping.size + _SPARE) == 0):
+            and _reserve(mapping.fd, mapping.size) == 0):
         return True
     return _make_private(mapping)
 
@@ -136,7 +153,7 @@ cdef void _on_bus_error(int number, siginfo_t* info, void* context) noexcept nog
     if mapping != NULL and was_raised(info):
         return
     while mapping != NULL:
-        if <size_t>(<char*>info.si_addr - <char*>mapping.memory) < mapping.size:
+        if <size_t>(<char*>info.si_addr - <char*>mapping.memory) < mapping.length:
             if _regrow(mapping):
                 return
         mapping = mapping.next
@@ -163,13 +180,15 @@ cdef void _hook_process() noexcept:
 cdef int attach(Mapping* mapping, int fd, size_t size, const char* header) except -1:
     """Map the file. On success the descriptor belongs to the mapping."""
     global attached
-    cdef void* memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+    cdef size_t length = extension_at(size) + sizeof(Extension)
+    cdef void* memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
     if memory == MAP_FAILED:
         PyErr_SetFromErrno(OSError)
     if not hooked:
         _hook_process()
     mapping.memory = <Memory*>memory
     mapping.size = size
+    mapping.length = length
     mapping.fd = fd
     mapping.repairs = 0
     memcpy(mapping.header, header, HEADER_BYTES)
@@ -194,4 +213,4 @@ cdef void detach(Mapping* mapping) noexcept:
 cdef void unmap(Mapping* mapping) noexcept:
     detach(mapping)
     if mapping.memory != NULL:
-        munmap(mapping.memory, mapping.size)
+        munmap(mapping.memory, mapping.length)

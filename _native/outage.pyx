@@ -55,6 +55,10 @@ cdef class OutageLedger(Ledger):
         else:
             swap(&self.state.witness, self.host.mapping.ticket, 0)
 
+    def start_again(self):
+        """Have the next decision call `_start` again, since it failed."""
+        self.started = 0
+
     def begin_outage(self):
         """True for the one worker that should report it."""
         if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):

@@ -47,21 +47,21 @@ static inline int pg_uses_linux(void) {
 #endif
 }
 
-/* Make the file at least `size` long, with room for all of that. Returns 0 or an errno.
+/* Make room for `size` bytes from `start`, and the file long enough. Returns 0 or an errno.
  *
- * Others may be using the file, so nothing in it can change but `spare`: a byte past `size` that
+ * Others may be using the file, so nothing in it can change but `spare`: a byte past those that
  * holds no data. That rules out ftruncate, which would cut off what another has just appended, and
  * posix_fallocate, which glibc imitates by writing zeros where the file system lacks it.
  * The POSIX path checks that there is room, but cannot hold it.
  */
-static inline int pg_reserve(int fd, off_t size, off_t spare) {
+static inline int pg_reserve(int fd, off_t start, off_t size, off_t spare) {
     struct stat file;
     struct statvfs disk;
 #ifdef __linux__
     if (pg_uses_linux()) {
         int error;
         do {
-            error = fallocate(fd, 0, 0, size) == 0 ? 0 : errno;
+            error = fallocate(fd, 0, start, size) == 0 ? 0 : errno;
         } while (error == EINTR);
         if (error != EOPNOTSUPP && error != ENOSYS) return error;
     }

@@ -5,6 +5,6 @@ from posix.types cimport off_t
 
 cdef extern from "platform.h" nogil:
     bint uses_linux "pg_uses_linux"()
-    int reserve_room "pg_reserve"(int fd, off_t size, off_t spare)
+    int reserve_room "pg_reserve"(int fd, off_t start, off_t size, off_t spare)
     bint was_raised "pg_was_raised"(const siginfo_t* info)
     bint since_data "pg_since_data"(int fd, uint32_t* milliseconds)

@@ -2,7 +2,8 @@ from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair, glance, load_pair
 from .bucket cimport TAG_SHIFT, span_of
-from .layout cimport WAYS, KeySet, Memory
+from .layout cimport WAYS, Extension, KeySet, Memory
+from .mapping cimport Mapping
 from .siphash cimport vary
 
 
@@ -12,6 +13,9 @@ cdef enum:
 
 cdef struct Table:
     Memory* memory
+    Extension* extension
+    Mapping* mapping
+    uint64_t tickets  # as they stood when no worker of release 0.1 was last found
     KeySet* sets
     uint64_t half  # sets in each half of the table
     uint64_t max_keys

@@ -69,7 +69,7 @@ def test_bytes_a_key(figures, make_guard, state_dir):
     def file_size(name, max_keys):
         make_guard(name=name, max_keys=max_keys)
         (file,) = state_dir.glob(f"{name}.*")
-        return file.stat().st_size
+        return file.stat().st_blocks * 512
 
     figures["file"] = file_size("default", MAX_KEYS)
     figures["bytes a key"] = (figures["file"] - file_size("least", 1)) / (MAX_KEYS - 1)

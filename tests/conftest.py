@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from pyguard import Guard
 from pyguard.testing import FakeClock
 
-pytest_plugins = ["tests.support.redis", "tests.support.zookeeper"]
+pytest_plugins = ["tests.support.redis", "tests.support.released", "tests.support.zookeeper"]
 
 # No test may reach the servers that a developer's own shell names.
 for variable in ("PYGUARD_REDIS", "PYGUARD_ZOOKEEPER", "PYGUARD_ENABLED"):

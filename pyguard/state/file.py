@@ -14,14 +14,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
-from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard._native.host import LAYOUT, Host, file_size, room_needed
 from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.platform import nameless_file
 from pyguard.state.deleted import deleted_but_in_use
 from pyguard.state.directory import file_name, given_directory, state_directory
-from pyguard.state.header import Header
+from pyguard.state.header import Header, keep_until
 from pyguard.state.locks import is_still_at, try_lock
 from pyguard.state.mapped import map_file, mapped, opening
 from pyguard.state.sweep import sweep
@@ -60,7 +60,7 @@ def private_host(max_keys: int) -> Host:
             host = map_file(fd, Header.new(max_keys))
             cleanup.pop_all()
     except OSError as error:
-        size = f"{file_size(max_keys) / 1e6:.1f} MB"
+        size = f"{room_needed(max_keys) / 1e6:.1f} MB"
         raise ConfigError(f"cannot map {size} of private state: {error}; lower max_keys") from error
     return host
 
@@ -73,11 +73,11 @@ def _explained(name: str, max_keys: int) -> Iterator[None]:
         advice = "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = (
-                f"the state directory is too full for {file_size(max_keys) / 1e6:.1f} MB: "
+                f"the state directory is too full for {room_needed(max_keys) / 1e6:.1f} MB: "
                 "make room, lower max_keys, or set state_dir to another"
             )
         elif error.errno == errno.ENOMEM:
-            advice = f"there is no memory for {file_size(max_keys) / 1e6:.1f} MB: lower max_keys"
+            advice = f"there is no memory for {room_needed(max_keys) / 1e6:.1f} MB: lower max_keys"
         raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
 
 
@@ -124,7 +124,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         resize = header.max_keys != max_keys and try_lock(fd, IN_USE_BYTE, exclusive=True)
         if not (resize or try_lock(fd, IN_USE_BYTE, exclusive=False)) or not is_still_at(fd, path):
             return None
-        if resize and os.fstat(fd).st_size < file_size(header.max_keys):
+        if resize and (not keep_until(fd) or os.fstat(fd).st_size < file_size(header.max_keys)):
             os.unlink(path)  # nobody has had room to use it, and less may be asked for now
             return None
         host = map_file(fd, header)

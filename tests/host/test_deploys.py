@@ -174,7 +174,7 @@ def test_hundreds_of_deploys_use_nothing_up(make_guard, clock, state_dir, worker
         clock.advance("10m")
         running, old = workers.hold(partial(release, number)), running
         old.kill()
-        sizes.append(path.stat().st_size)
+        sizes.append(path.stat().st_blocks * 512)
     assert max(sizes) < sizes[0] + 40_000
     guard = make_guard()
     rules = counts(guard, "rules")

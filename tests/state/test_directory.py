@@ -57,7 +57,7 @@ def test_full_directory_is_explained_and_works_once_there_is_room(spend, workers
 
 def test_lowering_max_keys_helps_when_the_directory_is_full(spend, workers):
     def with_little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000_000, 60_000_000))  # most is holes
         with pytest.raises(ConfigError, match="too full"):
             spend(max_keys=1_000_000)
         assert spend(max_keys=1000)

@@ -8,13 +8,15 @@ from contextlib import suppress
 import pytest
 
 from pyguard import Guard, Overloaded
-from pyguard._native.host import HEADER_SIZE, file_size
+from pyguard._native.host import HEADER_SIZE
 from pyguard.state.file import open_host
+from pyguard.state.header import Header
 
 
 def assert_one_file(directory, max_keys):
     (path,) = directory.iterdir()
-    assert 0 < path.stat().st_size - file_size(max_keys) <= 32_768  # the manifest lies past the end
+    with path.open("rb") as file:
+        assert Header.read(file.fileno()).max_keys == max_keys
 
 
 @pytest.mark.parametrize("found", ["nothing", "damaged", "another-size"])
