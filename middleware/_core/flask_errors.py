@@ -1,0 +1,105 @@
+"""Gets at a view's errors in Flask, which makes its 500 inside ``wsgi_app``.
+
+Import it only once Flask is in use.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from flask import Flask, got_request_exception, request
+from werkzeug.exceptions import HTTPException
+
+from pyguard._native.refusals import Refused, find_refusal
+from pyguard.middleware._core.errors import note_error
+
+Handler = Callable[[Any], Any]
+
+_ANSWER = "pyguard.answer"  # in app.extensions
+
+
+def catch_refusals(app: Flask, answer: Callable[[Refused], Any], *, replace: bool = False) -> None:
+    """Have ``answer`` make the response to each refusal that the app raises, wrapped or not.
+
+    The first layer to ask is the nearest to the views, and keeps the app unless one will replace it.
+    """
+    is_new = _ANSWER not in app.extensions
+    if is_new or replace:
+        app.extensions[_ANSWER] = answer
+    if not is_new:
+        return
+    with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
+        got_request_exception.connect(_note, app)
+    hooks = app.url_value_preprocessors
+
+    def once(endpoint: object, values: object) -> None:
+        intercept(app)
+        hooks[None] = [hook for hook in hooks[None] if hook is not once]
+
+    # The app's handlers and extensions are not all there until its first request.
+    hooks[None] = [once, *hooks[None]]
+
+
+def intercept(app: Flask) -> None:
+    """Go ahead of whatever would take a refusal for a fault. It may be called again."""
+    # Not register_error_handler, which an app that has served a request refuses.
+    app.error_handler_spec[None][None].setdefault(Exception, _Interceptor(app, None))
+    for by_status in list(app.error_handler_spec.values()):
+        handlers = by_status.get(None, {})
+        for kind, handler in list(handlers.items()):
+            gets_refusals = kind is Exception or issubclass(kind, Refused)
+            if gets_refusals and not isinstance(handler, _Interceptor):
+                handlers[kind] = _Interceptor(app, handler)
+    replaced = vars(app).get("handle_user_exception")
+    if replaced is not None and not isinstance(replaced, _Bypass):
+        vars(app)["handle_user_exception"] = _Bypass(app, replaced)
+
+
+def own_handlers(app: Flask, scope: str | None, error: type, status: int | None) -> Iterator[Handler]:
+    """Those of the app (``None``) or a blueprint for this class, but not one for ``Exception``."""
+    handlers = app.error_handler_spec.get(scope, {}).get(status, {})
+    for kind in error.__mro__:
+        if kind is not Exception and (handler := handlers.get(kind)) is not None:
+            yield handler.own if isinstance(handler, _Interceptor) else handler  # type: ignore[misc]
+
+
+def _note(app: Flask, exception: BaseException, **_: object) -> None:
+    note_error(request.environ, exception)
+
+
+class _Interceptor:
+    """An error handler that answers refusals, and leaves all else as it would be without it."""
+
+    def __init__(self, app: Flask, own: Handler | None) -> None:
+        self._app = app
+        self.own = own
+
+    def __call__(self, error: Exception) -> Any:
+        app = self._app
+        # An HTTP error is the app's own answer, even if it has made that of a refusal.
+        is_http = isinstance(error, HTTPException)
+        if not is_http and (refusal := find_refusal(error)) is not None:
+            return app.extensions[_ANSWER](refusal)
+        if self.own is not None:
+            return app.ensure_sync(self.own)(error)
+        is_the_500 = getattr(error, "original_exception", None) is not None
+        if is_http and (is_the_500 or not app.trap_http_exception(error)):
+            return error
+        raise error
+
+
+class _Bypass:
+    """Takes refusals past an extension that has replaced ``handle_user_exception``.
+
+    Flask-RESTful and Flask-RESTX do, to make a 500 of every error before any hook can see it.
+    """
+
+    def __init__(self, app: Flask, replaced: Callable[..., Any]) -> None:
+        self._app = app
+        self._replaced = replaced
+
+    def __call__(self, *args: Any) -> Any:
+        error = args[-1]
+        if isinstance(error, HTTPException) or find_refusal(error) is None:
+            return self._replaced(*args)
+        return type(self._app).handle_user_exception(self._app, *args)
