@@ -5,6 +5,7 @@ from pyguard._native.address import Networks
 from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
 from pyguard._native.permit import Permit
+from pyguard._native.refusals import Refused
 from pyguard._native.request import Proxies, Request
 from pyguard._native.rule import CompiledRule
 from pyguard._native.shedding import Shedder
@@ -26,6 +27,7 @@ class Visit:
     @property
     def request(self) -> Request: ...
     def meet(self, limit: object, rules: RuleSet) -> Permit | None: ...
+    def before_view(self) -> Refused | None: ...
     def has_met(self, limit: object) -> bool: ...
 
 @final

@@ -7,10 +7,10 @@ from .host cimport heed
 from .keys cimport Readings, hash_key
 from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .permit cimport new_permit
-from .records cimport count_request, tally
+from .preflight cimport claim_preflight
+from .records cimport count_refusal, count_request, tally
 from .request cimport new_request
-from .shedding cimport UNSAID, Priority
-from .siphash cimport vary
+from .shedding cimport NORMAL, UNSAID, Priority
 
 from .headers import STYLES
 from .permit import VIEW_PERMITS
@@ -18,10 +18,40 @@ from .refusals import shed
 
 VISIT = "pyguard.visit"
 cdef str _VISIT = VISIT
+# A client can name any number of methods, so callables are asked about these only.
+cdef frozenset USUAL_METHODS = frozenset(
+    ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
 
 
-cdef enum:
-    PREFLIGHTS_PER_TOKEN = 100
+cdef bint _test_as(object test, Request request, str method) except -1:
+    """What a callable says of the request once a method-override layer has made it this."""
+    request.shown_method = method
+    try:
+        return test(request)
+    finally:
+        request.shown_method = None
+
+
+cdef bint _applies(CompiledRule rule, Request request) except -1:
+    """Under its own method, or any that it may be overridden to."""
+    if ((rule.methods is None or request.method_name() in rule.methods)
+            and (rule.when is None or rule.when(request))):
+        return True
+    if not request.other_methods():
+        return False
+    for method in request.other_methods() & (rule.methods or USUAL_METHODS):
+        if rule.when is None or _test_as(rule.when, request, method):
+            return True
+    return False
+
+
+cdef bint _holds_for_every_method(object test, Request request) except -1:
+    if not test(request):
+        return False
+    for method in request.other_methods():
+        if method not in USUAL_METHODS or not _test_as(test, request, method):
+            return False
+    return True
 
 
 @cython.final
@@ -56,15 +86,12 @@ cdef class RuleSet:
     cdef list matches(self, Request request):
         """One for each rule that applies."""
         cdef list found = self.by_path(request), kept
-        cdef CompiledRule rule
         cdef Match match
         if not self.has_conditions:
             return found
         kept = []
         for match in found:
-            rule = <CompiledRule>self.rules[match.rule]
-            if ((rule.methods is None or request.method_name() in rule.methods)
-                    and (rule.when is None or rule.when(request))):
+            if _applies(<CompiledRule>self.rules[match.rule], request):
                 kept.append(match)
         return kept
 
@@ -85,6 +112,23 @@ cdef class Visit:
             return None
         self.met.append(limit)
         return self.gate.enter_view(self.request, rules)
+
+    def before_view(self):
+        """The view's own code is about to run, so a request like a preflight pays as any other.
+
+        Return its refusal, or None. Like that of a view's limit, it leaves the request nothing.
+        """
+        cdef Request request = self.request
+        cdef CompiledRule rule
+        cdef Permit permit
+        request.runs_view = True
+        if request.deferred is None:
+            return None
+        (rule, refusal), request.deferred = request.deferred, None
+        count_refusal(rule.record, refusal)
+        permit = self.gate.enter_view(request, RuleSet(()))
+        permit.refusal = refusal
+        return refusal
 
     def has_met(self, limit):
         return self.met is not None and limit in self.met
@@ -118,13 +162,17 @@ cdef class Gate:
         """Of the rules that say, the lowest priority and the shortest wait count."""
         cdef Priority priority = UNSAID
         cdef uint64_t max_wait = 0
+        cdef bint is_doubtful
         cdef CompiledRule rule
         cdef Match match
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            if rule.priority < priority:
+            # There may be no layer to override it, so the method that it names wins it no favour.
+            is_doubtful = (rule.methods is not None and request.method_name() not in rule.methods
+                           or rule.when is not None and len(request.other_methods()))
+            if rule.priority < priority and not (is_doubtful and rule.priority > NORMAL):
                 priority = rule.priority
-            if rule.max_wait:
+            if rule.max_wait and not (is_doubtful and 0 < self.shedder.max_wait < rule.max_wait):
                 max_wait = min(max_wait or rule.max_wait, rule.max_wait)
         return self.shedder.sheds(request, priority, max_wait)
 
@@ -137,7 +185,7 @@ cdef class Gate:
             if request.has_address and self.exempt_networks.contains(request.address):
                 return True
         for test in self.exempt_tests:
-            if test(request):
+            if _holds_for_every_method(test, request):
                 return True
         return False
 
@@ -153,16 +201,12 @@ cdef class Gate:
         if rule.find_cost is not None and rates:
             cost = rule.find_cost(request)
         key.first = key.last = rule.record.seed
-        if preflight:
-            # It costs its client nothing. But anyone can forge one, and some views run for any
-            # method, so preflights have buckets of their own.
-            if not rates:
-                return 0
-            key.first = key.last = vary(rule.record.seed, 1)
-            cost = min(cost, 1) / PREFLIGHTS_PER_TOKEN
         if rates or rule.concurrency_per_key:
             hash_key(&self.attachment.secret, rule.key, request, match, &key)
-        permit.claim(rule, rates, key.first, cost, preflight)
+        # One that gives two keys pays as any other request.
+        if preflight and key.last == key.first:
+            return claim_preflight(permit, rule, rates, key.first, cost)
+        permit.claim(rule, rates, key.first, cost, False)
         if key.last != key.first:
             permit.claim(rule, rates, key.last, cost, True)
         return 0
@@ -175,7 +219,8 @@ cdef class Gate:
         visit.request = request
         request.put(_VISIT, visit)
         heed(self.attachment)
-        if not is_exempt:
+        # The adapter found the view by the method as it stands.
+        if not is_exempt or request.other_methods():
             return self.pass_through(self.rules, request, False)
         count_request(self.attachment.host, WAS_EXEMPT)
         return self.let_past(request)

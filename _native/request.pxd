@@ -36,11 +36,18 @@ cdef class Request:
     cdef uint64_t lag
     cdef bint has_read_body
     cdef Address address
+    cdef frozenset _other_methods
+    cdef str shown_method  # one of those, while a callable is asked about it
+    # For a CORS preflight: see preflight.pyx.
+    cdef readonly bint _has_deposit
+    cdef bint runs_view
+    cdef tuple deferred  # a rule and its refusal, should the view be about to run after all
 
     cdef bint has(self, str key) except -1
     cdef int put(self, str key, object value) except -1
     cdef int drop(self, str key) except -1
     cdef str method_name(self)
+    cdef frozenset other_methods(self)
     cdef str route(self)
     cdef str query(self)
     cdef str header(self, HeaderName name, str separator)

@@ -5,6 +5,7 @@ from libc.stdint cimport uint32_t
 
 from .address cimport format_address, parse_address, prefix_mask
 from .clock cimport NEVER
+from .methods cimport named_methods
 
 from collections.abc import Mapping
 
@@ -92,7 +93,7 @@ cdef class Request:
     @property
     def method(self):
         """In upper case. A WebSocket handshake is a GET."""
-        return self.method_name()
+        return self.shown_method or self.method_name()
 
     @property
     def path(self):
@@ -166,6 +167,13 @@ cdef class Request:
         if method == "GET" or method == "POST":
             return method
         return method.upper() or "GET"
+
+    cdef frozenset other_methods(self):
+        """Those that it asks a method-override layer for."""
+        if self._other_methods is None:
+            named = named_methods(self.fields, self.asgi, self.query())
+            self._other_methods = named - {self.method_name()} if named else named
+        return self._other_methods
 
     cdef str route(self):
         cdef str path, root
@@ -247,14 +255,14 @@ cdef class Request:
         return self.from_proxy or "werkzeug.proxy_fix.orig" in self.fields
 
     cdef bint is_preflight(self) except -1:
-        """A browser's CORS preflight. One with a body is somebody's attempt at a free request."""
+        """It may be a browser's CORS preflight, which has no body and overrides no method."""
         if not self.asgi and REQUESTED_METHOD.wsgi not in self.fields:  # the cheapest test
             return False
         return (
             self.method_name() == "OPTIONS"
             and self.header(ORIGIN, None) is not None
             and self.header(REQUESTED_METHOD, None) is not None
-            and not self.has_body()
+            and not (self.runs_view or self.has_body() or self.other_methods())
         )
 
     cdef bint has_body(self) except -1:

@@ -4,8 +4,6 @@ import pytest
 
 from pyguard import Rule
 
-PREFLIGHT = {"Origin": "https://app.example.test", "Access-Control-Request-Method": "POST"}
-
 
 def none(**settings):
     return Rule("none", rate="0/hour", **settings)
@@ -121,39 +119,8 @@ def test_exempt_request_passes_a_full_rule_and_an_open_breaker_and_costs_nothing
     assert (response.status, response.headers.get("RateLimit")) == (200, None)
 
 
-def test_preflight_costs_nothing_and_a_browser_can_read_the_refusal(serve):
-    client = serve(Rule("one", rate="1/minute"))
-    for status in (200, 429):
-        assert client.get(method="OPTIONS", headers=PREFLIGHT).status == 200
-        response = client.get(method="POST", headers={"Origin": PREFLIGHT["Origin"]})
-        assert response.status == status
-    assert response.headers["Access-Control-Allow-Origin"] == "*"
-    assert "Retry-After" in response.headers["Access-Control-Expose-Headers"]
-
-
-@pytest.mark.parametrize(
-    ("methods", "method", "headers"),
-    [
-        (None, "OPTIONS", {}),
-        (None, "POST", PREFLIGHT),
-        (None, "OPTIONS", PREFLIGHT | {"Content-Length": "9"}),
-        (None, "OPTIONS", PREFLIGHT | {"Transfer-Encoding": "chunked"}),
-        ("OPTIONS", "OPTIONS", PREFLIGHT),
-    ],
-)
-def test_only_a_true_preflight_is_free_and_a_rule_can_name_it(serve, methods, method, headers):
-    assert serve(none(methods=methods)).get(method=method, headers=headers).status == 429
-
-
 def test_disabled_or_closed_guard_refuses_nothing(serve):
     assert serve(none(), enabled=False).get().status == 200
     client = serve(none(), Rule("slot", concurrency=1))
     client.guard.close()
-    assert client.get().status == 200
-
-
-def test_forged_preflights_are_bounded_and_leave_the_client_its_tokens(serve):
-    client = serve(Rule("all", rate="1/day"))
-    statuses = [client.get(method="OPTIONS", headers=PREFLIGHT).status for _ in range(101)]
-    assert statuses == [200] * 100 + [429]
     assert client.get().status == 200

@@ -1,0 +1,1 @@
+cdef frozenset named_methods(dict fields, bint asgi, str query)

@@ -1,0 +1,43 @@
+"""The methods that a method-override layer further in may put in place of a request's own."""
+
+cdef tuple WSGI_NAMES = (
+    "HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
+cdef tuple ASGI_NAMES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+cdef frozenset NO_METHODS = frozenset()
+
+
+cdef list _in_query(str query):
+    from urllib.parse import unquote_plus
+
+    fields = [field.partition("=") for field in query.split("&")]
+    return [unquote_plus(value) for name, _, value in fields
+            if unquote_plus(name).lower() == "_method"]
+
+
+cdef bint _may_name_one(str query) except -1:
+    """Whether a field's name starts with an underscore or an escape, as `_method` must."""
+    cdef bint is_start = True
+    for letter in query:
+        if is_start and (letter == "_" or letter == "%"):
+            return True
+        is_start = letter == "&"
+    return False
+
+
+cdef frozenset named_methods(dict fields, bint asgi, str query):
+    """In upper case. Layers disagree on which of several counts, so these are all of them."""
+    cdef list found = _in_query(query) if _may_name_one(query) else []
+    cdef Py_ssize_t size
+    if asgi:
+        for name, value in fields.get("headers") or ():
+            size = len(name)
+            if (size in (22, 13, 17) and name[0] in (120, 88)  # "x", in either case
+                    and name.lower().replace(b"_", b"-") in ASGI_NAMES):
+                found.append(value.decode("latin-1"))
+    else:
+        for name in WSGI_NAMES:
+            if name in fields:
+                found.append(str(fields[name]))
+    if not found:
+        return NO_METHODS
+    return frozenset([method.strip().upper() for method in ",".join(found).split(",")]) - {""}
