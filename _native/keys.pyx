@@ -89,6 +89,8 @@ cdef object _param_value(KeyPart part, Match match):
     cdef str value = match.param(part.name)
     if match.is_rest(part.name):
         return value
+    if "." in value or value[len(value) - 1] == "\n":
+        return part.function(value, match.is_last(part.name))
     # Routers read 7, 007 and +7 as one number, and a UUID in either case.
     if value.isascii() and (
             value[0] != "0" and value.isdigit() or value[0].isalpha() and len(value) < 32):

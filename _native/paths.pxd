@@ -17,6 +17,7 @@ cdef struct Segments:
     Py_ssize_t count
     bint has_dots  # one of them, however far along, is "." or ".."
     bint has_gap  # "//"
+    bint has_junk  # a byte that was not UTF-8
 
 
 @cython.final
@@ -28,6 +29,7 @@ cdef class Match:
 
     cdef bint is_rest(self, str name) except -1
     cdef str param(self, str name)
+    cdef bint is_last(self, str name) except -1
 
 
 @cython.final
@@ -45,5 +47,6 @@ cdef class Paths:
     cdef int collect(
         self, str path, const Segments* segments, Py_ssize_t depth, list found
     ) except -1
+    cdef int collect_formats(self, str path, Segments* segments, list found) except -1
     cdef int match_loosely(self, str path, list found) except -1
     cdef bint matches_strictly(self, str path) except -1

@@ -8,6 +8,9 @@ from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND, PyUnicode_READ
 
 MAX_SEGMENTS = DEEPEST
 
+# `/login.css` is a file beside the view `/login`, and no format of its answer.
+cdef tuple ASSETS = ("css", "ico", "js", "map", "mjs")
+
 
 cdef inline uint64_t _mix(uint64_t digest, Py_UCS4 letter) noexcept:
     # It needs no secret, since clients put nothing in the tables that it is for.
@@ -20,11 +23,12 @@ cdef void _split(str path, Segments* segments) noexcept:
     cdef Py_ssize_t at, size = len(path), start = 0
     cdef uint64_t digest = 0
     cdef Py_UCS4 letter
-    segments.count = segments.has_dots = segments.has_gap = 0
+    segments.count = segments.has_dots = segments.has_gap = segments.has_junk = 0
     for at in range(size + 1):
         letter = PyUnicode_READ(kind, data, at) if at < size else 47
         if letter != "/":
             digest = _mix(digest, letter)
+            segments.has_junk |= letter == 0xFFFD
             continue
         if at == start:
             segments.has_gap |= 0 < at < size
@@ -54,6 +58,46 @@ cdef inline bint _spells(str path, const Segment* segment, str text) noexcept:
     return True
 
 
+cdef bint _drop_format(str path, Segments* segments) noexcept:
+    """Take a suffix such as `.json` off the last segment, as REST framework's routers do."""
+    cdef const void* data = PyUnicode_DATA(path)
+    cdef int kind = PyUnicode_KIND(path)
+    cdef Py_ssize_t at, dot, end
+    cdef Py_UCS4 letter = 0
+    cdef Segment* last
+    cdef Segment suffix
+    if segments.count == 0:
+        return False
+    last = &segments.items[segments.count - 1]
+    dot = end = last.start + last.size
+    while dot > last.start:
+        dot -= 1
+        letter = PyUnicode_READ(kind, data, dot)
+        if not ("a" <= letter <= "z" or "0" <= letter <= "9"):
+            break
+    if letter != "." or dot == end - 1:
+        return False
+    suffix = Segment(dot + 1, end - dot - 1, 0)
+    for asset in ASSETS:
+        if _spells(path, &suffix, <str>asset):
+            return False
+    last.size, last.digest = dot - last.start, 0
+    for at in range(last.start, dot):
+        last.digest = _mix(last.digest, PyUnicode_READ(kind, data, at))
+    if last.size == 0:  # `/api/.json` is `/api/`
+        segments.count -= 1
+    return True
+
+
+cdef str _path_of_url(str target):
+    from urllib.parse import urlparse
+
+    try:
+        return urlparse(target).path
+    except ValueError:
+        return ""
+
+
 cdef str _resolve(str path):
     cdef list resolved = []
     for segment in path.split("/"):
@@ -81,6 +125,12 @@ cdef class Match:
             return "/".join([part for part in self.path.split("/") if part][position:])
         _split(self.path, &segments)
         return self.path[segment.start:segment.start + segment.size]
+
+    cdef bint is_last(self, str name) except -1:
+        """Whether that param's segment ends the path, and so may have a format's suffix."""
+        cdef Segments segments
+        _split(self.path, &segments)
+        return self.pattern.params[name] == segments.count - 1
 
 
 cdef int _note(Match match, str path, list found) except -1:
@@ -175,32 +225,50 @@ cdef class Paths:
             self.wildcard.collect(path, segments, depth + 1, found)
         return 0
 
+    cdef int collect_formats(self, str path, Segments* segments, list found) except -1:
+        self.collect(path, segments, 0, found)
+        if _drop_format(path, segments):
+            self.collect(path, segments, 0, found)
+        return 0
+
     cdef int match_loosely(self, str path, list found) except -1:
         """Add a Match for each rule that fits any reading of the path that a router may take."""
         cdef Segments segments
         cdef Py_ssize_t last = len(path) - 1
+        # A rule takes its params from the first reading that fits, so these two come first.
+        if last >= 0 and path[0] != "/":  # Quart reads a whole URL, and drops its `;params`
+            self.match_loosely("/" + _path_of_url(path), found)
         _split(path, &segments)
-        self.collect(path, &segments, 0, found)
+        if segments.has_junk:  # Bottle leaves it out
+            self.match_loosely("/" + path.replace("\ufffd", ""), found)
+        self.collect_formats(path, &segments, found)
         if segments.has_dots:
             reading = _resolve(path)
             _split(reading, &segments)
-            self.collect(reading, &segments, 0, found)
+            self.collect_formats(reading, &segments, found)
         if last >= 0 and path[last] == "\n":  # a router's expression that ends in $ ignores it
             reading = path[:last]
             _split(reading, &segments)
-            self.collect(reading, &segments, 0, found)
+            self.collect_formats(reading, &segments, found)
         return 0
 
     cdef bint matches_strictly(self, str path) except -1:
         """Only a path as it is written, which no router can take for another."""
         cdef Segments segments
         cdef list found = []
+        cdef Py_ssize_t last
+        cdef Match match
         if not path or path[0] != "/":
             return False
         _split(path, &segments)
-        if segments.has_dots or segments.has_gap:
+        if segments.has_dots or segments.has_gap or segments.has_junk:
             return False
+        last = segments.count - 1
         if path[len(path) - 1] == "/":
             _append(&segments, len(path), 0, 0)
         self.collect(path, &segments, 0, found)
-        return len(found) > 0
+        if not found or last < 0 or path[segments.items[last].start] not in ".\n":
+            return len(found) > 0
+        # `/ping/.json` fits `/ping/<id>`, but a router may take it for `/ping/`.
+        match = found[0]
+        return match.pattern.segments[last:last + 1] != (None,)

@@ -7,9 +7,25 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+# Of REST framework's renderers, and of its usual add-ons. Any other ending may be part of a name,
+# as in ``ann.lee``, which must not share a bucket with ``ann.roe``.
+_FORMATS = {"admin", "api", "csv", "html", "json", "jsonp", "msgpack", "xlsx", "xml", "yaml"}
+_ID = r"[\d\s+_-]+|[0-9a-fA-F-]{32,36}"  # a number or a UUID, of which no suffix can be a part
 
-def _param(value: str) -> str:
+
+def _without_format(value: str) -> str:
+    parts = (value.removesuffix("\n") or value).split(".")
+    while len(parts) > 1 and parts[0] and parts[-1] in _FORMATS:
+        parts.pop()
+    is_exponent = re.fullmatch(r"e\d+", parts[-1])  # 1.e5
+    if len(parts) == 2 and re.fullmatch("[a-z][a-z0-9]*", parts[1]) and not is_exponent:
+        return parts[0] if re.fullmatch(_ID, parts[0]) else ".".join(parts)
+    return ".".join(parts)
+
+
+def _param(value: str, ends_path: bool = False) -> str:
     """Routers read ``007``, ``+7`` and Arabic-Indic seven as 7, ``1.50`` as 1.5, and so on."""
+    value = _without_format(value) if ends_path else value
     text = value.strip()
     digits = text.lower().removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
     if re.fullmatch("[0-9a-f]{32}", digits) and not text.isdigit():
