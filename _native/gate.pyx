@@ -110,8 +110,9 @@ cdef class Visit:
             self.met = []
         elif limit in self.met:
             return None
-        self.met.append(limit)
-        return self.gate.enter_view(self.request, rules)
+        permit = self.gate.enter_view(self.request, rules)
+        self.met.append(limit)  # only now: a check that was interrupted may be tried again
+        return permit
 
     def before_view(self):
         """The view's own code is about to run, so a request like a preflight pays as any other.
@@ -213,7 +214,15 @@ cdef class Gate:
 
     cpdef Permit receive(self, Request request, object front, bint is_exempt):
         """Leaves a `Visit` with the request. An exempt one meets only the limits of its view."""
-        cdef Visit visit = Visit.__new__(Visit)
+        cdef Visit visit = request.fields.get(_VISIT)
+        cdef Permit permit
+        if (visit is not None and visit.gate is self and visit.request.route() == request.route()
+                and visit.request.client == request.client):
+            # An adapter further out has charged it, and will take over the permits of its view.
+            permit = self.let_past(request)
+            permit.is_for_view = True
+            return permit
+        visit = Visit.__new__(Visit)
         visit.front = front
         visit.gate = self
         visit.request = request
@@ -225,9 +234,11 @@ cdef class Gate:
         count_request(self.attachment.host, WAS_EXEMPT)
         return self.let_past(request)
 
-    def admit(self, raw, bint asgi, front):
-        """`receive`, for a request of which the adapter has nothing more to tell."""
-        return self.receive(new_request(raw, asgi, self.proxies), front, False)
+    def admit(self, raw, bint asgi, front, receive=None):
+        """The method `receive`, for a request of which the adapter has nothing more to tell."""
+        cdef Request request = new_request(raw, asgi, self.proxies)
+        request._receive = receive
+        return self.receive(request, front, False)
 
     cdef Permit enter_view(self, Request request, RuleSet rules):
         """For the limits of a view, met after the guard's own and once the user is known.

@@ -57,6 +57,8 @@ cdef uint64_t header_age(Request request) except? 0:
 
 cdef str proxy_of(Request request):
     """The peer that sent it, as the server names it."""
+    if request.is_peer_replaced():
+        return ""
     if request.asgi:
         return str((request.fields.get("client") or ("",))[0])
     return str(request.fields.get("werkzeug.proxy_fix.orig", request.fields).get("REMOTE_ADDR"))

@@ -10,13 +10,21 @@ cdef class HeaderName:
     cdef bytes asgi
 
 
+cdef enum Peers:  # what the server gives as a request's peer
+    UNKNOWN
+    SOUND  # the peer, or an address that a proxy has vouched for
+    FIRST_HOP  # the first entry of X-Forwarded-For, whoever wrote it
+
+
 @cython.final
 cdef class Proxies:
     cdef Networks trusted
-    cdef bint trusts_unix
+    cdef bint trusts_unix, is_set
     cdef Py_ssize_t hops
     cdef Address ipv6_mask
-    cdef object warn
+    cdef object watch
+    cdef Peers peers
+    cdef bint has_warned, lacked_header
     cdef uint64_t direct  # requests that came through none of them
 
 
@@ -30,7 +38,8 @@ cdef class Request:
     cdef dict listed  # an ASGI request's header lines by name, once a callable has listed them
     cdef str _path
     cdef str other_path
-    cdef bint located, has_address, from_proxy
+    cdef bint located, has_address, from_proxy, had_first_hop
+    cdef public object _receive  # the server's, under ASGI
     # What an ASGI adapter knows of its wait: see queueing.pyx.
     cdef int fd
     cdef uint64_t lag
@@ -53,6 +62,7 @@ cdef class Request:
     cdef str header(self, HeaderName name, str separator)
     cdef int locate(self) except -1
     cdef bint is_from_proxy(self) except -1
+    cdef bint is_peer_replaced(self) except -1
     cdef bint is_preflight(self) except -1
     cdef bint has_body(self) except -1
 

@@ -1,7 +1,14 @@
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, final
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Protocol, final, type_check_only
 
 from pyguard._native.address import Networks
+
+@type_check_only
+class _Watch(Protocol):
+    def server_takes_first_hop(self) -> bool: ...
+    def real_peer(self, receive: object) -> str | None: ...
+    def warn_of_untrusted_proxy(self) -> None: ...
+    def note_missing_header(self, request: Request, is_first: bool) -> bool: ...
 
 @final
 class Proxies:
@@ -11,7 +18,7 @@ class Proxies:
         trusts_unix: bool,
         hops: int,
         ipv6_prefix: int,
-        warn: Callable[[], object],
+        watch: _Watch,
     ) -> None: ...
     def request(
         self, raw: MutableMapping[str, Any], asgi: bool, path: str | None = None
@@ -19,6 +26,7 @@ class Proxies:
 
 @final
 class Request:
+    _receive: object
     @property
     def method(self) -> str: ...
     @property

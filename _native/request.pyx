@@ -30,22 +30,29 @@ cdef HeaderName REQUESTED_METHOD = HeaderName("Access-Control-Request-Method")
 cdef HeaderName CONTENT_LENGTH = HeaderName("Content-Length")
 cdef HeaderName TRANSFER_ENCODING = HeaderName("Transfer-Encoding")
 
-cdef Networks PRIVATE = Networks([
-    ("10.0.0.0", 8), ("172.16.0.0", 12), ("192.168.0.0", 16), ("127.0.0.0", 8),
-    ("100.64.0.0", 10), ("169.254.0.0", 16), ("::1", 128), ("fc00::", 7), ("fe80::", 10),
-])
+cdef list _PRIVATE_REMOTE = [
+    ("10.0.0.0", 8), ("172.16.0.0", 12), ("192.168.0.0", 16), ("100.64.0.0", 10),
+    ("169.254.0.0", 16), ("fc00::", 7), ("fe80::", 10),
+]
+cdef Networks PRIVATE_REMOTE = Networks(_PRIVATE_REMOTE)
+cdef Networks PRIVATE = Networks([*_PRIVATE_REMOTE, ("127.0.0.0", 8), ("::1", 128)])
+
+
+cdef enum:
+    SAMPLED_FROM = 1000  # direct requests
 
 
 @cython.final
 cdef class Proxies:
-    """Whose forwarding headers count. ``warn`` is called once if a proxy seems to be missing."""
+    """Whose forwarding headers count. ``watch`` is a ``pyguard.proxies.ProxyWatch``."""
 
-    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, warn):
+    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, watch):
         self.trusted = trusted
         self.trusts_unix = trusts_unix
         self.hops = hops
         self.ipv6_mask = prefix_mask(ipv6_prefix)
-        self.warn = None if hops or trusts_unix or trusted.size else warn
+        self.is_set = hops or trusts_unix or trusted.size
+        self.watch = watch
 
     def request(self, raw, bint asgi, path=None):
         """``path`` is for a framework that knows better what it will route on."""
@@ -215,44 +222,49 @@ cdef class Request:
     cdef int locate(self) except -1:
         """Find the client: the peer or, from the right, the first hop that is not trusted."""
         cdef Proxies proxies = self.proxies
-        cdef str forwarded
-        cdef Py_ssize_t start, end, hops = 0
+        cdef str forwarded, peer
         if self.located:
             return 0
         self.located = True
-        peer = (self.fields.get("client") or ("",))[0] if self.asgi else self.fields.get(
-            "REMOTE_ADDR")
+        peer = _peer(self)
+        if proxies.peers != SOUND and _is_first_hop(self, peer):
+            return _locate_afresh(self)
         # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
-        self.has_address = parse_address(_text(peer), &self.address) and not (
+        self.has_address = parse_address(peer, &self.address) and not (
             <uint32_t>self.address.low == 0 and peer == "0.0.0.0")
-        if not (proxies.hops or (
-                proxies.trusted.contains(self.address) if self.has_address
-                else proxies.trusts_unix)):
+        if not _is_trusted(self):
             proxies.direct += 1
             # After the first few, a sample will show a proxy as well as all of them would.
-            if proxies.warn is not None and (proxies.direct < 1000 or proxies.direct % 61 == 0):
+            if not (proxies.is_set or proxies.has_warned) and (
+                    proxies.direct < SAMPLED_FROM or proxies.direct % 61 == 0):
                 _suspect_proxy(self)
             return 0
         self.from_proxy = True
         forwarded = self.header(FORWARDED_FOR, ",")
-        if not forwarded:
-            return 0
-        end = len(forwarded)
-        while end > 0:
-            start = forwarded.rfind(",", 0, end)
-            hop = forwarded[start + 1:end].strip()
-            end = start
-            hops += 1 if hop else 0
-            if hop and hops >= proxies.hops:
-                self.has_address = parse_address(hop, &self.address)
-                if not (self.has_address and proxies.trusted.contains(self.address)):
-                    break
+        if forwarded:
+            proxies.lacked_header = False
+            return _walk(self, forwarded, proxies.trusted)
+        if not proxies.has_warned:
+            is_first, proxies.lacked_header = not proxies.lacked_header, True
+            if proxies.watch.note_missing_header(self, is_first):
+                proxies.has_warned = True
         return 0
 
     cdef bint is_from_proxy(self) except -1:
         self.locate()
-        # werkzeug's ProxyFix has trusted the peer, and put the client in its place.
-        return self.from_proxy or "werkzeug.proxy_fix.orig" in self.fields
+        if self.from_proxy or self.had_first_hop:
+            return self.from_proxy
+        # Something further out has trusted the peer, and put the client in its place.
+        return ("werkzeug.proxy_fix.orig" in self.fields
+                or self.proxies.is_set and self.is_peer_replaced())
+
+    cdef bint is_peer_replaced(self) except -1:
+        """By an entry of X-Forwarded-For. ASGI servers then give it port 0, which no peer has."""
+        if self.had_first_hop or not self.asgi:
+            return self.had_first_hop
+        client = self.fields.get("client") or ("", None)
+        return (client[len(client) - 1] == 0 and len(_peer(self))
+                and _peer(self) in (self.header(FORWARDED_FOR, ",") or ""))
 
     cdef bint is_preflight(self) except -1:
         """It may be a browser's CORS preflight, which has no body and overrides no method."""
@@ -270,13 +282,78 @@ cdef class Request:
                 or self.header(TRANSFER_ENCODING, None) is not None)
 
 
+cdef inline str _peer(Request request):
+    if request.asgi:
+        return _text((request.fields.get("client") or ("",))[0])
+    return _text(request.fields.get("REMOTE_ADDR"))
+
+
+cdef inline bint _is_trusted(Request request) noexcept:
+    """Whether the peer, which is its address so far, is a proxy."""
+    if request.proxies.hops:
+        return True
+    if request.has_address:
+        return request.proxies.trusted.contains(request.address)
+    return request.proxies.trusts_unix
+
+
+cdef int _walk(Request request, str forwarded, Networks trusted) except -1:
+    cdef Py_ssize_t start, end = len(forwarded), hops = 0
+    while end > 0:
+        start = forwarded.rfind(",", 0, end)
+        hop = forwarded[start + 1:end].strip()
+        end = start
+        hops += 1 if hop else 0
+        if hop and hops >= request.proxies.hops:
+            request.has_address = parse_address(hop, &request.address)
+            if not (request.has_address and trusted.contains(request.address)):
+                break
+    return 0
+
+
+cdef bint _is_first_hop(Request request, str peer) except -1:
+    """Whether the server has let the client say who the peer is.
+
+    The request alone cannot show that, since a direct client can start the header with its own
+    address. It can show the opposite, which spares asking about the server.
+    """
+    cdef Proxies proxies = request.proxies
+    cdef str first, forwarded = request.header(FORWARDED_FOR, ",")
+    cdef Address address
+    if forwarded is not None:
+        first = forwarded.partition(",")[0].strip()
+        if peer not in first and first.isascii() and parse_address(first, &address):
+            if proxies.peers == UNKNOWN:
+                proxies.peers = SOUND
+            return False
+    if proxies.peers == UNKNOWN and (forwarded is not None or proxies.direct >= SAMPLED_FROM):
+        proxies.peers = FIRST_HOP if proxies.watch.server_takes_first_hop() else SOUND
+    return proxies.peers == FIRST_HOP and forwarded is not None
+
+
+cdef int _locate_afresh(Request request) except -1:
+    """In place of such a server. Where the real peer is lost, it is taken for a proxy."""
+    cdef Proxies proxies = request.proxies
+    peer = proxies.watch.real_peer(request._receive)
+    request.had_first_hop = True
+    request.has_address = parse_address(peer or "", &request.address)
+    if proxies.is_set:
+        request.from_proxy = peer is None or _is_trusted(request)
+        if request.from_proxy:
+            _walk(request, request.header(FORWARDED_FOR, ","), proxies.trusted)
+    elif not request.has_address or PRIVATE.contains(request.address):
+        _walk(request, request.header(FORWARDED_FOR, ","), PRIVATE_REMOTE)
+    return 0
+
+
 cdef int _suspect_proxy(Request request) except -1:
     if request.has_address and not PRIVATE.contains(request.address):
         return 0
     if (request.header(FORWARDED_FOR, None) or request.header(FORWARDED, None)
-            or request.header(REAL_IP, None)) and not request.is_from_proxy():
-        warn, request.proxies.warn = request.proxies.warn, None
-        warn()
+            or request.header(REAL_IP, None)) and not (
+            request.is_from_proxy() or request.is_peer_replaced()):
+        request.proxies.has_warned = True
+        request.proxies.watch.warn_of_untrusted_proxy()
     return 0
 
 

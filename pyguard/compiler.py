@@ -22,6 +22,7 @@ from pyguard.config.keys import Key
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule, idle_key
 from pyguard.logs import Unusable, forgiving, logger
+from pyguard.proxies import ProxyWatch
 from pyguard.spellings import speller
 
 _QUEUE_AGE = {
@@ -110,9 +111,10 @@ def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
     ranges = Networks(trust.ranges)
     max_wait = settings.overload._parsed if settings.overload else 0
     warn_of_queue_age = cache(lambda topic: logger().warning(_QUEUE_AGE[topic]))
+    watch = ProxyWatch(ledger.attachment.now, has_trust=any(trust))
     return Gate(
         ledger,
-        Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, _warn_of_proxy),
+        Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch),
         Shedder(ledger.attachment, max_wait, warn_of_queue_age),
         headers=settings.headers,
         exempt_paths=exempt.paths,
@@ -120,11 +122,4 @@ def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
         exempt_tests=[
             _predicate(test, "exempt", False, "the request is not exempt") for test in exempt.tests
         ],
-    )
-
-
-def _warn_of_proxy() -> None:
-    logger().warning(
-        "A private peer sent forwarding headers, which are ignored because trusted_proxies is not "
-        "set. If it is your proxy, all clients now count as one: list it in trusted_proxies."
     )
