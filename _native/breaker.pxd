@@ -5,6 +5,7 @@ from .host cimport Attachment, Host
 from .records cimport Record
 from .slots cimport Slot
 from .timers cimport Timer
+from .usual cimport Span
 from .voting cimport Fleet
 from .window cimport Threshold
 
@@ -13,6 +14,8 @@ cdef enum Outcome:
     SUCCESS
     FAILURE
     NEITHER
+    CANCELLED  # while it waited for the dependency
+    ABANDONED  # by whoever was to read its answer
 
 cdef enum Verdict:
     ADMITTED
@@ -24,6 +27,13 @@ cdef struct Call:
     uint64_t ticket  # of the process that is making the call; 0 when it is over
     uint64_t epoch
     uint64_t deadline  # 0 for none
+    uint64_t admitted_at
+    uint64_t waits_since  # its start, the end of its upload, or the latest part of its answer
+    bint is_probe
+    bint has_answered
+    bint is_abandoned
+    bint is_counted  # before its end
+    bint passed_early  # a probe that was counted as a success when it answered
     Timer timer
     Slot slot
     Slot probe
@@ -36,16 +46,26 @@ cdef class Machine:
     cdef Threshold threshold
     cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
     cdef uint64_t forced, forced_until, orders
+    cdef uint64_t admitted  # calls, in this process
     cdef tuple ignored
     cdef readonly object _fallback
 
     cdef Fleet fleet(self) noexcept
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
+    cdef bint trip(self, Pair seen, uint64_t now) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
-    cdef int fail_overdue(self, uint64_t epoch, uint64_t now) except -1
-    cdef Pair refresh(self) except *
+    cdef uint64_t longest_wait(self) noexcept
+    cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept
+    cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1
+    cdef Pair refresh(self, uint64_t* now) except *
     cdef bint is_open(self) except -1
-    cdef int admit(self, Call* call) except -1
+    cdef int admit(self, Call* call, bint is_request) except -1
+    cdef int count_call(self, Call* call, Outcome outcome, uint64_t now) except -1
+    cdef void learn(self, Call* call, Span span, uint64_t now) noexcept
+    cdef bint has_hung(self, Call* call, uint64_t now) noexcept
+    cdef int answered(self, Call* call) except -1
+    cdef int abandon(self, Call* call) except -1
     cdef int finish(self, Call* call, Outcome outcome) except -1
+    cdef int take_back_probe(self, Call* call, uint64_t now) except -1
     cdef Outcome judge(self, object error) except? NEITHER
     cdef object refusal(self, int verdict)

@@ -5,14 +5,26 @@
     open       `recovery` has passed                         half-open
     half-open  a probe fails, or is overdue                  open
     half-open  `successes` probes have succeeded             closed
+    closed     a probe that answered fails in its deadline   open
     closed     a quorum of hosts votes (voting.pxd)          open, following
     following  the quorum is gone                            half-open
+    unforced   `reset`                                       closed
     any        an operator forces it                         open or closed, forced
     forced     the override ends                             closed
 
 The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
 transition and its winner alone announces it. Every transition starts a new epoch. A result counts
 only in the epoch that admitted its call, and each epoch has its own probe slots.
+
+A call that ends with no result of its own is judged by the usual time of a success (usual.pxd):
+
+    The call                        Counts as
+    is cancelled before it answers  a failure, if it has run TOO_LONG; else neither
+    is cancelled after it answered  a failure, if it has stalled for TOO_LONG; else a success
+    is abandoned after it answered  a success
+    hangs, or its worker is killed  a failure, while no other call succeeds
+
+A stream may have no end, so a probe succeeds as soon as it answers.
 """
 
 from libc.stdint cimport uint32_t
@@ -25,27 +37,43 @@ from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, Circ
 from .records cimport count, index_of, tally
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
-from .timers cimport start_timer, stop_timer, timer_label
+from .timers cimport OPEN_ENDED, start_timer, stop_timer, timer_label
+from .usual cimport TO_ANSWER, TO_END, TOO_LONG, learn_time, usual_time
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
     next_state, read_fleet,
 )
-from .window cimport STRETCH_MS, should_open
+from .window cimport STRETCH_MS, has_succeeded_since, should_open
 
-from .refusals import Refused, breaker_open, overloaded
+from .refusals import breaker_open, find_refusal, overloaded
 
 
 cdef enum:
     ONE_SUCCESS = 32
     EPOCH_SHIFT = 32
 
-cdef uint64_t PROBE_DEADLINE = 30 * SECOND
+cdef uint64_t HUNG_AFTER = 30 * SECOND  # at least
+cdef uint64_t SILENT_AFTER = 10 * SECOND  # with no success
+cdef uint64_t SWEEP_EVERY = SECOND
 cdef uint64_t LONGEST = 30 * 86400 * SECOND
 MAX_DURATION = LONGEST
 
 
 cdef inline Circuit* _circuit(Machine machine) noexcept:
     return &machine.host.memory.circuits[index_of(machine._record)]
+
+
+cdef inline uint64_t* _usual(Machine machine) noexcept:
+    return &machine.host.memory.paces[index_of(machine._record)]
+
+
+cdef inline bint _is_running(Machine machine, const Call* call) noexcept:
+    """False in a forked child too, which must leave the parent's call alone."""
+    return call.ticket != 0 and call.ticket == machine.host.mapping.ticket
+
+
+cdef inline uint64_t _since(uint64_t then, uint64_t now) noexcept:
+    return now - min(then, now)
 
 
 cdef class Machine:
@@ -59,6 +87,7 @@ cdef class Machine:
     def _configure(self, settings):
         self.threshold.failure_rate = settings.failure_rate
         self.threshold.min_calls = settings.min_calls
+        self.threshold.consecutive = settings.consecutive_failures or 0
         self.threshold.slice_ms = max(1, settings.window // (SLICES * MILLISECOND))
         self.recovery = settings.recovery
         self.probes = settings.probes
@@ -66,7 +95,7 @@ cdef class Machine:
         self.slow = settings.slow or 0
         self.concurrency = settings.concurrency or 0
         self.quorum = settings.quorum or 0
-        self.ignored = (Refused, *settings.ignore)
+        self.ignored = settings.ignore
         self._fallback = settings.fallback
 
     def _override(self, bint is_open, uint64_t until, uint64_t orders):
@@ -75,12 +104,24 @@ cdef class Machine:
         self.forced = FORCED | (OPEN if is_open else CLOSED)
         self.forced_until = until
 
+    def _reset(self):
+        cdef uint64_t now = 0
+        cdef Pair seen
+        while self.attachment.enabled:
+            seen = self.refresh(&now)
+            if seen.head & FORCED:
+                return
+            store(&_circuit(self).overruled, load(&_circuit(self).votes))
+            if self.move(seen, CLOSED, now):
+                return
+
     def _changed(self, old, new):
         """Told of each transition that this process makes."""
 
     @property
     def _state(self):
-        return self.refresh().head & STATE_MASK if self.attachment.enabled else CLOSED
+        cdef uint64_t now = 0
+        return self.refresh(&now).head & STATE_MASK if self.attachment.enabled else CLOSED
 
     cdef Fleet fleet(self) noexcept:
         return read_fleet(self.host.memory, _circuit(self), self.quorum)
@@ -98,6 +139,11 @@ cdef class Machine:
             self._changed(old, new)
         return True
 
+    cdef bint trip(self, Pair seen, uint64_t now) except -1:
+        """Open on this host's own evidence."""
+        store(&_circuit(self).vote_until, now + VOTE_LIFE * self.recovery)
+        return self.move(seen, after_failure(seen.head), now)
+
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
         cdef Circuit* circuit = _circuit(self)
         cdef Pair seen = load_pair(&circuit.state)
@@ -114,8 +160,7 @@ cdef class Machine:
                 return 0
         while seen.head >> EPOCH_SHIFT == epoch:
             if opens:
-                store(&circuit.vote_until, now + VOTE_LIFE * self.recovery)
-                self.move(seen, after_failure(seen.head), now)
+                self.trip(seen, now)
             elif <uint32_t>seen.head // ONE_SUCCESS + 1 >= self.successes:
                 store(&circuit.overruled, load(&circuit.votes))
                 self.move(seen, CLOSED, now)
@@ -124,41 +169,78 @@ cdef class Machine:
             seen = load_pair(&_circuit(self).state)
         return 0
 
-    cdef int fail_overdue(self, uint64_t epoch, uint64_t now) except -1:
-        cdef uint64_t allowed = self.slow or PROBE_DEADLINE
-        cdef uint64_t soonest = now + allowed  # no call that starts later is due before this
-        cdef uint64_t label = timer_label(index_of(self._record), epoch)
-        cdef uint64_t planned = load(&_circuit(self).next_check)
+    cdef uint64_t longest_wait(self) noexcept:
+        """After this, a call that has not answered is taken to hang."""
+        return max(HUNG_AFTER, TOO_LONG * usual_time(_usual(self), TO_ANSWER))
+
+    cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept:
+        """Whether it is closed, and nothing shows that the dependency works."""
+        return state & FLAGS_MASK == CLOSED and not has_succeeded_since(
+            &_circuit(self).history, &self.threshold, state >> EPOCH_SHIFT,
+            _since(SILENT_AFTER, now) // MILLISECOND)
+
+    cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
+        """Count the calls that cannot report themselves, and clear what dead workers have left."""
+        cdef uint64_t soonest = now + min(self.slow or SWEEP_EVERY, SWEEP_EVERY)
+        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, ticket, usual, waited
+        cdef bint is_silent, is_open_ended, has_failed
         cdef Pair* cell
         cdef Pair timer
         cdef size_t i
-        if now < planned <= soonest + MILLISECOND:
+        if now < load(&_circuit(self).next_check) <= soonest + MILLISECOND:
             return 0
+        label = timer_label(index_of(self._record), epoch) | OPEN_ENDED
+        usual, is_silent = usual_time(_usual(self), TO_ANSWER), self.is_silent(state, now)
+        killed = set()  # one hung call gets its worker killed, and the others with it
         for i in range(TIMER_CELLS):
             cell = &self.host.memory.timers[i]
-            if cell.head >> 20 != label:
+            if cell.head == 0:
                 continue
             timer = load_pair(cell)
-            if timer.head == 0 or timer.head >> 20 != label:
+            ticket = timer.head & TICKET_MASK
+            if timer.head == 0 or timer.head >> 20 | OPEN_ENDED != label:
+                # Its own breaker has had time to count it, or it is junk.
+                if not _since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
+                    if not self.host.is_alive(ticket):
+                        swap_pair(cell, timer, 0, 0)
                 continue
-            if timer.tail > now:
+            is_open_ended = timer.head >> 20 == label
+            waited = _since(timer.tail if is_open_ended else _since(self.slow, timer.tail), now)
+            if not self.host.is_alive(ticket):
+                has_failed = is_silent and waited >= TOO_LONG * usual and ticket not in killed
+                if has_failed:
+                    killed.add(ticket)
+            elif is_open_ended:
+                # A request may be waiting for its client's upload.
+                has_failed = (is_silent and usual != 0 and not timer.tail & 1
+                              and waited >= self.longest_wait())
+                if not has_failed:
+                    continue
+            elif timer.tail <= now:
+                has_failed = True
+            else:
                 soonest = min(soonest, timer.tail)
-            elif swap_pair(cell, timer, 0, 0) and self.host.is_alive(timer.head & TICKET_MASK):
+                continue
+            if swap_pair(cell, timer, 0, 0) and has_failed:
                 self.apply(epoch, True, now)
         store(&_circuit(self).next_check, max(soonest, now + MILLISECOND))
         return 0
 
-    cdef Pair refresh(self) except *:
-        """The state, after any transition that time, the fleet or an operator has brought."""
+    cdef Pair refresh(self, uint64_t* clock) except *:
+        """The state, after any transition that time, the fleet or an operator has brought.
+
+        It leaves the time in `clock`.
+        """
         cdef Circuit* circuit
         cdef Pair seen
         cdef uint64_t now, flags, forced
         heed(self.attachment)
         circuit = _circuit(self)
         seen = load_pair(&circuit.state)
+        now = clock[0] = read_clock(self.attachment.clock)
         if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
-            return seen
-        now = read_clock(self.attachment.clock)
+            if now < circuit.next_check <= now + SWEEP_EVERY:
+                return seen
         forced = self.forced if now < self.forced_until else 0
         if self.orders != load(&self.host.memory.board.orders):
             # Another thread is still reading the new ones: leave what other workers have done.
@@ -169,69 +251,153 @@ cdef class Machine:
             if seen.head & FORCED:  # the operator has had the last word on these votes
                 store(&circuit.overruled, load(&circuit.votes))
             self.move(seen, flags, now)
-        elif seen.head & STATE_MASK == HALF_OPEN or self.slow and seen.head & STATE_MASK == CLOSED:
-            self.fail_overdue(seen.head >> EPOCH_SHIFT, now)
+        elif seen.head & STATE_MASK != OPEN:
+            self.fail_lost_calls(seen.head, now)
+        clock[0] = read_clock(self.attachment.clock)  # `on_change` may have taken a while
         return load_pair(&_circuit(self).state)
 
     cdef bint is_open(self) except -1:
         """Whether `admit` would say IS_OPEN, taking nothing."""
-        cdef Pair seen = self.refresh()
+        cdef uint64_t now = 0
+        cdef Pair seen = self.refresh(&now)
         cdef uint64_t probes = vary(self._record.digest, seen.head >> EPOCH_SHIFT)
         if seen.head & STATE_MASK == HALF_OPEN:
             return slots_in_use(self.host, probes) >= self.probes
         return seen.head & STATE_MASK == OPEN
 
-    cdef int admit(self, Call* call) except -1:
+    cdef int admit(self, Call* call, bint is_request) except -1:
         """Return a Verdict. An admitted call must be finished."""
-        cdef uint64_t allowed = self.slow, state
+        cdef uint64_t allowed = self.slow, now = 0, state, label, time
         memset(call, 0, sizeof(Call))
         if not self.attachment.enabled:
             return ADMITTED
-        state = self.refresh().head
+        state = self.refresh(&now).head
         call.epoch = state >> EPOCH_SHIFT
         if state & STATE_MASK == OPEN:
             return IS_OPEN
         if state & STATE_MASK == HALF_OPEN:
-            allowed = self.slow or PROBE_DEADLINE
+            allowed = self.slow or self.longest_wait()
+            call.is_probe = True
             if not take_slot(
                     self.host, vary(self._record.digest, call.epoch), self.probes, &call.probe):
                 return IS_OPEN
             # A probe that failed just now has left its slot free, in an epoch that is over.
             if load(&_circuit(self).state.head) >> EPOCH_SHIFT != call.epoch:
                 release_slot(self.host, &call.probe)
-                return self.admit(call)
+                return self.admit(call, is_request)
         if self.concurrency and not take_slot(
                 self.host, self._record.digest, self.concurrency, &call.slot):
             release_slot(self.host, &call.probe)
             return IS_FULL
+        call.admitted_at = call.waits_since = now
+        label = timer_label(index_of(self._record), call.epoch)
         if allowed:
-            call.deadline = read_clock(self.attachment.clock) + allowed
-            start_timer(self.host, &call.timer,
-                        timer_label(index_of(self._record), call.epoch), call.deadline)
+            time = call.deadline = now + allowed
+        else:
+            label, time = label | OPEN_ENDED, now >> 1 << 1 | is_request
+        self.admitted += 1
+        start_timer(self.host, &call.timer, label, time, self.admitted)
         call.ticket = own_ticket(self.host)
         return ADMITTED
 
-    cdef int finish(self, Call* call, Outcome outcome) except -1:
-        """Safe to repeat; and in a forked child it leaves the parent's call alone."""
-        cdef uint64_t now
-        if call.ticket == 0 or call.ticket != self.host.mapping.ticket:
+    cdef int count_call(self, Call* call, Outcome outcome, uint64_t now) except -1:
+        """Only the first result of a call counts."""
+        if call.is_counted:
             return 0
-        call.ticket = 0
-        release_slot(self.host, &call.slot)
-        now = read_clock(self.attachment.clock)
+        call.is_counted = True
         if call.deadline and now >= call.deadline:
             outcome = FAILURE
         try:
             if stop_timer(&call.timer) and outcome != NEITHER:
+                call.passed_early = call.is_probe and outcome == SUCCESS
                 self.apply(call.epoch, outcome == FAILURE, now)
         finally:
             release_slot(self.host, &call.probe)
         return 0
 
+    cdef void learn(self, Call* call, Span span, uint64_t now) noexcept:
+        cdef uint64_t took = _since(call.admitted_at, now)
+        cdef bint was_overdue = span == TO_ANSWER and took >= HUNG_AFTER and (
+            call.is_probe or call.timer.cell != NULL
+            and call.timer.cell.head != call.timer.value.head)
+        if span == TO_ANSWER and not was_overdue:
+            took = _since(call.waits_since, now)
+        learn_time(_usual(self), span, took, was_overdue)
+
+    cdef bint has_hung(self, Call* call, uint64_t now) noexcept:
+        """Whether a cancellation now is what a time-out outside the call looks like."""
+        cdef uint64_t usual = usual_time(_usual(self), TO_ANSWER)
+        if call.has_answered:
+            usual = max(usual, usual_time(_usual(self), TO_END),
+                        _since(call.admitted_at, call.waits_since))
+        return _since(call.waits_since, now) >= TOO_LONG * usual
+
+    cdef int answered(self, Call* call) except -1:
+        """Part of a good answer has come, and more may follow."""
+        cdef uint64_t now
+        if not _is_running(self, call):
+            return 0
+        now = read_clock(self.attachment.clock)
+        if not call.has_answered:
+            call.has_answered = True
+            self.learn(call, TO_ANSWER, now)
+            if call.is_probe:
+                self.count_call(call, SUCCESS, now)
+            elif not call.deadline and not stop_timer(&call.timer):
+                call.is_counted = True
+        call.waits_since = now
+        return 0
+
+    cdef int abandon(self, Call* call) except -1:
+        """Nobody waits for its answer any more, but it runs on, and keeps its slot."""
+        cdef uint64_t now
+        if _is_running(self, call):
+            now = read_clock(self.attachment.clock)
+            call.is_abandoned = True
+            if not call.has_answered and self.has_hung(call, now):
+                self.count_call(call, FAILURE, now)
+        return 0
+
+    cdef int finish(self, Call* call, Outcome outcome) except -1:
+        """Safe to repeat."""
+        cdef uint64_t now
+        if not _is_running(self, call):
+            return 0
+        call.ticket = 0
+        release_slot(self.host, &call.slot)
+        now = read_clock(self.attachment.clock)
+        if outcome == SUCCESS:
+            if not call.has_answered:
+                self.learn(call, TO_ANSWER, now)
+            self.learn(call, TO_END, now)
+        elif outcome == ABANDONED and call.has_answered:
+            outcome = SUCCESS
+        elif outcome == CANCELLED and call.passed_early and not usual_time(_usual(self), TO_END):
+            outcome = SUCCESS  # its streams never end, so they may well be quiet for long
+        elif outcome == ABANDONED or outcome == CANCELLED:
+            if self.has_hung(call, now):
+                outcome = FAILURE
+            else:
+                outcome = SUCCESS if call.has_answered else NEITHER
+        if call.passed_early and outcome == FAILURE:
+            return self.take_back_probe(call, now)
+        return self.count_call(call, outcome, now)
+
+    cdef int take_back_probe(self, Call* call, uint64_t now) except -1:
+        """It has failed after all. It may have closed the breaker meanwhile."""
+        cdef Pair seen
+        self.apply(call.epoch, True, now)
+        seen = load_pair(&_circuit(self).state)
+        if seen.head == (call.epoch + 1) << EPOCH_SHIFT | CLOSED and now < call.deadline:
+            self.trip(seen, now)
+        return 0
+
     cdef Outcome judge(self, object error) except? NEITHER:
-        if isinstance(error, Exception) and not isinstance(error, self.ignored):
-            return FAILURE
-        return NEITHER
+        if isinstance(error, self.ignored):
+            return NEITHER
+        if not isinstance(error, Exception):
+            return ABANDONED if isinstance(error, GeneratorExit) else CANCELLED
+        return FAILURE if find_refusal(error) is None else NEITHER
 
     cdef object refusal(self, int verdict):
         cdef Pair seen = load_pair(&_circuit(self).state)

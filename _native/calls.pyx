@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from .breaker cimport ADMITTED, FAILURE, NEITHER, SUCCESS, Call, Machine, Outcome
+from .breaker cimport ABANDONED, ADMITTED, FAILURE, NEITHER, SUCCESS, Call, Machine, Outcome
 from .calling cimport Arguments, call_directly, call_with
 from .layout cimport REFUSED, SERVED
 from .records cimport count
@@ -19,7 +19,7 @@ cdef extern from "Python.h":
 
 cdef inline object _admit(Machine machine, Call* call):
     """The refusal, or None."""
-    cdef int verdict = machine.admit(call)
+    cdef int verdict = machine.admit(call, False)
     if verdict != ADMITTED:
         count(machine._record, REFUSED)
         return machine.refusal(verdict)
@@ -46,6 +46,11 @@ cdef class CallPermit:
         """Count the call as a failure, though it raises nothing."""
         self.failed = True
 
+    def answered(self):
+        """A stream has given a good part of its answer. A probe succeeds at the first."""
+        if not self.failed:
+            self.machine.answered(&self.call)
+
     def __enter__(self):
         return self
 
@@ -60,8 +65,9 @@ cdef class CallPermit:
         self.__exit__(kind, error, traceback)
 
     def __del__(self):
+        cdef Outcome outcome = ABANDONED if self.call.has_answered else NEITHER
         if self.call.ticket:
-            self.machine.finish(&self.call, FAILURE if self.failed else NEITHER)
+            self.machine.finish(&self.call, FAILURE if self.failed else outcome)
 
 
 @cython.final

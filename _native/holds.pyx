@@ -2,7 +2,7 @@
 
 cimport cython
 
-from .breaker cimport ADMITTED, FAILURE, NEITHER, SUCCESS, Outcome
+from .breaker cimport ABANDONED, ADMITTED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome
 from .clock cimport read_clock
 from .host cimport Host, own_ticket
 from .layout cimport SERVED
@@ -62,7 +62,7 @@ cdef class Hold:
 
     cdef object pass_breaker(self):
         """The refusal, or None."""
-        cdef int verdict = self.rule.breaker.admit(&self.call)
+        cdef int verdict = self.rule.breaker.admit(&self.call, True)
         if verdict == ADMITTED:
             return None
         self.fell_short = True
@@ -74,17 +74,42 @@ cdef class Hold:
         if self.call.ticket:
             count(self.rule.breaker._record, SERVED)
 
+    cdef int uploaded(self) except -1:
+        """The whole request is here. The time until now was the client's, not the route's."""
+        if self.call.ticket and not self.call.has_answered:
+            self.call.waits_since = read_clock(self.attachment.clock)
+        return 0
+
+    cdef int answered(self, int status) except -1:
+        """A streamed response has begun."""
+        if self.call.ticket and 0 < status < 400:
+            self.rule.breaker.answered(&self.call)
+        return 0
+
+    cdef int abandoned(self) except -1:
+        """The client has left, after sending its whole request."""
+        if self.call.ticket:
+            self.rule.breaker.abandon(&self.call)
+        return 0
+
     cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
         """Tell the breaker how the request ended."""
         cdef Outcome outcome
         if is_excused:
             outcome = NEITHER
+        elif isinstance(error, Exception):
+            outcome = self.rule.breaker.judge(error)
+        elif status >= 400:
+            outcome = FAILURE if status >= 500 else NEITHER
         elif error is not None:
             outcome = self.rule.breaker.judge(error)
-        elif status >= 500:
-            outcome = FAILURE
+        elif complete and status:
+            outcome = SUCCESS
         else:
-            outcome = SUCCESS if complete and 0 < status < 400 else NEITHER
+            outcome = ABANDONED if self.call.has_answered or self.call.is_abandoned else NEITHER
+        # The client's leaving may be what the app raised; and only the client sets a stream's pace.
+        if outcome == CANCELLED or outcome == FAILURE and self.call.is_abandoned:
+            outcome = ABANDONED
         return self.rule.breaker.finish(&self.call, outcome)
 
     cdef int release(self) except -1:

@@ -24,6 +24,7 @@ cdef struct Threshold:
     double failure_rate
     uint64_t min_calls
     uint64_t slice_ms
+    uint64_t consecutive  # unless it is 0, this many failures in a row open it, and nothing else
 
 
 cdef inline void _add_to_slice(
@@ -41,7 +42,7 @@ cdef inline void _add_to_slice(
 
 
 cdef inline Pair _add_to_run(
-    History* history, uint64_t epoch, bint failed, uint64_t now
+    History* history, const Threshold* threshold, uint64_t epoch, bint failed, uint64_t now
 ) noexcept nogil:
     cdef Pair seen, run
     cdef uint64_t calls, streak
@@ -50,7 +51,7 @@ cdef inline Pair _add_to_run(
         calls = streak = 0
         if seen.head >> 48 == epoch:
             calls = seen.head >> 24 & RUN_MASK
-            if now <= history.last_failure + STRETCH_MS:
+            if threshold.consecutive or now <= history.last_failure + STRETCH_MS:
                 streak = seen.head & RUN_MASK
         run.tail = seen.tail if streak else now
         streak = min(streak + 1, <uint64_t>RUN_MASK) if failed else 0
@@ -78,6 +79,19 @@ cdef inline bint _recent_calls_fail(
     return <double>failures / threshold.min_calls > threshold.failure_rate
 
 
+cdef inline bint has_succeeded_since(
+    History* history, const Threshold* threshold, uint64_t epoch, uint64_t since
+) noexcept nogil:
+    cdef Pair seen
+    cdef size_t i
+    for i in range(SLICES):
+        seen = load_pair(&history.slices[i])
+        if (seen.head & EPOCH_MASK == epoch & EPOCH_MASK and seen.tail >> 32 > <uint32_t>seen.tail
+                and (seen.head >> 16) + threshold.slice_ms > since):
+            return True
+    return False
+
+
 cdef inline bint should_open(
     History* history, const Threshold* threshold, uint64_t epoch, bint failed, bint alert,
     uint64_t now
@@ -88,11 +102,13 @@ cdef inline bint should_open(
     cdef size_t i
     epoch &= EPOCH_MASK
     _add_to_slice(history, threshold, epoch, failed, now)
-    run = _add_to_run(history, epoch, failed, now)
+    run = _add_to_run(history, threshold, epoch, failed, now)
     if failed:
         store(&history.last_failure, now)
     elif now > history.last_failure + max(window, <uint64_t>STRETCH_MS):
         return False
+    if threshold.consecutive:
+        return run.head & RUN_MASK >= threshold.consecutive
     if alert and 2 * (run.head & RUN_MASK) >= threshold.min_calls:
         return True
     if run.head & RUN_MASK >= threshold.min_calls and now >= run.tail + STREAK_MS:

@@ -16,6 +16,7 @@ from pyguard.logs import forgiving, logger
 from pyguard.steering import Look
 
 F = TypeVar("F", bound=Callable[..., Any])
+Force = Callable[[str, str | None, int | None, Look], bool]
 
 _parse_duration = duration(MILLISECOND, 3650 * DAY)
 
@@ -38,9 +39,7 @@ class Breaker(Machine):
     def ask_engine(sample): ...
     """
 
-    def __init__(
-        self, record: Record, force: Callable[[str, str | None, int | None, Look], bool]
-    ) -> None:
+    def __init__(self, record: Record, force: Force) -> None:
         super().__init__(record)
         self._force = force
         self._given: dict[str, Any] = {}
@@ -77,6 +76,13 @@ class Breaker(Machine):
         if state is None and span is not None:
             raise ConfigError(f'{owner}: a duration needs a state, "open" or "closed"')
         return self._force(self.name, state, span, lambda: self.state)
+
+    def reset(self) -> None:
+        """Close it on this host, and forget its failures. One that is forced stays as it is.
+
+        guard.breaker("engine").reset()
+        """
+        self._reset()
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""

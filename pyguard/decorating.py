@@ -67,9 +67,29 @@ def _generator(breaker: Machine, function: Function) -> Function:
         if permit is None:
             return (yield from instead or ())
         with permit:
-            return (yield from function(*args, **kwargs))
+            return (yield from _Stream(function(*args, **kwargs), permit))
 
     return call
+
+
+class _Stream(Generator[Any, Any, Any]):
+    """Tells a permit of each item. The time that the reader spends on one is no stall."""
+
+    def __init__(self, items: Generator[Any, Any, Any], permit: CallPermit) -> None:
+        self._items = items
+        self._permit = permit
+        self._has_begun = False
+
+    def send(self, value: Any) -> Any:
+        if self._has_begun:
+            self._permit.answered()
+        item = self._items.send(value)
+        self._has_begun = True
+        self._permit.answered()
+        return item
+
+    def throw(self, *error: Any) -> Any:
+        return self._items.throw(*error)
 
 
 def _async_generator(breaker: Machine, function: Function) -> Function:
@@ -92,11 +112,14 @@ def _async_generator(breaker: Machine, function: Function) -> Function:
                         item = await step
                     except StopAsyncIteration:
                         return
+                    permit.answered()
                     try:
                         step = items.asend((yield item))
                     except GeneratorExit:
                         raise
                     except BaseException as error:
                         step = items.athrow(error)
+                    else:
+                        permit.answered()  # the time that the reader took is no stall
 
     return call

@@ -135,7 +135,9 @@ def test_exactly_probes_get_through_a_crowd(half_open):
 @pytest.mark.parametrize(
     "error", [KeyError, RateLimited, BreakerOpen, asyncio.CancelledError, KeyboardInterrupt]
 )
-def test_some_errors_count_as_neither_and_return_the_probe(half_open, guard, error):
+def test_some_errors_count_as_neither_and_return_the_probe(half_open, guard, clock, error):
+    play(guard.breaker("b"), ".")
+    clock.advance(601)
     breaker = half_open(probes=1, successes=1, concurrency=1, ignore=LookupError)
     for _ in range(3):
         with pytest.raises(error), breaker.permit():

@@ -171,26 +171,19 @@ def test_async_generator_is_sent_values_and_errors(make_breaker, error):
     assert asyncio.run(main()) == (None, 1, "caught")
 
 
-def test_work_that_is_abandoned_frees_its_probe_and_counts_as_neither(make_breaker, clock):
+def test_generator_that_is_closed_after_an_item_has_succeeded(make_breaker, clock):
     breaker = make_breaker(probes=1)
-    with breaker.permit() as permit:
-        permit.fail()
-    clock.advance(5)
 
-    async def main():
-        items = breaker(generator)(int)
-        next(items)
-        items.close()
+    async def take_one():
         async with contextlib.aclosing(breaker(async_generator)(int)) as items:
             await anext(items)
-        task = asyncio.create_task(breaker(asyncio.Event().wait)())
-        await asyncio.sleep(0)
-        task.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await task
 
-    asyncio.run(main())
-    assert breaker(lambda: breaker.state)() == "half_open"
+    for take in (lambda: next(breaker(generator)(int)), lambda: asyncio.run(take_one())):
+        with breaker.permit() as permit:
+            permit.fail()
+        clock.advance(5)
+        take()
+        assert breaker.state == "closed"
 
 
 def test_only_callables_are_decorated(make_breaker):

@@ -18,6 +18,7 @@ class BreakerOptions(TypedDict, total=False):
     failure_rate: float
     min_calls: int
     window: Duration
+    consecutive_failures: int | None
     recovery: Duration
     probes: int
     successes: int
@@ -35,6 +36,7 @@ class BreakerSettings(NamedTuple):
     failure_rate: float = 0.5
     min_calls: int = 20
     window: int = 10 * SECOND
+    consecutive_failures: int | None = None
     recovery: int = 5 * SECOND
     probes: int = 2
     successes: int = 2
@@ -57,6 +59,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "failure_rate": values.share(0, 1),
     "min_calls": values.whole(1),
     "window": duration(10 * MILLISECOND, MAX_DURATION),
+    "consecutive_failures": values.optional(values.whole(1, 1_000_000)),
     "recovery": duration(MILLISECOND, MAX_DURATION),
     "probes": values.whole(1, 1_000_000),
     "successes": values.whole(1, 1_000_000),

@@ -1,5 +1,6 @@
 """The compiled breaker against the model."""
 
+from asyncio import CancelledError
 from fractions import Fraction
 
 from hypothesis import settings
@@ -10,8 +11,14 @@ from pyguard import Guard, Refused
 from pyguard.testing import FakeClock
 from tests.models import breaker as model
 
-ERRORS = {"success": None, "failure": OSError(), "neither": KeyError()}
-outcomes = st.sampled_from(["failure", "success", "neither"])
+ERRORS = {
+    "failure": OSError(),
+    "success": None,
+    "neither": KeyError(),
+    "cancelled": CancelledError(),
+    "abandoned": GeneratorExit(),
+}
+outcomes = st.sampled_from(list(ERRORS))
 
 
 class AgainstTheModel(RuleBasedStateMachine):
@@ -28,9 +35,11 @@ class AgainstTheModel(RuleBasedStateMachine):
         successes=st.integers(1, 3),
         slow=st.sampled_from([None, 2, 45]),
         concurrency=st.sampled_from([None, 1, 4]),
+        consecutive_failures=st.sampled_from([None, None, None, 1, 3]),
     )
     def start(self, **given):
         self.clock, self.changes, self.calls = FakeClock(), [], []
+        self.clock.advance(800)  # to the start of an hour, and so of a tenth of every window
         self.guard = Guard("model", clock=self.clock, max_keys=1)
         self.breaker = self.guard.breaker(
             "b",
@@ -74,6 +83,18 @@ class AgainstTheModel(RuleBasedStateMachine):
         permit, call = self.calls.pop(which % len(self.calls))
         permit.__exit__(None, ERRORS[outcome], None)
         self.model.finish(call, outcome)
+
+    @precondition(lambda self: self.calls)
+    @rule(which=st.integers(0, 10))
+    def answer(self, which):
+        permit, call = self.calls[which % len(self.calls)]
+        permit.answered()
+        self.model.answer(call)
+
+    @rule()
+    def reset(self):
+        self.breaker.reset()
+        self.model.reset()
 
     @rule(runs=st.lists(st.tuples(outcomes, st.integers(1, 12), st.booleans()), max_size=4))
     def call_many_times(self, runs):
