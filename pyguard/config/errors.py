@@ -1,6 +1,7 @@
 """How a bad setting is reported: where it is, what is wrong, and what would be right."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,6 +45,23 @@ def reject_unknown(owner: str, given: Iterable[object], known: Collection[str]) 
             raise ConfigError(f"{owner}: unknown setting {show(name)}; {suggest(str(name), known)}")
 
 
+def quotes_hint(value: object, parse: Callable[[Any], object]) -> str:
+    """What to add to a complaint about text that would be right as a number or a boolean."""
+    if not isinstance(value, str):
+        return ""
+    word = value.strip().lower()
+    # TOML has no None, and says false instead.
+    meanings: list[object] = {"true": [True], "false": [False, None]}.get(word, [])  # type: ignore[assignment]
+    for number in (int, float):
+        with suppress(ValueError):
+            meanings.append(number(word))
+    for meaning in meanings:
+        with suppress(ValueError):
+            parse(meaning)
+            return "; write it without the quotes"
+    return ""
+
+
 def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> T:
     """Parse a setting. ``parse`` raises ``ValueError`` with the reason alone."""
     try:
@@ -53,5 +71,6 @@ def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> 
     except ValueError as error:
         reason = brief(error)
     # Raised out here, so that it does not carry the first error, which may quote a secret.
-    given = "" if setting in _SECRET else f" {show(value)}"
-    raise ConfigError(f"{owner}: {setting}{given}: {reason}")
+    if setting in _SECRET:
+        raise ConfigError(f"{owner}: {setting}: {reason}")
+    raise ConfigError(f"{owner}: {setting} {show(value)}: {reason}{quotes_hint(value, parse)}")
