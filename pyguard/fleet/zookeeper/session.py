@@ -1,10 +1,11 @@
 """One kazoo client, and a cache of what it has read that its watches keep honest."""
 
+import errno
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
 
-from pyguard.fleet.zookeeper.settings import Ensemble
+from pyguard.fleet.zookeeper.settings import Ensemble, tls_context
 from pyguard.threads import start_daemon, unpatched, using_openssl
 
 ROOT = ""
@@ -36,7 +37,7 @@ class _Complaints(logging.Logger):
 
 
 class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
-    """kazoo's threads, kept out of the way of the process's exit."""
+    """kazoo's threads, kept out of the way of the process's exit; and its sockets, with our TLS."""
 
     closer: threading.Thread | None = None
 
@@ -44,9 +45,15 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
         """gevent's fails between real threads, and is patched in even if threads are left alone."""
         return unpatched("queue", "Queue")()
 
-    def create_connection(self, *args: Any, **options: Any) -> Any:
-        with using_openssl() if options.get("use_ssl") else nullcontext():
-            return super().create_connection(*args, **options)
+    def create_connection(self, address: Any, timeout: float, **options: Any) -> Any:
+        if not options["use_ssl"]:
+            return super().create_connection(address, timeout=timeout)
+        with super().create_connection(address, timeout=timeout) as plain, using_openssl():
+            try:
+                context = tls_context(options)
+            except ValueError as error:  # a file has changed; kazoo tries again after an OSError
+                raise OSError(errno.EINVAL, str(error)) from None
+            return context.wrap_socket(plain, server_hostname=options["hostname"])
 
     def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
         return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")

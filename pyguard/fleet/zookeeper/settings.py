@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import ipaddress
+import os
 import re
 import ssl
 from collections.abc import Mapping
@@ -12,13 +13,15 @@ from urllib.parse import unquote
 from kazoo.client import KazooClient
 from kazoo.security import ACL, CREATOR_ALL_ACL
 
+from pyguard.config import values
 from pyguard.config.durations import SECOND, duration
-from pyguard.config.errors import suggest
+from pyguard.config.errors import quotes_hint, suggest
 
 _FORM = 'write it as "zk1:2181,zk2:2181", with "user:password@" before or "/chroot" after'
 # In a fixed order, each new client might spend its whole life on the same silent server.
 _OURS = {"self", "kwargs", "client_id", "handler", "read_only", "logger", "randomize_hosts"}
 _SERVER = r"(?:\[([0-9A-Fa-f:.]+)\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)(?::([0-9]{1,5}))?"
+_FILES = ("ca", "certfile", "keyfile")
 _OPTIONS = [
     name
     for name in inspect.signature(KazooClient.__init__).parameters
@@ -81,28 +84,45 @@ def _check_access(options: dict[str, Any]) -> None:
             raise ValueError("sasl_options needs a package that is missing; install kazoo[sasl]")
 
 
-def _check_tls(options: dict[str, Any]) -> None:
-    for name in ("use_ssl", "verify_certs", "check_hostname"):
-        if not isinstance(options.get(name, False), bool):
-            raise ValueError(f"{name} must be true or false")
-    ca, certfile, keyfile = (options.get(name) for name in ("ca", "certfile", "keyfile"))
-    if not (ca or certfile or keyfile):
-        return
-    if not options.get("use_ssl"):
-        raise ValueError("ca, certfile and keyfile have no effect without use_ssl")
+def tls_context(options: Mapping[str, Any]) -> ssl.SSLContext:
+    """kazoo's own would trust the system's CAs beside ``ca``, and skip a lone ``certfile``."""
+    ca, certfile, keyfile = map(options.get, _FILES)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = options["check_hostname"]
+    if not options.get("verify_certs", True):
+        context.verify_mode = ssl.CERT_NONE
     try:
         if ca:
             context.load_verify_locations(ca)
+        else:
+            context.load_default_certs()
     except (OSError, TypeError):
         raise ValueError("the ca file cannot be read, or is not PEM") from None
     try:
         if certfile or keyfile:  # with no password at all, OpenSSL would ask on the terminal
-            context.load_cert_chain(certfile or "", keyfile, options.get("keyfile_password") or "")
+            password = options.get("keyfile_password") or ""
+            context.load_cert_chain(certfile or "", keyfile or None, password)
     except (OSError, TypeError):
         raise ValueError(
             "certfile and keyfile cannot be read, are not a pair, or need another keyfile_password"
         ) from None
+    return context
+
+
+def _settle_tls(options: dict[str, Any]) -> None:
+    for name in ("use_ssl", "verify_certs", "check_hostname"):
+        if not isinstance(flag := options.get(name, False), bool):
+            raise ValueError(f"{name} must be true or false{quotes_hint(flag, values.flag)}")
+    if not options.get("use_ssl"):
+        if any(map(options.get, _FILES)):
+            raise ValueError("ca, certfile and keyfile have no effect without use_ssl")
+        return
+    verifies = options.get("verify_certs", True)
+    if options.setdefault("check_hostname", verifies) and not verifies:
+        raise ValueError("check_hostname needs verify_certs")
+    tls_context(options)
+    # Each connection reads them again, perhaps after a daemon has changed its directory.
+    options |= {name: os.path.abspath(options[name]) for name in _FILES if options.get(name)}
 
 
 def parse_ensemble(value: object) -> Ensemble:
@@ -126,5 +146,5 @@ def parse_ensemble(value: object) -> Ensemble:
     except ValueError as error:
         raise ValueError(f"timeout {error}") from None
     _check_access(options)
-    _check_tls(options)
+    _settle_tls(options)
     return Ensemble(options, chroot)

@@ -53,6 +53,7 @@ def test_spellings(value, hosts, chroot, logins):
         (HOSTS | {"default_acl": "world:anyone:r"}, "default_acl"),
         (HOSTS | {"sasl_options": {"password": "s3cr3t"}}, "sasl_options"),
         (HOSTS | {"use_ssl": "false"}, "use_ssl"),
+        (HOSTS | {"use_ssl": True, "verify_certs": False, "check_hostname": True}, "verify_certs"),
         (HOSTS | {"ca": __file__}, "use_ssl"),
         (HOSTS | {"use_ssl": True, "ca": "/no/such/file"}, "ca file"),
         (HOSTS | {"use_ssl": True, "ca": __file__}, "ca file"),
