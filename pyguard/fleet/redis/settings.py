@@ -3,24 +3,22 @@
 No message here quotes any part of a URL: in one that is malformed, any part may be the password.
 """
 
-import inspect
 import os
 import re
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from redis.backoff import NoBackoff
-from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection, parse_url
+from redis.connection import Connection, UnixDomainSocketConnection, parse_url
 from redis.exceptions import AuthenticationError, RedisError
 from redis.retry import Retry
 
-Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
+from pyguard.fleet.redis.pools import IN_QUERY, Options, kept_options, pool_options
+from pyguard.fleet.redis.tls import TLS_OPTIONS, TLSConnection
 
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _ESCAPE = "percent-encode any @ / ? # or % in the password"
-_IN_QUERY = {"db", "username", "password", "client_name"}
-_KEPT = _IN_QUERY | {"host", "port", "path", "credential_provider"}
-_TLS = {name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")}
+_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 # These tune a client's waiting and pooling, which pyguard does in its own way.
 _IGNORED = (
     r"socket_\w+|retry\w*|timeout|max_connections|health_check_interval|protocol|\w+_responses"
@@ -57,7 +55,7 @@ class Deployment(NamedTuple):
 def new_connection(options: Options, timeout: float) -> Any:
     """Not yet connected. redis-py's defaults change between releases, so none is relied on."""
     arguments = dict(options)
-    kind: Any = SSLConnection if arguments.pop("ssl", False) else Connection
+    kind: Any = TLSConnection if arguments.pop("ssl", False) else Connection
     if "path" in arguments:
         kind = UnixDomainSocketConnection
     else:
@@ -71,13 +69,6 @@ def new_connection(options: Options, timeout: float) -> Any:
     )
 
 
-def _options(given: Options, connection_class: type | None = None) -> Options:
-    ssl = given.get("ssl") or "SSL" in getattr(connection_class, "__name__", "")
-    kept = _KEPT | _TLS if ssl else _KEPT
-    options = {name: value for name, value in given.items() if name in kept and value is not None}
-    return options | {"ssl": True} if ssl else options
-
-
 def _address(text: str, default_port: int) -> tuple[str, int]:
     found = re.fullmatch(
         r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::([0-9]{1,5}))?",
@@ -89,7 +80,7 @@ def _address(text: str, default_port: int) -> tuple[str, int]:
 
 
 def _query_options(scheme: str, query: Options) -> Options:
-    usable = _IN_QUERY | _TLS if scheme == "rediss" else _IN_QUERY
+    usable = IN_QUERY | TLS_OPTIONS if scheme == "rediss" else IN_QUERY
     if not all(name in usable or re.fullmatch(_IGNORED, name) for name in query):
         raise ValueError("the URL has an option that is unknown, or that needs rediss://")
     url = f"{'rediss' if scheme == 'rediss' else 'redis'}://?{urlencode(query)}"
@@ -101,7 +92,7 @@ def _query_options(scheme: str, query: Options) -> Options:
         raise ValueError("the URL has an option with a bad value")
     if scheme == "rediss":  # before 6.0, redis-py takes a certificate for any name
         given.setdefault("ssl_check_hostname", given.get("ssl_cert_reqs") != "none")
-    return _options(given, given.get("connection_class"))
+    return kept_options(given, is_tls=scheme == "rediss")
 
 
 def _from_url(text: str) -> Deployment:
@@ -150,35 +141,47 @@ def _from_url(text: str) -> Deployment:
     return Deployment(options | {"host": addresses[0][0], "port": addresses[0][1]})
 
 
-def _pool_options(client: Any) -> Options:
-    pool = getattr(client, "connection_pool", client)
-    return _options(pool.connection_kwargs, pool.connection_class)
+def _from_cluster(client: Any) -> Deployment:
+    nodes = client.nodes_manager
+    seeds = tuple((node.host, int(node.port)) for node in nodes.startup_nodes.values())
+    for node in (*nodes.nodes_cache.values(), *nodes.startup_nodes.values()):
+        # An asyncio node is its own pool.
+        pool = getattr(getattr(node, "redis_connection", None), "connection_pool", node)
+        if hasattr(pool, "connection_class"):
+            options = pool_options(pool, client)
+            options = {name: its for name, its in options.items() if name not in ("host", "port")}
+            return Deployment(options, seeds=seeds, remap=nodes.address_remap)
+    raise ValueError("the cluster's client has no node whose settings can be read; give a URL")
 
 
 def _from_client(client: Any) -> Deployment:
     """Only its settings are read. Its connections, time-outs and retries stay its own."""
-    if nodes := getattr(client, "nodes_manager", None):
-        given = client.get_connection_kwargs()
-        seeds = tuple((node.host, int(node.port)) for node in nodes.startup_nodes.values())
-        options = _options(given, given.get("connection_class"))
-        return Deployment(options, seeds=seeds, remap=nodes.address_remap)
+    if getattr(client, "nodes_manager", None):
+        return _from_cluster(client)
     pool = getattr(client, "connection_pool", client)
     if not hasattr(pool, "connection_kwargs") or not hasattr(pool, "connection_class"):
         raise ValueError("must be a URL or a redis-py client; for a Sentinel, its master_for(...)")
     if manager := getattr(pool, "sentinel_manager", None):
-        sentinels = tuple(_pool_options(each) for each in manager.sentinels)
-        return Deployment(_pool_options(pool), sentinels, pool.service_name)
-    return Deployment(_pool_options(pool))
+        sentinels = tuple(pool_options(each.connection_pool) for each in manager.sentinels)
+        return Deployment(pool_options(pool), sentinels, pool.service_name)
+    return Deployment(pool_options(pool))
+
+
+def _settle(options: Options) -> None:
+    if options.get("ssl") and "path" in options:
+        raise ValueError("TLS is not spoken on a Unix socket; use unix:// or rediss://")
+    try:
+        new_connection(options, 1)
+    except (RedisError, TypeError, ValueError):
+        raise ValueError("redis-py does not accept this combination of options") from None
+    for name in filter(options.get, _FILES):
+        if not os.access(options[name], os.R_OK):
+            raise ValueError(f"the file in {name} cannot be read")
+        options[name] = os.path.abspath(options[name])  # a daemon changes its directory
 
 
 def parse_deployment(value: object) -> Deployment:
     deployment = _from_url(value) if isinstance(value, str) else _from_client(value)
-    try:
-        for options in (deployment.options, *deployment.sentinels):
-            new_connection(options, 1)
-    except (RedisError, TypeError, ValueError):
-        raise ValueError("redis-py does not accept this combination of options") from None
-    for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
-        if (path := deployment.options.get(name)) and not os.access(path, os.R_OK):
-            raise ValueError(f"the file in {name} cannot be read")
+    for options in (deployment.options, *deployment.sentinels):
+        _settle(options)
     return deployment

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import ConnectionError, RedisError
 
-from pyguard.fleet.redis.settings import Deployment, Options, new_connection
+from pyguard.fleet.redis.pools import Options
+from pyguard.fleet.redis.settings import Deployment, new_connection
 from pyguard.threads import using_openssl
 
 T = TypeVar("T")

@@ -34,6 +34,7 @@ from tests.fleet.redis.hosts import link_threads
         ("redis://:s3cret@cache?ssl_cert_reqs=none", "needs rediss://"),
         ("rediss://cache?ssl_cert_reqs=s3cret", "does not accept"),
         ("rediss://:s3cret@cache?ssl_ca_certs=/no/such/file", "ssl_ca_certs"),
+        ("rediss+unix:///run/redis.sock?password=s3cret", "not spoken on a Unix socket"),
         ("redis://:s3cret@a,b", "several hosts"),
         ("redis+sentinel://:s3cret@a,b", "name the service"),
         ("redis+cluster://:s3cret@a/1", "only database 0"),
