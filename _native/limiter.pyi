@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import TypeVar, final
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, final
 
 from pyguard._native.ledger import Ledger
 from pyguard._native.question import Question
@@ -20,9 +20,21 @@ class Decision:
     def reset_after(self) -> float: ...
     def __bool__(self) -> bool: ...
 
+@final
+class PublishedTable:
+    table: Mapping[str, Any] | None
+
+@final
+class Quota: ...
+
 class Buckets:
     def __init__(
-        self, record: Record, ledger: Ledger, rates: Sequence[Rate], on_outage: str | None
+        self,
+        record: Record,
+        ledger: Ledger,
+        rates: Sequence[Rate],
+        on_outage: str | None,
+        published: PublishedTable,
     ) -> None: ...
     @property
     def _ledger(self) -> Ledger: ...

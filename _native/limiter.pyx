@@ -12,7 +12,7 @@ from .charges cimport (
     longest_delay, prepare, try_one_token,
 )
 from .clock cimport NEVER, as_seconds, glance_at_clock
-from .host cimport Attachment
+from .host cimport Attachment, heed
 from .keyhash cimport hash_plain, hash_text, plain_key
 from .layout cimport REFUSED, SERVED
 from .ledger cimport ASK, DENIED, TAKEN, Ledger
@@ -53,32 +53,80 @@ cdef class Decision:
     def __bool__(self):
         return self.allowed
 
+    def __reduce__(self):
+        return _decision, (self.allowed, self.remaining, self.delay, self.fill)
+
     def __repr__(self):
         return (f"Decision(allowed={self.allowed}, remaining={self.remaining}, "
                 f"retry_after={self.retry_after}, reset_after={self.reset_after})")
 
 
-cdef class Buckets:
-    """The compiled part of ``Limiter``, which supplies the two methods that wait for Redis."""
+def _decision(allowed, remaining, delay, fill):
+    cdef Decision decision = Decision.__new__(Decision)
+    decision.allowed, decision.remaining = allowed, remaining
+    decision.delay, decision.fill = delay, fill
+    return decision
 
-    cdef readonly Record _record
-    cdef readonly Ledger _ledger
-    cdef Attachment attachment
+
+@cython.final
+cdef class PublishedTable:
+    """What is published for the limiters of one name, or None. They all look at it."""
+
+    cdef public object table
+
+
+@cython.final
+cdef class Quota:
+    """A limiter's rates. It never changes: a call keeps its own while others are published."""
+
     cdef tuple rates
     cdef size_t size
     cdef const Shape* only_shape  # if it has one rate, which the host alone decides
     cdef OnOutage on_outage, keyless_on_outage
 
-    def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage):
+
+cdef class Buckets:
+    """The compiled part of ``Limiter``, which waits for Redis and reads what is published."""
+
+    cdef readonly Record _record
+    cdef readonly Ledger _ledger
+    cdef Attachment attachment
+    cdef Quota quota
+    cdef PublishedTable published
+    cdef object followed  # the table that the quota was made from
+
+    def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage,
+                 PublishedTable published not None):
         self._record = record
         self._ledger = ledger
         self.attachment = record.attachment
-        self.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
-        self.size = len(self.rates)
-        if self.size == 1 and type(ledger) is Ledger:
-            self.only_shape = &(<Rate>self.rates[0]).shape
-        self.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
-        self.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
+        self.published = published
+        self.quota = self._new_quota(rates, on_outage)
+
+    @cython.final
+    cdef Quota _new_quota(self, rates, on_outage):
+        cdef Quota quota = Quota.__new__(Quota)
+        quota.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
+        quota.size = len(quota.rates)
+        if quota.size == 1 and type(self._ledger) is Ledger:
+            quota.only_shape = &(<Rate>quota.rates[0]).shape
+        quota.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
+        quota.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
+        return quota
+
+    @cython.final
+    cdef inline int _follow(self) except -1:
+        """Before each call, so that it meets the latest published settings."""
+        if self.attachment.enabled:
+            heed(self.attachment)
+        return 0 if self.followed is self.published.table else self._change()
+
+    @cython.final
+    cdef int _change(self) except -1:
+        table = self.published.table
+        rates, on_outage = self._settings_under(table)
+        self.quota, self.followed = self._new_quota(rates, on_outage), table
+        return 0
 
     @cython.final
     cdef inline uint64_t _hash(self, plain) noexcept:
@@ -86,70 +134,78 @@ cdef class Buckets:
 
     @cython.final
     @cython.boundscheck(False)
-    cdef inline int _fill(self, Charge* charges, plain, uint64_t digest, cost) except -1:
+    cdef inline int _fill(
+        self, Quota quota, Charge* charges, plain, uint64_t digest, cost
+    ) except -1:
         cdef double tokens = 1 if cost is ONE else checked_cost(cost)
         cdef bint is_keyless = PyUnicode_CheckExact(plain) and PyUnicode_GET_LENGTH(plain) == 0
-        cdef OnOutage on_outage = self.keyless_on_outage if is_keyless else self.on_outage
+        cdef OnOutage on_outage = quota.keyless_on_outage if is_keyless else quota.on_outage
         cdef size_t i
-        for i in range(self.size):
-            prepare(&charges[i], self._record, <Rate>self.rates[i], digest, tokens, on_outage)
+        for i in range(quota.size):
+            prepare(&charges[i], self._record, <Rate>quota.rates[i], digest, tokens, on_outage)
         return 0
 
     @cython.final
-    cdef inline int _prepare(self, Charge* charges, key, cost) except -1:
+    cdef inline Quota _prepare(self, Charge* charges, key, cost):
+        """The charges borrow their rates from the result."""
+        self._follow()
+        cdef Quota quota = self.quota
         key = _plain(key)
-        return self._fill(charges, key, self._hash(key), cost)
+        self._fill(quota, charges, key, self._hash(key), cost)
+        return quota
 
     @cython.final
     cdef object _allow(self, plain, uint64_t digest, cost):
         cdef Charge[MOST_RATES] charges
+        cdef Quota quota = self.quota
         cdef int result
-        self._fill(charges, plain, digest, cost)
-        result = self._take(charges)
+        self._fill(quota, charges, plain, digest, cost)
+        result = self._take(charges, quota.size)
         if result == ASK:
-            return self._ask(charges).allowed
+            return self._ask(quota, charges).allowed
         return result == TAKEN
 
     @cython.final
-    cdef inline int _take(self, Charge* charges) except -1:
+    cdef inline int _take(self, Charge* charges, size_t size) except -1:
         cdef int result
         if not self.attachment.enabled:
             return TAKEN
-        result = self._ledger.take(charges, self.size)
+        result = self._ledger.take(charges, size)
         if result != ASK:
             count(self._record, SERVED if result == TAKEN else REFUSED)
         return result
 
     @cython.final
-    cdef Decision _decide(self, Charge* charges, bint allowed):
+    cdef Decision _decide(self, Charge* charges, size_t size, bint allowed):
         cdef Decision decision = Decision.__new__(Decision)
         cdef uint64_t debt
         cdef size_t i
         decision.allowed = allowed
         decision.remaining = NEVER
-        decision.delay = 0 if allowed else longest_delay(charges, self.size)
-        for i in range(self.size):
+        decision.delay = 0 if allowed else longest_delay(charges, size)
+        for i in range(size):
             debt = charges[i].debt if self.attachment.enabled else 0
             decision.remaining = min(decision.remaining, tokens_left(charges[i].shape, debt))
             decision.fill = max(decision.fill, time_to_fill(charges[i].shape, debt))
         return decision
 
     @cython.final
-    cdef Decision _ask(self, Charge* charges):
+    cdef Decision _ask(self, Quota quota, Charge* charges):
         cdef Reservation reservation = Reservation.__new__(Reservation)
-        memcpy(reservation.charges, charges, self.size * sizeof(Charge))
-        reservation.begin(self, ASK)
+        memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
+        reservation.buckets, reservation.quota = self, quota
+        reservation.begin(ASK)
         self._redeem(reservation)
         return reservation.decision
 
     @cython.final
-    cdef bint _ask_first(self, Operation operation, Charge* charges) except -1:
+    cdef bint _ask_first(self, Operation operation, Charge* charges, size_t size) except -1:
         """Whether Redis has carried the operation out."""
-        cdef Question question = self._ledger.question(operation, charges, self.size)
+        cdef Question question = self._ledger.question(operation, charges, size)
         if question is None:
             return False
         self._consult(question)
-        return self._ledger.settle(question, charges, self.size) == TAKEN
+        return self._ledger.settle(question, charges, size) == TAKEN
 
     def allow(self, key="", cost=1):
         """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did.
@@ -161,15 +217,17 @@ cdef class Buckets:
         """
         cdef uint64_t now, digest
         cdef Attempt attempt
-        if not (self.only_shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
+        self._follow()
+        cdef const Shape* shape = self.quota.only_shape  # no Python runs while it is in use
+        if not (shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
                 and self.attachment.enabled):
             plain = _plain(key)
             return self._allow(plain, self._hash(plain), cost)
         # First, so that the processor hashes the key while it waits for the time.
         now = glance_at_clock(self.attachment.clock)
         digest = hash_text(&self.attachment.secret, self._record.seed, key)
-        attempt = try_one_token(&self.attachment.host.table, self.only_shape,
-                                bucket_digest(self._record, self.only_shape, digest), now)
+        attempt = try_one_token(&self.attachment.host.table, shape,
+                                bucket_digest(self._record, shape, digest), now)
         if attempt == UNDECIDED:
             return self._allow(key, digest, cost)
         count(self._record, SERVED if attempt == PAID else REFUSED)
@@ -182,30 +240,31 @@ cdef class Buckets:
             return f"Try again in {decision.retry_after} s"
         """
         cdef Charge[MOST_RATES] charges
-        cdef int result
-        self._prepare(charges, key, cost)
-        result = self._take(charges)
-        return self._ask(charges) if result == ASK else self._decide(charges, result == TAKEN)
+        cdef Quota quota = self._prepare(charges, key, cost)
+        cdef int result = self._take(charges, quota.size)
+        if result == ASK:
+            return self._ask(quota, charges)
+        return self._decide(charges, quota.size, result == TAKEN)
 
     def peek(self, key="", cost=1):
         """The ``Decision`` for this cost as the bucket stands, taking nothing."""
         cdef Charge[MOST_RATES] charges
-        self._prepare(charges, key, cost)
+        cdef Quota quota = self._prepare(charges, key, cost)
         if not self.attachment.enabled:
-            return self._decide(charges, True)
-        self._ask_first(LOOK, charges)
-        self._ledger.look(charges, self.size)
-        return self._decide(charges, longest_delay(charges, self.size) == 0)
+            return self._decide(charges, quota.size, True)
+        self._ask_first(LOOK, charges, quota.size)
+        self._ledger.look(charges, quota.size)
+        return self._decide(charges, quota.size, longest_delay(charges, quota.size) == 0)
 
     def refund(self, key="", cost=1):
         """Put tokens back, up to a full bucket."""
         cdef Charge[MOST_RATES] charges
         cdef size_t i
-        self._prepare(charges, key, cost)
-        if self.attachment.enabled and not self._ask_first(REFUND, charges):
-            for i in range(self.size):
+        cdef Quota quota = self._prepare(charges, key, cost)
+        if self.attachment.enabled and not self._ask_first(REFUND, charges, quota.size):
+            for i in range(quota.size):
                 charges[i].taken = True
-            self._ledger.refund(charges, self.size)
+            self._ledger.refund(charges, quota.size)
 
     def reset(self, key=""):
         """Fill the key's bucket."""
@@ -214,10 +273,11 @@ cdef class Buckets:
     def _reserve(self, key, cost, uint64_t patience):
         cdef Reservation reservation = Reservation.__new__(Reservation)
         cdef size_t i
-        self._prepare(reservation.charges, key, cost)
-        for i in range(self.size):
+        cdef Quota quota = self._prepare(reservation.charges, key, cost)
+        for i in range(quota.size):
             reservation.charges[i].patience = min(patience, LONGEST_WAIT)
-        reservation.begin(self, self._take(reservation.charges))
+        reservation.buckets, reservation.quota = self, quota
+        reservation.begin(self._take(reservation.charges, quota.size))
         return reservation
 
 
@@ -236,31 +296,31 @@ cdef class Reservation:
     """
 
     cdef Buckets buckets
+    cdef Quota quota
     cdef Charge[MOST_RATES] charges
     cdef readonly Question question
     cdef readonly Decision decision
     cdef readonly uint64_t due
     cdef readonly bint denied
 
-    cdef int begin(self, Buckets buckets, int result) except -1:
-        self.buckets = buckets
+    cdef int begin(self, int result) except -1:
         if result == ASK:
-            self.question = buckets._ledger.question(TAKE, self.charges, buckets.size)
+            self.question = self.buckets._ledger.question(TAKE, self.charges, self.quota.size)
             return 0
         self.denied = result == DENIED
-        self.decision = buckets._decide(self.charges, result == TAKEN)
-        self.due = latest_due(self.charges, buckets.size)
+        self.decision = self.buckets._decide(self.charges, self.quota.size, result == TAKEN)
+        self.due = latest_due(self.charges, self.quota.size)
         return 0
 
     def settle(self):
         cdef Question question = self.question
         cdef int result
         self.question = None
-        result = self.buckets._ledger.settle(question, self.charges, self.buckets.size)
+        result = self.buckets._ledger.settle(question, self.charges, self.quota.size)
         count(self.buckets._record, SERVED if result == TAKEN else REFUSED)
-        self.begin(self.buckets, result)
+        self.begin(result)
 
     def cancel(self):
         if self.question is not None:
             self.buckets._ledger.abandon(self.question)
-        self.buckets._ledger.undo(self.charges, self.buckets.size)
+        self.buckets._ledger.undo(self.charges, self.quota.size)

@@ -1,14 +1,26 @@
 """Rate limits for use outside a request."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 from pyguard import waiting
-from pyguard._native.limiter import Buckets, Decision, Reservation, called_directly
+from pyguard._native.ledger import Ledger
+from pyguard._native.limiter import Buckets, Decision, PublishedTable, Reservation, called_directly
 from pyguard._native.question import Question
+from pyguard._native.rate import Rate
+from pyguard._native.records import Record
 from pyguard._native.refusals import rate_limited, unverifiable
 from pyguard.config.durations import Duration
-from pyguard.config.errors import read, show
+from pyguard.config.errors import ConfigError, read, show
+from pyguard.config.limiter import LimiterSettings, change_limiter
+from pyguard.config.published import Table
 from pyguard.config.rule import parse_wait
+from pyguard.logs import logger
+
+
+@lru_cache(64)  # a limiter or a view's limit may be made anew for each request
+def log_unsuited(reason: str) -> None:
+    logger().error("published settings are ignored: %s", reason)
 
 
 @called_directly
@@ -22,7 +34,19 @@ class Limiter(Buckets):
     A key is text, bytes, a number, an object with a ``str()`` of its own, or a tuple of these.
     """
 
-    __slots__ = ()
+    __slots__ = ("_given",)
+
+    def __init__(
+        self,
+        record: Record,
+        ledger: Ledger,
+        rates: Sequence[Rate],
+        on_outage: str | None,
+        given: Table | None = None,
+        published: PublishedTable | None = None,
+    ) -> None:
+        super().__init__(record, ledger, rates, on_outage, published or PublishedTable())
+        self._given = given or {}
 
     @property
     def name(self) -> str:
@@ -54,6 +78,13 @@ class Limiter(Buckets):
         reservation = self._reserve(key, cost, 0)
         await self._redeem_async(reservation)
         return reservation.decision
+
+    def _settings_under(self, published: Table | None) -> LimiterSettings:
+        try:
+            return change_limiter(self.name, self._given, published or {})
+        except ConfigError as error:
+            log_unsuited(str(error))
+            return change_limiter(self.name, self._given, {})
 
     def _patience(self, wait: Duration) -> int:
         return read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pyguard._native.board import NoticeBoard
+from pyguard.config.errors import ConfigError
 
 RULES = "rules"
 OVERRIDE = "overrides/"  # and then a breaker's name
@@ -58,8 +60,21 @@ def change_orders(board: NoticeBoard, change: Callable[[Orders], Orders]) -> Non
     while True:
         version, old = read_orders(board)
         new = change(old or {})
-        if new == old or board.replace_orders(version, zlib.compress(json.dumps(new).encode())):
-            return
+        try:
+            if new == old or board.replace_orders(version, zlib.compress(json.dumps(new).encode())):
+                return
+        except OSError as error:
+            raise ConfigError(
+                "published rules and overrides cannot be stored in the state file: "
+                f"{error.strerror or error}; nothing has changed. Make room in the state directory"
+            ) from error
+
+
+def renew_orders(board: NoticeBoard) -> None:
+    """Give them a new version, so that every worker reads them again."""
+    with suppress(OSError):
+        while (seen := board.read_orders())[0] and not board.replace_orders(*seen):
+            pass
 
 
 def expiry(until: float | None, now: int) -> int:

@@ -3,24 +3,36 @@
 import _thread
 import os
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
+from pyguard._native.census import places
 from pyguard._native.gate import Gate, RuleSet
 from pyguard._native.governor import Governor
+from pyguard._native.limiter import PublishedTable
 from pyguard._native.records import MAX_NAMES, Record
 from pyguard._native.rule import CompiledRule
 from pyguard.breaker import Breaker
 from pyguard.compiler import compile_rule
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import VIEW, Published, outline, overlay, replaced
+from pyguard.config.published import VIEW, Changes, Published, Table, name_of, outline, overlay
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
+from pyguard.limiter import log_unsuited
 from pyguard.logs import logger
-from pyguard.orders import OVERRIDE, RULES, Orders, read_orders
+from pyguard.manifest import Manifest
+from pyguard.orders import OVERRIDE, RULES, Orders, read_orders, renew_orders
 from pyguard.steering import Steering
+from pyguard.upstreams import UpstreamBreakers
 
 _TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
+
+
+class _Targets(NamedTuple):
+    """The names in a published text that this worker, or another of the host, uses for these."""
+
+    views: frozenset[str]
+    limiters: frozenset[str]
 
 
 class Seat:
@@ -29,6 +41,14 @@ class Seat:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.rules = RuleSet(())
+
+
+def _read_changes(stored: Table | None) -> Changes:
+    if not stored:
+        return Changes()
+    from pyguard.publishing import read_changes  # it needs json, which is slow to import
+
+    return read_changes(stored)
 
 
 class Roster:
@@ -43,11 +63,20 @@ class Roster:
         self._is_behind = self._has_followed = False
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
         self._tables: Mapping[str, Any] | None = None
-        self._published = Published(settings.rules, {})
+        self._changes = Changes()  # what those tables say
+        self._mentioned: Collection[str] = ()  # the names of their rules
+        self._targets = _Targets(frozenset(), frozenset())  # of those changes, when last followed
+        self._published = Published(settings.rules)
+        self._manifest = Manifest(steering.board)
+        self._limiters: dict[str, PublishedTable] = {}
         self._views: dict[str, Rule] = {}  # the first of each name
+        self._met: set[str] = set()  # those of them that have had a seat
         self.on_view: Callable[[Rule], object] = lambda rule: None
         self._seats: set[weakref.ref[Seat]] = set()
         self.breakers: dict[str, Breaker] = {}
+        self.upstreams = UpstreamBreakers(
+            gate.attachment, self.breakers, steering.force, self._steer
+        )
         for name, given in settings.breakers.items():
             self.breaker(name, given)
         for rule in settings.rules:
@@ -78,7 +107,16 @@ class Roster:
         self.record("breaker", name)
         breaker = self._breaker(name)
         breaker._adopt(given)
+        if given and self._published.breakers:  # they are laid over those just given
+            self._steer(breaker)
         return breaker
+
+    def limiter_change(self, name: str) -> PublishedTable:
+        """What is published for a limiter. The manifest has its name already."""
+        if name not in self._limiters:
+            self._fill_limiter(name, self._limiters.setdefault(name, PublishedTable()))
+            self._meet(name)
+        return self._limiters[name]
 
     def check_view(self, rule: Rule) -> None:
         """Raises ``ConfigError`` if a view's rule does not go with the others."""
@@ -100,16 +138,38 @@ class Roster:
         seat = Seat(rule)
         self._seats.add(weakref.ref(seat, self._seats.discard))
         self._fill(seat)
-        if any(table.get("name") == rule.name for table in (self._tables or {}).get("rules", ())):
-            self._tables = {}  # they read differently, now that the name is known to be a view's
-            self.catch_up()
+        if rule.name not in self._met and not rule.name.startswith(VIEW):
+            self._met.add(rule.name)
+            self._meet(rule.name)
         return seat
+
+    def _meet(self, name: str) -> None:
+        """The name proves to be a view's or a limiter's, so its table adds no rule after all."""
+        if not self._gate.attachment.enabled or any(name in names for names in self._targets):
+            return
+        board = self._steering.board
+        if name in self._mentioned or self._steering.followed != board.read_orders()[0]:
+            self.catch_up()
+        if name in self._mentioned and name not in self._changes.existing:
+            renew_orders(board)  # other workers may have added that rule
 
     @property
     def view_rules(self) -> list[Rule]:
         """Those in force, of the views that this worker has met."""
-        tables, views = self._published.views, list(self._views.items())
-        return [replaced(rule, tables[name]) if name in tables else rule for name, rule in views]
+        return self._view_rules(self._published)
+
+    def _view_rules(self, published: Published) -> list[Rule]:
+        return [self._view_rule(published, rule)[0] for rule in list(self._views.values())]
+
+    def _view_rule(self, published: Published, rule: Rule) -> tuple[Rule, ConfigError | None]:
+        """The code's own, and the reason, if what is published does not suit it."""
+        try:
+            found = published.view_rule(rule)
+            if found is not rule:
+                check_adaptive([found], has_overload=self._settings.overload is not None)
+        except ConfigError as error:
+            return rule, error
+        return found, None
 
     def has_adaptive_rules(self) -> bool:
         self._gate.attachment.heed()
@@ -132,17 +192,45 @@ class Roster:
         return [record.name for record in records]
 
     def breaker_settings(self, name: str, elsewhere: dict[str, Any]) -> dict[str, Any]:
-        """Those published; else those given in this worker; else those given in another."""
+        """Those published, over those given in this worker, or else in another."""
         own = self.breakers.get(name)
-        return self._published.breakers.get(name, (own and own._given) or elsewhere)
+        given = (own and own._given) or elsewhere
+        return self._published.breaker_settings(name, given) or given
 
-    def check(self, tables: Mapping[str, Any]) -> Published:
-        """What would be in force if these were published. Raises ``ConfigError``."""
-        published = overlay(self._settings.rules, tables, dict(self._views))
-        check_adaptive(self._all_rules(published), has_overload=self._settings.overload is not None)
+    def prepare(self, tables: Table) -> dict[str, Any]:
+        """The stored form of a text's tables. Raises ``ConfigError``."""
+        from pyguard import publishing
+
+        code = publishing.known_code(
+            self._settings,
+            self._manifest.read(),
+            places(self._gate.attachment.host, "rule", ()),
+            dict(self._views),
+            {name: breaker._given for name, breaker in list(self.breakers.items())},
+            places(self._gate.attachment.host, "breaker", ()),
+        )
+        changes = publishing.changes_to(code, tables)
+        published = self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
+        return publishing.stored_form(changes, published, code)
+
+    def check(self, stored: Table) -> Published:
+        """What would be in force if these were stored. Raises ``ConfigError``."""
+        changes = _read_changes(stored)
+        return self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
+
+    def _check(self, changes: Changes, targets: _Targets) -> Published:
+        published = overlay(self._settings.rules, changes, *targets)
+        check_adaptive(published.rules, has_overload=self._settings.overload is not None)
         if len(self._names(published)) > MAX_NAMES:
             raise ConfigError(_TOO_MANY)
         return published
+
+    def _find_targets(self, names: Collection[str]) -> _Targets:
+        manifest = self._manifest.read() if names else {}
+        return _Targets(
+            frozenset(n for n in names if n in self._views or n in manifest.get("views", ())),
+            frozenset(n for n in names if n in self._limiters or n in manifest.get("limiters", ())),
+        )
 
     def catch_up(self) -> None:
         """Follow the host's orders. Threads take turns, and none waits for another."""
@@ -164,7 +252,7 @@ class Roster:
     def look_at_breakers(self) -> None:
         """Make the transitions that are due, so that ``on_change`` hears without any traffic."""
         self._gate.attachment.heed()
-        for breaker in list(self.breakers.values()):
+        for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
             _ = breaker.state
 
     def _follow(self, version: int, orders: Orders | None) -> None:
@@ -172,18 +260,21 @@ class Roster:
             guard, orders = show(self._settings.name), {}
             logger().error("guard %s: published rules and overrides are damaged and lost", guard)
         tables = orders[RULES].content if RULES in orders else None
-        if tables != self._tables:
+        if tables != self._tables or self._targets != self._find_targets(self._mentioned):
             self._tables = tables
             self._follow_rules(tables)
         self._followed, self._has_followed = (version, orders), True
-        for breaker in list(self.breakers.values()):
+        for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
             self._steer(breaker)
         self._steering.followed = version
 
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
         guard = show(self._settings.name)
         try:
-            self._install(self.check(tables or {}))
+            self._changes = _read_changes(tables)
+            self._mentioned = set(map(name_of, self._changes.rules))
+            self._targets = self._find_targets(self._mentioned)
+            self._install(self._check(self._changes, self._targets))
         except ConfigError as error:  # they may suit another release of the service
             logger().error("guard %s: published rules are ignored: %s", guard, error)
         else:
@@ -200,12 +291,8 @@ class Roster:
         can_log = logger().isEnabledFor(logging.WARNING)
         return (can_log and self._steering.board.announce(checksum)) or not self._has_followed
 
-    def _all_rules(self, published: Published) -> list[Rule]:
-        tables = published.views.items()
-        return [*published.rules, *(replaced(self._views.get(n), table) for n, table in tables)]
-
     def _names(self, published: Published) -> set[tuple[str, str]]:
-        rules = self._all_rules(published)
+        rules = [*published.rules, *self._view_rules(published)]
         routes = [rule for rule in rules if rule._parsed.breaker is not None]
         return (
             self._in_code
@@ -219,6 +306,8 @@ class Roster:
         for reference in self._seats.copy():
             if seat := reference():
                 self._fill(seat)
+        for name, cell in list(self._limiters.items()):
+            self._fill_limiter(name, cell)
         for kind, name in set(self._records) - self._names(published):
             del self._records[kind, name]
             if kind == "breaker":
@@ -244,9 +333,16 @@ class Roster:
         published = None
         while published is not self._published:  # another thread may install others meanwhile
             published = self._published
-            table = published.views.get(seat.rule.name)
-            rule = replaced(seat.rule, table) if table else seat.rule
+            rule, error = self._view_rule(published, seat.rule)
             seat.rules = RuleSet([self._compile(rule)])
+            if error:
+                log_unsuited(str(error))
+
+    def _fill_limiter(self, name: str, cell: PublishedTable) -> None:
+        published = None
+        while published is not self._published:  # as for a seat
+            published = self._published
+            cell.table = published.limiters.get(name)
 
     def _record(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._records:
@@ -255,7 +351,8 @@ class Roster:
 
     def _breaker(self, name: str) -> Breaker:
         if name not in self.breakers:
-            breaker = Breaker(self._record("breaker", name), self._steering.force)
+            record = self._record("breaker", name)  # holding it marks the name as the user's
+            breaker = self.upstreams.get(name) or Breaker(record, self._steering.force)
             self._steer(self.breakers.setdefault(name, breaker))
         return self.breakers[name]
 
@@ -263,7 +360,7 @@ class Roster:
         followed = None
         while followed is not self._followed:  # another thread may follow new orders meanwhile
             version, orders = followed = self._followed
-            breaker._publish(self._published.breakers.get(breaker.name))
+            breaker._publish(self._published.breaker_settings(breaker.name, breaker._given))
             order = orders.get(OVERRIDE + breaker.name)
             if order is None or order.content is None:
                 breaker._override(False, 0, version)

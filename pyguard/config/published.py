@@ -1,34 +1,72 @@
 """Rules that come as tables, and how published ones are laid over those in the code."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyguard._native.records import MAX_NAMES
 from pyguard.config import values
-from pyguard.config.breaker import CODE_ONLY, parse_breakers
+from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
 
-_SETTINGS = ("name", *(Rule.__init__.__kwdefaults__ or ()))
+Table = Mapping[str, Any]
+
 VIEW = "view:"  # a rule with such a name is some view's, even if this process has not met it
+RULE_DEFAULTS: Table = Rule.__init__.__kwdefaults__ or {}
+_BREAKER_DEFAULTS = BreakerSettings()._asdict()
+_NEED_A_RATE = ("burst", "cost", "charge_when", "on_outage", "adaptive")
+_MORE_SLOTS_THAN_ANY_HOST = 1_000_000
+
+
+class Changes(NamedTuple):
+    """The tables of a published text."""
+
+    rules: Sequence[Table] = ()
+    breakers: Mapping[str, Table] = {}
+    existing: Collection[str] = ()  # names that the publisher found in the code: they add no rule
+    are_whole: bool = False  # stored in the first form, where omitted settings take their defaults
 
 
 class Published(NamedTuple):
+    """What they come to in one process."""
+
     rules: tuple[Rule, ...]  # all that are in force, but for those of views
-    breakers: dict[str, dict[str, Any]]  # the settings that were published
-    views: Mapping[str, Mapping[str, Any]] = {}  # the tables that were published for views
+    breakers: Mapping[str, dict[str, Any]] = {}  # checked settings, to lay over the code's
+    views: Mapping[str, Table] = {}
+    limiters: Mapping[str, Table] = {}
+    are_whole: bool = False
+
+    def view_rule(self, rule: Rule) -> Rule:
+        """Raises ``ConfigError`` if what was published for it does not suit it."""
+        if (table := _entry(self.views, rule.name)) is None:
+            return rule
+        rule = (_replaced if self.are_whole else changed)(rule, {**table, "name": rule.name})
+        check_suits_a_view(rule)
+        return rule
+
+    def breaker_settings(self, name: str, given: Table) -> dict[str, Any] | None:
+        """All that text can say of it, or ``None`` if nothing is published for it."""
+        if (settings := _entry(self.breakers, name)) is None:
+            return None
+        return {each: its for each, its in given.items() if each not in CODE_ONLY} | dict(settings)
 
 
-def rule_from(table: Mapping[str, Any], kept: Mapping[str, Any] | None = None) -> Rule:
-    if not isinstance(table.get("name"), str):
+def _entry(tables: Mapping[str, Table], name: str) -> Table | None:
+    """Views made from one piece of code add "@" and more to its name, and share its table."""
+    if name in tables or not name.startswith(VIEW):
+        return tables.get(name)
+    return tables.get(name.partition("@")[0])
+
+
+def name_of(table: Table) -> str:
+    if not isinstance(name := table.get("name"), str):
         raise ConfigError('each rule needs a name, as in name = "login"')
-    reject_unknown(f"rule {show(table['name'])}", table, _SETTINGS)
-    return Rule(**{**(kept or {}), **table})
+    return name
 
 
-def _callables(rule: Rule) -> dict[str, Any]:
-    given = rule._given().items()
-    return {name: value for name, value in given if any(map(callable, values.several(value)))}
+def rule_from(table: Table) -> Rule:
+    reject_unknown(f"rule {show(name_of(table))}", table, ("name", *RULE_DEFAULTS))
+    return Rule(**table)
 
 
 def outline(rule: Rule) -> dict[str, Any]:
@@ -44,38 +82,95 @@ def outline(rule: Rule) -> dict[str, Any]:
     return {name: blur(value) for name, value in rule._given().items()}
 
 
-def replaced(rule: Rule | None, table: Mapping[str, Any]) -> Rule:
-    """A table replaces the rule of its name, but for those of its callables that still apply."""
-    kept = _callables(rule) if rule else {}
+def merged(kept: Table, table: Table) -> dict[str, Any]:
+    """The table's settings over those that are kept, less those that it clears with ``false``."""
+    found = dict(kept)
+    for setting, value in table.items():
+        if value is False:
+            found.pop(setting, None)
+        elif setting == "breaker" and (value is True or isinstance(value, Mapping)):
+            old = kept[setting] if isinstance(kept.get(setting), Mapping) else {}
+            found[setting] = merged(old, {} if value is True else value) or True
+        else:
+            found[setting] = value
+    return found
+
+
+def changed(rule: Rule | None, table: Table) -> Rule:
+    """What the table omits is kept, unless it served only a setting that the table clears."""
+    reject_unknown(f"rule {show(name_of(table))}", table, ("name", *RULE_DEFAULTS))
+    found = merged(rule._given() if rule else {}, table)
+
+    def drop(*settings: str) -> None:
+        for setting in set(settings) - table.keys():
+            found.pop(setting, None)
+
+    if "rate" not in found:
+        drop(*_NEED_A_RATE)
+        if "concurrency_per_key" not in found:
+            drop("key", *(() if "concurrency" in found else ("wait",)))
+    if "wait" not in found or found["wait"] == 0:
+        drop("queue")
+    if found.get("shadow") and found.get("concurrency") == "auto" and "concurrency" not in table:
+        found["concurrency"] = _MORE_SLOTS_THAN_ANY_HOST  # a shadow rule cannot try limits
+    return Rule(**found)
+
+
+def holds_code(value: object) -> bool:
+    return any(map(callable, values.several(value)))
+
+
+def _replaced(rule: Rule | None, table: Table) -> Rule:
+    """A whole table replaces the rule, but for those of its callables that still apply."""
+    kept = (
+        {name: value for name, value in rule._given().items() if holds_code(value)} if rule else {}
+    )
     if (kept | dict(table)).get("rate") is None:
         still = ("when", "key") if table.get("concurrency_per_key") else ("when",)
         kept = {name: kept[name] for name in still if name in kept}
-    return rule_from(table, kept)
+    return rule_from(kept | dict(table))
+
+
+def has_path(table: Table) -> bool:
+    return table.get("path", False) not in (False, None)
+
+
+def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str, dict[str, Any]]:
+    """A setting that is cleared, or that a whole table omits, has its default here."""
+    given = {name: merged({}, table) for name, table in tables.items()}
+    found = read("published text", "breakers", given, parse_breakers)
+    for name, table in tables.items():
+        reject_unknown(f"breaker {show(name)}", table, _BREAKER_DEFAULTS)
+        settings = _BREAKER_DEFAULTS | found[name]
+        wanted = settings if are_whole else table
+        found[name] = {each: settings[each] for each in wanted if each not in CODE_ONLY}
+    return found
 
 
 def overlay(
-    code: tuple[Rule, ...], tables: Mapping[str, Any], views: Mapping[str, Rule]
+    code: tuple[Rule, ...], changes: Changes, views: Collection[str], limiters: Collection[str]
 ) -> Published:
-    """Tables replace the rules of their names, of the guard or of views; the others are added."""
-    if len(tables.get("rules", ())) > MAX_NAMES:
+    """Each table changes the rule, view limit or limiter of its name, or else adds a rule.
+
+    A table for a view or a limiter is checked where it meets one.
+    """
+    if len(changes.rules) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")
-    rules = {rule.name: rule for rule in code}
-    breakers = read("published text", "breakers", tables.get("breakers", {}), parse_breakers)
-    new, for_views = [], {}
-    for table in tables.get("rules", ()):
-        name = str(table.get("name"))
-        new.append(replaced(rules.get(name) or views.get(name), table))
+    rules, are_whole = {rule.name: rule for rule in code}, changes.are_whole
+    breakers, for_views, for_limiters, seen = dict(changes.breakers), {}, {}, set()
+    for table in changes.rules:
+        if (name := name_of(table)) in seen:
+            raise ConfigError(f"rule {show(name)}: name is taken by another of the text's rules")
+        seen.add(name)
         if name not in rules and (name in views or name.startswith(VIEW)):
-            check_suits_a_view(new[-1])
             for_views[name] = table
-    check_names_differ(new)
-    for rule in new:
-        if rule.name not in for_views:
-            rules[rule.name] = rule
-        if (settings := rule._parsed.breaker) is not None:
-            breakers[rule.name] = settings | breakers.get(rule.name, {})
+        elif name not in rules and name in limiters and not (are_whole or has_path(table)):
+            for_limiters[name] = table
+            continue
+        elif name in rules or name not in changes.existing:
+            rules[name] = (_replaced if are_whole else changed)(rules.get(name), table)
+        if (own := table.get("breaker")) is True or isinstance(own, Mapping):
+            breakers[name] = {**({} if own is True else own), **breakers.get(name, {})}
     check_names_differ(rules.values())
-    for settings in breakers.values():
-        for setting in CODE_ONLY:
-            settings.pop(setting, None)
-    return Published(tuple(rules.values()), breakers, for_views)
+    settings = _parse_breakers(breakers, are_whole=are_whole)
+    return Published(tuple(rules.values()), settings, for_views, for_limiters, are_whole)
