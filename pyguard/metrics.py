@@ -1,5 +1,6 @@
 """A Prometheus collector. Its figures are the whole host's, whichever worker is scraped."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, Protocol
@@ -16,6 +17,18 @@ __all__ = ["GuardCollector"]
 
 _Sample = tuple[Any, ...]  # the values of the labels, and then the figure
 
+# The stats of a guard that has every part and no figures.
+_BLANK: dict[str, Any] = {
+    "name": "",
+    "published": False,
+    "abandoned": 0,
+    "requests": {"refused_by_view": 0},
+    **{part: {} for part in ("rules", "refusals", "limiters", "breakers")},
+    "slots": {"rules": {}, "breakers": {}},
+    "overload": defaultdict(int, shed={}, queue_age={"bounds": [], "counts": [0], "sum": 0}),
+    **{part: defaultdict(int) for part in ("keys", "redis", "zookeeper")},
+}
+
 
 class _Source(Protocol):
     def stats(self) -> dict[str, Any]: ...
@@ -31,10 +44,14 @@ class GuardCollector(Collector):
         self._guards = guards
 
     def describe(self) -> Iterable[Metric]:
-        """Without this, registering would collect, and so start threads before a fork."""
-        return [
-            GaugeMetricFamily("pyguard_keys", "Its name keeps a second collector from registering.")
-        ]
+        """Every family, with no guard read: that would start threads before a fork.
+
+        A registry asks a collector only for the names that it has described.
+        """
+        families = list(_families(_BLANK))
+        for family in families:
+            family.samples = []
+        return families
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
@@ -93,11 +110,11 @@ def _families(stats: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
-    requests, refusals = dict(stats["requests"]), stats["refusals"]
+    requests, refusals = stats["requests"] | {"abandoned": stats["abandoned"]}, stats["refusals"]
     by_view = requests.pop("refused_by_view")
     yield make.counter("requests", "Requests at the gate.", "outcome", requests.items())
     yield make.counter(
-        "view_refusals", "Served requests that their view then refused.", "", [(by_view,)]
+        "view_refusals", "Requests let in that their view then refused.", "", [(by_view,)]
     )
     yield make.counter(
         "rule_decisions",

@@ -88,7 +88,10 @@ def known_code(
         rules,
         elsewhere | dict(views),
         manifest.get("limiters", {}),
-        {name: {**given.get(name, {}), **breakers.get(name, {})} for name in breaker_names},
+        {
+            name: {**given.get(name, {}), **breakers.get(name, {})}
+            for name in {*breaker_names, *given}
+        },
         has_overload=settings.overload is not None,
     )
 

@@ -19,8 +19,10 @@ def take_stock(
 ) -> dict[str, Any]:
     host = attachment.host
     orders = read_orders(NoticeBoard(host))[1] or {}
+    requests = count_requests(host)
     found: dict[str, Any] = {
-        "requests": count_requests(host),
+        "requests": requests,
+        "abandoned": requests.pop("abandoned", 0),
         "published": RULES in orders and orders[RULES].content is not None,
         "rules": {},
         "refusals": {},

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from pyguard import Overload, RateLimited, Refused, Rule
+from pyguard.cli.exporter import Exporter
 from pyguard.metrics import GuardCollector
 from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import ASGIClient, WSGIClient
@@ -154,3 +155,20 @@ def test_reset_zeroes_every_count(make_guard):
     client.guard.breaker("all").force("open")
     client.guard.reset()
     assert client.guard.stats() == before
+
+
+def test_each_metric_can_be_asked_for_by_name(make_guard, redis_server, shared_zookeeper):
+    servers = {"redis": redis_server.url, "zookeeper": shared_zookeeper.hosts}
+    guard = make_guard(Rule("r", rate="9/day", breaker=True), overload=Overload(1), **servers)
+    registry = registry_of(guard)
+    names = {sample.name for family in registry.collect() for sample in family.samples}
+    assert len(names) > 20
+    for name in names:
+        [family] = registry.restricted_registry([name]).collect()
+        assert {sample.name for sample in family.samples} == {name}
+
+
+def test_exporter_can_be_asked_for_its_own_metric(make_guard):
+    registry = CollectorRegistry()
+    registry.register(Exporter(make_guard()))
+    assert b"\npyguard_up 1.0" in generate_latest(registry.restricted_registry(["pyguard_up"]))

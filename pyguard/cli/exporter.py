@@ -9,11 +9,17 @@ from pyguard.config.errors import ConfigError
 from pyguard.metrics import GuardCollector
 
 
+def _up(value: float | None = None) -> Metric:
+    return GaugeMetricFamily("pyguard_up", "1 while the guard runs.", value=value)
+
+
 class Exporter(GuardCollector):
+    def describe(self) -> Iterable[Metric]:
+        return [_up(), *super().describe()]
+
     def collect(self) -> Iterable[Metric]:
         try:
             families = list(super().collect())
         except (ClickException, ConfigError, OSError):
             families = []
-        up = GaugeMetricFamily("pyguard_up", "1 while the guard runs.", value=bool(families))
-        return [up, *families]
+        return [_up(bool(families)), *families]
