@@ -2,23 +2,38 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from pyguard._native.permit import Permit
+from pyguard._native.raised import Raised
 
 _Raw = MutableMapping[str, Any]
 
 class Relay:
     status: int
-    has_open_socket: bool
     read_ahead: Any
+    held: _Raw | None
+    timer: Any
+    readers: int
+    has_open_socket: bool
+    has_read_body: bool
+    is_sized: bool
+    is_refusal: bool
+    is_replaced: bool
     def __init__(
         self,
+        adapter: object,
         permit: Permit,
         receive: Callable[[], Awaitable[_Raw]],
         send: Callable[[_Raw], Awaitable[None]],
     ) -> None: ...
     @property
+    def _adapter(self) -> Any: ...
+    @property
     def _permit(self) -> Permit: ...
+    @property
+    def _raised(self) -> Raised: ...
     @property
     def _receive(self) -> Callable[[], Awaitable[_Raw]]: ...
     @property
     def _send(self) -> Callable[[_Raw], Awaitable[None]]: ...
+    def begin(self) -> Callable[[], Awaitable[_Raw]]: ...
+    def end(self) -> None: ...
     def __call__(self, message: _Raw) -> Awaitable[None]: ...

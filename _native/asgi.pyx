@@ -6,58 +6,127 @@ from cpython.object cimport PyObject
 from .calling cimport Arguments, call_directly, call_with, is_plain_call
 from .headers cimport with_room
 from .permit cimport Permit
+from .preflight cimport settle_preflight
+from .raised cimport Raised, leave, open_raised
 
-import sys
+from .gate import VISIT as _VISIT
 
-from .permit import RAISED
-
+cdef str VISIT = _VISIT
+cdef Raised NOT_BEGUN = Raised()
 cdef frozenset STARTS = frozenset(
     {"http.response.start", "websocket.http.response.start", "websocket.accept"})
 
 
 cdef class Relay:
-    """Stands in for ``send``. A subclass supplies ``_send_watched``, for permits that watch.
+    """Stands in for ``send``. Its subclass `Exchange` supplies the methods for slow paths.
 
-    It returns the server's own awaitable, so a message costs no coroutine of ours.
+    The start of a successful response is `held` back until the next message, since a stream can
+    still be refused before its first chunk. Other messages get the server's own awaitable.
     """
 
     cdef readonly Permit _permit
-    cdef readonly object _receive, _send
-    cdef public object status, read_ahead
-    cdef public bint has_open_socket
+    cdef readonly Raised _raised
+    cdef readonly object _adapter, _receive, _send
+    cdef public object status, read_ahead, held, timer
+    cdef public int readers  # calls of receive that have not returned
+    cdef public bint has_open_socket, has_read_body, is_sized
+    cdef public bint is_refusal  # the app's response is the answer to one
+    cdef public bint is_replaced  # a refusal's answer has been sent in place of that response
     cdef void* direct_call
 
-    def __init__(self, Permit permit not None, receive, send):
+    def __init__(self, adapter, Permit permit not None, receive, send):
+        self._adapter = adapter
         self._permit = permit
         self._receive = receive
         self._send = send
+        self._raised = NOT_BEGUN
         self.status = 0
         call_directly(self, &self.direct_call, <void*>_call_relay)
+
+    def begin(self):
+        """The app is about to run. Returns the ``receive`` to give it."""
+        self._raised = open_raised(False)
+        if (self._permit.has_breaker or self.read_ahead is not None
+                or self._permit.request.method_name() != "GET"):
+            return self.receive
+        self.has_read_body = True  # there is no telling, and hardly ever a body
+        return self._receive
+
+    def end(self):
+        self._permit.request.drop(VISIT)
+        leave(self._raised)
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
 
     def __call__(self, message):
         return self.relay(message)
 
     @cython.final
     cdef object relay(self, message):
-        cdef Permit permit = self._permit
-        cdef list headers
+        if self.is_replaced:
+            return _nothing()
+        if self.held is not None or self.timer is not None:
+            if self.timer is not None or self._permit.watches:
+                return self._send_first(message)
+            start, self.held = self.held, None
+            self._raised.close()
+            return _send_both(self._send, start, message)
         kind = message["type"]
         if kind in STARTS:
-            self.status = message.get("status", 101)
-            self.has_open_socket = kind == "websocket.accept"
-            headers = with_room(message.get("headers") or ())
-            size = len(headers)
-            permit.add_headers_to(headers, True)
-            if len(headers) > size:
-                message = (<dict>message).copy() if type(message) is dict else dict(message)
-                message["headers"] = headers
-            # Starlette sends its 500 from an except block, and a breaker may ignore that error.
-            if permit.has_breaker and self.status == 500 and isinstance(sys.exception(), Exception):
-                permit.request.raw[RAISED] = sys.exception()
-        elif kind == "websocket.close":
+            return self.start(kind, message)
+        if kind == "websocket.close":
             self.status = self.status or 403
             self.has_open_socket = False
-        return self._send_watched(message) if permit.watches else self._send(message)
+        return self.pass_on(message)
+
+    @cython.final
+    cdef object pass_on(self, message):
+        if self._permit.watches or self.is_refusal:
+            return self._send_watched(message)
+        return self._send(message)
+
+    @cython.final
+    cdef object start(self, kind, message):
+        cdef list headers
+        self.status = message.get("status", 101)
+        self.has_open_socket = kind == "websocket.accept"
+        if self.status >= 500 or self.status >= 400 and self._raised.errors is not None:
+            reviewed = self._review(message)
+            if hasattr(reviewed, "__await__"):
+                return reviewed
+            message = reviewed
+        headers = with_room(message.get("headers") or ())
+        if self._permit.request._has_deposit:
+            settle_preflight(self._permit, self.status, headers)
+        self._permit.add_headers_to(headers, True)
+        message = (<dict>message).copy() if type(message) is dict else dict(message)
+        message["headers"] = headers
+        if kind != "http.response.start" or self.status >= 300 or self.is_refusal:
+            self._raised.close()
+            return self.pass_on(message)
+        self.held = message
+        self.is_sized = _has_length(headers)
+        if not self.is_sized:
+            self._start_timer()
+        return _nothing()
+
+
+cdef bint _has_length(list headers) except -1:
+    for header in headers:
+        name = header[0]
+        if len(name) == 14 and (name == b"content-length" or name.lower() == b"content-length"):
+            return True
+    return False
+
+
+async def _nothing():
+    pass
+
+
+async def _send_both(send, first, second):
+    await send(first)
+    await send(second)
 
 
 cdef object _call_relay(self, Arguments* args, size_t nargsf, PyObject* names):

@@ -50,7 +50,14 @@ cdef class Permit:
     cdef int refuse(self, Claim claim, object refusal) except -1
     cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
+    cpdef uploaded(self)
+    cpdef answered(self, int status)
+    cpdef abandoned(self)
+    cdef Claim breaker_claims(self)
     cpdef finish(self, int status, object error, bint complete)
+
+
+cpdef bint is_event_stream(list headers) except -1
 
 
 cdef inline Permit new_permit(Ledger ledger, Style style, Request request):

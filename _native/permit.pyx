@@ -24,9 +24,19 @@ from .refusals import Refused, overloaded, rate_limited, scaled_down, unverifiab
 EXCUSED = "pyguard.excused"
 # Set there to the exception that a framework has turned into its own 500.
 RAISED = "pyguard.raised"
+# Set there once a refusal has its answer, which then passes any adapter as it is.
+ANSWERED = "pyguard.answered"
 # A list there of the permits of the view's own limits; None stands for a refusal that it raised.
 VIEW_PERMITS = "pyguard.view_permits"
 cdef str _VIEW_PERMITS = VIEW_PERMITS
+
+
+cpdef bint is_event_stream(list headers) except -1:
+    """Such a response has begun once its headers are sent: its first event may be far off."""
+    for name, value in headers:
+        if len(name) == 12 and name.lower() == "content-type":
+            return value.lower().startswith("text/event-stream")
+    return False
 
 
 cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
@@ -258,6 +268,37 @@ cdef class Permit:
         cdef list headers = []
         self.add_headers_to(headers, binary)
         return headers
+
+    cpdef uploaded(self):
+        """The whole request is here. This and the next two are for the route's breakers."""
+        cdef Claim claim = self.breaker_claims()
+        while claim is not None:
+            if claim.hold is not None:
+                claim.hold.uploaded()
+            claim = claim.next
+
+    cpdef answered(self, int status):
+        """A streamed response has begun."""
+        cdef Claim claim = self.breaker_claims()
+        while claim is not None:
+            if claim.hold is not None:
+                claim.hold.answered(status)
+            claim = claim.next
+
+    cpdef abandoned(self):
+        """The client has left, after sending its whole request."""
+        cdef Claim claim = self.breaker_claims()
+        while claim is not None:
+            if claim.hold is not None:
+                claim.hold.abandoned()
+            claim = claim.next
+
+    cdef Claim breaker_claims(self):
+        """The first claim, if any has a breaker that the request's end may still count for."""
+        self.absorb_views()
+        if self.has_breaker and not (self.finished or self.request.has(EXCUSED)):
+            return self.claims
+        return None
 
     cpdef finish(self, int status, object error, bint complete):
         """The response is over; only the first call counts.

@@ -1,5 +1,12 @@
 """The ways in which a guard says no."""
 
+import sys
+from contextvars import ContextVar
+from opcode import opmap
+from typing import Any
+
+RAISED_IN_REQUEST: ContextVar[Any] = ContextVar("pyguard.raised")  # see raised.pyx
+
 CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # for which a rule may refuse
 
 
@@ -22,6 +29,15 @@ class Refused(Exception):
         super().__init__(message)
         self.retry_after = retry_after
         self.name = name
+        if (raised := RAISED_IN_REQUEST.get(None)) is not None:
+            raised.note(self)
+
+    def __str__(self) -> str:
+        # A framework logs what it has caught. That may be an SDK's error that wraps this one, or
+        # this one from another thread, and nothing else would tell the request of those.
+        if (raised := RAISED_IN_REQUEST.get(None)) and (error := sys.exception()):
+            raised.note(error)
+        return super().__str__()
 
 
 class RateLimited(Refused):
@@ -46,6 +62,7 @@ class Overloaded(Refused):
 
 
 _MOST_WRAPPERS = 32  # a chain of causes can be a loop
+_RAISE_FROM = bytes([opmap["RAISE_VARARGS"], 2])
 
 
 def find_refusal(error: BaseException | None) -> Refused | None:
@@ -58,23 +75,35 @@ def find_refusal(error: BaseException | None) -> Refused | None:
         if isinstance(error, ExceptionGroup):
             found = [find_refusal(each) for each in error.exceptions]
             return found[0] if all(found) else None
-        error = error.__cause__ or _quoted_context(error)
+        error = _wrapped_by(error)
     return None
 
 
-def _quoted_context(error: Exception) -> BaseException | None:
-    """What was being handled when ``error`` was raised, if it holds or quotes that.
+def _wrapped_by(error: Exception) -> BaseException | None:
+    """Not every wrapper says ``raise ... from``: some only hold or quote what they wrap.
 
-    Not every wrapper says ``raise ... from``. But a bug in an ``except`` block has a context too.
+    But a bug in an ``except`` block has that as its context too. Starlette makes the context the
+    cause when it raises an error again, so then it matters how the error was first raised.
     """
-    context = error.__context__
-    if context is None or any(part is context for part in (*error.args, *vars(error).values())):
-        return context
+    cause, context = error.__cause__, error.__context__
+    if cause is not None and (context is None or context is cause or _was_raised_from(error)):
+        return cause
+    inner = cause or context
+    if inner is None or any(part is inner for part in (*error.args, *vars(error).values())):
+        return inner
     try:
-        text = str(context)
-        return context if text and text in str(error) else None
+        text = BaseException.__str__(inner)
+        return inner if text and text in str(error) else None
     except Exception:
         return None
+
+
+def _was_raised_from(error: Exception) -> bool:
+    if (entry := error.__traceback__) is None:
+        return True
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti :].startswith(_RAISE_FROM)
 
 
 # Nobody knows when a slot or a probe will come back, so this is a guess.

@@ -6,15 +6,16 @@ from cpython.object cimport PyObject
 from .calling cimport Arguments, call_directly, call_with, is_plain_call
 from .gate cimport Gate
 from .headers cimport with_room
-from .permit cimport Permit
+from .permit cimport Permit, is_event_stream
+from .preflight cimport settle_preflight
+from .raised cimport Raised, leave, open_raised
 from .request cimport new_request
-
-import sys
 
 from .gate import VISIT as _VISIT
 from .refusals import Refused
 
 cdef str VISIT = _VISIT
+cdef object END = object()
 
 
 cdef enum:
@@ -46,8 +47,9 @@ cdef class Application:
             new_request(environ, False, self.gate.proxies), self.front,
             self._is_exempt is not None and self._is_exempt(environ))
         cdef Exchange exchange
+        cdef Raised raised
         if permit.waiting:
-            self._wait(permit)
+            self.front.wait(permit)
         if permit.refusal is not None:
             return self._refuse(permit, permit.refusal, start_response, None)
         if permit.has_breaker:
@@ -57,16 +59,18 @@ cdef class Application:
         exchange.permit = permit
         exchange.server = start_response
         exchange.unsent = -1
+        exchange.raised = raised = open_raised(True)
         call_directly(exchange, &exchange.direct_call, <void*>_call_exchange)
         try:
-            body = self.app(environ, exchange)
-        except Refused as refusal:
-            return exchange.replace(refusal)
+            return exchange.wrap(self.app(environ, exchange), environ)
         except BaseException as error:
-            environ.pop(VISIT, None)
-            permit.finish(0, error, False)
-            raise
-        return exchange.wrap(body, environ)
+            body = exchange.fail(error)
+            if body is None:
+                raise
+            return body
+        finally:
+            exchange.raised = None
+            leave(raised)
 
 
 @cython.final
@@ -76,8 +80,11 @@ cdef class Exchange:
 
     cdef Application application
     cdef Permit permit
+    cdef Raised raised  # None once the server has the body
     cdef object server
-    cdef int status
+    cdef object write  # what the server's start_response has returned
+    cdef object answer  # to a refusal, in place of the app's 500
+    cdef int status  # 0 until the server has one
     cdef bint sent  # the status has gone to the client
     cdef long long unsent  # bytes of the Content-Length, or -1
     cdef void* direct_call
@@ -87,18 +94,32 @@ cdef class Exchange:
 
     cdef object start(self, status, headers, exc_info):
         cdef list all_headers = with_room(headers)
-        self.permit.request.drop(VISIT)
-        self.permit.add_headers_to(all_headers, False)
-        if self.permit.watches:
-            self.note(status, all_headers)
-        self.status = self.status or 200
+        cdef Permit permit = self.permit
+        if _is_error(status) and self.is_replaced(_number(status[:3]), all_headers, exc_info):
+            return len  # a write that sends nothing
+        if permit.request._has_deposit:
+            settle_preflight(permit, _number(status[:3]), all_headers)
+        permit.request.drop(VISIT)
+        permit.add_headers_to(all_headers, False)
         if exc_info is None:
-            write = self.server(status, all_headers)
+            self.write = self.server(status, all_headers)
         else:
-            write = self.server(status, all_headers, exc_info)
-        if self.permit.has_breaker:
-            return self.application._watch_write(self.permit.request.raw, write)
-        return write
+            self.application._forget_headers(self.server, self.write)
+            self.write = self.server(status, all_headers, exc_info)
+        self.status = 200
+        if permit.watches:
+            self.note(status, all_headers)
+        if not permit.has_breaker:
+            return self.write
+        if is_event_stream(all_headers):
+            permit.answered(self.status)
+        return self.application._watch_write(permit, self.status, self.write)
+
+    cdef bint is_replaced(self, int status, list headers, exc_info) except -1:
+        if self.raised is not None and (status == 500 or self.raised.errors is not None):
+            self.answer = self.answer or self.application._review(
+                self.permit, status, headers, self.raised.errors, exc_info)
+        return self.answer is not None
 
     cdef int note(self, status, list headers) except -1:
         self.status = _number(status[:3])
@@ -108,27 +129,42 @@ cdef class Exchange:
                 self.unsent = _number(value)
         return 0
 
-    cdef object replace(self, refusal):
-        """Answer with a refusal that escaped the app. If it is too late, the server raises it."""
-        self.permit.finish(self.status if self.sent else 0, refusal, False)
-        return self.application._refuse(
-            self.permit, refusal, self.server, sys.exc_info() if self.status else None)
+    cdef object fail(self, error):
+        """The body that answers the refusal in an error; None if there is none, or too late."""
+        front = self.application.front
+        refusal = front.fail(self.permit, error, self.status if self.sent else 0)
+        if refusal is None or self.sent:
+            self.permit.request.drop(VISIT)
+            return None
+        return self.send(self.answer or front.refuse(self.permit, refusal), error)
+
+    cdef object send(self, answer, error):
+        """A server that has sent the app's headers raises the error."""
+        exc_info = None
+        if self.status:
+            self.application._forget_headers(self.server, self.write)
+            exc_info = type(error), error, error.__traceback__
+        return self.application._send(self.permit, answer, self.server, exc_info)
 
     cdef object wrap(self, body, environ):
         cdef Body wrapped
         cdef bint is_list = type(body) is list or type(body) is tuple
-        if is_list and not self.permit.watches:
-            return body
-        if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
-            if self.permit.watches:
-                _finish_on_close(body, self.permit, self.status)
-            return body
-        wrapped = SizedBody.__new__(SizedBody) if is_list else Body.__new__(Body)
-        wrapped.exchange = self
-        wrapped.body = body
-        if is_list and self.unsent < 0 and len(body) == 1:
-            self.unsent = len(body[0])
-        return wrapped
+        if self.answer is None:
+            if is_list and not self.permit.watches:
+                return body
+            if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
+                if self.permit.watches:
+                    self.permit.answered(self.status)
+                    _finish_on_close(body, self.permit, self.status)
+                return body
+            wrapped = SizedBody.__new__(SizedBody) if is_list else Body.__new__(Body)
+            wrapped.begin(self, body)
+            if is_list and self.unsent < 0 and len(body) == 1:
+                self.unsent = len(body[0])
+            if self.answer is None:  # a generator has only now begun its response
+                return wrapped
+        _close(body)
+        return self.send(self.answer, Refused())
 
 
 cdef object _call_application(self, Arguments* args, size_t nargsf, PyObject* names):
@@ -141,6 +177,16 @@ cdef object _call_exchange(self, Arguments* args, size_t nargsf, PyObject* names
     if is_plain_call(self, Exchange, nargsf, names, 2):
         return (<Exchange>self).start(<object>args[0], <object>args[1], None)
     return call_with(self.__call__, args, nargsf, names)
+
+
+cdef inline bint _is_error(status) except -1:
+    return isinstance(status, str) and len(<str>status) > 0 and (<str>status)[0] in "45"
+
+
+cdef int _close(body) except -1:
+    if hasattr(body, "close"):
+        body.close()
+    return 0
 
 
 cdef long long _number(text) except? -1:
@@ -178,35 +224,54 @@ cdef class Body:
     """The app's iterable, watched to its end."""
 
     cdef Exchange exchange
-    cdef object body
-    cdef object chunks
-    cdef bint closed
+    cdef object body, chunks, first
+    cdef bint has_first, closed
+
+    cdef int begin(self, Exchange exchange, body) except -1:
+        """Get the first chunk at once: granian sends the status as soon as it has the iterable."""
+        self.exchange = exchange
+        self.body = body
+        try:
+            self.chunks = iter(body)
+            self.first = next(self.chunks, END)
+        except BaseException:
+            _close(body)
+            raise
+        self.has_first = True
+        return 0
 
     def __iter__(self):
         return self
 
     def __next__(self):
         cdef Exchange exchange = self.exchange
-        try:
-            if self.chunks is None:
-                self.chunks = iter(self.body)
-            chunk = next(self.chunks, self)
-        except Refused as refusal:
-            self.chunks = iter(exchange.replace(refusal))
-            return next(self.chunks)
-        except BaseException as error:
-            exchange.permit.finish(exchange.status if exchange.sent else 0, error, False)
-            raise
-        if chunk is self:
-            exchange.permit.finish(exchange.status, None, True)
+        cdef Permit permit = exchange.permit
+        if self.has_first:
+            chunk, self.first, self.has_first = self.first, None, False
+        else:
+            try:
+                chunk = next(self.chunks, END)
+            except BaseException as error:
+                # Other servers can still replace a response of which all chunks were empty.
+                exchange.sent |= permit.request.raw.get("SERVER_SOFTWARE") == "Granian"
+                answer = exchange.fail(error)
+                if answer is None:
+                    raise
+                _close(self.body)
+                self.body, self.chunks = answer, iter(answer)
+                return next(self.chunks)
+        if chunk is END:
+            permit.finish(exchange.status, None, True)
             raise StopIteration
-        if chunk:
-            exchange.sent = True
         if exchange.unsent >= 0:  # with no body, the headers are the last of it
             exchange.unsent -= len(chunk)
             # Once the client has this it may ask again at once, and its slot should be free.
             if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:
-                exchange.permit.finish(exchange.status, None, True)
+                permit.finish(exchange.status, None, True)
+        if not exchange.sent and chunk:
+            exchange.sent = True
+            if permit.has_breaker:
+                permit.answered(exchange.status)
         return chunk
 
     def close(self):
@@ -214,8 +279,7 @@ cdef class Body:
             return
         self.closed = True
         try:
-            if hasattr(self.body, "close"):
-                self.body.close()
+            _close(self.body)
         finally:
             self.exchange.permit.finish(self.exchange.status, None, False)
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication
 
@@ -10,13 +9,13 @@ from pyguard._native.gate import VISIT
 from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard._native.wsgi import Application
+from pyguard.answers import Answer, HeaderList
 from pyguard.guard import Guard
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.apps import layers
+from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware._core.drain import refusal_body
-from pyguard.middleware._core.errors import Raw, watch_input, watched
-from pyguard.middleware._flask_errors import meet_flask
-from pyguard.middleware._front import meet_django
+from pyguard.middleware._core.errors import Raw, watch_input
 
 
 class WSGIMiddleware(Application):
@@ -29,44 +28,77 @@ class WSGIMiddleware(Application):
         self._adapter = self._front = Adapter(guard)
         self.guard = guard
         super().__init__(app, self._adapter.gate, self._adapter)
-        meet_django(app)
+        hook_django()
         if flask := sys.modules.get("flask"):
             for layer in layers(app):
                 if isinstance(layer, flask.Flask):
                     self._catch_refusals(layer)
 
-    def _catch_refusals(self, flask_app: Any) -> None:
-        """Flask makes its 500 inside ``wsgi_app``, so a refusal in a view never gets this far."""
-        by_handlers = partial(type(flask_app).handle_user_exception, flask_app)
-        if not meet_flask(flask_app, by_handlers):
-            return
-        if Refused in flask_app.error_handler_spec[None][None]:
-            return
+    def _catch_refusals(self, app: Any) -> None:
+        """Flask would log a refusal as an error, or give it to the app's handler for those."""
+        import flask
 
-        def handle(refusal: Refused) -> object:
-            environ = sys.modules["flask"].request.environ
-            status, headers, body = self._adapter.answer_from_view(environ, refusal, asgi=False)
-            return flask_app.response_class(iter([body]), status, headers)
+        from pyguard.middleware._core.flask_errors import catch_refusals, own_handlers
 
-        # Not register_error_handler, which an app that has served a request refuses.
-        flask_app.error_handler_spec[None][None][Refused] = handle
+        def respond(refusal: Refused) -> object:
+            answer = self._adapter.answer_from_view(flask.request.environ, refusal, asgi=False)
+            for scope in (*flask.request.blueprints, None):
+                for handler in own_handlers(app, scope, type(refusal), None):
+                    response = app.make_response(app.ensure_sync(handler)(refusal))
+                    response.headers.extend(answer.essential_headers(response.headers))
+                    return response
+            return app.response_class([answer.body], answer.status, answer.headers)
 
-    def _wait(self, permit: Permit) -> None:
-        self._adapter.wait(permit)
+        catch_refusals(app, respond)
 
     def _refuse(
         self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
     ) -> list[bytes]:
+        return self._send(permit, self._adapter.refuse(permit, refusal), start_response, exc_info)
+
+    def _send(
+        self, permit: Permit, answer: Answer, start_response: StartResponse, exc_info: Any
+    ) -> list[bytes]:
         self._leave(permit.request.raw)
-        answer = self._adapter.refuse(permit, refusal)
         start_response(answer.status_line, answer.headers, *([exc_info] if exc_info else []))
         return refusal_body(permit.request.raw, answer.body)
 
     def _leave(self, environ: Raw) -> None:
         environ.pop(VISIT, None)
 
+    def _review(
+        self, permit: Permit, status: int, headers: HeaderList, errors: Any, exc_info: Any
+    ) -> Answer | None:
+        """An error response is starting. Returns the answer to send instead, if there is one."""
+        adapter = self._adapter
+        refusal = adapter.refusal_behind(permit, status, errors, exc_info and exc_info[1])
+        if refusal is None:
+            return None
+        if status == 500:
+            return adapter.replace(permit, refusal, headers)
+        answer = adapter.answer_from_view(permit.request.raw, refusal, asgi=False)
+        headers += answer.essential_headers(headers)
+        return None
+
+    def _forget_headers(self, *parts_of_server: object) -> None:
+        """A second ``start_response`` should replace the headers, but gunicorn adds to them."""
+        for part in parts_of_server:
+            response: Any = getattr(part, "__self__", None)
+            if type(response).__module__.startswith("gunicorn.") and not response.headers_sent:
+                response.headers, response.response_length = [], None
+
     def _watch_input(self, environ: Raw) -> None:
         watch_input(environ)
 
-    def _watch_write(self, environ: Raw, write: Callable[..., Any]) -> Callable[..., Any]:
-        return watched(environ, write)
+    def _watch_write(
+        self, permit: Permit, status: int, write: Callable[[bytes], Any]
+    ) -> Callable[[bytes], Any]:
+        def watched(data: bytes) -> Any:
+            permit.answered(status)
+            try:
+                return write(data)
+            except Exception:
+                permit.abandoned()
+                raise
+
+        return watched

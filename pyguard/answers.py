@@ -27,16 +27,45 @@ _STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_
 # The app's own CORS layer never sees a refusal. "*" shows it to no page that sent cookies, so it
 # gives nothing away.
 _CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", _EXPOSED))
+_ESSENTIAL = {
+    "access-control-allow-origin",
+    "access-control-expose-headers",
+    "cache-control",
+    "ratelimit",
+    "ratelimit-policy",
+    "retry-after",
+    "x-ratelimit-limit",
+    "x-ratelimit-remaining",
+    "x-ratelimit-reset",
+}
+_REPEATABLE = {"access-control-expose-headers", "ratelimit", "ratelimit-policy", "set-cookie"}
+_OF_THE_500 = re.compile(
+    "(?i)content-(?!security).*|cache-control|etag|expires|last-modified|retry-after"
+    "|transfer-encoding"
+)
 
 
 class Answer(NamedTuple):
     status: int
     headers: HeaderList
     body: bytes
+    is_usual: bool = False  # on_refusal did not give it
 
     @property
     def status_line(self) -> str:
         return _STATUS_LINES.get(self.status) or f"{self.status} Refused"
+
+    def essential_headers(self, given: Iterable[tuple[str, str]]) -> HeaderList:
+        """What an error handler's response to the refusal needs, beyond the headers ``given``."""
+        missing = _ESSENTIAL - {name.lower() for name, _ in given}
+        return [header for header in self.headers if header[0].lower() in missing]
+
+    def in_place_of(self, replaced: HeaderList) -> "Answer":
+        """With what the app's middleware has added to a 500, such as cookies and CORS headers."""
+        kept = [header for header in replaced if not _OF_THE_500.fullmatch(header[0])]
+        taken = {name.lower() for name, _ in kept} - _REPEATABLE
+        ours = [header for header in self.headers if header[0].lower() not in taken]
+        return self._replace(headers=ours + kept)
 
 
 def _retry_after(refusal: Refused) -> int | None:
@@ -109,7 +138,7 @@ def _latin1(value: object) -> str:
 
 
 def _completed(custom: Answer, usual: HeaderList) -> Answer:
-    status, headers, body = custom
+    status, headers, body, _ = custom
     given = {name.lower() for name, _ in headers}
     headers += [(name, value) for name, value in usual if name.lower() not in given]
     if status in _NO_CONTENT:
@@ -137,14 +166,17 @@ class Answers:
             # The worker waits for this client to hang up, and uWSGI would not tell it to.
             headers.append(("Connection", "close"))
         if self._custom and (custom := self._custom(request, refusal)):
-            status, headers, body = _completed(custom, headers + _usual_headers(retry_after))
+            status, headers, body, is_usual = _completed(
+                custom, headers + _usual_headers(retry_after)
+            )
         else:
             kind: type = type(refusal)
-            status = refusal.status
+            status, is_usual = refusal.status, True
             usual, body = _problem(kind, status, retry_after)
             headers += usual
+        body = b"" if request.method == "HEAD" else body
         # Answer(...) would run a Python function to do the same.
-        return tuple.__new__(Answer, (status, headers, b"" if request.method == "HEAD" else body))
+        return tuple.__new__(Answer, (status, headers, body, is_usual))
 
 
 def has_body(environ: Mapping[str, Any]) -> bool:

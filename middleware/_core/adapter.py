@@ -1,16 +1,18 @@
 """The steps of a request under every adapter: admit, wait, refuse and finish."""
 
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from pyguard import waiting
 from pyguard._native.gate import VISIT
-from pyguard._native.permit import VIEW_PERMITS, Permit
+from pyguard._native.permit import ANSWERED, EXCUSED, RAISED, VIEW_PERMITS, Permit
 from pyguard._native.refusals import Refused
-from pyguard.answers import Answer, Answers
+from pyguard.answers import Answer, Answers, HeaderList
 from pyguard.config.errors import ConfigError, show
 from pyguard.guard import Guard
-from pyguard.middleware._core.errors import Raw, excuse, note_error
+from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
+from pyguard.middleware._core.escapes import escaped_refusal
 from pyguard.middleware._core.lag import descriptor_behind, loop_lag
 
 Response = TypeVar("Response")
@@ -40,6 +42,7 @@ class Adapter:
     ) -> Permit:
         """An ASGI framework that has no ``receive`` to give has already read the body with it."""
         request = self.gate.proxies.request(raw, asgi, path)
+        request._receive = receive
         if asgi and self.gate.minds_queue_age:
             request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
         return self.gate.receive(request, self, is_exempt)
@@ -53,6 +56,8 @@ class Adapter:
 
     def refuse(self, permit: Permit, refusal: Refused) -> Answer:
         """The whole answer, with the request's rate-limit headers."""
+        raw = permit.request.raw
+        raw[EXCUSED] = raw[ANSWERED] = True  # for an adapter further out
         return self._answers.to(permit.request, refusal, permit.headers())
 
     def fail(self, permit: Permit, error: BaseException, status: int = 0) -> Refused | None:
@@ -61,13 +66,43 @@ class Adapter:
         ``status`` is the one that the client has been sent, if it has.
         """
         refusal = note_error(permit.request.raw, error)
+        permit.request.raw.pop(RAISED, None)
         permit.finish(status, refusal or error, False)
         return refusal
 
+    def refusal_behind(
+        self,
+        permit: Permit,
+        status: int,
+        errors: Sequence[BaseException] | None,
+        error: BaseException | None = None,
+        framework: str | None = None,
+    ) -> Refused | None:
+        """The refusal of which a framework has made its error response, if it has.
+
+        ``errors`` are those noted on the request, and ``error`` is one that the framework names.
+        Its package must be given, unless this is called from ``start_response`` or ``send``.
+        """
+        raw = permit.request.raw
+        if ANSWERED in raw:
+            return None
+        # Some frameworks send the response from their except block.
+        error = raw.get(RAISED) or error or sys.exception()
+        if isinstance(error, Exception):
+            return note_error(raw, error) if status >= 500 else refusal_in(error)
+        return escaped_refusal(errors, framework) if errors else None
+
+    def replace(self, permit: Permit, refusal: Refused, headers: HeaderList) -> Answer:
+        """Finish a request whose 500 stood for a refusal. ``headers`` are those of the 500."""
+        self.fail(permit, refusal)
+        return self.refuse(permit, refusal).in_place_of(headers)
+
     def answer_from_view(self, raw: Raw, refusal: Refused, *, asgi: bool) -> Answer:
         """For a framework's error handler. The answer passes the adapter again on its way out."""
-        excuse(raw)
-        raw.setdefault(VIEW_PERMITS, []).append(None)
+        ours = original(raw)
+        ours.pop(RAISED, None)
+        ours[EXCUSED] = ours[ANSWERED] = True
+        ours.setdefault(VIEW_PERMITS, []).append(None)
         return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
 
     def serve(

@@ -5,7 +5,6 @@ client has read it. Servers either do that, or wait for seconds on a client that
 """
 
 import _socket
-import asyncio
 import os
 import select
 import socket
@@ -20,6 +19,8 @@ from typing import Any
 from pyguard._native.queueing import descriptor_of
 from pyguard.answers import has_body
 from pyguard.middleware._core.errors import Raw
+from pyguard.middleware._core.lag import descriptor_behind
+from pyguard.middleware._core.loops import run_for
 from pyguard.waiting import in_greenlet
 
 MOST_BYTES = 8 << 20
@@ -153,24 +154,28 @@ def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline
         tail = tail[-len(_LAST_CHUNK) :] + data[-len(_LAST_CHUNK) :]
 
 
-def closes_on_a_body(scope: Raw) -> bool:
-    """An ASGI server reads away a body itself, unless the connection ends with the answer."""
-    version = scope.get("http_version", "")
-    if scope["type"] != "http" or not version.startswith("1"):
-        return False
+def may_have_body(scope: Raw) -> bool:
+    """HTTP/2 needs no header for one."""
     headers = dict(scope.get("headers") or ())
-    return (headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers) and (
-        version == "1.0" or b"close" in headers.get(b"connection", b"").lower()
-    )
+    if (length := headers.get(b"content-length")) is not None:
+        return bool(length != b"0")
+    return b"transfer-encoding" in headers or scope.get("method") in ("PATCH", "POST", "PUT")
 
 
-async def drain_async(receive: Callable[[], Awaitable[Raw]]) -> None:
-    try:
-        limit = asyncio.timeout(_MOST_ASYNC_SECONDS)
-    except RuntimeError:  # not asyncio's loop
-        return
-    left = MOST_BYTES
-    with suppress(TimeoutError):
-        async with limit:
-            while left >= 0 and (message := await receive()).get("more_body"):
-                left -= len(message.get("body", b"")) or 1
+def server_drains(scope: Raw, receive: object) -> bool:
+    """uvicorn reads a body away itself, on a connection that it keeps. Other servers hang up."""
+    if descriptor_behind(receive) < 0 or scope.get("http_version") != "1.1":
+        return False
+    return b"close" not in dict(scope["headers"]).get(b"connection", b"").lower()
+
+
+async def drain_async(read: Callable[[], Awaitable[int | None]]) -> None:
+    """``read`` gives the size of the next part of the body, and None at its end."""
+
+    async def discard() -> None:
+        left = MOST_BYTES
+        while left >= 0 and (size := await read()) is not None:
+            left -= size or 1
+
+    with suppress(Exception):  # a layer further out objects to the body, but the answer is sent
+        await run_for(_MOST_ASYNC_SECONDS, discard)

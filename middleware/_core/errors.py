@@ -3,27 +3,25 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from pyguard._native.gate import VISIT
 from pyguard._native.permit import EXCUSED, RAISED
 from pyguard._native.refusals import Refused, find_refusal
 
 Raw = MutableMapping[str, Any]  # an environ or a scope
 
-# Classes by package and name, so that no framework is imported. Django answers these with a 4xx.
-_CLIENT_ERRORS = {
-    ("django", "BadRequest"),
-    ("django", "Http404"),
-    ("django", "MultiPartParserError"),
-    ("django", "PermissionDenied"),
-    ("django", "SuspiciousOperation"),
-    ("django", "UnreadablePostError"),
-    ("fastapi", "RequestValidationError"),
-    ("starlette", "ClientDisconnect"),
-}
-# These carry the status of their answer, in this attribute. An HTTP client's errors have a status
-# too, but an upstream's 404 that escapes a view is a 500.
-_STATUS_ATTRIBUTES = {
+# The errors that frameworks turn into responses, by package and class so that none is imported.
+# Each has its status, or the attribute that holds it. An HTTP client's errors have a status too,
+# but an upstream's 404 that escapes a view is a 500.
+_STATUSES: dict[tuple[str, str], int | str] = {
     ("bottle", "HTTPResponse"): "status_code",
+    ("django", "BadRequest"): 400,
+    ("django", "Http404"): 404,
+    ("django", "MultiPartParserError"): 400,
+    ("django", "PermissionDenied"): 403,
+    ("django", "SuspiciousOperation"): 400,
+    ("django", "UnreadablePostError"): 400,
     ("falcon", "HTTPError"): "status_code",
+    ("fastapi", "RequestValidationError"): 422,
     ("litestar", "HTTPException"): "status_code",
     ("rest_framework", "APIException"): "status_code",
     ("starlette", "HTTPException"): "status_code",
@@ -32,35 +30,46 @@ _STATUS_ATTRIBUTES = {
 }
 
 
+def _status_of(error: BaseException) -> int | None:
+    for kind in type(error).__mro__:
+        if found := _STATUSES.get((str(kind.__module__).partition(".")[0], kind.__name__)):
+            status = getattr(error, found, None) if isinstance(found, str) else found
+            return status if isinstance(status, int) else None
+    return None
+
+
 def is_client_error(error: BaseException) -> bool:
     """Whether a layer further out will answer this error with a status below 500."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_client_error, error.exceptions))
-    for kind in type(error).__mro__:
-        name = (str(kind.__module__).partition(".")[0], kind.__name__)
-        if name in _CLIENT_ERRORS:
-            return True
-        if name in _STATUS_ATTRIBUTES:
-            status = getattr(error, _STATUS_ATTRIBUTES[name], None)
-            return isinstance(status, int) and status < 500
-    return False
+    return (_status_of(error) or 500) < 500
+
+
+def refusal_in(error: BaseException) -> Refused | None:
+    """An HTTP error is the app's own answer, even if the app has made it of a refusal."""
+    return find_refusal(error) if _status_of(error) is None else None
+
+
+def original(raw: Raw) -> Raw:
+    """The environ or scope that the adapter has, of which a router may have made a copy."""
+    visit = raw.get(VISIT)
+    return raw if visit is None else visit.request.raw
 
 
 def excuse(raw: Raw) -> None:
     """Tell the route's breaker that however this request ends, the route is not to blame."""
-    raw[EXCUSED] = True
+    original(raw)[EXCUSED] = True
 
 
 def note_error(raw: Raw, error: BaseException | None) -> Refused | None:
-    """Tell the route's breaker of an error that the app raised. Returns the refusal behind it."""
+    """Tell the adapter of the error behind a 500. Returns the refusal in it, if there is one."""
     if not isinstance(error, Exception):
         return None
-    if is_client_error(error):  # even if the app made it of a refusal
+    if is_client_error(error):
         excuse(raw)
         return None
-    if (refusal := find_refusal(error)) is None:
-        raw[RAISED] = error
-    return refusal
+    original(raw)[RAISED] = error
+    return refusal_in(error)
 
 
 def watch_input(environ: Raw) -> None:
@@ -80,17 +89,17 @@ class _WatchedInput:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._stream, name)
-        return watched(self._environ, found) if name.startswith("read") else found
+        return _watched(self._environ, found) if name.startswith("read") else found
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(watched(self._environ, self._stream.readline), b"")
+        return iter(_watched(self._environ, self._stream.readline), b"")
 
 
-def watched(environ: Raw, talk_to_client: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(environ: Raw, read: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return talk_to_client(*args, **kwargs)
-        except Exception:
+            return read(*args, **kwargs)
+        except BaseException:  # a time-out too: the client was slow
             excuse(environ)
             raise
 

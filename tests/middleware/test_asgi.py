@@ -93,15 +93,16 @@ async def test_error_after_the_response_is_not_the_routes(make_guard, last):
 
 @pytest.mark.parametrize("error", [Overloaded, KeyError])
 @in_loop
-async def test_error_after_the_start_reaches_the_server(make_guard, error):
+async def test_error_after_the_first_chunk_reaches_the_server(make_guard, error):
     async def app(scope, receive, send):
         await send(START)
+        await send(chunk(b"a", True))
         raise error
 
     guard, connection = make_guard(SLOT, FRAGILE), Connection()
     with pytest.raises(error):
         await connection.run(ASGIMiddleware(app, guard), make_scope())
-    assert (connection.sent, await is_free(guard)) == ([START], error is Overloaded)
+    assert (connection.response.body, await is_free(guard)) == (b"a", error is Overloaded)
 
 
 @in_loop

@@ -1,0 +1,210 @@
+"""One ASGI request, between the app and the server: the slow paths of ``Relay``."""
+
+import asyncio
+import inspect
+import sys
+from collections import deque
+from typing import Any
+
+from pyguard import waiting
+from pyguard._native.asgi import Relay
+from pyguard._native.permit import ANSWERED, is_event_stream
+from pyguard._native.refusals import Refused
+from pyguard.answers import Answer, HeaderList
+from pyguard.middleware._core import loops
+from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.drain import drain_async, may_have_body, server_drains
+from pyguard.middleware._core.errors import Raw, excuse
+from pyguard.middleware._core.escapes import escaped_refusal
+from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of
+from pyguard.middleware._core.starlette import has_own_handler, response_to
+
+_BODIES = {
+    "http.response.body",
+    "http.response.pathsend",
+    "http.response.zerocopysend",
+    "websocket.http.response.body",
+}
+_SMALL = 65536  # a last chunk of this size is sent at once; and a waiter reads no further ahead
+_HOLD_SECONDS = 1.0  # a stream's headers wait this long for its first chunk
+_POLL = 0.01
+
+
+class ASGIAdapter(Adapter):
+    starlette_app: Any = None  # the outermost one, once it is known
+
+
+class Exchange(Relay):
+    """Stands in for ``send``, and has the stand-in for ``receive``."""
+
+    __slots__ = ()
+
+    async def wait(self) -> bool:
+        """Wait for the permit. False if the client left first, and so gave up its place."""
+        turn = self._adapter.wait_async(self._permit)
+        if not (self._permit.patient and waiting.on_asyncio()):  # only for Redis, or under trio
+            await turn
+            return True
+        self.read_ahead = deque()
+        task = asyncio.ensure_future(turn)
+        listening = asyncio.ensure_future(self._listen(self.read_ahead, task))
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            listening.cancel()
+        if task.cancelled():
+            return False
+        task.result()
+        return True
+
+    async def _listen(self, messages: deque[Raw], turn: asyncio.Future[None]) -> None:
+        size = 0
+        while size < _SMALL:
+            messages.append(await self._receive())
+            if messages[-1]["type"].endswith(".disconnect"):
+                turn.cancel()
+                return
+            size += len(messages[-1].get("body", b"")) + 256
+            await asyncio.sleep(0)
+
+    async def receive(self) -> Raw:
+        permit = self._permit
+        self.readers += 1
+        try:
+            message: Raw = self.read_ahead.popleft() if self.read_ahead else await self._receive()
+        except Exception:  # a layer further out objects to the body
+            excuse(permit.request.raw)
+            raise
+        finally:
+            self.readers -= 1
+        kind = message["type"]
+        if kind.endswith(".disconnect"):
+            if self.has_read_body or not may_have_body(permit.request.raw):
+                permit.abandoned()
+            else:
+                excuse(permit.request.raw)
+            self.has_read_body = True
+        elif kind == "http.request" and not message.get("more_body"):
+            self.has_read_body = True
+            if permit.request.method != "GET":
+                permit.uploaded()
+        return message
+
+    async def _send_watched(self, message: Raw) -> None:
+        kind, permit = message["type"], self._permit
+        is_last = kind in ("websocket.accept", "websocket.close") or (
+            kind in _BODIES and not message.get("more_body")
+        )
+        # Once the client has the end it may ask again at once, and its slot should be free.
+        if is_last and kind != "http.response.pathsend" and len(message.get("body", b"")) <= _SMALL:
+            permit.finish(self.status, None, True)
+        elif kind in _BODIES:
+            permit.answered(self.status)
+        try:
+            await (self._send_refusal(message) if self.is_refusal else self._send(message))
+        except OSError:
+            permit.abandoned()
+            raise
+        except Exception:  # a layer further out has answered in the app's place
+            excuse(permit.request.raw)
+            raise
+        if is_last:
+            permit.finish(self.status, None, True)
+
+    def _start_timer(self) -> None:
+        """A stream may have nothing to say for long, while its client waits for the headers."""
+        self.timer = loops.call_later(_HOLD_SECONDS, self._send_held)
+
+    async def _send_held(self) -> None:
+        start, self.held = self.held, None
+        self._raised.close()
+        if start is not None:
+            if self._permit.has_breaker and is_event_stream(headers_of(start)):
+                self._permit.answered(self.status)
+            await self._send_watched(start)
+
+    async def _send_first(self, message: Raw | None) -> None:
+        """The app's first message after a start that was held back; None if it has returned."""
+        if self.timer is not None:
+            timer, self.timer = self.timer, None
+            await timer.stop()
+        # Starlette's BaseHTTPMiddleware ends a stream that has failed as if it were complete.
+        if (
+            self._raised.errors
+            and message is not None
+            and not (message.get("body") or message.get("more_body") or self.is_sized)
+            and (refusal := escaped_refusal(self._raised.errors))
+        ):
+            return await self._replace(refusal, [])
+        await self._send_held()
+        return None if message is None else await self(message)
+
+    def _review(self, start: Raw) -> Any:
+        """The start of an error response: the message to send, or an awaitable that replaces it."""
+        permit, scope = self._permit, self._permit.request.raw
+        refusal = self._adapter.refusal_behind(permit, self.status, self._raised.errors)
+        if refusal is None:
+            self.is_refusal = ANSWERED in scope
+            return start
+        if self.status == 500 and not (
+            has_own_handler(scope, refusal) and sys.exception() in (refusal, None)
+        ):
+            return self._replace(refusal, headers_of(start))
+        self.is_refusal = True
+        answer = self._adapter.answer_from_view(scope, refusal, asgi=True)
+        return completed(start, answer)
+
+    async def _replace(self, refusal: Refused, replaced: HeaderList) -> None:
+        self.is_replaced = True
+        await self.refuse(refusal, self._adapter.replace(self._permit, refusal, replaced))
+
+    async def fail(self, error: BaseException) -> bool:
+        """The app has raised. True if that was a refusal, and the client has been told."""
+        is_unsent, self.held = self.held is not None, None
+        status = 0 if is_unsent else self.status
+        refusal = self._adapter.fail(self._permit, error, status)
+        if refusal is None or self.is_replaced:  # Starlette raises an error after its 500
+            return refusal is not None
+        if self.has_open_socket:
+            await self._send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
+        elif not status:
+            await self.refuse(refusal)
+        return self.has_open_socket or not status
+
+    async def refuse(self, refusal: Refused, answer: Answer | None = None) -> None:
+        self._raised.close()
+        scope = self._permit.request.raw
+        answer = answer or self._adapter.refuse(self._permit, refusal)
+        apps = [scope.get("app"), self._adapter.starlette_app]
+        response = await response_to(refusal, answer, apps, scope, self.receive)
+        await response(scope, self.receive, self._send_refusal)
+
+    async def _send_refusal(self, message: Raw) -> None:
+        """The response does not end until the upload has, or the server would reset the client."""
+        scope = self._permit.request.raw
+        if (
+            message["type"] == "http.response.body"
+            and not (message.get("more_body") or self.has_read_body)
+            and may_have_body(scope)
+            and not server_drains(scope, self._receive)
+        ):
+            await self._send({**message, "more_body": True})
+            await drain_async(self._read_away)
+            message = {"type": "http.response.body", "body": b""}
+        await self._send(message)
+
+    async def _read_away(self) -> int | None:
+        """The size of what has come; None at the end."""
+        if self.readers:  # the app is reading in another task, and would get some of the messages
+            await loops.sleep(_POLL)
+            return None if self.has_read_body else 0
+        message = await self.receive()
+        return None if self.has_read_body else len(message.get("body", b""))
+
+
+# Some apps ask whether ``send`` is a coroutine function, as asgiref's WsgiToAsgi does.
+if sys.version_info >= (3, 12):
+    inspect.markcoroutinefunction(Exchange)
+else:
+    Exchange._is_coroutine = asyncio.coroutines._is_coroutine  # type: ignore[attr-defined]

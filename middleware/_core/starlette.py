@@ -1,0 +1,138 @@
+"""Sends refusals through the exception handlers of Starlette and FastAPI. It imports neither."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pyguard._native.gate import VISIT
+from pyguard._native.refusals import Refused
+from pyguard.answers import Answer
+from pyguard.logs import forgiving
+from pyguard.middleware._core.adapter import handle_error
+from pyguard.middleware._core.errors import Raw
+from pyguard.middleware._core.messages import App, Receive, Send, completed, send_answer
+
+_DEEPEST = 100  # a proxy object can make up attributes without end
+
+
+def hook_starlette(wrapped: object) -> Any:
+    """Returns the app that ``wrapped`` leads to, if it does before any router."""
+    root = None
+    for app, is_mounted in _apps(wrapped):
+        # Each would treat a refusal as an error, and call its handler for those.
+        if Refused not in app.exception_handlers:
+            app.add_exception_handler(Refused, _handle)
+        root = root if is_mounted else app
+    return root
+
+
+def _apps(outermost: object) -> Iterator[tuple[Any, bool]]:
+    """The Starlette apps behind any middleware and routers, and whether each is mounted."""
+    starlette = sys.modules.get("starlette.applications")
+    seen: dict[int, object] = {}
+    ahead = [(outermost, False, 0)]
+    while starlette and ahead:
+        app, is_mounted, depth = ahead.pop()
+        if app is None or id(app) in seen or depth > _DEEPEST:
+            continue
+        seen[id(app)] = app
+        if isinstance(app, starlette.Starlette):
+            yield app, is_mounted
+        if isinstance(routes := getattr(app, "routes", None), list):
+            ahead += [(route, True, depth + 1) for route in routes]
+        ahead.append((getattr(app, "app", None), is_mounted, depth + 1))
+
+
+async def _handle(connection: Any, refusal: Refused) -> App:
+    scope = connection.scope
+    # For a WebSocket there is no 500 to forestall, and it may be too late for an answer.
+    if scope["type"] == "websocket" or (answer := handle_error(scope, refusal)) is None:
+        raise refusal
+    apps = [scope["app"], getattr(scope[VISIT].front, "starlette_app", None)]
+    return await response_to(refusal, answer, apps, scope, connection.receive)
+
+
+def has_own_handler(scope: Raw, refusal: Refused) -> bool:
+    """Whether Starlette has given this refusal to a handler of the app's."""
+    return _handler_of_class(_handlers(scope.get("app")), refusal) is not None
+
+
+async def response_to(
+    refusal: Refused, answer: Answer, apps: list[Any], scope: Raw, receive: Receive
+) -> App:
+    """That of the first of the ``apps`` with a handler for the refusal, or else the ``answer``."""
+    for app in apps if scope["type"] == "http" and not refusal.shed else ():
+        if found := _find_handler(_handlers(app), refusal, answer):
+            try:
+                return _with_headers_of(await _call(*found, {"app": app, **scope}, receive), answer)
+            except Exception as error:
+                _log_failure(error)
+                break
+    return lambda scope, _, send: send_answer(scope, send, answer)
+
+
+def _handlers(app: Any) -> dict[Any, Callable[..., Any]]:
+    starlette = sys.modules.get("starlette.applications")
+    return app.exception_handlers if starlette and isinstance(app, starlette.Starlette) else {}
+
+
+def _handler_of_class(handlers: dict[Any, Any], refusal: Refused) -> Any:
+    """Not one for every ``Exception``: that would log the refusal, and make it a 500."""
+    for base in type(refusal).__mro__:
+        if issubclass(base, Refused) and handlers.get(base, _handle) is not _handle:
+            return handlers[base]
+    return None
+
+
+def _find_handler(
+    handlers: dict[Any, Any], refusal: Refused, answer: Answer
+) -> tuple[Callable[..., Any], Exception] | None:
+    if not handlers:
+        return None
+    if handler := _handler_of_class(handlers, refusal):
+        return handler, refusal
+    kind = (sys.modules.get("fastapi") or sys.modules["starlette.exceptions"]).HTTPException
+    handler = handlers.get(refusal.status)
+    if handler is None and answer.is_usual:
+        bases = kind.__mro__[: kind.__mro__.index(Exception)]
+        handler = next((handlers[base] for base in bases if base in handlers), None)
+    if handler is None or getattr(handler, "__module__", "") == "fastapi.exception_handlers":
+        return None
+    wait = {name: value for name, value in answer.headers if name == "Retry-After"}
+    error = kind(refusal.status, headers=wait)
+    error.__cause__ = refusal
+    return handler, error
+
+
+async def _call(handler: Callable[..., Any], error: Exception, scope: Raw, receive: Receive) -> App:
+    request = sys.modules["starlette.requests"].Request(scope, receive)
+    if inspect.iscoroutinefunction(handler):
+        response = await handler(request, error)
+    else:
+        in_thread = sys.modules["starlette.concurrency"].run_in_threadpool
+        response = await in_thread(handler, request, error)
+    response = await response if inspect.isawaitable(response) else response
+    if not callable(response):
+        raise TypeError("an exception handler must return a response")
+    return response  # type: ignore[no-any-return]
+
+
+def _with_headers_of(response: App, answer: Answer) -> App:
+    async def respond(scope: Raw, receive: Receive, send: Send) -> None:
+        async def complete(message: Raw) -> None:
+            is_start = message["type"] == "http.response.start"
+            await send(completed(message, answer) if is_start else message)
+
+        await response(scope, receive, complete)
+
+    return respond
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+_log_failure = forgiving(
+    _raise, "an exception handler of the app, given a refusal,", None, "the usual answer is sent"
+)
