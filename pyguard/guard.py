@@ -19,9 +19,9 @@ from pyguard.config.durations import Duration
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.guard import SETTINGS, parse_guard
+from pyguard.config.limiter import parse_limiter
 from pyguard.config.overload import Overload
-from pyguard.config.rates import parse_rates
-from pyguard.config.rule import Rule, parse_on_outage
+from pyguard.config.rule import Rule
 from pyguard.limiter import Limiter
 from pyguard.manifest import Manifest
 from pyguard.orders import RULES, change_orders
@@ -150,14 +150,12 @@ class Guard:
         sms = guard.limiter("sms", "5/hour")
         sms.allow(phone_number)
         """
-        owner = f"limiter {show(name)}"
-        name = read(owner, "name", name, values.name)
-        read(owner, "burst", burst, values.optional(values.whole(1)))
-        rates = read(owner, "rate", rate, lambda text: parse_rates(text, name, burst))
-        on_outage = read(owner, "on_outage", on_outage, parse_on_outage)
+        name = read(f"limiter {show(name)}", "name", name, values.name)
+        given = {"rate": rate, "burst": burst, "on_outage": on_outage}
+        settings = parse_limiter(name, given)
         record = self._roster.record("limiter", name)
         self._manifest.note("limiters", name, {"rate": rate, "burst": burst})
-        return Limiter(record, self._ledger, rates, on_outage)
+        return Limiter(record, self._ledger, *settings, given, self._roster.limiter_change(name))
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """The breaker of this name. Give its settings once; elsewhere the name is enough.
@@ -179,16 +177,16 @@ class Guard:
 
             guard.publish('[[rules]]\\nname = "address"\\nrate = "50/second"')
 
-        ``None`` returns to the rules in the code. They hold on this host at once; False means
-        that ZooKeeper does not have them yet. Raises ``ConfigError``, changing nothing.
+        Settings that the text omits keep the values in the code, and ``None`` returns to the rules
+        there. They hold on this host at once; False means that ZooKeeper does not have them yet.
+        Raises ``ConfigError``, changing nothing.
         """
         if text is None:
             return self._steering.order(RULES, None)
         from pyguard.config.text import published_tables
 
         tables = published_tables(text, self.name, SETTINGS)
-        self._roster.check(tables)
-        return self._steering.order(RULES, tables)
+        return self._steering.order(RULES, self._roster.prepare(tables))
 
     def stats(self) -> dict[str, Any]:
         """The host's counters and its breakers' states, as plain data.
