@@ -6,8 +6,11 @@ token is a whole number of them: sums are then exact and nothing drifts.
 
 An entry's head is  tag:40 span:14 ticks:10.  Its tail is that time in nanoseconds, rounded up by
 `ticks`, so that a reader of the tail alone forgives nothing. The span is the time that the bucket
-takes to fill, to three digits. It gives the share in use to a reader that does not know the rate
-(eviction), or that has a new one. A span of 0 means "no bucket here".
+takes to fill, to about three digits. It gives eviction the share in use, and it tells which setting
+wrote the entry (intervals.pxd). A span of 0 means "no bucket here".
+
+When the count or the burst changes, a bucket keeps the tokens used. They drain at the rate of the
+setting that last took one.
 """
 
 from libc.math cimport floor, llround
@@ -42,6 +45,18 @@ cdef struct Shape:
     uint64_t capacity  # ticks
     uint64_t deepest  # nanoseconds: the most debt that spending and reserving can reach
     uint64_t span
+    # Ticks: a token of the setting itself, though a host may charge itself more (outage.pyx).
+    # 0 for a bucket whose shape keeps changing. That keeps the share used instead.
+    uint64_t interval
+    uint64_t code  # a hint: what the setting last wrote as its span
+
+
+cdef struct Drain:
+    # A debt in the ticks of the setting that last took a token, when that is not the reader's.
+    uint64_t interval  # 0 if it is the reader's
+    uint64_t ticks_per_ns
+    uint64_t span
+    uint64_t debt
 
 
 cdef inline uint64_t encode_span(uint64_t ns) noexcept nogil:
@@ -60,31 +75,22 @@ cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
     return (head >> SPAN_SHIFT) & SPAN_MASK
 
 
-cdef inline bint needs_reshaping(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
-    return entry.tail > now and (
-        span_of(entry.head) != shape.span or entry.tail - now > shape.deepest)
+cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
+    """Whether an entry that has yet to refill owes more than any setting could have left in it."""
+    return entry.tail - now > 2 * (decode_span(span_of(entry.head)) + LONGEST_WAIT)
 
 
-cdef inline uint64_t debt_of(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
-    cdef Wide ns
-    if entry.tail <= now:
-        return 0
-    if not needs_reshaping(shape, entry, now):
-        return (entry.tail - now) * shape.ticks_per_ns - min(
-            entry.head & TICKS_MASK, shape.ticks_per_ns - 1)
-    # The rate has changed, and the share in use is kept; or the entry is junk, and is drained.
-    ns = <Wide>(entry.tail - now) * decode_span(shape.span) // decode_span(span_of(entry.head))
+cdef inline uint64_t convert(uint64_t ticks, uint64_t interval, uint64_t new) noexcept nogil:
+    """The same tokens in the ticks of another interval, rounded up; NEVER if that is too many."""
+    cdef Wide result = (<Wide>ticks * new + interval - 1) // interval
+    return NEVER if result > NEVER else <uint64_t>result
+
+
+cdef inline uint64_t same_share(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
+    """The debt that uses as much of this shape's burst as the entry uses of its own."""
+    cdef Wide ns = (
+        <Wide>(entry.tail - now) * decode_span(shape.span) // decode_span(span_of(entry.head)))
     return shape.capacity if ns > shape.deepest else <uint64_t>ns * shape.ticks_per_ns
-
-
-cdef inline Pair entry_for(
-    const Shape* shape, uint64_t digest, uint64_t debt, uint64_t now
-) noexcept nogil:
-    cdef uint64_t ns = divide_up(debt, shape.ticks_per_ns) if shape.ticks_per_ns > 1 else debt
-    cdef Pair entry
-    entry.head = digest << TAG_SHIFT | shape.span << SPAN_SHIFT | ns * shape.ticks_per_ns - debt
-    entry.tail = now + ns
-    return entry
 
 
 cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
@@ -116,3 +122,9 @@ cdef inline uint64_t tokens_left(const Shape* shape, uint64_t debt) noexcept nog
 
 cdef inline uint64_t time_to_fill(const Shape* shape, uint64_t debt) noexcept nogil:
     return divide_up(debt, shape.ticks_per_ns)
+
+
+cdef inline uint64_t delay_in(const Shape* shape, const Drain* drain, uint64_t price) noexcept nogil:
+    """Nanoseconds until a bucket that another setting drains can pay. The price must fit."""
+    cdef Wide room = <Wide>(shape.capacity - price) * drain.interval // shape.interval
+    return divide_up(drain.debt - <uint64_t>room, drain.ticks_per_ns) if drain.debt > room else 0

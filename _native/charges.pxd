@@ -2,8 +2,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair, swap_pair
-from .bucket cimport Shape, debt_of, entry_for, needs_reshaping, price_of
-from .clock cimport SECOND, Clock
+from .bucket cimport TAG_SHIFT, TICKS_MASK, Drain, Shape, price_of, span_of, time_to_fill
+from .clock cimport SECOND, Clock, divide_up
+from .intervals cimport choose_code, coded, has_own_code
 from .layout cimport keep_file
 from .rate cimport Rate
 from .records cimport Record, generation_of, host_digest
@@ -35,6 +36,7 @@ cdef struct Charge:
     const Shape* shape
     uint64_t key
     uint64_t digest
+    uint64_t limit  # stands for its name and period: see intervals.pxd
     double cost
     uint64_t price  # ticks
     uint64_t patience  # nanoseconds: how far ahead tokens may be reserved
@@ -45,6 +47,7 @@ cdef struct Charge:
     uint64_t delay  # nanoseconds until the tokens are there
     uint64_t debt  # ticks, with the price if it was taken
     uint64_t at
+    Drain drain
     # For a fleet only: see fleet.pyx.
     Source source
     OnOutage on_outage
@@ -56,31 +59,53 @@ cdef inline uint64_t bucket_digest(Record record, const Shape* shape, uint64_t k
     return vary(host_digest(record, key) ^ generation_of(record), shape.period)
 
 
+cdef inline uint64_t limit_digest(Record record, const Shape* shape) noexcept:
+    return record.digest + (shape.period << 14)
+
+
 cdef inline bint write_debt(
-    Table* table, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt, uint64_t now
+    Table* table, uint64_t limit, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt,
+    uint64_t now
 ) noexcept nogil:
     """False if another worker has changed the entry since it was seen."""
-    cdef Pair entry = entry_for(shape, digest, debt, now)
+    cdef uint64_t ns = time_to_fill(shape, debt) if shape.ticks_per_ns > 1 else debt
+    cdef uint64_t ticks = ns * shape.ticks_per_ns - debt
+    cdef Pair entry, seen
+    seen.head = seen.tail = 0
+    if spot != NULL:
+        seen = spot.seen
+    entry.tail = now + ns
+    if (seen.tail <= now or span_of(seen.head) == shape.code) and shape.interval and has_own_code(
+            table, limit, shape, entry.tail):
+        entry.head = coded(shape.code, ticks)
+    else:
+        entry.head = choose_code(table, limit, shape, seen, ticks, entry.tail, now)
+    entry.head |= digest << TAG_SHIFT
     keep_file(table.memory, entry.tail)
     if spot == NULL:
         return insert(table, digest, entry, now)
-    return swap_pair(&spot.keys.entries[spot.way], spot.seen, entry.head, entry.tail)
+    return swap_pair(&spot.keys.entries[spot.way], seen, entry.head, entry.tail)
 
 
 cdef inline Attempt try_one_token(
-    Table* table, const Shape* shape, uint64_t digest, uint64_t now
+    Table* table, uint64_t limit, const Shape* shape, uint64_t digest, uint64_t now
 ) noexcept nogil:
     """The commonest cases of `take_all`: a known key has a token, or is far from having one.
 
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
     cdef Spot spot
-    cdef uint64_t debt
-    if not find(table, digest, &spot) or needs_reshaping(shape, spot.seen, now):
+    cdef uint64_t debt = shape.token, ticks
+    if not find(table, digest, &spot) or shape.burst == 0:
         return UNDECIDED
-    debt = debt_of(shape, spot.seen, now) + shape.token
+    if spot.seen.tail > now:
+        ticks = ~spot.seen.head & TICKS_MASK
+        if not (span_of(spot.seen.head) == shape.code and ticks < shape.ticks_per_ns
+                and spot.seen.tail - now <= shape.deepest and has_own_code(table, limit, shape, 0)):
+            return UNDECIDED
+        debt += (spot.seen.tail - now) * shape.ticks_per_ns - ticks
     if debt <= shape.capacity:
-        return PAID if write_debt(table, shape, digest, &spot, debt, now) else UNDECIDED
+        return PAID if write_debt(table, limit, shape, digest, &spot, debt, now) else UNDECIDED
     if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
         return UNDECIDED
     note_refusal(&spot, digest, now)
@@ -95,6 +120,8 @@ cdef inline void prepare(
     charge.shape = &rate.shape
     charge.key = key
     charge.digest = bucket_digest(record, &rate.shape, key)
+    charge.limit = limit_digest(record, &rate.shape)
+    charge.drain.interval = 0
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
     charge.patience = 0
@@ -106,6 +133,12 @@ cdef inline void prepare(
 
 cdef inline bint is_short(const Charge* charge) noexcept nogil:
     return charge.delay > charge.patience
+
+
+cdef inline uint64_t until_full(const Charge* charge) noexcept nogil:
+    if charge.drain.interval:
+        return divide_up(charge.drain.debt, charge.drain.ticks_per_ns)
+    return time_to_fill(charge.shape, charge.debt)
 
 
 cdef inline uint64_t longest_delay(const Charge* charges, size_t count) noexcept nogil:
@@ -131,5 +164,7 @@ cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noe
 cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil
+cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept nogil
+cdef void adopt_drain(Charge* charge) noexcept nogil
 cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil
 cdef void give_back(Table* table, Clock clock, Charge* charge) noexcept nogil

@@ -11,7 +11,7 @@ from libc.stdint cimport uint64_t
 
 from .atomics cimport add, load
 from .bucket cimport delay_for
-from .charges cimport ASKED, HOST, LEASED, Charge, debt_since, is_short, overwrite
+from .charges cimport ASKED, HOST, LEASED, Charge, copy_to_host, debt_since, is_short, overwrite
 from .clock cimport NEVER, SECOND, read_clock
 from .host cimport Attachment
 from .layout cimport Lease
@@ -25,6 +25,7 @@ from .siphash cimport vary
 # A refusal is remembered as a drained bucket of its own, which refills in two seconds. At first
 # the mirror may refuse the key. The rest only tells `expect` that it is being refused.
 cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
+MEMORY_OF_REFUSAL.shape.interval = 0  # it is no setting of the limit
 # Short enough for an operator's reset, start-up and all, to be in force within a second.
 cdef uint64_t TRUSTED = 4 * SECOND // 5
 
@@ -69,7 +70,7 @@ cdef class FleetLedger(OutageLedger):
                     known = self.memory_of(charge)  # or the mirror would go on refusing the key
                     overwrite(&self.host.table, self.attachment.clock, &known, 0)
                 return 0
-        overwrite(&self.host.table, self.attachment.clock, charge, charge.debt)
+        copy_to_host(&self.host.table, self.attachment.clock, charge)
         return 0
 
     @cython.final
@@ -222,7 +223,8 @@ cdef class FleetLedger(OutageLedger):
         for i in range(count):
             charge = &charges[i]
             self.count_unspent(charge)
-            charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+            if charge.drain.interval == 0:
+                charge.delay = delay_for(charge.shape, charge.debt, charge.price)
         return 0
 
     @cython.final

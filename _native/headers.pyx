@@ -6,8 +6,8 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from .bucket cimport delay_for, time_to_fill, tokens_left
-from .charges cimport longest_delay
+from .bucket cimport delay_for, tokens_left
+from .charges cimport longest_delay, until_full
 from .clock cimport NEVER, SECOND, divide_up
 from .rate cimport Rate
 
@@ -69,7 +69,7 @@ cdef uint64_t _span(const Charge* charge, uint64_t retry) noexcept:
     elif not charge.taken and 0 < charge.delay < NEVER:
         span = charge.delay
     elif _left(charge):
-        span = time_to_fill(charge.shape, charge.debt)
+        span = until_full(charge)
     else:
         span = delay_for(charge.shape, charge.debt, charge.shape.token)
     return divide_up(min(span, retry), SECOND)

@@ -5,11 +5,11 @@ from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from .bucket cimport LONGEST_WAIT, Shape, time_to_fill, tokens_left
+from .bucket cimport LONGEST_WAIT, Shape, tokens_left
 from .calling cimport as_own_method
 from .charges cimport (
     LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
-    longest_delay, prepare, try_one_token,
+    limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
 from .clock cimport NEVER, as_seconds, glance_at_clock
 from .host cimport Attachment, heed
@@ -186,7 +186,8 @@ cdef class Buckets:
         for i in range(size):
             debt = charges[i].debt if self.attachment.enabled else 0
             decision.remaining = min(decision.remaining, tokens_left(charges[i].shape, debt))
-            decision.fill = max(decision.fill, time_to_fill(charges[i].shape, debt))
+            if debt:
+                decision.fill = max(decision.fill, until_full(&charges[i]))
         return decision
 
     @cython.final
@@ -226,8 +227,8 @@ cdef class Buckets:
         # First, so that the processor hashes the key while it waits for the time.
         now = glance_at_clock(self.attachment.clock)
         digest = hash_text(&self.attachment.secret, self._record.seed, key)
-        attempt = try_one_token(&self.attachment.host.table, shape,
-                                bucket_digest(self._record, shape, digest), now)
+        attempt = try_one_token(&self.attachment.host.table, limit_digest(self._record, shape),
+                                shape, bucket_digest(self._record, shape, digest), now)
         if attempt == UNDECIDED:
             return self._allow(key, digest, cost)
         count(self._record, SERVED if attempt == PAID else REFUSED)

@@ -3,8 +3,8 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from .bucket cimport time_to_fill, tokens_left
-from .charges cimport ASKED, HOST, LOCAL, Charge, look_all, overwrite, prepare
+from .bucket cimport tokens_left
+from .charges cimport ASKED, HOST, LOCAL, Charge, look_all, overwrite, prepare, until_full
 from .claims cimport Claim
 from .clock cimport as_seconds
 from .gate cimport Gate
@@ -63,7 +63,7 @@ cdef class Peek:
                 "burst": self.charges[i].shape.burst,
                 "remaining": tokens_left(self.charges[i].shape, self.charges[i].debt),
                 "retry_after": as_seconds(self.charges[i].delay),
-                "reset_after": time_to_fill(self.charges[i].shape, self.charges[i].debt) / 1e9,
+                "reset_after": until_full(&self.charges[i]) / 1e9,
             }
             for i in range(self.size)
         ]

@@ -4,9 +4,11 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
-from .bucket cimport Shape, decode_span, delay_for
-from .charges cimport ASKED, REDIS
+from .atomics cimport Wide
+from .bucket cimport Drain, Shape, decode_span, delay_for, encode_span
+from .charges cimport ASKED, REDIS, adopt_drain, is_short
 from .clock cimport NEVER
+from .rate cimport Rate
 from .records cimport Record
 
 
@@ -21,10 +23,11 @@ cdef class Question:
         """Take in the reply, unless it is not what the script would say."""
         cdef const char* cursor = reply
         cdef const char* end = cursor + len(reply)
-        cdef uint64_t granted, us, ticks
+        cdef uint64_t granted, us, ticks, count
+        cdef bint is_explained = self.operation != TAKE
         cdef Charge* charge
         cdef size_t i
-        for _ in range(3 * self.size):
+        for _ in range(4 * self.size):
             if _next_number(&cursor) == NEVER:
                 return False
         if cursor != end:
@@ -35,17 +38,39 @@ cdef class Question:
             granted = _next_number(&cursor)
             us = _next_number(&cursor)
             ticks = _next_number(&cursor)
-            us = min(us, charge.shape.deepest // 1000)
-            charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
+            count = _next_number(&cursor)
             charge.at = now
             charge.source = REDIS
             charge.taken = self.operation == TAKE and granted
             charge.extra = min(granted, charge.extra)
-            charge.delay = delay_for(
-                charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken),
-                charge.price)
+            if count:
+                charge.drain = _drain_of(charge.shape, count, us, ticks)
+                adopt_drain(charge)
+            else:
+                charge.drain.interval = 0
+                us = min(us, charge.shape.deepest // 1000)
+                charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
+                charge.delay = delay_for(
+                    charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken),
+                    charge.price)
+            is_explained |= is_short(charge) and not charge.shadow
+        for i in range(0 if is_explained else self.size):
+            charge = &self.charges[i]
+            if charge.drain.interval:  # the script rounds another setting's tokens differently
+                charge.delay = max(charge.delay, charge.patience + 1)
         self.answered = True
         return True
+
+
+cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t parts) noexcept:
+    """A debt that drains at another count. `parts` are ten-millionths of a microsecond."""
+    cdef uint64_t ns = min(us, NEVER // 8000) * 1000
+    cdef Drain drain
+    drain.ticks_per_ns = min(<uint64_t>1024, NEVER // 4 // max(ns + 1000, shape.period // count))
+    drain.interval = <uint64_t>((<Wide>shape.period * drain.ticks_per_ns + count - 1) // count)
+    drain.debt = ns * drain.ticks_per_ns + parts % 10_000_000 * drain.ticks_per_ns // 10_000
+    drain.span = max(shape.span, encode_span(ns))
+    return drain
 
 
 cdef uint64_t _next_number(const char** cursor) noexcept:
@@ -64,9 +89,10 @@ cdef bytes _describe(const Charge* charge, uint64_t hosts):
     cdef const Shape* shape = charge.shape
     cdef uint64_t per_us = 1000 * shape.ticks_per_ns
     cdef uint64_t price = min(charge.price, shape.deepest * shape.ticks_per_ns)
-    cdef double[9] fields = [
+    cdef double[10] fields = [
         per_us, decode_span(shape.span), shape.capacity // per_us, shape.capacity % per_us,
         price // per_us, price % per_us, charge.extra, charge.shadow, hosts,
+        (<Rate>charge.rate).count,
     ]
     return PyBytes_FromStringAndSize(<char*>fields, sizeof(fields))
 

@@ -47,10 +47,10 @@ cdef class Rate:
             raise ValueError("too fast to count to within 0.01%; use a rounder number")
         self.shape.burst = burst
         self.shape.ticks_per_ns = ticks_per_ns
-        self.shape.token = token
+        self.shape.token = self.shape.interval = token
         self.shape.capacity = token * burst
         self.shape.deepest = token * burst // ticks_per_ns + LONGEST_WAIT + 1
-        self.shape.span = encode_span(fill)
+        self.shape.span = self.shape.code = encode_span(fill)
 
 
 cdef double checked_cost(object cost) except -1:

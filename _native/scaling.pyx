@@ -47,6 +47,7 @@ cdef void _scale(Charge* charge, double capacity, double refill) noexcept:
     shape.capacity = shape.token * shape.burst
     shape.deepest = shape.capacity // shape.ticks_per_ns + LONGEST_WAIT + 1
     shape.span = encode_span(shape.capacity // shape.ticks_per_ns)
+    shape.interval = 0
     charge.shape = shape
     charge.price = price_of(shape, charge.cost)
 

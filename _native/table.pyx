@@ -13,7 +13,7 @@ bucket. A claim left by a dead worker is simply a free entry.
 from libc.stdint cimport uint32_t
 
 from .atomics cimport add, load, load_pair, swap_pair
-from .bucket cimport LONGEST_WAIT, TAG_SHIFT, TICKS_MASK, decode_span, span_of
+from .bucket cimport TAG_SHIFT, decode_span, is_junk, span_of
 from .layout cimport WAYS
 
 
@@ -40,15 +40,12 @@ cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil
 
 cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
     """What dropping an entry would forgive: the share of its burst in use; more if just refused."""
-    cdef uint64_t span = span_of(entry.head), fill
+    cdef uint64_t span = span_of(entry.head)
     cdef uint32_t stamp = hint & 0xFF
     cdef float share
-    if span == 0 or entry.tail < now or entry.tail == now and not entry.head & TICKS_MASK:
+    if span == 0 or entry.tail <= now or is_junk(entry, now):
         return 0
-    fill = decode_span(span)
-    if entry.tail - now > 2 * (fill + LONGEST_WAIT):
-        return 0  # junk
-    share = min(<float>(entry.tail - now) / <float>fill, <float>2)
+    share = min(<float>(entry.tail - now) / <float>decode_span(span), <float>2)
     if stamp and (_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
         return share + 4
     return share

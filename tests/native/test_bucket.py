@@ -185,17 +185,3 @@ def test_refund_undoes_its_charge_exactly(shape, share):
         assert limiter.allow(cost=shape[2] * share)
         limiter.refund(cost=shape[2] * share)
         assert limiter.peek().reset_after == 0
-
-
-@given(st.sampled_from(PERIODS).flatmap(lambda p: st.tuples(shapes([p]), shapes([p]))), st.data())
-def test_new_count_or_burst_keeps_the_share_used(change, data):
-    (count, period, burst), (new_count, _, new_burst) = change
-    used = data.draw(st.integers(0, burst))
-    guard, limiter, _ = limiter_on_its_own_clock(count, period, burst)
-    with guard:
-        assert limiter.allow(cost=used)
-        left = guard.limiter("l", text(new_count, period), new_burst).peek().remaining
-    # An entry knows its fill time to three digits, and its debt to the nanosecond.
-    error = Fraction(1, 100) + Fraction(count, period * burst)
-    assert -1 - error * new_burst <= left - new_burst * Fraction(burst - used, burst)
-    assert left - new_burst * Fraction(burst - used, burst) <= error * new_burst

@@ -1,14 +1,17 @@
 -- Token buckets, with the arithmetic of bucket.pxd on Redis's clock.
 --
 -- ARGV[1] is the operation, and ARGV[i + 1] describes KEYS[i]: see _describe in question.pyx.
--- The reply is one line, with "granted microseconds ticks" for each key: the last two are its debt.
+-- The reply is one line, with "granted microseconds ticks 0" for each key: the middle two are its
+-- debt. If that drains at another count than the caller's, it is "0 microseconds parts count".
 --
 -- A double holds 53 bits, so every amount is a pair: whole microseconds, and ticks left over.
--- A key's value is "written-at microseconds ticks span". It keeps the debt and not the time when
--- it is paid off, so that a step back of Redis's clock locks nobody out.
+-- A key's value is "written-at microseconds COUNTparts span". It keeps the debt and not the time
+-- when it is paid off, so that a step back of Redis's clock locks nobody out. Parts are seven
+-- digits, of a microsecond. Release 0.1 has its ticks in that field, and no count. It caps the
+-- field at a microsecond, so each release reads the other's values.
 
 local TAKE, LOOK, REFUND, UNDO, LEASE = '0', '1', '2', '3', '4'
-local LONGEST_WAIT = 86400e6
+local LONGEST_WAIT, LONGEST_FILL, PARTS = 86400e6, 50 * 365 * 86400e6, 1e7
 -- A host may reserve a quarter of what is not yet reserved of the next 200 ms, so hosts take
 -- turns. One that comes just after many others still gets half its share of those 200 ms. However
 -- many they are, each gets one token if it comes within a second.
@@ -19,34 +22,47 @@ local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
 local ceil, floor, min, max = math.ceil, math.floor, math.min, math.max
 
+-- The same tokens at another count, never rounded up: microseconds, and the rest in `units` of one.
+local function convert(us, count, new_count, units)
+  us = us * (count / new_count) * (1 - 2 ^ -50)
+  return floor(us), floor(us % 1 * units)
+end
+
 local function load(key, description)
-  local per_us, new_span, full_us, full_ticks, price_us, price_ticks, extra, shadow, hosts =
-    struct.unpack('<ddddddddd', description)
+  local per_us, own_span, full_us, full_ticks, price_us, price_ticks, extra, shadow, hosts, own =
+    struct.unpack('<dddddddddd', description)
   local b = { -- all at once: a table that grows is copied each time
-    key = key, us = 0, ticks = 0, granted = 0, dirty = false, per_us = per_us, span = new_span,
+    key = key, us = 0, ticks = 0, granted = 0, dirty = false, per_us = per_us, span = own_span,
     full_us = full_us, full_ticks = full_ticks, price_us = price_us, price_ticks = price_ticks,
-    extra = extra, shadow = shadow, hosts = hosts,
+    extra = extra, shadow = shadow, hosts = hosts, count = own, other = false,
   }
   local value = redis.pcall('GET', key)
   if not value then return b end
   if type(value) == 'table' and not string.find(value.err, 'WRONGTYPE') then error(value.err) end
-  local at, us, ticks, span
+  local at, us, rest, span
   if type(value) == 'string' then
-    at, us, ticks, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
+    at, us, rest, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
   end
   b.dirty = true
-  if not at or #value > 80 then return b end -- junk: start again
+  if not at or #value > 80 or #rest > 22 then return b end -- junk: start again
   at, span = tonumber(at), tonumber(span)
   us = us - max(0, now - at)
   if us < 0 then return b end
-  b.us, b.ticks = us, min(tonumber(ticks), b.per_us - 1)
-  if span ~= b.span then -- the rate has changed, and the share in use is kept
-    b.us, b.ticks = ceil((us + min(1, b.ticks)) * (b.span / span)), 0
+  if us > max(full_us, min(span * 1.01e-3, LONGEST_FILL)) + LONGEST_WAIT + 1 then
+    b.us, b.ticks = full_us, full_ticks -- junk too
+    return b
   end
-  if b.us > b.full_us + LONGEST_WAIT + 1 then
-    b.us, b.ticks = b.full_us, b.full_ticks
-  else
-    b.dirty = span ~= b.span or now < at
+  b.dirty = now < at
+  local count, parts = own, min(tonumber(rest), per_us - 1) * PARTS / per_us
+  if #rest > 7 then
+    count, parts = max(1, tonumber(string.sub(rest, 1, -8))), tonumber(string.sub(rest, -7))
+  end
+  b.us, b.ticks = us, min(floor(parts * per_us / PARTS + 0.5), per_us - 1)
+  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes with the count.
+  if count == own then b.span = span end
+  if count ~= own or us > full_us + LONGEST_WAIT then
+    b.other = { count = count, us = us, parts = floor(parts), span = span }
+    b.us, b.ticks = convert(us + parts / PARTS, count, own, per_us)
   end
   return b
 end
@@ -86,10 +102,20 @@ local function lease(b) -- `extra` is how many times the price it wants
   if b.granted > 0 then add(b, 0, b.granted * price) end
 end
 
-local function save(b)
-  if b.us == 0 and b.ticks == 0 then return redis.call('DEL', b.key) end
-  local value = string.format('%d %d %d %d', now, b.us, b.ticks, b.span)
-  redis.call('SET', b.key, value, 'PX', string.format('%d', b.us / 1000 + 2))
+-- What the bucket now holds: a count, microseconds, parts and a span.
+local function stored(b)
+  local other = b.other
+  if not other then return b.count, b.us, floor(b.ticks * PARTS / b.per_us + 0.5), b.span end
+  if operation == REFUND or operation == UNDO then
+    other.us, other.parts = convert(b.us + b.ticks / b.per_us, b.count, other.count, PARTS)
+  end
+  return other.count, other.us, other.parts, other.span
+end
+
+local function save(key, count, us, parts, span)
+  if us == 0 and parts == 0 then return redis.call('DEL', key) end
+  local value = string.format('%d %d %d%07d %d', now, us, count, parts, span)
+  redis.call('SET', key, value, 'PX', string.format('%d', floor(us / 1000) + 2))
 end
 
 local buckets, enough, reply = {}, true, {}
@@ -102,13 +128,21 @@ for i, b in ipairs(buckets) do
     b.granted = 1
     add(b, b.price_us, b.price_ticks)
   elseif operation == REFUND then
-    add(b, -b.price_us, -b.price_ticks)
+    add(b, b.price_us > b.full_us and -math.huge or -b.price_us, -b.price_ticks)
   elseif operation == UNDO then
     undo(b)
   elseif operation == LEASE then
     lease(b)
   end
-  if operation ~= LOOK and (b.dirty or b.us > 0 and redis.call('PTTL', b.key) == -1) then save(b) end
-  reply[i] = string.format('%d %d %d', b.granted, b.us, b.ticks)
+  if b.granted > 0 then b.other = false end
+  local count, us, parts, span = stored(b)
+  if operation ~= LOOK and (b.dirty or us > 0 and redis.call('PTTL', b.key) == -1) then
+    save(b.key, count, us, parts, span)
+  end
+  if b.other then
+    reply[i] = string.format('0 %d %d %d', us, parts, count)
+  else
+    reply[i] = string.format('%d %d %d 0', b.granted, us, b.ticks)
+  end
 end
 return redis.status_reply(table.concat(reply, ' '))

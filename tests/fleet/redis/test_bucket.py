@@ -102,17 +102,28 @@ def test_script_agrees_with_the_compiled_bucket(client, count, period, burst, st
         twins.advance(idle)
 
 
-@given(st.tuples(*[magnitudes(6)] * 4), periods, shares, magnitudes(7))
-def test_new_count_or_burst_keeps_the_share_used(client, numbers, period, share, idle):
-    count, burst, new_count, new_burst = numbers
-    twins, rate, new_rate = Twins(client), f"{count} per {period}", f"{new_count} per {period}"
-    for side in (twins.compiled, twins.scripted):
-        assert side(rate, burst).allow(cost=share * burst)
-    twins.advance(idle)
-    ours, theirs = (side(new_rate, new_burst).peek() for side in (twins.compiled, twins.scripted))
-    # The script rounds the debt to a microsecond, before it is scaled and after.
-    slack = 1.02e-6 * (1 + new_burst / new_count * count / burst)
-    assert theirs.reset_after == pytest.approx(ours.reset_after, rel=1e-12, abs=slack)
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(magnitudes(5), magnitudes(5)), min_size=2, max_size=3),
+    periods,
+    st.lists(st.tuples(st.integers(0, 5), steps), min_size=4, max_size=16),
+)
+def test_script_keeps_the_tokens_used_as_the_compiled_bucket_does(client, numbers, period, steps):
+    twins = Twins(client)
+    for which, (action, size, patience, idle) in steps:
+        count, burst = numbers[which % len(numbers)]
+        cost = 1 if size == 1 else size[0] * burst * 0.987  # off the edge, where they round apart
+        pair = [side(f"{count} per {period}", burst) for side in (twins.compiled, twins.scripted)]
+        if action == "refund":
+            for limiter in pair:
+                limiter.refund(cost=cost)
+        ours, theirs = (limiter.peek(cost=cost) for limiter in pair)
+        assert theirs.reset_after == pytest.approx(ours.reset_after, rel=1e-4, abs=1e-5)
+        assert theirs.retry_after == pytest.approx(ours.retry_after, rel=1e-4, abs=1e-5)
+        if action == "take" and theirs.allowed == ours.allowed:
+            ours, theirs = (reserve(limiter, cost, patience).decision for limiter in pair)
+            assert theirs.allowed == ours.allowed
+        twins.advance(idle)
 
 
 def test_waiter_who_leaves_does_not_give_away_the_turn_of_one_behind(client):
@@ -134,7 +145,17 @@ def test_clock_that_steps_back_neither_refills_nor_locks_out(client, step):
 
 
 @pytest.mark.parametrize(
-    "reply", [b"", b"OK", b"1 2", b"1 2 3 4", b"1 -2 3", b"1 2x3", b"1 2 3\0", b"1 2 " + b"9" * 19]
+    "reply",
+    [
+        b"",
+        b"OK",
+        b"1 2 3",
+        b"1 2 3 0 4",
+        b"1 -2 3 0",
+        b"1 2x3 0",
+        b"1 2 3 0\0",
+        b"1 2 3 " + b"9" * 19,
+    ],
 )
 def test_reply_that_is_not_the_scripts_is_rejected(clock, reply):
     limiter = make_host(clock, "1/day", None, print)
@@ -182,7 +203,9 @@ def test_junk_is_replaced_by_a_full_bucket(client, limiter, command):
     assert 0 < client.ttl(key) <= 86401
 
 
-@pytest.mark.parametrize("debt", ["9" * 18 + " 0 86400000000000", "1000 0 1"])
+@pytest.mark.parametrize(
+    "debt", ["9" * 18 + " 0 86400000000000", "9" * 18 + " 50000000 " + "9" * 19]
+)
 def test_impossible_debt_counts_as_an_empty_bucket(client, limiter, debt):
     key = the_key(client)
     client.set(key, f"{'9' * 19} {debt}")

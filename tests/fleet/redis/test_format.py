@@ -1,6 +1,6 @@
 """Keys and values are a stored format: during a deploy, two releases share them.
 
-A change to any value here resets every client's quota, and needs a new format number.
+Every release must read the values of every other: see tests/upgrade.
 """
 
 import time
@@ -76,7 +76,10 @@ def test_names_are_escaped(server, connect):
 
 @pytest.mark.parametrize(
     ("rate", "debt"),
-    [("5/hour", b"720000000 0 3600000000000"), ("7/day", b"12342857142 6000 86400000000000")],
+    [
+        ("5/hour", b"720000000 50000000 3600000000000"),
+        ("7/day", b"12342857142 78571429 86400000000000"),
+    ],
 )
 def test_value_that_is_written(server, connect, rate, debt):
     assert connect().limiter("sms", rate).allow()
