@@ -39,6 +39,7 @@ cdef enum:
     PLAN_BYTES = 512
     PLAN_SETS = 32768
     PLAN_WAYS = 4
+    WORKERS = 1024
 
 cdef enum Counter:
     SERVED
@@ -53,12 +54,14 @@ cdef enum Ending:  # of a request
     WAS_SHED
     WAS_EXEMPT
     WAS_OVERTURNED  # served, and then refused by its view
+    WAS_ABANDONED  # its client left while it waited
 
 cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUSES
     SHED = 6
     REFUSED_ELSEWHERE
     OVERTURNED
     TRANSITIONS  # to each of a breaker's three states
+    ERRORS = TRANSITIONS + 3  # of a rule's callables
     TALLIES = 16
 
 
@@ -190,6 +193,8 @@ cdef struct Extension:
     Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd
     # Swapped once, from 0, by the first worker to wait for ZooKeeper: when the host stops waiting.
     uint64_t first_sync_until
+    uint64_t _aligned
+    Pair workers[WORKERS]  # swapped whole by a process that takes a ticket: see liveness.pyx
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

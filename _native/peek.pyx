@@ -104,7 +104,7 @@ def peek_at_request(Gate gate not None, Request request not None):
         gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
         peeks, claim = [], permit.claims
         while claim is not None:
-            if claim.last > claim.first:
+            if claim.last > claim.first and (rule.shadow or not permit.charges[claim.first].shadow):
                 peeks.append(_peek(rule.record, claim.rates, permit.charges[claim.first].key,
                                    permit.charges[claim.first].cost))
             claim = claim.next
