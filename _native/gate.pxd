@@ -47,7 +47,9 @@ cdef class Gate:
     cdef bint exempts(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
+    cdef str dearest_method(self, CompiledRule rule, Match match, Request request)
     cpdef Permit receive(self, Request request, object front, bint is_exempt)
     cdef Permit enter_view(self, Request request, RuleSet rules)
+    cdef Permit count_exempt(self, Permit permit)
     cdef Permit let_past(self, Request request)
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from .charges cimport Charge
 from .host cimport heed
 from .keys cimport Readings, hash_key
 from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
@@ -110,6 +111,11 @@ cdef class Visit:
             self.met = []
         elif limit in self.met:
             return None
+        if rules.has_conditions:
+            # A layer that has read a form may have changed the framework's request alone.
+            method = getattr(self.native, "method", None)
+            if isinstance(method, str) and method != self.request.method_name():
+                self.request._other_methods = self.request.other_methods() | {method.upper()}
         permit = self.gate.enter_view(self.request, rules)
         self.met.append(limit)  # only now: a check that was interrupted may be tried again
         return permit
@@ -212,6 +218,29 @@ cdef class Gate:
             permit.claim(rule, rates, key.last, cost, True)
         return 0
 
+    cdef str dearest_method(self, CompiledRule rule, Match match, Request request):
+        """The one under which the rule's callables charge most; None for the request's own."""
+        cdef Permit trial
+        cdef Charge* charge
+        cdef double most = -1, nanoseconds
+        cdef str dearest = None
+        cdef size_t i
+        if not request.other_methods():
+            return None
+        for method in (None, *sorted(request.other_methods() & USUAL_METHODS)):
+            trial, nanoseconds = self.let_past(request), 0
+            request.shown_method = method
+            try:
+                self.apply(rule, match, trial, False)
+            finally:
+                request.shown_method = None
+            for i in range(trial.size):
+                charge = &trial.charges[i]
+                nanoseconds += <double>charge.price / charge.shape.ticks_per_ns
+            if nanoseconds > most:
+                dearest, most = method, nanoseconds
+        return dearest
+
     cpdef Permit receive(self, Request request, object front, bint is_exempt):
         """Leaves a `Visit` with the request. An exempt one meets only the limits of its view."""
         cdef Visit visit = request.fields.get(_VISIT)
@@ -231,8 +260,7 @@ cdef class Gate:
         # The adapter found the view by the method as it stands.
         if not is_exempt or request.other_methods():
             return self.pass_through(self.rules, request, False)
-        count_request(self.attachment.host, WAS_EXEMPT)
-        return self.let_past(request)
+        return self.count_exempt(self.let_past(request))
 
     def admit(self, raw, bint asgi, front, receive=None):
         """The method `receive`, for a request of which the adapter has nothing more to tell."""
@@ -249,6 +277,11 @@ cdef class Gate:
         request.raw.setdefault(VIEW_PERMITS, []).append(permit)
         return permit
 
+    cdef Permit count_exempt(self, Permit permit):
+        count_request(self.attachment.host, WAS_EXEMPT)
+        permit.served = True  # so that a refusal from its view is counted
+        return permit
+
     cdef Permit let_past(self, Request request):
         """A permit that holds nothing."""
         return new_permit(self.ledger, self.style, request)
@@ -261,9 +294,7 @@ cdef class Gate:
         cdef bint preflight
         permit.is_for_view = is_for_view
         if not self.attachment.enabled or self.exempts(request):
-            if not is_for_view:
-                count_request(self.attachment.host, WAS_EXEMPT)
-            return permit
+            return permit if is_for_view else self.count_exempt(permit)
         matches = rules.matches(request)
         if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait)
                 and self.sheds(rules, matches, request)):
@@ -275,6 +306,11 @@ cdef class Gate:
         preflight = request.is_preflight()
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            self.apply(rule, match, permit, preflight and rule.methods is None)
+            if rule.find_rates is not None or rule.find_cost is not None:
+                request.shown_method = self.dearest_method(rule, match, request)
+            try:
+                self.apply(rule, match, permit, preflight and rule.methods is None)
+            finally:
+                request.shown_method = None
         permit.enter()
         return permit
