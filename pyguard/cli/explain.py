@@ -95,13 +95,16 @@ def _look_in_redis(guard: Visitor, peeks: list[Peek], url: str | None) -> list[s
     return []
 
 
-def _verdict(rule: Rule, buckets: list[dict[str, Any]], stats: dict[str, Any]) -> str:
+def _verdict(
+    rule: Rule, buckets: list[dict[str, Any]], stats: dict[str, Any], is_preflight: bool
+) -> str:
     slots = stats["slots"]["rules"].get(rule.name, {})
     waits = [bucket["retry_after"] for bucket in buckets]
     patience = rule._parsed.wait / 1e9
     is_away = stats.get("redis", {}).get("in_outage")
     is_denied = is_away and (rule.on_outage or "").strip().lower() == "deny"
-    if rule._parsed.breaker is not None and stats["breakers"][rule.name]["state"] == "open":
+    meets_breaker = rule._parsed.breaker is not None and (rule._parsed.methods or not is_preflight)
+    if meets_breaker and stats["breakers"][rule.name]["state"] == "open":
         verdict = "breaker"
     elif rule.rate is not None and is_denied:
         verdict = "outage"
@@ -143,7 +146,7 @@ def _explain(guard: Visitor, environ: dict[str, str], url: str | None) -> dict[s
             {
                 "name": name,
                 "key": [_key_text(key, request, params, prefix) for key in rule._parsed.key],
-                "verdict": _verdict(rule, buckets, stats),
+                "verdict": _verdict(rule, buckets, stats, request._has_deposit),
                 "buckets": buckets,
             }
         )

@@ -100,3 +100,22 @@ def test_it_shows_values_as_they_were_typed(cli, make_guard):
     assert cli("explain", "GET", *words, "--json").json["rules"][0]["key"] == [
         *("header:X_Name=Zoë 日本", "query:é=Zoë", "query:q=Zoë", "cookie:é=***", "param:p=日本")
     ]
+
+
+def test_it_agrees_with_the_gate_on_formats_overrides_and_preflights(cli, make_client):
+    client = make_client(
+        Rule("delete", path="/users/<id>", methods="DELETE", rate="1/day", key="param:id"),
+        Rule("all", path="/login", rate="1/day", breaker=True),
+    )
+    client.get("/users/7", method="DELETE")
+    result = cli("explain", "POST", "/users/7.json?_method=delete", "--json")
+    assert verdicts(result) == {"delete": "rate"}
+
+    client.get("/login")
+    client.guard.breaker("all").force("open")
+    asks = {"Origin": "https://a.test", "Access-Control-Request-Method": "POST"}
+    words = ["explain", "OPTIONS", "/login.json", "-c", PEER, "--json"]
+    words += [f"-H{name}: {value}" for name, value in asks.items()]
+    for verdict, status in [("pass", 200), ("rate", 429)]:
+        assert verdicts(cli(*words)) == {"all": verdict}
+        assert client.get("/login.json", method="OPTIONS", headers=asks).status == status

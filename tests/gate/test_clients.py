@@ -88,3 +88,26 @@ def test_client_is_the_first_untrusted_hop_from_the_right(serve, trusted, peer, 
 def test_addresses_compare_by_value_and_ipv6_by_prefix(serve, prefix, first, second, same):
     client = serve(ONE, ipv6_prefix=prefix)
     assert [client.get(peer=who).status for who in (first, second)] == [200, 429 if same else 200]
+
+
+@pytest.mark.parametrize(("trusted", "peer"), [(["10.0.0.0/8"], PROXY), (["unix"], ""), (1, PROXY)])
+@pytest.mark.parametrize(("paths", "pause"), [(["/"] * 20, 0.1), (list("abcde"), 600)])
+def test_proxy_that_names_no_client_is_warned_of_once(
+    serve, clock, caplog, trusted, peer, paths, pause
+):
+    client = serve(ONE, trusted_proxies=trusted)
+    for path in paths * 2:
+        client.get(f"/{path}", peer=peer)
+        clock.advance(pause)
+    assert ["no X-Forwarded-For" in message for message in caplog.messages] == [True]
+
+
+def test_health_checks_from_a_trusted_address_are_not_warned_of(serve, clock, caplog):
+    client = serve(ONE, trusted_proxies=["10.0.0.0/8"])
+    for path in ["/live", "/ready", "/metrics"] * 30:  # while the service is idle
+        client.get(path, peer=PROXY)
+        clock.advance(1)
+    for number in range(50):  # and amid traffic
+        client.get(f"/{number}", peer=PROXY)
+        client.get(peer=PROXY, headers=forwarded(A))
+    assert not caplog.records

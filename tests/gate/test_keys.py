@@ -45,8 +45,10 @@ def test_missing_key_is_the_address_in_a_namespace_of_its_own(serve, source):
         ("query", "a+b", ["a%20b", "%61+b", "a+b&k=x", "x&k=a+b", "&%6B=a+b"]),
         ("cookie", "a", ['"a"', r'"\141"', " a ", " " * 99 + '"a"; k=x', "a; k=x", "x; k=a"]),
         ("param", "7", ["007", "+7", "7.0", "%D9%A7", "7%0A", "%207"]),
-        ("param", "1.5", ["01.5", "1.50", "+1.500"]),
-        ("param", str(ID), [ID.hex, str(ID).upper(), ID.urn, f"{{{ID}}}"]),
+        ("param", "7", ["7.json", "007.pdf/", "7.json%0A", "7%FF"]),
+        ("param", "ann.lee", ["ann.lee.json", "ann.lee.api.json/", "ann.lee%0A"]),
+        ("param", "1.5", ["1.5.json", "01.5", "1.50", "+1.500"]),
+        ("param", str(ID), [ID.hex, str(ID).upper(), ID.urn, f"{{{ID}}}", f"{ID}.pdf"]),
     ],
 )
 def test_spellings_that_an_app_reads_alike_share_a_bucket(serve, source, plain, spellings):
@@ -58,6 +60,13 @@ def test_spellings_that_an_app_reads_alike_share_a_bucket(serve, source, plain, 
 def test_different_numbers_in_a_path_are_different_keys(serve):
     client = serve(keyed("param:k", path="/<k>"))
     values = ["0", "1", "-1", "10", "1.5", "1.05", "15", "0.5", "-0.5", "1.5.0", "9" * 5000]
+    assert [value for value in values if client.get(f"/{value}").status != 200] == []
+
+
+def test_dots_in_a_name_keep_clients_apart(serve):
+    client = serve(keyed("param:k", path="/<k>/*"))
+    values = ["ann", "ann.lee", "ann.roe", "a@b.com", "a@b.org", "1.2.3.4", "1.2.3.5", "1", "1.e5"]
+    values += ["ann.json/posts", ".json", ".api", "%0A"]
     assert [value for value in values if client.get(f"/{value}").status != 200] == []
 
 

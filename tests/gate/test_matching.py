@@ -1,8 +1,15 @@
 """Which rules a request meets."""
 
+import asyncio
+
+import bottle
 import pytest
+import quart
 
 from pyguard import Rule
+from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from tests.gate.routed_site import routed_site
+from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
 
 
 def none(**settings):
@@ -25,12 +32,49 @@ def broken(request):
         ("/café", "/caf%C3%A9 /caf\xc3\xa9", "/caf%E9 /cafe"),
         ("/", "/ // ?a", "/a"),
         (["/a", "/b/*"], "/a /b/c", "/c"),
+        ("/a", "/a.json /a.mp3/ /a/.json /a.json%0A", "/a. /a.JSON /a.b.json /a.json/b /a.css"),
+        ("/a/*", "/a.json /a/b.json", "/a.json/b /ab.json /a.js /a;b"),
+        ("/a.json", "/a.json /a.json.api", "/a /a.xml"),
+        ("/login", "/lo%FFgin /%FF/login http://host/login;a", "/lo%C3%A9gin http://[/login"),
     ],
 )
 def test_pattern_matches_every_spelling_and_nothing_else(serve, pattern, matched, unmatched):
     client = serve(none(path=pattern))
     expected = dict.fromkeys(matched.split(), 429) | dict.fromkeys(unmatched.split(), 200)
     assert {target: client.get(target).status for target in expected} == expected
+
+
+@pytest.mark.parametrize("pattern", ["/exports/*", "/exports"])
+def test_format_suffix_does_not_dodge_a_rule_under_rest_framework(make_guard, pattern):
+    targets = ["/exports/", "/exports.json", "/exports.json/"]
+    with routed_site(make_guard(Rule("three", path=pattern, rate="3/day"))) as ask:
+        assert [ask(target, method="POST").status for target in targets * 2] == [200] * 3 + [
+            429
+        ] * 3
+
+
+def test_format_suffix_does_not_split_a_key_under_rest_framework(make_guard):
+    rule = Rule("three", path="/exports/<id>", rate="3/day", key="param:id")
+    with routed_site(make_guard(rule)) as ask:
+        for name in ("7", "ann"):
+            targets = [f"/exports/{name}{end}" for end in ("/", ".json", ".json/")]
+            assert {ask(target).json for target in targets} == {name}
+            assert {ask(target).status for target in targets} == {429}
+
+
+def test_spellings_that_only_bottle_or_quart_routes_do_not_dodge_a_rule(make_guard):
+    guard = make_guard(Rule("two", path="/login", rate="2/day"))
+    wsgi, asgi = bottle.Bottle(), quart.Quart(__name__)
+
+    async def view():
+        return "in"
+
+    wsgi.route("/login")(lambda: "in")
+    asgi.route("/login")(view)
+    for status in (200, 429):
+        assert call_wsgi(WSGIMiddleware(wsgi, guard), make_environ("/lo%FFgin")).status == status
+        scope = make_scope("http://localhost/login;a")
+        assert asyncio.run(call_asgi(ASGIMiddleware(asgi, guard), scope)).status == status
 
 
 def test_bucket_belongs_to_the_rule_and_not_the_url(serve):
@@ -86,6 +130,9 @@ def test_callables_see_the_same_request_under_both_protocols(serve):
         ("/healthz/", "/healthz/", "/healthz /a/../healthz/"),
         ("/static/*", "/static/a/b.css", "/static/../a /static/%2e%2e%2fa /static//a /statics"),
         ("/ping/<id>", "/ping/1", "/ping/ /ping/.. /ping/1/2"),
+        ("/ping/<id>", "/ping/1.json", "/ping/.json /ping/.json/ /ping/%0A /ping/%FF /ping.json"),
+        ("/.ping", "/.ping", "/.ping.json /"),
+        ("/static/*", "/static/.a", "/static.json"),
     ],
 )
 def test_exemption_is_no_wider_than_it_reads(serve, pattern, exempt, limited):

@@ -58,7 +58,8 @@ patterns = st.builds(
     st.sampled_from(["", "/", "/*"]),
 )
 paths = st.lists(
-    st.sampled_from(["a", "a", "b", "é", "A", "", ".", "..", "...", "a\n", "\n", "\0", "😀"]),
+    st.sampled_from(["a", "a", "b", "é", "A", "", ".", "..", "...", "a\n", "\n", "\0", "😀"])
+    | st.sampled_from(["a.b", ".b", "a.b\n", "a.b.b", "a.", "a.js"]),
     max_size=5,
 ).map(lambda segments: "/" + "/".join(segments))
 
@@ -68,11 +69,12 @@ def as_regex(pattern):
 
 
 def readings(path):
-    """As it is, with its dots resolved, and without a final newline; empty segments left out."""
+    """As it is, with its dots resolved, and without a final newline; and each without a format."""
     segments, resolved = re.findall("/[^/]+", path), []
     for segment in segments:
         resolved = resolved[:-1] if segment == "/.." else resolved + [segment] * (segment != "/.")
-    return map("".join, [segments, resolved, re.findall("/[^/]+", path.removesuffix("\n"))])
+    found = [*map("".join, [segments, resolved, re.findall("/[^/]+", path.removesuffix("\n"))])]
+    return found + [re.sub(r"/?\.(?!js\Z)[a-z0-9]+\Z", "", each) for each in found]
 
 
 def fits(pattern, path):
@@ -96,7 +98,11 @@ def test_exemption_fits_only_a_path_with_one_reading(protocol, exempt, paths):
         for path in paths:
             is_plain = not re.search(r"//|/\.\.?(/|\Z)", path)
             is_fit = any(re.fullmatch(as_regex(each), path, re.DOTALL) for each in exempt)
-            assert (ask(protocol, guard, quote(path)).status == 200) == (is_plain and is_fit), path
+            is_exempt = ask(protocol, guard, quote(path)).status == 200
+            if re.search(r"/[.\n][^/]*/?\Z", path):  # no placeholder stands for such an end
+                assert is_exempt <= (is_plain and is_fit), path
+            else:
+                assert is_exempt == (is_plain and is_fit), path
 
 
 def is_routed(pattern, path):
