@@ -21,7 +21,7 @@ _ANSWER = "pyguard.answer"  # in app.extensions
 def catch_refusals(app: Flask, answer: Callable[[Refused], Any], *, replace: bool = False) -> None:
     """Have ``answer`` make the response to each refusal that the app raises, wrapped or not.
 
-    The first layer to ask is the nearest to the views, and keeps the app unless one will replace it.
+    The first layer to ask is the nearest to the views, and keeps the app unless one replaces it.
     """
     is_new = _ANSWER not in app.extensions
     if is_new or replace:
@@ -55,7 +55,9 @@ def intercept(app: Flask) -> None:
         vars(app)["handle_user_exception"] = _Bypass(app, replaced)
 
 
-def own_handlers(app: Flask, scope: str | None, error: type, status: int | None) -> Iterator[Handler]:
+def own_handlers(
+    app: Flask, scope: str | None, error: type, status: int | None
+) -> Iterator[Handler]:
     """Those of the app (``None``) or a blueprint for this class, but not one for ``Exception``."""
     handlers = app.error_handler_spec.get(scope, {}).get(status, {})
     for kind in error.__mro__:

@@ -6,9 +6,9 @@ app's routes are known, ``view_names.py`` names it for each view that it covers:
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from pyguard._native.gate import Gate, Visit
@@ -36,6 +36,16 @@ def wrapped_views(view: object) -> Iterator[Any]:
             return
         yield view
         view = getattr(view, "__wrapped__", view.func if isinstance(view, partial) else None)
+
+
+def identity_of(view: object) -> Hashable:
+    """Equal for a view's wrappers. Each partial, and each object's method, is a view of its own."""
+    for each in wrapped_views(view):
+        if isinstance(each, MethodType):  # it is made anew each time that it is named
+            return id(each.__self__), id(each.__func__)
+        if isinstance(each, partial):
+            break
+    return id(each)
 
 
 def label_of(view: Any) -> str:
@@ -73,6 +83,9 @@ class Limit:
     ``wrap`` is applied to each callable of the request among the settings.
     """
 
+    is_default = False  # it is for the views that have no limit of their own
+    overrides_defaults = True
+
     def __init__(
         self,
         rate: RateSetting,
@@ -103,6 +116,11 @@ class Limit:
     def rule(self, name: str) -> Rule:
         return Rule(name, **self._settings)
 
+    def overrides(self, method: str) -> bool:
+        """Whether it takes the place of default limits, for a request with this method."""
+        methods = self._rule._parsed.methods
+        return self.overrides_defaults and (not methods or method in methods)
+
     def register(self, guard: Guard) -> None:
         """At start-up: all that can be done without its views. Raises ``ConfigError``."""
         if self.named is None:
@@ -127,6 +145,7 @@ class Placement:
         self.serial = next(_serials)
         *_, function = wrapped_views(view)
         is_class = hasattr(view, "view_class") or hasattr(view, "cls")
+        self.function = id(function)
         self.code = None if is_class else getattr(function, "__code__", None)
 
 

@@ -2,7 +2,7 @@
 
 A name is ``view:`` and the view's label. Further limits of one label are ``#2``, ``#3``, in the
 order of decoration. Where one limit covers several views (subclasses, or functions that a loop has
-made and limited alike), all but the first by address get ``@address`` after that name.
+made and limited alike), all but the first get ``@address`` after that name.
 
 Only the views that an app routes to are counted, and all at once. So a name depends neither on the
 order of requests nor on how often an app factory has run.
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from pyguard._native.gate import Visit
 from pyguard.config import values
 from pyguard.config.published import VIEW
-from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit
+from pyguard.middleware._core.view_limits import Placement, ViewLimit
 
 _LONGEST_LABEL = values.MAX_NAME_BYTES - len(VIEW) - len("#1000")
 
@@ -57,6 +57,7 @@ class LimitTable:
         self._numbers = numbers
         self._addresses: dict[Hashable, str] = {}
         self._limits: dict[tuple[Placement, Hashable], ViewLimit] = {}
+        self._firsts: dict[Placement, ViewLimit] = {}
         self._names: set[str] = set()
         self._unlisted: weakref.WeakKeyDictionary[Placement, dict[Hashable, ViewLimit]]
         self._unlisted = weakref.WeakKeyDictionary()
@@ -69,38 +70,49 @@ class LimitTable:
             for placement in placements:
                 if placement.limit.named is None:
                     covered[placement][view] = None
-        self._views_by_label = Counter(self._labels.values())
+        self._views_by_label: Counter[object] = Counter(self._labels.values())
         for family in _families(covered):
             self._name_family(family)
 
     @property
     def limits(self) -> list[ViewLimit]:
-        """Those that it has named from the routes."""
-        return list(self._limits.values())
+        """Those that it has named from the routes, but for defaults, which may be very many."""
+        return [limit for (its, _), limit in self._limits.items() if not its.limit.is_default]
 
     def listed(self, placement: Placement, view: Hashable) -> ViewLimit | None:
-        return placement.limit.named or self._limits.get((placement, view))
+        """A view that calls another view meets that one's limits."""
+        limit = placement.limit.named or self._limits.get((placement, view))
+        return limit or self._firsts.get(placement)
 
     def find(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
         """The limit that a request for ``view`` meets, even if no route showed the placement."""
-        limit = placement.limit.named or self._limits.get((placement, view))
-        return limit or self._find_unlisted(placement, view, visit)
+        return self.listed(placement, view) or self._find_unlisted(placement, view, visit)
 
     def _name_family(self, family: dict[Hashable, Placement]) -> None:
-        shared = self._numbers.free_name(next(iter(family.values())), self._names)
-        for view in sorted(family, key=self._addresses.__getitem__):
+        first = next(iter(family.values()))
+        shared = self._numbers.free_name(first, self._names)
+        if first.limit.is_default:  # so that a new route takes over no other's name
+            self._names.add(shared)
+
+        def rank(view: Hashable) -> tuple[bool, str]:
+            """The class that the limit is written on comes before its subclasses."""
+            is_heir = not f"{first.label}.".startswith(f"{self._labels[view]}.")
+            return is_heir, self._addresses[view]
+
+        for view in sorted(family, key=rank):
             name, address = shared, self._addresses[view]
             while name in self._names:
                 name, address = _with_address(shared, address), f"{address}+"
             self._names.add(name)
-            self._limits[family[view], view] = ViewLimit(family[view].limit, name)
+            limit = self._limits[family[view], view] = ViewLimit(family[view].limit, name)
+            self._firsts.setdefault(family[view], limit)
 
     def _find_unlisted(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
         """One that a decorator hides, or that the view itself calls or even makes.
 
         It is known by its settings and by its place among those that the request has met.
         """
-        label = self._labels.get(view, "")
+        label = self._labels.get(view)
         has_lookalikes = self._views_by_label[label] > 1 and (
             placement.label == label or "<" in placement.label  # <locals> or <lambda>
         )
@@ -123,16 +135,19 @@ def _families(
 ) -> list[dict[Hashable, Placement]]:
     """Each family takes one number. It is one placement, or its like on each copy of a function."""
     families: list[dict[Hashable, Placement]] = []
-    by_code: defaultdict[object, list[tuple[Limit, dict[Hashable, Placement]]]] = defaultdict(list)
+    by_code: defaultdict[object, list[tuple[Placement, dict[Hashable, Placement]]]] = defaultdict(
+        list
+    )
     for placement in sorted(covered, key=lambda each: each.serial):
-        views, limit = covered[placement], placement.limit
+        views = covered[placement]
         kin = by_code[placement.label, id(placement.code or placement)]
         for first, family in kin:
-            if first.effect == limit.effect and family.keys().isdisjoint(views):
+            is_copy = first.function != placement.function and family.keys().isdisjoint(views)
+            if is_copy and first.limit.effect == placement.limit.effect:
                 break
         else:
             families.append(family := {})
-            kin.append((limit, family))
+            kin.append((placement, family))
         family.update(dict.fromkeys(views, placement))
     return families
 

@@ -1,101 +1,113 @@
 """Sends refusals through a Flask app's error handlers and ``after_request`` hooks."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from wsgiref.types import StartResponse
 
-from flask import Flask, Response, request
-from werkzeug.exceptions import ServiceUnavailable, TooManyRequests
+from flask import Flask, Response, got_request_exception, request
+from werkzeug.datastructures import Headers
+from werkzeug.exceptions import HTTPException, default_exceptions
 
 from pyguard._native.permit import Permit
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer
 from pyguard.guard import Guard
 from pyguard.logs import forgiving
-from pyguard.middleware._drain import after_refusal
-from pyguard.middleware._flask_errors import meet_flask
+from pyguard.middleware._core.drain import after_refusal
+from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
 from pyguard.middleware.wsgi import WSGIMiddleware
 
-_KEPT = ("Retry-After", "Cache-Control", "Access-Control-Expose-Headers")
+REFUSED_EARLY = "pyguard.refused"  # in the environ: a refusal before any hook of the app has run
 
 
 class FlaskMiddleware(WSGIMiddleware):
     def __init__(self, inner: Any, guard: Guard, flask_app: Flask) -> None:
         super().__init__(inner, guard)
         self._flask = flask_app
-        # Hooks may count on a before_request, which a refused request never gets to.
         what = "an error handler or hook of the app, given a refusal,"
-        self._try = forgiving(lambda make: make(), what, None, "the usual answer is sent")
-        meet_flask(flask_app, self._handle)
+        self._report = forgiving(_raise, what, None, "the usual answer is sent")
+        catch_refusals(flask_app, self._handle, replace=True)
+        with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
+            got_request_exception.connect(self._keep_refusal, flask_app)
 
     def _catch_refusals(self, flask_app: Any) -> None:
-        """No handler is registered, since it would hide the app's own."""
+        """It has its own answers, with the app's handlers."""
 
-    def respond(self, refusal: Refused) -> Response:
-        """The finished response to a request that is refused before its view."""
-        response: Response | None = self._try(lambda: self._finished(refusal))
-        return self._drained(self._plain(self._usual(refusal))) if response is None else response
-
-    def _finished(self, refusal: Refused) -> Response:
-        return self._flask.finalize_request(self._handle(refusal))
+    def _keep_refusal(self, app: Flask, exception: BaseException, **_: object) -> None:
+        """Hooks may count on a ``before_request``, which a refused request never gets to."""
+        if (refusal := request.environ.get(REFUSED_EARLY)) is not None:
+            if exception is not refusal:
+                self._report(exception)
+            raise refusal from None
 
     def _refuse(
         self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
     ) -> Any:
         environ: Any = permit.request.raw
+        if refusal is permit.refusal and not refusal.shed and REFUSED_EARLY not in environ:
+            try:
+                status, headers, body = self._through_app(environ, refusal)
+            except Exception as error:
+                if error is not refusal:
+                    self._report(error)
+            else:
+                self._leave(environ)
+                given = {name.lower() for name, _ in headers}
+                ours = [pair for pair in permit.headers() if pair[0].lower() not in given]
+                start_response(status, headers + ours)
+                return body
+        return super()._refuse(permit, refusal, start_response, exc_info)
 
-        def through_app() -> Response:
-            with self._flask.request_context(environ):
-                return self._finished(refusal)
-
-        is_ours = refusal is permit.refusal and not refusal.shed
-        response = self._try(through_app) if is_ours else None
-        if response is None:
-            return super()._refuse(permit, refusal, start_response, exc_info)
-        self._leave(environ)
-        for name, value in permit.headers():
-            response.headers.setdefault(name, value)
-        return response(environ, start_response)
-
-    def _usual(self, refusal: Refused) -> Answer:
-        return self._front.answer_from_view(request.environ, refusal, asgi=False)
-
-    def _plain(self, answer: Answer) -> Response:
-        return self._flask.response_class([answer.body], answer.status, answer.headers)
+    def _through_app(self, environ: Any, refusal: Refused) -> tuple[str, list[Any], Any]:
+        """The app's first hook raises the refusal. No layer around Flask's own code is called."""
+        start: list[Any] = []
+        environ[REFUSED_EARLY] = refusal
+        try:
+            body = Flask.wsgi_app(self._flask, environ, lambda *args: start.extend(args))  # type: ignore[arg-type]
+        finally:
+            del environ[REFUSED_EARLY]
+        return start[0], list(start[1]), body
 
     def _handle(self, refusal: Refused) -> Response:
-        response = self._plain(self._usual(refusal))
+        answer = self._adapter.answer_from_view(request.environ, refusal, asgi=False)
         # It is for the app's CORS layer to say, and Flask-CORS leaves alone an answer that has.
-        del response.headers["Access-Control-Allow-Origin"]
-        handler, error = self._find_handler(refusal, response.headers.get("Retry-After", type=int))
-        if handler is not None:
-            usual = response.headers
+        headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
+        answer = answer._replace(headers=headers)
+        if found := self._find_handler(refusal, answer):
+            handler, error = found
             response = self._flask.make_response(self._flask.ensure_sync(handler)(error))
-            for name in _KEPT:
-                if name in usual:
-                    response.headers.setdefault(name, usual[name])
-        return self._drained(response)
-
-    def _find_handler(
-        self, refusal: Refused, retry_after: int | None
-    ) -> tuple[Callable[..., Any] | None, Exception]:
-        """Not one for every ``Exception``: that would log the refusal, and make it a 500."""
-        kind = TooManyRequests if refusal.status == 429 else ServiceUnavailable
-        for scope in (*request.blueprints, None):
-            handlers = self._flask.error_handler_spec.get(scope, {})
-            for base in type(refusal).__mro__:
-                if issubclass(base, Refused) and base in handlers.get(None, ()):
-                    return handlers[None][base], refusal
-            if kind in handlers.get(kind.code, ()):
-                error = kind(retry_after=retry_after)
-                error.__cause__ = refusal
-                return handlers[kind.code][kind], error
-        return None, refusal
-
-    @staticmethod
-    def _drained(response: Response) -> Response:
+            response.headers.extend(answer.essential_headers(response.headers))
+        else:
+            response = self._flask.response_class([answer.body], answer.status, headers)
         if "stream" not in vars(request):  # nothing has begun to read the body
             is_empty = request.method == "HEAD" or response.content_length == 0
             if close := after_refusal(request.environ, is_empty=is_empty):
                 response.call_on_close(close)
         return response
+
+    def _find_handler(self, refusal: Refused, answer: Answer) -> tuple[Handler, Exception] | None:
+        """Not one for every ``Exception``: that would log the refusal, and make it a 500."""
+        app, scopes = self._flask, (*request.blueprints, None)
+        kind = default_exceptions.get(refusal.status) or default_exceptions[503]
+        for scope in scopes:
+            for handler in own_handlers(app, scope, type(refusal), None):
+                return handler, refusal
+            for handler in own_handlers(app, scope, kind, kind.code):
+                return handler, _as_http_error(kind, refusal, answer)
+        # on_refusal is about refusals alone, and so comes before a handler of all HTTP errors.
+        for scope in scopes if answer.is_usual else ():
+            for handler in own_handlers(app, scope, kind, None):
+                return handler, _as_http_error(kind, refusal, answer)
+        return None
+
+
+def _as_http_error(kind: type[HTTPException], refusal: Refused, answer: Answer) -> HTTPException:
+    error = kind()
+    retry_after = Headers(answer.headers).get("Retry-After", type=int)
+    error.retry_after = retry_after  # type: ignore[attr-defined]
+    error.__cause__ = refusal
+    return error
+
+
+def _raise(error: BaseException) -> None:
+    raise error

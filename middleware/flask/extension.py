@@ -1,40 +1,27 @@
-"""``FlaskGuard``: its set-up, its decorators, and its hooks in an app."""
+"""``FlaskGuard``: its set-up and its decorators."""
 
-import functools
-import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import flask.views
-from flask import Blueprint, Flask, current_app, g, has_app_context
-from flask.globals import request_ctx
-from werkzeug.exceptions import MethodNotAllowed, NotFound
+from flask import Blueprint, Flask, current_app, g, has_app_context, has_request_context, request
 from werkzeug.middleware.proxy_fix import ProxyFix
-from werkzeug.routing import RequestRedirect
 
 from pyguard._native.gate import VISIT
-from pyguard._native.refusals import Refused
 from pyguard.config.errors import ConfigError, show
+from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
-from pyguard.middleware._front import Front, Raw, guard_from, layers
-from pyguard.middleware._views import (
-    ExemptViews,
-    Limit,
-    Names,
-    RateSetting,
-    View,
-    ViewLimit,
-    label_of,
-)
+from pyguard.middleware._core.apps import guard_from, layers
+from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
 from pyguard.middleware.flask.answering import FlaskMiddleware
-from pyguard.middleware.flask.marks import CARRIED, Mark, Marks, Plan
+from pyguard.middleware.flask.marks import PLACES, FlaskLimit, Mark, Marks
+from pyguard.middleware.flask.naming import with_name
+from pyguard.middleware.flask.site import Site, current_site
+from pyguard.middleware.flask.wrappers import wrap_class, wrap_view
 
 T = TypeVar("T")
-
-_ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")
-_MOST_PLANS = 10_000  # a route may accept any method that a client makes up
-_context = request_ctx._get_current_object  # type: ignore[attr-defined]
 
 
 class FlaskGuard:
@@ -56,65 +43,82 @@ class FlaskGuard:
         if not isinstance(guard, Guard | None):
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard; an app goes in app=")
         self._given = self._latest = guard
-        self._find_user = user or _current_user
-        self._names: Names = {}
-        self._marks = Marks()
-        self._limits: weakref.WeakSet[ViewLimit] = weakref.WeakSet()
-        self._kinds: set[str] = set()  # of the marks so far
-        self._sites: weakref.WeakSet[_Site] = weakref.WeakSet()
+        self._marks = Marks(user or _current_user)
+        self._find_site = partial(current_site, self._marks)
+        self._guards: weakref.WeakKeyDictionary[Flask, Guard] = weakref.WeakKeyDictionary()
+        self._limits: weakref.WeakSet[Limit] = weakref.WeakSet()
+        self._first_views: dict[str, tuple[Hashable, dict[Placement, ViewLimit]]] = {}  # by label
         if app is not None:
             self.init_app(app)
 
     @property
     def guard(self) -> Guard:
         """That of the current app; outside an app's context, of the latest."""
-        for site in self._sites if has_app_context() else ():
-            if site.app == current_app:
-                return site.middleware.guard
-        if self._latest is None:
+        app: Any = current_app
+        guard = self._guards.get(app._get_current_object()) if has_app_context() else None
+        if (guard := guard or self._latest) is None:
             raise ConfigError("FlaskGuard has no guard until init_app has read one from an app")
-        return self._latest
+        return guard
 
     def init_app(self, app: Flask) -> None:
         """Guard this app; a second call for it does nothing. Raises ``ConfigError``."""
-        sites: list[_Site] = app.extensions.setdefault("pyguard.sites", [])
-        if any(site.extension is self for site in sites):
+        if app in self._guards:
             return
         guard = self._given or guard_from(
-            app.config.get("PYGUARD"), 'app.config["PYGUARD"]', name=app.name
+            with_name(app.config.get("PYGUARD"), app), 'app.config["PYGUARD"]'
         )
-        for limit in list(self._limits):
+        limits: list[Limit | ViewLimit] = list(self._limits)
+        limits += [limit for _, its in self._first_views.values() for limit in its.values()]
+        for limit in limits:
             limit.register(guard)
-        # A second layer would charge each request twice.
-        same = [site.middleware for site in sites if site.middleware.guard is guard]
-        site = _Site(self, app, same[0] if same else _wrap(app, guard))
-        sites.append(site)
-        self._sites.add(site)
-        self._latest = guard
-        app.extensions["pyguard"] = self
+        site = Site.of(app)
+        if all(middleware.guard is not guard for middleware in site.middlewares):
+            site.middlewares.append(_wrap(app, guard))
+        self._marks.add_app(app)
+        site.follow(self._marks)
         site.refresh()
+        self._guards[app] = self._latest = guard
+        app.extensions["pyguard"] = self
 
-    def limit(self, rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
-        """Limit a view, a class-based view, one of its methods or a blueprint.
+    def limit(
+        self, rate: RateSetting = None, *, override_defaults: bool = True, **settings: Any
+    ) -> Callable[[T], T]:
+        """Limit a view, a class-based view, one of its methods, a blueprint or a whole app.
 
             @app.post("/login")
             @fg.limit("5/minute", charge_when=lambda status: status == 401)
 
         It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
+        It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
         """
-        wanted = Limit(rate, settings, self._names, lambda _: _context().request.view_args or {})
+        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
 
         def decorate(target: Any) -> Any:
-            is_blueprint = isinstance(target, Blueprint)
-            label = f"{target.import_name}.{target.name}" if is_blueprint else label_of(target)
-            limit = wanted.on(label)
-            for guard in {self._given, *(site.middleware.guard for site in self._sites)}:
-                if guard is not None:
-                    limit.register(guard)
-            self._limits.add(limit)
-            return self._mark(target, limit)
+            _check_is_target(target)
+            return self._mark(target, self._place(limit, target, _scope_label(target)))
 
+        setattr(decorate, PLACES, limit.on)
         return decorate
+
+    def default_limit(
+        self,
+        scope: Flask | Blueprint,
+        rate: RateSetting = None,
+        *,
+        override_defaults: bool = True,
+        **settings: Any,
+    ) -> None:
+        """Limit each route of an app or a blueprint that has no limit of its own, by itself.
+
+            fg.default_limit(app, "200/day")
+
+        A blueprint's takes the place of the app's, unless ``override_defaults`` is false.
+        """
+        if (label := _scope_label(scope)) is None:
+            raise ConfigError(f"default_limit {show(scope)}: give an app or a blueprint first")
+        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
+        limit.is_default = True
+        self._mark(scope, self._place(limit, scope, f"{label}-default"))
 
     def exempt(self, target: T) -> T:
         """Spare a view or a blueprint the guard's rules and shedding, but not its own limits.
@@ -122,59 +126,60 @@ class FlaskGuard:
         @app.get("/healthz")
         @fg.exempt
         """
+        if isinstance(target, Flask):
+            raise ConfigError(f"{show(target)}: to exempt a whole app, give Guard(enabled=False)")
+        _check_is_target(target)
         return self._mark(target, None)  # type: ignore[no-any-return]
 
-    def _mark(self, target: Any, mark: Mark) -> Any:
-        if isinstance(target, type) and issubclass(target, flask.views.View):
-            target.dispatch_request = self._wrapped(target.dispatch_request, mark)  # type: ignore[method-assign]
-        elif isinstance(target, Blueprint):
-            self._marks.add(target, mark)
-        elif callable(target) and not isinstance(target, type | Flask):
-            self._marks.add(target, mark)
-            target = self._wrapped(target, mark)
-        else:
-            raise ConfigError(f"{show(target)} is not a view, a flask.views.View or a blueprint")
-        self._kinds.add("exempt" if mark is None else "late" if mark.is_late else "early")
-        for site in self._sites:
-            site.refresh()
-        return target
+    setattr(exempt, PLACES, lambda view: None)
 
-    def _wrapped(self, view: View, limit: Mark) -> View:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if limit is not None and (visit := self._visit(limit)):
-                _raise(limit.check(visit))
-            return view(*args, **kwargs)
+    def _place(self, limit: Limit, target: object, label: str | None) -> Placement:
+        placement = limit.on(target, label)
+        if not _is_serving():
+            foreseen = self._foresee(placement, target)
+            for guard in {self._given, *self._guards.values()}:
+                if guard is not None:
+                    (foreseen or limit).register(guard)
+            self._limits.add(limit)
+        return placement
 
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
-            if limit is not None and (visit := self._visit(limit)):
-                _raise(await limit.check_async(visit))
-            return await view(*args, **kwargs)
-
-        wrapper = functools.wraps(view)(call_async if inspect.iscoroutinefunction(view) else call)
-        setattr(wrapper, CARRIED, (limit, *getattr(view, CARRIED, ())))
-        return wrapper
-
-    def _visit(self, limit: ViewLimit) -> Any:
-        """The request's visit, unless it has met the limit already."""
-        environ = _context().request.environ
-        visit = environ.get(VISIT) or self._visit_from_outside(environ)
-        if visit.has_met(limit.identity):
+    def _foresee(self, placement: Placement, target: object) -> ViewLimit | None:
+        """The first view of a label has its names whatever follows, so the guard hears at once."""
+        view = (identity_of(target), self._marks.apps)  # a factory's next run decorates it anew
+        first, limits = self._first_views.setdefault(placement.label, (view, {}))
+        if placement.limit.named or first != view:
             return None
-        if limit.needs_user:
-            visit.user = self._find_user()
-        return visit
+        if placement not in limits:
+            name = self._marks.numbers.free_name(placement, {it.name for it in limits.values()})
+            limits[placement] = ViewLimit(placement.limit, name)
+        return limits[placement]
 
-    def _visit_from_outside(self, environ: Raw) -> Any:
-        """For a test that calls a view in a request context of its own making."""
-        if not any(site.app == current_app for site in self._sites):
-            raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
-        Front(self.guard).enter(environ, False, is_exempt=True)
-        return environ[VISIT]
+    def _mark(self, target: Any, mark: Mark) -> Any:
+        is_function = not isinstance(target, type | Blueprint | Flask)
+        # Some frameworks decorate a method anew for each request, and call what they get.
+        if not (is_function and _is_serving()):
+            self._marks.add(target, mark)
+            for app in list(self._guards):
+                Site.of(app).refresh()
+        if isinstance(target, type) and mark is not None:
+            wrap_class(target, self._find_site)
+        return wrap_view(target, mark, self._find_site) if is_function else target
 
 
-def _raise(refusal: Refused | None) -> None:
-    if refusal is not None:
-        raise refusal
+def _check_is_target(target: object) -> None:
+    is_view = issubclass(target, flask.views.View) if isinstance(target, type) else callable(target)
+    if not (is_view or isinstance(target, Blueprint)):
+        raise ConfigError(f"{show(target)} is not a view, a flask.views.View or a blueprint")
+
+
+def _scope_label(target: object) -> str | None:
+    if isinstance(target, Blueprint):
+        return f"{target.import_name}.{target.name}"
+    return "app" if isinstance(target, Flask) else None
+
+
+def _is_serving() -> bool:
+    return has_request_context() and VISIT in request.environ
 
 
 def _current_user() -> object:
@@ -193,76 +198,3 @@ def _wrap(app: Flask, guard: Guard) -> FlaskMiddleware:
     middleware = FlaskMiddleware(getattr(holder, attribute), guard, app)
     setattr(holder, attribute, middleware)
     return middleware
-
-
-class _Site:
-    """One extension in one app. Each hook goes in only once something needs it."""
-
-    def __init__(self, extension: FlaskGuard, app: Flask, middleware: FlaskMiddleware) -> None:
-        self.extension = extension
-        self.app = app
-        self.middleware = middleware
-        self._plans: dict[tuple[str, str], Plan] = {}
-        self._exempt = ExemptViews()
-        self._hooks: set[str] = set()
-
-    def refresh(self) -> None:
-        self._plans.clear()
-        self._exempt.known.clear()
-        for kind, hook in (("early", self._hook_early), ("late", self._hook_late)):
-            if kind in self.extension._kinds - self._hooks:
-                self._hooks.add(kind)
-                hook()
-        if "exempt" in self.extension._kinds - self._hooks:
-            self._hooks.add("exempt")
-            other, ours = self.middleware._is_exempt, self._is_exempt
-            self.middleware._is_exempt = (lambda e: other(e) or ours(e)) if other else ours
-
-    def _plan(self, endpoint: str, method: str) -> Plan:
-        plan = self._plans.get((endpoint, method))
-        if plan is None:
-            plan = self.extension._marks.plan(self.app, endpoint, method)
-            if len(self._plans) < _MOST_PLANS:
-                self._plans[endpoint, method] = plan
-        return plan
-
-    def _hook_early(self) -> None:
-        """Not with before_request: this must come before all of the app's, whenever added."""
-        extension, dispatch_with_hooks = self.extension, self.app.full_dispatch_request
-
-        def early() -> Any:
-            request = _context().request
-            if request.url_rule is not None:
-                for limit in self._plan(request.url_rule.endpoint, request.method).early:
-                    visit = request.environ.get(VISIT) or extension._visit(limit)
-                    if refusal := limit.check(visit):
-                        return self.middleware.respond(refusal)
-            return dispatch_with_hooks()
-
-        self.app.full_dispatch_request = early  # type: ignore[method-assign]
-
-    def _hook_late(self) -> None:
-        extension, dispatch = self.extension, self.app.dispatch_request
-
-        def late() -> Any:
-            request = _context().request
-            if request.url_rule is not None:
-                for limit in self._plan(request.url_rule.endpoint, request.method).late:
-                    if visit := extension._visit(limit):
-                        _raise(limit.check(visit))
-            return dispatch()
-
-        self.app.dispatch_request = late  # type: ignore[method-assign]
-
-    def _is_exempt(self, environ: Any) -> bool:
-        key = tuple(map(environ.get, _ROUTED_BY))
-        if (known := self._exempt.known.get(key)) is not None:
-            return known
-        try:
-            request = self.app.request_class(environ, populate_request=False)
-            endpoint, _ = self.app.create_url_adapter(request).match()  # type: ignore[union-attr]
-        except (NotFound, MethodNotAllowed, RequestRedirect):
-            return self._exempt.remember(key, False)
-        except Exception:  # a bad Host, or a converter that needs a context: Flask will see to it
-            return False
-        return self._exempt.remember(key, self._plan(endpoint, request.method).is_exempt)

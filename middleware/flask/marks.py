@@ -1,79 +1,102 @@
-"""Which limits and exemptions belong to a Flask endpoint.
+"""What the decorators have said of views, classes, blueprints and apps.
 
 A decorator above ``@app.route`` wraps a function that has been registered already, so wrapping
 cannot be all that it does. It also leaves a mark, and marks are looked up by endpoint.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
-from flask import Flask
+from flask import Flask, request
 
-from pyguard.middleware._views import ViewLimit
+from pyguard.config import values
+from pyguard.config.errors import read
+from pyguard.config.rule import RateSetting
+from pyguard.middleware._core.view_limits import Limit, Placement, wrapped_views
+from pyguard.middleware._core.view_names import Numbers
 
 CARRIED = "_pyguard_marks"  # an attribute of a wrapper, which functools.wraps carries outwards
+PLACES = "_pyguard_places"  # an attribute of a decorator: gives the mark that it leaves on a view
 
-Mark = ViewLimit | None  # None is an exemption
+Mark = Placement | None  # None is an exemption
 
 
-class Plan(NamedTuple):
-    is_exempt: bool
-    early: tuple[ViewLimit, ...]  # before any hook of the app
-    late: tuple[ViewLimit, ...]  # before the view: those that no wrapper will see to
+class FlaskLimit(Limit):
+    def __init__(
+        self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", overrides: bool
+    ) -> None:
+        super().__init__(rate, settings, lambda _: request.view_args or {})
+        self.overrides_defaults = read("limit", "override_defaults", overrides, values.flag)
+        self.marks = marks
+        self.apps_before = marks.apps
 
 
 class Marks:
-    def __init__(self) -> None:
+    """Those of one extension."""
+
+    def __init__(self, find_user: Callable[[], object]) -> None:
+        self.find_user = find_user
+        self.numbers = Numbers()
+        self.apps = 0  # how many the extension has been given
+        self._unnamed: list[weakref.ref[Flask]] = []  # apps that have yet to name their limits
         self._on: dict[object, tuple[object, list[Mark]]] = {}  # a view need not be hashable
 
+    def add_app(self, app: Flask) -> None:
+        self.apps += 1
+        self._unnamed = [*(each for each in self._unnamed if each()), weakref.ref(app)]
+
+    def take_apps_before(self, app: Flask) -> list[Flask]:
+        """Those that were added earlier, if nobody has taken them yet."""
+        apps = [each() for each in self._unnamed]
+        if app not in apps:
+            return []
+        self._unnamed = self._unnamed[apps.index(app) + 1 :]
+        return [each for each in apps[: apps.index(app)] if each]
+
     def add(self, target: object, mark: Mark) -> None:
-        for each in _unwrapped(target):
+        for each in wrapped_views(target):
             marks = self._on.setdefault(_key(each), (self._watch(each), []))[1]
             if mark not in marks:
                 marks.insert(0, mark)
+            if isinstance(each, partial | MethodType):  # its function may serve other views
+                return
+
+    def of(self, target: object) -> list[Mark]:
+        """The latest first, without those that an app factory has since made again."""
+        marks = self._on.get(_key(target), (None, []))[1]
+        remade = set(self._remade([mark for mark in marks if mark is not None]))
+        return [mark for mark in marks if mark not in remade]
+
+    def _remade(self, marks: list[Any]) -> Iterator[Mark]:
+        """A factory that limits a module's blueprint or class adds a like limit for each app."""
+        for mark in marks:
+            kind = (mark.limit.is_default, mark.limit.outline)
+            alike = [each for each in marks if (each.limit.is_default, each.limit.outline) == kind]
+            runs = [each.limit.apps_before for each in alike]
+            run, latest = mark.limit.apps_before, max(runs)
+            is_of_a_run = 0 < latest - run < self.apps and {*range(run, latest)} <= {*runs}
+            if is_of_a_run and runs[: alike.index(mark)].count(run) < runs.count(latest):
+                yield mark
 
     def _watch(self, target: object) -> object:
-        """Marks go with their target: some frameworks decorate a new one for each request."""
+        """Marks go with their target, whose id another object may then get."""
         key, owner = _key(target), target.__self__ if isinstance(target, MethodType) else target
         with suppress(TypeError):
             return weakref.ref(owner, lambda _: self._on.pop(key, None))
         return target
 
-    def plan(self, app: Flask, endpoint: str, method: str) -> Plan:
-        view = app.view_functions.get(endpoint)
-        names = endpoint.split(".")[:-1]
-        blueprints = [app.blueprints.get(".".join(names[: n + 1])) for n in range(len(names))]
-        handlers = [view, *_methods(getattr(view, "view_class", None), method)]
-        carried = [mark for each in handlers for mark in getattr(each, CARRIED, ())]
-        around = [mark for each in (*blueprints, view) for mark in self._of(each)]
-        limits = [mark for mark in dict.fromkeys(around + carried) if mark is not None]
-        return Plan(
-            is_exempt=None in around or None in carried,
-            early=tuple(limit for limit in limits if not limit.is_late),
-            late=tuple(limit for limit in limits if limit.is_late and limit not in carried),
-        )
 
-    def _of(self, target: object) -> list[Mark]:
-        return self._on.get(_key(target), (None, []))[1]
+def carried_by(view: object) -> list[Mark]:
+    """The marks whose wrappers run when this is called, the outermost first."""
+    layers = (*wrapped_views(view), getattr(type(view), "__call__", None))  # noqa: B004
+    found = (getattr(each, CARRIED, ()) for each in layers)  # a proxy may make up anything
+    return list(dict.fromkeys(mark for marks in found if type(marks) is tuple for mark in marks))
 
 
 def _key(view: object) -> object:
     """A bound method is made anew each time that it is named."""
     return (id(view.__self__), id(view.__func__)) if isinstance(view, MethodType) else id(view)
-
-
-def _unwrapped(view: object) -> Iterator[object]:
-    for _ in range(100):
-        yield view
-        if (view := getattr(view, "__wrapped__", None)) is None:
-            return
-
-
-def _methods(view_class: Any, method: str) -> list[object]:
-    if view_class is None:
-        return []
-    name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
-    return [view_class.dispatch_request, getattr(view_class, name, None)]

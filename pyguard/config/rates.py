@@ -33,7 +33,7 @@ def _from_pair(count: object, seconds: object) -> str:
 
 def _public_name(name: str) -> str:
     """The default name of a view's limit has its module and function, which are not for clients."""
-    return f"view-{crc32(name.encode()):08x}" if re.match(r"view:.*\.", name) else name
+    return f"view-{crc32(name.encode()):08x}" if re.match(r"view:.*[.@]", name) else name
 
 
 def _label(name: str) -> bytes:

@@ -99,11 +99,8 @@ async def test_key_may_be_a_parameter_of_the_route(make_guard):
 
 
 @in_loop
-async def test_workers_agree_on_names_whichever_route_they_serve_first(
-    make_guard, state_dir, monkeypatch
-):
+async def test_workers_agree_on_names_whichever_route_they_serve_first(make_guard, state_dir):
     async def worker(*targets):
-        monkeypatch.setattr("pyguard.middleware.fastapi._names", {})
         guard, api, router = make_guard(state_dir=state_dir), FastAPI(), APIRouter()
         for path, rate in (("/a", "1/day"), ("/b", "1/hour")):
             router.get(path, dependencies=[Depends(limit(guard, rate))])(lambda: {})

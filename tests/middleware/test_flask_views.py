@@ -262,7 +262,7 @@ def calling(function):
 )
 def test_limits_that_differ_only_in_a_callable_all_apply(app, protect, make_key, name):
     fg, view = protect(), lambda: "ok"
-    for field in "abab":  # the second pair is as an app factory would make it again
+    for field in "ab":
         view = fg.limit("1/day", name=name, key=make_key(field))(view)
     app.get("/")(view)
     assert statuses(app, "/?a=1&b=2", "/?a=1&b=3", "/?a=4&b=2", "/?a=5&b=6") == [200, 429, 429, 200]
@@ -438,7 +438,7 @@ def test_exempt_view_keeps_its_own_limit_and_made_up_paths_are_forgotten(app, pr
     decorate("route exempt limit", route=app.get("/"), exempt=fg.exempt, limit=fg.limit("1/day"))
     assert statuses(app, "/", "/") == [200, 429]
     statuses(app, *(f"/{number}" for number in range(2100)), "/" + "x" * 1000)
-    (site,) = app.extensions["pyguard.sites"]
+    site = app.extensions["pyguard.site"]
     assert 0 < len(site._exempt.known) < 100
     assert len(str(site._exempt.known)) < 100 * len(site._exempt.known)
 

@@ -1,0 +1,160 @@
+"""Finds the limits of each route of a FastAPI or Starlette app, and the route of a request."""
+
+import dis
+import inspect
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+from starlette.applications import Starlette
+from starlette.routing import Match
+
+from pyguard._native.gate import Visit
+from pyguard.config.errors import ConfigError
+from pyguard.guard import Guard
+from pyguard.middleware._core.apps import layers
+from pyguard.middleware._core.errors import Raw
+from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, label_of
+from pyguard.middleware._core.view_names import LimitTable, Numbers, Route
+
+_ROUTES = "_pyguard_routes"  # an attribute of the outermost router, so that it goes with its app
+_NO_ROUTE = "pyguard.middleware.fastapi.limit.<locals>.check"  # the label in a middleware
+_MOST_CHOICES = 100  # looked at in a dict, such as one with a limit for each plan
+_numbers: weakref.WeakKeyDictionary[Guard, Numbers] = weakref.WeakKeyDictionary()
+_unrouted: weakref.WeakKeyDictionary[Guard, LimitTable] = weakref.WeakKeyDictionary()
+
+
+class Dependency(partial[Awaitable[None]]):
+    """FastAPI sees through a partial to the coroutine function, and awaits what this returns."""
+
+    limit: Limit
+
+    @classmethod
+    def of(cls, function: Callable[..., Awaitable[None]], limit: Limit) -> Self:
+        dependency = cls(function)
+        # Older FastAPI asks only whether this attribute is a coroutine function. Calls ignore it.
+        vars(dependency).update(limit=limit, __call__=function)
+        return dependency
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Awaitable[None]:
+        if args and callable(args[0]):  # above the route's decorator, it would do nothing
+            raise ConfigError(
+                "limit is not a decorator; give the route dependencies=[Depends(limit(...))]"
+            )
+        return super().__call__(*args, **kwargs)
+
+
+class _Entry(NamedTuple):
+    number: int | None
+    app: object  # the mounted app that it is in, if any
+    route: Any
+    label: str
+    limits: list[Limit]
+
+
+def find_limit(limit: Limit, scope: Raw, visit: Visit) -> ViewLimit | None:
+    """What a limit is on this request's route; ``None`` for a default that is overridden."""
+    if limit.named and not limit.is_default:
+        return limit.named
+    table, entry = _find_route(scope, visit.front.guard)
+    if limit.is_default:
+        method = scope.get("method", "GET")
+        if any(not each.is_default and each.overrides(method) for each in entry.limits):
+            return None
+    return table.find(_place(limit, entry), entry.number, visit)
+
+
+def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
+    endpoint = scope.get("endpoint")
+    # The outermost router, and else the innermost app: a mount may hide what is in it.
+    roots = [root for root in (scope.get("router"), scope.get("app")) if hasattr(root, "routes")]
+    for is_fresh in (False, True) if endpoint else (False,):  # routes may be added at any time
+        for root in roots:
+            routes: _Routes | None = getattr(root, _ROUTES, None)
+            if routes is None or (is_fresh and not routes.is_current(root)):
+                setattr(root, _ROUTES, routes := _Routes(root, _numbers_of(guard)))
+            if entries := routes.by_endpoint.get(id(endpoint)):
+                return routes.table, entries[0] if len(entries) == 1 else _match(entries, scope)
+    table = _unrouted.get(guard) or _unrouted.setdefault(guard, LimitTable((), _numbers_of(guard)))
+    return table, _Entry(None, None, None, label_of(endpoint) if endpoint else _NO_ROUTE, [])
+
+
+def _numbers_of(guard: Guard) -> Numbers:
+    return _numbers.setdefault(guard, Numbers())
+
+
+def _match(entries: list[_Entry], scope: Raw) -> _Entry:
+    """One function may serve several routes, and a router may be included more than once."""
+    mounted = [entry for entry in entries if entry.app is scope.get("app")]
+    entries = mounted or [entry for entry in entries if entry.app is None] or entries
+    return next((it for it in entries if it.route.matches(scope)[0] is Match.FULL), entries[0])
+
+
+def _place(limit: Limit, entry: _Entry) -> Placement:
+    return limit.on(
+        entry.route and entry.route.endpoint, "default" if limit.is_default else entry.label
+    )
+
+
+class _Routes:
+    """Those under one router, with its mounts."""
+
+    def __init__(self, root: Any, numbers: Numbers) -> None:
+        self.by_endpoint: defaultdict[int, list[_Entry]] = defaultdict(list)
+        routes = []
+        for number, (app, address, route) in enumerate(_walk(root, None, "")):
+            limits = [*_depended_on(getattr(route, "dependant", None)), *_awaited(route.endpoint)]
+            entry = _Entry(number, app, route, label_of(route.endpoint), limits)
+            self.by_endpoint[id(route.endpoint)].append(entry)
+            routes.append(Route(number, address, entry.label, [_place(it, entry) for it in limits]))
+        self._size = len(routes)
+        self.table = LimitTable(routes, numbers)
+
+    def is_current(self, root: Any) -> bool:
+        return self._size == sum(1 for _ in _walk(root, None, ""))
+
+
+def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, Any]]:
+    """Each route with an endpoint, after the mounted app that it is in and its address."""
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    for route in flatten(router.routes):
+        path = prefix + (getattr(route, "path", None) or getattr(route, "host", ""))
+        if getattr(route, "endpoint", None) is not None:
+            methods = ",".join(sorted({*(getattr(route, "methods", None) or ())} - {"HEAD"}))
+            yield app, f"{methods}:{path}", route
+            continue
+        for inner in layers(getattr(route, "app", None)):
+            if hasattr(inner, "routes"):
+                yield from _walk(inner, inner if isinstance(inner, Starlette) else app, path)
+                break
+
+
+def _depended_on(dependant: Any) -> Iterator[Limit]:
+    """In the order in which FastAPI runs them."""
+    for each in getattr(dependant, "dependencies", ()):
+        yield from _depended_on(each)
+        yield from [each.call.limit] if isinstance(each.call, Dependency) else _awaited(each.call)
+
+
+def _awaited(endpoint: Any) -> Iterator[Limit]:
+    """The limits that a function's code names, in that order: a request may await only some."""
+    for each in vars(endpoint).values() if isinstance(endpoint, type) else [endpoint]:
+        with suppress(TypeError, ValueError):  # it is no function, or has an empty variable
+            if not inspect.iscoroutinefunction(each):
+                continue
+            function = inspect.unwrap(each)
+            found = inspect.getclosurevars(function)
+            visible = {**found.globals, **found.nonlocals}
+            for step in dis.get_instructions(function):
+                is_variable = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+                value = visible.get(step.argval) if is_variable else None
+                for item in (
+                    list(islice(value.values(), _MOST_CHOICES)) if type(value) is dict else [value]
+                ):
+                    if type(item) is Dependency:
+                        yield item.limit

@@ -1,0 +1,79 @@
+"""The name of a guard whose dict of settings has none.
+
+It is the app's name. But many services are called ``app`` or ``wsgi``, and guards with one name
+share their buckets. So the first such service on a host keeps the name, and leaves a link in the
+state directory that says where its code is. Another one gets a name made from its own directory.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from flask import Flask
+
+from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
+from pyguard.config.errors import ConfigError, show
+from pyguard.logs import logger
+from pyguard.state import sandbox
+from pyguard.state.directory import file_name, given_directory, state_directory
+
+_COMMON_NAMES = re.compile(
+    "__init__|__main__|api|app|application|apps|backend|core|factory|flask_app|flaskapp|flaskr|"
+    "index|main|manage|myapp|project|run|server|service|src|web|webapp|website|wsgi"
+)
+# What changes from one deploy to the next: a folder under "releases", a version, a date, a commit.
+_RELEASE = re.compile(
+    r"(?:(?<=/releases/)|(?<=/deploys/)|(?<=/deployments/)|(?<=/versions/)|(?<=/builds/))[^/]+"
+    r"|(?<![a-z0-9])(?:v?[0-9]+(?:\.[0-9]+)+|[0-9]{4}-?[0-9]{2}-?[0-9]{2}[0-9TZ_:.-]*"
+    r"|(?=[a-f]*[0-9])[0-9a-f]{7,})(?![a-z0-9])"
+)
+
+
+def with_name(setting: Any, app: Flask) -> object:
+    """Raises ``ConfigError`` where only the user can tell this service from others."""
+    if not isinstance(setting, Mapping) or "name" in setting:
+        return setting
+    if not all(map(_COMMON_NAMES.fullmatch, app.name.lower().split("."))):
+        return {**setting, "name": app.name}
+    for store in ("redis", "zookeeper"):
+        given = setting.get(store, FROM_ENVIRONMENT)
+        if store in from_environment() if given is FROM_ENVIRONMENT else given is not None:
+            raise ConfigError(
+                f'app.config["PYGUARD"] needs a "name": every service called {show(app.name)} '
+                f"would share its limits through {store}. Give each service its own; the one "
+                f'that has "name": {show(app.name)} keeps what is stored under that.'
+            )
+    return {**setting, "name": _name_on_this_host(app, setting.get("state_dir"))}
+
+
+def _name_on_this_host(app: Flask, state_dir: Any) -> str:
+    # One process may come to the code through a link such as "current", and another not.
+    paths = (os.path.realpath(app.root_path), os.path.abspath(app.root_path))
+    ours = [_RELEASE.sub("*", path) for path in paths]
+    try:
+        state_dir = state_dir and os.fspath(state_dir)
+        if sandbox.name_inside(app.name, state_dir) is not None:
+            return app.name  # a test must not take the name from the service on its machine
+        directory = state_directory(given_directory(state_dir))
+        owner = _claim(os.path.join(directory, f"{file_name(app.name)}.owner"), "\n".join(ours))
+    except (OSError, TypeError, ConfigError):  # the guard will say what is wrong, or do without
+        return app.name
+    if set(owner.split("\n")) & set(ours):
+        return app.name
+    name = f"{app.name}-{zlib.crc32(os.fsencode(ours[0])):08x}"
+    logger().warning(
+        'guard %s: the name %s belongs to the service in %s; give app.config["PYGUARD"] a "name"',
+        *map(show, (name, app.name, owner.split("\n")[0])),
+    )
+    return name
+
+
+def _claim(path: str, text: str) -> str:
+    """The text of whoever came first. A link is made whole or not at all."""
+    try:
+        os.symlink(text, path)
+    except FileExistsError:
+        return os.readlink(path)
+    return text

@@ -1,0 +1,154 @@
+"""Which limits and exemptions a request meets, by its endpoint and method."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from flask import Flask
+
+from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_of, label_of
+from pyguard.middleware._core.view_names import LimitTable, Route
+from pyguard.middleware.flask.marks import PLACES, Mark, Marks, carried_by
+
+_MOST_PLANS = 10_000  # a route may accept any method that a client makes up
+
+
+class Plan(NamedTuple):
+    view: Hashable
+    is_exempt: bool = False
+    early: tuple[ViewLimit, ...] = ()  # before any hook of the app
+    late: tuple[tuple[Placement, ViewLimit], ...] = ()  # after the hooks: no wrapper sees to them
+
+
+class Scope(NamedTuple):
+    """The app, or one registration of a blueprint."""
+
+    name: str
+    marks: list[Mark]
+
+
+class Plans:
+    """Those of one app, as its routes and marks stood when this was made."""
+
+    def __init__(self, app: Flask, marks: list[Marks]) -> None:
+        self._app = app
+        self._marks = marks
+        self._on_classes: dict[type | None, list[Mark]] = {}
+        self._size = len(app.view_functions)
+        self._methods: defaultdict[str, set[str]] = defaultdict(set)
+        self.late_scopes: set[str | None] = set()  # blueprints, or None, that need a last hook
+        for rule in app.url_map.iter_rules():
+            methods = rule.methods or {"GET", "OPTIONS"}  # it has none if it takes any
+            self._methods[rule.endpoint] |= methods
+            if "OPTIONS" in methods and not getattr(rule, "provide_automatic_options", False):
+                self.late_scopes.add(rule.endpoint.rpartition(".")[0] or None)
+        self.table = LimitTable(self._routes(), marks[0].numbers)
+        self.known: dict[tuple[str | None, str], Plan] = {}
+        self.has_exemptions = False
+        for endpoint, methods in self._methods.items():
+            for plan in (self.of(endpoint, method) for method in methods):
+                self.has_exemptions |= plan.is_exempt
+                if plan.late:
+                    self.late_scopes.add(endpoint.rpartition(".")[0] or None)
+
+    @property
+    def is_current(self) -> bool:
+        return self._size == len(self._app.view_functions)
+
+    def of(self, endpoint: str | None, method: str) -> Plan:
+        plan = self.known.get((endpoint, method))
+        if plan is None:
+            plan = Plan(None) if endpoint is None else self._plan(endpoint, method)
+            if len(self.known) < _MOST_PLANS:
+                self.known[endpoint, method] = plan
+        return plan
+
+    def on_class(self, view_class: type | None) -> list[Mark]:
+        """Its own marks and those that it inherits."""
+        if view_class not in self._on_classes:
+            classes = getattr(view_class, "__mro__", ())
+            self._on_classes[view_class] = [mark for each in classes for mark in self._on(each)]
+        return self._on_classes[view_class]
+
+    def _routes(self) -> Iterator[Route]:
+        for endpoint, view in list(self._app.view_functions.items()):
+            served = self._methods.get(endpoint, ())
+            own = [mark for method in sorted(served) or [""] for mark in self._own(view, method)]
+            yield Route(self._view(endpoint), endpoint, _label(view), _limits(own))
+            for name, marks in self._scopes(endpoint):
+                yield Route(("scope", name), name, "", _limits(marks))
+                yield Route(("endpoint", endpoint), endpoint, "", _limits(marks, defaults=True))
+
+    def _view(self, endpoint: str) -> Hashable:
+        """A function is one view in each registration of its blueprint."""
+        return endpoint.rpartition(".")[0], identity_of(self._app.view_functions.get(endpoint))
+
+    def _plan(self, endpoint: str, method: str) -> Plan:
+        view, scopes = self._app.view_functions.get(endpoint), self._scopes(endpoint)
+        identity, own = self._view(endpoint), self._own(view, method)
+        is_exempt = None in own or any(None in marks for _, marks in scopes)
+        is_spared = is_exempt or endpoint.rpartition(".")[2] == "static"
+        placed: dict[Placement, Hashable] = {}
+        for name, marks in scopes:
+            if name or not is_spared:
+                placed |= dict.fromkeys(_limits(marks, defaults=False), ("scope", name))
+        if not is_spared:
+            placed |= dict.fromkeys(_defaults(own, scopes, method), ("endpoint", endpoint))
+        placed |= dict.fromkeys(_limits(own), identity)
+        limits = [(each, self.table.listed(each, its)) for each, its in placed.items()]
+        wrapped = {*_carried(view, method), *self.on_class(getattr(view, "view_class", None))}
+        return Plan(
+            identity,
+            is_exempt,
+            early=tuple(it for _, it in limits if it and not it.is_late),
+            late=tuple(
+                (each, it) for each, it in limits if it and it.is_late and each not in wrapped
+            ),
+        )
+
+    def _scopes(self, endpoint: str) -> list[Scope]:
+        """From the outside in."""
+        parts = endpoint.split(".")[:-1]
+        names = [".".join(parts[: count + 1]) for count in range(len(parts))]
+        blueprints = [Scope(name, self._on(self._app.blueprints.get(name))) for name in names]
+        return [Scope("", self._on(self._app)), *blueprints]
+
+    def _own(self, view: object, method: str) -> list[Mark]:
+        """The marks of a view, its class and the class's handler of this method."""
+        on_class = self.on_class(getattr(view, "view_class", None))
+        return list(dict.fromkeys([*self._on(view), *on_class, *_carried(view, method)]))
+
+    def _on(self, target: object) -> list[Mark]:
+        return [mark for marks in self._marks for mark in marks.of(target)]
+
+
+def _label(view: Any) -> str:
+    return label_of(getattr(view, "view_class", view)) if hasattr(view, "__module__") else ""
+
+
+def _limits(marks: list[Mark], *, defaults: bool = False) -> list[Placement]:
+    return [mark for mark in marks if mark is not None and mark.limit.is_default == defaults]
+
+
+def _defaults(own: list[Mark], scopes: list[Scope], method: str) -> Iterator[Placement]:
+    """From the view outwards, until a limit for this method overrides the rest."""
+    nearer: list[Any] = _limits(own)
+    for _, marks in reversed(scopes):
+        if any(each.limit.overrides(method) for each in nearer):
+            return
+        yield from (nearer := _limits(marks, defaults=True))
+
+
+def _carried(view: object, method: str) -> list[Mark]:
+    """The marks of the wrappers that a request with this method will pass."""
+    if (view_class := getattr(view, "view_class", None)) is None:
+        return carried_by(view)
+    name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
+    handler = getattr(view_class, name, None)
+    # Flask-RESTful and Flask-RESTX apply these anew for each request.
+    decorators = getattr(view_class, "method_decorators", ()) if handler else ()
+    if isinstance(decorators, Mapping):
+        decorators = decorators.get(method.lower(), ())
+    placed = [getattr(each, PLACES)(handler) for each in decorators if hasattr(each, PLACES)]
+    outer = [*carried_by(view), *carried_by(view_class.dispatch_request)]
+    return [*outer, *reversed(placed), *carried_by(handler)]

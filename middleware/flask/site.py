@@ -1,0 +1,179 @@
+"""One app's hooks, which make each request meet its plan."""
+
+import functools
+import threading
+from typing import Any
+
+from flask import Flask, current_app, request
+from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.routing import RequestRedirect
+
+from pyguard._native.gate import VISIT, Visit
+from pyguard._native.refusals import Refused
+from pyguard.config.errors import ConfigError
+from pyguard.middleware._core.exemptions import ExemptViews
+from pyguard.middleware._core.flask_errors import intercept
+from pyguard.middleware._core.view_limits import ViewLimit
+from pyguard.middleware.flask.answering import REFUSED_EARLY, FlaskMiddleware
+from pyguard.middleware.flask.marks import Marks
+from pyguard.middleware.flask.plans import Plan, Plans
+from pyguard.middleware.flask.wrappers import wrap_class
+
+_SITE = "pyguard.site"  # in app.extensions
+_ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")
+_request = request._get_current_object  # type: ignore[attr-defined]
+_app = current_app._get_current_object  # type: ignore[attr-defined]
+
+
+class Site:
+    """One app. It is planned at its first request, when it has all of its routes and hooks."""
+
+    def __init__(self, app: Flask) -> None:
+        self.app = app
+        self.marks: list[Marks] = []
+        self.middlewares: list[FlaskMiddleware] = []  # from the inside out
+        self._plans: Plans | None = None
+        self._planning = threading.RLock()
+        self._exempt = ExemptViews()
+
+    @classmethod
+    def of(cls, app: Flask) -> "Site":
+        site: Site = app.extensions.get(_SITE) or app.extensions.setdefault(_SITE, cls(app))
+        return site
+
+    def follow(self, marks: Marks) -> None:
+        if marks not in self.marks:
+            self.marks.append(marks)
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Plan again at the next request, before the gate."""
+        self._plans = None
+        for middleware in self.middlewares:
+            middleware._is_exempt = self._first_request
+
+    @property
+    def plans(self) -> Plans:
+        if (plans := self._plans) is None or not plans.is_current:
+            with self._planning:
+                if (plans := self._plans) is None or not plans.is_current:
+                    plans = self._plans = self._plan_all()
+        return plans
+
+    def _plan_all(self) -> Plans:
+        # Apps that share an extension share its numbers, whichever of them is asked first.
+        for earlier in self.marks[0].take_apps_before(self.app):
+            Plans(earlier, Site.of(earlier).marks)
+        for view in list(self.app.view_functions.values()):
+            classes: Any = getattr(getattr(view, "view_class", None), "__mro__", ())
+            if any(any(marks.of(each)) for each in classes for marks in self.marks):
+                # A subclass may have a dispatch_request of its own.
+                wrap_class(classes[0], functools.partial(current_site, self.marks[0]))
+        plans = Plans(self.app, self.marks)
+        self._exempt.known.clear()
+        if self.middlewares:
+            for limit in plans.table.limits:
+                limit.seat_in(self.middlewares[0].guard)
+            self._add_hooks(plans)
+        return plans
+
+    def _first_request(self, environ: Any) -> bool:
+        has_exemptions = self.plans.has_exemptions
+        for middleware in self.middlewares:
+            middleware._is_exempt = self._is_exempt if has_exemptions else None
+        return has_exemptions and self._is_exempt(environ)
+
+    def _add_hooks(self, plans: Plans) -> None:
+        """Into the lists themselves, since their places matter and the app may have served."""
+        intercept(self.app)
+        first = self.app.url_value_preprocessors
+        first[None] = [self._before_hooks, *(it for it in first[None] if it != self._before_hooks)]
+        last = self.app.before_request_funcs
+        for scope in plans.late_scopes:
+            others = [
+                hook for hook in last[scope] if getattr(hook, "func", None) != self._after_hooks
+            ]
+            last[scope] = [*others, functools.partial(self._after_hooks, scope)]
+
+    def _before_hooks(self, endpoint: str | None, values: object) -> None:
+        current = _request()
+        environ = current.environ
+        if REFUSED_EARLY in environ:
+            raise environ[REFUSED_EARLY]
+        for limit in self._plan(endpoint, current.method).early:
+            if refusal := limit.check(environ.get(VISIT) or self._visit_from_outside(environ)):
+                environ[REFUSED_EARLY] = refusal
+                raise refusal
+
+    def _after_hooks(self, scope: str | None) -> None:
+        """The last of the app's or a blueprint's. The innermost's comes just before the view."""
+        current = _request()
+        if current.url_rule is None or current.blueprint != scope:
+            return
+        if current.method == "OPTIONS" and self._runs_view_for_options(current.url_rule):
+            _raise(self._visit(current).before_view())
+        for placement, limit in self._plan(current.endpoint, current.method).late:
+            if found := self.unmet(placement, limit):
+                _raise(found[0].check(found[1]))
+
+    def _runs_view_for_options(self, rule: Any) -> bool:
+        """Flask-CORS's ``@cross_origin`` requires the method, and answers it for the view."""
+        required = getattr(self.app.view_functions.get(rule.endpoint), "required_methods", ())
+        return not getattr(rule, "provide_automatic_options", False) and "OPTIONS" not in required
+
+    def _plan(self, endpoint: str | None, method: str) -> Plan:
+        plans = self._plans
+        return (plans and plans.known.get((endpoint, method))) or self.plans.of(endpoint, method)
+
+    def unmet(
+        self, placement: Any, limit: ViewLimit | None = None
+    ) -> tuple[ViewLimit, Visit] | None:
+        """The limit that a placement has for this request, unless it has been met."""
+        current = _request()
+        visit = self._visit(current)
+        if limit is None:
+            rule = current.url_rule
+            view = self._plan(rule and rule.endpoint, current.method).view
+            limit = (self._plans or self.plans).table.find(placement, view, visit)
+        if visit.has_met(limit.identity):
+            return None
+        if limit.needs_user:
+            visit.user = placement.limit.marks.find_user()
+        return limit, visit
+
+    def _visit(self, current: Any) -> Visit:
+        return current.environ.get(VISIT) or self._visit_from_outside(current.environ)
+
+    def _visit_from_outside(self, environ: Any) -> Visit:
+        """For a test that calls a view in a request context of its own making."""
+        if not self.middlewares:
+            raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
+        self.middlewares[0]._adapter.admit(environ, False, is_exempt=True)
+        visit: Visit = environ[VISIT]
+        return visit
+
+    def _is_exempt(self, environ: Any) -> bool:
+        key = tuple(map(environ.get, _ROUTED_BY))
+        if (known := self._exempt.known.get(key)) is not None:
+            return known
+        try:
+            early = self.app.request_class(environ, populate_request=False)
+            endpoint, _ = self.app.create_url_adapter(early).match()  # type: ignore[union-attr]
+        except (NotFound, MethodNotAllowed, RequestRedirect):
+            return self._exempt.remember(key, False)
+        except Exception:  # a bad Host, or a converter that needs a context: Flask will see to it
+            return False
+        return self._exempt.remember(key, self._plan(endpoint, early.method).is_exempt)
+
+
+def current_site(marks: Marks) -> Site:
+    """An app that has only ``WSGIMiddleware`` around it gets one too."""
+    site: Site = _app().extensions.get(_SITE) or Site.of(_app())
+    if not site.marks:
+        site.follow(marks)
+    return site
+
+
+def _raise(refusal: Refused | None) -> None:
+    if refusal is not None:
+        raise refusal
