@@ -201,21 +201,24 @@ cdef class Gate:
         cdef tuple rates = rule.rates
         cdef double cost = rule.cost
         cdef Readings key
-        if rule.find_rates is not None:
-            rates = rule.find_rates(request)
-            if rates is None:
-                return 0
-        if rule.find_cost is not None and rates:
-            cost = rule.find_cost(request)
+        cdef bint is_repeated
         key.first = key.last = rule.record.seed
-        if rates or rule.concurrency_per_key:
+        if rates or rule.plans is not None or rule.concurrency_per_key:
             hash_key(&self.attachment.secret, rule.key, request, match, &key)
+        is_repeated = key.last != key.first
+        other_rates = rates
+        if rule.plans is not None:
+            plan = rule.plans.find(request)
+            rates = rule.plans.rates_for(plan, &key.first)
+            other_rates = rule.plans.rates_for(plan, &key.last) if is_repeated else ()
+        if rule.find_cost is not None and (rates or other_rates):
+            cost = rule.find_cost(request)
         # One that gives two keys pays as any other request.
-        if preflight and key.last == key.first:
+        if preflight and not is_repeated:
             return claim_preflight(permit, rule, rates, key.first, cost)
         permit.claim(rule, rates, key.first, cost, False)
-        if key.last != key.first:
-            permit.claim(rule, rates, key.last, cost, True)
+        if is_repeated:
+            permit.claim(rule, other_rates, key.last, cost, True)
         return 0
 
     cdef str dearest_method(self, CompiledRule rule, Match match, Request request):

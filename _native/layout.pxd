@@ -35,8 +35,8 @@ cdef enum:
     SHELVES_BYTES = 8 * ((1 << 12) + 2 * (1 << 21))  # mostly holes
     EXTENSION_ROOM = 1 << 24  # the most that `Extension` may ever grow to
     INTERVALS = 16384
-    PLANS = 512
-    PLAN_BYTES = 512
+    PLANS = 2048
+    PLAN_WORDS = 16
     PLAN_SETS = 32768
     PLAN_WAYS = 4
     WORKERS = 1024
@@ -187,7 +187,7 @@ cdef struct Memory:
 cdef struct Extension:
     Pair intervals[INTERVALS]  # swapped whole by any worker: see intervals.pxd
     # Plain stores by any worker, and believed only if they match their hash: see plans.pyx.
-    char plans[PLANS][PLAN_BYTES]
+    uint64_t plans[PLANS][PLAN_WORDS]
     uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
     uint64_t lowest_plans[RECORDS]
     Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd

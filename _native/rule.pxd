@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from .breaker cimport Machine
 from .charges cimport OnOutage
 from .governor cimport Governor
+from .plans cimport Plans
 from .records cimport Record
 from .shedding cimport Priority
 
@@ -16,7 +17,7 @@ cdef class CompiledRule:
     cdef object when
     cdef tuple key
     cdef tuple rates
-    cdef object find_rates
+    cdef Plans plans  # in place of the rates, if those come from a callable
     cdef double cost
     cdef object find_cost
     cdef object charge_when

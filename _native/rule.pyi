@@ -4,9 +4,12 @@ from typing import final
 from pyguard._native.breaker import Machine
 from pyguard._native.governor import Governor
 from pyguard._native.keys import KeyPart
+from pyguard._native.plans import Plans
 from pyguard._native.rate import Rate
 from pyguard._native.records import Record
 from pyguard._native.request import Request
+
+def count_error(record: Record) -> None: ...
 
 @final
 class CompiledRule:
@@ -18,7 +21,7 @@ class CompiledRule:
         methods: Iterable[str],
         when: Callable[[Request], bool] | None,
         key: Iterable[KeyPart],
-        rates: tuple[Rate, ...] | Callable[[Request], tuple[Rate, ...] | None],
+        rates: tuple[Rate, ...] | Plans,
         cost: float | Callable[[Request], float],
         charge_when: Callable[[int], bool] | None,
         concurrency: int,

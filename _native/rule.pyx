@@ -2,11 +2,18 @@
 
 cimport cython
 
+from .layout cimport ERRORS
 from .rate cimport Rate
+from .records cimport tally
 from .shedding cimport UNSAID
 
 from .charges import ON_OUTAGE
 from .shedding import PRIORITIES
+
+
+def count_error(Record record not None):
+    """One of the rule's callables has failed."""
+    tally(record, ERRORS)
 
 
 @cython.final
@@ -24,8 +31,8 @@ cdef class CompiledRule:
         self.methods = frozenset(methods) or None
         self.when = when
         self.key = tuple(key)
-        if callable(rates):
-            self.find_rates = rates
+        if isinstance(rates, Plans):
+            self.plans = rates
         else:
             self.rates = tuple([<Rate?>rate for rate in rates])
         if callable(cost):

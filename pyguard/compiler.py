@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pyguard._native.address import Networks
 from pyguard._native.gate import Gate
@@ -10,20 +10,23 @@ from pyguard._native.governor import Governor
 from pyguard._native.keyhash import plain_key
 from pyguard._native.keys import KeyPart
 from pyguard._native.ledger import Ledger
+from pyguard._native.plans import Plan, Plans
 from pyguard._native.rate import Rate
 from pyguard._native.records import Record
 from pyguard._native.request import Proxies, Request
-from pyguard._native.rule import CompiledRule
+from pyguard._native.rule import CompiledRule, count_error
 from pyguard._native.shedding import Shedder
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
-from pyguard.config.rates import parse_rates
+from pyguard.config.rates import make_rates, parse_rates
 from pyguard.config.rule import Rule, idle_key
 from pyguard.logs import Unusable, forgiving, logger
 from pyguard.proxies import ProxyWatch
 from pyguard.spellings import speller
+
+T = TypeVar("T")
 
 _QUEUE_AGE = {
     "silence": "This server does not say how long a request has queued, so such requests are never "
@@ -31,12 +34,17 @@ _QUEUE_AGE = {
     "skew": "X-Request-Start has made every request of a proxy look old for seconds on end. Its "
     "clock is probably behind; the difference is allowed for.",
 }
+_EFFECTS = {  # of a callable that fails
+    "when": "the rule applies",
+    "rate": "the key's last rate applies, or else the lowest that the rule has given",
+    "key": "the client's address is used instead",
+    "cost": "the request costs 1",
+    "charge_when": "the charge stays",
+}
 
 
-def _predicate(
-    function: Callable[[Any], object], what: str, instead: bool, effect: str
-) -> Callable[..., bool]:
-    return forgiving(lambda argument: bool(function(argument)), what, instead, effect)
+def _as_bool(function: Callable[[Any], object]) -> Callable[[Any], bool]:
+    return lambda argument: bool(function(argument))
 
 
 def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any]) -> Any:
@@ -50,33 +58,54 @@ def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any])
     return call
 
 
-def _key_part(rule: Rule, key: Key) -> KeyPart:
+def _forgiving(
+    rule: Rule, record: Record, setting: str, function: Callable[..., T], instead: T
+) -> Callable[..., T]:
+    what, count = f"{rule._owner}: {setting}", partial(count_error, record)
+    return forgiving(function, what, instead, _EFFECTS[setting], count)
+
+
+def _test(rule: Rule, record: Record, setting: str) -> Callable[..., bool] | None:
+    if (function := getattr(rule, setting)) is None:
+        return None
+    return _forgiving(rule, record, setting, _as_bool(function), True)
+
+
+def _key_part(rule: Rule, record: Record, key: Key) -> KeyPart:
     if key.function is None:
         return KeyPart(key.source, key.name, speller(key.source))
     find = _checked(key.function, values.optional(plain_key))
-    effect = "the client's address is used instead"
-    return KeyPart(key.source, "", forgiving(find, f"{rule._owner}: key", None, effect))
+    return KeyPart(key.source, "", _forgiving(rule, record, "key", find, None))
 
 
-def _rates(rule: Rule) -> tuple[Rate, ...] | Callable[[Request], tuple[Rate, ...] | None]:
+def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
     if not callable(rule.rate):
         return rule._parsed.rates
-    parse = lru_cache(1024)(partial(parse_rates, name=rule.name, burst=rule.burst))
-    find = _checked(rule.rate, lambda text: () if text is None else parse(text))
-    return forgiving(find, f"{rule._owner}: rate", None, "the rule is skipped")
+
+    @lru_cache(1024)
+    def parse(text: object) -> Plan:
+        return Plan(() if text is None else parse_rates(text, rule.name, rule.burst))
+
+    @lru_cache(1024)
+    def build(pairs: tuple[tuple[int, int], ...]) -> tuple[Rate, ...] | None:
+        try:
+            return make_rates(pairs, rule.name, rule.burst)
+        except ValueError:  # it was given under another burst
+            return None
+
+    return Plans(record, _forgiving(rule, record, "rate", _checked(rule.rate, parse), None), build)
 
 
-def _cost(rule: Rule) -> float | Callable[[Request], float]:
+def _cost(rule: Rule, record: Record) -> float | Callable[[Request], float]:
     if not callable(rule.cost):
         return values.cost(rule.cost)
-    find = _checked(rule.cost, values.cost)
-    return forgiving(find, f"{rule._owner}: cost", 1.0, "the request costs 1")
+    return _forgiving(rule, record, "cost", _checked(rule.cost, values.cost), 1.0)
 
 
 def compile_rule(
     rule: Rule, record: Record, breaker: Breaker | None, governor: Governor | None
 ) -> CompiledRule:
-    parsed, owner = rule._parsed, rule._owner
+    parsed = rule._parsed
     if complaint := idle_key(rule):
         logger().warning("%s", complaint)
     is_global = all(key.source == "global" for key in parsed.key)
@@ -84,12 +113,11 @@ def compile_rule(
         record,
         patterns=parsed.patterns,
         methods=parsed.methods,
-        when=rule.when and _predicate(rule.when, f"{owner}: when", True, "the rule applies"),
-        key=[_key_part(rule, key) for key in parsed.key],
-        rates=_rates(rule),
-        cost=_cost(rule),
-        charge_when=rule.charge_when
-        and _predicate(rule.charge_when, f"{owner}: charge_when", True, "the charge stays"),
+        when=_test(rule, record, "when"),
+        key=[_key_part(rule, record, key) for key in parsed.key],
+        rates=_rates(rule, record),
+        cost=_cost(rule, record),
+        charge_when=_test(rule, record, "charge_when"),
         concurrency=rule.concurrency if isinstance(rule.concurrency, int) else 0,
         concurrency_per_key=rule.concurrency_per_key or 0,
         governor=governor,
@@ -120,6 +148,7 @@ def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
         exempt_paths=exempt.paths,
         exempt_networks=Networks(exempt.ranges),
         exempt_tests=[
-            _predicate(test, "exempt", False, "the request is not exempt") for test in exempt.tests
+            forgiving(_as_bool(test), "exempt", False, "the request is not exempt")
+            for test in exempt.tests
         ],
     )

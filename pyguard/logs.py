@@ -20,11 +20,17 @@ def logger() -> logging.Logger:
     return logging.getLogger("pyguard")
 
 
-def forgiving(function: Callable[..., T], what: str, instead: T, effect: str) -> Callable[..., T]:
+def forgiving(
+    function: Callable[..., T],
+    what: str,
+    instead: T,
+    effect: str,
+    count: Callable[[], object] | None = None,
+) -> Callable[..., T]:
     """Wrap a user's callable so that it returns ``instead`` rather than raise.
 
     The error is logged at most once a minute, with its type and traceback but not its message,
-    which may quote a client's key.
+    which may quote a client's key. ``count`` is called for each.
     """
     quiet_until = 0.0
 
@@ -33,6 +39,8 @@ def forgiving(function: Callable[..., T], what: str, instead: T, effect: str) ->
         try:
             return function(*args)
         except Exception as error:
+            if count:
+                count()
             if time.monotonic() >= quiet_until:
                 quiet_until = time.monotonic() + _QUIET_SECONDS
                 _report(error, what, effect)

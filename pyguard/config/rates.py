@@ -2,6 +2,7 @@
 
 import re
 from binascii import crc32
+from collections.abc import Sequence
 
 from pyguard._native.rate import MAX_COUNT, MAX_RATES, Rate
 from pyguard.config.durations import DAY, SECOND, parse_span
@@ -59,6 +60,11 @@ def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
         raise ValueError(f"give at most {MAX_RATES} rates")
     if len({period for _, period in rates}) < len(rates):
         raise ValueError("two rates have the same period; keep the lower")
+    return make_rates(rates, name, burst)
+
+
+def make_rates(rates: Sequence[tuple[int, int]], name: str, burst: int | None) -> tuple[Rate, ...]:
+    """From each one's count and its period in nanoseconds."""
     name = _public_name(name)
     if len(rates) == 1:
         count, period = rates[0]
