@@ -1,26 +1,23 @@
 """What workers leave for each other in host memory: orders, a manifest, the election, votes."""
 
 cimport cython
-from libc.errno cimport EACCES, EAGAIN, errno
+from libc.errno cimport EFBIG
 from libc.stdint cimport uint64_t
-from libc.string cimport memset
-from posix.fcntl cimport F_SETLK, F_UNLCK, F_WRLCK, fcntl, flock
-from posix.unistd cimport pwrite
+from posix.fcntl cimport F_UNLCK, F_WRLCK
 
 from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from .clock cimport NEVER, SECOND, read_clock
 from .host cimport Host, own_ticket
 from .layout cimport RECORDS, TICKET_MASK, Board, Circuit, raise_to
+from .locks cimport descriptor, lock_shelf
+from .mapping cimport read_at, write_at
 from .records cimport name_at
 from .voting cimport VOTING
-
-import os
 
 
 cdef enum:
     SHELVES = 8
     SHELF_BYTES = 1 << 21
-    FIRST_SHELF_LOCK = 2  # the bytes below the tickets' locks: see mapping.pyx
     SMALL_SHELF_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
 
 cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
@@ -51,21 +48,18 @@ cdef class NoticeBoard:
         cdef uint64_t version = load(word)
         if version == 0:
             return 0, b""
-        return version, os.pread(
-            self.host.mapping.fd, version % SHELF_BYTES, self._shelf(word, version))
+        return version, read_at(
+            &self.host.mapping, self._shelf(word, version), version % SHELF_BYTES)
 
     cdef bint _lock_shelf(self, uint64_t version, short kind) noexcept:
         """False only if another process has it."""
-        cdef flock lock
-        memset(&lock, 0, sizeof(flock))
-        lock.l_type = kind
-        lock.l_start = FIRST_SHELF_LOCK + (version >> 24) % SHELVES
-        lock.l_len = 1
-        return fcntl(self.host.mapping.fd, F_SETLK, &lock) == 0 or errno not in (EAGAIN, EACCES)
+        return lock_shelf(&self.host.mapping.locks, (version >> 24) % SHELVES, kind)
 
     cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
         cdef uint64_t version = old
         cdef Py_ssize_t size = len(data)
+        if size >= SHELF_BYTES:
+            raise OSError(EFBIG, "there is no room for over 2 MB")
         while self._shelf(word, version) == self._shelf(word, old):
             version = add(&self.board.drafts, 1) << 24 | <uint64_t>size
         # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
@@ -74,9 +68,7 @@ cdef class NoticeBoard:
         try:
             if load(word) != old:
                 return False
-            if size >= SHELF_BYTES or pwrite(self.host.mapping.fd, <const char*>data, size,
-                                             self._shelf(word, version)) < size:
-                raise OSError("there is no room for them in the state file")
+            write_at(&self.host.mapping, self._shelf(word, version), data)
             if word == &self.board.orders:
                 raise_to(&self.host.memory.keep_until, NEVER)
             return swap(word, old, version)
@@ -88,7 +80,10 @@ cdef class NoticeBoard:
         return self._read(&self.board.orders)
 
     def replace_orders(self, uint64_t old, bytes data not None):
-        """False if they are no longer that version, or another writer is in the way."""
+        """False if they are no longer that version, or another writer is in the way.
+
+        Raises ``OSError``, changing nothing, if there is no room.
+        """
         if not self._replace(&self.board.orders, old, data):
             return False
         add(&self.board.news, 1)
@@ -99,6 +94,33 @@ cdef class NoticeBoard:
 
     def replace_manifest(self, uint64_t old, bytes data not None):
         return self._replace(&self.board.manifest, old, data)
+
+    def erase_old_manifests(self):
+        """Zero all of their shelves but the manifest that stands: they may hold a login."""
+        cdef uint64_t number
+        if descriptor(&self.host.mapping.locks) < 0:  # with no lock, it might erase another's draft
+            return
+        for number in range(SHELVES):
+            if self._lock_shelf(number << 24, F_WRLCK):
+                try:
+                    self._erase(number << 24, SMALL_SHELF_BYTES - 1)
+                    self._erase(number << 24 | SMALL_SHELF_BYTES, SHELF_BYTES)
+                finally:
+                    self._lock_shelf(number << 24, F_UNLCK)
+
+    cdef int _erase(self, uint64_t version, size_t capacity) except -1:
+        cdef uint64_t current = load(&self.board.manifest)
+        cdef size_t start = self._shelf(&self.board.manifest, version), end = start + capacity
+        if start == self._shelf(&self.board.manifest, current):
+            start += current % SHELF_BYTES
+        # Compressed data has no long run of zeros. Holes are left alone, so this needs no room.
+        while start < end:
+            data = read_at(&self.host.mapping, start, min(end - start, 4096)).rstrip(b"\0")
+            if not data:
+                break
+            write_at(&self.host.mapping, start, bytes(len(data)))
+            start += 4096
+        return 0
 
     def announce(self, uint64_t checksum):
         """True for the one worker that should log that the rules with this checksum apply."""

@@ -4,12 +4,13 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair, load, load_pair
-from .clock cimport read_clock
+from .bucket cimport span_of
+from .clock cimport MILLISECOND, read_clock
 from .host cimport Attachment, Host
 from .layout cimport (
-    COUNTERS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED,
-    SLOT_CELLS, STRIPES, TICKET_MASK, TRANSITIONS, WAS_EXEMPT, WAS_OVERTURNED, WAS_REFUSED,
-    WAS_SERVED, WAS_SHED, Circuit,
+    COUNTERS, ERRORS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED,
+    SHED, SLOT_CELLS, STRIPES, TICKET_MASK, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_OVERTURNED,
+    WAS_REFUSED, WAS_SERVED, WAS_SHED, WAYS, Circuit,
 )
 from .records cimport name_at, name_digest
 from .slots cimport auto_slots_of, queue_of, slots_in_use
@@ -17,15 +18,17 @@ from .table cimport count_entries
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
 )
+from .window cimport STRETCH_MS
 
 from .refusals import CAUSES
 
 cdef dict ENDINGS = {
     "served": WAS_SERVED, "refused": WAS_REFUSED, "shed": WAS_SHED, "exempt": WAS_EXEMPT,
-    "refused_by_view": WAS_OVERTURNED,
+    "refused_by_view": WAS_OVERTURNED, "abandoned": WAS_ABANDONED,
 }
 cdef dict BESIDES = {
     "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": OVERTURNED,
+    "errors": ERRORS,
 }
 
 
@@ -41,6 +44,25 @@ def count_keys(Attachment attachment not None):
     with nogil:
         found = count_entries(&attachment.host.table, now)
     return found
+
+
+def is_at_rest(Host host not None, uint64_t now):
+    """Whether every bucket is full, and no breaker is open or remembers a failure."""
+    cdef Circuit* circuit
+    cdef Pair* entry
+    cdef size_t i, way
+    for i in range(RECORDS):
+        circuit = &host.memory.circuits[i]
+        if circuit.state.tail > now or (
+                circuit.history.last_failure
+                and circuit.history.last_failure + STRETCH_MS > now // MILLISECOND):
+            return False
+    for i in range(2 * host.table.half):
+        for way in range(WAYS):
+            entry = &host.table.sets[i].entries[way]
+            if span_of(entry.head) != 0 and entry.tail > now:
+                return False
+    return True
 
 
 def places(Host host not None, str kind not None, known):
@@ -84,7 +106,7 @@ cdef class Place:
         return {cause: self._tally(number) for number, cause in enumerate(CAUSES)}
 
     def besides(self):
-        """A rule's requests that were turned away, though not by it."""
+        """A rule's requests that were turned away, though not by it; and its callables' errors."""
         return {name: self._tally(which) for name, which in BESIDES.items()}
 
     def transitions(self):

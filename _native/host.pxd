@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from .clock cimport Clock
-from .layout cimport RECORDS, Extension, Memory
+from .layout cimport Extension, Memory
 from .mapping cimport Mapping
 from .siphash cimport Secret
 from .table cimport Table
@@ -25,7 +25,9 @@ cdef class Host:
     cdef Table table
     cdef Secret secret
     cdef Sighting sightings[SIGHTINGS]
-    cdef uint32_t holders[RECORDS]  # of each place, this process's `Record` objects
+    cdef uint32_t* holders  # see `Locks`
+    cdef bytes path
+    cdef readonly dict kept  # objects to let go of with the file
     cdef dict lines
     cdef Py_ssize_t users
     cdef object __weakref__
@@ -45,7 +47,9 @@ cdef class Attachment:
     cdef readonly bint enabled
     cdef readonly bint closed
     cdef public object on_start, on_orders
+    cdef public object first_sync  # set while a new host waits for ZooKeeper
     cdef uint64_t started, orders
+    cdef object __weakref__
 
     cdef int catch_up(self) except -1
 

@@ -2,19 +2,19 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.exc cimport PyErr_SetFromErrno
 from libc.string cimport memcpy, memset
-from posix.fcntl cimport F_RDLCK
-from posix.mman cimport MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
-from posix.unistd cimport close
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport geteuid
 
 from .atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from .clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, HEADER_BYTES, OWN_TICKETS, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, TIMER_CELLS,
-    WAYS, Circuit, KeySet, extension_at, keep_file,
+    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, WAYS, Circuit,
+    KeySet, extension_at, keep_file,
 )
-from .mapping cimport attach, claim_ticket, detach, lock_record, ticket_is_claimed, unmap
+from .liveness cimport return_ticket, take_ticket, ticket_is_held
+from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
+from .mapping cimport attach, detach, move_to, unmap
 from .siphash cimport siphash
 from .table cimport copy_entries
 
@@ -64,6 +64,11 @@ def file_size(uint64_t max_keys):
     return sizeof(Memory) + 2 * _sets_per_half(max_keys) * sizeof(KeySet)
 
 
+def file_length(uint64_t max_keys):
+    """Up to the end of the extension."""
+    return extension_at(file_size(max_keys)) + sizeof(Extension)
+
+
 def room_needed(uint64_t max_keys):
     return file_size(max_keys) + sizeof(Extension)
 
@@ -73,11 +78,16 @@ def room_needed(uint64_t max_keys):
 cdef class Host:
     """One mapped state file, shared by the guards of this process that name it."""
 
-    def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None):
+    def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None,
+                 bytes path not None=b""):
+        """The path, which is absolute, is for opening the file again."""
+        self.path = path
+        self.kept = {}
+        self.holders = self.mapping.locks.holders
         self.secret = _secret(secret)
         self.lines = {}
         header = header.ljust(HEADER_BYTES, b"\0")
-        attach(&self.mapping, fd, file_size(max_keys), header)
+        attach(&self.mapping, fd, path, file_size(max_keys), header)
         self.memory = self.table.memory = self.mapping.memory
         self.extension = <Extension*>(<char*>self.memory + extension_at(self.mapping.size))
         self.table.extension = self.extension
@@ -90,7 +100,7 @@ cdef class Host:
     def __del__(self):
         # Before weak references go. Another thread may then open the file, and closing it any
         # later would drop that thread's locks.
-        detach(&self.mapping)
+        self.detach()
 
     def __dealloc__(self):
         unmap(&self.mapping)
@@ -114,10 +124,29 @@ cdef class Host:
 
     @property
     def attached(self):
-        return self.mapping.fd >= 0
+        return self.mapping.is_attached
+
+    @property
+    def owner(self):
+        """The user whom the file belongs to."""
+        cdef struct_stat status
+        return status.st_uid if fstat(descriptor(&self.mapping.locks), &status) == 0 else geteuid()
+
+    def use(self):
+        """Keep the file from being removed or resized, whatever descriptors are closed."""
+        use_file(&self.mapping.locks)
+
+    def mark(self, uint64_t number):
+        """Show a number of up to 56 bits until this process and its forks have left the file."""
+        set_mark(&self.mapping.locks, number)
+
+    def is_marked(self, uint64_t number):
+        return test_mark(&self.mapping.locks, number) != FREE
 
     def detach(self):
+        return_ticket(&self.mapping)
         detach(&self.mapping)
+        self.kept = {}
 
     def inherit(self, Host old not None, uint64_t now):
         """Take over all that is in a file of another size. Nobody else may be using either."""
@@ -157,50 +186,32 @@ cdef class Host:
             if self.memory.slots[i]:
                 store(&self.memory.slots[i], 0)
 
-    def move(self, int fd):
+    def move(self, int fd, bytes path not None):
         """Leave the file for an empty one of its size. On success the host owns the descriptor.
 
         The addresses stay, so everything that was built on this host follows.
         """
         cdef uint64_t tickets = load(&self.memory.tickets)
-        if mmap(self.memory, self.mapping.length, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED,
-                fd, 0) == MAP_FAILED:
-            PyErr_SetFromErrno(OSError)
-        memcpy(self.memory.header, self.mapping.header, HEADER_BYTES)
+        move_to(&self.mapping, fd, path)
+        self.path = path
         store(&self.memory.tickets, tickets)  # a new ticket is how a guard knows a new process
-        close(self.mapping.fd)
-        self.mapping.fd = fd
-        self.mapping.ticket = 0
 
     cdef uint64_t join(self) noexcept:
-        """Take a ticket, and clear what dead processes left, earlier holders of it included."""
-        cdef uint64_t ticket = 0
-        cdef size_t index
-        while ticket == 0 or not claim_ticket(&self.mapping, ticket):
-            ticket = add(&self.memory.tickets, 1) & TICKET_MASK | OWN_TICKETS
+        """Clear what dead processes left, one of which may have had its ticket, and take that."""
         self.bury_dead()
-        for index in range(RECORDS):
-            if self.holders[index]:  # a fork inherits the records, but not their locks
-                lock_record(&self.mapping, index, F_RDLCK)
-        self.mapping.ticket = ticket
+        self.mapping.ticket = take_ticket(&self.mapping)
         # Whoever was waiting in line did so in the parent process.
         self.lines = {}
-        return ticket
+        return self.mapping.ticket
 
     cdef void bury_dead(self) noexcept:
-        """Clear every slot and timer that no live process owns."""
+        """Clear every slot that no live process owns."""
         cdef uint64_t cell
-        cdef Pair timer
         cdef size_t i
         for i in range(SLOT_CELLS):
             cell = self.memory.slots[i]
             if cell and not self.is_alive(cell & TICKET_MASK):
                 swap(&self.memory.slots[i], cell, 0)
-        for i in range(TIMER_CELLS):
-            if self.memory.timers[i].head:
-                timer = load_pair(&self.memory.timers[i])
-                if not self.is_alive(timer.head & TICKET_MASK):
-                    swap_pair(&self.memory.timers[i], timer, 0, 0)
 
     cdef bint is_alive(self, uint64_t ticket) noexcept:
         """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""
@@ -211,7 +222,7 @@ cdef class Host:
         now = read_clock(NULL)
         if sighting.ticket == ticket and now - sighting.at < 50 * MILLISECOND:
             return True
-        if not ticket_is_claimed(&self.mapping, ticket):
+        if not ticket_is_held(&self.mapping, ticket):
             return False
         sighting.ticket = ticket
         sighting.at = now
@@ -248,6 +259,10 @@ cdef class Attachment:
 
     def heed(self):
         heed(self)
+
+    def start_again(self):
+        """Have the next decision call `on_orders` and `on_start` again: one of them failed."""
+        self.started = 0
 
     def join_fleet(self, bytes prefix not None, bytes secret not None):
         """Hash keys as the other hosts do, and name them in Redis with this prefix."""

@@ -1,6 +1,3 @@
-IN_USE_BYTE: int
-REPAIR_BYTE: int
 USES_LINUX: bool
 
-def is_used_elsewhere(fd: int) -> bool: ...
 def reserve(fd: int, size: int) -> None: ...

@@ -1,26 +1,22 @@
-"""Maps state files, and keeps the mappings sound through forks and truncation.
+"""Maps state files, and keeps the mappings sound through forks and truncation."""
 
-A process shows that it lives, and which records it uses, by holding POSIX locks on bytes of the
-file. The kernel drops them when it dies, a forked child does not inherit them, and they mean the
-same in every container. They also vanish when the process closes *any* descriptor of the file, so
-it must open only one.
-"""
-
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.errno cimport EACCES, EAGAIN, errno
+from libc.errno cimport ENOSPC
 from libc.signal cimport SIG_DFL, SIG_IGN, SIGBUS, raise_
 from libc.string cimport memcpy, memset
-from posix.fcntl cimport F_GETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK, fcntl, flock
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
     mmap, munmap,
 )
 from posix.signal cimport SA_ONSTACK, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.types cimport off_t
-from posix.unistd cimport close, pwrite
+from posix.unistd cimport pread, pwrite
 
+from .descriptor cimport adopt
 from .layout cimport EXTENSION_ROOM, OWN_TICKETS, Extension, extension_at
-from .platform cimport reserve_room, uses_linux, was_raised
+from .locks cimport HELD, descriptor, drop_locks, forget_parent, set_mark, test_tickets, use_file
+from .platform cimport make_writable, reserve_room, uses_linux, was_raised
 
 import os
 
@@ -33,14 +29,9 @@ ctypedef void (*InfoHandler)(int, siginfo_t*, void*) noexcept nogil
 ctypedef void (*PlainHandler)(int) noexcept nogil
 
 cdef enum:
-    _IN_USE = 0
-    _FIRST_TICKET = 16
-    _FIRST_RECORD = 1 << 21
     _SPARE = (1 << 12) - 1  # past the mapping: the first shelf's last byte, which is never used
     _MOST_REPAIRS = 1000
 
-IN_USE_BYTE = _IN_USE  # shared by every process that maps the file
-REPAIR_BYTE = 1  # held while a damaged file is being removed
 USES_LINUX = uses_linux()
 
 cdef Mapping* attached = NULL
@@ -63,81 +54,65 @@ def reserve(int fd, off_t size):
         raise OSError(error, os.strerror(error))
 
 
-cdef int _lock(int fd, int command, flock* lock, short kind, off_t byte) noexcept nogil:
-    memset(lock, 0, sizeof(flock))
-    lock.l_type = kind
-    lock.l_start = byte
-    lock.l_len = 1
-    return fcntl(fd, command, lock)
+cdef bytes read_at(Mapping* mapping, size_t offset, size_t size):
+    """From the shelves; less if the file ends first. Reading a hole by the mapping takes room."""
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+    cdef int fd = descriptor(&mapping.locks)
+    cdef ssize_t count = size
+    if fd < 0 or mapping.is_private:
+        memcpy(<char*>data, <char*>mapping.memory + offset, size)
+    else:
+        count = pread(fd, <char*>data, size, offset)
+    if count < 0:
+        PyErr_SetFromErrno(OSError)
+    return data[:count]
 
 
-cdef bint _try_lock(Mapping* mapping, short kind, off_t byte) noexcept:
-    """False only if another process has it: where locks fail, the service still has to answer."""
-    cdef flock lock
-    if _lock(mapping.fd, F_SETLK, &lock, kind, byte) == 0:
-        return True
-    return errno != EAGAIN and errno != EACCES
-
-
-cdef bint _is_locked(Mapping* mapping, off_t byte) noexcept:
-    """Whether another process has it. In doubt it does, so that no limit is exceeded."""
-    cdef flock lock
-    return _lock(mapping.fd, F_GETLK, &lock, F_WRLCK, byte) != 0 or lock.l_type != F_UNLCK
-
-
-def is_used_elsewhere(int fd):
-    """Whether a guard in another process has this state file open, and not just to remove it."""
-    cdef flock lock
-    return _lock(fd, F_GETLK, &lock, F_WRLCK, _IN_USE) != 0 or lock.l_type == F_RDLCK
-
-
-cdef bint claim_ticket(Mapping* mapping, uint64_t ticket) noexcept:
-    return _try_lock(mapping, F_WRLCK, _FIRST_TICKET + ticket)
-
-
-cdef bint ticket_is_claimed(Mapping* mapping, uint64_t ticket) noexcept:
-    return _is_locked(mapping, _FIRST_TICKET + ticket)
+cdef int write_at(Mapping* mapping, size_t offset, bytes data) except -1:
+    """To the shelves. Raises ``OSError`` if there is no room, which a store could not report."""
+    cdef int fd = descriptor(&mapping.locks)
+    cdef size_t done = 0, size = len(data)
+    cdef ssize_t count
+    if fd < 0 or mapping.is_private:
+        if not make_writable(<char*>mapping.memory + offset, size):
+            raise OSError(ENOSPC, os.strerror(ENOSPC))
+        memcpy(<char*>mapping.memory + offset, <const char*>data, size)
+        return 0
+    while done < size:  # after a short write, the next gives the reason
+        count = pwrite(fd, <const char*>data + done, size - done, offset + done)
+        if count < 0:
+            PyErr_SetFromErrno(OSError)
+        done += count
+    return 0
 
 
 cdef bint has_older_workers(Mapping* mapping) noexcept nogil:
     """Whether a worker of release 0.1 uses the file."""
-    cdef flock lock
-    memset(&lock, 0, sizeof(flock))
-    lock.l_type = F_WRLCK
-    lock.l_start = _FIRST_TICKET
-    lock.l_len = OWN_TICKETS
-    return fcntl(mapping.fd, F_GETLK, &lock) == 0 and lock.l_type != F_UNLCK
-
-
-cdef bint lock_record(Mapping* mapping, size_t index, short kind) noexcept:
-    return _try_lock(mapping, kind, _FIRST_RECORD + index)
-
-
-cdef bint record_is_locked(Mapping* mapping, size_t index) noexcept:
-    return _is_locked(mapping, _FIRST_RECORD + index)
+    return test_tickets(&mapping.locks, 0, OWN_TICKETS) == HELD
 
 
 cdef void _after_fork() noexcept nogil:
     # Registered with libc, since servers written in C fork without running Python's hooks.
-    cdef flock lock
     cdef Mapping* mapping = attached
     while mapping != NULL:
         mapping.ticket = 0
-        _lock(mapping.fd, F_SETLK, &lock, F_RDLCK, _IN_USE)
+        forget_parent(&mapping.locks)
         mapping = mapping.next
 
 
 cdef bint _make_private(Mapping* mapping) noexcept nogil:
+    mapping.is_private = True
     return mmap(mapping.memory, mapping.length, PROT_READ | PROT_WRITE,
                 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED
 
 
 cdef bint _regrow(Mapping* mapping) noexcept nogil:
+    cdef int fd = descriptor(&mapping.locks)
     # A fault that growing does not cure, such as a disk's error or quota, would recur for ever.
     mapping.repairs += 1
-    if (mapping.repairs <= _MOST_REPAIRS
-            and pwrite(mapping.fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
-            and _reserve(mapping.fd, mapping.size) == 0):
+    if (mapping.repairs <= _MOST_REPAIRS and fd >= 0
+            and pwrite(fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
+            and _reserve(fd, mapping.size) == 0):
         return True
     return _make_private(mapping)
 
@@ -177,10 +152,19 @@ cdef void _hook_process() noexcept:
     hooked = True
 
 
-cdef int attach(Mapping* mapping, int fd, size_t size, const char* header) except -1:
-    """Map the file. On success the descriptor belongs to the mapping."""
+cdef void _adopt(Mapping* mapping, int fd, const char* path) noexcept:
+    adopt(&mapping.locks.file, fd, path)
+    set_mark(&mapping.locks, mapping.family)
+    mapping.is_private = False
+    mapping.ticket = 0
+
+
+cdef int attach(Mapping* mapping, int fd, const char* path, size_t size,
+                const char* header) except -1:
+    """Map the file. On success the descriptor belongs to the mapping. The caller keeps the path."""
     global attached
     cdef size_t length = extension_at(size) + sizeof(Extension)
+    mapping.family = int.from_bytes(os.urandom(4))
     cdef void* memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
     if memory == MAP_FAILED:
         PyErr_SetFromErrno(OSError)
@@ -189,25 +173,38 @@ cdef int attach(Mapping* mapping, int fd, size_t size, const char* header) excep
     mapping.memory = <Memory*>memory
     mapping.size = size
     mapping.length = length
-    mapping.fd = fd
+    mapping.is_attached = True
     mapping.repairs = 0
     memcpy(mapping.header, header, HEADER_BYTES)
+    _adopt(mapping, fd, path)
     mapping.next = attached
     attached = mapping
+    return 0
+
+
+cdef int move_to(Mapping* mapping, int fd, const char* path) except -1:
+    """Map an empty file at the same addresses. On success the descriptor belongs to the mapping."""
+    if mmap(mapping.memory, mapping.length, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED,
+            fd, 0) == MAP_FAILED:
+        PyErr_SetFromErrno(OSError)
+    memcpy(mapping.memory.header, mapping.header, HEADER_BYTES)
+    drop_locks(&mapping.locks)
+    _adopt(mapping, fd, path)
+    use_file(&mapping.locks)
     return 0
 
 
 cdef void detach(Mapping* mapping) noexcept:
     """Let go of the file. The addresses stay valid, for requests that are still in flight."""
     cdef Mapping** link = &attached
-    if mapping.memory == NULL or mapping.fd < 0:
+    if not mapping.is_attached:
         return
     while link[0] != mapping:
         link = &link[0].next
     link[0] = mapping.next
     _make_private(mapping)
-    close(mapping.fd)
-    mapping.fd = -1
+    drop_locks(&mapping.locks)
+    mapping.is_attached = False
 
 
 cdef void unmap(Mapping* mapping) noexcept:

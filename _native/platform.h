@@ -75,6 +75,25 @@ static inline int pg_reserve(int fd, off_t start, off_t size, off_t spare) {
     return pwrite(fd, "", 1, spare) < 0 ? errno : 0;
 }
 
+/* Set a lock that belongs to the open file description, not to the process. Returns 0 if not. */
+static inline int pg_lock_description(int fd, struct flock *lock) {
+#ifdef __linux__
+    if (pg_uses_linux()) return fcntl(fd, F_OFD_SETLK, lock) == 0;
+#endif
+    return 0;
+}
+
+/* Give mapped bytes their room. Returns 0 if storing to them is known to be a bus error. */
+static inline int pg_make_writable(char *start, size_t size) {
+#ifdef __linux__
+    enum { POPULATE_WRITE = 23 }; /* since Linux 5.14, which the headers may predate */
+    size_t before = (uintptr_t)start % sysconf(_SC_PAGESIZE);
+    if (pg_uses_linux() && madvise(start - before, size + before, POPULATE_WRITE) != 0)
+        return errno != EFAULT && errno != ENOMEM;
+#endif
+    return 1;
+}
+
 /* Whether this process sent itself the signal with raise(). POSIX cannot tell that from kill(). */
 static inline int pg_was_raised(const siginfo_t *info) {
 #ifdef __linux__

@@ -1,4 +1,5 @@
 from libc.stdint cimport uint32_t
+from posix.fcntl cimport flock
 from posix.signal cimport siginfo_t
 from posix.types cimport off_t
 
@@ -6,5 +7,7 @@ from posix.types cimport off_t
 cdef extern from "platform.h" nogil:
     bint uses_linux "pg_uses_linux"()
     int reserve_room "pg_reserve"(int fd, off_t start, off_t size, off_t spare)
+    bint lock_description "pg_lock_description"(int fd, flock* lock)
+    bint make_writable "pg_make_writable"(char* start, size_t size)
     bint was_raised "pg_was_raised"(const siginfo_t* info)
     bint since_data "pg_since_data"(int fd, uint32_t* milliseconds)

@@ -7,6 +7,10 @@ from .layout cimport STRIPES, Counter, Ending
 from .siphash cimport siphash
 
 
+cdef enum:
+    NAMELESS = 2  # real names are odd, and a claim is its name less one
+
+
 @cython.final
 @cython.no_gc_clear  # it needs its host to the last
 cdef class Record:

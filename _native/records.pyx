@@ -17,7 +17,8 @@ from .atomics cimport add, load, store, swap
 from .clock cimport NEVER, SECOND, read_clock
 from .keyhash cimport hash_text
 from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, REFUSED, TALLIES, Circuit, Memory
-from .mapping cimport lock_record, record_is_locked
+from .locks cimport lock_record
+from .mapping cimport record_is_locked
 from .siphash cimport Secret, vary
 
 from .refusals import CAUSES
@@ -27,9 +28,6 @@ PLACES = RECORDS
 cdef dict CAUSE_NUMBERS = {cause: number for number, cause in enumerate(CAUSES)}
 cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
 cdef uint64_t REPORTED_FOR = 3600 * SECOND  # after it was last known to be held
-
-cdef enum:
-    NAMELESS = 2  # real names are odd, and a claim is its name less one
 
 
 cdef size_t _find(Memory* memory, uint64_t digest) noexcept:
@@ -160,7 +158,7 @@ cdef class Record:
 
     cdef bint _lock(self, size_t index, short kind) noexcept:
         self._let_go()
-        if lock_record(&self.host.mapping, index, kind):
+        if lock_record(&self.host.mapping.locks, index, kind):
             self.index, self.is_holder = index, True
             self.host.holders[index] += 1
         return self.is_holder
@@ -170,7 +168,7 @@ cdef class Record:
             self.is_holder = False
             self.host.holders[self.index] -= 1
             if self.host.holders[self.index] == 0:
-                lock_record(&self.host.mapping, self.index, F_UNLCK)
+                lock_record(&self.host.mapping.locks, self.index, F_UNLCK)
 
     cdef void _place(self, uint64_t now) noexcept:
         """One try at giving the name a place."""
@@ -191,7 +189,7 @@ cdef class Record:
         name = load(&memory.names[index])
         if name != self.digest and swap(&memory.names[index], name, claim):
             _clear(memory, index)
-        lock_record(&self.host.mapping, index, F_RDLCK)
+        lock_record(&self.host.mapping.locks, index, F_RDLCK)
         swap(&memory.names[index], claim,
              self.digest if _is_only_claim(memory, self.digest, index) else NAMELESS)
 

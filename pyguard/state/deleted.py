@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pyguard._native.mapping import IN_USE_BYTE
+from pyguard._native.locks import IN_USE_BYTE
 
 
 def deleted_but_in_use(path: str) -> Iterator[str]:

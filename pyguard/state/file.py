@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import LAYOUT, Host, file_size, room_needed
-from pyguard._native.mapping import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
+from pyguard._native.locks import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.platform import nameless_file
@@ -78,6 +78,10 @@ def _explained(name: str, max_keys: int) -> Iterator[None]:
             )
         elif error.errno == errno.ENOMEM:
             advice = f"there is no memory for {room_needed(max_keys) / 1e6:.1f} MB: lower max_keys"
+        elif error.errno in (errno.EMFILE, errno.ENFILE):
+            advice = "raise the limit on open files, or close some"
+        elif error.errno == errno.ENOLCK:
+            advice = "its file system cannot lock files: set state_dir to a local one"
         raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
 
 
@@ -127,7 +131,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         if resize and (not keep_until(fd) or os.fstat(fd).st_size < file_size(header.max_keys)):
             os.unlink(path)  # nobody has had room to use it, and less may be asked for now
             return None
-        host = map_file(fd, header)
+        host = map_file(fd, header, path)
         cleanup.pop_all()
     if not resize:
         return host
@@ -218,7 +222,7 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
         cleanup.callback(os.close, fd)
         # In use before it has its name, or workers that want other sizes would resize it for ever.
         try_lock(fd, IN_USE_BYTE, exclusive=False)
-        new = map_file(fd, header)
+        new = map_file(fd, header, path)
         cleanup.pop_all()
         new.inherit(old, now)
         version, orders = NoticeBoard(old).read_orders()

@@ -1,6 +1,6 @@
 """The state files that this process has mapped.
 
-Its locks on a file go when it closes any descriptor of that file. So it maps each once, and whoever
+Its POSIX locks on a file go when it closes any descriptor of that file. So it maps each once, and whoever
 is about to open one asks here first, inside ``opening()``.
 """
 
@@ -34,22 +34,28 @@ def mapped_at(path: str) -> Host | None:
         return None
 
 
-def map_file(fd: int, header: Header) -> Host:
+def _absolute(path: str | None) -> bytes:
+    """The way to a file from any working directory; empty for one with no name."""
+    return os.fsencode(os.path.realpath(path)) if path else b""
+
+
+def map_file(fd: int, header: Header, path: str | None = None) -> Host:
     """On success the host owns the descriptor."""
     # A file that was filled and could not be mapped would stay, and could never be resized.
     mmap.mmap(-1, file_size(header.max_keys), mmap.MAP_PRIVATE, prot=0).close()
     reserve(fd, file_size(header.max_keys))
     status = os.fstat(fd)
-    host = Host(fd, header.pack(), header.max_keys, header.secret)
+    host = Host(fd, header.pack(), header.max_keys, header.secret, _absolute(path))
+    host.use()
     _hosts[status.st_dev, status.st_ino] = host
     return host
 
 
-def remap(host: Host, fd: int) -> None:
+def remap(host: Host, fd: int, path: str | None) -> None:
     """Move a host to an empty file. On success it owns the descriptor."""
     reserve(fd, file_size(host.max_keys))
     status = os.fstat(fd)
-    host.move(fd)
+    host.move(fd, _absolute(path))
     for identity in [identity for identity, each in _hosts.items() if each is host]:
         del _hosts[identity]
     _hosts[status.st_dev, status.st_ino] = host

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import LAYOUT, Host
-from pyguard._native.mapping import IN_USE_BYTE
+from pyguard._native.locks import IN_USE_BYTE
 from pyguard.orders import change_orders
 from pyguard.platform import nameless_file
 from pyguard.state.header import Header
@@ -35,7 +35,7 @@ def renew_file(path: str) -> None:
             if try_lock(fd, IN_USE_BYTE, exclusive=True):
                 os.unlink(path)
                 return
-            host = map_file(fd, header)
+            host = map_file(fd, header, path)
             cleanup.pop_all()
         try:
             renew(host)
@@ -50,5 +50,5 @@ def move(host: Host, path: str | None) -> None:
         fd = nameless_file() if path is None else os.open(path, flags, 0o600)
         cleanup.callback(os.close, fd)
         try_lock(fd, IN_USE_BYTE, exclusive=False)
-        remap(host, fd)
+        remap(host, fd, path)
         cleanup.pop_all()

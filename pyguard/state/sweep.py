@@ -4,9 +4,13 @@ import os
 import re
 import stat
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from pyguard._native.mapping import IN_USE_BYTE
+from pyguard._native.board import NoticeBoard
+from pyguard._native.census import is_at_rest
+from pyguard._native.host import LAYOUT, Host, file_size
+from pyguard._native.locks import IN_USE_BYTE, is_used_elsewhere
+from pyguard.orders import FOR_EVER, read_orders
 from pyguard.platform import clock_offset
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.header import Header, keep_until
@@ -17,7 +21,7 @@ _GRACE_SECONDS = 60  # for a file whose maker has yet to lock it
 
 
 def sweep(directory: str) -> None:
-    """Remove each file that no process has open, and in which every bucket has refilled."""
+    """Remove each file that no process has open, and in which nothing matters any more."""
     for name in os.listdir(directory):
         if re.fullmatch(FILE_NAME, name):
             with suppress(OSError):
@@ -31,17 +35,16 @@ def _remove_if_spent(path: str) -> None:
         return
     if time.time() - status.st_mtime < _GRACE_SECONDS:
         return
-    fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-    try:
+    with ExitStack() as cleanup:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        cleanup.callback(os.close, fd)
         # Asked first too, so that a guard that is starting is not held up by the lock.
-        is_ours = _is_spent(fd, path) and try_lock(fd, IN_USE_BYTE, exclusive=True)
-        if is_ours and _is_spent(fd, path) and is_still_at(fd, path):
+        is_ours = _is_spent(fd, path, cleanup) and try_lock(fd, IN_USE_BYTE, exclusive=True)
+        if is_ours and _is_spent(fd, path, cleanup) and is_still_at(fd, path):
             os.unlink(path)
-    finally:
-        os.close(fd)
 
 
-def _is_spent(fd: int, path: str) -> bool:
+def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
     header = Header.read(fd)
     if (
         header is None
@@ -49,4 +52,19 @@ def _is_spent(fd: int, path: str) -> bool:
         or not path.endswith(".pyguard")
     ):
         return True
-    return keep_until(fd) - header.clock_offset < time.monotonic_ns() - clock_offset()
+    now = time.monotonic_ns() - clock_offset() + header.clock_offset  # on the file's clock
+    if (until := keep_until(fd)) != FOR_EVER:
+        return until < now
+    # It has held published rules or an override, so only its contents can tell.
+    is_whole = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
+    if not is_whole or is_used_elsewhere(fd):
+        return False
+    with ExitStack() as on_failure:
+        on_failure.callback(os.close, copy := os.dup(fd))
+        host = Host(copy, header.pack(), header.max_keys, header.secret)
+        on_failure.pop_all()
+    cleanup.callback(host.detach)  # not sooner, since that drops the lock
+    orders = (read_orders(NoticeBoard(host))[1] or {}).values()
+    if any(its.unsent_since or (its.content is not None and its.expires > now) for its in orders):
+        return False
+    return is_at_rest(host, now)

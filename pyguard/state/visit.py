@@ -9,8 +9,9 @@ import re
 import stat
 from contextlib import ExitStack, suppress
 
-from pyguard._native.host import LAYOUT, Host, file_size
-from pyguard._native.mapping import is_used_elsewhere
+from pyguard._native.host import LAYOUT, Host, file_length, file_size
+from pyguard._native.locks import is_used_elsewhere
+from pyguard._native.mapping import reserve
 from pyguard.state.deleted import deleted_but_in_use, other_users
 from pyguard.state.directory import FILE_NAME
 from pyguard.state.header import Header
@@ -58,6 +59,8 @@ def visit(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
             raise OSError(errno.EINVAL, "it is from before the last boot", path)
         if not header.is_on_this_clock(is_in_use=is_in_use):
             raise OSError(errno.EINVAL, "it is from another time namespace", path)
+        if status.st_size < file_length(header.max_keys):  # an earlier release made it
+            reserve(fd, file_size(header.max_keys))
         host = Host(fd, header.pack(), header.max_keys, header.secret)
         cleanup.pop_all()
     return host, is_in_use
