@@ -1,17 +1,20 @@
 """What a guard says of itself in its state file, so that the command needs none of the app.
 
-It is JSON. The newest guard to start replaces it, but for its limiters, breakers and views'
-rules: code names those at any time and in any worker, so they are added to. They go when
-the host no longer reports their names.
+It is JSON, and holds no login. The newest guard to start describes its program at the top level,
+and moves the descriptions of other programs that still run to "earlier". Limiters, breakers and
+views' rules are common to all: code names those at any time and in any worker, so they are added
+to. They go when the host no longer reports their names.
 """
 
 import os
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 from pyguard._native.board import NoticeBoard
 from pyguard._native.census import places
+from pyguard._native.host import Host
 from pyguard._native.records import PLACES
 from pyguard.config.breaker import CODE_ONLY
 from pyguard.config.errors import show
@@ -19,8 +22,12 @@ from pyguard.config.guard import GuardSettings
 from pyguard.config.patterns import Pattern
 from pyguard.config.rule import Rule
 from pyguard.logs import logger
+from pyguard.state.logins import CODE as CODE
+from pyguard.state.logins import share_login, without_secrets
 
-CODE = {"$": "code"}  # stands for a callable, or any other object
+_PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
+_MOST_EARLIER = 7
+_MOST_BYTES_WITH_EARLIER = 1_000_000
 _ATTEMPTS = 200  # each that fails is, all but always, another worker's success
 _KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
 _FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
@@ -123,12 +130,37 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
     }
 
 
+def _program(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The description at its top level. An earlier release wrote the login there."""
+    program = {name: manifest.get(name) for name in _PROGRAM}
+    return program | {"redis": program["redis"] and without_secrets(program["redis"])}
+
+
+def _mark_of(program: dict[str, Any]) -> int:
+    import hashlib
+    import json
+
+    return int.from_bytes(hashlib.sha256(json.dumps(program).encode()).digest()[:7])
+
+
+def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any]]:
+    """Their descriptions, newest first."""
+    newest = _program(manifest)
+    mark = _mark_of(newest)
+    # An earlier release sets no mark, so its workers are taken to be running.
+    is_running = "name" in manifest and (manifest.get("mark") != mark or host.is_marked(mark))
+    earlier = [each for each in manifest.get("earlier", ()) if host.is_marked(_mark_of(each))]
+    return [newest] * is_running + earlier
+
+
 class Manifest:
     def __init__(self, board: NoticeBoard) -> None:
         self._board = board
         self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
         self._own: dict[str, Any] = {}
         self._noted: set[tuple[str, str, int]] = set()
+        self._unsaved: dict[tuple[str, str], Any] = {}  # each change takes them along
+        self._has_warned = False
 
     def read(self) -> dict[str, Any]:
         """Empty if there is none, or it is damaged."""
@@ -140,15 +172,32 @@ class Manifest:
         prefix: bytes | None,
         breakers: Mapping[str, Mapping[str, Any]],
     ) -> None:
-        tables = {name: _without_code(given) for name, given in breakers.items()}
-        self._own = _describe(settings, prefix)
-        self._change(self._own, "breakers", tables)
+        self._unsaved |= {("breakers", name): _without_code(its) for name, its in breakers.items()}
+        host, described = self._board.host, _describe(settings, prefix)
+        own = _program(described)
+        host.mark(mark := _mark_of(own))
+        self._own = own | {"mark": mark}
+
+        def start(old: dict[str, Any]) -> dict[str, Any]:
+            others = [each for each in running_programs(old, host) if each != own]
+            new = old | self._own
+            new["earlier"] = [its for its in others if host.is_marked(_mark_of(its))][
+                :_MOST_EARLIER
+            ]
+            new["logins"] = share_login(host, described["redis"], old.get("logins", []))
+            return self._only_reported(new)
+
+        self._change(start)
 
     def note(self, kind: str, name: str, settings: Mapping[str, Any]) -> None:
         """Add a limiter or a breaker. Views may name one on every request, so a repeat is free."""
         if settings and (kind, name, len(settings)) not in self._noted:
+            if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
+                self._noted.clear()
+                self._unsaved.clear()
             self._noted.add((kind, name, len(settings)))
-            self._change({}, kind, {name: _without_code(settings)})
+            self._unsaved[kind, name] = _without_code(settings)
+            self._change(lambda old: old or self._own)
 
     def note_view(self, rule: Rule) -> None:
         self.note("views", rule.name, describe_rule(rule))
@@ -168,26 +217,48 @@ class Manifest:
             return version, {}
         return last
 
-    def _reported(self, kind: str, tables: dict[str, Any]) -> dict[str, Any]:
-        names = places(self._board.host, _KINDS[kind], ())
-        return {name: table for name, table in tables.items() if name in names}
+    def _only_reported(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        for kind in _KINDS.keys() & manifest.keys():
+            names = places(self._board.host, _KINDS[kind], ())
+            manifest[kind] = {name: its for name, its in manifest[kind].items() if name in names}
+        return manifest
 
-    def _change(self, whole: dict[str, Any], kind: str, tables: dict[str, Any]) -> None:
-        import json
-        import zlib
-
+    def _change(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """It never fails: only the command needs the manifest."""
         try:
             for _ in range(_ATTEMPTS):
                 version, old = self._read()
-                new = (old or self._own) | whole | {kind: old.get(kind, {}) | tables}
-                if whole or len(new[kind]) > PLACES:
-                    new |= {each: self._reported(each, new[each]) for each in _KINDS if each in new}
-                if new == old:
-                    return
-                data = zlib.compress(json.dumps(new).encode(), 1)
-                if self._board.replace_manifest(version, data):
-                    return
+                new, unsaved = dict(change(old)), self._unsaved.copy()
+                for (kind, name), table in unsaved.items():
+                    new[kind] = new.get(kind, {}) | {name: table}
+                if self._replace(version, old, new):
+                    for key, table in unsaved.items():
+                        if self._unsaved.get(key) is table:
+                            self._unsaved.pop(key, None)
+                    break
         except OSError as error:
-            if whole:
-                message = "guard %s: the pyguard command will not know its settings: %s"
-                logger().warning(message, show(whole["name"]), error)
+            if not self._has_warned:
+                self._has_warned = True
+                message = "guard %s: the pyguard command will not know all of its settings: %s"
+                logger().warning(message, show(self._own.get("name")), error)
+        with suppress(OSError):
+            self._board.erase_old_manifests()
+
+    def _replace(self, version: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
+        import json
+        import zlib
+
+        new["redis"] = _program(new)["redis"]
+        if any(len(new.get(kind, ())) > PLACES for kind in _KINDS):
+            self._only_reported(new)
+        if new == old:
+            return True
+        data = zlib.compress(json.dumps(new).encode(), 1)
+        if len(data) > _MOST_BYTES_WITH_EARLIER:
+            data = zlib.compress(json.dumps(new | {"earlier": []}).encode(), 1)
+        try:
+            return self._board.replace_manifest(version, data)
+        except OSError:
+            if old.get("redis") != _program(old)["redis"]:  # no manifest is better than a login
+                self._board.replace_manifest(version, b"")
+            raise

@@ -14,6 +14,7 @@ from pyguard.fleet.redis.settings import Deployment, parse_deployment
 from pyguard.fleet.redis.topology import Address, topology_of
 from pyguard.fleet.redis.wire import BUCKET, PROBE
 from pyguard.manifest import CODE
+from pyguard.state.logins import with_login
 
 _PATIENCE_SECONDS = 3
 
@@ -26,12 +27,15 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
-    given = manifest["redis"]
+    given = with_login(manifest["redis"], manifest.get("logins", []))
     logins = [given["options"], *given["sentinels"]]
     if not url and (given["remap"] or any(CODE in each.values() for each in logins)):
         url = from_environment().get("redis")
         if not url:
-            raise ClickException("the guard reaches Redis through the app's code; give --redis URL")
+            raise ClickException(
+                "the guard's way into Redis is in the app's code, or in workers that this user "
+                "and container cannot see running; give --redis URL, or set PYGUARD_REDIS"
+            )
     if url:
         return read("option", "redis", url, parse_deployment)
     options, *sentinels = map(_options, logins)

@@ -16,12 +16,12 @@ from pyguard._native.ledger import Ledger
 from pyguard.background import Background
 from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
-from pyguard.config.errors import read, show, suggest
+from pyguard.config.errors import ConfigError, read, show, suggest
 from pyguard.config.guard import parse_guard
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule
 from pyguard.guard import Guard
-from pyguard.manifest import CODE, Manifest
+from pyguard.manifest import CODE, Manifest, running_programs
 from pyguard.state.directory import default_directory, file_name
 from pyguard.state.visit import deleted_state_files, state_files, visit
 
@@ -88,6 +88,21 @@ class Visitor(Guard):
         return Background(self._steering.board, ())
 
 
+def _visitor(host: Host, manifest: dict[str, Any]) -> Visitor:
+    """Like the newest running program that has rules, with the other programs' rules besides."""
+    programs = running_programs(manifest, host) or [manifest]
+    manifest = manifest | next((its for its in programs if its["arguments"]["rules"]), programs[0])
+    rules: dict[str, Any] = {}
+    for program in programs:
+        if program["prefix"] == manifest["prefix"]:  # or its buckets are in another store
+            for rule in program["arguments"]["rules"]:
+                rules.setdefault(rule["name"], rule)
+    arguments = manifest["arguments"] | {"rules": list(rules.values())}
+    with suppress(ConfigError):  # they may be too many for one guard, or not go together
+        return Visitor(host, manifest | {"arguments": arguments})
+    return Visitor(host, manifest)
+
+
 class _Found(NamedTuple):
     host: Host
     manifest: dict[str, Any]
@@ -110,7 +125,7 @@ class Target(NamedTuple):
         running = running or self._look_in(directory, deleted=True)[0]
         chosen = running or (found if self.stopped else [])
         if len(chosen) == 1:
-            return Visitor(chosen[0].host, chosen[0].manifest)
+            return _visitor(chosen[0].host, chosen[0].manifest)
         names = ", ".join(show(each.manifest["name"]) for each in chosen or found)
         if chosen:
             raise ClickException(f"there are several guards: {names}; choose one with --guard")
