@@ -309,7 +309,7 @@ cdef class Gate:
         preflight = request.is_preflight()
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            if rule.find_rates is not None or rule.find_cost is not None:
+            if rule.plans is not None or rule.find_cost is not None:
                 request.shown_method = self.dearest_method(rule, match, request)
             try:
                 self.apply(rule, match, permit, preflight and rule.methods is None)

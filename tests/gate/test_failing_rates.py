@@ -72,8 +72,10 @@ def test_unusable_rate_is_a_failure_too(start, plans):
 def test_with_no_rate_known_the_rules_slots_still_hold(start):
     client = WSGIClient(start(concurrency=1))
     assert client.statuses(3) == [200] * 3
-    with client.hold():
-        assert client.statuses(1) == [503]
+    call = client.start()
+    assert call.admitted()
+    assert client.statuses(1) == [503]
+    call.finish()
 
 
 def test_rules_do_not_lend_each_other_a_rate(make_guard):
