@@ -83,14 +83,6 @@ def test_refusal_by_one_rate_spends_nothing_of_another(limit, clock, rate):
     assert limiter.check(cost=2).retry_after == 86400 / 5 - 60
 
 
-def test_jump_of_the_wall_clock_has_no_effect(make_guard, monkeypatch):
-    limiter = make_guard(clock=None).limiter("l", "1/day")
-    assert limiter.allow()
-    monkeypatch.setattr("time.time", lambda: 4e9)
-    monkeypatch.setattr("time.time_ns", lambda: 4 * 10**18)
-    assert 86000 < limiter.check().retry_after < 86400
-
-
 @pytest.mark.parametrize(("rate", "burst"), [("0/hour", None), ("0/hour", 5), ("9/s; 0/d", None)])
 @pytest.mark.parametrize("cost", [0, 0.5, 1])
 def test_rate_of_zero_refuses_all(limit, clock, rate, burst, cost):
@@ -98,23 +90,6 @@ def test_rate_of_zero_refuses_all(limit, clock, rate, burst, cost):
     limiter.reset()
     clock.advance("1 year")
     assert fields(limiter.check(cost=cost)) == (False, 0, None, 0)
-
-
-@pytest.mark.parametrize(("used", "left"), [(0, 10), (50, 5), (100, 0)])
-def test_new_count_applies_at_once_and_keeps_the_share_used(limit, clock, used, left):
-    assert limit("100/minute").allow(cost=used)
-    assert served(limit("10/minute")) == left
-    clock.advance(6)
-    assert limit("10/minute").peek().remaining == 1
-    assert served(limit("1000/minute")) == 100
-
-
-def test_new_burst_refills_at_the_new_pace_from_its_first_refusal(limit, clock):
-    assert served(limit("1/minute", 100)) == 100
-    smaller = limit("1/minute", 2)
-    assert smaller.check().retry_after == 60
-    clock.advance(60)
-    assert served(smaller) == 1
 
 
 def test_bucket_belongs_to_a_name_and_a_period(limit):

@@ -85,11 +85,11 @@ def test_flood_of_new_keys_frees_no_heavy_user_and_locks_out_no_newcomer(serve):
     assert client.guard.stats()["keys"]["evictions"] > 0
 
 
-def test_new_rate_applies_at_once_and_keeps_the_share_used(serve):
+def test_new_rate_applies_at_once_and_keeps_the_tokens_used(serve):
     client = serve(Rule("plan", rate=lambda request: f"{request.path[1:]}/minute"))
     assert client.statuses(50, "/100") == [200] * 50
-    assert client.statuses(3, "/10") == [200] * 3
-    assert client.statuses(21, "/100") == [200] * 20 + [429]
+    assert client.statuses(4, "/53") == [200] * 3 + [429]
+    assert client.statuses(48, "/100") == [200] * 47 + [429]
 
 
 def test_rate_of_none_is_unlimited_but_keeps_the_rules_slots(serve):

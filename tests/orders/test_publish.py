@@ -60,8 +60,8 @@ def test_limit_of_a_view_cannot_be_published_with_shedding(make_guard, setting):
         make_guard().publish(rule("view:shop.search", more=setting))
 
 
-@pytest.mark.parametrize(("rate", "left"), [("20/day", 10), ("4/day", 2), ("4/hour", 4)])
-def test_share_used_is_kept_while_the_period_is(make_guard, rate, left):
+@pytest.mark.parametrize(("rate", "left"), [("15/day", 10), ("4/day", 0), ("4/hour", 4)])
+def test_tokens_used_are_kept_while_the_period_is(make_guard, rate, left):
     guard = make_guard(Rule("a", rate="10/day"))
     WSGIClient(guard).statuses(5)
     guard.publish(rule("a", rate))

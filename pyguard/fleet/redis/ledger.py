@@ -189,7 +189,7 @@ class _Errand:
             if reply is not None and len(group) < size:
                 words = reply.split()
                 for i, position in enumerate(group):
-                    self._replies[position] = b" ".join(words[3 * i : 3 * i + 3])
+                    self._replies[position] = b" ".join(words[4 * i : 4 * i + 4])
                 whole = len(self._replies) == size
                 reply = b" ".join(self._replies[i] for i in range(size)) if whole else None
             if reply is not None and not self._ledger.answer(self._question, reply):
