@@ -1,5 +1,6 @@
 """A service that sheds. /block/NAME stops its worker, loop and all, until NAME.released exists."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from gevent.monkey import get_original
 
 from pyguard import Guard, Overload, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from pyguard.middleware._core.lag import loop_lag
+from tests.overload.service import MAX_WAIT
 
-MAX_WAIT = 0.5
 _sleep = get_original("time", "sleep")
 
 
@@ -47,6 +49,9 @@ def _wsgi(environ, start_response):
 
 async def _asgi(scope, receive, send):
     if scope["type"] == "http":
+        # The loop's timer, if it is late already, would be set anew just after the block.
+        while scope["path"].startswith("/block/") and loop_lag():
+            await asyncio.sleep(0)
         body = _view(scope["path"])
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body", "body": body})

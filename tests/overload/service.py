@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from tests.support.servers import read_answer, serve
 from tests.support.waiting import wait_until
 
+MAX_WAIT = 0.5
 KINDS = ["gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "uwsgi", "uvicorn"]
 KEEPING_ALIVE = ["gunicorn-gthread", "gunicorn-gevent", "uvicorn"]
 

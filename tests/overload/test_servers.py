@@ -10,6 +10,7 @@ import pytest
 from tests.overload.service import (
     KEEPING_ALIVE,
     KINDS,
+    MAX_WAIT,
     blocked,
     head,
     next_status,
@@ -41,35 +42,28 @@ def test_request_that_queued_behind_a_blocked_worker_is_shed(server):
     wait_until(lambda: server.get("/").status == 200)
 
 
-def served_once(attempt):
-    """A busy machine can make a request queue in earnest. A wrong signal would shed each one."""
-    return wait_until(lambda: attempt() == 200)
+def assert_pause_is_no_queueing(connection, rest):
+    """A busy machine can make the request queue in earnest, but only once it is all sent."""
+    outlast_max_wait()
+    sent_at = time.monotonic()
+    connection.sendall(rest)
+    assert next_status(connection) == 200 or time.monotonic() - sent_at > MAX_WAIT / 5
 
 
 @pytest.mark.parametrize("sent_first", [0, 20, -1], ids=["nothing", "some-headers", "most"])
 def test_slow_client_is_not_queueing(server, sent_first):
-    def attempt():
-        request = head("/", Content_Length=2) + b"ab"
-        with server.connect() as connection:
-            connection.sendall(request[:sent_first])
-            outlast_max_wait()
-            connection.sendall(request[sent_first:])
-            return next_status(connection)
-
-    assert served_once(attempt)
+    request = head("/", Content_Length=2) + b"ab"
+    with server.connect() as connection:
+        connection.sendall(request[:sent_first])
+        assert_pause_is_no_queueing(connection, request[sent_first:])
 
 
 @pytest.mark.parametrize("kind", KEEPING_ALIVE)
 def test_idle_connection_is_not_queueing(kind, tmp_path):
     with start(kind, tmp_path) as server, server.connect() as connection:
-
-        def attempt():
-            outlast_max_wait()
-            connection.sendall(head("/", "GET"))
-            return next_status(connection)
-
-        attempt()
-        assert served_once(attempt)
+        connection.sendall(head("/patient", "GET"))
+        assert next_status(connection) == 200
+        assert_pause_is_no_queueing(connection, head("/", "GET"))
 
 
 @pytest.mark.parametrize("kind", ["gunicorn-sync", "uwsgi"])
@@ -84,14 +78,11 @@ def test_unix_socket_has_only_the_header_and_says_so_once(kind, tmp_path):
 
 
 def test_loop_lag_sheds_on_a_unix_socket(tmp_path):
-    def attempt():  # a timer that is late already may be set anew just after the long turn
+    with start("uvicorn", tmp_path, unix=True) as server:
         with blocked(server):
             queued = server.send("/")
             outlast_max_wait()
-        return read_answer(queued).status
-
-    with start("uvicorn", tmp_path, unix=True) as server:
-        wait_until(lambda: attempt() == 503)
+        assert read_answer(queued).status == 503
         wait_until(lambda: server.get("/").status == 200)
         assert SILENCE not in server.log
 
