@@ -1,6 +1,6 @@
 """Checks a published text against the code, and turns it into its stored form and back.
 
-Workers of the first release read the same state file and ZooKeeper node. They take each table for
+Workers of release 0.1 read the same state file and ZooKeeper node. They take each table for
 a whole rule, apply one with an unknown name to every request, and refuse a field that they do not
 know. So they are given only tables that they cannot misread, made whole from the publisher's code.
 One more table, for a view that does not exist, says how the text differed from those. They check
@@ -28,6 +28,7 @@ from pyguard.config.published import (
     holds_code,
     merged,
     name_of,
+    overlay,
     rule_from,
 )
 from pyguard.config.rule import Rule, check_adaptive, check_suits_a_view
@@ -38,7 +39,7 @@ NOTES = f"{VIEW}#changes"
 _MARK = "v1."
 _MAX_STORED = MAX_BYTES - 100  # ZooKeeper's node adds a format number and a time
 
-# The settings that the first release knows.
+# The settings that release 0.1 knows.
 _OF_RULES = frozenset(
     "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
     "queue breaker priority max_wait adaptive shadow on_outage".split()
@@ -96,10 +97,20 @@ def known_code(
     )
 
 
-def check_alone(table: Table) -> Rule:
+def _check_alone(table: Table) -> Rule:
     """Check the settings of a change to a rule that is not known, by giving it what they need."""
     needs = {"rate": "1/second", "wait": 1, "breaker": True}
     return changed(Rule(name_of(table), **needs), table)  # type: ignore[arg-type]
+
+
+def check_without_code(tables: Table) -> Changes:
+    """As far as a text can be checked when the rules that it changes are not known."""
+    rules = tables.get("rules", ())
+    changes = Changes(rules, tables.get("breakers", {}), dict.fromkeys(map(name_of, rules)))
+    overlay((), changes, (), ())
+    for table in rules:
+        _check_alone(table)
+    return changes
 
 
 def _is_a_rule_for_its_path(table: Table) -> bool:
@@ -117,7 +128,7 @@ def changes_to(code: Code, tables: Table) -> Changes:
         if name in code.views or (name in known and not _is_a_rule_for_its_path(table)):
             existing.add(name)
         elif known and name not in known and not name.startswith(VIEW):
-            check_alone(table)
+            _check_alone(table)
             try:
                 changed(None, table)
             except ConfigError as error:
@@ -126,8 +137,12 @@ def changes_to(code: Code, tables: Table) -> Changes:
     return Changes(tables.get("rules", ()), tables.get("breakers", {}), existing)
 
 
+def _only(known: Collection[str], table: Table) -> dict[str, Any]:
+    return {setting: value for setting, value in table.items() if setting in known}
+
+
 def _whole_rule(table: Table, code: Code) -> dict[str, Any] | None:
-    """The table that the first release is given, if any. Raises ``ConfigError``."""
+    """The table that release 0.1 is given, if any. Raises ``ConfigError``."""
     name = table["name"]
     base = code.rules.get(name) or code.views.get(name)
     is_view = not code.rules.get(name) and (name in code.views or name.startswith(VIEW))
@@ -135,7 +150,7 @@ def _whole_rule(table: Table, code: Code) -> dict[str, Any] | None:
         change_limiter(name, code.limiters[name], table)
         return None
     is_unknown = base is None and (is_view or name in code.rules)
-    rule = check_alone(table) if is_unknown else changed(base, table)
+    rule = _check_alone(table) if is_unknown else changed(base, table)
     check_adaptive([rule], has_overload=code.has_overload)
     if is_view:
         check_suits_a_view(rule)
@@ -147,7 +162,11 @@ def _whole_rule(table: Table, code: Code) -> dict[str, Any] | None:
     for setting, value in table.items():
         if setting != "breaker":
             whole[setting] = RULE_DEFAULTS[setting] if value is False else value
-    return {setting: value for setting, value in whole.items() if setting in _OF_RULES}
+    if isinstance(rate := whole.get("rate"), list):  # they know no pairs
+        whole["rate"] = f"{rate[0]}/{rate[1]:f}s"
+    if isinstance(breaker := whole.get("breaker"), dict):
+        whole["breaker"] = _only(_OF_BREAKERS, breaker)
+    return _only(_OF_RULES, whole)
 
 
 def _whole_breaker(settings: Table, table: Table) -> dict[str, Any]:
@@ -155,8 +174,7 @@ def _whole_breaker(settings: Table, table: Table) -> dict[str, Any]:
         setting: value / SECOND if setting in _DURATIONS and value else value
         for setting, value in settings.items()
     }
-    found |= merged({}, table)
-    return {setting: value for setting, value in found.items() if setting in _OF_BREAKERS}
+    return _only(_OF_BREAKERS, found | merged({}, table))
 
 
 def _differences(given: Mapping[str, Table], whole: Mapping[str, Table]) -> dict[str, Any]:
@@ -178,7 +196,7 @@ def _as_given(whole: Mapping[str, Table], differences: Table) -> dict[str, Table
     found = dict(whole)
     for name, (copied, own) in differences.items():
         found[name] = {each: its for each, its in whole.get(name, {}).items() if each not in copied}
-        found[name] |= own  # type: ignore[operator]
+        found[name] |= own
     return {name: table for name, table in found.items() if table}
 
 

@@ -19,13 +19,14 @@ from pyguard.config.guard import GuardSettings
 from pyguard.config.published import VIEW, Changes, Published, Table, name_of, outline, overlay
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
 from pyguard.limiter import log_unsuited
-from pyguard.logs import logger
+from pyguard.logs import forgiving, logger
 from pyguard.manifest import Manifest
 from pyguard.orders import OVERRIDE, RULES, Orders, read_orders, renew_orders
 from pyguard.steering import Steering
 from pyguard.upstreams import UpstreamBreakers
 
 _TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
+_UNKNOWN = {"rules": ()}  # equal to no stored tables, so that the next are put in force
 
 
 class _Targets(NamedTuple):
@@ -62,6 +63,8 @@ class Roster:
         self._followed: tuple[int, Orders] = (0, {})  # with their version
         self._is_behind = self._has_followed = False
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
+        reading = f"guard {show(settings.name)}: reading published rules and overrides"
+        self._try_to_follow = forgiving(Roster._follow, reading, False, "it will be tried again")
         self._tables: Mapping[str, Any] | None = None
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
@@ -90,6 +93,10 @@ class Roster:
     @property
     def rules(self) -> tuple[Rule, ...]:
         return self._published.rules
+
+    @property
+    def published(self) -> Published:
+        return self._published
 
     def record(self, kind: str, name: str) -> Record:
         """For a name that the code gives, which is kept whatever is published."""
@@ -238,14 +245,14 @@ class Roster:
         if os.getpid() not in self._following and any(
             its.locked() for its in list(self._following.values())
         ):
-            self._tables = {"rules": ()}  # like no others: the fork came half-way through some
+            self._tables = _UNKNOWN  # the fork came half-way through some
         lock = self._following.setdefault(os.getpid(), _thread.allocate_lock())
         while self._is_behind and lock.acquire(blocking=False):
             try:
                 self._is_behind = False
-                self._follow(*read_orders(self._steering.board))
-            except OSError as error:
-                logger().error("guard %s: cannot read orders: %s", show(self._settings.name), error)
+                if not self._try_to_follow(self):
+                    self._tables = _UNKNOWN
+                    self._gate.attachment.start_again()
             finally:
                 lock.release()
 
@@ -255,7 +262,8 @@ class Roster:
         for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
             _ = breaker.state
 
-    def _follow(self, version: int, orders: Orders | None) -> None:
+    def _follow(self) -> bool:
+        version, orders = read_orders(self._steering.board)
         if orders is None:  # a worker that starts now cannot know them, and all must agree
             guard, orders = show(self._settings.name), {}
             logger().error("guard %s: published rules and overrides are damaged and lost", guard)
@@ -267,6 +275,7 @@ class Roster:
         for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
             self._steer(breaker)
         self._steering.followed = version
+        return True
 
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
         guard = show(self._settings.name)

@@ -24,7 +24,7 @@ class Changes(NamedTuple):
     rules: Sequence[Table] = ()
     breakers: Mapping[str, Table] = {}
     existing: Collection[str] = ()  # names that the publisher found in the code: they add no rule
-    are_whole: bool = False  # stored in the first form, where omitted settings take their defaults
+    are_whole: bool = False  # stored by release 0.1: omitted settings take their defaults
 
 
 class Published(NamedTuple):

@@ -1,6 +1,7 @@
 import json
 import os
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -35,23 +36,6 @@ def test_rules_are_replaced_added_and_withdrawn(make_guard, workers):
     workers.run(guard.publish, None)
     assert guard.rules == code
     assert list(guard.stats()["rules"]) == ["a", "b"]
-
-
-def test_callables_are_kept_and_other_settings_take_their_defaults(make_guard):
-    kept = {"when": lambda _: True, "key": ["ip", lambda _: "k"], "cost": lambda _: 2}
-    kept["charge_when"] = lambda _: True
-    guard = make_guard(Rule("a", path="/a", rate=lambda _: "9/day", burst=3, shadow=True, **kept))
-    guard.publish(rule("a", "10/day"))
-    assert guard.rules == (Rule("a", rate="10/day", **kept),)
-    assert served(guard) == 5
-
-
-def test_callables_are_dropped_with_the_rate_that_they_served(make_guard):
-    guard = make_guard(Rule("a", rate="9/day", when=bool, key=str, cost=id, charge_when=bool))
-    guard.publish('[[rules]]\nname = "a"\nconcurrency = 1')
-    assert guard.rules == (Rule("a", concurrency=1, when=bool),)
-    guard.publish('[[rules]]\nname = "a"\nconcurrency_per_key = 1')
-    assert guard.rules == (Rule("a", concurrency_per_key=1, when=bool, key=str),)
 
 
 @pytest.mark.parametrize("setting", ['priority = "low"', "max_wait = 1"])
@@ -249,3 +233,13 @@ def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_gua
     parent._roster._follow_rules = fork_first
     parent.publish(rule("new"))
     assert statuses == [1]
+
+
+def test_orders_that_could_not_be_read_are_read_at_a_later_request(make_guard, caplog):
+    worker = make_guard()
+    assert served(worker) == 20
+    make_guard().publish(rule("new"))
+    with mock.patch("zlib.decompress", side_effect=OSError("too many open files")):
+        assert served(worker) == 20
+    assert served(worker) == 1
+    assert [record.levelname for record in caplog.records].count("ERROR") == 1

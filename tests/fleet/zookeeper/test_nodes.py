@@ -27,6 +27,7 @@ def test_golden_nodes_are_written(fleet, monkeypatch):
     guard = fleet.host()
     calls(guard.breaker("a/b.é"), 20, fail=True)
     guard.breaker("c d").force("closed")
+    guard.breaker("engine")
     guard.publish('[[rules]]\nname = "é"\nrate = "5/second"\n[breakers.engine]\nquorum = 1')
     with monkeypatch.context() as patch:
         patch.setattr("pyguard.steering.time", SimpleNamespace(**vars(time) | FUTURE))
@@ -46,7 +47,8 @@ def test_golden_nodes_are_written(fleet, monkeypatch):
         (
             "rules",
             False,
-            '{"format": 1, "rules": [{"name": "é", "rate": "5/second"}], '
+            '{"format": 1, "rules": [{"name": "é", "rate": "5/second"}, '
+            '{"name": "view:#changes", "concurrency": 1, "methods": "v1.%7B%7D"}], '
             '"breakers": {"engine": {"quorum": 1}}}',
         ),
     ]:
