@@ -7,7 +7,9 @@ import click
 from pyguard._native.host import Attachment
 from pyguard.cli import options
 from pyguard.cli.text import print_json, say
+from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
+from pyguard.publishing import check_without_code
 from pyguard.state.file import private_host
 
 
@@ -27,17 +29,28 @@ def check(file: str, connect: bool, as_json: bool) -> None:
     from pyguard.config.text import read_file
 
     given = read_file(file)
-    with _Rehearsal.from_file(file, name=given.get("name", "unnamed")) as guard:
+    try:
+        guard, changes = _Rehearsal.from_file(file, name=given.get("name", "unnamed")), None
+    except ConfigError as error:
+        if "name" in given:
+            raise
+        guard = _Rehearsal.from_file(file, name="unnamed", rules=(), breakers=None)
+        changes, why = check_without_code(given), error
+    with guard:
         found: dict[str, Any] = {
             "name": given.get("name"),
             "rules": [rule.name for rule in guard.rules],
             "breakers": guard._roster.names("breaker"),
             "reached": _reach(guard) if connect else [],
         }
+    if changes is not None:
+        found |= {"rules": list(changes.existing), "breakers": list(changes.breakers)}
     if as_json:
         return print_json(found)
     say(f"{file} is valid. Rules: {len(found['rules'])}. Breakers: {len(found['breakers'])}.")
-    if "name" not in given:
+    if changes is not None:
+        say(f"It can only be pushed, to change what the code has. By itself: {why}")
+    elif "name" not in given:
         say("It has no name, so it can be pushed, but Guard.from_file needs name=.")
     if connect:
         say(f"Reached {' and '.join(found['reached'])}." if found["reached"] else "No servers.")

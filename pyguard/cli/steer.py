@@ -1,7 +1,7 @@
 """The commands that change a running guard: ``reset``, ``breaker`` and ``rules``."""
 
 import json
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import click
 
@@ -13,12 +13,15 @@ from pyguard.cli.explain import as_wsgi, checked_address
 from pyguard.cli.text import display, page, print_json, say, span, table
 from pyguard.cli.visitor import Target, Visitor
 from pyguard.config.durations import DAY, MILLISECOND, duration
-from pyguard.config.errors import read, show
+from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.keys import Key
+from pyguard.config.limiter import change_limiter
+from pyguard.config.published import Table, merged
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule
 from pyguard.manifest import CODE, describe_rule
 from pyguard.orders import RULES, read_orders
+from pyguard.publishing import read_changes
 from pyguard.spellings import speller
 
 
@@ -31,6 +34,17 @@ def _key_part(key: Key, value: str) -> KeyPart:
     elif key.source == "param" and (spell := speller("param")):
         value = spell(value)
     return KeyPart("callable", "", lambda _: value)
+
+
+def _limiter_in_force(guard: Visitor, name: str, given: Table) -> Table:
+    """The given settings themselves, unless something that suits them is published."""
+    if (published := guard._roster.published.limiters.get(name)) is None:
+        return given
+    try:
+        change_limiter(name, given, published)
+    except ConfigError:
+        return given
+    return merged(given, published)
 
 
 def _peek(
@@ -47,7 +61,8 @@ def _peek(
         keys = [key for key in rule._parsed.key if key.source != "global"]
         given, burst = rule.rate, rule.burst
     elif kind == "limiter" and (table := guard.manifest.get("limiters", {}).get(record.name)):
-        keys, given, burst = [Key("callable")] * len(values), table["rate"], table["burst"]
+        table = _limiter_in_force(guard, record.name, table)
+        keys, given, burst = [Key("callable")] * len(values), table["rate"], table.get("burst")
     else:
         raise click.ClickException(f"{owner}: its key is not known here; reset it with no KEY")
     if kind == "limiter" and "" in values:
@@ -169,7 +184,7 @@ def rules() -> None:
 def push(target: Target, file: BinaryIO) -> None:
     """Publish the [[rules]] and [breakers] of a TOML file, or of the standard input ("-").
 
-    They replace what was published before, and those of the code's rules that have their names.
+    They replace what was published before. Settings that they omit keep the code's values.
     """
     from pyguard.config.text import MAX_BYTES, parse_toml
 
@@ -182,6 +197,9 @@ def push(target: Target, file: BinaryIO) -> None:
         raise click.ClickException(f"{owner} has no rules; to withdraw them, use: rules clear")
     with target.attach() as guard:
         _report(guard, guard.publish(text), "The published rules apply")
+        for rule in guard.rules[len(guard._settings.rules) :]:
+            if rule.path is None:
+                say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
     if left := given - {"name", "rules", "breakers"}:
         say(f"Left out, since they cannot change while running: {', '.join(sorted(left))}.")
 
@@ -194,7 +212,7 @@ def clear(target: Target) -> None:
         _report(guard, guard.publish(None), "The rules in the code apply")
 
 
-def _settings(given: dict[str, Any]) -> str:
+def _settings(given: Table) -> str:
     texts = {name: json.dumps(value, ensure_ascii=False) for name, value in given.items()}
     line = " ".join(f"{name}={text}" for name, text in texts.items() if name != "name")
     return line.replace(json.dumps(CODE), "(code)")
@@ -204,19 +222,30 @@ def _settings(given: dict[str, Any]) -> str:
 @options.as_json
 @options.with_target
 def show_rules(target: Target, as_json: bool) -> None:
-    """Show the rules in force, and which of them were published."""
+    """Show the rules in force, and what was published."""
     with target.attach() as guard:
         order = (read_orders(guard._steering.board)[1] or {}).get(RULES)
         all_rules = guard.all_rules
         from_code = {id(rule) for rule in (*guard._settings.rules, *guard._roster._views.values())}
+        limiters = {
+            name: {setting: value for setting, value in found.items() if value is not None}
+            for name, given in guard.manifest.get("limiters", {}).items()
+            if (found := _limiter_in_force(guard, name, given)) is not given
+        }
     in_force = [describe_rule(rule) for rule in all_rules]
     sources = ["code" if id(rule) in from_code else "published" for rule in all_rules]
-    published = order and order.content
+    changes = read_changes((order and order.content) or {})
+    used = {*limiters, *(rule.name for rule in all_rules if id(rule) not in from_code)}
+    unused = {its["name"]: its for its in changes.rules if its["name"] not in used}
     if as_json:
-        return print_json({"rules": in_force, "published": published})
+        text = {"rules": changes.rules, "breakers": changes.breakers}
+        is_published = order and order.content is not None
+        published = {part: its for part, its in text.items() if its} if is_published else None
+        found = {"rules": in_force, "limiters": limiters, "unused": list(unused)}
+        return print_json(found | {"published": published})
     rows = [[its["name"], by, _settings(its)] for its, by in zip(in_force, sources, strict=True)]
     parts = [table(["Rule", "From", "Settings"], rows)]
-    if breakers := (published or {}).get("breakers"):
-        rows = [[name, "published", _settings(given)] for name, given in breakers.items()]
-        parts.append(table(["Breaker", "From", "Settings"], rows))
+    for kind, tables in ("Limiter", limiters), ("Breaker", changes.breakers), ("Unused", unused):
+        if rows := [[name, "published", _settings(given)] for name, given in tables.items()]:
+            parts.append(table([kind, "From", "Settings"], rows))
     return display(page(parts))

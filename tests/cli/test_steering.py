@@ -243,5 +243,7 @@ def test_limit_of_a_view_is_reset_replaced_and_counted(cli, make_guard, tmp_path
     assert statuses("/") == [200]
     (path := tmp_path / "rules.toml").write_text(STRICT)
     cli("rules", "push", path)
-    assert cli("rules", "show").row("daily") == ["daily", "published", 'rate="0/day"']
+    assert cli("rules", "show").row("daily") == [
+        *("daily", "published", 'rate="0/day"', 'key=["header:X-Id"]', "concurrency=3")
+    ]
     assert cli("explain", "GET", "/other", "--json").json["rules"] == []
