@@ -133,6 +133,9 @@ def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
         _one(refusals, "refused_by_view"),
     )
     yield make.counter(
+        "rule_errors", "Errors of a rule's callables.", "rule", _one(refusals, "errors")
+    )
+    yield make.counter(
         "limiter_decisions",
         "Calls of a limiter.",
         "limiter outcome",

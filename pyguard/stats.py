@@ -22,7 +22,7 @@ def take_stock(
     requests = count_requests(host)
     found: dict[str, Any] = {
         "requests": requests,
-        "abandoned": requests.pop("abandoned", 0),
+        "abandoned": requests.pop("abandoned"),
         "published": RULES in orders and orders[RULES].content is not None,
         "rules": {},
         "refusals": {},

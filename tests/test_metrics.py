@@ -172,3 +172,9 @@ def test_exporter_can_be_asked_for_its_own_metric(make_guard):
     registry = CollectorRegistry()
     registry.register(Exporter(make_guard()))
     assert b"\npyguard_up 1.0" in generate_latest(registry.restricted_registry(["pyguard_up"]))
+
+
+def test_refusal_from_the_view_of_an_exempt_request_is_counted(make_client):
+    client = make_client(exempt=["/up"])
+    assert client.get("/up", outcome=RateLimited()).status == 429
+    assert value(client.guard, "view_refusals_total") == 1
