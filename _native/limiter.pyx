@@ -119,6 +119,8 @@ cdef class Buckets:
         """Before each call, so that it meets the latest published settings."""
         if self.attachment.enabled:
             heed(self.attachment)
+            if self.attachment.first_sync is not None:
+                self.attachment.first_sync.wait()
         return 0 if self.followed is self.published.table else self._change()
 
     @cython.final

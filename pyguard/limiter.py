@@ -69,12 +69,16 @@ class Limiter(Buckets):
         self, key: object = "", cost: float = 1, *, wait: Duration = 0
     ) -> Decision:
         """Like ``acquire``, without blocking the event loop."""
+        if first_sync := self._ledger.attachment.first_sync:
+            await first_sync.wait_async()
         reservation = self._reserve(key, cost, self._patience(wait))
         await self._redeem_async(reservation)
         return self._granted(reservation)
 
     async def check_async(self, key: object = "", cost: float = 1) -> Decision:
         """Like ``check``, without blocking the event loop while Redis is asked."""
+        if first_sync := self._ledger.attachment.first_sync:
+            await first_sync.wait_async()
         reservation = self._reserve(key, cost, 0)
         await self._redeem_async(reservation)
         return reservation.decision
