@@ -1,5 +1,6 @@
 """The equivalents in docs/migrating.md answer as the libraries that they stand in for do."""
 
+import asyncio
 import random
 from types import SimpleNamespace
 
@@ -12,7 +13,6 @@ from django.http import HttpResponse
 from django.test import RequestFactory, override_settings
 from django_ratelimit.decorators import ratelimit
 from fastapi import Depends, FastAPI, Request
-from fastapi.testclient import TestClient
 from flask import Blueprint, Flask
 from flask_limiter.util import get_remote_address
 from slowapi.middleware import SlowAPIMiddleware
@@ -23,6 +23,7 @@ from pyguard.middleware import django as for_django
 from pyguard.middleware import fastapi as for_fastapi
 from pyguard.middleware.flask import FlaskGuard
 from tests.middleware import django_site  # noqa: F401 (it makes Django's settings)
+from tests.support.clients import call_asgi, make_scope
 
 
 def traffic(seed, targets, count=60):
@@ -203,7 +204,8 @@ def test_slowapis_default_limits(make_guard, key_style):
         own(with_own)
         both(with_both)
         targets = ["GET /items/1", "GET /items/2", "GET /plain", "GET /own", "GET /both", "GET /no"]
-        return [TestClient(api).get(path).status_code for _, path, _ in traffic(4, targets)]
+        scopes = [make_scope(path) for _, path, _ in traffic(4, targets)]
+        return [asyncio.run(call_asgi(api, scope)).status for scope in scopes]
 
     theirs, guard = FastAPI(), make_guard()
     limiter = slowapi.Limiter(lambda request: "all", ["3/year"], key_style=key_style)

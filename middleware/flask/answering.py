@@ -1,7 +1,7 @@
 """Sends refusals through a Flask app's error handlers and ``after_request`` hooks."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 from wsgiref.types import StartResponse
 
 from flask import Flask, Response, got_request_exception, request
@@ -17,7 +17,13 @@ from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
 from pyguard.middleware.wsgi import WSGIMiddleware
 
-REFUSED_EARLY = "pyguard.refused"  # in the environ: a refusal before any hook of the app has run
+REFUSED_EARLY = "pyguard.refused"  # in the environ: a refusal to raise ahead of the app's hooks
+
+
+def raise_early(refusal: Refused) -> NoReturn:
+    """Refuse the current request before any hook of the app has run."""
+    vars(request)[REFUSED_EARLY] = refusal
+    raise refusal
 
 
 class FlaskMiddleware(WSGIMiddleware):
@@ -35,7 +41,8 @@ class FlaskMiddleware(WSGIMiddleware):
 
     def _keep_refusal(self, app: Flask, exception: BaseException, **_: object) -> None:
         """Hooks may count on a ``before_request``, which a refused request never gets to."""
-        if (refusal := request.environ.get(REFUSED_EARLY)) is not None:
+        if (refusal := vars(request).get(REFUSED_EARLY)) is not None:
+            request.environ[REFUSED_EARLY] = refusal  # it has been through the app
             if exception is not refusal:
                 self._report(exception)
             raise refusal from None
@@ -44,7 +51,8 @@ class FlaskMiddleware(WSGIMiddleware):
         self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
     ) -> Any:
         environ: Any = permit.request.raw
-        if refusal is permit.refusal and not refusal.shed and REFUSED_EARLY not in environ:
+        is_new = environ.pop(REFUSED_EARLY, None) is None
+        if is_new and refusal is permit.refusal and not refusal.shed:
             try:
                 status, headers, body = self._through_app(environ, refusal)
             except Exception as error:

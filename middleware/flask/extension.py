@@ -16,7 +16,7 @@ from pyguard.guard import Guard
 from pyguard.middleware._core.apps import guard_from, layers
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
 from pyguard.middleware.flask.answering import FlaskMiddleware
-from pyguard.middleware.flask.marks import PLACES, FlaskLimit, Mark, Marks
+from pyguard.middleware.flask.marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
 from pyguard.middleware.flask.naming import with_name
 from pyguard.middleware.flask.site import Site, current_site
 from pyguard.middleware.flask.wrappers import wrap_class, wrap_view
@@ -73,10 +73,9 @@ class FlaskGuard:
             limit.register(guard)
         site = Site.of(app)
         if all(middleware.guard is not guard for middleware in site.middlewares):
-            site.middlewares.append(_wrap(app, guard))
+            site.attach(_wrap(app, guard))
         self._marks.add_app(app)
         site.follow(self._marks)
-        site.refresh()
         self._guards[app] = self._latest = guard
         app.extensions["pyguard"] = self
 
@@ -161,8 +160,10 @@ class FlaskGuard:
             self._marks.add(target, mark)
             for app in list(self._guards):
                 Site.of(app).refresh()
-        if isinstance(target, type) and mark is not None:
-            wrap_class(target, self._find_site)
+        if isinstance(target, type):
+            setattr(target, MARKED_BY, self._marks)
+            if mark is not None:
+                wrap_class(target, self._find_site)
         return wrap_view(target, mark, self._find_site) if is_function else target
 
 

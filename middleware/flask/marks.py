@@ -20,6 +20,7 @@ from pyguard.middleware._core.view_limits import Limit, Placement, wrapped_views
 from pyguard.middleware._core.view_names import Numbers
 
 CARRIED = "_pyguard_marks"  # an attribute of a wrapper, which functools.wraps carries outwards
+MARKED_BY = "_pyguard_marked_by"  # an attribute of a class: the Marks that last had it
 PLACES = "_pyguard_places"  # an attribute of a decorator: gives the mark that it leaves on a view
 
 Mark = Placement | None  # None is an exemption

@@ -8,7 +8,7 @@ from flask import Flask
 
 from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_of, label_of
 from pyguard.middleware._core.view_names import LimitTable, Route
-from pyguard.middleware.flask.marks import PLACES, Mark, Marks, carried_by
+from pyguard.middleware.flask.marks import MARKED_BY, PLACES, Mark, Marks, carried_by
 
 _MOST_PLANS = 10_000  # a route may accept any method that a client makes up
 
@@ -67,7 +67,13 @@ class Plans:
         """Its own marks and those that it inherits."""
         if view_class not in self._on_classes:
             classes = getattr(view_class, "__mro__", ())
-            self._on_classes[view_class] = [mark for each in classes for mark in self._on(each)]
+            # Like a function's wrapper, a class keeps its marks in another extension's app.
+            self._on_classes[view_class] = [
+                mark
+                for each in classes
+                if MARKED_BY in vars(each)
+                for mark in self._on(each) or vars(each)[MARKED_BY].of(each)
+            ]
         return self._on_classes[view_class]
 
     def _routes(self) -> Iterator[Route]:

@@ -14,7 +14,7 @@ from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.flask_errors import intercept
 from pyguard.middleware._core.view_limits import ViewLimit
-from pyguard.middleware.flask.answering import REFUSED_EARLY, FlaskMiddleware
+from pyguard.middleware.flask.answering import REFUSED_EARLY, FlaskMiddleware, raise_early
 from pyguard.middleware.flask.marks import Marks
 from pyguard.middleware.flask.plans import Plan, Plans
 from pyguard.middleware.flask.wrappers import wrap_class
@@ -41,6 +41,11 @@ class Site:
         site: Site = app.extensions.get(_SITE) or app.extensions.setdefault(_SITE, cls(app))
         return site
 
+    def attach(self, middleware: FlaskMiddleware) -> None:
+        self.middlewares.append(middleware)
+        self._go_first()
+        self.refresh()
+
     def follow(self, marks: Marks) -> None:
         if marks not in self.marks:
             self.marks.append(marks)
@@ -64,12 +69,11 @@ class Site:
         # Apps that share an extension share its numbers, whichever of them is asked first.
         for earlier in self.marks[0].take_apps_before(self.app):
             Plans(earlier, Site.of(earlier).marks)
-        for view in list(self.app.view_functions.values()):
-            classes: Any = getattr(getattr(view, "view_class", None), "__mro__", ())
-            if any(any(marks.of(each)) for each in classes for marks in self.marks):
-                # A subclass may have a dispatch_request of its own.
-                wrap_class(classes[0], functools.partial(current_site, self.marks[0]))
         plans = Plans(self.app, self.marks)
+        for view in list(self.app.view_functions.values()):
+            view_class = getattr(view, "view_class", None)
+            if any(plans.on_class(view_class)):  # a subclass may have its own dispatch_request
+                wrap_class(view_class, functools.partial(current_site, self.marks[0]))
         self._exempt.known.clear()
         if self.middlewares:
             for limit in plans.table.limits:
@@ -86,8 +90,7 @@ class Site:
     def _add_hooks(self, plans: Plans) -> None:
         """Into the lists themselves, since their places matter and the app may have served."""
         intercept(self.app)
-        first = self.app.url_value_preprocessors
-        first[None] = [self._before_hooks, *(it for it in first[None] if it != self._before_hooks)]
+        self._go_first()
         last = self.app.before_request_funcs
         for scope in plans.late_scopes:
             others = [
@@ -95,15 +98,18 @@ class Site:
             ]
             last[scope] = [*others, functools.partial(self._after_hooks, scope)]
 
+    def _go_first(self) -> None:
+        first = self.app.url_value_preprocessors
+        first[None] = [self._before_hooks, *(it for it in first[None] if it != self._before_hooks)]
+
     def _before_hooks(self, endpoint: str | None, values: object) -> None:
         current = _request()
         environ = current.environ
         if REFUSED_EARLY in environ:
-            raise environ[REFUSED_EARLY]
+            raise_early(environ[REFUSED_EARLY])
         for limit in self._plan(endpoint, current.method).early:
             if refusal := limit.check(environ.get(VISIT) or self._visit_from_outside(environ)):
-                environ[REFUSED_EARLY] = refusal
-                raise refusal
+                raise_early(refusal)
 
     def _after_hooks(self, scope: str | None) -> None:
         """The last of the app's or a blueprint's. The innermost's comes just before the view."""

@@ -1,13 +1,17 @@
 """The extension among Flask's hooks, error handlers and other extensions."""
 
+import inspect
+
 import flask_restful
 import flask_restx
 import pytest
 from flask import Blueprint, Flask, abort, g, request, stream_with_context
+from flask.views import MethodView
 from flask_cors import CORS, cross_origin
 from werkzeug.exceptions import HTTPException
 
 from pyguard import BreakerOpen, RateLimited, Refused, Rule
+from pyguard.middleware import WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import call_wsgi, make_environ
 
@@ -152,6 +156,38 @@ def test_early_limit_comes_before_url_value_preprocessors(app, make_guard):
     app.url_value_preprocessor(lambda *_: abort(404))
     app.get("/")(FlaskGuard(make_guard(), app).limit("1/day")(lambda: "ok"))
     assert statuses(app, "/", "/") == [404, 429]
+
+
+def test_early_refusal_leaves_nothing_in_an_environ_that_is_used_again(app, fg, clock):
+    app.get("/")(fg.limit("1/minute")(lambda: "ok"))
+    environ = make_environ()
+    assert [call_wsgi(app, environ).status for _ in range(2)] == [200, 429]
+    clock.advance(60)
+    assert call_wsgi(app, environ).status == 200
+
+
+def test_blueprints_limit_holds_in_a_request_that_a_test_dispatches(app, fg):
+    blueprint = fg.limit("0/day")(Blueprint("api", __name__))
+    blueprint.get("/")(lambda: "ok")
+    app.register_blueprint(blueprint)
+    with app.test_request_context() as context:
+        takes_context = inspect.signature(app.full_dispatch_request).parameters
+        assert app.full_dispatch_request(*[context] * len(takes_context)).status_code == 429
+
+
+@pytest.mark.parametrize("key", ["ip", "user"])
+@pytest.mark.parametrize("layer", ["another extension", "WSGIMiddleware"])
+def test_limits_hold_under_any_layer_of_the_guard(app, make_guard, layer, key):
+    guard = make_guard()
+    limit = FlaskGuard(guard).limit("1/day", key=key)
+    app.get("/function")(limit(lambda: "ok"))
+    page = limit(type("Page", (MethodView,), {"get": lambda self: "ok"}))
+    app.add_url_rule("/class", view_func=page.as_view("page"))
+    if layer == "WSGIMiddleware":
+        app.wsgi_app = WSGIMiddleware(app.wsgi_app, guard)
+    else:
+        FlaskGuard(guard, app)
+    assert statuses(app, *["/class", "/function"] * 2) == [200, 200, 429, 429]
 
 
 def test_blueprints_late_limit_comes_after_the_hooks_of_nested_blueprints(app, fg):

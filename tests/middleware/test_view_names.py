@@ -1,8 +1,10 @@
 """Which views share a bucket, and what the buckets are called."""
 
+import asyncio
 import functools
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 from fastapi import APIRouter, Depends, FastAPI
@@ -13,13 +15,24 @@ from hypothesis import strategies as st
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.testclient import TestClient
 
 from pyguard import Guard
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.fastapi import limit
 from pyguard.middleware.flask import FlaskGuard
 from pyguard.testing import FakeClock
+from tests.support.clients import call_asgi, make_scope
+
+
+class Client:
+    """Starlette's own needs an httpx of its age, which the oldest FastAPI does not get."""
+
+    def __init__(self, app):
+        self.app = app
+
+    def get(self, target):
+        answer = asyncio.run(call_asgi(self.app, make_scope(target)))
+        return SimpleNamespace(status_code=answer.status)
 
 
 def statuses(client, *targets):
@@ -260,20 +273,20 @@ def test_rule_published_for_the_shared_name_reaches_each_view(make_guard):
 def routes_in_a_loop(make):
     api = FastAPI()
     for name in "ab":
-        api.get(f"/{name}", dependencies=[Depends(make())])(lambda: {})
+        api.get(f"/{name}/", dependencies=[Depends(make())])(lambda: {})
     return api
 
 
 def one_function_in_a_loop(make):
     api, handler = FastAPI(dependencies=[Depends(make())]), lambda: {}
     for name in "ab":
-        api.get(f"/{name}")(handler)
+        api.get(f"/{name}/")(handler)
     return api
 
 
 def router_included_twice(make):
     api, router = FastAPI(), APIRouter()
-    router.get("", dependencies=[Depends(make())])(lambda: {})
+    router.get("/", dependencies=[Depends(make())])(lambda: {})
     for name in "ab":
         api.include_router(router, prefix=f"/{name}")
     return api
@@ -296,7 +309,7 @@ def awaited_in_a_loop(make):
 
         return answer
 
-    return Starlette(routes=[Route(f"/{name}", endpoint(make())) for name in "ab"])
+    return Starlette(routes=[Route(f"/{name}/", endpoint(make())) for name in "ab"])
 
 
 def awaited_and_made_for_each_request(make):
@@ -304,7 +317,7 @@ def awaited_and_made_for_each_request(make):
         await make()(request)
         return Response()
 
-    return Starlette(routes=[Route(f"/{name}", answer) for name in "ab"])
+    return Starlette(routes=[Route(f"/{name}/", answer) for name in "ab"])
 
 
 @pytest.mark.parametrize(
@@ -321,9 +334,10 @@ def awaited_and_made_for_each_request(make):
 def test_fastapi_routes_from_one_piece_of_code_have_a_bucket_each(make_guard, way):
     guard = make_guard()
     one, other = (
-        TestClient(ASGIMiddleware(way(lambda: limit(guard, "1/day")), guard)) for _ in range(2)
+        Client(ASGIMiddleware(way(lambda: limit(guard, "1/day")), guard)) for _ in range(2)
     )
-    assert statuses(one, "/a", "/b", "/a") + statuses(other, "/b", "/a") == [200, 200] + [429] * 3
+    found = statuses(one, "/a/", "/b/", "/a/") + statuses(other, "/b/", "/a/")
+    assert found == [200, 200] + [429] * 3
     assert len(names(guard)) == 2
 
 
@@ -334,13 +348,13 @@ def test_fastapi_limits_from_one_helper_all_apply(make_guard):
         return Depends(limit(guard, lambda _: f"{count}/{seconds}s"))
 
     api.get("/", dependencies=[per(9, 60), per(2, 3600)])(lambda: {})
-    assert statuses(TestClient(ASGIMiddleware(api, guard)), "/", "/", "/") == [200, 200, 429]
+    assert statuses(Client(ASGIMiddleware(api, guard)), "/", "/", "/") == [200, 200, 429]
 
 
 def test_route_that_is_added_later_gets_its_limit(make_guard):
     guard = make_guard()
     api = FastAPI(dependencies=[Depends(limit(guard, "1/day"))])
-    client = TestClient(ASGIMiddleware(api, guard))
+    client = Client(ASGIMiddleware(api, guard))
     for name in "ab":
         api.get(f"/{name}")(lambda: {})
         assert statuses(client, f"/{name}", f"/{name}") == [200, 429]
@@ -355,7 +369,7 @@ def test_workers_agree_on_limits_that_only_some_requests_await(make_guard, state
             await plans[request.url.query](request)
             return Response()
 
-        return TestClient(ASGIMiddleware(Starlette(routes=[Route("/", endpoint)]), guard))
+        return Client(ASGIMiddleware(Starlette(routes=[Route("/", endpoint)]), guard))
 
     found = statuses(worker(), "/?free", "/?paid") + statuses(worker(), "/?paid", "/?free")
     assert found == [200, 200, 429, 429]
@@ -451,8 +465,8 @@ client, routes = app.test_client(), 15
 """
 
 FASTAPI_SERVICE = """
+import asyncio, httpx, types
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.testclient import TestClient
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.fastapi import limit
 
@@ -475,7 +489,9 @@ async def awaits(request: Request):
     await first(request)
     await second(request)
 
-client, routes = TestClient(ASGIMiddleware(api, guard)), 7
+transport = httpx.ASGITransport(ASGIMiddleware(api, guard))
+get = httpx.AsyncClient(transport=transport, base_url="http://localhost").get
+client, routes = types.SimpleNamespace(get=lambda path: asyncio.run(get(path))), 7
 """
 
 _SERVE = """
