@@ -2,20 +2,16 @@ from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair
 from .host cimport Attachment, Host
-from .records cimport Record
+from .layout cimport Circuit
+from .records cimport Record, index_of
 from .slots cimport Slot
 from .timers cimport Timer
-from .usual cimport Span
 from .voting cimport Fleet
 from .window cimport Threshold
 
 
-cdef enum Outcome:
-    SUCCESS
-    FAILURE
-    NEITHER
-    CANCELLED  # while it waited for the dependency
-    ABANDONED  # by whoever was to read its answer
+cdef enum:
+    EPOCH_SHIFT = 32
 
 cdef enum Verdict:
     ADMITTED
@@ -33,7 +29,7 @@ cdef struct Call:
     bint has_answered
     bint is_abandoned
     bint is_counted  # before its end
-    bint passed_early  # a probe that was counted as a success when it answered
+    bint passed_early  # a stream that was counted as a success, and may yet fail
     Timer timer
     Slot slot
     Slot probe
@@ -60,12 +56,12 @@ cdef class Machine:
     cdef Pair refresh(self, uint64_t* now) except *
     cdef bint is_open(self) except -1
     cdef int admit(self, Call* call, bint is_request) except -1
-    cdef int count_call(self, Call* call, Outcome outcome, uint64_t now) except -1
-    cdef void learn(self, Call* call, Span span, uint64_t now) noexcept
-    cdef bint has_hung(self, Call* call, uint64_t now) noexcept
-    cdef int answered(self, Call* call) except -1
-    cdef int abandon(self, Call* call) except -1
-    cdef int finish(self, Call* call, Outcome outcome) except -1
-    cdef int take_back_probe(self, Call* call, uint64_t now) except -1
-    cdef Outcome judge(self, object error) except? NEITHER
     cdef object refusal(self, int verdict)
+
+
+cdef inline Circuit* circuit_of(Machine machine) noexcept:
+    return &machine.host.memory.circuits[index_of(machine._record)]
+
+
+cdef inline uint64_t* usual_of(Machine machine) noexcept:
+    return &machine.host.memory.paces[index_of(machine._record)]

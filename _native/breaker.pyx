@@ -15,16 +15,7 @@
 The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
 transition and its winner alone announces it. Every transition starts a new epoch. A result counts
 only in the epoch that admitted its call, and each epoch has its own probe slots.
-
-A call that ends with no result of its own is judged by the usual time of a success (usual.pxd):
-
-    The call                        Counts as
-    is cancelled before it answers  a failure, if it has run TOO_LONG; else neither
-    is cancelled after it answered  a failure, if it has stalled for TOO_LONG; else a success
-    is abandoned after it answered  a success
-    hangs, or its worker is killed  a failure, while no other call succeeds
-
-A stream may have no end, so a probe succeeds as soon as it answers.
+outcomes.pyx says what each call counts as.
 """
 
 from libc.stdint cimport uint32_t
@@ -33,47 +24,28 @@ from libc.string cimport memset
 from .atomics cimport add, load, load_pair, store, swap_pair
 from .clock cimport MILLISECOND, SECOND, read_clock
 from .host cimport heed, own_ticket
-from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, Circuit, keep_file
+from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep_file
 from .records cimport count, index_of, tally
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport OPEN_ENDED, start_timer, stop_timer, timer_label
-from .usual cimport TO_ANSWER, TO_END, TOO_LONG, learn_time, usual_time
+from .usual cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, usual_time
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
     next_state, read_fleet,
 )
-from .window cimport STRETCH_MS, has_succeeded_since, should_open
+from .window cimport STRETCH_MS, Minutes, has_succeeded_since, should_open
 
-from .refusals import breaker_open, find_refusal, overloaded
+from .refusals import breaker_open, overloaded
 
 
 cdef enum:
     ONE_SUCCESS = 32
-    EPOCH_SHIFT = 32
 
-cdef uint64_t HUNG_AFTER = 30 * SECOND  # at least
 cdef uint64_t SILENT_AFTER = 10 * SECOND  # with no success
 cdef uint64_t SWEEP_EVERY = SECOND
 cdef uint64_t LONGEST = 30 * 86400 * SECOND
 MAX_DURATION = LONGEST
-
-
-cdef inline Circuit* _circuit(Machine machine) noexcept:
-    return &machine.host.memory.circuits[index_of(machine._record)]
-
-
-cdef inline uint64_t* _usual(Machine machine) noexcept:
-    return &machine.host.memory.paces[index_of(machine._record)]
-
-
-cdef inline bint _is_running(Machine machine, const Call* call) noexcept:
-    """False in a forked child too, which must leave the parent's call alone."""
-    return call.ticket != 0 and call.ticket == machine.host.mapping.ticket
-
-
-cdef inline uint64_t _since(uint64_t then, uint64_t now) noexcept:
-    return now - min(then, now)
 
 
 cdef class Machine:
@@ -111,7 +83,7 @@ cdef class Machine:
             seen = self.refresh(&now)
             if seen.head & FORCED:
                 return
-            store(&_circuit(self).overruled, load(&_circuit(self).votes))
+            store(&circuit_of(self).overruled, load(&circuit_of(self).votes))
             if self.move(seen, CLOSED, now):
                 return
 
@@ -119,18 +91,22 @@ cdef class Machine:
         """Told of each transition that this process makes."""
 
     @property
+    def _first_sync(self):
+        return self.attachment.first_sync
+
+    @property
     def _state(self):
         cdef uint64_t now = 0
         return self.refresh(&now).head & STATE_MASK if self.attachment.enabled else CLOSED
 
     cdef Fleet fleet(self) noexcept:
-        return read_fleet(self.host.memory, _circuit(self), self.quorum)
+        return read_fleet(self.host.memory, circuit_of(self), self.quorum)
 
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
         cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
         cdef uint64_t until = now + self.recovery if new == OPEN else 0
-        if not swap_pair(&_circuit(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
+        if not swap_pair(&circuit_of(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
             return False
         keep_file(self.host.memory, until)
         add(&self.host.memory.board.news, 1)
@@ -141,20 +117,23 @@ cdef class Machine:
 
     cdef bint trip(self, Pair seen, uint64_t now) except -1:
         """Open on this host's own evidence."""
-        store(&_circuit(self).vote_until, now + VOTE_LIFE * self.recovery)
+        store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery)
         return self.move(seen, after_failure(seen.head), now)
 
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
-        cdef Circuit* circuit = _circuit(self)
+        cdef Circuit* circuit = circuit_of(self)
         cdef Pair seen = load_pair(&circuit.state)
         cdef bint opens = failed
+        cdef Minutes minutes
         if failed:
             count(self._record, FAILED)
             keep_file(self.host.memory, now + STRETCH_MS * MILLISECOND)
         if seen.head & FORCED:
             return 0
         if seen.head >> EPOCH_SHIFT == epoch and seen.head & STATE_MASK == CLOSED:
-            opens = should_open(&circuit.history, &self.threshold, epoch, failed,
+            minutes.slices = self.host.extension.minutes[index_of(self._record)]
+            minutes.salt = self._record.digest >> 1
+            opens = should_open(&circuit.history, minutes, &self.threshold, epoch, failed,
                                 failed and self.fleet().votes > 0, now // MILLISECOND)
             if not opens:
                 return 0
@@ -166,18 +145,18 @@ cdef class Machine:
                 self.move(seen, CLOSED, now)
             elif swap_pair(&circuit.state, seen, seen.head + ONE_SUCCESS, seen.tail):
                 break
-            seen = load_pair(&_circuit(self).state)
+            seen = load_pair(&circuit_of(self).state)
         return 0
 
     cdef uint64_t longest_wait(self) noexcept:
         """After this, a call that has not answered is taken to hang."""
-        return max(HUNG_AFTER, TOO_LONG * usual_time(_usual(self), TO_ANSWER))
+        return max(HUNG_AFTER, TOO_LONG * usual_time(usual_of(self), TO_ANSWER))
 
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept:
         """Whether it is closed, and nothing shows that the dependency works."""
         return state & FLAGS_MASK == CLOSED and not has_succeeded_since(
-            &_circuit(self).history, &self.threshold, state >> EPOCH_SHIFT,
-            _since(SILENT_AFTER, now) // MILLISECOND)
+            &circuit_of(self).history, &self.threshold, state >> EPOCH_SHIFT,
+            since(SILENT_AFTER, now) // MILLISECOND)
 
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
         """Count the calls that cannot report themselves, and clear what dead workers have left."""
@@ -187,10 +166,10 @@ cdef class Machine:
         cdef Pair* cell
         cdef Pair timer
         cdef size_t i
-        if now < load(&_circuit(self).next_check) <= soonest + MILLISECOND:
+        if now < load(&circuit_of(self).next_check) <= soonest + MILLISECOND:
             return 0
         label = timer_label(index_of(self._record), epoch) | OPEN_ENDED
-        usual, is_silent = usual_time(_usual(self), TO_ANSWER), self.is_silent(state, now)
+        usual, is_silent = usual_time(usual_of(self), TO_ANSWER), self.is_silent(state, now)
         killed = set()  # one hung call gets its worker killed, and the others with it
         for i in range(TIMER_CELLS):
             cell = &self.host.memory.timers[i]
@@ -200,12 +179,12 @@ cdef class Machine:
             ticket = timer.head & TICKET_MASK
             if timer.head == 0 or timer.head >> 20 | OPEN_ENDED != label:
                 # Its own breaker has had time to count it, or it is junk.
-                if not _since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
+                if not since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
                     if not self.host.is_alive(ticket):
                         swap_pair(cell, timer, 0, 0)
                 continue
             is_open_ended = timer.head >> 20 == label
-            waited = _since(timer.tail if is_open_ended else _since(self.slow, timer.tail), now)
+            waited = since(timer.tail if is_open_ended else since(self.slow, timer.tail), now)
             if not self.host.is_alive(ticket):
                 has_failed = is_silent and waited >= TOO_LONG * usual and ticket not in killed
                 if has_failed:
@@ -223,7 +202,7 @@ cdef class Machine:
                 continue
             if swap_pair(cell, timer, 0, 0) and has_failed:
                 self.apply(epoch, True, now)
-        store(&_circuit(self).next_check, max(soonest, now + MILLISECOND))
+        store(&circuit_of(self).next_check, max(soonest, now + MILLISECOND))
         return 0
 
     cdef Pair refresh(self, uint64_t* clock) except *:
@@ -235,7 +214,7 @@ cdef class Machine:
         cdef Pair seen
         cdef uint64_t now, flags, forced
         heed(self.attachment)
-        circuit = _circuit(self)
+        circuit = circuit_of(self)
         seen = load_pair(&circuit.state)
         now = clock[0] = read_clock(self.attachment.clock)
         if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
@@ -254,7 +233,7 @@ cdef class Machine:
         elif seen.head & STATE_MASK != OPEN:
             self.fail_lost_calls(seen.head, now)
         clock[0] = read_clock(self.attachment.clock)  # `on_change` may have taken a while
-        return load_pair(&_circuit(self).state)
+        return load_pair(&circuit_of(self).state)
 
     cdef bint is_open(self) except -1:
         """Whether `admit` would say IS_OPEN, taking nothing."""
@@ -266,7 +245,7 @@ cdef class Machine:
         return seen.head & STATE_MASK == OPEN
 
     cdef int admit(self, Call* call, bint is_request) except -1:
-        """Return a Verdict. An admitted call must be finished."""
+        """Return a Verdict. An admitted call must be finished: see outcomes.pyx."""
         cdef uint64_t allowed = self.slow, now = 0, state, label, time
         memset(call, 0, sizeof(Call))
         if not self.attachment.enabled:
@@ -282,7 +261,7 @@ cdef class Machine:
                     self.host, vary(self._record.digest, call.epoch), self.probes, &call.probe):
                 return IS_OPEN
             # A probe that failed just now has left its slot free, in an epoch that is over.
-            if load(&_circuit(self).state.head) >> EPOCH_SHIFT != call.epoch:
+            if load(&circuit_of(self).state.head) >> EPOCH_SHIFT != call.epoch:
                 release_slot(self.host, &call.probe)
                 return self.admit(call, is_request)
         if self.concurrency and not take_slot(
@@ -300,107 +279,8 @@ cdef class Machine:
         call.ticket = own_ticket(self.host)
         return ADMITTED
 
-    cdef int count_call(self, Call* call, Outcome outcome, uint64_t now) except -1:
-        """Only the first result of a call counts."""
-        if call.is_counted:
-            return 0
-        call.is_counted = True
-        if call.deadline and now >= call.deadline:
-            outcome = FAILURE
-        try:
-            if stop_timer(&call.timer) and outcome != NEITHER:
-                call.passed_early = call.is_probe and outcome == SUCCESS
-                self.apply(call.epoch, outcome == FAILURE, now)
-        finally:
-            release_slot(self.host, &call.probe)
-        return 0
-
-    cdef void learn(self, Call* call, Span span, uint64_t now) noexcept:
-        cdef uint64_t took = _since(call.admitted_at, now)
-        cdef bint was_overdue = span == TO_ANSWER and took >= HUNG_AFTER and (
-            call.is_probe or call.timer.cell != NULL
-            and call.timer.cell.head != call.timer.value.head)
-        if span == TO_ANSWER and not was_overdue:
-            took = _since(call.waits_since, now)
-        learn_time(_usual(self), span, took, was_overdue)
-
-    cdef bint has_hung(self, Call* call, uint64_t now) noexcept:
-        """Whether a cancellation now is what a time-out outside the call looks like."""
-        cdef uint64_t usual = usual_time(_usual(self), TO_ANSWER)
-        if call.has_answered:
-            usual = max(usual, usual_time(_usual(self), TO_END),
-                        _since(call.admitted_at, call.waits_since))
-        return _since(call.waits_since, now) >= TOO_LONG * usual
-
-    cdef int answered(self, Call* call) except -1:
-        """Part of a good answer has come, and more may follow."""
-        cdef uint64_t now
-        if not _is_running(self, call):
-            return 0
-        now = read_clock(self.attachment.clock)
-        if not call.has_answered:
-            call.has_answered = True
-            self.learn(call, TO_ANSWER, now)
-            if call.is_probe:
-                self.count_call(call, SUCCESS, now)
-            elif not call.deadline and not stop_timer(&call.timer):
-                call.is_counted = True
-        call.waits_since = now
-        return 0
-
-    cdef int abandon(self, Call* call) except -1:
-        """Nobody waits for its answer any more, but it runs on, and keeps its slot."""
-        cdef uint64_t now
-        if _is_running(self, call):
-            now = read_clock(self.attachment.clock)
-            call.is_abandoned = True
-            if not call.has_answered and self.has_hung(call, now):
-                self.count_call(call, FAILURE, now)
-        return 0
-
-    cdef int finish(self, Call* call, Outcome outcome) except -1:
-        """Safe to repeat."""
-        cdef uint64_t now
-        if not _is_running(self, call):
-            return 0
-        call.ticket = 0
-        release_slot(self.host, &call.slot)
-        now = read_clock(self.attachment.clock)
-        if outcome == SUCCESS:
-            if not call.has_answered:
-                self.learn(call, TO_ANSWER, now)
-            self.learn(call, TO_END, now)
-        elif outcome == ABANDONED and call.has_answered:
-            outcome = SUCCESS
-        elif outcome == CANCELLED and call.passed_early and not usual_time(_usual(self), TO_END):
-            outcome = SUCCESS  # its streams never end, so they may well be quiet for long
-        elif outcome == ABANDONED or outcome == CANCELLED:
-            if self.has_hung(call, now):
-                outcome = FAILURE
-            else:
-                outcome = SUCCESS if call.has_answered else NEITHER
-        if call.passed_early and outcome == FAILURE:
-            return self.take_back_probe(call, now)
-        return self.count_call(call, outcome, now)
-
-    cdef int take_back_probe(self, Call* call, uint64_t now) except -1:
-        """It has failed after all. It may have closed the breaker meanwhile."""
-        cdef Pair seen
-        self.apply(call.epoch, True, now)
-        seen = load_pair(&_circuit(self).state)
-        if seen.head == (call.epoch + 1) << EPOCH_SHIFT | CLOSED and now < call.deadline:
-            self.trip(seen, now)
-        return 0
-
-    cdef Outcome judge(self, object error) except? NEITHER:
-        if isinstance(error, self.ignored):
-            return NEITHER
-        if not isinstance(error, Exception):
-            return ABANDONED if isinstance(error, GeneratorExit) else CANCELLED
-        return FAILURE if find_refusal(error) is None else NEITHER
-
     cdef object refusal(self, int verdict):
-        cdef Pair seen = load_pair(&_circuit(self).state)
+        cdef Pair seen = load_pair(&circuit_of(self).state)
         cdef uint64_t now = read_clock(self.attachment.clock), until = seen.tail
         if verdict == IS_FULL:
             return overloaded(self._record.name)

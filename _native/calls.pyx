@@ -3,9 +3,12 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from .breaker cimport ABANDONED, ADMITTED, FAILURE, NEITHER, SUCCESS, Call, Machine, Outcome
+from .breaker cimport ADMITTED, Call, Machine
 from .calling cimport Arguments, call_directly, call_with
 from .layout cimport REFUSED, SERVED
+from .outcomes cimport (
+    ABANDONED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error, note_answer,
+)
 from .records cimport count
 
 from functools import partial
@@ -19,7 +22,11 @@ cdef extern from "Python.h":
 
 cdef inline object _admit(Machine machine, Call* call):
     """The refusal, or None."""
-    cdef int verdict = machine.admit(call, False)
+    cdef int verdict
+    first_sync = machine.attachment.first_sync
+    if first_sync is not None:
+        first_sync.wait()
+    verdict = machine.admit(call, False)
     if verdict != ADMITTED:
         count(machine._record, REFUSED)
         return machine.refusal(verdict)
@@ -49,14 +56,14 @@ cdef class CallPermit:
     def answered(self):
         """A stream has given a good part of its answer. A probe succeeds at the first."""
         if not self.failed:
-            self.machine.answered(&self.call)
+            note_answer(self.machine, &self.call)
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, error, traceback):
-        cdef Outcome outcome = SUCCESS if error is None else self.machine.judge(error)
-        self.machine.finish(&self.call, FAILURE if self.failed else outcome)
+        cdef Outcome outcome = SUCCESS if error is None else judge_error(self.machine, error)
+        finish_call(self.machine, &self.call, FAILURE if self.failed else outcome)
 
     async def __aenter__(self):
         return self
@@ -67,7 +74,7 @@ cdef class CallPermit:
     def __del__(self):
         cdef Outcome outcome = ABANDONED if self.call.has_answered else NEITHER
         if self.call.ticket:
-            self.machine.finish(&self.call, FAILURE if self.failed else outcome)
+            finish_call(self.machine, &self.call, FAILURE if self.failed else outcome)
 
 
 @cython.final
@@ -123,12 +130,12 @@ cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObj
     try:
         result = call_with(guarded.function, args, nargsf, names)
     except BaseException as error:
-        machine.finish(&call, machine.judge(error))
+        finish_call(machine, &call, judge_error(machine, error))
         raise
     if PyCoro_CheckExact(result):
         permit = CallPermit.__new__(CallPermit)
         permit.machine = machine
         permit.call = call
         return guarded.finish_later(permit, result)
-    machine.finish(&call, SUCCESS)
+    finish_call(machine, &call, SUCCESS)
     return result

@@ -2,10 +2,14 @@
 
 cimport cython
 
-from .breaker cimport ABANDONED, ADMITTED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome
+from .breaker cimport ADMITTED
 from .clock cimport read_clock
 from .host cimport Host, own_ticket
 from .layout cimport SERVED
+from .outcomes cimport (
+    ABANDONED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
+    note_abandoned, note_answer,
+)
 from .records cimport count
 from .siphash cimport vary
 from .slots cimport auto_slots_of, release_slot, take_slot
@@ -81,15 +85,15 @@ cdef class Hold:
         return 0
 
     cdef int answered(self, int status) except -1:
-        """A streamed response has begun."""
+        """A part of a streamed response is going out."""
         if self.call.ticket and 0 < status < 400:
-            self.rule.breaker.answered(&self.call)
+            note_answer(self.rule.breaker, &self.call)
         return 0
 
     cdef int abandoned(self) except -1:
         """The client has left, after sending its whole request."""
         if self.call.ticket:
-            self.rule.breaker.abandon(&self.call)
+            note_abandoned(self.rule.breaker, &self.call)
         return 0
 
     cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
@@ -98,11 +102,11 @@ cdef class Hold:
         if is_excused:
             outcome = NEITHER
         elif isinstance(error, Exception):
-            outcome = self.rule.breaker.judge(error)
+            outcome = judge_error(self.rule.breaker, error)
         elif status >= 400:
             outcome = FAILURE if status >= 500 else NEITHER
         elif error is not None:
-            outcome = self.rule.breaker.judge(error)
+            outcome = judge_error(self.rule.breaker, error)
         elif complete and status:
             outcome = SUCCESS
         else:
@@ -110,7 +114,7 @@ cdef class Hold:
         # The client's leaving may be what the app raised; and only the client sets a stream's pace.
         if outcome == CANCELLED or outcome == FAILURE and self.call.is_abandoned:
             outcome = ABANDONED
-        return self.rule.breaker.finish(&self.call, outcome)
+        return finish_call(self.rule.breaker, &self.call, outcome)
 
     cdef int release(self) except -1:
         """Safe to repeat."""
@@ -119,5 +123,5 @@ cdef class Hold:
         if self.flight.is_open:
             self.rule.governor.end(&self.flight, read_clock(self.attachment.clock))
         if self.call.ticket:
-            self.rule.breaker.finish(&self.call, NEITHER)
+            finish_call(self.rule.breaker, &self.call, NEITHER)
         return 0

@@ -12,7 +12,7 @@ from .clock cimport NEVER, SECOND, read_clock
 from .host cimport Attachment, Host
 from .layout cimport RECORDS, REFUSED, SERVED, STRIPES
 from .mapping cimport record_is_locked
-from .records cimport Record, index_of, name_at, name_digest
+from .records cimport NAMELESS, Record, index_of, name_at, name_digest
 from .slots cimport slots_in_use
 from .voting cimport FLAGS_MASK
 
@@ -20,9 +20,6 @@ MAX_UPSTREAMS = 500
 
 cdef uint64_t CREDIT = 60 * SECOND  # for each doubling of an upstream's calls
 cdef uint64_t OPEN_FOR = 600 * SECOND  # after its last call, a breaker that is not closed stays
-
-cdef enum:
-    NAMELESS = 2
 
 
 cdef uint64_t _worth(Host host, size_t index, uint64_t now) noexcept:

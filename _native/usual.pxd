@@ -9,6 +9,9 @@ from libc.stdint cimport uint32_t, uint64_t
 from .atomics cimport glance, store
 
 
+cdef extern from *:
+    const uint64_t HUNG_AFTER "30000000000ULL"  # no call is taken to hang in under 30 s
+
 cdef enum:
     TOO_LONG = 4  # times the usual time
     WEIGHT = 8  # each success moves the average an eighth of the way
@@ -16,6 +19,10 @@ cdef enum:
 cdef enum Span:  # its place in the word
     TO_END = 0
     TO_ANSWER = 32
+
+
+cdef inline uint64_t since(uint64_t then, uint64_t now) noexcept nogil:
+    return now - min(then, now)
 
 
 cdef inline uint64_t usual_time(const uint64_t* word, Span span) noexcept nogil:

@@ -1,10 +1,11 @@
 """A closed breaker's memory of results, and the rule for opening on them.
 
-Three views are kept, with times in milliseconds:
+Four views are kept, with times in milliseconds:
 
 - `slices`: calls and failures in each tenth of the window.  start:48 epoch:16 | calls:32 failed:32
 - `run`: the calls so far and the failures in a row.  epoch:16 calls:24 streak:24 | streak's start
 - `recent`: the last calls, for thin traffic.  second:31 failed:1
+- `minutes`: slices of a minute each, in place of `recent` if that is too short for `min_calls`
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -15,6 +16,7 @@ from .layout cimport RECENT, SLICES, History
 
 cdef enum:
     STRETCH_MS = 600000
+    MINUTE_MS = 60000
     STREAK_MS = 1000
     EPOCH_MASK = 0xFFFF
     RUN_MASK = 0xFFFFFF
@@ -27,13 +29,18 @@ cdef struct Threshold:
     uint64_t consecutive  # unless it is 0, this many failures in a row open it, and nothing else
 
 
+cdef struct Minutes:
+    Pair* slices
+    uint64_t salt  # for their epochs: they are not cleared when another name takes their place
+
+
 cdef inline void _add_to_slice(
-    History* history, const Threshold* threshold, uint64_t epoch, bint failed, uint64_t now
+    Pair* slices, uint64_t slice_ms, uint64_t epoch, bint failed, uint64_t now
 ) noexcept nogil:
-    cdef uint64_t number = now // threshold.slice_ms
-    cdef uint64_t head = number * threshold.slice_ms << 16 | epoch
+    cdef uint64_t number = now // slice_ms
+    cdef uint64_t head = number * slice_ms << 16 | epoch
     cdef uint64_t result = 1ULL << 32 | failed
-    cdef Pair* cell = &history.slices[number % SLICES]
+    cdef Pair* cell = &slices[number % SLICES]
     cdef Pair seen
     while True:
         seen = load_pair(cell)
@@ -67,7 +74,7 @@ cdef inline bint _recent_calls_fail(
 ) noexcept nogil:
     cdef uint64_t failures = 0, back
     cdef uint32_t result, age
-    if threshold.min_calls > min(calls, <uint64_t>RECENT):
+    if threshold.min_calls > calls:
         return False
     for back in range(threshold.min_calls):
         result = history.recent[(calls - 1 - back) % RECENT]
@@ -79,29 +86,49 @@ cdef inline bint _recent_calls_fail(
     return <double>failures / threshold.min_calls > threshold.failure_rate
 
 
+cdef inline bint _recent_minutes_fail(
+    Pair* slices, const Threshold* threshold, uint64_t epoch, uint64_t now
+) noexcept nogil:
+    """Judge the fewest whole minutes that hold `min_calls`."""
+    cdef uint64_t calls = 0, failures = 0, back, number
+    cdef Pair seen
+    for back in range(SLICES):
+        number = now // MINUTE_MS - back
+        seen = load_pair(&slices[number % SLICES])
+        if seen.head == number * MINUTE_MS << 16 | epoch:
+            calls += seen.tail >> 32
+            failures += <uint32_t>seen.tail
+        if calls >= threshold.min_calls:
+            return <double>failures / calls > threshold.failure_rate
+    return False
+
+
 cdef inline bint has_succeeded_since(
-    History* history, const Threshold* threshold, uint64_t epoch, uint64_t since
+    History* history, const Threshold* threshold, uint64_t epoch, uint64_t then
 ) noexcept nogil:
     cdef Pair seen
     cdef size_t i
     for i in range(SLICES):
         seen = load_pair(&history.slices[i])
         if (seen.head & EPOCH_MASK == epoch & EPOCH_MASK and seen.tail >> 32 > <uint32_t>seen.tail
-                and (seen.head >> 16) + threshold.slice_ms > since):
+                and (seen.head >> 16) + threshold.slice_ms > then):
             return True
     return False
 
 
 cdef inline bint should_open(
-    History* history, const Threshold* threshold, uint64_t epoch, bint failed, bint alert,
-    uint64_t now
+    History* history, Minutes minutes, const Threshold* threshold, uint64_t epoch, bint failed,
+    bint alert, uint64_t now
 ) noexcept nogil:
     """Record a result, and say whether the breaker has now seen enough to open."""
     cdef uint64_t calls = 0, failures = 0, window = threshold.slice_ms * SLICES, start
+    cdef uint64_t salted = (epoch ^ minutes.salt) & EPOCH_MASK
     cdef Pair run, seen
     cdef size_t i
     epoch &= EPOCH_MASK
-    _add_to_slice(history, threshold, epoch, failed, now)
+    _add_to_slice(history.slices, threshold.slice_ms, epoch, failed, now)
+    if threshold.min_calls > RECENT:
+        _add_to_slice(minutes.slices, MINUTE_MS, salted, failed, now)
     run = _add_to_run(history, threshold, epoch, failed, now)
     if failed:
         store(&history.last_failure, now)
@@ -121,4 +148,6 @@ cdef inline bint should_open(
             failures += <uint32_t>seen.tail
     if calls >= threshold.min_calls:
         return <double>failures / calls > threshold.failure_rate
+    if threshold.min_calls > RECENT:
+        return _recent_minutes_fail(minutes.slices, threshold, salted, now)
     return _recent_calls_fail(history, threshold, run.head >> 24 & RUN_MASK, now)

@@ -52,6 +52,8 @@ async def _finish_later(permit: CallPermit, awaitable: Awaitable[Any]) -> Any:
 
 def _coroutine(breaker: Machine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> Any:
+        if first_sync := breaker._first_sync:
+            await first_sync.wait_async()
         permit, instead = _admit(breaker, args, kwargs)
         if permit is None:
             return await _settled(instead)
@@ -94,6 +96,8 @@ class _Stream(Generator[Any, Any, Any]):
 
 def _async_generator(breaker: Machine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        if first_sync := breaker._first_sync:
+            await first_sync.wait_async()
         permit, instead = _admit(breaker, args, kwargs)
         if permit is None:
             if hasattr(instead, "__aiter__"):

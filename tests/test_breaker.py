@@ -63,6 +63,24 @@ def test_slow_time_outs_open_it(guard, clock, gap):
     assert play(breaker, "x") == "open"
 
 
+@pytest.mark.parametrize(
+    ("results", "gap", "state"),
+    [
+        (".xx" * 66, 1, "closed"),
+        (".xx" * 67, 1, "open"),
+        (".x" * 200, 1, "closed"),
+        ("." * 1000 + ".xx" * 100, 1, "open"),
+        (".xx" * 100, 4, "closed"),
+    ],
+    ids=lambda value: str(value)[-6:],
+)
+def test_thin_traffic_is_judged_under_a_large_min_calls(guard, clock, results, gap, state):
+    breaker = guard.breaker("b", min_calls=200, recovery="1h")
+    with contextlib.suppress(BreakerOpen):
+        play(breaker, results, clock, gap)
+    assert breaker.state == state
+
+
 def test_failures_in_a_row_outweigh_a_busy_past_once_they_last_a_second(guard, clock):
     breaker = guard.breaker("b")
     play(breaker, "." * 1000 + "x" * 20)
@@ -147,6 +165,42 @@ def test_some_errors_count_as_neither_and_return_the_probe(half_open, guard, clo
     with pytest.raises(error), breaker.permit():
         raise error
     assert breaker.state == "closed"
+
+
+def test_refusal_that_a_library_has_wrapped_is_no_failure(guard):
+    inner, outer = guard.breaker("inner"), guard.breaker("outer", min_calls=1)
+    inner.force("open")
+
+    @outer
+    def call_sdk():
+        try:
+            inner.permit()
+        except BreakerOpen as refusal:
+            raise RuntimeError("connection error") from refusal
+
+    with pytest.raises(RuntimeError):
+        call_sdk()
+    assert outer.state == "closed"
+
+
+def test_reset_closes_it_afresh_for_every_worker(make_guard, state_dir):
+    changes, (guard, other) = [], (make_guard(state_dir=state_dir) for _ in range(2))
+    breaker = guard.breaker("b", on_change=lambda _, *change: changes.append(change))
+    with breaker.permit() as straggler:
+        play(breaker, "x" * 20)
+        breaker.reset()
+        straggler.fail()
+    assert play(other.breaker("b"), "x" * 19) == "closed"
+    breaker.reset()
+    assert (play(breaker, "x" * 19), play(breaker, "x")) == ("closed", "open")
+    assert changes == [("closed", "open"), ("open", "closed"), ("closed", "open")]
+
+
+def test_reset_leaves_an_override_standing(guard):
+    breaker = guard.breaker("b")
+    breaker.force("open")
+    breaker.reset()
+    assert breaker.state == "open"
 
 
 def test_fail_stands_though_the_error_is_ignored(guard):

@@ -99,6 +99,9 @@ class Breaker:
             if call.is_probe:
                 call.passed_early = self.now < call.deadline
                 self._record(call, "success")
+        elif call.deadline is None and self.now - call.start >= HUNG_AFTER:
+            call.passed_early |= not call.was_given_up
+            self._record(call, "success")
         call.heard = self.now
 
     def finish(self, call, outcome):
@@ -111,8 +114,9 @@ class Breaker:
             outcome = self._cut_short(call, outcome)
         if call.passed_early and outcome == "failure":
             changes = self.state_number - call.state_number
-            has_closed = changes == 1 and self.state == "closed" and self.now < call.deadline
-            if changes == 0 or has_closed:
+            if changes == 0:
+                self.awaited.append(call)
+            elif changes == 1 and self.state == "closed" and self.now < (call.deadline or 0):
                 self._move("open")
         self._record(call, outcome)
 

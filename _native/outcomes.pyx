@@ -1,0 +1,137 @@
+"""What an admitted call counts as.
+
+One that ends with no result of its own is judged by the usual time of a success (usual.pxd):
+
+    The call                         Counts as
+    is cut short before it answers   a failure, if it has run TOO_LONG; else neither
+    is cancelled after it answered   a failure, if it has stalled for TOO_LONG; else a success
+    is abandoned after it answered   a success
+
+A stream may have no end. So it counts as a success early: at its first answer if it is a probe,
+and otherwise if it still flows after HUNG_AFTER. If it then fails, that counts too.
+"""
+
+from libc.stdint cimport uint64_t
+
+from .atomics cimport Pair, load_pair
+from .breaker cimport EPOCH_SHIFT, circuit_of, usual_of
+from .clock cimport read_clock
+from .slots cimport release_slot
+from .timers cimport stop_timer
+from .usual cimport HUNG_AFTER, TO_ANSWER, TO_END, TOO_LONG, learn_time, since, usual_time
+from .voting cimport CLOSED
+
+from .refusals import find_refusal
+
+
+cdef inline bint _is_running(Machine machine, const Call* call) noexcept:
+    """False in a forked child too, which must leave the parent's call alone."""
+    return call.ticket != 0 and call.ticket == machine.host.mapping.ticket
+
+
+cdef inline int _count(Machine machine, Call* call, Outcome outcome, uint64_t now) except -1:
+    """Only the first result of a call counts."""
+    if call.is_counted:
+        return 0
+    call.is_counted = True
+    if call.deadline and now >= call.deadline:
+        outcome = FAILURE
+    try:
+        if stop_timer(&call.timer) and outcome != NEITHER:
+            call.passed_early = outcome == SUCCESS
+            machine.apply(call.epoch, outcome == FAILURE, now)
+    finally:
+        release_slot(machine.host, &call.probe)
+    return 0
+
+
+cdef inline void _learn_answer(Machine machine, const Call* call, uint64_t now) noexcept:
+    cdef uint64_t took = since(call.admitted_at, now)
+    cdef bint was_given_up = took >= HUNG_AFTER and (
+        call.is_probe or call.timer.cell != NULL and call.timer.cell.tail != call.timer.value.tail)
+    if not was_given_up:
+        took = since(call.waits_since, now)
+    learn_time(usual_of(machine), TO_ANSWER, took, was_given_up)
+
+
+cdef bint _has_hung(Machine machine, const Call* call, uint64_t now) noexcept:
+    """Whether a cancellation now is what a time-out outside the call looks like."""
+    cdef uint64_t usual = usual_time(usual_of(machine), TO_ANSWER)
+    cdef uint64_t to_end = usual_time(usual_of(machine), TO_END)
+    if call.has_answered:
+        if call.passed_early and not to_end:  # its streams never end, so they may well be quiet
+            return False
+        usual = max(usual, to_end, since(call.admitted_at, call.waits_since))
+    return since(call.waits_since, now) >= TOO_LONG * usual
+
+
+cdef int _fail_after_all(Machine machine, const Call* call, uint64_t now) except -1:
+    """A probe may have closed the breaker meanwhile."""
+    cdef Pair seen
+    machine.apply(call.epoch, True, now)
+    seen = load_pair(&circuit_of(machine).state)
+    if seen.head == (call.epoch + 1) << <int>EPOCH_SHIFT | CLOSED and now < call.deadline:
+        machine.trip(seen, now)
+    return 0
+
+
+cdef Outcome judge_error(Machine machine, object error) except? NEITHER:
+    if isinstance(error, machine.ignored):
+        return NEITHER
+    if not isinstance(error, Exception):
+        return ABANDONED if isinstance(error, GeneratorExit) else CANCELLED
+    return FAILURE if find_refusal(error) is None else NEITHER
+
+
+cdef int note_answer(Machine machine, Call* call) except -1:
+    """A part of a good answer has come, and more may follow."""
+    cdef uint64_t now
+    if not _is_running(machine, call):
+        return 0
+    now = read_clock(machine.attachment.clock)
+    if not call.has_answered:
+        call.has_answered = True
+        _learn_answer(machine, call, now)
+        if call.is_probe:
+            _count(machine, call, SUCCESS, now)
+        elif not call.deadline and not stop_timer(&call.timer):
+            call.is_counted = True
+    elif not call.deadline and since(call.admitted_at, now) >= HUNG_AFTER:
+        _count(machine, call, SUCCESS, now)
+    call.waits_since = now
+    return 0
+
+
+cdef int note_abandoned(Machine machine, Call* call) except -1:
+    """Nobody waits for its answer any more, but it runs on, and keeps its slot."""
+    cdef uint64_t now
+    if _is_running(machine, call):
+        now = read_clock(machine.attachment.clock)
+        call.is_abandoned = True
+        if not call.has_answered and _has_hung(machine, call, now):
+            _count(machine, call, FAILURE, now)
+    return 0
+
+
+cdef int finish_call(Machine machine, Call* call, Outcome outcome) except -1:
+    """Safe to repeat."""
+    cdef uint64_t now
+    if not _is_running(machine, call):
+        return 0
+    call.ticket = 0
+    release_slot(machine.host, &call.slot)
+    now = read_clock(machine.attachment.clock)
+    if outcome == SUCCESS:
+        if not call.has_answered:
+            _learn_answer(machine, call, now)
+        learn_time(usual_of(machine), TO_END, since(call.admitted_at, now), False)
+    elif outcome == ABANDONED and call.has_answered:
+        outcome = SUCCESS
+    elif outcome == ABANDONED or outcome == CANCELLED:
+        if _has_hung(machine, call, now):
+            outcome = FAILURE
+        else:
+            outcome = SUCCESS if call.has_answered else NEITHER
+    if call.passed_early and outcome == FAILURE:
+        return _fail_after_all(machine, call, now)
+    return _count(machine, call, outcome, now)

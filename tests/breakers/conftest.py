@@ -1,0 +1,1 @@
+from tests.support.processes import workers  # noqa: F401
