@@ -17,11 +17,15 @@ from pyguard.guard import Guard
 # Forked workers must not draw the same pauses, nor may we disturb a program's seeded numbers.
 _random = random.SystemRandom()
 
+# What any library raises for a bad argument or a missing file.
+_MISTAKES = (Refused, ValueError, TypeError, OSError)
+
 
 class Dialect(NamedTuple):
     """One library's exceptions."""
 
     faults: tuple[type[Exception], ...]  # those for which the upstream is to blame
+    mistakes: tuple[type[Exception], ...]  # the rest of its own
     breaker_open: type[Refused]
     overloaded: type[Refused]
 
@@ -39,7 +43,7 @@ class Caller:
         self._upstreams = Upstreams(guard, self.settings.breaker)
 
     def call(self, method: str, url: str, *, is_replayable: bool) -> "Call":
-        return Call(self, self._upstreams.find(url), is_replayable and method.upper() in IDEMPOTENT)
+        return Call(self, self._upstreams.find(url), method, is_replayable)
 
 
 class Call:
@@ -49,11 +53,15 @@ class Call:
     last answer keeps its slot until ``end``.
     """
 
-    def __init__(self, caller: Caller, upstream: Upstream | None, is_repeatable: bool) -> None:
+    def __init__(
+        self, caller: Caller, upstream: Upstream | None, method: str, is_replayable: bool
+    ) -> None:
         self._settings = caller.settings
         self._dialect = caller.dialect
         self._upstream = upstream
-        self._is_repeatable = is_repeatable
+        self._is_repeatable = is_replayable and method.upper() in IDEMPOTENT
+        self._runs_callers_code = not is_replayable  # which makes its body
+        self._may_be_quiet = False
         self._attempts = 0
         self._permit: CallPermit | None = None
 
@@ -75,26 +83,47 @@ class Call:
         self.end(error)
         return self._pause(None, None) if isinstance(error, self._dialect.faults) else None
 
-    def answered(self, status: int, retry_after: str | None) -> float | None:
+    def answered(self, status: int, headers: Mapping[str, str]) -> float | None:
         if self._upstream is None or self._permit is None:
             return None
         if status >= 500:
             self._permit.fail()
         elif status != 429:
             self._upstream.budget.note_success()
+            self._runs_callers_code = False
+            content_type = headers.get("Content-Type", "").lower()
+            self._may_be_quiet = content_type.startswith("text/event-stream")
+            self._permit.answered()
             return None
-        pause = self._pause(status, parse_retry_after(retry_after, time.time()))
+        pause = self._pause(status, parse_retry_after(headers.get("Retry-After"), time.time()))
         if pause is not None:
             self.end()
         return pause
+
+    def note_reading(self) -> None:
+        """Before each read of the body, so that the reader's own time is not taken for a stall."""
+        if (permit := self._permit) is not None:
+            permit.answered()
 
     def end(self, error: BaseException | None = None) -> None:
         """Free the slot, and tell the breaker. Safe to repeat."""
         permit, self._permit = self._permit, None
         if permit is not None:
-            if error is not None and not isinstance(error, self._dialect.faults):
-                error = Refused()  # which counts as neither: the caller's mistake, or it gave up
-            permit.__exit__(None, error, None)
+            permit.__exit__(None, None if error is None else self._meaning(error), None)
+
+    def _meaning(self, error: BaseException) -> BaseException:
+        """An error that the breaker will judge as this one should be judged."""
+        if isinstance(error, self._dialect.faults):
+            return error
+        is_mistake = self._runs_callers_code or isinstance(
+            error, _MISTAKES + self._dialect.mistakes
+        )
+        if is_mistake and isinstance(error, Exception):
+            return Refused()  # which counts as neither
+        if self._may_be_quiet:
+            return GeneratorExit()  # the reader has had enough
+        # What is left came from outside, as from a signal's handler, so it is a cancellation.
+        return BaseException() if isinstance(error, Exception) else error
 
     def _pause(self, status: int | None, asked: float | None) -> float | None:
         if self._upstream is None or not self._is_repeatable:

@@ -1,16 +1,19 @@
 """Guards the calls that are made with ``httpx``."""
 
+import copy
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 import httpx
+from httpx._config import DEFAULT_TIMEOUT_CONFIG
 
 from pyguard._native.refusals import BreakerOpen, Overloaded
 from pyguard.clients.calls import Call, Caller, Dialect
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
+from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 
 
@@ -31,10 +34,41 @@ _FAULTS = (
     httpx.ReadTimeout,
     httpx.WriteTimeout,
 )
-_DIALECT = Dialect(_FAULTS, UpstreamOpen, UpstreamFull)
+_DIALECT = Dialect(
+    _FAULTS, (httpx.HTTPError, httpx.StreamError, httpx.InvalidURL), UpstreamOpen, UpstreamFull
+)
 
-# What a client sends when it was given no time-out. Nothing else tells us that it was not.
-_NOT_GIVEN = httpx.Timeout(5.0).as_dict()
+# A client that was given no time-out sends this very object. An explicit 5 only equals it.
+_NOT_GIVEN = DEFAULT_TIMEOUT_CONFIG.read
+_STEPS = tuple(DEFAULT_TIMEOUT_CONFIG.as_dict())
+
+Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
+
+
+def guard_client(
+    guard: Guard,
+    client: Client,
+    *,
+    timeout: "Duration | None" = 5,
+    **settings: Unpack[ClientOptions],
+) -> Client:
+    """Guards all of a client's calls, and returns it. It keeps its TLS, pool and proxy settings.
+
+        client = guard_client(guard, httpx.Client(verify=context), timeout=2, concurrency=8)
+
+    The settings are those of ``GuardedTransport``.
+    """
+    if not isinstance(client, httpx.Client | httpx.AsyncClient):
+        raise ConfigError(f"guard_client: needs an httpx client, not {type(client).__name__}")
+    if isinstance(client._transport, GuardedTransport | AsyncGuardedTransport):
+        raise ConfigError("guard_client: this client is guarded already")
+    routes = _Routes(copy.copy(client))
+    if isinstance(client, httpx.Client):
+        client._transport = GuardedTransport(guard, routes, timeout=timeout, **settings)
+    else:
+        client._transport = AsyncGuardedTransport(guard, routes, timeout=timeout, **settings)
+    client._mounts = {}
+    return client
 
 
 class GuardedTransport(httpx.BaseTransport):
@@ -42,7 +76,8 @@ class GuardedTransport(httpx.BaseTransport):
 
         client = httpx.Client(transport=GuardedTransport(guard, timeout=2, concurrency=8))
 
-    ``timeout`` is for calls that give none. ``transport`` does the sending.
+    ``timeout`` is for calls that give none. ``transport`` does the sending; by default, as a
+    plain ``httpx.Client()`` does.
     """
 
     def __init__(
@@ -55,7 +90,7 @@ class GuardedTransport(httpx.BaseTransport):
     ) -> None:
         options = {"timeout": timeout, **settings}
         self._caller = Caller("GuardedTransport", guard, _DIALECT, options)
-        self._transport = httpx.HTTPTransport() if transport is None else transport
+        self._transport = _Routes(httpx.Client()) if transport is None else transport
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         call = _prepare(self._caller, request)
@@ -67,7 +102,7 @@ class GuardedTransport(httpx.BaseTransport):
                 if (pause := call.raised(error)) is None:
                     raise
             else:
-                pause = call.answered(response.status_code, response.headers.get("Retry-After"))
+                pause = call.answered(response.status_code, response.headers)
                 if pause is None:
                     return _follow(response, call)
                 response.close()
@@ -97,9 +132,12 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
     ) -> None:
         options = {"timeout": timeout, **settings}
         self._caller = Caller("AsyncGuardedTransport", guard, _DIALECT, options)
-        self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
+        self._attachment = guard._attachment
+        self._transport = _Routes(httpx.AsyncClient()) if transport is None else transport
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if first_sync := self._attachment.first_sync:
+            await first_sync.wait_async()
         call = _prepare(self._caller, request)
         while True:
             call.begin()
@@ -109,7 +147,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
                 if (pause := call.raised(error)) is None:
                     raise
             else:
-                pause = call.answered(response.status_code, response.headers.get("Retry-After"))
+                pause = call.answered(response.status_code, response.headers)
                 if pause is None:
                     return _follow(response, call)
                 await response.aclose()
@@ -123,11 +161,43 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
         await self._transport.aclose()
 
 
+class _Routes(httpx.BaseTransport, httpx.AsyncBaseTransport):
+    """Sends by the transport that a client would choose: its own, a proxy's or a mounted one."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._transports = [client._transport, *filter(None, client._mounts.values())]
+
+    def handle_request(self, request: httpx.Request) -> Any:
+        return self._client._transport_for_url(request.url).handle_request(request)
+
+    async def handle_async_request(self, request: httpx.Request) -> Any:
+        return await self._client._transport_for_url(request.url).handle_async_request(request)
+
+    def __enter__(self) -> Self:
+        for transport in self._transports:
+            transport.__enter__()
+        return self
+
+    async def __aenter__(self) -> Self:
+        for transport in self._transports:
+            await transport.__aenter__()
+        return self
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.close()
+
+    async def aclose(self) -> None:
+        for transport in self._transports:
+            await transport.aclose()
+
+
 def _prepare(caller: Caller, request: httpx.Request) -> Call:
-    given = request.extensions.get("timeout", _NOT_GIVEN)
-    timeouts = dict.fromkeys(_NOT_GIVEN, caller.settings.timeout)
-    if given != _NOT_GIVEN:
-        timeouts |= {step: seconds for step, seconds in given.items() if seconds is not None}
+    timeouts = dict.fromkeys(_STEPS, caller.settings.timeout)
+    for step, seconds in request.extensions.get("timeout", {}).items():
+        if seconds is not None and seconds is not _NOT_GIVEN:
+            timeouts[step] = seconds
     request.extensions = {**request.extensions, "timeout": timeouts}
     is_replayable = isinstance(request.stream, httpx.ByteStream)
     return caller.call(request.method, str(request.url), is_replayable=is_replayable)
@@ -150,7 +220,10 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         try:
-            yield from self._stream
+            self._call.note_reading()
+            for chunk in self._stream:
+                yield chunk
+                self._call.note_reading()
         except GeneratorExit:  # the reader has had enough, and has yet to close
             raise
         except BaseException as error:
@@ -159,8 +232,10 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
+            self._call.note_reading()
             async for chunk in self._stream:
                 yield chunk
+                self._call.note_reading()
         except GeneratorExit:
             raise
         except BaseException as error:

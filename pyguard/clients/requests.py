@@ -33,7 +33,7 @@ _FAULTS = (
     urllib3.exceptions.ReadTimeoutError,
     urllib3.exceptions.SSLError,
 )
-_DIALECT = Dialect(_FAULTS, UpstreamOpen, UpstreamFull)
+_DIALECT = Dialect(_FAULTS, (urllib3.exceptions.HTTPError,), UpstreamOpen, UpstreamFull)
 
 
 class GuardedAdapter(BaseAdapter):
@@ -95,7 +95,7 @@ class GuardedAdapter(BaseAdapter):
                 if (pause := call.raised(error)) is None:
                     raise
             else:
-                pause = call.answered(response.status_code, response.headers.get("Retry-After"))
+                pause = call.answered(response.status_code, response.headers)
                 if pause is None:
                     return self._follow(response, call)
                 response.close()
@@ -147,7 +147,10 @@ class _Body:
 
     def _chunks(self, chunks: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[bytes]:
         try:
-            yield from chunks(*args, **kwargs)
+            self._call.note_reading()
+            for chunk in chunks(*args, **kwargs):
+                yield chunk
+                self._call.note_reading()
         except GeneratorExit:  # the rest can still be read
             raise
         except BaseException as error:
@@ -156,6 +159,7 @@ class _Body:
         self._call.end()
 
     def _read(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._call.note_reading()
         try:
             data = read(*args, **kwargs)
         except BaseException as error:

@@ -1,6 +1,7 @@
 """A real upstream, and each of the three clients behind one small interface."""
 
 import asyncio
+import os
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,12 @@ import requests
 from pyguard.clients.httpx import AsyncGuardedTransport, GuardedTransport
 from pyguard.clients.requests import GuardedAdapter
 from tests.support.processes import workers  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _no_proxies(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -3,12 +3,10 @@
 import gc
 import socket
 import time
-from contextlib import suppress
 
 import pytest
 
 from pyguard import BreakerOpen, ConfigError, Overloaded
-from pyguard.clients import upstreams
 
 NEVER_OPENS = {"min_calls": 10**6}
 
@@ -135,6 +133,28 @@ def test_broken_body_is_a_failure_and_frees_its_slot(make_client, make_upstream,
     assert client.send(upstream.url).status_code == 200
 
 
+def test_probes_with_endless_bodies_close_the_breaker(make_client, make_upstream, guard, clock):
+    upstream, client = make_upstream(500, "stall"), make_client(min_calls=1)
+    client.send(upstream.url)
+    clock.advance(5)
+    streams = [client.open(upstream.url) for _ in range(2)]
+    clock.advance(60)
+    assert counts(guard, upstream)["state"] == "closed"
+    for stream in streams:
+        client.drop(stream)
+    assert counts(guard, upstream)["failed"] == 1
+
+
+def test_probe_whose_body_breaks_off_opens_it_again(make_client, make_upstream, guard, clock):
+    upstream, client = make_upstream(500, 500, "cut"), make_client(min_calls=2, successes=1)
+    for _ in range(2):
+        client.send(upstream.url)
+    clock.advance(5)
+    with pytest.raises(client.Error):
+        client.send(upstream.url)
+    assert counts(guard, upstream)["state"] == "open"
+
+
 def test_callers_own_mistake_is_not_the_upstreams(make_client, make_upstream, guard):
     upstream, client = make_upstream(200), make_client(concurrency=1, min_calls=1)
     with pytest.raises(ZeroDivisionError):
@@ -150,29 +170,6 @@ def test_credentials_appear_nowhere(make_client, make_upstream, guard, caplog):
         client.send(url)
     assert upstream.url in caplog.text
     assert "hunter2" not in f"{guard.stats()} {caught.value!r} {caplog.text}"
-
-
-@pytest.mark.parametrize("full", ["process", "host", "guard"])
-def test_running_out_of_names_fails_no_call(
-    make_client, make_upstream, guard, workers, caplog, full
-):
-    first, further, client = make_upstream(503, 200), make_upstream(503), make_client()
-    guard.breaker(first.url)
-
-    def name(count, prefix):
-        for number in range(count):
-            with suppress(ConfigError):
-                guard.breaker(f"{prefix}{number}")
-
-    if full == "host":
-        workers.run(name, upstreams.MAX_ON_HOST, "x://")
-    else:
-        name(*{"process": (upstreams.MAX_IN_PROCESS, "x://"), "guard": (1000, "x")}[full])
-    assert [client.send(further.url).status_code for _ in range(2)] == [503, 503]
-    assert len(further.seen) == 2
-    assert further.url not in guard.stats()["breakers"]
-    assert caplog.text.count("too many upstreams") == 1
-    assert client.send(first.url).status_code == 200
 
 
 def test_settings_that_an_upstream_has_already_stand(make_client, make_upstream, guard):

@@ -3,17 +3,22 @@
 import asyncio
 import io
 import shutil
+import signal
+import threading
+from contextlib import closing
 
+import anyio
 import httpx
 import pytest
 import requests
 
 from pyguard import ConfigError
+from pyguard.clients import httpx as guarded_httpx
 from pyguard.clients.httpx import AsyncGuardedTransport, GuardedTransport
 from pyguard.clients.requests import GuardedAdapter
-from tests.clients.conftest import Requests
+from tests.clients.conftest import Httpx, Requests
 from tests.support.processes import run_python
-from tests.support.waiting import wait_until_async
+from tests.support.waiting import wait_until, wait_until_async
 
 
 def copy(raw):
@@ -56,12 +61,21 @@ def test_adapter_with_retries_of_its_own_is_refused(guard):
 
 @pytest.mark.parametrize(
     ("given", "connect", "read"),
-    [({}, 2, 2), ({"timeout": 9}, 9, 9), ({"timeout": httpx.Timeout(1, read=None)}, 1, 2)],
+    [
+        ({}, 2, 2),
+        ({"timeout": 9}, 9, 9),
+        ({"timeout": httpx.Timeout(1, read=None)}, 1, 2),
+        ({"timeout": 5}, 5, 5),
+        ({"timeout": 5.0}, 5, 5),
+        ({"timeout": httpx.Timeout(5.0)}, 5, 5),
+    ],
 )
-def test_transport_fills_in_missing_timeouts(guard, given, connect, read):
+@pytest.mark.parametrize("to_client", [True, False])
+def test_transport_fills_in_only_missing_timeouts(guard, given, to_client, connect, read):
     echo = httpx.MockTransport(lambda sent: httpx.Response(200, json=sent.extensions["timeout"]))
-    with httpx.Client(transport=GuardedTransport(guard, echo, timeout=2, concurrency=1)) as client:
-        answers = [client.get("http://engine.test", **given) for _ in range(2)]
+    transport = GuardedTransport(guard, echo, timeout=2, concurrency=1)
+    with httpx.Client(transport=transport, **(given if to_client else {})) as client:
+        answers = [client.get("http://engine.test", **({} if to_client else given)) for _ in "ab"]
     assert {(each.json()["connect"], each.json()["read"]) for each in answers} == {(connect, read)}
 
 
@@ -80,6 +94,121 @@ def test_cancelled_call_frees_its_slot(guard, make_upstream, step):
             return await client.get(upstream.url)
 
     assert asyncio.run(main()).status_code == 200
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize(
+    ("step", "ran", "failed"),
+    [("hang", 4, 1), ("hang", 3.9, 0), ("stall", 4, 1), ("stall", 3.9, 0)],
+)
+def test_cancelled_call_fails_if_it_has_hung(
+    guard, make_upstream, clock, backend, step, ran, failed
+):
+    upstream = make_upstream(step)
+    with guard.breaker(upstream.url).permit():
+        clock.advance(1)
+
+    async def main():
+        async def note(response):
+            answers.append(response)
+
+        answers, transport = [], AsyncGuardedTransport(guard, timeout=600)
+        client = httpx.AsyncClient(transport=transport, event_hooks={"response": [note]})
+        async with client, anyio.create_task_group() as tasks:
+            tasks.start_soon(client.get, upstream.url)
+            while not (upstream.seen if step == "hang" else answers):
+                await anyio.sleep(0.002)
+            await anyio.wait_all_tasks_blocked()
+            clock.advance(ran)
+            tasks.cancel_scope.cancel()
+
+    anyio.run(main, backend=backend)
+    assert guard.stats()["breakers"][upstream.url]["failed"] == failed
+
+
+@pytest.mark.parametrize(("kind", "failed"), [("text/event-stream", 0), ("text/plain", 1)])
+def test_quiet_event_stream_has_not_hung(guard, clock, kind, failed):
+    class Quiet(httpx.SyncByteStream):
+        def __iter__(self):
+            yield b"hello"
+            clock.advance(600)
+            raise KeyboardInterrupt
+
+    inner = httpx.MockTransport(
+        lambda _: httpx.Response(200, headers={"Content-Type": kind}, stream=Quiet())
+    )
+    with pytest.raises(KeyboardInterrupt):
+        httpx.Client(transport=GuardedTransport(guard, inner)).get("http://engine.test")
+    assert guard.stats()["breakers"]["http://engine.test:80"]["failed"] == failed
+
+
+@pytest.mark.parametrize("library", [Requests, Httpx])
+def test_call_that_a_signal_interrupts_has_hung(guard, make_upstream, library):
+    class TimeLimitError(Exception):
+        pass
+
+    def interrupt(*_):
+        raise TimeLimitError
+
+    def send_signal():
+        wait_until(lambda: upstream.seen)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    upstream, client = make_upstream("hang"), library(guard, timeout=60)
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    (thread := threading.Thread(target=send_signal)).start()
+    try:
+        with closing(client), pytest.raises(TimeLimitError):
+            client.send(upstream.url)
+    finally:
+        thread.join()
+        signal.signal(signal.SIGUSR1, previous)
+    assert guard.stats()["breakers"][upstream.url]["failed"] == 1
+
+
+def fetch(client, url):
+    async def fetch_async():
+        async with client:
+            return await client.get(url)
+
+    if isinstance(client, httpx.AsyncClient):
+        return asyncio.run(fetch_async())
+    with client:
+        return client.get(url)
+
+
+KINDS = [(httpx.Client, GuardedTransport), (httpx.AsyncClient, AsyncGuardedTransport)]
+
+
+@pytest.mark.parametrize(("client", "transport"), KINDS)
+def test_transport_uses_the_environments_proxy(
+    guard, make_upstream, monkeypatch, client, transport
+):
+    upstream, proxy = make_upstream(200), make_upstream(203)
+    monkeypatch.setenv("http_proxy", proxy.url)
+    shared = transport(guard)
+    assert [fetch(client(transport=shared), upstream.url).status_code for _ in "ab"] == [203] * 2
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert fetch(client(transport=transport(guard)), upstream.url).status_code == 200
+    assert guard.stats()["breakers"][upstream.url]["served"] == 3
+
+
+@pytest.mark.parametrize("client", [httpx.Client, httpx.AsyncClient])
+def test_guarded_client_keeps_its_own_transports(guard, make_upstream, monkeypatch, client):
+    upstream, proxy = make_upstream(200), make_upstream(203)
+    mounts = {"http://": httpx.MockTransport(lambda _: httpx.Response(202))}
+    monkeypatch.setenv("http_proxy", proxy.url)
+    for options, status in [({}, 203), ({"trust_env": False}, 200), ({"mounts": mounts}, 202)]:
+        guarded = guarded_httpx.guard_client(guard, client(**options))
+        assert fetch(guarded, upstream.url).status_code == status
+    assert guard.stats()["breakers"][upstream.url]["served"] == 3
+
+
+def test_only_an_unguarded_client_can_be_guarded(guard):
+    with pytest.raises(ConfigError, match="needs an httpx client, not Session"):
+        guarded_httpx.guard_client(guard, requests.Session())
+    with pytest.raises(ConfigError, match="guarded already"):
+        guarded_httpx.guard_client(guard, httpx.Client(transport=GuardedTransport(guard)))
 
 
 @pytest.mark.parametrize(
