@@ -9,12 +9,11 @@ _Raw = MutableMapping[str, Any]
 class Relay:
     status: int
     read_ahead: Any
-    held: _Raw | None
+    held: list[_Raw] | None
     timer: Any
     readers: int
     has_open_socket: bool
     has_read_body: bool
-    is_sized: bool
     is_refusal: bool
     is_replaced: bool
     def __init__(

@@ -27,9 +27,10 @@ cdef class Relay:
     cdef readonly Permit _permit
     cdef readonly Raised _raised
     cdef readonly object _adapter, _receive, _send
-    cdef public object status, read_ahead, held, timer
+    cdef public object status, read_ahead, timer
+    cdef public list held
     cdef public int readers  # calls of receive that have not returned
-    cdef public bint has_open_socket, has_read_body, is_sized
+    cdef public bint has_open_socket, has_read_body
     cdef public bint is_refusal  # the app's response is the answer to one
     cdef public bint is_replaced  # a refusal's answer has been sent in place of that response
     cdef void* direct_call
@@ -67,9 +68,9 @@ cdef class Relay:
         if self.is_replaced:
             return _nothing()
         if self.held is not None or self.timer is not None:
-            if self.timer is not None or self._permit.watches:
+            if self.timer is not None or self._permit.watches or self._raised.errors is not None:
                 return self._send_first(message)
-            start, self.held = self.held, None
+            start, self.held = self.held[0], None
             self._raised.close()
             return _send_both(self._send, start, message)
         kind = message["type"]
@@ -105,9 +106,8 @@ cdef class Relay:
         if kind != "http.response.start" or self.status >= 300 or self.is_refusal:
             self._raised.close()
             return self.pass_on(message)
-        self.held = message
-        self.is_sized = _has_length(headers)
-        if not self.is_sized:
+        self.held = [message]
+        if not _has_length(headers):
             self._start_timer()
         return _nothing()
 

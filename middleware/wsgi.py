@@ -60,7 +60,11 @@ class WSGIMiddleware(Application):
         self, permit: Permit, answer: Answer, start_response: StartResponse, exc_info: Any
     ) -> list[bytes]:
         self._leave(permit.request.raw)
-        start_response(answer.status_line, answer.headers, *([exc_info] if exc_info else []))
+        # uWSGI takes a second start_response without exc_info, and with it loses the body.
+        if exc_info and "uwsgi.version" not in permit.request.raw:
+            start_response(answer.status_line, answer.headers, exc_info)
+        else:
+            start_response(answer.status_line, answer.headers)
         return refusal_body(permit.request.raw, answer.body)
 
     def _leave(self, environ: Raw) -> None:

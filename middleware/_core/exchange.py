@@ -15,7 +15,6 @@ from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.drain import drain_async, may_have_body, server_drains
 from pyguard.middleware._core.errors import Raw, excuse
-from pyguard.middleware._core.escapes import escaped_refusal
 from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of
 from pyguard.middleware._core.starlette import has_own_handler, response_to
 
@@ -117,26 +116,22 @@ class Exchange(Relay):
         self.timer = loops.call_later(_HOLD_SECONDS, self._send_held)
 
     async def _send_held(self) -> None:
-        start, self.held = self.held, None
+        held, self.held = self.held, None
         self._raised.close()
-        if start is not None:
-            if self._permit.has_breaker and is_event_stream(headers_of(start)):
-                self._permit.answered(self.status)
-            await self._send_watched(start)
+        if held and self._permit.has_breaker and is_event_stream(headers_of(held[0])):
+            self._permit.answered(self.status)
+        for message in held or ():
+            await self._send_watched(message)
 
     async def _send_first(self, message: Raw | None) -> None:
         """The app's first message after a start that was held back; None if it has returned."""
+        # Starlette's BaseHTTPMiddleware ends a stream that has failed, and only then raises.
+        if self.held and self._raised.errors and message is not None and _is_empty_end(message):
+            self.held.append(message)
+            return None if self.timer else self._start_timer()
         if self.timer is not None:
             timer, self.timer = self.timer, None
             await timer.stop()
-        # Starlette's BaseHTTPMiddleware ends a stream that has failed as if it were complete.
-        if (
-            self._raised.errors
-            and message is not None
-            and not (message.get("body") or message.get("more_body") or self.is_sized)
-            and (refusal := escaped_refusal(self._raised.errors))
-        ):
-            return await self._replace(refusal, [])
         await self._send_held()
         return None if message is None else await self(message)
 
@@ -201,6 +196,12 @@ class Exchange(Relay):
             return None if self.has_read_body else 0
         message = await self.receive()
         return None if self.has_read_body else len(message.get("body", b""))
+
+
+def _is_empty_end(message: Raw) -> bool:
+    return message["type"] == "http.response.body" and not (
+        message.get("body") or message.get("more_body")
+    )
 
 
 # Some apps ask whether ``send`` is a coroutine function, as asgiref's WsgiToAsgi does.
