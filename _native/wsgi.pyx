@@ -268,7 +268,7 @@ cdef class Body:
             # Once the client has this it may ask again at once, and its slot should be free.
             if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:
                 permit.finish(exchange.status, None, True)
-        if not exchange.sent and chunk:
+        if chunk:
             exchange.sent = True
             if permit.has_breaker:
                 permit.answered(exchange.status)

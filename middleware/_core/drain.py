@@ -49,7 +49,7 @@ def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
     """What to call, if anything, when the server closes the answer's iterable."""
     connection = environ.get("gunicorn.socket")
     if connection is None and "uwsgi.version" not in environ:
-        return None
+        return None  # granian shows no socket, and a read of its input can stall the worker
     if hasattr(connection, "cipher") or environ.get("SERVER_PROTOCOL", "")[:6] != "HTTP/1":
         return None  # the bytes on the socket are not this request's own
     if has_body(environ):
@@ -167,6 +167,11 @@ def server_drains(scope: Raw, receive: object) -> bool:
     if descriptor_behind(receive) < 0 or scope.get("http_version") != "1.1":
         return False
     return b"close" not in dict(scope["headers"]).get(b"connection", b"").lower()
+
+
+def hangs_up_at_once(scope: Raw) -> bool:
+    """granian may, at a response's Content-Length. A layer cannot hide this extension of its."""
+    return "http.response.pathsend" in (scope.get("extensions") or ())
 
 
 async def drain_async(read: Callable[[], Awaitable[int | None]]) -> None:

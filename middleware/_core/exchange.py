@@ -13,7 +13,12 @@ from pyguard._native.refusals import Refused
 from pyguard.answers import Answer, HeaderList
 from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
-from pyguard.middleware._core.drain import drain_async, may_have_body, server_drains
+from pyguard.middleware._core.drain import (
+    drain_async,
+    hangs_up_at_once,
+    may_have_body,
+    server_drains,
+)
 from pyguard.middleware._core.errors import Raw, excuse
 from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of
 from pyguard.middleware._core.starlette import has_own_handler, response_to
@@ -177,17 +182,17 @@ class Exchange(Relay):
 
     async def _send_refusal(self, message: Raw) -> None:
         """The response does not end until the upload has, or the server would reset the client."""
-        scope = self._permit.request.raw
-        if (
-            message["type"] == "http.response.body"
-            and not (message.get("more_body") or self.has_read_body)
-            and may_have_body(scope)
-            and not server_drains(scope, self._receive)
-        ):
+        scope, kind = self._permit.request.raw, message["type"]
+        if self.has_read_body or not may_have_body(scope) or server_drains(scope, self._receive):
+            return await self._send(message)
+        if hangs_up_at_once(scope):
+            if kind == "http.response.start":
+                await drain_async(self._read_away)
+        elif kind == "http.response.body" and not message.get("more_body"):
             await self._send({**message, "more_body": True})
             await drain_async(self._read_away)
-            message = {"type": "http.response.body", "body": b""}
-        await self._send(message)
+            message = {"type": kind, "body": b""}
+        return await self._send(message)
 
     async def _read_away(self) -> int | None:
         """The size of what has come; None at the end."""

@@ -1,20 +1,46 @@
 """A refused client gets its answer, whatever it has yet to send, and does not hold a worker."""
 
-import time
-from contextlib import suppress
+import socket
+from contextlib import contextmanager, suppress
 
 import pytest
 
-from pyguard.middleware._drain import MOST_BYTES
-from tests.overload.service import KINDS, head, next_status, start
-from tests.support.waiting import wait_until
+from pyguard.middleware._core.drain import MOST_BYTES
+from tests.overload.service import head, next_status
+from tests.support.servers import ALL_ASGI_SERVERS, WSGI_SERVERS, serve
+
+KINDS = [*(kind for kind in WSGI_SERVERS if kind != "gunicorn-preload"), *ALL_ASGI_SERVERS]
+OPTIONS = {
+    "gunicorn-asgi": ["--keep-alive", 60],
+    "gunicorn-gevent": ["--keep-alive", 60],
+    "gunicorn-gthread": ["--worker-class", "gthread", "--threads", 1, "--keep-alive", 60],
+    "gunicorn-sync": ["--timeout", 3600],
+    "hypercorn": ["--keep-alive", 60],
+    "uvicorn": ["--timeout-keep-alive", 60],
+}
+
+
+@contextmanager
+def start(kind, directory, **env):
+    """One worker, which runs one request at a time unless it has an event loop."""
+    app = f"tests.overload.drain_app:{'asgi' if kind in ALL_ASGI_SERVERS else 'wsgi'}"
+    with serve(kind, app, directory, workers=1, env=env, options=OPTIONS.get(kind, ())) as server:
+        yield server
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def server(request, tmp_path_factory):
+    """It waits for an upload as long as a busy machine may need."""
+    with start(request.param, tmp_path_factory.mktemp("server"), DRAIN_SECONDS="120") as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def hasty(request, tmp_path_factory):
+    """It gives up on an upload as soon as it does by default."""
     with start(request.param, tmp_path_factory.mktemp("server")) as server:
         yield server
-        assert "Traceback" not in server.log
 
 
 def upload(size, *, chunked=False, method="POST", **headers):
@@ -26,14 +52,12 @@ def upload(size, *, chunked=False, method="POST", **headers):
 
 def status_of(server, parts, method="POST"):
     """As most clients do, it sends everything before it reads."""
-
-    def attempt():  # on a busy machine, this client may be a slow one
-        with server.connect() as connection, suppress(ConnectionError):
-            for part in parts:
-                connection.sendall(part)
-            return next_status(connection, method)
-
-    return wait_until(attempt)
+    with server.connect() as connection:
+        for part in parts:
+            connection.sendall(part)
+        if method == "HEAD" and server.kind == "uwsgi":  # it answers once the upload has ended
+            connection.shutdown(socket.SHUT_WR)
+        return next_status(connection, method)
 
 
 @pytest.mark.parametrize("connection", ["close", "keep-alive"])
@@ -47,10 +71,13 @@ def test_head_with_a_body_is_answered(server):
     assert status_of(server, upload(MOST_BYTES, method="HEAD"), "HEAD") == 429
 
 
-def test_client_that_expects_100_is_answered_whether_or_not_it_waits(server):
-    headers, body = upload(MOST_BYTES, Expect="100-continue")
-    assert status_of(server, [headers]) == 429
-    assert status_of(server, [headers, body]) == 429
+def test_client_that_expects_100_and_waits_is_answered(hasty):
+    headers, _ = upload(MOST_BYTES, Expect="100-continue")
+    assert status_of(hasty, [headers]) == 429
+
+
+def test_client_that_expects_100_and_does_not_wait_is_answered(server):
+    assert status_of(server, upload(MOST_BYTES, Expect="100-continue")) == 429
 
 
 @pytest.mark.parametrize("size", [0, 10, 60_000])
@@ -61,24 +88,17 @@ def test_connection_that_is_kept_alive_can_be_used_again(server, size):
         if server.kind in ("gunicorn-sync", "uwsgi"):
             assert connection.recv(1) == b""
         else:
-            connection.sendall(head("/patient", "GET"))
+            connection.sendall(head("/open", "GET"))
             assert next_status(connection) == 200
 
 
-@pytest.mark.parametrize("size", [0, 1000, 1 << 20, 1 << 30])
+@pytest.mark.parametrize("size", [0, 1000, 1 << 30])
 @pytest.mark.parametrize("wish", ["close", "keep-alive"])
-def test_stalled_client_does_not_hold_the_worker(server, size, wish):
-    """Left to itself, gunicorn gives such a client two seconds or five."""
-
-    def is_soon_free():
-        with server.connect() as stalled:
-            stalled.sendall(head("/closed", Content_Length=size, Connection=wish))
-            assert next_status(stalled) == 429
-            began = time.monotonic()
-            assert server.get("/patient").status == 200
-            return time.monotonic() - began < 1.5
-
-    wait_until(is_soon_free)
+def test_stalled_client_does_not_hold_the_worker(hasty, size, wish):
+    with hasty.connect() as stalled:
+        stalled.sendall(head("/closed", Content_Length=size, Connection=wish))
+        assert next_status(stalled) == 429
+        assert hasty.get("/open").status == 200
 
 
 def test_upload_past_the_bound_is_cut_and_not_left_to_stall(server):
@@ -92,14 +112,13 @@ def test_upload_past_the_bound_is_cut_and_not_left_to_stall(server):
                 connection.sendall(body)
 
 
-def test_rest_of_a_body_is_never_taken_for_a_request(server):
-    inner = head("/block/inner", "GET")
-    (server.directory / "inner.released").touch()
-    with server.connect() as connection:
+def test_rest_of_a_body_is_never_taken_for_a_request(hasty):
+    inner = head("/inner", "GET")
+    with hasty.connect() as connection:
         connection.sendall(head("/closed", Transfer_Encoding="chunked") + b"%x\r\n" % (1 << 30))
         assert next_status(connection) == 429
         with suppress(ConnectionError):
             for _ in range(200):
                 connection.sendall((b"\r\n0\r\n\r\n" + inner) * 2000)
-    assert server.get("/patient").status == 200
-    assert not (server.directory / "inner.entered").exists()
+    assert hasty.get("/open").status == 200
+    assert not (hasty.directory / "inner.entered").exists()

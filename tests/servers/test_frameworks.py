@@ -52,8 +52,10 @@ def test_django_logs_an_error_but_no_refusal(server):
     assert (logged.count("Traceback"), "an unrelated bug" in logged) == (1, True)
 
 
-@pytest.mark.parametrize("wish", ["close", "keep-alive"])
-def test_refused_upload_gets_its_answer(server, wish):
-    for _ in range(5):
-        upload = server.send("/closed", {"Connection": wish}, method="POST", body=bytes(4 << 20))
-        assert read_answer(upload).status == 429
+@pytest.mark.parametrize("kind", ALL_ASGI_SERVERS)
+def test_refused_upload_gets_its_answer(kind, tmp_path):
+    app, body = "tests.servers.framework_apps:asgi", bytes(4 << 20)
+    with serve(kind, app, tmp_path, workers=1, ready="/ok") as server:
+        for wish in ["close", "keep-alive"] * 5:
+            upload = server.send("/closed", {"Connection": wish}, method="POST", body=body)
+            assert read_answer(upload).status == 429
