@@ -25,7 +25,7 @@ class WSGIMiddleware(Application):
     """
 
     def __init__(self, app: WSGIApplication, guard: Guard) -> None:
-        self._adapter = self._front = Adapter(guard)
+        self._adapter = Adapter(guard)
         self.guard = guard
         super().__init__(app, self._adapter.gate, self._adapter)
         hook_django()

@@ -3,6 +3,7 @@
 import asyncio
 from wsgiref.simple_server import demo_app
 
+import anyio
 import pytest
 from asgiref.wsgi import WsgiToAsgi
 
@@ -205,3 +206,68 @@ async def test_open_socket_holds_no_slot(make_guard):
 async def test_app_that_checks_that_send_is_async_is_satisfied(make_guard):
     app = ASGIMiddleware(WsgiToAsgi(demo_app), make_guard(Rule("a", rate="9/day")))
     assert "RateLimit" in (await call_asgi(app, make_scope())).headers
+
+
+@pytest.mark.parametrize("headers", [[], [(b"content-length", b"2")]], ids=["unsized", "sized"])
+@in_loop
+async def test_refusal_before_the_first_chunk_replaces_the_response(make_guard, headers):
+    async def app(scope, receive, send):
+        await send(START | {"headers": headers})
+        await asyncio.sleep(0)
+        raise Overloaded
+
+    guard = make_guard(SLOT, FRAGILE)
+    response = await call_asgi(ASGIMiddleware(app, guard), make_scope())
+    assert (response.json["status"], await is_free(guard)) == (503, True)
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_headers_of_a_silent_stream_are_sent_all_the_same(make_guard, library):
+    async def main():
+        sent, has_headers = [], anyio.Event()
+
+        async def send(message):
+            has_headers.set()
+            await anyio.sleep(0.01)  # the chunk must not overtake them
+            sent.append(message["type"] if not sent else message["body"])
+
+        async def app(scope, receive, send):
+            await send(START)
+            await has_headers.wait()
+            await send(chunk(b"a"))
+
+        await ASGIMiddleware(app, make_guard())(make_scope(), None, send)
+        return sent
+
+    assert anyio.run(main, backend=library) == ["http.response.start", b"a"]
+
+
+@in_loop
+async def test_start_with_no_body_reaches_the_server(make_guard):
+    app = ASGIMiddleware(lambda scope, receive, send: send(START), make_guard())
+    assert (await Connection().run(app, make_scope())).sent == [START]
+
+
+@pytest.mark.parametrize("side", ["receive", "send"])
+@in_loop
+async def test_error_of_a_layer_further_out_does_not_open_the_breaker(make_guard, side):
+    async def object_to(*_):
+        raise ValueError("too large")
+
+    guard, connection = make_guard(FRAGILE), Connection()
+    ends = {"receive": connection.incoming.get, "send": connection.send, side: object_to}
+    with pytest.raises(ValueError, match="too large"):
+        await ASGIMiddleware(echo, guard)(make_scope(), **ends)
+    assert await is_free(guard)
+
+
+@in_loop
+async def test_two_adapters_of_one_guard_charge_once(make_guard):
+    guard = make_guard(SLOT, Rule("two", rate="2/day"))
+    app = ASGIMiddleware(ASGIMiddleware(echo, guard), guard)
+    responses = [await call_asgi(app, make_scope()) for _ in range(3)]
+    assert [(r.status, len(r.headers.getlist("RateLimit"))) for r in responses] == [
+        (200, 1),
+        (200, 1),
+        (429, 1),
+    ]

@@ -1,10 +1,15 @@
 import pytest
-from fastapi import APIRouter, BackgroundTasks, FastAPI, Request, Response, WebSocket
+from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Request, Response, WebSocket
 from fastapi.middleware.gzip import GZipMiddleware
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.routing import request_response
 
-from pyguard import Overloaded, Rule
+from pyguard import Overloaded, RateLimited, Refused, Rule
 from pyguard.middleware import ASGIMiddleware
+from pyguard.middleware.fastapi import limit
 from tests.support.clients import Connection, call_asgi, make_scope
 from tests.support.running import in_loop
 
@@ -137,3 +142,96 @@ async def test_breaker_can_ignore_the_error_behind_a_500(protect):
     with pytest.raises(KeyError):
         await statuses(app, "/fail")
     assert await statuses(app, "/ok") == [200]
+
+
+def limited_api(guard, **handlers):
+    api = FastAPI(**handlers)
+    api.get("/rule")(lambda: {})
+    api.get("/dependency", dependencies=[Depends(limit(guard, "1/minute", name="own"))])(lambda: {})
+    return api
+
+
+@pytest.fixture(params=["added", "wrapped", "added outside other middleware"])
+def second_answer(request, make_guard):
+    async def second_answer(target, handlers, **options):
+        guard = make_guard(Rule("rule", path="/rule", rate="1/minute"), **options)
+        app = api = limited_api(guard, exception_handlers=handlers)
+        if "outside" in request.param:
+            api.middleware("http")(lambda request, call_next: call_next(request))
+        if request.param == "wrapped":
+            app = ASGIMiddleware(api, guard)
+        else:
+            api.add_middleware(ASGIMiddleware, guard=guard)
+        assert await statuses(app, target) == [200]
+        return await call_asgi(app, make_scope(target))
+
+    return second_answer
+
+
+def describe(request, error):
+    cause = type(error.__cause__ or error).__name__
+    return JSONResponse([request.url.path, isinstance(error, HTTPException), cause], 429)
+
+
+async def describe_async(request, error):
+    return describe(request, error)
+
+
+@pytest.mark.parametrize("target", ["/rule", "/dependency"])
+@pytest.mark.parametrize("handler", [describe, describe_async])
+@pytest.mark.parametrize("kind", [RateLimited, Refused, 429, HTTPException])
+@in_loop
+async def test_handler_gets_each_refusal_and_keeps_the_headers(
+    second_answer, target, handler, kind
+):
+    response = await second_answer(target, {kind: handler})
+    assert response.json == [target, kind in (429, HTTPException), "RateLimited"]
+    assert response.headers.getlist("Retry-After") == ["60"]
+    assert response.headers.getlist("Cache-Control") == ["no-store"]
+    assert [";a=0;" in line for line in response.headers.getlist("RateLimit")] == [True]
+
+
+@pytest.mark.parametrize("target", ["/rule", "/dependency"])
+@pytest.mark.parametrize("handlers", [{}, {Exception: describe}, {429: lambda *_: 1 / 0}])
+@in_loop
+async def test_usual_answer_is_sent_without_a_handler_that_works(second_answer, target, handlers):
+    assert (await second_answer(target, handlers)).json["retry_after"] == 60
+
+
+@pytest.mark.parametrize("target", ["/rule", "/dependency"])
+@in_loop
+async def test_on_refusal_comes_before_a_handler_of_all_http_errors(second_answer, target):
+    mine = {"on_refusal": lambda *_: (429, {}, "mine")}
+    assert (await second_answer(target, {HTTPException: describe}, **mine)).body == b"mine"
+
+
+@in_loop
+async def test_http_error_that_a_view_makes_of_a_refusal_is_kept(protect):
+    api = FastAPI()
+
+    @api.get("/")
+    async def view():
+        raise HTTPException(500) from Overloaded()
+
+    assert await statuses(protect(api), "/") == [500]
+
+
+@pytest.mark.parametrize("length", [None, "99"])
+@in_loop
+async def test_body_over_the_apps_limit_does_not_open_the_breaker(make_guard, length):
+    async def upload(request):
+        return Response(await request.body())
+
+    guard = make_guard(FRAGILE)
+    app = RequestBodyLimitMiddleware(ASGIMiddleware(request_response(upload), guard), 9)
+    scope = make_scope("/", "POST", {"Content-Length": length} if length else {})
+    connection = await Connection({"type": "http.request", "body": bytes(99)}).run(app, scope)
+    assert [connection.response.status, *await statuses(app, "/")] == [413, 200]
+
+
+@in_loop
+async def test_404_that_is_raised_through_a_mounted_guard_does_not_open_the_breaker(make_guard):
+    api, router = FastAPI(), APIRouter()
+    router.get("/ok")(lambda: {})
+    api.mount("/sub", ASGIMiddleware(router, make_guard(FRAGILE)))
+    assert await statuses(api, "/sub/nothing", "/sub/ok") == [404, 200]

@@ -3,10 +3,14 @@
 import gc
 import io
 import sys
+import urllib.error
 from wsgiref.util import FileWrapper
 from wsgiref.validate import validator
 
 import pytest
+from django.core.exceptions import SuspiciousOperation
+from django.http import Http404
+from werkzeug.exceptions import BadGateway, RequestEntityTooLarge
 
 from pyguard import ConfigError, Overloaded, Rule
 from pyguard.middleware import WSGIMiddleware
@@ -265,3 +269,53 @@ def test_response_that_is_dropped_unread_frees_its_slot(make_guard, is_in_a_cycl
         del body, environ
         gc.collect()
         assert is_free(guard)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_failure"),
+    [
+        (RequestEntityTooLarge(), False),
+        (SuspiciousOperation(), False),
+        (Http404(), False),
+        (BadGateway(), True),
+        (urllib.error.HTTPError("", 404, "an upstream's", {}, None), True),
+    ],
+)
+def test_clients_mistake_that_is_raised_through_is_no_failure(make_guard, error, is_failure):
+    def app(environ, start_response):
+        raise error
+
+    guard = make_guard(FRAGILE)
+    with pytest.raises(type(error)):
+        WSGIMiddleware(app, guard)(make_environ(), ignore)
+    assert is_free(guard) != is_failure
+
+
+def test_two_adapters_of_one_guard_charge_once(make_guard):
+    guard = make_guard(Rule("two", rate="2/day", concurrency=1))
+    app = WSGIMiddleware(WSGIMiddleware(listed, guard), guard)
+    responses = [call_wsgi(app, make_environ()) for _ in range(3)]
+    assert [(r.status, len(r.headers.getlist("RateLimit"))) for r in responses] == [
+        (200, 1),
+        (200, 1),
+        (429, 1),
+    ]
+
+
+def test_refusal_by_another_guard_further_in_is_no_failure(make_guard):
+    def refusing(environ, start_response):
+        raise Overloaded
+
+    outer = make_guard(FRAGILE)
+    app = WSGIMiddleware(WSGIMiddleware(refusing, make_guard(name="inner")), outer)
+    assert (call_wsgi(app, make_environ()).status, is_free(outer)) == (503, True)
+
+
+def test_body_that_is_refused_at_its_first_chunk_is_closed(make_guard):
+    class Refusing(Chunks):
+        def __iter__(self):
+            raise Overloaded
+
+    chunks = Refusing()
+    response = call_wsgi(WSGIMiddleware(returning(chunks), make_guard()), make_environ())
+    assert (response.status, chunks.closes) == (503, 1)
