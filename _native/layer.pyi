@@ -1,8 +1,11 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
-from pyguard._native.gate import Gate
+from pyguard._native.gate import Visit
 from pyguard._native.permit import Permit
+from pyguard._native.raised import Raised
+
+UNCHECKED: str
 
 class Layer:
     get_response: Callable[[Any], Any]
@@ -10,10 +13,19 @@ class Layer:
     def __init__(
         self,
         get_response: Callable[[Any], Any],
-        gate: Gate,
-        front: object,
-        is_exempt: list[Callable[[Any], bool]],
+        adapter: object,
+        exemptions: list[bool],
+        may_be_exempt: Callable[[Any], bool],
     ) -> None: ...
     def __call__(self, request: Any) -> Any: ...
+    def process_view(self, request: Any, view: Any, args: Any, kwargs: Any, /) -> Any: ...
 
-def add_limits(permit: Permit, response: Any) -> None: ...
+@final
+class Notes:
+    def __enter__(self) -> Raised: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+
+def note_unchecked(permit: Permit) -> None: ...
+def admit_late(visit: Visit) -> Permit: ...
+def is_plain(response: Any) -> bool: ...
+def conclude(permit: Permit, response: Any) -> Any: ...

@@ -2,7 +2,7 @@
 
 from django.core import checks as _checks
 
-from pyguard.middleware._views import native_request
+from pyguard.middleware._core.view_keys import native_request
 from pyguard.middleware.django.checks import check_guard as _check_guard
 from pyguard.middleware.django.decorators import exempt, limit
 from pyguard.middleware.django.middleware import GuardMiddleware

@@ -1,44 +1,48 @@
-"""Refusals as Django's responses, and the end of a response that was served."""
+"""Refusals as Django's responses."""
 
-from collections.abc import AsyncIterator, Iterator
+import logging
+from collections.abc import Callable
 from contextlib import suppress
 from http.cookies import CookieError
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse, UnreadablePostError
+from django.http import HttpRequest, HttpResponse
 
 from pyguard._native.gate import VISIT
-from pyguard._native.permit import Permit
+from pyguard._native.permit import ANSWERED
 from pyguard._native.refusals import Refused
-from pyguard.answers import Answer
-from pyguard.middleware._drain import after_refusal
-from pyguard.middleware._front import Raw, excuse, note_error
+from pyguard.answers import Answer, HeaderList
+from pyguard.middleware._core.drain import after_refusal
+from pyguard.middleware._core.errors import Raw, original
+
+
+class Refusal(HttpResponse):
+    """``on_close`` is called when the server has sent it."""
+
+    on_close: tuple[Callable[[], object], ...] = ()
+
+    def close(self) -> None:
+        calls, self.on_close = self.on_close, ()
+        try:
+            for call in calls:
+                call()
+        finally:
+            super().close()
 
 
 def raw_of(request: HttpRequest) -> Raw:
     return getattr(request, "scope", None) or request.META
 
 
-def process_exception(request: HttpRequest, error: Exception) -> HttpResponse | None:
-    visit = raw_of(request).get(VISIT)
-    if visit is None:
-        return None
-    if isinstance(error, Refused):
-        return refuse_in_view(request, error)
-    if isinstance(error, UnreadablePostError):
-        excuse(visit.request.raw)
-    note_error(visit.request.raw, error)
-    return None
-
-
-def refuse_in_view(request: HttpRequest, refusal: Refused) -> HttpResponse:
-    visit = raw_of(request)[VISIT]
+def refuse_in_view(request: HttpRequest, refusal: Refused) -> Refusal:
+    raw = raw_of(request)
+    visit = raw[VISIT]
     asgi = visit.request.scope is not None
-    return respond(request, visit.front.answer_from_view(visit.request.raw, refusal, asgi=asgi))
+    return respond(request, visit.front.answer_from_view(raw, refusal, asgi=asgi))
 
 
-def respond(request: HttpRequest, answer: Answer) -> HttpResponse:
-    response = HttpResponse(answer.body, status=answer.status)
+def respond(request: HttpRequest, answer: Answer) -> Refusal:
+    response = Refusal(answer.body, status=answer.status)
     del response["Content-Type"]
     for name, value in answer.headers:  # Django keeps one line for each name, but for cookies
         if name.lower() == "set-cookie" and name in response:
@@ -46,55 +50,24 @@ def respond(request: HttpRequest, answer: Answer) -> HttpResponse:
                 response.cookies.load(value)
         else:
             response[name] = f"{response[name]}, {value}" if name in response else value
-    # Django logs each 4xx and 5xx, and mails the admins about the latter: a flood under overload.
-    response._has_been_logged = True  # type: ignore[attr-defined]
+    # Without this attribute of Django's, a body that was read would only be waited for in vain.
     is_unread = not hasattr(request, "scope") and not getattr(request, "_read_started", False)
-    if is_unread and (close := after_refusal(request.META, is_empty=not answer.body)):
-        response._resource_closers.append(close)  # type: ignore[attr-defined]
+    if is_unread and (drain := after_refusal(request.META, is_empty=not answer.body)):
+        response.on_close = (drain,)
     return response
 
 
-class Watch:
-    """Finishes a permit when the response ends, or when there will be none."""
+def headers_of(response: Any) -> HeaderList:
+    cookies = (cookie.OutputString() for cookie in response.cookies.values())
+    return [*response.items(), *(("Set-Cookie", cookie) for cookie in cookies)]
 
-    def __init__(self, permit: Permit) -> None:
-        self._permit = permit
-        self._status = 0
 
-    def __enter__(self) -> "Watch":
-        return self
+def _is_not_a_refusal(record: logging.LogRecord) -> bool:
+    """Django logs each 4xx and 5xx, and mails the admins about the latter: a flood under load."""
+    request = getattr(record, "request", None)
+    if record.exc_info or not isinstance(request, HttpRequest):
+        return True
+    return ANSWERED not in original(raw_of(request))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._permit.finish(self._status, error, False)
 
-    def follow(self, response: Any) -> Any:
-        permit = self._permit
-        self._status = response.status_code
-        if not response.streaming:
-            permit.finish(self._status, None, True)
-            return response
-        # Replacing a file's content would turn sendfile off.
-        is_file = getattr(response, "file_to_stream", None) is not None
-        if not is_file:
-            chunks = self._async_chunks if response.is_async else self._chunks
-            response.streaming_content = chunks(response.streaming_content)
-        close_response = response.close
-
-        def close() -> None:
-            permit.finish(self._status, None, is_file)
-            close_response()
-
-        response.close = close
-        return response
-
-    def _chunks(self, content: Iterator[bytes]) -> Iterator[bytes]:
-        with self:
-            yield from content
-        self._permit.finish(self._status, None, True)
-
-    async def _async_chunks(self, content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        with self:
-            async for chunk in content:
-                yield chunk
-        self._permit.finish(self._status, None, True)
+logging.getLogger("django.request").addFilter(_is_not_a_refusal)

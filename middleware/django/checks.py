@@ -9,7 +9,7 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from pyguard.config.errors import ConfigError
-from pyguard.middleware.django import views
+from pyguard.middleware.django import decorators, routes
 from pyguard.middleware.django.middleware import GuardMiddleware
 from pyguard.middleware.django.setting import get_guard
 
@@ -40,7 +40,8 @@ def _check_settings() -> list[CheckMessage]:
     if getattr(settings, "ROOT_URLCONF", None):
         _ = get_resolver().url_patterns  # imports the views
     found: list[CheckMessage] = []
-    for limit in sorted(views.limits, key=lambda limit: limit.name):
+    named = [limit.named for limit in decorators.limits if limit.named]
+    for limit in sorted([*named, *routes.table_for().limits], key=lambda limit: limit.name):
         try:
             guard._roster.check_view(limit.rule)
         except ConfigError as error:

@@ -1,37 +1,34 @@
-"""``limit`` and ``exempt``, for functions, classes and methods, in Django and REST framework."""
+"""``limit`` and ``exempt``, for functions, classes and methods, in Django and its API toolkits."""
 
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.http import HttpRequest
+from asgiref.sync import iscoroutinefunction
+from django.http import HttpRequest, HttpResponse
 
-from pyguard._native.gate import VISIT
-from pyguard._native.permit import Permit
+from pyguard._native.gate import VISIT, Visit
 from pyguard._native.refusals import Refused
 from pyguard.config.errors import ConfigError, show
-from pyguard.middleware._front import Front
-from pyguard.middleware._views import (
-    EXEMPT,
+from pyguard.config.rule import RateSetting
+from pyguard.middleware._core.view_keys import native_request
+from pyguard.middleware._core.view_limits import (
     Limit,
-    Names,
-    RateSetting,
+    Placement,
     View,
     ViewLimit,
     label_of,
-    native_request,
+    wrapped_views,
 )
-from pyguard.middleware.django import views
+from pyguard.middleware.django import exemptions, ninja, rest_framework, routes, users
 from pyguard.middleware.django.answering import raw_of, refuse_in_view
-from pyguard.middleware.django.middleware import serve, serve_async
-from pyguard.middleware.django.setting import get_guard
+from pyguard.middleware.django.serving import admit_alone, visit_of_stream
 
 T = TypeVar("T")
 
-_PENDING = "pyguard.pending"  # in the environ or scope: limits that wait for REST framework's user
-_names: Names = {}
+limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
 
 
 def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
@@ -43,22 +40,22 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
 
     It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
     """
-    wanted = Limit(rate, settings, _names, lambda r: native_request(r).resolver_match.kwargs)
+    wanted = Limit(
+        rate, settings, lambda r: native_request(r).resolver_match.kwargs, users.may_query
+    )
 
     def decorate(target: Any) -> Any:
         _check_is_view(target)
-        # method_decorator calls this for each request, with a partial of the bound method.
-        innermost = inspect.unwrap(target, stop=lambda each: isinstance(each, functools.partial))
-        instance = getattr(getattr(innermost, "func", None), "__self__", None)
-        owner = views.class_of(target) if instance is None else type(instance)
-        label = label_of(target) if instance is None else f"{label_of(owner)}.{target.__name__}"
-        placed = wanted.on(label)
-        if wanted.name or not label.startswith("django.utils.decorators."):  # its trial run
-            views.limits.add(placed)
-        if not isinstance(target, type):
-            return _limited(target, placed, owner)
-        target.dispatch = _limited(target.dispatch, placed, None)  # type: ignore[attr-defined]
-        return target
+        if method := _method_under(target):
+            return _on_this_call(wanted, target, method)
+        limits.add(wanted)
+        if getattr(target, "__module__", None) == "django.utils.decorators":
+            routes.mark(target, wanted)  # method_decorator's trial run, whose attributes it copies
+            return target
+        if isinstance(target, type):
+            target.dispatch = _limited(target.dispatch, wanted.on(target))  # type: ignore[attr-defined]
+            return target
+        return _on_function(wanted, target)
 
     return decorate
 
@@ -70,20 +67,34 @@ def exempt(target: T) -> T:
     def health(request): ...
     """
     _check_is_view(target)
-    views.note_exemption()
-    view: Any = target
+    if operation := ninja.operation_made_of(target):
+        operation.view_func = _exempted(operation.view_func)
+    return _exempted(target)  # type: ignore[no-any-return]
 
+
+def _exempted(view: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         return view(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await view(*args, **kwargs)
 
+    async def stream_async(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async for item in view(*args, **kwargs):
+            yield item
+
     # Not the function itself, which another route may lead to.
-    wrapper = functools.wraps(view)(call_async if iscoroutinefunction(view) else call)
-    marked: Any = target if isinstance(target, type) else wrapper
-    setattr(marked, EXEMPT, True)
-    return marked  # type: ignore[no-any-return]
+    marked = view if isinstance(view, type) else _like(view, call, call_async, stream_async)
+    if _method_under(view) is None:
+        exemptions.mark(marked)
+    return marked
+
+
+def _like(view: View, call: View, call_async: View, stream_async: View) -> View:
+    """The wrapper of the view's own kind, by which Django and Ninja know how to call it."""
+    if inspect.isasyncgenfunction(view):
+        return functools.wraps(view)(stream_async)
+    return functools.wraps(view)(call_async if iscoroutinefunction(view) else call)
 
 
 def _check_is_view(target: object) -> None:
@@ -91,42 +102,131 @@ def _check_is_view(target: object) -> None:
         raise ConfigError(f"{show(target)} is not a view, a class-based view or a method of one")
 
 
-def _limited(view: View, limit: ViewLimit, owner: Any) -> View:
-    """``owner`` is the class that ``view`` leads to, if that is known before it is called."""
+def _on_function(wanted: Limit, function: View) -> View:
+    operations = ninja.operations_of(function)
+    # Ninja's operations all run one method, but are not copies of one function.
+    placement = wanted.on(operations[0] if operations else function, label_of(function))
+    if operations and wanted.needs_user:  # it authenticates, and then calls ``view_func``
+        for operation in operations:
+            operation.view_func = _limited(operation.view_func, placement)
+        return function
+    if operation := ninja.operation_made_of(function):
+        operation.view_func = _limited(operation.view_func, placement)
+    return _limited(function, placement, function if routes.class_of(function) else None)
+
+
+def _method_under(target: object) -> Any:
+    """``method_decorator`` decorates a partial of the bound method, anew for each request."""
+    for layer in wrapped_views(target):
+        if isinstance(layer, functools.partial):
+            is_named = inspect.ismethod(layer.func) and hasattr(layer, "__name__")
+            return layer.func if is_named else None
+    return None
+
+
+def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
+    view_class = type(method.__self__)
+    if wanted not in limits:
+        wanted = _from_trial_run(wanted, target, method)
+    placement = wanted.on(view_class, routes.method_label(view_class, target))
+    return _limited(target, placement, method.__self__)
+
+
+def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
+    """A decorator that calls ``limit`` makes one for each request. Routes list its first."""
+    used = [getattr(mark, "limit", mark) for mark in routes.marks_of(target)]
+    for base in type(method.__self__).__mro__:
+        for layer in wrapped_views(vars(base).get(target.__name__)):
+            if getattr(layer, "__wrapped__", None) is method.__func__:
+                for mark in routes.marks_of(layer):
+                    is_free = isinstance(mark, Limit) and mark not in used
+                    if is_free and mark.outline == wanted.outline:
+                        return mark  # type: ignore[no-any-return]
+    return wanted
+
+
+def _limited(view: View, placement: Placement, owner: Any = None) -> View:
+    """``owner`` is the class-based view's instance or its ``as_view()``, unless it is passed."""
+    needs_user, is_late = placement.limit.needs_user, placement.limit.is_late
+    owner_class: Any = None if owner is None else routes.class_of(owner) or type(owner)
+    is_generator = inspect.isgeneratorfunction(view)
+    found: dict[object, ViewLimit] = {}
+
+    def find(request: Any, visit: Visit) -> ViewLimit:
+        callback = getattr(request.resolver_match, "func", None)
+        key = (routes.generation, callback)
+        if (limit := found.get(key)) is None:
+            limit = found[key] = routes.table_for(request).find(placement, view, callback, visit)
+        return limit
+
+    def check(request: Any, visit: Visit) -> Refused | None:
+        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, visit)):
+            return refusal
+        if needs_user:
+            visit.user = users.user_of(request)
+        return find(request, visit).check(visit, request)
+
+    async def check_async(request: Any, visit: Visit) -> Refused | None:
+        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, visit)):
+            return refusal
+        limit = find(request, visit)
+        if is_late:
+            return await users.check_async(limit, visit, request)
+        return await limit.check_async(visit, request)
+
+    def check_authenticated(request: Any) -> HttpResponse | None:
+        refusal = check(request, raw_of(request)[VISIT])
+        return refuse_in_view(request, refusal) if refusal else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        request, view_class = args[0], owner
-        if not isinstance(request, HttpRequest):
-            request, view_class = _request_and_class(args, owner)
+        request, self = args[0], owner
+        view_class: Any = owner_class
+        if not isinstance(request, HttpRequest) and not hasattr(request, "META"):
+            self, request, view_class = args[0], args[1], type(args[0])
         if view_class is not None and _is_async(view_class):
             return call_async(*args, **kwargs)
         visit = raw_of(request).get(VISIT)
         if visit is None:
-            return serve(*_enter_alone(request), lambda _: call(*args, **kwargs), request)
-        if limit.is_late and _has_yet_to_authenticate(request, view_class):
-            return _after_authentication(view_class, limit, request, lambda: view(*args, **kwargs))
-        if limit.needs_user:
-            visit.user = getattr(request, "user", None)
-        refusal = limit.check(visit, request)
-        return view(*args, **kwargs) if refusal is None else refuse_in_view(request, refusal)
+            adapter, permit = admit_alone(request)
+            return adapter.call(permit, request, lambda _: call(*args, **kwargs))
+        if is_late and _has_yet_to_authenticate(request, view_class):
+            with rest_framework.after_authentication(self, request, check_authenticated):
+                return view(*args, **kwargs)
+        if (refusal := check(request, visit)) is None:
+            return view(*args, **kwargs)
+        return _raising(refusal) if is_generator else refuse_in_view(request, refusal)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        request = args[0] if isinstance(args[0], HttpRequest) else _request_and_class(args, None)[0]
+        request = args[0] if hasattr(args[0], "META") else args[1]
         visit = raw_of(request).get(VISIT)
         if visit is None:
-            alone = _enter_alone(request)
-            return await serve_async(*alone, lambda _: call_async(*args, **kwargs), request)
-        if limit.needs_user:
-            visit.user = await _user_of(request)
-        refusal = await limit.check_async(visit, request)
-        return await view(*args, **kwargs) if refusal is None else refuse_in_view(request, refusal)
+            adapter, permit = admit_alone(request)
+            return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
+        if (refusal := await check_async(request, visit)) is None:
+            return await view(*args, **kwargs)
+        return refuse_in_view(request, refusal)
 
-    return functools.wraps(view)(call_async if iscoroutinefunction(view) else call)
+    async def stream_async(request: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        with visit_of_stream(request) as visit:
+            if refusal := await check_async(request, visit):
+                raise refusal
+            async for item in view(request, **kwargs):
+                yield item
+
+    wrapper = _like(view, call, call_async, stream_async)
+    routes.mark(wrapper, placement)
+    return wrapper
 
 
-def _request_and_class(args: tuple[Any, ...], owner: Any) -> tuple[Any, Any]:
-    """The first argument is a class-based view, or else REST framework's request."""
-    return (args[0], owner) if hasattr(args[0], "META") else (args[1], type(args[0]))
+def _preflight_refusal(request: Any, visit: Visit) -> Refused | None:
+    """As in ``process_view``, which a project that is guarded from outside does not have."""
+    return routes.preflight_refusal(request, getattr(request.resolver_match, "func", None), visit)
+
+
+def _raising(refusal: Refused) -> Iterator[Any]:
+    """For an operation of Ninja's that streams, and so cannot return a response."""
+    yield from ()
+    raise refusal
 
 
 @functools.lru_cache(1024)
@@ -135,52 +235,5 @@ def _is_async(view_class: Any) -> bool:
     return bool(getattr(view_class, "view_is_async", False))
 
 
-def _enter_alone(request: HttpRequest) -> tuple[Front, Permit]:
-    """For a view that is called with no middleware before it, as by a test's RequestFactory."""
-    front = Front(get_guard())
-    return front, front.enter(raw_of(request), hasattr(request, "scope"), is_exempt=True)
-
-
-async def _user_of(request: Any) -> object:
-    user = getattr(request, "user", None)
-    if hasattr(type(user), "_setup"):  # it is lazy, and loading it may query the database
-        await sync_to_async(hasattr)(user, "pk")
-    return user
-
-
 def _has_yet_to_authenticate(request: object, view_class: object) -> bool:
-    return isinstance(request, HttpRequest) and hasattr(view_class, "perform_authentication")
-
-
-def _after_authentication(
-    view_class: Any, limit: ViewLimit, request: HttpRequest, dispatch: Callable[[], Any]
-) -> Any:
-    """REST framework finds its user inside ``dispatch``, so the limit is met in there."""
-    if not hasattr(view_class.initial, _PENDING):
-        view_class.initial = _with_pending_limits(view_class.initial)
-    raw = raw_of(request)
-    raw.setdefault(_PENDING, []).append(limit)
-    try:
-        return dispatch()
-    finally:
-        raw.pop(_PENDING, None)
-
-
-def _with_pending_limits(initial: View) -> View:
-    @functools.wraps(initial)
-    def call(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-        initial(self, request, *args, **kwargs)
-        raw = raw_of(request)
-        for limit in raw.pop(_PENDING, ()):
-            raw[VISIT].user = request.user
-            if refusal := limit.check(raw[VISIT], request):
-                _answer_instead(self, request, refusal)
-
-    setattr(call, _PENDING, True)
-    return call
-
-
-def _answer_instead(view: Any, request: Any, refusal: Refused) -> None:
-    """Past the project's exception handler, which may take all that it does not know for a 500."""
-    view.handle_exception = lambda error: refuse_in_view(request, refusal)
-    raise refusal
+    return isinstance(request, HttpRequest) and rest_framework.is_view_class(view_class)

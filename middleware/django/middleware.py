@@ -1,25 +1,27 @@
 """``GuardMiddleware``."""
 
-import asyncio
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.conf import settings
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver
+from django.utils.module_loading import import_string
 
-from pyguard import waiting
 from pyguard._native.gate import VISIT
-from pyguard._native.layer import Layer, add_limits
-from pyguard._native.permit import VIEW_PERMITS, Permit
-from pyguard.config.published import VIEW
-from pyguard.middleware._front import Front
-from pyguard.middleware.django import answering, views
+from pyguard._native.layer import UNCHECKED, Layer, admit_late, note_unchecked
+from pyguard._native.permit import Permit
+from pyguard.middleware._core.adapter import handle_error
+from pyguard.middleware._core.django_errors import hook_django
+from pyguard.middleware.django import decorators, exemptions
+from pyguard.middleware.django.answering import raw_of, refuse_in_view, respond
+from pyguard.middleware.django.routes import preflight_refusal
+from pyguard.middleware.django.serving import DjangoAdapter
 from pyguard.middleware.django.setting import get_guard
-
-_finishing: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 
 
 class GuardMiddleware(Layer):
@@ -34,96 +36,89 @@ class GuardMiddleware(Layer):
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.guard = get_guard()
-        self._front = Front(self.guard)
-        super().__init__(get_response, self._front.gate, self._front, views.exemption_test)
+        self._adapter = DjangoAdapter(self.guard)
+        self._exemptions = exemptions.Exemptions()
+        super().__init__(get_response, self._adapter, exemptions.in_use, self._exemptions.may_apply)
         self._has_met_views = False
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
+            self._adapter.shares_task_with_server = _is_all_async(settings.MIDDLEWARE or [])
+        if _is_handler_async(self._is_async):
+            self.process_view = self._process_view_async  # type: ignore[method-assign]
+        hook_django()
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        answer = handle_error(raw_of(request), error)
+        return answer and respond(request, answer)
 
     def _call(self, request: HttpRequest) -> Any:
         """The first request, and any that is not a plain WSGI one."""
         if not self._has_met_views:
             self._meet_views()
-        is_exempt = bool(views.exemption_test) and views.is_exempt(request)
+        is_exempt = bool(exemptions.in_use) and self._exemptions.may_apply(request)
         scope, path = getattr(request, "scope", None), request.path_info
-        permit = self._front.enter(scope or request.META, scope is not None, path, None, is_exempt)
-        if self._is_async:
-            return serve_async(self._front, permit, self.get_response, request)
-        return self._serve(permit, request)
-
-    def _serve(self, permit: Permit, request: HttpRequest) -> Any:
-        return serve(self._front, permit, self.get_response, request)
-
-    def _watch(self, permit: Permit, response: Any) -> Any:
-        return answering.Watch(permit).follow(response)
-
-    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
-        return answering.process_exception(request, error)
+        permit = self._adapter.admit(scope or request.META, bool(scope), path, None, is_exempt)
+        if is_exempt:
+            note_unchecked(permit)
+        call = self._adapter.call_async if self._is_async else self._adapter.call
+        return call(permit, request, self.get_response)
 
     def _meet_views(self) -> None:
         """Django imports them only when it first routes a request, which is after the gate."""
         with suppress(Exception):  # it will fail again then, and be reported
             _ = get_resolver().url_patterns
-        for limit in list(views.limits):
-            if not limit.name.startswith(VIEW):  # or a published rule would be on every path
-                limit.seat_in(self.guard)
+        for limit in list(decorators.limits):
+            if limit.named is not None:  # or a published rule would be on every path
+                limit.named.seat_in(self.guard)
         self._has_met_views = True
         self._plain_kind = None if self._is_async else WSGIRequest
 
+    def _process_view(self, request: HttpRequest, view: object) -> HttpResponse | None:
+        """``process_view``, for an ``OPTIONS`` request or in a project with exempt views."""
+        permit = self._permit_for(request, view)
+        if permit is not None and permit.waiting:
+            self._adapter.wait(permit)
+        return _refusal_before(request, view, permit)
 
-def serve(front: Front, permit: Permit, get_response: Callable[[Any], Any], request: Any) -> Any:
-    try:
-        if permit.waiting:
-            waiting.wait(permit)
-        if permit.refusal is not None:
-            return answering.respond(request, front.answer(permit, permit.refusal))
-        return _follow(permit, get_response(request))
-    except BaseException as error:
-        permit.finish(0, error, False)
-        raise
-    finally:
-        permit.request.raw.pop(VISIT, None)
+    async def _process_view_async(
+        self, request: HttpRequest, view: object, args: object, kwargs: object
+    ) -> HttpResponse | None:
+        if not exemptions.in_use and request.method != "OPTIONS":
+            return None
+        permit = self._permit_for(request, view)
+        if permit is not None and permit.waiting:
+            await self._adapter.wait_async(permit)
+        return _refusal_before(request, view, permit)
 
-
-async def serve_async(
-    front: Front, permit: Permit, get_response: Callable[[Any], Any], request: Any
-) -> Any:
-    try:
-        if permit.waiting:
-            await waiting.wait_async(permit)
-        if permit.refusal is not None:
-            return answering.respond(request, front.answer(permit, permit.refusal))
-        return _follow(permit, await get_response(request))
-    except asyncio.CancelledError:
-        _finish_after_view(permit)
-        raise
-    except BaseException as error:
-        permit.finish(0, error, False)
-        raise
-    finally:
-        permit.request.raw.pop(VISIT, None)
+    def _permit_for(self, request: HttpRequest, view: object) -> Permit | None:
+        """Only now is it certain whether a request that was let past the gate is exempt."""
+        self._exemptions.learn(request)
+        raw = raw_of(request)
+        if raw.pop(UNCHECKED, False) and not exemptions.is_exempt(view, request.method):
+            return admit_late(raw[VISIT])
+        return None
 
 
-def _finish_after_view(permit: Permit) -> None:
-    """Django cancels a request whose client has left, but a sync view runs on, and needs its slot.
+def _refusal_before(
+    request: HttpRequest, view: object, permit: Permit | None
+) -> HttpResponse | None:
+    refusal = None if permit is None else permit.refusal
+    if refusal is None and (visit := raw_of(request).get(VISIT)):
+        refusal = preflight_refusal(request, view, visit)
+    return refuse_in_view(request, refusal) if refusal else None
 
-    A request has one thread, so whatever is sent there next runs when the view has returned.
+
+def _is_all_async(middleware: list[str]) -> bool:
+    return all(getattr(import_string(path), "async_capable", False) for path in middleware)
+
+
+def _is_handler_async(default: bool) -> bool:
+    """A ``process_view`` of the other kind would cost each request a thread hop.
+
+    Middleware is given the kind of its neighbour, and only its caller knows the handler's.
     """
-    if permit.waiting or not (permit.watches or VIEW_PERMITS in permit.request.raw):
-        return permit.finish(0, None, False)
-
-    async def finish() -> None:
-        try:
-            with suppress(RuntimeError):  # the thread has ended
-                await sync_to_async(lambda: None)()
-        finally:
-            permit.finish(0, None, False)
-
-    _finishing.add(task := asyncio.create_task(finish()))
-    return task.add_done_callback(_finishing.discard)
-
-
-def _follow(permit: Permit, response: Any) -> Any:
-    add_limits(permit, response)
-    return answering.Watch(permit).follow(response) if permit.watches else response
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "load_middleware":
+        frame = frame.f_back
+    return default if frame is None else bool(frame.f_locals.get("is_async", default))

@@ -5,7 +5,7 @@ import os
 from django.conf import settings
 
 from pyguard.guard import Guard
-from pyguard.middleware._front import guard_from
+from pyguard.middleware._core.apps import guard_from
 
 # Each test client loads the middleware anew. A setting is kept, so that its id stays its own.
 _built: dict[object, tuple[Guard, object]] = {}

@@ -1,128 +1,43 @@
 import asyncio
 import threading
-from contextlib import ExitStack
-from types import SimpleNamespace
+import weakref
 
 import django
 import pytest
-from asgiref.sync import SyncToAsync, iscoroutinefunction
+from asgiref.sync import SyncToAsync
 from django.core import checks
 from django.core.handlers.asgi import ASGIHandler
-from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
-from django.test import Client, RequestFactory, override_settings
+from django.test import Client, RequestFactory
 from django.urls import path
-from django.utils.asyncio import async_unsafe
-from django.utils.decorators import method_decorator, sync_and_async_middleware
-from django.utils.functional import SimpleLazyObject
-from django.views import View
+from django.utils.decorators import method_decorator
 
 from pyguard import ConfigError, Rule
-from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
-from pyguard.middleware.django import exempt, get_guard, limit, native_request, views
-from tests.middleware import django_site
-from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
+from pyguard.middleware.django import decorators, exempt, get_guard, limit, native_request
+from tests.middleware import django_project, django_site
+from tests.middleware.django_project import (
+    NOTHING,
+    OURS,
+    Token,
+    api,
+    inside_only,
+    ok,
+    ok_async,
+    on_method,
+    page,
+    statuses,
+)
+from tests.support.clients import Connection, call_asgi, make_scope
 from tests.support.running import in_loop
 from tests.support.waiting import wait_until_async
 
 # isort: split
 # These read the settings, which django_site has made.
-from rest_framework.authentication import BaseAuthentication
 from rest_framework.decorators import api_view, authentication_classes
 from rest_framework.response import Response
-from rest_framework.views import APIView
 from rest_framework.viewsets import ViewSet
 
-OURS = "pyguard.middleware.django.GuardMiddleware"
-NOTHING = Rule("nothing", rate="0/day")
-
-
-def person(name):
-    return SimpleNamespace(pk=name, is_authenticated=bool(name))
-
-
-@sync_and_async_middleware
-def authentication(get_response):
-    """As Django's own: the user is loaded on demand, which an event loop must not do."""
-
-    def call(request):
-        request.user = SimpleLazyObject(async_unsafe(lambda: person(request.headers.get("User"))))
-        return get_response(request)
-
-    async def call_async(request):
-        return await call(request)
-
-    return call_async if iscoroutinefunction(get_response) else call
-
-
-class Token(BaseAuthentication):
-    def authenticate(self, request):
-        return person(request.headers.get("Token")), None
-
-
-@pytest.fixture(autouse=True)
-def forget_other_tests_views(monkeypatch):
-    monkeypatch.setattr(views, "limits", type(views.limits)())
-    monkeypatch.setattr(views, "exemption_test", [])
-
-
-@pytest.fixture
-def configure():
-    with ExitStack() as stack:
-
-        def configure(view=None, **settings):
-            class Urls:
-                urlpatterns = (*django_site.urlpatterns, *([path("", view)] if view else ()))
-
-            stack.enter_context(override_settings(ROOT_URLCONF=Urls, **settings))
-
-        yield configure
-
-
-@pytest.fixture(params=["wsgi", "asgi", "WSGIMiddleware", "ASGIMiddleware"])
-def connect(request, configure, make_guard):
-    def connect(view, *rules, guard=None):
-        guard, outside = guard or make_guard(*rules), request.param.endswith("Middleware")
-        inside = {} if outside else {"PYGUARD": guard}
-        configure(view, MIDDLEWARE=[OURS] * len(inside) + [f"{__name__}.authentication"], **inside)
-        if request.param.lower().startswith("asgi"):
-            site = ASGIMiddleware(ASGIHandler(), guard) if outside else ASGIHandler()
-            return lambda *args, **more: asyncio.run(call_asgi(site, make_scope(*args, **more)))
-        site = WSGIMiddleware(WSGIHandler(), guard) if outside else WSGIHandler()
-        return lambda *args, **more: call_wsgi(site, make_environ(*args, **more))
-
-    return connect
-
-
-inside_only = pytest.mark.parametrize("connect", ["wsgi", "asgi"], indirect=True)
-
-
-def ok(request):
-    return HttpResponse("ok")
-
-
-async def ok_async(request):
-    return HttpResponse("ok")
-
-
-def page(is_async):
-    def get(self, request):
-        return HttpResponse("ok")
-
-    async def get_async(self, request):
-        return HttpResponse("ok")
-
-    return type("Page", (View,), dict.fromkeys(["get", "post"], get_async if is_async else get))
-
-
-def api(base=APIView):
-    methods = dict.fromkeys(["get", "post"], lambda self, request: Response("ok"))
-    return type("Api", (base,), {"authentication_classes": [Token], **methods})
-
-
-def on_method(cls, decorator):
-    cls.get = decorator(cls.get)
-    return cls
+configure, connect = django_project.configure, django_project.connect
 
 
 def api_function(decorator):
@@ -166,7 +81,7 @@ def test_limit_by_user(connect, caplog, place):
     assert [answer.status for answer in answers] == [200, 200, 200, 429, 429]
     assert answers[-1].json["retry_after"] == 86400
     (line,) = answers[-1].headers.getlist("RateLimit")
-    assert (line.startswith('"outer";a=6;'), line.count('"view:')) == (True, 1)
+    assert (line.startswith('"outer";a=6;'), line.count('"view-')) == (True, 1)
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
@@ -197,6 +112,33 @@ def test_rest_frameworks_exception_handler_cannot_make_a_500_of_a_limit(connect)
     view = api()
     view.get_exception_handler = lambda self: lambda error, context: Response(status=500)
     assert connect(limit("0/day", key="user")(view).as_view())().status == 429
+
+
+@pytest.mark.parametrize("place", REST)
+def test_limit_applies_to_a_view_with_throttles_of_its_own(connect, monkeypatch, place):
+    monkeypatch.setattr(ViewSet.__bases__[-1], "get_throttles", lambda self: [])
+    get = connect(REST[place](limit("1/day", key="user")))
+    assert [get(headers={"Token": user}).status for user in "aba"] == [200, 200, 429]
+
+
+@pytest.mark.parametrize("base", [api, lambda: api(ViewSet)])
+def test_limit_on_as_view_changes_no_class(connect, base):
+    view_class = base()
+    view = view_class.as_view(*[{"get": "get"}] * issubclass(view_class, ViewSet))
+    before = dict(vars(view_class))
+    assert statuses(connect(limit("1/day", key="user")(view)), "/", "/") == [200, 429]
+    assert vars(view_class) == before
+
+
+@pytest.mark.parametrize("view", [ok, ok_async])
+def test_callables_can_read_the_lazy_user_and_give_a_count_and_seconds(connect, view):
+    def user(request):
+        return native_request(request).user.pk
+
+    limited = limit(lambda request: (2 if user(request) == "ann" else 1, 60), key=user)(view)
+    get = connect(limited)
+    found = [get(headers={"User": name}).status for name in ["ann"] * 3 + ["bob"] * 2]
+    assert found == [200, 200, 429, 200, 429]
 
 
 def test_classes_that_inherit_dispatch_have_buckets_of_their_own(make_guard, configure):
@@ -281,8 +223,9 @@ def test_limit_at_odds_with_the_guard_is_logged_and_still_applies(connect, caplo
     assert caplog.text.count("needs the guard to have overload") == 1
 
 
+@pytest.mark.parametrize("later", [[], [f"{django_project.__name__}.sync_only"]])
 def test_served_request_makes_no_more_thread_hops_than_without_a_guard(
-    configure, make_guard, monkeypatch
+    configure, make_guard, monkeypatch, later
 ):
     hops, hop = [], SyncToAsync.__call__
     monkeypatch.setattr(SyncToAsync, "__call__", lambda *a, **k: hops.append(1) or hop(*a, **k))
@@ -291,7 +234,7 @@ def test_served_request_makes_no_more_thread_hops_than_without_a_guard(
         return HttpResponse(threading.current_thread().name)
 
     counts = []
-    for view, middleware in [(where, []), (exempt(limit("9/day")(where)), [OURS])]:
+    for view, middleware in [(where, later), (exempt(limit("9/day")(where)), [OURS, *later])]:
         configure(view, MIDDLEWARE=middleware, PYGUARD=make_guard())
         assert asyncio.run(call_asgi(ASGIHandler(), make_scope())).body == b"MainThread"
         counts.append(len(hops))
@@ -323,7 +266,8 @@ COMMON = "django.middleware.common.CommonMiddleware"
         ([COMMON, OURS], {}, {}, ["W002"]),
     ],
 )
-def test_system_checks(configure, clock, middleware, setting, settings, found):
+def test_system_checks(configure, monkeypatch, clock, middleware, setting, settings, found):
+    monkeypatch.setattr(decorators, "limits", weakref.WeakSet())  # without other tests' limits
     given = {"name": "shop", "clock": clock, "max_keys": 1000, **setting}
     configure(limit("1/day", **settings)(ok), MIDDLEWARE=middleware, PYGUARD=given)
     assert [message.id[-4:] for message in checks.run_checks(tags=["pyguard"])] == found

@@ -1,0 +1,115 @@
+"""Which requests lead to exempt views.
+
+The gate comes before the middleware that chooses a request's language and URLconf. So a request
+is let past it if it *may* lead to an exempt view, and goes through it later if it does not.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.urls import Resolver404, URLResolver, get_resolver
+from django.utils import translation
+
+from pyguard.middleware._core.exemptions import EXEMPT, ExemptViews
+from pyguard.middleware.django import ninja, rest_framework, routes
+
+_MOST_URLCONFS = _MOST_HOSTS = 64
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE")
+
+
+class _Exemption:
+    """The value of a view's ``EXEMPT`` attribute."""
+
+
+# Empty until some view is exempt, so that no request is routed twice for nothing.
+in_use: list[bool] = []
+_unrouted: weakref.WeakSet[_Exemption] = weakref.WeakSet()  # no known URLconf leads to these
+
+
+def mark(view: object) -> None:
+    in_use[:] = [True]
+    if EXEMPT not in vars(view):
+        _unrouted.add(exemption := _Exemption())
+        setattr(view, EXEMPT, exemption)
+
+
+@functools.lru_cache(1024)
+def is_exempt(view: object, method: str) -> bool:
+    return any(_exemptions_of(view, method))
+
+
+class Exemptions:
+    """What one middleware has learnt of the project's URLconfs."""
+
+    def __init__(self) -> None:
+        self._views = ExemptViews()
+        self._others: tuple[Any, ...] = ()  # those that middleware has chosen
+        self._hosts: set[int] = set()
+
+    def may_apply(self, request: HttpRequest) -> bool:
+        try:
+            urlconf = getattr(request, "urlconf", None)
+            resolver = get_resolver(urlconf)
+            key = (resolver, request.method, request.path_info)
+            if (known := self._views.known.get(key)) is None:
+                _note_routes(resolver)
+                others = map(get_resolver, self._others if urlconf is None else ())
+                found = any(_leads_to_exempt(each, request) for each in (resolver, *others))
+                known = self._views.remember(key, found)
+        except Exception:  # a URLconf or a converter has failed, and Django will report that
+            return False
+        return known or (bool(_unrouted) and urlconf is None and self._is_new_host(request))
+
+    def learn(self, request: HttpRequest) -> None:
+        """From a request that has been routed."""
+        urlconf = getattr(request, "urlconf", None)
+        if urlconf and urlconf not in self._others and len(self._others) < _MOST_URLCONFS:
+            self._others += (urlconf,)
+            self._views = ExemptViews()
+            _note_routes(get_resolver(urlconf))
+
+    def _is_new_host(self, request: HttpRequest) -> bool:
+        """Its URLconf may be the one with the exempt views that no other leads to."""
+        host = hash((request.META.get("HTTP_HOST"), request.META.get("HTTP_X_FORWARDED_HOST")))
+        if host in self._hosts or len(self._hosts) >= _MOST_HOSTS:
+            return False
+        self._hosts.add(host)
+        return True
+
+
+@functools.lru_cache(_MOST_URLCONFS + 1)
+def _note_routes(resolver: URLResolver) -> None:
+    with suppress(Exception):  # an included URLconf is broken
+        for _, view in routes.callbacks_of(resolver):
+            for method in _METHODS:
+                _unrouted.difference_update(list(_exemptions_of(view, method)))
+
+
+def _leads_to_exempt(resolver: URLResolver, request: HttpRequest) -> bool:
+    language = translation.get_language_from_path(request.path_info) or settings.LANGUAGE_CODE
+    is_active = language == translation.get_language()
+    with suppress(Resolver404), nullcontext() if is_active else translation.override(language):
+        return is_exempt(resolver.resolve(request.path_info).func, request.method)
+    return False
+
+
+def _exemptions_of(view: object, method: str) -> Iterator[_Exemption]:
+    return filter(None, (getattr(part, EXEMPT, None) for part in _parts(view, method)))
+
+
+def _parts(view: Any, method: str) -> Iterator[object]:
+    """The view, and whatever behind it answers this method."""
+    yield view
+    for operation in ninja.operations_of(view):
+        if method in operation.methods:
+            yield from (operation.run, operation.view_func)
+    if view_class := routes.class_of(view):
+        name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
+        handler = getattr(view_class, (getattr(view, "actions", None) or {}).get(name, name), None)
+        yield from (view_class, getattr(view_class, "dispatch", None), handler)
+        yield rest_framework.function_under(handler)

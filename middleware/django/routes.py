@@ -1,0 +1,165 @@
+"""The project's routes, read from its URLconfs: which views they lead to, with which limits."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.http import HttpRequest
+from django.urls import URLResolver, get_resolver
+from django.utils import translation
+
+from pyguard._native.gate import Visit
+from pyguard._native.refusals import Refused
+from pyguard.middleware._core.view_limits import (
+    Limit,
+    Placement,
+    ViewLimit,
+    identity_of,
+    label_of,
+    wrapped_views,
+)
+from pyguard.middleware._core.view_names import LimitTable, Numbers, Route
+from pyguard.middleware.django import ninja, rest_framework
+
+_MARK = "_pyguard_limit_"
+
+generation = 0  # of the tables, for those who keep what they have found in them
+_tables: dict[object, "Table"] = {}  # by URLconf
+
+
+@receiver(setting_changed)
+def _forget_tables(setting: str, **kwargs: Any) -> None:
+    global generation
+    if setting == "ROOT_URLCONF":
+        _tables.clear()
+        generation += 1
+
+
+def mark(view: object, limit: Placement | Limit) -> None:
+    """A ``Limit`` stands for one that ``method_decorator`` will place on each request.
+
+    Each has an attribute of its own, so that ``functools.wraps`` carries all of them outwards.
+    """
+    setattr(view, f"{_MARK}{id(limit)}", limit)
+
+
+def marks_of(view: object) -> list[Any]:
+    return [mark for name, mark in getattr(view, "__dict__", {}).items() if name.startswith(_MARK)]
+
+
+def method_label(view_class: type, method: Any) -> str:
+    return f"{label_of(view_class)}.{method.__name__}"
+
+
+def class_of(view: object) -> Any:
+    """The class behind what ``as_view`` has made. REST framework's view sets call it ``cls``."""
+    return getattr(view, "view_class", None) or getattr(view, "cls", None)
+
+
+def preflight_refusal(request: HttpRequest, view: object, visit: Visit) -> Refused | None:
+    """A function runs for any method, so a request like a preflight pays for it in full.
+
+    Classes and Ninja answer ``OPTIONS`` themselves, and the gate judges by that answer.
+    """
+    if request.method != "OPTIONS" or class_of(view) or ninja.operations_of(view):
+        return None
+    return visit.before_view()
+
+
+def _identity(view: Any) -> Hashable:
+    """The same for a view under any decorators, and for the routes of one registered view set."""
+    if not (view_class := class_of(view)):
+        return identity_of(view)
+    if basename := getattr(view, "initkwargs", {}).get("basename"):
+        return view_class, basename
+    *_, innermost = filter(class_of, wrapped_views(view))  # which may claim to wrap ``dispatch``
+    return id(innermost)
+
+
+def callbacks_of(resolver: URLResolver, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each route's whole pattern, and its view."""
+    for entry in resolver.url_patterns:
+        address = f"{prefix}{entry.pattern}"
+        if isinstance(entry, URLResolver):
+            yield from callbacks_of(entry, address)
+        else:
+            yield address, entry.callback
+
+
+class Table:
+    """The limits of the views in one URLconf."""
+
+    def __init__(self, urlconf: Any) -> None:
+        callbacks = []
+        # Django reports a broken URLconf, and a view's own test may have none.
+        with suppress(Exception), translation.override(None):  # patterns can be translated
+            callbacks = list(callbacks_of(get_resolver(urlconf)))
+        routes = [route for each in callbacks for route in _routes_of(*each)]
+        self._limits = LimitTable(routes, Numbers())
+        self._covered = {(each, route.view) for route in routes for each in route.placements}
+
+    @property
+    def limits(self) -> list[ViewLimit]:
+        return self._limits.limits
+
+    def find(
+        self, placement: Placement, decorated: object, callback: object, visit: Visit
+    ) -> ViewLimit:
+        """``callback`` is the route's view. It may hold several that are ``decorated``."""
+        view: Hashable = _identity(decorated)
+        if (placement, view) not in self._covered:
+            view = None if callback is None else _identity(callback)
+        return self._limits.find(placement, view, visit)
+
+
+def table_for(request: HttpRequest | None = None) -> Table:
+    urlconf = getattr(request, "urlconf", None)
+    return _tables.get(urlconf) or _tables.setdefault(urlconf, Table(urlconf))
+
+
+def _routes_of(address: str, callback: Any) -> Iterator[Route]:
+    placements = _placements_on(callback)
+    if isinstance(view_class := class_of(callback), type):
+        actions = getattr(callback, "actions", None) or {}
+        handlers = actions.values() or getattr(view_class, "http_method_names", ())
+        placements += _placements_in(view_class, ["dispatch", *sorted(handlers)])
+    yield Route(_identity(callback), address, label_of(callback), placements)
+    for operation in ninja.operations_of(callback):
+        function = operation.view_func
+        yield Route(
+            _identity(function),
+            f"{address} {'|'.join(operation.methods)}",
+            label_of(function),
+            _placements_on(operation.run) + _placements_on(function),
+        )
+
+
+def _placements_on(view: object) -> list[Placement]:
+    marks = (mark for layer in wrapped_views(view) for mark in marks_of(layer))
+    return [mark for mark in marks if isinstance(mark, Placement)]
+
+
+def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
+    """On these methods and on those that they name, inherited ones included."""
+    for name in names:
+        for base in view_class.__mro__:
+            if name not in vars(base):
+                continue
+            method = vars(base)[name]
+            if not isinstance(method, FunctionType):
+                break
+            for mark in (*marks_of(method), *marks_of(rest_framework.function_under(method))):
+                is_placed = isinstance(mark, Placement)
+                yield mark if is_placed else mark.on(view_class, method_label(view_class, method))
+            named = _names_in(method)
+            names += sorted(named.difference(names))
+            if name not in named:  # it does not call the one that it overrides
+                break
+
+
+def _names_in(method: object) -> set[str]:
+    functions = [layer for layer in wrapped_views(method) if isinstance(layer, FunctionType)]
+    return {name for function in functions for name in function.__code__.co_names}

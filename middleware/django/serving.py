@@ -1,0 +1,157 @@
+"""A request from its permit to its response, where ``Layer`` does not take it all the way."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.http import HttpRequest, HttpResponseBase
+
+from pyguard._native.gate import VISIT, Visit
+from pyguard._native.layer import Notes, conclude, is_plain
+from pyguard._native.permit import VIEW_PERMITS, Permit
+from pyguard._native.refusals import Refused
+from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.errors import refusal_in
+from pyguard.middleware.django.answering import headers_of, raw_of, respond
+from pyguard.middleware.django.setting import get_guard
+from pyguard.middleware.django.streams import AsyncChunks, Chunks, FileChunks
+
+Errors = list[BaseException] | None  # the refusals that were made while the view ran
+
+_finishing: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
+
+
+class DjangoAdapter(Adapter):
+    # Whether the middleware runs in the task that sends the response. Sync middleware comes
+    # between the two, and a task that outlived it could no longer query the database.
+    shares_task_with_server = False
+
+    def call(self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]) -> Any:
+        def run() -> Any:
+            with Notes() as notes:
+                return self.follow(permit, request, get_response(request), notes.errors)
+
+        return self.serve(permit, run, partial(respond, request))
+
+    def call_async(
+        self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]
+    ) -> Awaitable[Any]:
+        async def run() -> Any:
+            with Notes() as notes:
+                response = await get_response(request)
+                if is_plain(response):
+                    return conclude(permit, response)
+                return await self._follow_async(permit, request, response, notes.errors)
+
+        return self.serve_async(permit, run, partial(respond, request), _finish_after_view)
+
+    def follow(self, permit: Permit, request: HttpRequest, response: Any, errors: Errors) -> Any:
+        """The response, with the permit's headers, or else the refusal that it stands for."""
+        if not isinstance(response, HttpResponseBase):  # data, which Ninja has yet to render
+            permit.finish(200, None, True)
+            return response
+        if not response.streaming:
+            is_500 = response.status_code == 500
+            refusal = (
+                self.refusal_behind(permit, 500, errors, framework="django") if is_500 else None
+            )
+            return self._or_refusal(permit, request, response, refusal)
+        error = None
+        content = _watch(permit, response)
+        if type(content) is Chunks:
+            error = content.begin()
+        elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
+            error = async_to_sync(content.read_whole)()
+        return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
+
+    async def _follow_async(
+        self, permit: Permit, request: HttpRequest, response: Any, errors: Errors
+    ) -> Any:
+        if not getattr(response, "streaming", False):
+            return self.follow(permit, request, response, errors)
+        error = None
+        content = _watch(permit, response)
+        if type(content) is Chunks:
+            error = await sync_to_async(content.begin)()
+        elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
+            error = await content.read_whole()
+        elif isinstance(content, AsyncChunks) and self.shares_task_with_server:
+            error = await content.begin()
+        return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
+
+    def _or_refusal(
+        self, permit: Permit, request: HttpRequest, response: Any, refusal: Refused | None
+    ) -> Any:
+        if refusal is None:
+            return conclude(permit, response)
+        replacement = respond(request, self.replace(permit, refusal, headers_of(response)))
+        if response.streaming:
+            replacement.on_close += (response.close,)
+        return replacement
+
+
+def _watch(permit: Permit, response: Any) -> Chunks | AsyncChunks:
+    file = getattr(response, "file_to_stream", None)
+    kind = FileChunks if file is not None else AsyncChunks if response.is_async else Chunks
+    response.streaming_content = content = kind(
+        permit, response.status_code, response.streaming_content
+    )
+    if file is not None:
+        response.file_to_stream = file  # new content has turned sendfile off
+    if file is not None or response.get("Content-Type", "").startswith("text/event-stream"):
+        permit.answered(response.status_code)
+    return content
+
+
+def _is_from_wsgi_server(request: HttpRequest) -> bool:
+    """Django's test client leaves the content to the test, which may never read it to its end."""
+    stream = request.META.get("wsgi.input")
+    return stream is not None and not type(stream).__module__.startswith("django.test")
+
+
+def _finish_after_view(permit: Permit, error: BaseException) -> None:
+    """Django cancels a request whose client has left, but a sync view runs on, and needs its slot.
+
+    A request has one thread, so whatever is sent there next runs when the view has returned.
+    """
+    holds = permit.watches or VIEW_PERMITS in permit.request.raw
+    if permit.waiting or not holds or not isinstance(error, asyncio.CancelledError):
+        return permit.finish(0, error, False)
+    permit.abandoned()
+
+    async def finish() -> None:
+        try:
+            with suppress(RuntimeError):  # the thread has ended
+                await sync_to_async(lambda: None)()
+        finally:
+            permit.finish(0, error, False)
+
+    _finishing.add(task := asyncio.create_task(finish()))
+    return task.add_done_callback(_finishing.discard)
+
+
+def admit_alone(request: HttpRequest) -> tuple[DjangoAdapter, Permit]:
+    """For a view that is called with no middleware before it, as by a test's RequestFactory."""
+    adapter = DjangoAdapter(get_guard())
+    return adapter, adapter.admit(raw_of(request), hasattr(request, "scope"), is_exempt=True)
+
+
+@contextmanager
+def visit_of_stream(request: HttpRequest) -> Iterator[Visit]:
+    """A stream may begin only after the request's adapter has returned."""
+    raw = raw_of(request)
+    if VISIT in raw:
+        yield raw[VISIT]
+        return
+    adapter, permit = admit_alone(request)
+    try:
+        yield raw[VISIT]
+    except BaseException as error:
+        adapter.fail(permit, error)
+        raise
+    finally:
+        permit.finish(200, None, True)
+        raw.pop(VISIT, None)

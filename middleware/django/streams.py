@@ -1,0 +1,170 @@
+"""The content of streaming responses, watched to its end.
+
+Django sends a response's headers before it asks for any content, and then a refusal can only cut
+the connection. So ``begin`` reads the first chunk while the response can still be replaced, and
+returns the error that came in its place, if one did.
+"""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import nullcontext, suppress
+from typing import Any, Self
+
+from pyguard._native.permit import Permit
+
+_END = object()
+_UNREAD = object()
+_HOLD_SECONDS = 1.0  # the headers of an async stream wait this long for its first chunk
+
+
+class _Content:
+    """Django calls ``close`` when the response is closed."""
+
+    def __init__(self, permit: Permit, status: int) -> None:
+        self._permit = permit
+        self._status = status
+        self._first: object = _UNREAD
+
+    def close(self) -> None:
+        self._permit.finish(self._status, None, False)
+
+    def _keep(self, first: object) -> Exception | None:
+        self._first = first
+        return first if isinstance(first, Exception) else None
+
+    def _pass_on(self, item: Any, stop: type[Exception]) -> Any:
+        """``item`` is a chunk, an error or the end."""
+        if item is _END:
+            self._permit.finish(self._status, None, True)
+            raise stop
+        if isinstance(item, BaseException):
+            self._permit.finish(self._status, item, False)
+            raise item
+        self._permit.answered(self._status)
+        return item
+
+
+class Chunks(_Content):
+    def __init__(self, permit: Permit, status: int, chunks: Iterator[bytes]) -> None:
+        super().__init__(permit, status)
+        self._chunks = chunks
+
+    def begin(self) -> Exception | None:
+        try:
+            return self._keep(next(self._chunks, _END))
+        except Exception as error:
+            return self._keep(error)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        item, self._first = self._first, _UNREAD
+        if item is _UNREAD:
+            try:
+                item = next(self._chunks, _END)
+            except BaseException as error:
+                item = error
+        return self._pass_on(item, StopIteration)
+
+
+class FileChunks(Chunks):
+    """The server may send the file itself, and then all that shows is that it was closed."""
+
+    def close(self) -> None:
+        self._permit.finish(self._status, None, True)
+
+
+class AsyncChunks(_Content):
+    def __init__(self, permit: Permit, status: int, chunks: AsyncIterator[Any]) -> None:
+        super().__init__(permit, status)
+        self._chunks = chunks
+
+    async def begin(self) -> Exception | None:
+        """A stream may have nothing to say for long, while its client waits for the headers."""
+        self._chunks = chunks = _InOwnTask(self._chunks)
+        return self._keep(await chunks.read(_HOLD_SECONDS))
+
+    async def read_whole(self) -> Exception | None:
+        """In place of ``begin`` under WSGI, where Django reads it whole in a loop of its own."""
+        try:
+            self._chunks = _replay([chunk async for chunk in self._chunks])
+        except Exception as error:
+            return self._keep(error)
+        return None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        item, self._first = self._first, _UNREAD
+        if item is _UNREAD:
+            try:
+                item = await anext(self._chunks, _END)
+            except BaseException as error:
+                item = error
+        return self._pass_on(item, StopAsyncIteration)
+
+    def close(self) -> None:
+        if isinstance(self._chunks, _InOwnTask):
+            self._chunks.stop()
+        super().close()
+
+
+async def _replay(chunks: list[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+
+
+class _InOwnTask:
+    """An iterator that a reader can stop waiting for, and come back to.
+
+    One task takes all of its steps, as context variables and cancel scopes require, and each only
+    when the reader asks for it.
+    """
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._items: asyncio.Queue[object] = asyncio.Queue()
+        self._has_taken = False
+        self._task = asyncio.create_task(_pump(chunks, self._items))
+        self.stop = weakref.finalize(self, _cancel, self._task)  # also if the response is dropped
+
+    async def read(self, seconds: float | None = None) -> object:
+        """The next chunk, error or end; ``_UNREAD`` if it has not come in time."""
+        if self._has_taken:
+            self._has_taken = False
+            self._items.task_done()
+        try:
+            async with nullcontext() if seconds is None else asyncio.timeout(seconds):
+                item = await self._items.get()
+        except TimeoutError:
+            return _UNREAD
+        except asyncio.CancelledError:  # the iterator may clean up, as it would in this task
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            raise
+        self._has_taken = True
+        return item
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> object:
+        return _END if self._task.done() and self._items.empty() else await self.read()
+
+
+async def _pump(chunks: AsyncIterator[bytes], items: asyncio.Queue[object]) -> None:
+    try:
+        async for chunk in chunks:
+            items.put_nowait(chunk)
+            await items.join()
+        items.put_nowait(_END)
+    except (Exception, asyncio.CancelledError) as error:
+        items.put_nowait(error)
+
+
+def _cancel(task: asyncio.Task[None]) -> None:
+    if not task.done():
+        with suppress(RuntimeError):  # the loop has closed
+            task.get_loop().call_soon_threadsafe(task.cancel)

@@ -1,0 +1,68 @@
+"""A request's user, and callables that read it, in sync and async views."""
+
+import functools
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
+from django.utils.functional import LazyObject
+
+from pyguard._native.gate import Visit
+from pyguard._native.refusals import Refused
+from pyguard._native.request import Request
+from pyguard.middleware._core.view_keys import user_id
+from pyguard.middleware._core.view_limits import View, ViewLimit
+from pyguard.middleware.django import ninja
+
+_ON_LOOP = "pyguard.on_loop"  # in the environ or scope, while a check can move to a thread
+
+
+class _NeedsThread(BaseException):
+    """Not an ``Exception``, which the gate would log as the callable's mistake."""
+
+
+def user_of(request: Any) -> object:
+    """Who ``key="user"`` counts: Ninja's ``request.auth`` if that has an id, else the user."""
+    auth, user = ninja.auth_of(request), getattr(request, "user", None)
+    if auth is None:
+        return user
+    # If neither has an id, the gate logs what ``auth`` is.
+    return auth if user_id(auth) is not None or user_id(user) is None else user
+
+
+def may_query(function: View) -> View:
+    """Wraps a limit's callable. Django lets nothing query the database from an event loop."""
+
+    @functools.wraps(function)
+    def call(request: Request) -> object:
+        try:
+            return function(request)
+        except SynchronousOnlyOperation:
+            if _ON_LOOP in (request.scope or request.environ or ()):
+                raise _NeedsThread from None
+            raise
+
+    return call
+
+
+async def check_async(limit: ViewLimit, visit: Visit, request: Any) -> Refused | None:
+    """On the event loop, unless the user has to be loaded or a callable queries the database."""
+    if limit.needs_user:
+        await _load_user(request)
+        visit.user = user_of(request)
+    raw = visit.request.raw
+    raw[_ON_LOOP] = True
+    try:
+        return await limit.check_async(visit, request)
+    except _NeedsThread:
+        pass
+    finally:
+        raw.pop(_ON_LOOP, None)
+    return await sync_to_async(limit.check)(visit, request)
+
+
+async def _load_user(request: Any) -> None:
+    """Without a try on the loop first, which a session in a cache would block."""
+    auth, user = ninja.auth_of(request), getattr(request, "user", None)
+    if issubclass(type(user), LazyObject) and (auth is user or user_id(auth) is None):
+        await sync_to_async(hasattr)(user, "pk")
