@@ -53,3 +53,4 @@ cdef class Gate:
     cdef Permit count_exempt(self, Permit permit)
     cdef Permit let_past(self, Request request)
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)
+    cdef Permit decide(self, RuleSet rules, Permit permit)

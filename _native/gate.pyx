@@ -261,7 +261,14 @@ cdef class Gate:
         request.put(_VISIT, visit)
         heed(self.attachment)
         # The adapter found the view by the method as it stands.
-        if not is_exempt or request.other_methods():
+        is_exempt = is_exempt and not request.other_methods()
+        first_sync = self.attachment.first_sync
+        if first_sync is not None and first_sync.holds_requests() and not (
+                is_exempt or self.exempts(request)):
+            permit = self.let_past(request)
+            permit.waiting = True  # with no claims: the waiter sleeps, and then calls `resume`
+            return permit
+        if not is_exempt:
             return self.pass_through(self.rules, request, False)
         return self.count_exempt(self.let_past(request))
 
@@ -291,11 +298,22 @@ cdef class Gate:
 
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view):
         cdef Permit permit = new_permit(self.ledger, self.style, request)
+        permit.is_for_view = is_for_view
+        return self.decide(rules, permit)
+
+    def resume(self, Permit permit not None):
+        """Decide on a request that has waited for the host to hear from ZooKeeper."""
+        heed(self.attachment)
+        permit.waiting = False
+        self.decide(self.rules, permit)
+
+    cdef Permit decide(self, RuleSet rules, Permit permit):
+        cdef Request request = permit.request
+        cdef bint is_for_view = permit.is_for_view
         cdef list matches
         cdef CompiledRule rule
         cdef Match match
         cdef bint preflight
-        permit.is_for_view = is_for_view
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
         matches = rules.matches(request)
