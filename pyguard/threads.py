@@ -38,6 +38,7 @@ class _Fragile(NamedTuple):
 
 _fragile: set[_Fragile] = set()
 _exiting = False
+_last_hooks: list[Callable[[], object]] = []
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -153,6 +154,11 @@ def _halt_all() -> None:
     _still_running(threads)
 
 
+def at_last_exit(hook: Callable[[], object]) -> None:
+    """Call it after all ``atexit`` hooks."""
+    _last_hooks.append(hook)
+
+
 class _LastExitHook:
     """It acts when it is dropped, which is after all exit hooks: those may need our threads."""
 
@@ -164,6 +170,8 @@ class _LastExitHook:
     def __del__(self) -> None:
         if self.is_due:
             _halt_all()
+            for hook in _last_hooks:
+                hook()
 
 
 atexit.register(_LastExitHook())

@@ -106,9 +106,9 @@ until(lambda: loading)
 
 
 def test_exit_while_tls_to_zookeeper_is_being_set_up(slow_certificates):
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        options = {"hosts": f"127.0.0.1:{refusing.getsockname()[1]}", "use_ssl": True}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hosts = f"127.0.0.1:{silent.getsockname()[1]}"
+        options = {"hosts": hosts, "use_ssl": True, "timeout": 1}
         run("threads", f"zookeeper={options}", slow_certificates)
 
 

@@ -1,6 +1,8 @@
 """CPU and memory in use, as shares of what this container, or else this machine, may use."""
 
+import errno
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,22 +10,26 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from pyguard._native.descriptors import read_file
 from pyguard.platform import own_cores
 
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError)
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def _groups(root: Path, controller: str) -> list[Path]:
     """This process's cgroup and those above it, in the hierarchy that has the controller."""
     try:
         return _find_groups(root, controller)
-    except _UNREADABLE:
+    except _UNREADABLE as error:
+        if isinstance(error, OSError) and error.errno in _PASSING:
+            raise  # the answer is kept for good
         return []
 
 
 def _lines(path: Path) -> list[str]:
-    """They hold paths, which may be any bytes."""
-    return [os.fsdecode(line) for line in path.read_bytes().splitlines()]
+    """They may hold paths, which may be any bytes."""
+    return [os.fsdecode(line) for line in read_file(path).splitlines()]
 
 
 def _find_groups(root: Path, controller: str) -> list[Path]:
@@ -45,14 +51,14 @@ def _find_groups(root: Path, controller: str) -> list[Path]:
 
 
 def _number(path: Path, field: str | None = None) -> int:
-    text = path.read_text()
-    return int(dict(line.split() for line in text.splitlines())[field] if field else text)
+    lines = _lines(path)
+    return int(dict(line.split()[:2] for line in lines)[field] if field else lines[0])
 
 
 def _cpu_quota(group: Path) -> float:
     """In cores. Raises if there is none."""
     if (group / "cpu.max").exists():
-        quota, period = map(int, (group / "cpu.max").read_text().split())
+        quota, period = map(int, read_file(group / "cpu.max").split())
     else:
         quota, period = (_number(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
     if quota <= 0:
@@ -79,6 +85,31 @@ def _memory_share(group: Path, installed: int) -> float:
     return max(used - idle, 0) / limit
 
 
+def _core_times(root: Path) -> dict[int, tuple[float, float]]:
+    """By the core's number: its idle time, which includes waiting for a disk, and all its time.
+
+    psutil is for systems without /proc. It could close a file of the app's: see ``read_file``.
+    """
+    with suppress(*_UNREADABLE):
+        rows = [line.split() for line in _lines(root / "proc/stat") if re.match(r"cpu\d", line)]
+        # The columns after these are time spent on guests, which is in the first too.
+        ticks = {int(row[0][3:]): [int(each) for each in row[1:9]] for row in rows}
+        return {core: (sum(each[3:5]), sum(each)) for core, each in ticks.items()}
+    return {
+        core: (times.idle + getattr(times, "iowait", 0), sum(times[:8]))
+        for core, times in enumerate(psutil.cpu_times(percpu=True))
+    }
+
+
+def _machine_memory(root: Path) -> tuple[int, int]:
+    """The bytes installed, and those available."""
+    with suppress(*_UNREADABLE):
+        path = root / "proc/meminfo"
+        return _number(path, "MemTotal:") * 1024, _number(path, "MemAvailable:") * 1024
+    memory = psutil.virtual_memory()
+    return memory.total, memory.available
+
+
 class HostSampler:
     """Each call gives the CPU used since the one before, and the memory used now.
 
@@ -86,6 +117,7 @@ class HostSampler:
     """
 
     def __init__(self, root: Path = Path("/"), clock: Callable[[], float] = time.monotonic) -> None:
+        self._root = root
         self._clock = clock
         cpu, usage = _groups(root, "cpu"), _groups(root, "cpuacct")
         self._cpu_groups = list(zip(cpu, usage, strict=False))  # v1 may mount them apart
@@ -111,17 +143,15 @@ class HostSampler:
                 yield (group, cores), (_cpu_seconds(usage), self._clock() * cores)
 
     def _machine_counters(self) -> dict[object, tuple[float, float]]:
-        cores, times = own_cores(), psutil.cpu_times(percpu=True)
-        own = [each for number, each in enumerate(times) if number in cores] or times
-        # Time spent on guests is in `user` too, and waiting for a disk is not work.
-        total = sum(sum(t) - getattr(t, "guest", 0) - getattr(t, "guest_nice", 0) for t in own)
-        idle = sum(t.idle + getattr(t, "iowait", 0) for t in own)
+        cores, times = own_cores(), _core_times(self._root)
+        own = [times[core] for core in cores if core in times] or list(times.values())
+        idle, total = sum(each[0] for each in own), sum(each[1] for each in own)
         return {cores: (total - idle, total)}
 
     def _memory(self) -> float:
-        machine = psutil.virtual_memory()
+        installed, available = _machine_memory(self._root)
         shares = []
         for group in self._memory_groups:
             with suppress(*_UNREADABLE):
-                shares.append(_memory_share(group, machine.total))
-        return max(shares, default=float(1 - machine.available / machine.total))
+                shares.append(_memory_share(group, installed))
+        return max(shares, default=1 - available / installed)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from redis.backoff import NoBackoff
-from redis.connection import Connection, UnixDomainSocketConnection, parse_url
+from redis.connection import parse_url
 from redis.exceptions import AuthenticationError, RedisError
 from redis.retry import Retry
 
+from pyguard.fleet.redis.connections import TCPConnection, UnixConnection
 from pyguard.fleet.redis.pools import IN_QUERY, Options, kept_options, pool_options
 from pyguard.fleet.redis.tls import TLS_OPTIONS, TLSConnection
 
@@ -55,9 +56,9 @@ class Deployment(NamedTuple):
 def new_connection(options: Options, timeout: float) -> Any:
     """Not yet connected. redis-py's defaults change between releases, so none is relied on."""
     arguments = dict(options)
-    kind: Any = TLSConnection if arguments.pop("ssl", False) else Connection
+    kind: Any = TLSConnection if arguments.pop("ssl", False) else TCPConnection
     if "path" in arguments:
-        kind = UnixDomainSocketConnection
+        kind = UnixConnection
     else:
         arguments["socket_keepalive"] = True
     return kind(

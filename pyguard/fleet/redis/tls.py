@@ -4,8 +4,11 @@ import inspect
 import ssl
 from typing import Any
 
-from redis.connection import Connection, SSLConnection
+from redis.connection import SSLConnection
 from redis.exceptions import ConnectionError
+
+from pyguard.fleet.redis.connections import open_tcp
+from pyguard.sockets import start_tls
 
 TLS_OPTIONS = {
     name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")
@@ -14,11 +17,8 @@ TLS_OPTIONS = {
 
 class TLSConnection(SSLConnection):
     def _connect(self) -> Any:
-        if not (self.ca_certs or self.ca_path or self.ca_data):
-            return super()._connect()  # type: ignore[no-untyped-call]
         context, unrevoked = self._context(), self._unrevoked_certificate()
-        with Connection._connect(self) as plain:  # type: ignore[no-untyped-call]
-            secure = context.wrap_socket(plain, server_hostname=self.host)
+        secure = start_tls(open_tcp(self), context, self.host)
         if unrevoked not in (None, secure.getpeercert(binary_form=True)):
             secure.close()
             raise ConnectionError("the certificate is not the one that OCSP has checked")

@@ -1,22 +1,20 @@
 """One kazoo client, and a cache of what it has read that its watches keep honest."""
 
-import errno
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from kazoo.client import KazooClient
 from kazoo.exceptions import AuthFailedError, BadVersionError, NodeExistsError, NoNodeError
-from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
 
-from pyguard.fleet.zookeeper.settings import Ensemble, tls_context
-from pyguard.threads import start_daemon, unpatched, using_openssl
+from pyguard.fleet.zookeeper.handler import Handler
+from pyguard.fleet.zookeeper.settings import Ensemble
+from pyguard.threads import start_daemon
 
 ROOT = ""
 _CALL_SECONDS = 3
@@ -36,34 +34,6 @@ class _Complaints(logging.Logger):
             self.last = record.getMessage()
 
 
-class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
-    """kazoo's threads, kept out of the way of the process's exit; and its sockets, with our TLS."""
-
-    closer: threading.Thread | None = None
-
-    def queue_impl(self) -> Any:
-        """gevent's fails between real threads, and is patched in even if threads are left alone."""
-        return unpatched("queue", "Queue")()
-
-    def create_connection(self, address: Any, timeout: float, **options: Any) -> Any:
-        if not options["use_ssl"]:
-            return super().create_connection(address, timeout=timeout)
-        with super().create_connection(address, timeout=timeout) as plain, using_openssl():
-            try:
-                context = tls_context(options)
-            except ValueError as error:  # a file has changed; kazoo tries again after an OSError
-                raise OSError(errno.EINVAL, str(error)) from None
-            return context.wrap_socket(plain, server_hostname=options["hostname"])
-
-    def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
-        return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
-
-    def stop(self) -> None:
-        """kazoo also makes it an exit hook, where it would wait for threads with no limit."""
-        if self.closer is not None and self.closer is threading.current_thread():
-            super().stop()
-
-
 class Session:
     """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
 
@@ -73,15 +43,22 @@ class Session:
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
         self._complaints = _Complaints()
-        handler = _Handler()
-        handler.sleep_func = time.sleep  # gevent may have patched it since kazoo was imported
         # Left to itself, kazoo backs off for up to an hour.
         retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
         self._client = KazooClient(
-            **ensemble.options, handler=handler, connection_retry=retry, logger=self._complaints
+            **ensemble.options, handler=Handler(), connection_retry=retry, logger=self._complaints
         )
         self._client.add_listener(self._on_state)
-        self._client.start_async()
+        try:
+            self._client.start_async()
+        except Exception:
+            self._stop()  # some of its threads may have started
+            raise
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the process has closed its descriptors, so that it can never connect again."""
+        return bool(self._client.handler.is_lost)
 
     def check(self) -> None:
         """Raises unless it is connected."""
@@ -92,15 +69,17 @@ class Session:
 
     def close(self) -> None:
         """In another thread, since kazoo first waits out its attempt to connect."""
+        try:
+            start_daemon(self._stop, "pyguard-zookeeper-close")
+        except RuntimeError:  # none can be started
+            self._stop()
 
-        def stop() -> None:
-            self._client.handler.closer = threading.current_thread()
-            with suppress(Exception):
-                self._client.stop()
-            with suppress(Exception):
-                self._client.close()
-
-        start_daemon(stop, "pyguard-zookeeper-close")
+    def _stop(self) -> None:
+        self._client.handler.closer = threading.current_thread()
+        with suppress(Exception):
+            self._client.stop()
+        with suppress(Exception):
+            self._client.close()
 
     def forget(self, path: str | None = None) -> None:
         self._stale.append(None if path is None else self._full(path))
