@@ -4,6 +4,7 @@ pytest loads this wherever pyguard is installed, so until a guard is made it onl
 """
 
 import os
+import warnings
 from collections.abc import Generator
 
 import pytest
@@ -12,12 +13,14 @@ from pyguard.state.sandbox import Sandbox, guards_outside
 
 _SANDBOX = pytest.StashKey[Sandbox]()
 _EARLY = pytest.StashKey[list[str]]()
+_IGNORED = pytest.StashKey[set[str]]()
 
 
 def _enter(config: pytest.Config) -> None:
     if _SANDBOX not in config.stash:
         config.stash[_EARLY] = guards_outside()
-        config.stash[_SANDBOX] = Sandbox()
+        config.stash[_IGNORED] = set()
+        config.stash[_SANDBOX] = Sandbox(config.stash[_IGNORED].add)
         config.add_cleanup(config.stash[_SANDBOX].close)
 
 
@@ -38,6 +41,24 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in config.stash[_EARLY]:
         message = f"guard {name!r} was made before pyguard's plugin loaded, and is not isolated"
         config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """In the summary of warnings. A filter can hide them, but fails no run for them."""
+    for message in sorted(session.config.stash[_IGNORED]):
+        warning = pytest.PytestConfigWarning(message)
+        try:
+            session.config.issue_config_time_warning(warning, stacklevel=2)
+        except pytest.PytestConfigWarning:
+            session.config.hook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": warnings.WarningMessage(warning, type(warning), __file__, 0),
+                    "when": "config",
+                    "nodeid": "",
+                    "location": None,
+                }
+            )
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,12 @@ import os
 import re
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from pyguard._native.host import Host
+from pyguard.config.errors import show
+from pyguard.logs import logger
 from pyguard.state.directory import file_name
 from pyguard.state.header import Header
 from pyguard.state.mapped import mapped_at, opening
@@ -73,6 +76,19 @@ def note_host(host: Host, guard: str, *, is_private: bool) -> None:
         _outside[host] = guard
 
 
+def note_ignored(guard: str, setting: str) -> None:
+    """Say that a guard in the sandbox does without its ``redis`` or its ``zookeeper``."""
+    report = _open[-1].report if _open else _log
+    report(
+        f"guard {show(guard)}: {setting}= is ignored under pyguard's test isolation; to use it, "
+        "give the guard a state_dir of the test's own"
+    )
+
+
+def _log(message: str) -> None:
+    logger().warning("%s", message)
+
+
 def guards_outside() -> list[str]:
     """The names of the open guards that were made with no sandbox in force."""
     return sorted(guard for host, guard in list(_outside.items()) if host.attached)
@@ -81,9 +97,10 @@ def guards_outside() -> list[str]:
 class Sandbox:
     """Nothing is made on disk until a guard needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[str], object] = _log) -> None:
         import tempfile
 
+        self.report = report
         self._before = {name: os.environ.get(name) for name in (*_VARIABLES, _RUN)}
         self._run = [str(time.time_ns()), tempfile.gettempdir()]
         # Not /dev/shm: a container's has no room for parallel workers, or a killed run's files.
