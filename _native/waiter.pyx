@@ -3,24 +3,43 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from .atomics cimport load, store, swap
 from .charges cimport latest_due, longest_delay
 from .claims cimport Claim
-from .clock cimport read_clock
+from .clock cimport SECOND, read_clock
 from .host cimport Host, own_ticket
+from .layout cimport WAS_ABANDONED
 from .ledger cimport ASK, TAKEN
 from .permit cimport Permit
 from .question cimport TAKE, Question
+from .records cimport count_request
 from .slots cimport queue_of, release_slot, take_slot
 
+from .gate import VISIT
 from .refusals import overloaded
 
 cdef uint64_t arrivals = 0
 
 
+def start_first_sync(Host host not None, uint64_t longest):
+    """Start the host's wait for ZooKeeper, unless a worker has. Return the nanoseconds left."""
+    cdef uint64_t* until = &host.extension.first_sync_until
+    cdef uint64_t left
+    swap(until, 0, read_clock(NULL) + longest)
+    left = load(until) - read_clock(NULL)
+    return min(left, longest) if left <= max(longest, SECOND) else 0  # else past, or junk
+
+
+def end_first_sync(Host host not None):
+    """The host has heard from ZooKeeper, so it may wait again when it next starts."""
+    store(&host.extension.first_sync_until, 0)
+
+
 @cython.final
 cdef class Waiter:
     """Call `reserve`; ask the `question`, if there is one; sleep until the time from `settle`;
-    call `advance` until it returns 0; and always `leave`.
+    call `advance` until it returns 0; and always `leave`. One that `is_early` first sleeps through
+    `first_sync`, which may leave its permit with nothing to wait for.
 
     A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
     stands in a line, which is this process's. `wake` is called when it reaches the front.
@@ -52,6 +71,11 @@ cdef class Waiter:
     @property
     def arrival(self):
         return self.permit.arrival
+
+    @property
+    def is_early(self):
+        """Whether the gate has put off its decision until the host has heard from ZooKeeper."""
+        return self.permit.claims is None
 
     @property
     def is_first(self):
@@ -94,6 +118,14 @@ cdef class Waiter:
         elif was_first:
             (<Waiter>line[0]).wake()
         return 0
+
+    def first_sync(self):
+        """Yield the seconds to sleep, and then have the gate decide."""
+        cdef Permit permit = self.permit
+        first_sync = permit.ledger.attachment.first_sync
+        if first_sync is not None:
+            yield from first_sync.sleeps()
+        permit.request.raw[VISIT].gate.resume(permit)
 
     def reserve(self):
         """Take the tokens, from the future if need be."""
@@ -154,6 +186,8 @@ cdef class Waiter:
         self._leave_queues(None)
         if permit.waiting:  # it was cancelled
             permit.watches = False
+            if not permit.is_for_view:
+                count_request(self.host, WAS_ABANDONED)
             if self.question is not None:
                 permit.ledger.abandon(self.question)
             permit.undo()

@@ -8,7 +8,17 @@ except ModuleNotFoundError as error:
         "and use .venv/bin/python, or run `pip install -e .`. If pyguard is installed already, "
         "start Python outside the checkout, whose sources hide it."
     ) from error
+except ImportError as error:
+    if "Interpreter change detected" not in str(error):  # Cython's words
+        raise
+    raise ImportError(
+        "pyguard is in use in another interpreter of this process, and cannot run in two: its "
+        "locks on host memory are the process's. Under mod_wsgi, give each application a daemon "
+        "process group of its own, with `WSGIApplicationGroup %{GLOBAL}`. Under uWSGI, use "
+        "--single-interpreter."
+    ) from error
 
+from pyguard import pickling as _pickling  # noqa: F401 (it registers itself)
 from pyguard._native.refusals import BreakerOpen, Overloaded, RateLimited, Refused
 from pyguard._native.request import Request
 from pyguard.breaker import Breaker, BreakerState

@@ -1,16 +1,18 @@
 """Background work, done for the whole host by one elected worker.
 
 Every worker has a thread that stands by, and takes over when the elected one dies or is frozen.
+Duties refer to their guard weakly, so that one which nobody uses is collected, and its work ends.
 """
 
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from pyguard._native.board import NoticeBoard
-from pyguard.logs import forgiving, logger
+from pyguard.logs import Unusable, forgiving
 from pyguard.threads import start_real
 
 _TICK_SECONDS = 0.25
@@ -33,45 +35,74 @@ def is_uwsgi_parent() -> bool:
     return bool(uwsgi.worker_id() == 0 and uwsgi.numproc > 1)
 
 
+def is_uwsgi_without_threads() -> bool:
+    """It keeps the GIL between requests, so no thread of ours runs while a worker is idle."""
+    return not getattr(sys.modules.get("uwsgi"), "has_threads", True)
+
+
+def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bool]) -> None:
+    """The body of a thread: ``work`` begins again, after a pause, whenever it ends or raises."""
+    attempt = forgiving(work, what, None, "it starts again")
+    while not is_over():
+        attempt()
+        if not is_over():
+            time.sleep(_STANDBY_SECONDS)
+
+
 class Background:
     def __init__(self, board: NoticeBoard, duties: Sequence[Callable[[], Duty]]) -> None:
         self._board = board
         self._duties = duties
         self._number = int.from_bytes(os.urandom(4))
         self._closed = False
+        self._started: dict[int, object] = {}  # by process id
+        self._try_to_start = forgiving(self._start, "background work", False, "it is tried again")
 
-    def start(self) -> None:
-        """Once in each process."""
-        if is_uwsgi_parent():
-            return
-        try:
-            start_real(forgiving(self._run, "background work", None, "it has ended in this worker"))
-        except RuntimeError as error:
-            logger().error("background work cannot start in this worker: %s", error)
+    def start(self) -> bool:
+        """Start this process's thread, unless it has one. False if that failed."""
+        return not self._duties or is_uwsgi_parent() or self._try_to_start()
 
     def close(self) -> None:
         self._closed = True
         self._board.resign(self._number)
 
+    def _start(self) -> bool:
+        turn = object()
+        if self._started.setdefault(os.getpid(), turn) is turn:
+            try:
+                start_real(lambda: keep_running(self._serve, "background work", self._is_closed))
+            except Exception as error:
+                del self._started[os.getpid()]
+                raise Unusable(f"cannot start in this worker: {error}") from None
+        return True
+
+    def _is_closed(self) -> bool:
+        return self._closed
+
     def _leads(self) -> bool:
         return not self._closed and self._board.lead(self._number)
 
-    def _run(self) -> None:
-        while not self._closed:
-            if self._leads():
-                self._serve()
-            time.sleep(_STANDBY_SECONDS)
-
     def _serve(self) -> None:
-        duties: list[Duty] = []
-        try:
-            duties.extend(make() for make in self._duties)
-            ticks = [forgiving(its.tick, "background work", None, "it goes on") for its in duties]
+        """Return when this worker is not the elected one."""
+        with ExitStack() as cleanup:
+            cleanup.callback(self._board.resign, self._number)
+            ticks = [_ticker(make, cleanup) for make in self._duties]
             while self._leads():
                 for tick in ticks:
                     tick()
                 time.sleep(_TICK_SECONDS)
-        finally:
-            self._board.resign(self._number)
-            for duty in duties:
-                duty.stop()
+
+
+def _ticker(make: Callable[[], Duty], cleanup: ExitStack) -> Callable[[], None]:
+    """Each call ticks the duty, and first makes it unless an earlier call could."""
+    duty: Duty | None = None
+
+    def tick() -> None:
+        nonlocal duty
+        with suppress(ReferenceError):  # its guard is being collected
+            if duty is None:
+                duty = make()
+                cleanup.callback(duty.stop)
+            duty.tick()
+
+    return forgiving(tick, "background work", None, "it goes on")

@@ -1,8 +1,9 @@
 """The guard: a service's rules, limiters and breakers, and the host memory under them."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from pyguard._native.host import Attachment
 from pyguard._native.ledger import Ledger
@@ -10,7 +11,7 @@ from pyguard._native.records import retire_names
 from pyguard._native.refusals import Refused
 from pyguard._native.request import Request
 from pyguard._native.scaling import read_load
-from pyguard.background import Background, Duty
+from pyguard.background import Background, Duty, is_uwsgi_without_threads
 from pyguard.breaker import Breaker
 from pyguard.compiler import build_gate
 from pyguard.config import values
@@ -18,16 +19,18 @@ from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
-from pyguard.config.guard import SETTINGS, parse_guard
+from pyguard.config.guard import SETTINGS, GuardSettings, parse_guard
 from pyguard.config.limiter import parse_limiter
 from pyguard.config.overload import Overload
 from pyguard.config.rule import Rule
 from pyguard.limiter import Limiter
+from pyguard.logs import logger
 from pyguard.manifest import Manifest
 from pyguard.orders import RULES, change_orders
 from pyguard.overload.stats import overload_stats
 from pyguard.roster import Roster
 from pyguard.state import sandbox
+from pyguard.state.directory import default_directory, given_directory
 from pyguard.state.file import open_host, private_host
 from pyguard.stats import take_stock
 from pyguard.steering import Steering
@@ -44,6 +47,9 @@ class Guard:
     PYGUARD_ZOOKEEPER and PYGUARD_ENABLED. Raises ``ConfigError`` for a bad setting or an unusable
     state directory.
     """
+
+    _all: ClassVar[set["weakref.ref[Guard]"]] = set()  # of this process, for pyguard.pickling
+    _lacks_login: frozenset[str] = frozenset()  # the stores whose secrets a pickle left out
 
     def __init__(
         self,
@@ -66,7 +72,7 @@ class Guard:
         clock: FakeClock | None = None,
         **unknown: object,
     ) -> None:
-        self._settings = parse_guard(
+        settings = parse_guard(
             name,
             rules=rules,
             breakers=breakers,
@@ -85,12 +91,39 @@ class Guard:
             clock=clock,
             **unknown,
         )
-        self._sandboxed_as = sandbox.name_inside(self.name, self._settings.state_dir)
+        self._open(settings)
+        retire_names(self._attachment)
+        self._describe()
+
+    def _open(self, settings: GuardSettings, lacks_login: frozenset[str] = frozenset()) -> None:
+        self._sandboxed_as = sandbox.name_inside(settings.name, settings.state_dir)
         if self._sandboxed_as is not None:
             # A fleet would remember the last run of the tests, and may have a real service in it.
-            self._settings = self._settings._replace(redis=None, zookeeper=None)
+            for store in ("redis", "zookeeper"):
+                if settings.enabled and getattr(settings, store) is not None:
+                    sandbox.note_ignored(settings.name, store)
+            settings = settings._replace(redis=None, zookeeper=None)
+        self._settings, self._lacks_login = settings, lacks_login
+        self._token, self._directory = os.urandom(16), self._directory_of(settings)
         self._assemble()
-        retire_names(self._attachment)
+        self._all.add(weakref.ref(self, self._all.discard))
+        needs_threads = settings.redis or settings.zookeeper or settings.overload
+        if needs_threads and settings.enabled and is_uwsgi_without_threads():
+            logger().error(
+                "guard %s: uWSGI runs no thread in an idle worker, so Redis, ZooKeeper and "
+                "adaptive rules will be unreliable; start it with --enable-threads",
+                show(self.name),
+            )
+
+    @staticmethod
+    def _directory_of(settings: GuardSettings) -> str | None:
+        """Where its state file is; ``None`` in a sandbox, which each process finds for itself."""
+        if sandbox.name_inside(settings.name, settings.state_dir) is not None:
+            return None
+        given = os.path.expanduser(given_directory(settings.state_dir))
+        return os.path.realpath(given or default_directory())
+
+    def _describe(self) -> None:
         given = {name: breaker._given for name, breaker in self._roster.breakers.items()}
         self._manifest.write(self._settings, self._attachment.prefix, given)
         self._roster.on_view = self._manifest.note_view
@@ -104,6 +137,9 @@ class Guard:
         self._manifest = Manifest(self._steering.board)
         self._roster = Roster(self._settings, self._gate, self._steering)
         self._background = self._plan_background()
+        # Limiters, breakers and gates all hold the attachment, and through this the guard.
+        self._attachment.on_start = self._start_background
+        weakref.finalize(self, self._background.close).atexit = False
         self._attachment.on_orders = self._roster.catch_up
         if self.enabled:
             self._roster.catch_up()
@@ -210,7 +246,11 @@ class Guard:
         )
         found |= self._ledger.stats()
         if self._settings.zookeeper is not None:
-            found["zookeeper"] = {"connected": board.in_touch, "hosts": board.hosts}
+            found["zookeeper"] = {
+                "connected": board.in_touch,
+                "in_outage": board.away,
+                "hosts": board.hosts,
+            }
         if self._settings.overload is not None or self._gate.minds_queue_age:
             found["overload"] = overload_stats(self._gate)
         return found
@@ -229,6 +269,7 @@ class Guard:
 
     def close(self) -> None:
         """Let go of host memory, which stays for others. A closed guard refuses nothing."""
+        self._attachment.first_sync = None
         self._background.close()
         self._ledger.close()
         self._attachment.close()
@@ -241,6 +282,11 @@ class Guard:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pyguard.pickling import reduce_guard
+
+        return reduce_guard(self)
 
     def __repr__(self) -> str:
         return f"<Guard {self.name!r}>"
@@ -265,32 +311,45 @@ class Guard:
         settings = self._settings
         if settings.redis is None or not settings.enabled:
             return Ledger(self._attachment)
-        from pyguard.fleet.redis.ledger import RedisLedger
+        from pyguard.fleet.redis.ledger import LockedOutLedger, RedisLedger
 
+        if "redis" in self._lacks_login:
+            return LockedOutLedger(self._attachment, self.name)
         return RedisLedger(self._attachment, self.name, settings.redis, settings.redis_timeout)
 
+    def _start_background(self) -> None:
+        if not self._background.start():
+            self._attachment.start_again()
+
     def _plan_background(self) -> Background:
+        """The duties run in threads, so they hold only weak references to the guard's parts."""
         duties: list[Callable[[], Duty]] = []
-        board, roster = self._steering.board, self._roster
+        name, board = self.name, self._steering.board
+        if "zookeeper" in self._lacks_login:  # if it were elected, the whole host would be cut off
+            return Background(board, duties)
+        attachment, roster = weakref.proxy(self._attachment), weakref.proxy(self._roster)
         if (ensemble := self._settings.zookeeper) is not None:
             from pyguard.fleet.zookeeper.envoy import Envoy
+            from pyguard.fleet.zookeeper.first_sync import FirstSync
             from pyguard.fleet.zookeeper.reconciler import Reconciler
 
             def envoy() -> Duty:
-                reconciler = Reconciler(self.name, self._attachment, board, roster.check)
-                return Envoy(self.name, ensemble, board, reconciler, roster.look_at_breakers)
+                reconciler = Reconciler(name, attachment, board, lambda new: roster.check(new))
+                return Envoy(name, ensemble, board, reconciler, lambda: roster.look_at_breakers())
 
             duties.append(envoy)
-        if (overload := self._settings.overload) is not None:
+            if self.enabled:
+                first_sync = FirstSync(self._settings, self._attachment, self._steering)
+                self._attachment.first_sync = first_sync
+        if self._settings.overload is not None:
             from pyguard.overload.sampler import HostSampler
             from pyguard.overload.scaler import Scaler
 
+            overload = weakref.proxy(self._settings.overload)  # its sampler may hold the guard
+
             def scaler() -> Duty:
-                sampler = overload.sampler or HostSampler()
-                return Scaler(self._attachment, overload, sampler, roster.has_adaptive_rules)
+                sampler = (lambda: overload.sampler()) if overload.sampler else HostSampler()
+                return Scaler(attachment, overload, sampler, lambda: roster.has_adaptive_rules())
 
             duties.append(scaler)
-        background = Background(board, duties)
-        if duties:
-            self._attachment.on_start = background.start
-        return background
+        return Background(board, duties)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     import logging
@@ -14,9 +15,18 @@ T = TypeVar("T")
 _QUIET_SECONDS = 60
 
 
-def logger() -> logging.Logger:
-    import logging  # it takes as long to import as the rest of pyguard
+class _Mute:
+    """Takes any call that a logger would."""
 
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        return lambda *args, **options: None
+
+
+def logger() -> logging.Logger:
+    try:
+        import logging  # it takes as long to import as the rest of pyguard
+    except OSError:  # no descriptor is free, which is no reason to fail a request
+        return cast("logging.Logger", _Mute())
     return logging.getLogger("pyguard")
 
 
@@ -43,7 +53,8 @@ def forgiving(
                 count()
             if time.monotonic() >= quiet_until:
                 quiet_until = time.monotonic() + _QUIET_SECONDS
-                _report(error, what, effect)
+                with suppress(Exception):  # what made it fail may make this fail too
+                    _report(error, what, effect)
             return instead
 
     return call

@@ -264,3 +264,24 @@ def test_isolating_too_late_is_an_error(run, state_dir_given):
     service = SERVICE.replace("max_keys=1000", f"state_dir={state_dir_given!r}, max_keys=1000")
     late = "import service, pyguard; pyguard.testing.isolate()"
     assert 'guard "shop" exists already' in run("late.py", passes=False, service=service, late=late)
+
+
+FLEET = """
+from pyguard import Guard
+
+def make():
+    Guard("shop", max_keys=10, redis="redis://127.0.0.1:1", zookeeper="127.0.0.1:1")
+"""
+
+
+@pytest.mark.parametrize("options", ["", "-W error"])
+def test_plugin_says_once_which_stores_it_ignores(run, options):
+    suite = FLEET + "make()\ndef test_it(): make()"
+    output = run(f"-m pytest {options}", test_shop=suite)
+    assert output.count('guard "shop": redis= is ignored') == 1
+    assert output.count('guard "shop": zookeeper= is ignored') == 1
+
+
+def test_isolate_says_which_stores_it_ignores(run):
+    script = FLEET + "import pyguard; pyguard.testing.isolate(); make()"
+    assert 'guard "shop": redis= is ignored' in run("script.py", script=script)

@@ -1,11 +1,15 @@
 """What the public classes of settings have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 from pyguard.config.errors import read
 
 T = TypeVar("T")
+
+_MOST_ITEMS = 1_000_000  # more than any setting takes
 
 
 class Frozen:
@@ -19,6 +23,8 @@ class Frozen:
     def __setattr__(self, setting: str, value: object) -> None:
         if "_parsed" in vars(self):
             raise AttributeError(f"{self._owner} cannot be changed; make a new one")
+        if isinstance(value, Iterator) and not callable(value):  # it is read again for a pickle
+            value = tuple(islice(value, _MOST_ITEMS))
         super().__setattr__(setting, value)
 
     def __eq__(self, other: object) -> bool:
@@ -29,6 +35,9 @@ class Frozen:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._given()), ()
 
     def __repr__(self) -> str:
         (_, first), *rest = self._given().items()

@@ -32,17 +32,36 @@ _OUR_FAULT = (
 )
 
 
+def _join_fleet(attachment: Attachment, name: str) -> None:
+    prefix = b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
+    attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
+
+
+class LockedOutLedger(FleetLedger):
+    """For a process without the login. It follows ``on_outage``, and leaves other workers be."""
+
+    def __init__(self, attachment: Attachment, name: str) -> None:
+        super().__init__(attachment, 0)
+        _join_fleet(attachment, name)
+
+    def _start(self) -> None:
+        self.cut_off = True
+
+    def _send(self, question: Question) -> None:
+        pass
+
+
 class RedisLedger(FleetLedger):
     def __init__(
         self, attachment: Attachment, name: str, deployment: Deployment, timeout: int
     ) -> None:
         super().__init__(attachment, timeout)
-        prefix = b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
-        attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
+        _join_fleet(attachment, name)
         self._name = name
         self._deployment = deployment
         self._seconds = timeout / 1e9
         self._links: dict[int, Link] = {}  # by process id
+        weakref.finalize(self, _close_all, self._links).atexit = False
         self._last_heartbeat = 0.0
         self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
         self._has_failed = False  # since this process last heard from Redis
@@ -72,7 +91,7 @@ class RedisLedger(FleetLedger):
         if link := self._links.get(os.getpid()):
             link.join()
         self._links.clear()
-        self.cut_off = False
+        self.cut_off = self._has_failed = self._has_warned = False
 
     def _start(self) -> None:
         if not is_uwsgi_parent():
@@ -81,21 +100,30 @@ class RedisLedger(FleetLedger):
     def _own_link(self) -> Link:
         """This process's. Several threads may come for it at once, and a fork can break a lock."""
         pid = os.getpid()
-        if pid in self._links:
-            return self._links[pid]
+        if link := self._links.get(pid):
+            if not link.is_lost:
+                return link
+            self._discard(link)  # its thread is asleep on the lost socket, and cannot be woken
         topology = topology_of(self._deployment, max(_CONNECT_SECONDS, self._seconds))
         # The thread must not keep a guard alive that nobody else has.
         link = Link(topology, weakref.proxy(self))
-        if self._links.setdefault(pid, link) is link:
-            for ancestor in self._links.keys() - {pid}:
-                self._links.pop(ancestor).disown()
+        if (first := self._links.setdefault(pid, link)) is not link:
+            return first
+        for ancestor in self._links.keys() - {pid}:
+            self._links.pop(ancestor).disown()
             self._has_failed = self._has_warned = False
-            weakref.finalize(self, link.close).atexit = False
-            try:
-                link.start()
-            except RuntimeError as error:  # no thread can be started
-                link.fail(error)
-        return self._links[pid]
+        try:
+            link.start()
+        except Exception as error:  # no thread can be started, for now
+            link.fail(error)
+            self._discard(link)
+            self.start_again()
+        return link
+
+    def _discard(self, link: Link) -> None:
+        link.close()
+        if self._links.get(pid := os.getpid()) is link:
+            self._links.pop(pid, None)
 
     def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
         if wake is None and is_uwsgi_parent():  # nobody would stay to hang up
@@ -167,6 +195,11 @@ class RedisLedger(FleetLedger):
             show(self._name),
             cause,
         )
+
+
+def _close_all(links: dict[int, Link]) -> None:
+    for link in list(links.values()):
+        link.close()
 
 
 class _Errand:

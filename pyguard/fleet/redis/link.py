@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Protocol
 
+from pyguard.background import keep_running
 from pyguard.fleet.redis.topology import Address, Sentinel, Topology
 from pyguard.fleet.redis.wire import Call, Wire
 from pyguard.threads import start_daemon
@@ -56,6 +57,12 @@ class Link:
         if isinstance(self.topology, Sentinel):
             self._spawn(partial(self._follow_primary, self.topology))
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the process has closed its descriptors. One socket stands for all."""
+        wires = [*self._wires.values()]
+        return bool(wires and wires[0].socket.is_lost)
+
     def close(self) -> None:
         if not self._is_inherited():
             self._closed.set()
@@ -96,7 +103,7 @@ class Link:
             return
         with self._lock:
             if not self._broken and not self._closed.is_set():
-                with suppress(ReferenceError):  # the owner is being collected
+                with suppress(Exception):  # the owner is being collected, or a log handler raised
                     self._owner.failed(error)
             self._drop()
 
@@ -109,7 +116,7 @@ class Link:
 
     def _spawn(self, work: Callable[[], None]) -> None:
         def run() -> None:
-            work()
+            keep_running(work, "the Redis thread", self._is_over)
             if self._is_inherited():  # threading has forgotten it, and would print an error
                 threading.Event().wait()
 
@@ -149,9 +156,10 @@ class Link:
                 self._serve()
             except Exception as error:
                 self.fail(error)
-            with self._lock:
-                self.disown()
-                self._wires = {}
+            finally:
+                with self._lock:
+                    self.disown()
+                    self._wires = {}
             if time.monotonic() - began > _STEADY:
                 pause = _FIRST_PAUSE
             if self._broken:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from kazoo.exceptions import AuthFailedError, InvalidACLError, NoAuthError
 
 from pyguard._native.board import NoticeBoard
+from pyguard._native.waiter import end_first_sync
+from pyguard.background import keep_running
 from pyguard.config.errors import show
 from pyguard.fleet.zookeeper import nodes
 from pyguard.fleet.zookeeper.reconciler import Reconciler
@@ -47,7 +49,10 @@ class Envoy:
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
         self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
-        start_daemon(self._run, "pyguard-zookeeper")
+        start_daemon(
+            lambda: keep_running(self._run, "the ZooKeeper thread", lambda: self._stopped),
+            "pyguard-zookeeper",
+        )
 
     def tick(self) -> None:
         self._ticked = time.monotonic()
@@ -74,7 +79,7 @@ class Envoy:
     def _serve(self, session: Session) -> None:
         """Return when stopped, or when it is time for a new client."""
         worked = reread = time.monotonic()
-        while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
+        while not (self._stopped or session.is_lost) and time.monotonic() - worked < _NEW_CLIENT:
             self._bell.clear()
             news, now = self._board.news, time.monotonic()
             if now - reread > _REREAD:
@@ -98,12 +103,15 @@ class Envoy:
         try:
             session.check()
             self._reconciler.run(session)
+        except ReferenceError:  # the guard is being collected
+            return False
         except Exception as error:
             session.forget()
             self._failed(error)
             return False
         self._reached = time.monotonic()
         self._board.note_contact(True)
+        end_first_sync(self._board.host)
         if self._complained:
             self._complained.clear()
             logger().warning("guard %s: ZooKeeper is back", show(self._name))

@@ -14,7 +14,7 @@ from kazoo.exceptions import NoAuthError, NotEmptyError
 from pyguard._native.board import NoticeBoard
 from pyguard._native.host import Attachment
 from pyguard._native.records import MAX_NAMES
-from pyguard.config.errors import show
+from pyguard.config.errors import ConfigError, show
 from pyguard.fleet.zookeeper import nodes
 from pyguard.fleet.zookeeper.recovery import Recovery, is_withdrawn, older_than, tree_of
 from pyguard.fleet.zookeeper.session import ROOT, Node, Session
@@ -68,6 +68,7 @@ class Reconciler:
         self._complaints = 0
         # Writes that got no answer, by path. A server that was frozen may make them much later.
         self._in_doubt: dict[str, bytes] = {}
+        self._written: dict[str, Order] = {}  # sent, but the state file has no room to say so
         self._recovery = Recovery(name, attachment, board)
         self._received: object = None
 
@@ -142,6 +143,23 @@ class Reconciler:
                 self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
 
     def _send(self, session: Session, tree: int, subject: str, order: Order, since: float) -> None:
+        if self._written.get(subject) != order:
+            self._write(session, subject, order, since)
+            self._written[subject] = order
+        sent = {subject: order._replace(unsent_since=None, given=since, tree=tree)}
+        if self._change(lambda now: now | sent if now.get(subject) == order else now):
+            del self._written[subject]
+
+    def _change(self, change: Callable[[Orders], Orders]) -> bool:
+        """False if the state file has no room. The next pass tries again."""
+        try:
+            change_orders(self._board, change)
+        except ConfigError as error:
+            self._complain_once(f"this host cannot follow ZooKeeper's changes yet: {error}")
+            return False
+        return True
+
+    def _write(self, session: Session, subject: str, order: Order, since: float) -> None:
         path, withdrawal = nodes.path_of(subject), nodes.withdrawal_of(subject)
         if _is_late(since) and any(self._is_later(session, it, since) for it in (path, withdrawal)):
             logger().warning(
@@ -157,8 +175,6 @@ class Reconciler:
         else:
             self._put(session, path, nodes.encode(order.content))
         session.forget(nodes.OVERRIDES)
-        sent = {subject: order._replace(unsent_since=None, given=since, tree=tree)}
-        change_orders(self._board, lambda now: now | sent if now.get(subject) == order else now)
 
     def _is_later(self, session: Session, path: str, since: float) -> bool:
         """Whether somebody else has written it since then."""
@@ -235,6 +251,5 @@ class Reconciler:
                     merged[subject] = order
             return merged | {each: its for each, its in held.items() if its.unsent_since}
 
-        change_orders(self._board, merge)
-        if not is_recovering:
+        if self._change(merge) and not is_recovering:
             self._recovery.note(session, tree, change)
