@@ -173,7 +173,8 @@ cdef struct Memory:
     # Each cell has one owner, a ticket. Others may clear it once that process is dead.
     uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx
     uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
-    Pair timers[TIMER_CELLS]  # record:11 epoch:33 ticket:20 and a deadline, see timers.pxd
+    # record:11 open-ended:1 epoch:32 ticket:20  and a deadline or a start, see timers.pxd
+    Pair timers[TIMER_CELLS]
 
     Queueing queueing[STRIPES]
     Load load

@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import logging
+import pickle
 import sys
 import time
 from contextlib import closing, suppress
@@ -17,6 +18,7 @@ import flask
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
+from pyguard._native.upstreams import make_room
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
@@ -111,6 +113,12 @@ def wsgi_view(environ, start_response):
     path = environ["PATH_INFO"]
     if path in ("/crash", "/refuse"):
         raise KeyError if path == "/crash" else Overloaded
+    if path == "/masked":
+        try:
+            raise Overloaded
+        except Overloaded:
+            start_response("500 Bad", [], sys.exc_info())
+            return [b"error"]
     write = start_response("500 Bad" if path == "/500" else "200 OK", [("Content-Length", "9")])
     if path == "/write":
         write(environ["wsgi.input"].read(0) + b"firstlast")
@@ -126,13 +134,19 @@ async def asgi_view(scope, receive, send):
     path = scope["path"]
     if path in ("/crash", "/refuse", "/refuse-late"):
         raise KeyError if path == "/crash" else Overloaded
+    if path == "/masked":
+        try:
+            raise Overloaded
+        except Overloaded:
+            await send({"type": "http.response.start", "status": 500})
+            return await send({"type": "http.response.body", "body": b"error"})
     await receive()
     await asyncio.sleep(0)
     status = 500 if path == "/500" else 200
     await send({"type": "http.response.start", "status": status, "headers": [(b"a", b"b")]})
     for chunk in chunks(path) if path in ("/stream", "/crash-late") else ():
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
-    await send({"type": "http.response.body", "body": b"firstlast"})
+    return await send({"type": "http.response.body", "body": b"firstlast"})
 
 
 @pytest.fixture
@@ -176,6 +190,9 @@ REQUESTS = {
     "odd": {"target": "//007/./%C3%A9/..%0A?k=%20+&%6B=b", "headers": ODD, "peer": "10.0.0.1"},
     "bare": {"target": "/value", "peer": None, "method": "put", "mount": "/api"},
     "preflight": {"target": "/value", "method": "OPTIONS", "headers": PREFLIGHT},
+    "override": {"target": "/v?_method=put", "method": "POST", "headers": {"X-HTTP-Method": "x"}},
+    "format": {"target": "/7.json/"},
+    "junk": {"target": "/val%FFue"},
     "exempt path": {"target": "/static/a"},
     "exempt address": {"peer": "192.0.2.1"},
 }
@@ -229,8 +246,23 @@ def test_callables(make_guard, sender, kind):
     assert_flat(sender(guard, 200))
 
 
+def test_rate_that_fails_every_other_time(make_guard, sender):
+    rates = itertools.cycle([PLENTY, "junk", "2,000,000/day", "junk"])
+    assert_flat(sender(make_guard(Rule("plan", rate=lambda request: next(rates))), 200))
+
+
+def test_adapter_inside_another(make_guard):
+    guard, environ = make_guard(Rule("r", rate=PLENTY)), make_environ("/refuse")
+    app = WSGIMiddleware(WSGIMiddleware(wsgi_view, guard), guard)
+
+    def step():
+        assert call_wsgi(app, dict(environ)).status == 503
+
+    assert_flat(step)
+
+
 ENDINGS = {"/": 200, "/stream": 200, "/write": 200, "/file": 200, "/500": 500, "/refuse": 503}
-ENDINGS |= {"/refuse-late": 503, "/crash": KeyError, "/crash-late": KeyError}
+ENDINGS |= {"/masked": 503, "/refuse-late": 503, "/crash": KeyError, "/crash-late": KeyError}
 WATCHING = {"concurrency": "auto", "concurrency_per_key": 1, "breaker": {"min_calls": 10**6}}
 
 
@@ -380,6 +412,31 @@ def test_breaker_through_all_its_states(make_guard, clock, run, fallback):
     assert_flat(step)
 
 
+def test_breaker_with_streams_cancellations_and_lost_calls(make_guard, clock):
+    breaker = make_guard().breaker("b", min_calls=200)
+    stream = breaker(lambda: (yield from "ab"))
+
+    def step():
+        assert list(stream()) == ["a", "b"]
+        with suppress(KeyboardInterrupt), breaker.permit():
+            clock.advance("1h")
+            assert breaker.state == "closed"
+            raise KeyboardInterrupt
+        breaker.reset()
+
+    assert_flat(step)
+
+
+def test_upstreams_places(make_guard):
+    upstreams = make_guard()._roster.upstreams
+
+    def step():
+        assert upstreams.for_call("http://engine.test:80") in upstreams.placed()
+        assert make_room(upstreams._attachment, "http://other.test:80")
+
+    assert_flat(step)
+
+
 def test_guards_that_are_made_and_closed(sender, state_dir, clock):
     rules = [Rule("r", path="/*", rate=PLENTY, key=looks, concurrency=1, breaker=True)]
     make = partial(Guard, "test", rules, max_keys=10, state_dir=state_dir, clock=clock)
@@ -404,6 +461,19 @@ def test_rules_that_are_published_again_and_again(make_guard, sender):
         guard.publish(None)
         admitted()
         guard.stats()
+
+    assert_flat(step)
+
+
+def test_limiter_that_is_published_and_its_pickled_decision(make_guard):
+    guard = make_guard()
+    limiter = guard.limiter("l", PLENTY)
+
+    def step():
+        guard.publish('[[rules]]\nname = "l"\nrate = 0')
+        assert not limiter.allow()
+        guard.publish(None)
+        assert pickle.loads(pickle.dumps(limiter.check()))
 
     assert_flat(step)
 

@@ -14,7 +14,7 @@ from collections import deque
 import pytest
 
 from pyguard import Rule
-from pyguard.middleware._front import Front
+from pyguard.middleware._core.adapter import Adapter
 from tests.support.clients import make_environ
 
 DEADLINE = 0.5
@@ -57,7 +57,7 @@ class Service:
 
     def __init__(self, guard, clock, seed, pool, work, bypass=0, passes=1):
         self.guard, self.clock, self.rng = guard, clock, random.Random(seed)
-        self.front, self.environ, self.epoch = Front(guard), make_environ(), clock._memory[0]
+        self.adapter, self.environ, self.epoch = Adapter(guard), make_environ(), clock._memory[0]
         self.free, self.work, self.bypass = pool, work, bypass
         self.passes = passes  # through the queue; only the first is any work
         self.now, self.events, self.order, self.queue = 0, [], itertools.count(), deque()
@@ -67,7 +67,7 @@ class Service:
         heapq.heappush(self.events, (when, next(self.order), *action))
 
     def arrive(self):
-        permit = self.front.enter(self.environ, asgi=False)
+        permit = self.adapter.admit(self.environ, asgi=False)
         self.offered += 1
         if permit.refusal:
             self.shed.append(self.now)

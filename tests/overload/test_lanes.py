@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from pyguard import Overload, Rule
-from pyguard.middleware._front import Front
+from pyguard.middleware._core.adapter import Adapter
 from tests.support.clients import make_environ
 
 WORKERS, DEADLINE, REFUSAL = 4, 0.5, 0.0003
@@ -26,7 +26,7 @@ def good_shares(make_guard, clock):
 
     def run(rules, rates, seconds=10):
         overload = Overload(0.25 * STRETCH, cpu=None, memory=None)
-        front = Front(make_guard(*rules, overload=overload, trusted_proxies=1))
+        adapter = Adapter(make_guard(*rules, overload=overload, trusted_proxies=1))
         rng, epoch, good = random.Random(0), clock._memory[0], Counter()
         arrivals = sorted(
             (rng.uniform(0, seconds), path)
@@ -41,7 +41,7 @@ def good_shares(make_guard, clock):
             while running and running[0][0] <= now:
                 heapq.heappop(running)[2].finish(200, None, True)
             stamp = {"HTTP_X_REQUEST_START": f"t={time.time() - (now - came) * STRETCH:.6f}"}
-            permit = front.enter(environs[path] | stamp, asgi=False)
+            permit = adapter.admit(environs[path] | stamp, asgi=False)
             end = now + (REFUSAL if permit.refusal else SECONDS[path])
             heapq.heappush(workers, end)
             heapq.heappush(running, (end, number, permit))
