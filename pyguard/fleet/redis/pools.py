@@ -18,7 +18,7 @@ _KEPT = IN_QUERY | {"host", "port", "path", "credential_provider"}
 _LIBRARIES = ("redis", "valkey")
 # The methods that open a connection's socket, or log in on it.
 _STEPS = {"_connect", "_connection_arguments", "_wrap_socket_with_ssl", "_build_ssl_context"}
-_STEPS |= {"on_connect", "on_connect_check_health"}
+_STEPS |= {"connect", "connect_check_health", "on_connect", "on_connect_check_health"}
 _ADVICE = "give a URL, or a client with redis-py's own connections"
 
 

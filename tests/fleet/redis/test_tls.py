@@ -9,6 +9,7 @@ import redis
 import redis.asyncio
 
 from pyguard import ConfigError, Guard
+from pyguard.fleet.redis.settings import new_connection
 from tests.fleet.certificates import self_signed
 from tests.fleet.redis.hosts import logged, make_host, only_line, served
 from tests.support.redis import HOST, RedisServer, cluster
@@ -114,7 +115,7 @@ def test_cluster_is_reached_with_tls_and_its_connect_function(server, certificat
 
 
 @LIBRARIES
-@pytest.mark.parametrize("step", ["_connect", "on_connect"])
+@pytest.mark.parametrize("step", ["_connect", "connect", "on_connect"])
 def test_class_that_connects_in_its_own_way_is_refused(library, step):
     kind = type("Tunnel", (library.Connection,), {step: lambda self: None})
     with pytest.raises(ConfigError, match=f"Tunnel connects in its own way, with {step}"):
@@ -168,8 +169,18 @@ def test_client_that_checks_no_certificate_is_followed(server, certificate, work
     assert works(redis.Redis(**server.login, ssl=True, **options))
 
 
-def test_least_version_holds_beside_a_ca(certificate, server, make_host, caplog):
+@pytest.mark.parametrize(
+    ("setting", "value", "complaint"),
+    [
+        ("ssl_min_version", ssl.TLSVersion.TLSv1_3, "PROTOCOL_VERSION"),
+        ("ssl_ciphers", "AES128-SHA", "HANDSHAKE_FAILURE"),
+        ("ssl_include_verify_flags", [ssl.VERIFY_CRL_CHECK_LEAF], "CRL"),
+    ],
+)
+def test_stricter_settings_hold_beside_a_ca(certificate, server, setting, value, complaint):
     with RedisServer(*tls_lines(certificate), "tls-protocols TLSv1.2") as old:
-        options = {"ssl": True, "ssl_min_version": ssl.TLSVersion.TLSv1_3, **server.files}
-        served(make_host(redis.Redis(HOST, old.spare_port, **options)))
-        assert "PROTOCOL_VERSION" in only_line(caplog)[1]
+        options = {"host": HOST, "port": old.spare_port, "ssl": True, **server.files}
+        connection = new_connection(options, 20)
+        setattr(connection, setting, value)  # the oldest redis-py has no argument for it
+        with pytest.raises(redis.ConnectionError, match=complaint):
+            connection.connect()
