@@ -36,6 +36,10 @@ def _pause(attachment: Attachment, until: int) -> Sleeps:
 def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps:
     waiter = Waiter(permit, queue, wake)
     try:
+        if waiter.is_early:
+            yield from waiter.first_sync()
+            if not permit.waiting:
+                return
         waiter.reserve()
         if waiter.question is not None:
             yield from waiter.ledger.consult(waiter.question, wake)
