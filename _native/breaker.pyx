@@ -28,7 +28,7 @@ from .layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep
 from .records cimport count, index_of, tally
 from .siphash cimport vary
 from .slots cimport release_slot, slots_in_use, take_slot
-from .timers cimport OPEN_ENDED, start_timer, stop_timer, timer_label
+from .timers cimport OPEN_ENDED, start_timer, timer_label
 from .usual cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, usual_time
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
