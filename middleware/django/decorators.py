@@ -28,6 +28,8 @@ from pyguard.middleware.django.serving import admit_alone, visit_of_stream
 
 T = TypeVar("T")
 
+_MOST_ROUTES = 1024
+
 limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
 
 
@@ -156,6 +158,8 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
         callback = getattr(request.resolver_match, "func", None)
         key = (routes.generation, callback)
         if (limit := found.get(key)) is None:
+            if len(found) >= _MOST_ROUTES:  # a custom resolver may make a view for each request
+                found.clear()
             limit = found[key] = routes.table_for(request).find(placement, view, callback, visit)
         return limit
 

@@ -56,11 +56,12 @@ class Exemptions:
             urlconf = getattr(request, "urlconf", None)
             resolver = get_resolver(urlconf)
             key = (resolver, request.method, request.path_info)
-            if (known := self._views.known.get(key)) is None:
+            views = self._views  # another thread may learn a URLconf meanwhile
+            if (known := views.known.get(key)) is None:
                 _note_routes(resolver)
                 others = map(get_resolver, self._others if urlconf is None else ())
                 found = any(_leads_to_exempt(each, request) for each in (resolver, *others))
-                known = self._views.remember(key, found)
+                known = views.remember(key, found)
         except Exception:  # a URLconf or a converter has failed, and Django will report that
             return False
         return known or (bool(_unrouted) and urlconf is None and self._is_new_host(request))
