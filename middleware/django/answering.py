@@ -17,9 +17,11 @@ from pyguard.middleware._core.errors import Raw, original
 
 
 class Refusal(HttpResponse):
-    """``on_close`` is called when the server has sent it."""
+    """The answer to a refusal. ``on_close`` is called when the server has sent it."""
 
     on_close: tuple[Callable[[], object], ...] = ()
+    # A private shortcut of Django's. It saves making a log record for the filter below to drop.
+    _has_been_logged = True
 
     def close(self) -> None:
         calls, self.on_close = self.on_close, ()

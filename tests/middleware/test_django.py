@@ -37,6 +37,15 @@ def test_limit_applies_under_a_mount_and_is_not_logged(connect, make_guard, capl
     assert not [record for record in caplog.records if record.name == "django.request"]
 
 
+def test_refusal_is_not_logged_without_djangos_private_shortcut(
+    connect, make_guard, caplog, monkeypatch
+):
+    monkeypatch.delattr("pyguard.middleware.django.answering.Refusal._has_been_logged")
+    get = connect(make_guard(Rule("none", path="/ok", rate="0/day")))
+    assert [get("/ok").status, get("/missing").status] == [429, 404]
+    assert [each.status_code for each in caplog.records if each.name == "django.request"] == [404]
+
+
 @pytest.mark.parametrize("target", ["/refuse", "/refuse-async"])
 def test_refusal_in_a_view_is_answered_and_not_logged(connect, make_guard, caplog, target):
     get = connect(make_guard(FRAGILE))
