@@ -14,7 +14,7 @@ class Relay:
     readers: int
     has_open_socket: bool
     has_read_body: bool
-    is_refusal: bool
+    drains: bool
     is_replaced: bool
     def __init__(
         self,

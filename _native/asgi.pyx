@@ -31,7 +31,7 @@ cdef class Relay:
     cdef public list held
     cdef public int readers  # calls of receive that have not returned
     cdef public bint has_open_socket, has_read_body
-    cdef public bint is_refusal  # the app's response is the answer to one
+    cdef public bint drains  # the app's response answers a refusal, and the upload is unread
     cdef public bint is_replaced  # a refusal's answer has been sent in place of that response
     cdef void* direct_call
 
@@ -83,7 +83,7 @@ cdef class Relay:
 
     @cython.final
     cdef object pass_on(self, message):
-        if self._permit.watches or self.is_refusal:
+        if self._permit.watches or self.drains:
             return self._send_watched(message)
         return self._send(message)
 
@@ -103,7 +103,7 @@ cdef class Relay:
         self._permit.add_headers_to(headers, True)
         message = (<dict>message).copy() if type(message) is dict else dict(message)
         message["headers"] = headers
-        if kind != "http.response.start" or self.status >= 300 or self.is_refusal:
+        if kind != "http.response.start" or self.status >= 300:
             self._raised.close()
             return self.pass_on(message)
         self.held = [message]

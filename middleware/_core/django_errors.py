@@ -8,7 +8,9 @@ import sys
 from typing import Any
 
 from pyguard._native.gate import VISIT
+from pyguard._native.refusals import RAISED_IN_REQUEST
 from pyguard.middleware._core.errors import note_error
+from pyguard.middleware._core.escapes import escaped_refusal
 
 _IS_ANSWERED = "_pyguard_is_answered"  # an attribute of an error whose 500 the adapter replaces
 
@@ -17,14 +19,18 @@ def hook_django() -> None:
     """Does nothing if Django is not in use, or for a second time."""
     if signals := sys.modules.get("django.core.signals"):
         signals.got_request_exception.connect(_note)
+        logging.getLogger("django.request").addFilter(_is_not_answered)
 
 
 def _note(request: Any = None, **_: object) -> None:
     raw, error = getattr(request, "scope", None) or getattr(request, "META", {}), sys.exception()
     if VISIT in raw and note_error(raw, error):
         setattr(error, _IS_ANSWERED, True)
-        logging.getLogger("django.request").addFilter(_is_not_answered)
 
 
 def _is_not_answered(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and getattr(record.exc_info[1], _IS_ANSWERED, False))
+    if record.exc_info:
+        return not getattr(record.exc_info[1], _IS_ANSWERED, False)
+    # A handler in REST framework or Ninja has made the 500, and Django has seen no error.
+    raised = RAISED_IN_REQUEST.get(None) if getattr(record, "status_code", 0) == 500 else None
+    return not (raised and raised.errors and escaped_refusal(raised.errors, "django"))

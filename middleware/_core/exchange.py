@@ -20,7 +20,7 @@ from pyguard.middleware._core.drain import (
     server_drains,
 )
 from pyguard.middleware._core.errors import Raw, excuse
-from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of
+from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of, send_answer
 from pyguard.middleware._core.starlette import has_own_handler, response_to
 
 _BODIES = {
@@ -106,7 +106,7 @@ class Exchange(Relay):
         elif kind in _BODIES:
             permit.answered(self.status)
         try:
-            await (self._send_refusal(message) if self.is_refusal else self._send(message))
+            await (self._send_refusal(message) if self.drains else self._send(message))
         except OSError:
             permit.abandoned()
             raise
@@ -145,13 +145,13 @@ class Exchange(Relay):
         permit, scope = self._permit, self._permit.request.raw
         refusal = self._adapter.refusal_behind(permit, self.status, self._raised.errors)
         if refusal is None:
-            self.is_refusal = ANSWERED in scope
+            self.drains = ANSWERED in scope and self._must_drain()
             return start
         if self.status == 500 and not (
             has_own_handler(scope, refusal) and sys.exception() in (refusal, None)
         ):
             return self._replace(refusal, headers_of(start))
-        self.is_refusal = True
+        self.drains = self._must_drain()
         answer = self._adapter.answer_from_view(scope, refusal, asgi=True)
         return completed(start, answer)
 
@@ -177,14 +177,22 @@ class Exchange(Relay):
         scope = self._permit.request.raw
         answer = answer or self._adapter.refuse(self._permit, refusal)
         apps = [scope.get("app"), self._adapter.starlette_app]
+        send = self._send_refusal if self._must_drain() else self._send
+        # A service that sheds has no time for handlers.
+        if apps == [None, None] or (refusal.shed and refusal is self._permit.refusal):
+            return await send_answer(scope, send, answer)
         response = await response_to(refusal, answer, apps, scope, self.receive)
-        await response(scope, self.receive, self._send_refusal)
+        return await response(scope, self.receive, send)
+
+    def _must_drain(self) -> bool:
+        scope = self._permit.request.raw
+        if self.has_read_body or not may_have_body(scope):
+            return False
+        return not server_drains(scope, self._receive)
 
     async def _send_refusal(self, message: Raw) -> None:
         """The response does not end until the upload has, or the server would reset the client."""
         scope, kind = self._permit.request.raw, message["type"]
-        if self.has_read_body or not may_have_body(scope) or server_drains(scope, self._receive):
-            return await self._send(message)
         if hangs_up_at_once(scope):
             if kind == "http.response.start":
                 await drain_async(self._read_away)

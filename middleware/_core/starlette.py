@@ -62,7 +62,7 @@ async def response_to(
     refusal: Refused, answer: Answer, apps: list[Any], scope: Raw, receive: Receive
 ) -> App:
     """That of the first of the ``apps`` with a handler for the refusal, or else the ``answer``."""
-    for app in apps if scope["type"] == "http" and not refusal.shed else ():
+    for app in apps if scope["type"] == "http" else ():
         if found := _find_handler(_handlers(app), refusal, answer):
             try:
                 return _with_headers_of(await _call(*found, {"app": app, **scope}, receive), answer)
