@@ -174,6 +174,17 @@ def test_exporter_can_be_asked_for_its_own_metric(make_guard):
     assert b"\npyguard_up 1.0" in generate_latest(registry.restricted_registry(["pyguard_up"]))
 
 
+def test_client_that_leaves_while_it_waits_is_counted(make_guard):
+    client = ASGIClient(guard := make_guard(Rule("one", concurrency=1, wait="1m"), clock=None))
+    client.start().admitted()
+    waiting = client.start()
+    wait_until(lambda: value(guard, "waiters", rule="one"))
+    waiting.answer.cancel()
+    wait_until(lambda: not value(guard, "waiters", rule="one"))
+    client.close()
+    assert value(guard, "requests_total", outcome="abandoned") == guard.stats()["abandoned"] == 1
+
+
 def test_refusal_from_the_view_of_an_exempt_request_is_counted(make_client):
     client = make_client(exempt=["/up"])
     assert client.get("/up", outcome=RateLimited()).status == 429
