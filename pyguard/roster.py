@@ -4,6 +4,7 @@ import _thread
 import os
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pyguard._native.census import places
@@ -155,8 +156,9 @@ class Roster:
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
         board = self._steering.board
-        if name in self._mentioned or self._steering.followed != board.read_orders()[0]:
-            self.catch_up()
+        with suppress(OSError):  # this may be in a request
+            if name in self._mentioned or self._steering.followed != board.read_orders()[0]:
+                self.catch_up()
         if name in self._mentioned and name not in self._changes.existing:
             renew_orders(board)  # other workers may have added that rule
 
