@@ -26,17 +26,19 @@ cdef bint _may_name_one(str query) except -1:
 
 cdef frozenset named_methods(dict fields, bint asgi, str query):
     """In upper case. Layers disagree on which of several counts, so these are all of them."""
-    cdef list found = _in_query(query) if _may_name_one(query) else []
+    cdef list found = _in_query(query) if _may_name_one(query) else None
     cdef Py_ssize_t size
     if asgi:
         for name, value in fields.get("headers") or ():
             size = len(name)
             if (size in (22, 13, 17) and name[0] in (120, 88)  # "x", in either case
                     and name.lower().replace(b"_", b"-") in ASGI_NAMES):
+                found = found or []
                 found.append(value.decode("latin-1"))
     else:
         for name in WSGI_NAMES:
             if name in fields:
+                found = found or []
                 found.append(str(fields[name]))
     if not found:
         return NO_METHODS
