@@ -40,6 +40,7 @@ def wrapped_views(view: object) -> Iterator[Any]:
 
 def identity_of(view: object) -> Hashable:
     """Equal for a view's wrappers. Each partial, and each object's method, is a view of its own."""
+    each = view
     for each in wrapped_views(view):
         if isinstance(each, MethodType):  # it is made anew each time that it is named
             return id(each.__self__), id(each.__func__)
@@ -143,7 +144,7 @@ class Placement:
         self.limit = limit
         self.label = label
         self.serial = next(_serials)
-        *_, function = wrapped_views(view)
+        *_, function = view, *wrapped_views(view)
         is_class = hasattr(view, "view_class") or hasattr(view, "cls")
         self.function = id(function)
         self.code = None if is_class else getattr(function, "__code__", None)
