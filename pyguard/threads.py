@@ -18,13 +18,14 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from threading import Thread
 
 _PATIENCE_SECONDS = 1
+_LAST_GREENLET_SECONDS = 30
 
 
 class _Fragile(NamedTuple):
@@ -69,12 +70,17 @@ def _haltable(work: Callable[[], object]) -> Callable[[], object]:
     # Under gevent, two real threads that import one module deadlock. A hub imports these.
     for setting in ("loop", "format_context", "resolver", "threadpool"):
         getattr(gevent.config, setting)
+    once = [work]  # a destroyed hub keeps the frame of `run`, which must not keep the work
 
     def run() -> object:
         if _is_greenlet():
-            return work()
-        with _watched(gevent.get_hub()):
-            return work()
+            return once.pop()()
+        with _watched(hub := gevent.get_hub()):
+            try:
+                return once.pop()()
+            finally:  # the greenlets that it started may still be closing their connections
+                hub.join(_LAST_GREENLET_SECONDS)
+                hub.destroy(destroy_loop=True)  # or its descriptors would stay
 
     return run
 
@@ -147,7 +153,8 @@ def _halt_all() -> None:
     threads = [each for each in _fragile.copy() if each.pid == os.getpid()]
     for thread in threads:
         if thread.hub is not None:
-            thread.hub.loop.run_callback_threadsafe(_halt, thread)
+            with suppress(AttributeError, ValueError):  # it is ending, and its loop has gone
+                thread.hub.loop.run_callback_threadsafe(_halt, thread)
     threads = [each for each in _still_running(threads) if each.hub is not None]
     for thread in threads:
         _interrupt(thread)

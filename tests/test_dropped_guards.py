@@ -11,6 +11,7 @@ from tests.support.clients import call_wsgi, make_environ
 from tests.support.processes import run_python
 from tests.support.waiting import wait_until
 
+GEVENT = "import gevent.monkey; gevent.monkey.patch_all(); gevent.sleep(0.001)"
 SCRIPT = """
 import gc, os
 from pyguard import Guard, Overload
@@ -35,16 +36,18 @@ wait_until(lambda: gc.collect() >= 0 and in_use() == before, 15)
 """
 
 
-@pytest.mark.parametrize("kind", ["overload", "own sampler", "redis", "zookeeper"])
+@pytest.mark.parametrize("kind", ["overload", "own sampler", "redis", "zookeeper", "gevent"])
 def test_twenty_dropped_guards_leave_no_thread_or_descriptor(request, kind):
     if kind == "redis":
         options = f"redis={request.getfixturevalue('redis_server').url!r}"
-    elif kind == "zookeeper":
+    elif kind in ("zookeeper", "gevent"):
         options = f"zookeeper={request.getfixturevalue('shared_zookeeper').hosts!r}"
     else:
         options = f"overload=Overload(1, sampler={'self.sample' if 'own' in kind else None})"
-    is_working = "['overload']['memory']" if "overload" in options else f"['{kind}']['connected']"
-    done = run_python(SCRIPT.format(options=options, name=uuid.uuid4().hex, is_working=is_working))
+    setting = options.partition("=")[0]
+    is_working = str([setting]) + str(["memory" if setting == "overload" else "connected"])
+    script = SCRIPT.format(options=options, name=uuid.uuid4().hex, is_working=is_working)
+    done = run_python(GEVENT * (kind == "gevent") + script)
     assert (done.returncode, done.stderr) == (0, "")
 
 

@@ -21,7 +21,7 @@ from pyguard.orders import is_sender
 from pyguard.threads import start_daemon
 
 # Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
-for _module in ("encodings.idna", "zlib"):
+for _module in ("encodings.idna", "pyguard.publishing", "zlib"):
     importlib.import_module(_module)
 
 _GLANCE = 0.05  # seconds between looks at one word of host memory, for other workers' news

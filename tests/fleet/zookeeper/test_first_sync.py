@@ -4,10 +4,12 @@ import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import flask
 import pytest
 
 from pyguard import BreakerOpen, Guard, Overload, Rule
 from pyguard.middleware import ASGIMiddleware
+from pyguard.middleware.flask import FlaskGuard
 from tests.fleet.zookeeper.fleet import RULES, calls
 from tests.support.clients import ASGIClient, Connection, WSGIClient, make_scope
 from tests.support.running import in_loop
@@ -70,6 +72,14 @@ def test_first_request_meets_forced_breakers_and_published_rules(fleet, new_host
     fleet.callback(second.close)
     assert first.get("/route").status == 503
     assert second.statuses(2, "/new") == [200, 429]
+
+
+@pytest.mark.usefixtures("ordered")
+def test_first_request_under_flask_meets_a_forced_breaker(new_host):
+    app = flask.Flask("app")
+    app.add_url_rule("/route", "route", lambda: "ok")
+    FlaskGuard(new_host()).init_app(app)
+    assert app.test_client().get("/route").status_code == 503
 
 
 @pytest.mark.usefixtures("ordered")

@@ -110,7 +110,7 @@ def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
         raise OverflowError("timeout is too large")
 
     with monkeypatch.context() as patch:
-        patch.setattr("pyguard.fleet.zookeeper.session._Handler.select", select)
+        patch.setattr("pyguard.fleet.zookeeper.handler.Handler.select", select)
         wait_until(lambda: deaths)[0].join()
     fleet.settle(guard)
     for thread in deaths:
