@@ -179,11 +179,10 @@ class Manifest:
         self._own = own | {"mark": mark}
 
         def start(old: dict[str, Any]) -> dict[str, Any]:
-            others = [each for each in running_programs(old, host) if each != own]
+            programs = _program(old), *old.get("earlier", ())
+            others = [each for each in programs if each != own and host.is_marked(_mark_of(each))]
             new = old | self._own
-            new["earlier"] = [its for its in others if host.is_marked(_mark_of(its))][
-                :_MOST_EARLIER
-            ]
+            new["earlier"] = others[:_MOST_EARLIER]
             new["logins"] = share_login(host, described["redis"], old.get("logins", []))
             return self._only_reported(new)
 

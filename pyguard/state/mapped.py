@@ -1,7 +1,7 @@
 """The state files that this process has mapped.
 
-Its POSIX locks on a file go when it closes any descriptor of that file. So it maps each once, and whoever
-is about to open one asks here first, inside ``opening()``.
+Its POSIX locks on a file go when it closes any descriptor of that file. So it maps each once, and
+whoever is about to open one asks here first, inside ``opening()``.
 """
 
 import _thread
