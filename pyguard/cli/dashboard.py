@@ -119,20 +119,19 @@ class Dashboard:
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):
             counts = f"calls {self._figure('redis', 'calls')}, outages {redis['outages']:,}"
-            health = _health(redis["connected"], f"hosts {redis['hosts']}, {counts}")
-            yield ["Redis", health if redis["connected"] or redis["in_outage"] else "not asked yet"]
+            yield ["Redis", _health(redis, f"hosts {redis['hosts']}, {counts}")]
         if zookeeper := self._stats.get("zookeeper"):
-            never = "not reached yet; workers connect at their first request"
-            hosts = f"hosts {zookeeper['hosts']}" if zookeeper["hosts"] else never
-            yield ["ZooKeeper", _health(zookeeper["connected"], hosts)]
+            yield ["ZooKeeper", _health(zookeeper, f"hosts {zookeeper['hosts']}")]
 
 
 def _member(host: Stats) -> list[str]:
     return [host["hostname"] + " (this host)" * host["is_this_host"], ", ".join(host["votes"])]
 
 
-def _health(is_up: bool, details: str) -> Text:
-    word = styled("up", "green") if is_up else styled("DOWN", "bold red")
+def _health(server: Stats, details: str) -> Text:
+    if not (server["connected"] or server["in_outage"]):
+        return Text("not asked yet")
+    word = styled("up", "green") if server["connected"] else styled("DOWN", "bold red")
     return Text.assemble(word, f", {details}")
 
 

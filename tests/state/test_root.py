@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from pyguard import ConfigError
+from pyguard._native.mapping import USES_LINUX
 from pyguard.state import directory
+from pyguard.state.logins import with_login
 
 IS_ROOT = os.geteuid() == 0
 USER = 65534 if IS_ROOT else os.geteuid()
@@ -78,3 +80,14 @@ def test_worker_finds_the_guard_that_was_loaded_as_root(
         )
     assert make_guard().limiter("daily", "1/day").allow()
     assert not as_user(spend)
+
+
+def test_login_that_root_loaded_is_for_the_directorys_owner_alone(make_guard, users_dir, workers):
+    def password(user):
+        os.setuid(user)
+        return with_login(manifest["redis"], manifest["logins"])["options"]["password"]
+
+    guard = make_guard(state_dir=users_dir, redis="redis://:s3cret@127.0.0.1:1")
+    manifest = guard._manifest.read()
+    assert (workers.run(password, USER) == "s3cret") == USES_LINUX
+    assert not IS_ROOT or workers.run(password, USER - 1) != "s3cret"
