@@ -16,7 +16,7 @@ from pyguard.middleware._core.errors import refusal_in
 
 _RESPONSE_LIBRARIES = ("werkzeug", "webob")  # they send what a framework has made
 _BUILT_ON = {"django": {"adrf", "ninja", "rest_framework"}}  # they catch, and Django responds
-_REFUSALS = {kind.__name__ for kind in (Refused, *Refused.__subclasses__())}
+_REFUSALS = {"BreakerOpen", "Overloaded", "RateLimited", "Refused"}
 
 
 def escaped_refusal(errors: Sequence[BaseException], package: str | None = None) -> Refused | None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,8 @@ from pyguard.waiting import on_asyncio
 Job = Callable[[], Coroutine[Any, Any, None]]
 
 
-def sleep(seconds: float) -> Awaitable[None]:
-    return (asyncio if on_asyncio() else sys.modules["trio"]).sleep(seconds)
+async def sleep(seconds: float) -> None:
+    await (asyncio if on_asyncio() else sys.modules["trio"]).sleep(seconds)
 
 
 async def run_for(seconds: float, job: Job) -> None:

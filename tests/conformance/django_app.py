@@ -7,6 +7,7 @@ from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 from django.utils.deprecation import MiddlewareMixin
+from django.views import View
 
 from pyguard.middleware.django import limit
 from tests.conformance.service import LOGIN, REPORT, guard, is_released, quota
@@ -25,8 +26,11 @@ class Authentication(MiddlewareMixin):
         request.user = request.headers.get("User")
 
 
-def anything(request, rest=""):
-    return HttpResponse("ok")
+class Anything(View):
+    def get(self, request, rest=""):
+        return HttpResponse("ok")
+
+    post = get
 
 
 @limit(**LOGIN)
@@ -65,8 +69,8 @@ def fail(request):
 
 
 urlpatterns = [
-    path("healthz", anything),
-    path("open/<path:rest>", anything),
+    path("healthz", Anything.as_view()),
+    path("open/<path:rest>", Anything.as_view()),
     *(path(view.__name__, view) for view in (login, report, stream, refuse, fail)),
 ]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
