@@ -18,7 +18,7 @@ _IS_ANSWERED = "_pyguard_is_answered"  # an attribute of an error whose 500 the 
 def hook_django() -> None:
     """Does nothing if Django is not in use, or for a second time."""
     if signals := sys.modules.get("django.core.signals"):
-        signals.got_request_exception.connect(_note)
+        signals.got_request_exception.connect(_note, weak=False)  # each weak one adds a finalizer
         logging.getLogger("django.request").addFilter(_is_not_answered)
 
 
