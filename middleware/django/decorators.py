@@ -152,16 +152,17 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
     needs_user, is_late = placement.limit.needs_user, placement.limit.is_late
     owner_class: Any = None if owner is None else routes.class_of(owner) or type(owner)
     is_generator = inspect.isgeneratorfunction(view)
-    found: dict[object, ViewLimit] = {}
+    found: dict[object, tuple[int, ViewLimit]] = {}  # by the route's view, with its generation
 
     def find(request: Any, visit: Visit) -> ViewLimit:
         callback = getattr(request.resolver_match, "func", None)
-        key = (routes.generation, callback)
-        if (limit := found.get(key)) is None:
+        known = found.get(callback)
+        if known is None or known[0] != routes.generation:
             if len(found) >= _MOST_ROUTES:  # a custom resolver may make a view for each request
                 found.clear()
-            limit = found[key] = routes.table_for(request).find(placement, view, callback, visit)
-        return limit
+            limit = routes.table_for(request).find(placement, view, callback, visit)
+            known = found[callback] = routes.generation, limit
+        return known[1]
 
     def check(request: Any, visit: Visit) -> Refused | None:
         if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, visit)):
@@ -201,11 +202,17 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
         return _raising(refusal) if is_generator else refuse_in_view(request, refusal)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        request = args[0] if hasattr(args[0], "META") else args[1]
+        request, self = args[0], owner
+        view_class: Any = owner_class
+        if not hasattr(request, "META"):
+            self, request, view_class = args[0], args[1], type(args[0])
         visit = raw_of(request).get(VISIT)
         if visit is None:
             adapter, permit = admit_alone(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
+        if is_late and _has_yet_to_authenticate(request, view_class):
+            with rest_framework.after_authentication(self, request, check_authenticated):
+                return await view(*args, **kwargs)
         if (refusal := await check_async(request, visit)) is None:
             return await view(*args, **kwargs)
         return refuse_in_view(request, refusal)

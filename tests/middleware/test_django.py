@@ -5,8 +5,11 @@ from wsgiref.util import FileWrapper
 
 import django
 import pytest
+from django.http import HttpResponse
+from django.test import RequestFactory, override_settings
 
 from pyguard import ConfigError, Rule
+from pyguard.middleware.django import GuardMiddleware
 from tests.middleware.django_site import make_site
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.running import in_loop
@@ -137,3 +140,14 @@ def test_bad_setting_fails_at_start_up(setting):
 def test_breaker_can_ignore_the_error_behind_a_500(connect, make_guard):
     get = connect(make_guard(Rule("a", breaker={"min_calls": 1, "ignore": ZeroDivisionError})))
     assert [get("/fail").status, get("/ok").status] == [500, 200]
+
+
+def test_headers_are_added_without_djangos_private_store(make_guard):
+    def view(request):
+        response = HttpResponse()
+        response.headers = {}
+        return response
+
+    with override_settings(PYGUARD=make_guard(Rule("one", rate="1/minute"))):
+        response = GuardMiddleware(view)(RequestFactory().get("/"))
+    assert response.headers["RateLimit-Policy"] == '"one";q=1;w=60'

@@ -105,20 +105,17 @@ def ninja_urls(raises, status=500, **options):
     return [path("", ninja.urls)]
 
 
-@inside_only
 @each_way
 @pytest.mark.parametrize("make", [rest_view, ninja_urls])
 def test_handler_of_all_errors_cannot_make_a_500_of_a_refusal(connect, caplog, make, raises):
     assert_refused(connect(make(raises), FRAGILE), caplog)
 
 
-@inside_only
 @pytest.mark.parametrize("debug", [False, True])
 def test_refusal_under_ninjas_default_handler(connect, caplog, debug):
     assert_refused(connect(ninja_urls(refuse, None), FRAGILE, DEBUG=debug), caplog)
 
 
-@inside_only
 def test_refusal_in_ninjas_authentication(connect, caplog):
     assert_refused(connect(ninja_urls(dict, auth=refuse), FRAGILE), caplog)
 

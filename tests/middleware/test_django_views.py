@@ -4,7 +4,7 @@ import weakref
 
 import django
 import pytest
-from asgiref.sync import SyncToAsync
+from asgiref.sync import SyncToAsync, sync_to_async
 from django.core import checks
 from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponse
@@ -118,6 +118,18 @@ def test_rest_frameworks_exception_handler_cannot_make_a_500_of_a_limit(connect)
 def test_limit_applies_to_a_view_with_throttles_of_its_own(connect, monkeypatch, place):
     monkeypatch.setattr(ViewSet.__bases__[-1], "get_throttles", lambda self: [])
     get = connect(REST[place](limit("1/day", key="user")))
+    assert [get(headers={"Token": user}).status for user in "aba"] == [200, 200, 429]
+
+
+@pytest.mark.parametrize("place", ["class", "as_view"])
+def test_user_of_a_rest_view_that_dispatches_asynchronously(connect, place):
+    class Api(api()):
+        view_is_async = True
+
+        async def dispatch(self, request):
+            return await sync_to_async(super().dispatch)(request)
+
+    get = connect(placements(lambda: Api)[place](limit("1/day", key="user")))
     assert [get(headers={"Token": user}).status for user in "aba"] == [200, 200, 429]
 
 
