@@ -56,11 +56,14 @@ class Background:
         self._number = int.from_bytes(os.urandom(4))
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
-        self._try_to_start = forgiving(self._start, "background work", False, "it is tried again")
+        # Not bound: a cycle would keep the state file open until a second collection.
+        self._try_to_start = forgiving(
+            Background._start, "background work", False, "it is tried again"
+        )
 
     def start(self) -> bool:
         """Start this process's thread, unless it has one. False if that failed."""
-        return not self._duties or is_uwsgi_parent() or self._try_to_start()
+        return not self._duties or is_uwsgi_parent() or self._try_to_start(self)
 
     def close(self) -> None:
         self._closed = True
