@@ -19,7 +19,7 @@ from pyguard.config.environment import FROM_ENVIRONMENT
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.frozen import Frozen
 from pyguard.config.guard import GuardSettings, _read
-from pyguard.config.overload import Overload
+from pyguard.config.overload import parse_overload
 from pyguard.guard import Guard
 from pyguard.limiter import Limiter
 from pyguard.logs import logger
@@ -57,7 +57,7 @@ def _without_secrets(value: Any) -> Any:
 
 def _without_rules(settings: GuardSettings) -> GuardSettings:
     """A limiter or a breaker needs none of the guard's callables, which pickle may not take."""
-    overload = settings.overload and Overload(**settings.overload._given() | {"sampler": None})
+    overload = settings.overload and parse_overload(settings.overload._given() | {"sampler": None})
     exempt = settings.exempt._replace(tests=[])
     return settings._replace(
         rules=(), breakers={}, exempt=exempt, on_refusal=None, overload=overload
