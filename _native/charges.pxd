@@ -2,9 +2,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair, swap_pair
-from .bucket cimport TAG_SHIFT, TICKS_MASK, Drain, Shape, price_of, span_of, time_to_fill
+from .bucket cimport TAG_SHIFT, TICKS_MASK, Drain, Shape, price_of, time_to_fill
 from .clock cimport SECOND, Clock, divide_up
-from .intervals cimport choose_code, coded, has_own_code
+from .intervals cimport choose_code, coded, has_own_code, looks_own
 from .layout cimport keep_file
 from .rate cimport Rate
 from .records cimport Record, generation_of, host_digest
@@ -75,7 +75,7 @@ cdef inline bint write_debt(
     if spot != NULL:
         seen = spot.seen
     entry.tail = now + ns
-    if (seen.tail <= now or span_of(seen.head) == shape.code) and shape.interval and has_own_code(
+    if (seen.tail <= now or looks_own(shape, seen.head)) and shape.interval and has_own_code(
             table, limit, shape, entry.tail):
         entry.head = coded(shape.code, ticks)
     else:
@@ -95,15 +95,14 @@ cdef inline Attempt try_one_token(
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
     cdef Spot spot
-    cdef uint64_t debt = shape.token, ticks
+    cdef uint64_t debt = shape.token
     if not find(table, digest, &spot) or shape.burst == 0:
         return UNDECIDED
     if spot.seen.tail > now:
-        ticks = ~spot.seen.head & TICKS_MASK
-        if not (span_of(spot.seen.head) == shape.code and ticks < shape.ticks_per_ns
-                and spot.seen.tail - now <= shape.deepest and has_own_code(table, limit, shape, 0)):
+        if not (looks_own(shape, spot.seen.head) and spot.seen.tail - now <= shape.deepest
+                and has_own_code(table, limit, shape, 0)):
             return UNDECIDED
-        debt += (spot.seen.tail - now) * shape.ticks_per_ns - ticks
+        debt += (spot.seen.tail - now) * shape.ticks_per_ns - (~spot.seen.head & TICKS_MASK)
     if debt <= shape.capacity:
         return PAID if write_debt(table, limit, shape, digest, &spot, debt, now) else UNDECIDED
     if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:

@@ -1,8 +1,8 @@
 """Takes tokens from several buckets, from all of them or from none, and gives them back."""
 
-from .bucket cimport convert, delay_for, delay_in, is_junk, same_share
+from .bucket cimport convert, delay_for, delay_in, is_junk, same_share, span_of
 from .clock cimport NEVER, read_clock
-from .intervals cimport read_drain
+from .intervals cimport is_too_short, read_drain
 from .table cimport Spot, find, note_refusal
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
@@ -33,6 +33,9 @@ cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil
         charge.debt = same_share(shape, entry, charge.at)
         return STALE_ENTRY
     if shape.interval == 0 or not read_drain(table, charge.limit, entry.head, &drain):
+        if is_too_short(shape, span_of(entry.head)):
+            charge.debt = same_share(shape, entry, charge.at)
+            return ENTRY
         drain.interval, drain.ticks_per_ns = shape.interval, shape.ticks_per_ns
         ticks = min(entry.head & TICKS_MASK, shape.ticks_per_ns - 1)
     if (drain.interval == shape.interval and drain.ticks_per_ns == shape.ticks_per_ns

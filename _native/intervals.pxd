@@ -9,13 +9,14 @@ may go to another setting once every bucket that has its code has refilled.
 
 An entry with such a code stores its ticks inverted. One that does not is *plain*, and each reader
 drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is
-not its own. So while its workers run, an entry keeps the span that they expect.
+not its own. So while its workers run, an entry keeps the span that they expect, and all are written
+plain: a bucket that went back and forth between the two forms would refill on each round.
 """
 
 from libc.stdint cimport uint64_t
 
 from .atomics cimport Pair, load_pair
-from .bucket cimport SPAN_SHIFT, TICKS_MASK, Drain, Shape, span_of
+from .bucket cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, Drain, Shape, decode_span, span_of
 from .layout cimport INTERVALS
 from .siphash cimport vary
 from .table cimport Table
@@ -62,7 +63,20 @@ cdef inline bint has_own_code(
     cdef uint64_t digest = vary(limit, shape.code)
     cdef Pair cell = cell_at(table, digest)[0]
     return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
-            and (shape.code == shape.span or table.tickets == table.memory.tickets))
+            and table.tickets == table.memory.tickets)
+
+
+cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:
+    """Whether this setting wrote the entry, provided that it `has_own_code`."""
+    return span_of(head) == shape.code and ~head & TICKS_MASK < shape.ticks_per_ns
+
+
+cdef inline bint is_too_short(const Shape* shape, uint64_t span) noexcept nogil:
+    """Whether release 0.1, with this span, would cut a debt of this shape down to its own burst.
+
+    A plain entry with such a span gives only the share used, as it does to that release.
+    """
+    return decode_span(span) + LONGEST_WAIT < decode_span(shape.span)
 
 
 cdef inline uint64_t coded(uint64_t code, uint64_t ticks) noexcept nogil:

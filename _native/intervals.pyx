@@ -9,6 +9,9 @@ cdef enum:
     # Eviction takes a bucket for junk at twice its span, so there are few of them.
     LOWER_CODES = 32
     MOST_CODES = 512  # settings of one limit in use at once; further ones write plain entries
+    # Plain entries of every count may have a setting's own span. With more ticks than this in a
+    # nanosecond, its inverted ticks would look like theirs, so it takes another code.
+    FEW_TICKS = 512
 
 
 cdef bint _take_code(
@@ -39,7 +42,7 @@ cdef uint64_t _register(
     if is_cell_of(cell_at(table, vary(limit, code))[0], vary(limit, code), shape) and _take_code(
             table, limit, shape, code, tail, now):
         return code
-    for turn in range(MOST_CODES):
+    for turn in range(shape.ticks_per_ns > FEW_TICKS, MOST_CODES):
         code = shape.span + turn - LOWER_CODES if turn > LOWER_CODES else shape.span - turn
         if (turn < shape.span or turn > LOWER_CODES) and _take_code(
                 table, limit, shape, code, tail, now):
@@ -64,12 +67,16 @@ cdef uint64_t choose_code(
     """The head, less its tag, of the entry that is to replace `seen`."""
     cdef Drain drain
     cdef bint was_plain
-    cdef uint64_t code, expected
+    cdef uint64_t code, span = shape.span
     if shape.interval == 0:
-        return shape.span << SPAN_SHIFT | ticks
+        return span << SPAN_SHIFT | ticks
     was_plain = seen.tail > now and not read_drain(table, limit, seen.head, &drain)
-    expected = span_of(seen.head) if was_plain else shape.span
-    code = _register(table, limit, shape, tail, now)
-    if code != expected and _is_beside_older_workers(table, was_plain):
-        return expected << SPAN_SHIFT | ticks
-    return coded(code, ticks) if code else shape.span << SPAN_SHIFT | ticks
+    if not _is_beside_older_workers(table, was_plain):
+        code = _register(table, limit, shape, tail, now)
+        if code:
+            return coded(code, ticks)
+    elif was_plain and not is_too_short(shape, span_of(seen.head)):
+        span = span_of(seen.head)
+    if read_drain(table, limit, span << SPAN_SHIFT | ticks, &drain):
+        ticks = 0  # it owes under a nanosecond more, so as not to pass for another setting's
+    return span << SPAN_SHIFT | ticks

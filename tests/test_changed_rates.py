@@ -59,6 +59,15 @@ def test_two_settings_at_once_admit_no_more_than_the_looser(make, tight, first):
     assert drain(limiters[first], limiters[1 - first]) == 100
 
 
+def test_small_burst_does_not_take_the_debt_of_a_large_one_for_junk(make):
+    guard = make()
+    small, large = (guard.limiter("l", "100/month", burst) for burst in (2, None))
+    assert small.allow()
+    assert large.allow(cost=99)
+    assert not small.allow()
+    assert large.peek().remaining == 0
+
+
 def test_two_bursts_do_not_refill_each_other_over_time(make_guard, clock):
     guard, admitted = make_guard(), 0
     limiters = [guard.limiter("l", "100/minute", burst) for burst in (None, 2)]

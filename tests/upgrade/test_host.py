@@ -109,6 +109,39 @@ def test_releases_with_different_bursts_do_not_refill_each_other(old, start, bur
     assert take_turns(*takers) == 100
 
 
+@pytest.mark.parametrize("is_old_large", [False, True])
+def test_bursts_that_take_weeks_to_fill_do_not_refill_each_other(old, start, is_old_large):
+    guard, bursts = start(), (100, 2) if is_old_large else (2, 100)
+    takers = [
+        lambda: old.eval(f"guard.limiter('l', '100/month', {bursts[0]}).allow()"),
+        guard.limiter("l", "100/month", bursts[1]).allow,
+    ]
+    assert 50 <= take_turns(*takers) <= 100
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("tight", [("10/month", None), ("100/month", 2)])
+def test_two_settings_do_not_refill_each_other_beside_the_release(old, start, tight, first):
+    assert old.eval('get("/plan/1")') == 200
+    guard = start()
+    takers = [guard.limiter("l", "100/month").allow, guard.limiter("l", *tight).allow]
+    assert take_turns(takers[first], takers[1 - first]) <= 100
+
+
+@pytest.mark.parametrize("is_running", [True, False], ids=["beside", "after"])
+@pytest.mark.parametrize(("other", "count"), [(9999, 10), (9999, 100000), (10, 9999)])
+def test_bucket_is_not_taken_for_that_of_another_plan(old, start, other, count, is_running):
+    """9999 does not divide a day, so its entries use every value of their ticks."""
+    assert old.eval(f"guard.limiter('l', '{count}/day').allow(cost={count // 2})")
+    if not is_running:
+        old.kill()
+    guard = start()
+    assert guard.limiter("l", f"{other}/day").allow("another key")
+    limiter = guard.limiter("l", f"{count}/day")
+    admitted = sum(limiter.allow() for _ in range(count))
+    assert admitted == pytest.approx(count - count // 2, rel=0.002)
+
+
 def test_release_can_be_rolled_back(start):
     guard = start()
     assert guard.limiter("sms", "7/month").allow("ann", cost=4)

@@ -44,6 +44,16 @@ def test_releases_with_different_bursts_do_not_refill_each_other(old, guard, bur
     assert old.eval(f"guard.limiter('l', '100/day', {bursts[0]}).peek().remaining") == 0
 
 
+@pytest.mark.parametrize("bursts", [(100, 2), (2, 100)])
+def test_bursts_that_take_weeks_to_fill_do_not_refill_each_other(old, guard, bursts):
+    def take_as_old():
+        old.run(f"limiter = guard.limiter('l', '100/month', {bursts[0]})")
+        # A refund of nothing reaches Redis even while the host remembers a refusal.
+        return old.eval("limiter.refund(cost=0) or limiter.allow()")
+
+    assert 50 <= take_turns(take_as_old, guard.limiter("l", "100/month", bursts[1]).allow) <= 100
+
+
 def test_release_reads_the_longest_value_that_is_written(old, guard):
     rate, burst = "100000000000000 per 3650 days", 10**14
     assert guard.limiter("l", rate, burst).allow(cost=burst)

@@ -48,7 +48,11 @@ local function load(key, description)
   at, span = tonumber(at), tonumber(span)
   us = us - max(0, now - at)
   if us < 0 then return b end
-  if us > max(full_us, min(span * 1.01e-3, LONGEST_FILL)) + LONGEST_WAIT + 1 then
+  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes only with the count.
+  -- But it would cut a debt that is a day over that span down to its own burst: see is_too_short.
+  local is_too_short = span + LONGEST_WAIT * 1e3 < own_span
+  if is_too_short and #rest <= 7 then us = ceil(us * (own_span / span)) end
+  if us > max(full_us, min(span * 1.02e-3, LONGEST_FILL)) + 2.02 * LONGEST_WAIT then
     b.us, b.ticks = full_us, full_ticks -- junk too
     return b
   end
@@ -58,8 +62,7 @@ local function load(key, description)
     count, parts = max(1, tonumber(string.sub(rest, 1, -8))), tonumber(string.sub(rest, -7))
   end
   b.us, b.ticks = us, min(floor(parts * per_us / PARTS + 0.5), per_us - 1)
-  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes with the count.
-  if count == own then b.span = span end
+  if count == own and not is_too_short then b.span = span end
   if count ~= own or us > full_us + LONGEST_WAIT then
     b.other = { count = count, us = us, parts = floor(parts), span = span }
     b.us, b.ticks = convert(us + parts / PARTS, count, own, per_us)
