@@ -9,7 +9,7 @@ cimport cython
 from libc.string cimport memcmp, memcpy
 
 from .atomics cimport load, store, swap
-from .layout cimport PLAN_SETS, PLAN_WAYS, PLANS, Extension
+from .layout cimport RECORDS, PLAN_SETS, PLAN_WAYS, PLANS, Extension
 from .rate cimport Rate
 from .records cimport host_digest, index_of
 from .siphash cimport siphash, vary
@@ -30,13 +30,28 @@ cdef inline uint64_t* _way(Extension* extension, uint64_t digest, size_t way) no
     return extension.plans[(digest + way) % PLANS]
 
 
+cdef bint _is_lowest(Extension* extension, const uint64_t* words) noexcept:
+    cdef uint64_t digest = _digest(words)
+    cdef size_t i
+    for i in range(RECORDS):
+        if extension.lowest_plans[i] & DIGEST_MASK == digest:
+            return True
+    return False
+
+
 cdef void _keep(Extension* extension, Plan plan) noexcept:
-    cdef size_t way, free = plan.digest >> 30
+    """In a free way; or else in place of a plan that is no rule's lowest."""
+    cdef size_t way, free = PLAN_WAYS
     for way in range(PLAN_WAYS):
         if memcmp(_way(extension, plan.digest, way), plan.words, SIZE) == 0:
             return
         if _way(extension, plan.digest, way)[1] == 0:
             free = way
+    if free == PLAN_WAYS:
+        for way in range(PLAN_WAYS):
+            free = ((plan.digest >> 30) + way) % PLAN_WAYS
+            if not _is_lowest(extension, _way(extension, plan.digest, free)):
+                break
     memcpy(_way(extension, plan.digest, free), plan.words, SIZE)
 
 

@@ -92,10 +92,10 @@ def test_rate_from_before_a_burst_was_given_is_not_used(start, plans):
     assert served(start(burst=1), "paid") == 8
 
 
-def test_flood_of_new_keys_leaves_the_lowest_rate(start, plans):
+def test_more_plans_than_the_host_can_keep_leave_the_lowest_rate(start, plans):
     guard = start()
     served(guard, "free", 1)
-    for number in range(3, 600):
+    for number in range(3, 8000):
         plans[str(number)] = f"{number}/day"
         served(guard, str(number), 1)
     assert served(guard, None) == 2
