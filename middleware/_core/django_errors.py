@@ -1,25 +1,46 @@
 """Learns of the error behind Django's 500, and keeps a refusal out of its log and the admins' mail.
 
-Django announces the error with ``got_request_exception``, and then logs it. This imports no Django.
+Django announces the error with ``got_request_exception``, and then logs it. Error trackers listen
+to that signal, so a view's refusal is answered before it where possible. This imports no Django.
 """
 
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from pyguard._native.gate import VISIT
 from pyguard._native.refusals import RAISED_IN_REQUEST
+from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import note_error
 from pyguard.middleware._core.escapes import escaped_refusal
 
 _IS_ANSWERED = "_pyguard_is_answered"  # an attribute of an error whose 500 the adapter replaces
 
 
-def hook_django() -> None:
-    """Does nothing if Django is not in use, or for a second time."""
-    if signals := sys.modules.get("django.core.signals"):
-        signals.got_request_exception.connect(_note, weak=False)  # each weak one adds a finalizer
-        logging.getLogger("django.request").addFilter(_is_not_answered)
+def hook_django(app: object = None) -> None:
+    """``app`` is one that is guarded from outside. Does nothing without Django, or a second time."""
+    if not (signals := sys.modules.get("django.core.signals")):
+        return
+    signals.got_request_exception.connect(_note, weak=False)  # each weak one adds a finalizer
+    logging.getLogger("django.request").addFilter(_is_not_answered)
+    for layer in _layers_and_routes(app):
+        # Django's private list of ``process_exception`` hooks. Without it, the signal serves.
+        if isinstance(hooks := getattr(layer, "_exception_middleware", None), list):
+            from pyguard.middleware.django.answering import process_exception
+
+            if process_exception not in hooks:
+                hooks.append(process_exception)
+
+
+def _layers_and_routes(app: object) -> Iterator[object]:
+    """An app's layers, and those behind Channels' routers."""
+    for layer in layers(app):
+        yield layer
+        if type(layer).__module__ == "channels.routing":
+            yield from _layers_and_routes(getattr(layer, "application_mapping", {}).get("http"))
+            for route in getattr(layer, "routes", ()):
+                yield from _layers_and_routes(getattr(route, "callback", None))
 
 
 def _note(request: Any = None, **_: object) -> None:

@@ -12,6 +12,7 @@ from pyguard._native.gate import VISIT
 from pyguard._native.permit import ANSWERED
 from pyguard._native.refusals import Refused
 from pyguard.answers import Answer, HeaderList
+from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.errors import Raw, original
 
@@ -34,6 +35,11 @@ class Refusal(HttpResponse):
 
 def raw_of(request: HttpRequest) -> Raw:
     return getattr(request, "scope", None) or request.META
+
+
+def process_exception(request: HttpRequest, error: Exception) -> Refusal | None:
+    answer = handle_error(raw_of(request), error)
+    return answer and respond(request, answer)
 
 
 def refuse_in_view(request: HttpRequest, refusal: Refused) -> Refusal:

@@ -15,10 +15,9 @@ from django.utils.module_loading import import_string
 from pyguard._native.gate import VISIT
 from pyguard._native.layer import UNCHECKED, Layer, admit_late, note_unchecked
 from pyguard._native.permit import Permit
-from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware.django import decorators, exemptions
-from pyguard.middleware.django.answering import raw_of, refuse_in_view, respond
+from pyguard.middleware.django.answering import process_exception, raw_of, refuse_in_view
 from pyguard.middleware.django.routes import preflight_refusal
 from pyguard.middleware.django.serving import DjangoAdapter
 from pyguard.middleware.django.setting import get_guard
@@ -49,8 +48,7 @@ class GuardMiddleware(Layer):
         hook_django()
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
-        answer = handle_error(raw_of(request), error)
-        return answer and respond(request, answer)
+        return process_exception(request, error)
 
     def _call(self, request: HttpRequest) -> Any:
         """The first request, and any that is not a plain WSGI one."""
