@@ -4,9 +4,9 @@ Workers of every release share one file, so an upgrade copies nothing and no lim
 twice. A field that has been released keeps its place and its meaning. New fields go at the end of
 `Extension`, which a worker of an earlier release never reads.
 
-All zeros is a valid empty state. Every change is one atomic instruction, so a worker that is
-killed or stopped leaves nothing half-written, and readers check what they read: junk can cost a
-bucket or a count, never a crash or a lock-out.
+All zeros is a valid empty state. Whatever decides a request changes in one atomic instruction. A
+field marked "stored" or "plain" may be stale or half of a record, so readers check what they read:
+junk can cost a bucket or a count, never a crash or a lock-out.
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -192,7 +192,8 @@ cdef struct Extension:
     uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
     uint64_t lowest_plans[RECORDS]
     Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd
-    # Swapped once, from 0, by the first worker to wait for ZooKeeper: when the host stops waiting.
+    # When the host stops waiting for ZooKeeper. Swapped from 0 by the first worker to wait, and
+    # cleared by the elected worker.
     uint64_t first_sync_until
     uint64_t _aligned
     Pair workers[WORKERS]  # swapped whole by a process that takes a ticket: see liveness.pyx
