@@ -19,7 +19,7 @@ _IS_ANSWERED = "_pyguard_is_answered"  # an attribute of an error whose 500 the 
 
 
 def hook_django(app: object = None) -> None:
-    """``app`` is one that is guarded from outside. Does nothing without Django, or a second time."""
+    """``app`` is guarded from outside. Does nothing without Django, or for a second time."""
     if not (signals := sys.modules.get("django.core.signals")):
         return
     signals.got_request_exception.connect(_note, weak=False)  # each weak one adds a finalizer

@@ -23,6 +23,12 @@ class Refusal(HttpResponse):
     on_close: tuple[Callable[[], object], ...] = ()
     # A private shortcut of Django's. It saves making a log record for the filter below to drop.
     _has_been_logged = True
+    _close_stream: Callable[[], None] | None = None
+
+    def close_in_place_of(self, stream: Any, request: HttpRequest) -> None:
+        """Closing a response sends ``request_finished``, so only the replaced one is closed."""
+        self.on_close += (request.close,)
+        self._close_stream = stream.close
 
     def close(self) -> None:
         calls, self.on_close = self.on_close, ()
@@ -30,7 +36,7 @@ class Refusal(HttpResponse):
             for call in calls:
                 call()
         finally:
-            super().close()
+            (self._close_stream or super().close)()
 
 
 def raw_of(request: HttpRequest) -> Raw:

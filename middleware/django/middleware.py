@@ -42,9 +42,9 @@ class GuardMiddleware(Layer):
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-            self._adapter.shares_task_with_server = _is_all_async(settings.MIDDLEWARE or [])
         if _is_handler_async(self._is_async):
             self.process_view = self._process_view_async  # type: ignore[method-assign]
+            self._adapter.shares_task_with_server = _is_all_async(settings.MIDDLEWARE or [])
         hook_django()
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:

@@ -61,8 +61,12 @@ class DjangoAdapter(Adapter):
             return self._or_refusal(permit, request, response, refusal)
         error = None
         content = _watch(permit, response)
-        if type(content) is Chunks:
-            error = content.begin()
+        if type(content) is Chunks and hasattr(request, "scope"):
+            error = content.begin_in_own_context()
+        elif type(content) is Chunks:
+            # A test may subscribe to events, and only then cause the first.
+            if _is_from_wsgi_server(request) or not _is_event_stream(response):
+                error = content.begin()
         elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
             error = async_to_sync(content.read_whole)()
         return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
@@ -74,12 +78,17 @@ class DjangoAdapter(Adapter):
             return self.follow(permit, request, response, errors)
         error = None
         content = _watch(permit, response)
-        if type(content) is Chunks:
-            error = await sync_to_async(content.begin)()
-        elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
-            error = await content.read_whole()
-        elif isinstance(content, AsyncChunks) and self.shares_task_with_server:
-            error = await content.begin()
+        try:
+            if type(content) is Chunks:
+                error = await sync_to_async(content.begin_in_own_context)()
+            elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
+                error = await content.read_whole()
+            elif isinstance(content, AsyncChunks) and self.shares_task_with_server:
+                error = await content.begin()
+        except asyncio.CancelledError:  # the client has left, and Django will not see the response
+            permit.abandoned()
+            await sync_to_async(response.close)()
+            raise
         return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
 
     def _or_refusal(
@@ -89,7 +98,7 @@ class DjangoAdapter(Adapter):
             return conclude(permit, response)
         replacement = respond(request, self.replace(permit, refusal, headers_of(response)))
         if response.streaming:
-            replacement.on_close += (response.close,)
+            replacement.close_in_place_of(response, request)
         return replacement
 
 
@@ -101,9 +110,13 @@ def _watch(permit: Permit, response: Any) -> Chunks | AsyncChunks:
     )
     if file is not None:
         response.file_to_stream = file  # new content has turned sendfile off
-    if file is not None or response.get("Content-Type", "").startswith("text/event-stream"):
+    if file is not None or _is_event_stream(response):
         permit.answered(response.status_code)
     return content
+
+
+def _is_event_stream(response: Any) -> bool:
+    return bool(response.get("Content-Type", "").startswith("text/event-stream"))
 
 
 def _is_from_wsgi_server(request: HttpRequest) -> bool:

@@ -6,9 +6,11 @@ returns the error that came in its place, if one did.
 """
 
 import asyncio
+import contextvars
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Self
 
 from pyguard._native.permit import Permit
@@ -48,13 +50,18 @@ class _Content:
 class Chunks(_Content):
     def __init__(self, permit: Permit, status: int, chunks: Iterator[bytes]) -> None:
         super().__init__(permit, status)
-        self._chunks = chunks
+        self._read = partial(next, chunks, _END)
 
     def begin(self) -> Exception | None:
         try:
-            return self._keep(next(self._chunks, _END))
+            return self._keep(self._read())
         except Exception as error:
             return self._keep(error)
+
+    def begin_in_own_context(self) -> Exception | None:
+        """Each hop to a thread has a new context, and a variable must be reset where it was set."""
+        self._read = partial(contextvars.copy_context().run, self._read)
+        return self.begin()
 
     def __iter__(self) -> Self:
         return self
@@ -63,7 +70,7 @@ class Chunks(_Content):
         item, self._first = self._first, _UNREAD
         if item is _UNREAD:
             try:
-                item = next(self._chunks, _END)
+                item = self._read()
             except BaseException as error:
                 item = error
         return self._pass_on(item, StopIteration)
@@ -126,8 +133,9 @@ class _InOwnTask:
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._items: asyncio.Queue[object] = asyncio.Queue()
-        self._has_taken = False
+        self._has_taken = self._has_ended = False
         self._task = asyncio.create_task(_pump(chunks, self._items))
+        self._task.add_done_callback(partial(_put_end, self._items))
         self.stop = weakref.finalize(self, _cancel, self._task)  # also if the response is dropped
 
     async def read(self, seconds: float | None = None) -> object:
@@ -135,15 +143,21 @@ class _InOwnTask:
         if self._has_taken:
             self._has_taken = False
             self._items.task_done()
-        try:
-            async with nullcontext() if seconds is None else asyncio.timeout(seconds):
-                item = await self._items.get()
-        except TimeoutError:
-            return _UNREAD
-        except asyncio.CancelledError:  # the iterator may clean up, as it would in this task
-            self._task.cancel()
-            await asyncio.wait([self._task])
-            raise
+        item = _UNREAD
+        while item is _UNREAD:
+            try:
+                async with nullcontext() if seconds is None else asyncio.timeout(seconds):
+                    item = await self._items.get()
+            except TimeoutError:
+                return _UNREAD
+            except asyncio.CancelledError:
+                # The iterator decides what follows, as it would in this task: it may yield again.
+                if not self._task.cancel():
+                    raise
+                seconds = None
+        self._has_ended = item is _END or isinstance(item, BaseException)
+        if isinstance(item, asyncio.CancelledError):
+            raise item
         self._has_taken = True
         return item
 
@@ -151,17 +165,17 @@ class _InOwnTask:
         return self
 
     async def __anext__(self) -> object:
-        return _END if self._task.done() and self._items.empty() else await self.read()
+        return _END if self._has_ended else await self.read()
 
 
 async def _pump(chunks: AsyncIterator[bytes], items: asyncio.Queue[object]) -> None:
-    try:
-        async for chunk in chunks:
-            items.put_nowait(chunk)
-            await items.join()
-        items.put_nowait(_END)
-    except (Exception, asyncio.CancelledError) as error:
-        items.put_nowait(error)
+    async for chunk in chunks:
+        items.put_nowait(chunk)
+        await items.join()
+
+
+def _put_end(items: asyncio.Queue[object], task: asyncio.Task[None]) -> None:
+    items.put_nowait(asyncio.CancelledError() if task.cancelled() else task.exception() or _END)
 
 
 def _cancel(task: asyncio.Task[None]) -> None:
