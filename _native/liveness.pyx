@@ -2,28 +2,30 @@
 
 The usual proof is a lock that no `close` can drop: see `lock_ticket` in locks.pyx. A process that
 cannot open the file again, as after it has become another user, has a weaker lock or none. Its
-process id is the witness then. Ids are used again, as by a restarted container, so one counts only
-while its *family* lives: the process that mapped the file, and those forked from it.
+process id is the witness then, with the time of its start, since ids are used again. Another
+container's ids mean nothing here, so there it is taken to live while its *family* does: the process
+that mapped the file, and those forked from it.
 
 Each process notes itself in a cell of `Extension.workers`, and chooses a ticket whose cell is free:
 
-    head  pid:32 unused:11 pinned:1 ticket:20        tail  family:32 pid namespace:32
+    head  pid:22 start:21 pinned:1 ticket:20        tail  family:32 pid namespace:32
 """
 
-from libc.errno cimport ESRCH, errno
-from posix.signal cimport kill
+from libc.stdint cimport int64_t
 from posix.stat cimport stat, struct_stat
-from posix.types cimport pid_t
 from posix.unistd cimport getpid
 
 from .atomics cimport Pair, add, load_pair, swap_pair
 from .layout cimport OWN_TICKETS, TICKET_MASK, WORKERS, Extension, extension_at
 from .locks cimport FREE, HELD, UNKNOWN, Lock, lock_ticket, test_mark, test_tickets
-from .platform cimport uses_linux
+from .platform cimport process_start, uses_linux
 
 
 cdef enum:
     PINNED = TICKET_MASK + 1
+    START_SHIFT = 21
+    START_MASK = (1 << 21) - 1
+    PID_SHIFT = 42
     ATTEMPTS = 64  # at a free cell; after that, a process goes without
 
 
@@ -39,18 +41,22 @@ cdef uint64_t _pid_namespace() noexcept:
     return 0
 
 
+cdef bint _is_running(uint64_t head) noexcept:
+    cdef int64_t start = process_start(head >> PID_SHIFT), noted = head >> START_SHIFT & START_MASK
+    return start == 0 or start > 0 and noted in (0, start & START_MASK)
+
+
 cdef bint ticket_is_held(Mapping* mapping, uint64_t ticket) noexcept:
     """By another process. In doubt it is, so that no limit is exceeded."""
     cdef Lock lock = test_tickets(&mapping.locks, ticket, 1)
     if lock == HELD:
         return True
     cdef Pair worker = load_pair(_cell(mapping, ticket))
-    cdef pid_t pid = worker.head >> 32
     if worker.head & TICKET_MASK != ticket or lock == FREE and worker.head & PINNED:
         return lock == UNKNOWN and ticket != 0
-    if pid <= 0 or test_mark(&mapping.locks, worker.tail >> 32) == FREE:
+    if worker.head >> PID_SHIFT == 0 or test_mark(&mapping.locks, worker.tail >> 32) == FREE:
         return False
-    return worker.tail & 0xFFFFFFFFU != _pid_namespace() or kill(pid, 0) == 0 or errno != ESRCH
+    return worker.tail & 0xFFFFFFFFU != _pid_namespace() or _is_running(worker.head)
 
 
 cdef uint64_t take_ticket(Mapping* mapping) noexcept:
@@ -64,8 +70,10 @@ cdef uint64_t take_ticket(Mapping* mapping) noexcept:
         is_free = seen.head == 0 or not ticket_is_held(mapping, seen.head & TICKET_MASK)
         if (is_free or attempt > ATTEMPTS) and lock_ticket(&mapping.locks, ticket):
             break
-    head = <uint64_t>getpid() << 32 | (0 if mapping.locks.pin == NULL else PINNED) | ticket
     if is_free:
+        head = ticket | (0 if mapping.locks.pin == NULL else PINNED)
+        head |= <uint64_t>getpid() << PID_SHIFT
+        head |= <uint64_t>(process_start(getpid()) & START_MASK) << START_SHIFT
         swap_pair(_cell(mapping, ticket), seen, head, mapping.family << 32 | _pid_namespace())
     return ticket
 

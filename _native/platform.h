@@ -9,7 +9,9 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -92,6 +94,32 @@ static inline int pg_make_writable(char *start, size_t size) {
         return errno != EFAULT && errno != ENOMEM;
 #endif
     return 1;
+}
+
+/* When a process began, in ticks since the boot: 0 if that is not known, and -1 if it has ended.
+ *
+ * One that its parent has yet to reap has ended. kill() finds those, but macOS's getpgid() does not.
+ */
+static inline int64_t pg_process_start(pid_t pid) {
+    if (getpgid(pid) < 0 && errno == ESRCH) return -1;
+#ifdef __linux__
+    char path[32], self[16] = "", text[1024] = "", *fields, state;
+    long long threads, start;
+    /* /proc may be that of another pid namespace. */
+    if (!pg_uses_linux() || readlink("/proc/self", self, sizeof self - 1) < 0
+            || atoi(self) != getpid())
+        return 0;
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return 0;
+    fields = read(fd, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
+    close(fd);
+    /* Its fields 3, 20 and 22. A process whose first thread alone has ended is a Z too. */
+    if (fields && sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s "
+                                 "%*s %lld %*s %lld", &state, &threads, &start) == 3)
+        return state == 'Z' && threads == 1 ? -1 : start;
+#endif
+    return 0;
 }
 
 /* Whether this process sent itself the signal with raise(). POSIX cannot tell that from kill(). */

@@ -1,11 +1,13 @@
 """A process that closes every descriptor after it has made a guard, as a daemon does."""
 
+import mmap
 import os
 import struct
 
 import pytest
 
 from pyguard import Overloaded
+from pyguard._native.host import file_size, room_needed
 from tests.support.released import ReleasedWorker
 from tests.support.waiting import wait_until
 
@@ -171,6 +173,36 @@ def test_child_does_not_keep_its_dead_parents_slot(make_guard, start):
     engine = make_guard().breaker("engine", concurrency=1)
     start(f"{HOLD}; fork()")
     wait_until(lambda: not is_full(engine))
+
+
+# As under a server that loads the app as root: the parent lives on, and has not reaped its worker.
+DEAD_WORKER = f"""
+lose_access()
+if (pid := os.fork()) == 0:
+    {HOLD}
+    os._exit(0)
+os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+"""
+
+
+def test_zombie_keeps_no_slot(make_guard, start):
+    engine = make_guard().breaker("engine", concurrency=1)
+    start(DEAD_WORKER)
+    assert not is_full(engine)
+
+
+def test_process_that_has_a_dead_workers_id_does_not_keep_its_slot(make_guard, start, state_dir):
+    engine = make_guard().breaker("engine", concurrency=1)
+    (path,) = state_dir.iterdir()
+    pid = start(DEAD_WORKER).eval("pid")
+    path.chmod(0o600)
+    # No id can be had again on demand, so the worker's cell is given that of an older process.
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        cells = range(len(memory) - (room_needed(1000) - file_size(1000)), len(memory), 16)
+        heads = {at: struct.unpack_from("=Q", memory, at)[0] for at in cells}
+        ((at, head),) = [(at, head) for at, head in heads.items() if head >> 42 == pid]
+        struct.pack_into("=Q", memory, at, head ^ (pid ^ os.getpid()) << 42)
+    assert not is_full(engine)
 
 
 @pytest.mark.parametrize("steps", ["close_all()", "lose_access(); fork(); close_all()"])
