@@ -4,15 +4,13 @@ A daemon closes every descriptor, and the next file that it opens gets the same 
 checked before each use: it must lead to the same file, at a position that nobody else would choose.
 We never move that position, and it tells our descriptor from the application's own of that file.
 
-A signal handler or a fork hook may call all of these.
+A signal handler or a fork hook may call all of these but `open_another`.
 """
 
-from libc.string cimport memcpy
+from libc.stdio cimport snprintf
 from posix.fcntl cimport O_RDWR, SEEK_CUR, SEEK_SET, fcntl, open
 from posix.stat cimport fstat, stat, struct_stat
 from posix.unistd cimport close, lseek
-
-from .platform cimport uses_linux
 
 
 cdef extern from "<fcntl.h>" nogil:
@@ -62,15 +60,9 @@ cdef int _open_if_same(File* file, const char* path) noexcept nogil:
 cdef int open_another(File* file) noexcept nogil:
     """A descriptor that shares no open file description with ours, or -1."""
     cdef char link[32]
-    cdef int fd = _open_if_same(file, file.path), number = file.fd, start = sizeof(link) - 1
-    if fd >= 0 or number < 0 or not uses_linux():
-        return fd
-    link[start] = 0
-    while number or link[start] == 0:  # snprintf is not safe in a signal handler
-        start -= 1
-        link[start], number = ord("0") + number % 10, number // 10
-    memcpy(&link[start - 14], b"/proc/self/fd/", 14)
-    return _open_if_same(file, &link[start - 14])
+    cdef int fd = _open_if_same(file, file.path)
+    snprintf(link, sizeof(link), b"/proc/self/fd/%d", file.fd)
+    return fd if fd >= 0 else _open_if_same(file, link)
 
 
 cdef bint reopen(File* file) noexcept nogil:
