@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import logging
+import os
 import pickle
 import sys
 import time
@@ -18,9 +19,14 @@ import flask
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
+from pyguard._native.board import NoticeBoard
+from pyguard._native.census import is_at_rest
+from pyguard._native.host import Attachment
+from pyguard._native.segment import create_segment, find_segment
 from pyguard._native.upstreams import make_room
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
+from pyguard.state.file import private_host
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.waiting import wait_until
 
@@ -447,6 +453,34 @@ def test_guards_that_are_made_and_closed(sender, state_dir, clock):
             assert guard.limiter("l", PLENTY).allow()
 
     assert_flat(step)
+
+
+def count_mappings():
+    with open("/proc/self/maps") as maps:
+        return sum("pyguard (deleted)" in line or "SYSV" in line for line in maps)
+
+
+def test_shelves():
+    board, numbers = NoticeBoard(private_host(1)), itertools.count()
+
+    def step():
+        assert board.replace_manifest(board.read_manifest()[0], b"%d" % next(numbers))
+        board.erase_old_manifests()
+        assert is_at_rest(board.host, 1)
+
+    assert_flat(step)
+
+
+def test_tickets_and_segments_leave_no_mapping():
+    def step():
+        Attachment(private_host(1), None, True).heed()
+        segment = create_segment(b"login", os.geteuid())
+        assert find_segment(segment.number, segment.size).read() == b"login"
+        assert find_segment(segment.number, segment.size + 1) is None
+
+    before = count_mappings()
+    assert_flat(step)
+    assert count_mappings() <= before
 
 
 def test_rules_that_are_published_again_and_again(make_guard, sender):
