@@ -21,6 +21,7 @@ cdef enum:
     SMALL_SHELF_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
 
 cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
+cdef uint64_t STAND_IN = 1ULL << 32
 
 
 @cython.final
@@ -130,12 +131,14 @@ cdef class NoticeBoard:
     def lead(self, uint64_t number):
         """Become the host's elected worker, or stay so; False if another is.
 
-        The number tells apart the guards of one process.
+        The number tells apart the guards of one process. One of 2 ** 32 or more is a stand-in's,
+        which gives way to any that is not.
         """
         cdef uint64_t own = number << 20 | own_ticket(self.host)
         cdef Pair seen = load_pair(&self.board.leader)
         cdef uint64_t now = read_clock(NULL)
-        if seen.head != own and now - seen.tail < SILENCE and self.host.is_alive(
+        cdef bint outranks = number < STAND_IN <= seen.head >> 20
+        if seen.head != own and not outranks and now - seen.tail < SILENCE and self.host.is_alive(
                 seen.head & TICKET_MASK):
             return False
         if not swap_pair(&self.board.leader, seen, own, now):
