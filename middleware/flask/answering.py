@@ -1,5 +1,6 @@
 """Sends refusals through a Flask app's error handlers and ``after_request`` hooks."""
 
+import inspect
 from contextlib import suppress
 from typing import Any, NoReturn
 from wsgiref.types import StartResponse
@@ -17,12 +18,13 @@ from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
 from pyguard.middleware.wsgi import WSGIMiddleware
 
-REFUSED_EARLY = "pyguard.refused"  # in the environ: a refusal to raise ahead of the app's hooks
+_REFUSED_EARLY = "pyguard.refused"  # on Flask's request, and in the environ if its answer fails
+_TAKES_CONTEXT = "ctx" in inspect.signature(Flask.finalize_request).parameters  # from Flask 3.2
 
 
 def raise_early(refusal: Refused) -> NoReturn:
     """Refuse the current request before any hook of the app has run."""
-    vars(request)[REFUSED_EARLY] = refusal
+    vars(request)[_REFUSED_EARLY] = refusal
     raise refusal
 
 
@@ -41,8 +43,8 @@ class FlaskMiddleware(WSGIMiddleware):
 
     def _keep_refusal(self, app: Flask, exception: BaseException, **_: object) -> None:
         """Hooks may count on a ``before_request``, which a refused request never gets to."""
-        if (refusal := vars(request).get(REFUSED_EARLY)) is not None:
-            request.environ[REFUSED_EARLY] = refusal  # it has been through the app
+        if (refusal := vars(request).get(_REFUSED_EARLY)) is not None:
+            request.environ[_REFUSED_EARLY] = refusal  # it has been through the app
             if exception is not refusal:
                 self._report(exception)
             raise refusal from None
@@ -51,30 +53,30 @@ class FlaskMiddleware(WSGIMiddleware):
         self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
     ) -> Any:
         environ: Any = permit.request.raw
-        is_new = environ.pop(REFUSED_EARLY, None) is None
+        is_new = environ.pop(_REFUSED_EARLY, None) is None
         if is_new and refusal is permit.refusal and not refusal.shed:
             try:
-                status, headers, body = self._through_app(environ, refusal)
+                response = self._through_app(environ, refusal)
             except Exception as error:
-                if error is not refusal:
-                    self._report(error)
+                self._report(error)
             else:
                 self._leave(environ)
-                given = {name.lower() for name, _ in headers}
-                ours = [pair for pair in permit.headers() if pair[0].lower() not in given]
-                start_response(status, headers + ours)
-                return body
+                for name, value in permit.headers():
+                    response.headers.setdefault(name, value)
+                return response(environ, start_response)
         return super()._refuse(permit, refusal, start_response, exc_info)
 
-    def _through_app(self, environ: Any, refusal: Refused) -> tuple[str, list[Any], Any]:
-        """The app's first hook raises the refusal. No layer around Flask's own code is called."""
-        start: list[Any] = []
-        environ[REFUSED_EARLY] = refusal
+    def _through_app(self, environ: Any, refusal: Refused) -> Response:
+        """Only the end of a request: the error handler, and the hooks that follow a view."""
+        context = self._flask.request_context(environ)
+        finalize: Any = self._flask.finalize_request
         try:
-            body = Flask.wsgi_app(self._flask, environ, lambda *args: start.extend(args))  # type: ignore[arg-type]
+            context.push()  # not ``with``, which leaves it pushed if the session cannot be opened
+            answer = self._handle(refusal)
+            response: Response = finalize(context, answer) if _TAKES_CONTEXT else finalize(answer)
+            return response
         finally:
-            del environ[REFUSED_EARLY]
-        return start[0], list(start[1]), body
+            context.pop()
 
     def _handle(self, refusal: Refused) -> Response:
         answer = self._adapter.answer_from_view(request.environ, refusal, asgi=False)

@@ -34,6 +34,7 @@ class Plans:
         self._app = app
         self._marks = marks
         self._on_classes: dict[type | None, list[Mark]] = {}
+        self._in_scopes = {name: self._on(each) for name, each in app.blueprints.items()}
         self._size = len(app.view_functions)
         self._methods: defaultdict[str, set[str]] = defaultdict(set)
         self.late_scopes: set[str | None] = set()  # blueprints, or None, that need a last hook
@@ -42,7 +43,9 @@ class Plans:
             self._methods[rule.endpoint] |= methods
             if "OPTIONS" in methods and not getattr(rule, "provide_automatic_options", False):
                 self.late_scopes.add(rule.endpoint.rpartition(".")[0] or None)
-        self.table = LimitTable(self._routes(), marks[0].numbers)
+        routes = list(self._routes())
+        self.table = LimitTable(routes, marks[0].numbers)
+        self.has_early_limits = any(not it.limit.is_late for *_, its in routes for it in its)
         self.known: dict[tuple[str | None, str], Plan] = {}
         self.has_exemptions = False
         for endpoint, methods in self._methods.items():
@@ -116,7 +119,7 @@ class Plans:
         """From the outside in."""
         parts = endpoint.split(".")[:-1]
         names = [".".join(parts[: count + 1]) for count in range(len(parts))]
-        blueprints = [Scope(name, self._on(self._app.blueprints.get(name))) for name in names]
+        blueprints = [Scope(name, self._in_scopes.get(name, [])) for name in names]
         return [Scope("", self._on(self._app)), *blueprints]
 
     def _own(self, view: object, method: str) -> list[Mark]:

@@ -14,7 +14,7 @@ from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.flask_errors import intercept
 from pyguard.middleware._core.view_limits import ViewLimit
-from pyguard.middleware.flask.answering import REFUSED_EARLY, FlaskMiddleware, raise_early
+from pyguard.middleware.flask.answering import FlaskMiddleware, raise_early
 from pyguard.middleware.flask.marks import Marks
 from pyguard.middleware.flask.plans import Plan, Plans
 from pyguard.middleware.flask.wrappers import wrap_class
@@ -43,7 +43,6 @@ class Site:
 
     def attach(self, middleware: FlaskMiddleware) -> None:
         self.middlewares.append(middleware)
-        self._go_first()
         self.refresh()
 
     def follow(self, marks: Marks) -> None:
@@ -56,6 +55,8 @@ class Site:
         self._plans = None
         for middleware in self.middlewares:
             middleware._is_exempt = self._first_request
+        if self.middlewares:  # a test may dispatch a request that has passed none of them
+            self._set_first_hook(is_needed=True)
 
     @property
     def plans(self) -> Plans:
@@ -90,7 +91,7 @@ class Site:
     def _add_hooks(self, plans: Plans) -> None:
         """Into the lists themselves, since their places matter and the app may have served."""
         intercept(self.app)
-        self._go_first()
+        self._set_first_hook(is_needed=plans.has_early_limits)
         last = self.app.before_request_funcs
         for scope in plans.late_scopes:
             others = [
@@ -98,15 +99,15 @@ class Site:
             ]
             last[scope] = [*others, functools.partial(self._after_hooks, scope)]
 
-    def _go_first(self) -> None:
+    def _set_first_hook(self, *, is_needed: bool) -> None:
+        """Flask spends microseconds on any hook, even one that does nothing."""
         first = self.app.url_value_preprocessors
-        first[None] = [self._before_hooks, *(it for it in first[None] if it != self._before_hooks)]
+        others = [hook for hook in first[None] if hook != self._before_hooks]
+        first[None] = [self._before_hooks, *others] if is_needed else others
 
     def _before_hooks(self, endpoint: str | None, values: object) -> None:
         current = _request()
         environ = current.environ
-        if REFUSED_EARLY in environ:
-            raise_early(environ[REFUSED_EARLY])
         for limit in self._plan(endpoint, current.method).early:
             if refusal := limit.check(environ.get(VISIT) or self._visit_from_outside(environ)):
                 raise_early(refusal)

@@ -5,7 +5,8 @@ import inspect
 import flask_restful
 import flask_restx
 import pytest
-from flask import Blueprint, Flask, abort, g, request, stream_with_context
+from flask import Blueprint, Flask, abort, g, has_app_context, request, stream_with_context
+from flask.sessions import SessionInterface
 from flask.views import MethodView
 from flask_cors import CORS, cross_origin
 from werkzeug.exceptions import HTTPException
@@ -156,6 +157,22 @@ def test_early_limit_comes_before_url_value_preprocessors(app, make_guard):
     app.url_value_preprocessor(lambda *_: abort(404))
     app.get("/")(FlaskGuard(make_guard(), app).limit("1/day")(lambda: "ok"))
     assert statuses(app, "/", "/") == [404, 429]
+
+
+@pytest.mark.parametrize("key", [None, "user"])
+def test_app_with_no_early_limit_runs_no_hook_until_it_has_one(app, fg, key):
+    view = app.get("/")(fg.limit("9/day", key=key)(lambda: "ok") if key else lambda: "ok")
+    assert statuses(app, "/") == [200]
+    assert not any([*app.url_value_preprocessors.values(), *app.before_request_funcs.values()])
+    fg.limit("1/day")(view)
+    assert statuses(app, "/", "/") == [200, 429]
+
+
+def test_rules_refusal_leaves_no_context_if_the_session_cannot_be_opened(app, make_guard):
+    app.session_interface = type("Down", (SessionInterface,), {"open_session": lambda *_: 1 / 0})()
+    FlaskGuard(make_guard(Rule("nothing", rate="0/day")), app)
+    assert statuses(app, "/") == [429]
+    assert not has_app_context()
 
 
 def test_early_refusal_leaves_nothing_in_an_environ_that_is_used_again(app, fg, clock):
