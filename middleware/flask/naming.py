@@ -9,11 +9,12 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from flask import Flask
 
-from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
+from pyguard.config.environment import FROM_ENVIRONMENT, from_environment, parse_flag
 from pyguard.config.errors import ConfigError, show
 from pyguard.logs import logger
 from pyguard.state import sandbox
@@ -23,19 +24,30 @@ _COMMON_NAMES = re.compile(
     "__init__|__main__|api|app|application|apps|backend|core|factory|flask_app|flaskapp|flaskr|"
     "index|main|manage|myapp|project|run|server|service|src|web|webapp|website|wsgi"
 )
-# What changes from one deploy to the next: a folder under "releases", a version, a date, a commit.
+# What changes from one deploy to the next. In doubt it matches, since a service that is taken for
+# another loses its buckets and its published rules.
 _RELEASE = re.compile(
-    r"(?:(?<=/releases/)|(?<=/deploys/)|(?<=/deployments/)|(?<=/versions/)|(?<=/builds/))[^/]+"
-    r"|(?<![a-z0-9])(?:v?[0-9]+(?:\.[0-9]+)+|[0-9]{4}-?[0-9]{2}-?[0-9]{2}[0-9TZ_:.-]*"
-    r"|(?=[a-f]*[0-9])[0-9a-f]{7,})(?![a-z0-9])"
+    r"""
+    (?:(?<=/releases/)|(?<=/deploys/)|(?<=/deployments/)|(?<=/versions/)|(?<=/builds/))[^/]+
+    | (?<=/nix/store/)[a-z0-9]+
+    | (?<=/python)[0-9.]+
+    | (?<![a-z0-9])
+      (?: [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}  # a UUID
+        | g?[0-9a-f]{7,}  # a commit
+        | (?:v|r|rev|build|release)?[0-9]+(?:(?:T|a|b|rc)[0-9]+)?Z?  # a part of a version or a date
+        | blue | green
+      )(?![a-z0-9])
+    """,
+    re.VERBOSE,
 )
+_RUN_OF_THEM = re.compile(r"\*(?:[_.:+-]\*)+")  # a version and a commit, say
 
 
 def with_name(setting: Any, app: Flask) -> object:
     """Raises ``ConfigError`` where only the user can tell this service from others."""
     if not isinstance(setting, Mapping) or "name" in setting:
         return setting
-    if not all(map(_COMMON_NAMES.fullmatch, app.name.lower().split("."))):
+    if not all(map(_COMMON_NAMES.fullmatch, app.name.lower().split("."))) or _is_off(setting):
         return {**setting, "name": app.name}
     for store in ("redis", "zookeeper"):
         given = setting.get(store, FROM_ENVIRONMENT)
@@ -48,10 +60,19 @@ def with_name(setting: Any, app: Flask) -> object:
     return {**setting, "name": _name_on_this_host(app, setting.get("state_dir"))}
 
 
+def _is_off(setting: Mapping[str, Any]) -> bool:
+    """Such a guard stores nothing, and must start whatever else is set."""
+    if (given := setting.get("enabled", FROM_ENVIRONMENT)) is not FROM_ENVIRONMENT:
+        return given is False
+    with suppress(ValueError):  # the guard will say what is wrong
+        return not parse_flag(from_environment().get("enabled", "true"))
+    return False
+
+
 def _name_on_this_host(app: Flask, state_dir: Any) -> str:
     # One process may come to the code through a link such as "current", and another not.
     paths = (os.path.realpath(app.root_path), os.path.abspath(app.root_path))
-    ours = [_RELEASE.sub("*", path) for path in paths]
+    ours = [_RUN_OF_THEM.sub("*", _RELEASE.sub("*", path)) for path in paths]
     try:
         state_dir = state_dir and os.fspath(state_dir)
         if sandbox.name_inside(app.name, state_dir) is not None:

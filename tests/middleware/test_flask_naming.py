@@ -32,6 +32,7 @@ def start():
         ("/srv/shop", "/srv/blog"),
         ("/srv/service1", "/srv/service2"),
         ("/srv/shop/releases/7", "/srv/blog/releases/7"),
+        ("/srv/shop-7/blue", "/srv/blog-7/blue"),
     ],
 )
 def test_services_with_a_common_name_do_not_share_buckets(start, caplog, name, one, other):
@@ -50,6 +51,17 @@ def test_services_with_a_common_name_do_not_share_buckets(start, caplog, name, o
         ("/srv/shop/20261230120000", "/srv/shop/20261231093000"),
         ("/srv/shop/2026-12-30_12-00", "/srv/shop/2026-12-31_09-30"),
         ("/srv/shop-3b2f57a", "/srv/shop-c53b44e"),
+        ("/srv/shop-3b2f57a", "/srv/shop-cdabfee"),
+        ("/srv/shop-41", "/srv/shop-42"),
+        ("/srv/shop/v9/src", "/srv/shop/v10/src"),
+        ("/srv/shop/build_99", "/srv/shop/build_100"),
+        ("/srv/shop-2.0.0rc1", "/srv/shop-2.0"),
+        ("/srv/shop-v1.2", "/srv/shop-v1.2-14-g3b2f57a"),
+        ("/srv/shop/2026-12-30T12:00:00Z", "/srv/shop/2026-12-31T09:30:00Z"),
+        ("/srv/shop/blue", "/srv/shop/green"),
+        ("/opt/shop/lib/python3.11/site-packages", "/opt/shop/lib/python3.12/site-packages"),
+        ("/nix/store/0c7k1zq9xw-shop-1.0/lib", "/nix/store/yh3m5vd2sp-shop-1.1/lib"),
+        ("/srv/1b4e28ba-2fa1-41d2-883f-0016d3cca427", "/srv/6fa459ea-ee8a-4ca4-894e-db77e160355e"),
     ],
 )
 def test_service_keeps_its_buckets_in_the_directory_of_its_next_deploy(start, old, new, is_first):
@@ -61,7 +73,7 @@ def test_service_keeps_its_buckets_in_the_directory_of_its_next_deploy(start, ol
 
 def test_service_behind_a_link_keeps_its_buckets_when_the_link_moves(start, tmp_path):
     current = tmp_path / "current"
-    for colour, status in (("blue", 404), ("green", 429)):
+    for colour, status in (("red", 404), ("black", 429)):
         (tmp_path / colour).mkdir()
         current.unlink(missing_ok=True)
         current.symlink_to(colour)
@@ -98,3 +110,15 @@ def test_common_name_in_a_fleet_fails_at_start_up(
         assert start("/srv/shop", **{store: None}) == ("app", 404)
     with pytest.raises(ConfigError, match=f'needs a "name".*{store}'):
         start("/srv/shop", **({} if from_environment else {store: address}))
+
+
+@pytest.mark.parametrize("from_environment", [False, True])
+def test_guard_that_is_off_always_starts_and_claims_no_name(
+    start, monkeypatch, tmp_path, from_environment
+):
+    off = {} if from_environment else {"enabled": False}
+    with monkeypatch.context() as patch:
+        patch.setenv("PYGUARD_ENABLED", "off" if from_environment else "on")
+        assert start("/srv/blog", redis=f"unix://{tmp_path}/none", **off) == ("app", 404)
+        assert start("/srv/blog", **off) == ("app", 404)
+    assert start("/srv/shop") == ("app", 404)
