@@ -5,7 +5,7 @@ import inspect
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -54,7 +54,7 @@ class _Entry(NamedTuple):
     app: object  # the mounted app that it is in, if any
     route: Any
     label: str
-    limits: list[Limit]
+    declared: list[Limit]  # as dependencies. Every request meets these, unlike an awaited one.
 
 
 def find_limit(limit: Limit, scope: Raw, visit: Visit) -> ViewLimit | None:
@@ -64,7 +64,7 @@ def find_limit(limit: Limit, scope: Raw, visit: Visit) -> ViewLimit | None:
     table, entry = _find_route(scope, visit.front.guard)
     if limit.is_default:
         method = scope.get("method", "GET")
-        if any(not each.is_default and each.overrides(method) for each in entry.limits):
+        if any(not each.is_default and each.overrides(method) for each in entry.declared):
             return None
     return table.find(_place(limit, entry), entry.number, visit)
 
@@ -108,8 +108,10 @@ class _Routes:
         self.by_endpoint: defaultdict[int, list[_Entry]] = defaultdict(list)
         routes = []
         for number, (app, address, route) in enumerate(_walk(root, None, "")):
-            limits = [*_depended_on(getattr(route, "dependant", None)), *_awaited(route.endpoint)]
-            entry = _Entry(number, app, route, label_of(route.endpoint), limits)
+            calls = [*_dependencies(getattr(route, "dependant", None)), route.endpoint]
+            limits = [limit for call in calls for limit in _limits_of(call)]
+            declared = [call.limit for call in calls if isinstance(call, Dependency)]
+            entry = _Entry(number, app, route, label_of(route.endpoint), declared)
             self.by_endpoint[id(route.endpoint)].append(entry)
             routes.append(Route(number, address, entry.label, [_place(it, entry) for it in limits]))
         self._size = len(routes)
@@ -134,27 +136,34 @@ def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, 
                 break
 
 
-def _depended_on(dependant: Any) -> Iterator[Limit]:
+def _dependencies(dependant: Any) -> Iterator[Any]:
     """In the order in which FastAPI runs them."""
     for each in getattr(dependant, "dependencies", ()):
-        yield from _depended_on(each)
-        yield from [each.call.limit] if isinstance(each.call, Dependency) else _awaited(each.call)
+        yield from _dependencies(each)
+        yield each.call
+
+
+def _limits_of(call: Any) -> Iterable[Limit]:
+    return [call.limit] if isinstance(call, Dependency) else _awaited(call)
 
 
 def _awaited(endpoint: Any) -> Iterator[Limit]:
     """The limits that a function's code names, in that order: a request may await only some."""
     for each in vars(endpoint).values() if isinstance(endpoint, type) else [endpoint]:
-        with suppress(TypeError, ValueError):  # it is no function, or has an empty variable
+        with suppress(AttributeError, ValueError):  # it is no function, or has an empty variable
             if not inspect.iscoroutinefunction(each):
                 continue
             function = inspect.unwrap(each)
-            found = inspect.getclosurevars(function)
-            visible = {**found.globals, **found.nonlocals}
-            for step in dis.get_instructions(function):
-                is_variable = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-                value = visible.get(step.argval) if is_variable else None
-                for item in (
-                    list(islice(value.values(), _MOST_CHOICES)) if type(value) is dict else [value]
-                ):
-                    if type(item) is Dependency:
-                        yield item.limit
+            code, cells = function.__code__, function.__closure__ or ()
+            visible = {name: function.__globals__.get(name) for name in code.co_names}
+            visible |= zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True)
+            held = {name: limits for name, it in visible.items() if (limits := _limits_in(it))}
+            # Only if there are any: a large app's code takes seconds to disassemble.
+            for step in dis.get_instructions(code) if held else ():
+                if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                    yield from held.get(step.argval, ())
+
+
+def _limits_in(value: Any) -> list[Limit]:
+    items = list(islice(value.values(), _MOST_CHOICES)) if type(value) is dict else [value]
+    return [item.limit for item in items if type(item) is Dependency]

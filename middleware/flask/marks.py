@@ -5,9 +5,11 @@ cannot be all that it does. It also leaves a mark, and marks are looked up by en
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from types import MethodType
 from typing import Any
 
@@ -74,14 +76,16 @@ class Marks:
 
     def _remade(self, marks: list[Any]) -> Iterator[Mark]:
         """A factory that limits a module's blueprint or class adds a like limit for each app."""
-        for mark in marks:
-            kind = (mark.limit.is_default, mark.limit.outline)
-            alike = [each for each in marks if (each.limit.is_default, each.limit.outline) == kind]
-            runs = [each.limit.apps_before for each in alike]
-            run, latest = mark.limit.apps_before, max(runs)
-            is_of_a_run = 0 < latest - run < self.apps and {*range(run, latest)} <= {*runs}
-            if is_of_a_run and runs[: alike.index(mark)].count(run) < runs.count(latest):
-                yield mark
+        while marks:
+            kind = _kind(marks[0])
+            runs: defaultdict[int, list[Mark]] = defaultdict(list)
+            for mark in marks:
+                if _kind(mark) == kind:
+                    runs[mark.limit.apps_before].append(mark)
+            marks = [mark for mark in marks if _kind(mark) != kind]
+            latest = max(runs)
+            for run in takewhile(runs.__contains__, range(latest - 1, latest - self.apps, -1)):
+                yield from runs[run][: len(runs[latest])]
 
     def _watch(self, target: object) -> object:
         """Marks go with their target, whose id another object may then get."""
@@ -96,6 +100,10 @@ def carried_by(view: object) -> list[Mark]:
     layers = (*wrapped_views(view), getattr(type(view), "__call__", None))  # noqa: B004
     found = (getattr(each, CARRIED, ()) for each in layers)  # a proxy may make up anything
     return list(dict.fromkeys(mark for marks in found if type(marks) is tuple for mark in marks))
+
+
+def _kind(mark: Placement) -> object:
+    return mark.limit.is_default, mark.limit.outline
 
 
 def _key(view: object) -> object:

@@ -1,13 +1,15 @@
 """Which views share a bucket, and what the buckets are called."""
 
 import asyncio
+import cProfile
+import dis
 import functools
 import itertools
 import re
 from types import SimpleNamespace
 
 import pytest
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI, Request
 from flask import Blueprint, Flask, g, request
 from flask.views import MethodView, View
 from hypothesis import given
@@ -18,7 +20,7 @@ from starlette.routing import Route
 
 from pyguard import Guard
 from pyguard.middleware import ASGIMiddleware
-from pyguard.middleware.fastapi import limit
+from pyguard.middleware.fastapi import default_limit, limit
 from pyguard.middleware.flask import FlaskGuard
 from pyguard.testing import FakeClock
 from tests.support.clients import call_asgi, make_scope
@@ -208,6 +210,21 @@ def test_factory_may_limit_what_is_in_a_module(make_guard, target, one_extension
     assert len(names(guard)) == 1
 
 
+def test_work_of_a_factorys_next_app_grows_no_faster_than_its_runs(make_guard):
+    fg, blueprint = FlaskGuard(make_guard()), Blueprint("pages", __name__)
+    blueprint.get("/")(lambda: "ok")
+
+    def calls_after(runs):
+        for _ in range(runs):
+            fg.init_app(app := Flask(__name__))
+            app.register_blueprint(fg.limit("999/day")(blueprint))
+            with cProfile.Profile() as profile:
+                assert statuses(app.test_client(), "/") == [200]
+        return sum(each.callcount for each in profile.getstats())
+
+    assert calls_after(50) * 2 > calls_after(50)
+
+
 def test_apps_with_other_settings_keep_their_names_whichever_serves_first(make_guard):
     def policies(order):
         fg, clients = FlaskGuard(make_guard()), []
@@ -349,6 +366,33 @@ def test_fastapi_limits_from_one_helper_all_apply(make_guard):
 
     api.get("/", dependencies=[per(9, 60), per(2, 3600)])(lambda: {})
     assert statuses(Client(ASGIMiddleware(api, guard)), "/", "/", "/") == [200, 200, 429]
+
+
+def test_code_that_names_no_limit_is_not_disassembled(make_guard, monkeypatch):
+    guard, api = make_guard(), FastAPI()
+
+    @api.get("/", dependencies=[Depends(limit(guard, "1/day"))])
+    async def endpoint():
+        return {"names": names(guard)}
+
+    read = []
+    monkeypatch.setattr(dis, "get_instructions", lambda *args, **_: read.append(args) or ())
+    assert statuses(Client(ASGIMiddleware(api, guard)), "/", "/") == [200, 429]
+    assert not read
+
+
+def test_limit_that_only_some_requests_await_leaves_the_default_in_force(make_guard):
+    guard = make_guard()
+    api = FastAPI(dependencies=[Depends(default_limit(guard, "2/day"))])
+    exports = limit(guard, "1/day")
+
+    @api.get("/")
+    async def report(request: Request):
+        if request.url.query:
+            await exports(request)
+
+    client = Client(ASGIMiddleware(api, guard))
+    assert statuses(client, "/?export", "/?export", "/", "/") == [200, 429, 200, 429]
 
 
 def test_route_that_is_added_later_gets_its_limit(make_guard):
