@@ -120,7 +120,8 @@ class Limit:
     def overrides(self, method: str) -> bool:
         """Whether it takes the place of default limits, for a request with this method."""
         methods = self._rule._parsed.methods
-        return self.overrides_defaults and (not methods or method in methods)
+        is_enforced = not self._rule.shadow and (not methods or method in methods)
+        return self.overrides_defaults and is_enforced
 
     def register(self, guard: Guard) -> None:
         """At start-up: all that can be done without its views. Raises ``ConfigError``."""

@@ -1,11 +1,11 @@
 """Which views share a bucket, and what the buckets are called."""
 
 import asyncio
-import cProfile
 import dis
 import functools
 import itertools
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -214,15 +214,37 @@ def test_work_of_a_factorys_next_app_grows_no_faster_than_its_runs(make_guard):
     fg, blueprint = FlaskGuard(make_guard()), Blueprint("pages", __name__)
     blueprint.get("/")(lambda: "ok")
 
-    def calls_after(runs):
+    def steps_after(runs):
         for _ in range(runs):
             fg.init_app(app := Flask(__name__))
             app.register_blueprint(fg.limit("999/day")(blueprint))
-            with cProfile.Profile() as profile:
-                assert statuses(app.test_client(), "/") == [200]
-        return sum(each.callcount for each in profile.getstats())
+            assert statuses(app.test_client(), "/") == [200]
+        fg.exempt(lambda: "ok")  # so that the app is planned again
+        steps, before = itertools.count(), sys.gettrace()
 
-    assert calls_after(50) * 2 > calls_after(50)
+        def trace(frame, event, argument):
+            next(steps)
+            return trace if frame.f_globals["__name__"].startswith("pyguard.") else None
+
+        sys.settrace(trace)
+        try:
+            app.test_client().get("/")
+        finally:
+            sys.settrace(before)
+        return next(steps)
+
+    assert steps_after(20) * 6 > steps_after(100)
+
+
+def test_shadow_limit_leaves_the_default_in_force(make_guard):
+    guard, app = make_guard(), Flask(__name__)
+    fg = FlaskGuard(guard, app)
+    fg.default_limit(app, "1/day")
+    app.get("/")(fg.limit("9/day", shadow=True)(lambda: "ok"))
+    api = FastAPI(dependencies=[Depends(default_limit(guard, "1/day"))])
+    api.get("/", dependencies=[Depends(limit(guard, "9/day", shadow=True))])(lambda: {})
+    for client in (app.test_client(), Client(ASGIMiddleware(api, guard))):
+        assert statuses(client, "/", "/") == [200, 429]
 
 
 def test_apps_with_other_settings_keep_their_names_whichever_serves_first(make_guard):
