@@ -1,4 +1,5 @@
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextvars import Context
 from typing import Any
 
 from pyguard._native.permit import Permit
@@ -10,7 +11,9 @@ class Relay:
     status: int
     read_ahead: Any
     held: list[_Raw] | None
-    timer: Any
+    ticks: int
+    cancel_release: Callable[[], object] | None
+    release_error: Exception | None
     readers: int
     has_open_socket: bool
     has_read_body: bool
@@ -33,6 +36,12 @@ class Relay:
     def _receive(self) -> Callable[[], Awaitable[_Raw]]: ...
     @property
     def _send(self) -> Callable[[_Raw], Awaitable[None]]: ...
+    @property
+    def is_releasing(self) -> bool: ...
+    @property
+    def context(self) -> Context: ...
+    def drop_held(self) -> None: ...
+    async def release(self, message: _Raw | None) -> None: ...
     def begin(self) -> Callable[[], Awaitable[_Raw]]: ...
     def end(self) -> None: ...
     def __call__(self, message: _Raw) -> Awaitable[None]: ...

@@ -1,7 +1,9 @@
 """The ASGI response path, for requests that are admitted."""
 
 cimport cython
+from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.object cimport PyObject
+from cpython.set cimport PySet_Add, PySet_Discard
 
 from .calling cimport Arguments, call_directly, call_with, is_plain_call
 from .headers cimport with_room
@@ -9,9 +11,12 @@ from .permit cimport Permit
 from .preflight cimport settle_preflight
 from .raised cimport Raised, leave, open_raised
 
+from asyncio import _get_running_loop
+
 from .gate import VISIT as _VISIT
 
 cdef str VISIT = _VISIT
+cdef object running_loop = _get_running_loop
 cdef Raised NOT_BEGUN = Raised()
 cdef frozenset STARTS = frozenset(
     {"http.response.start", "websocket.http.response.start", "websocket.accept"})
@@ -21,14 +26,20 @@ cdef class Relay:
     """Stands in for ``send``. Its subclass `Exchange` supplies the methods for slow paths.
 
     The start of a successful response is `held` back until the next message, since a stream can
-    still be refused before its first chunk. Other messages get the server's own awaitable.
+    still be refused before its first chunk. A `HoldTimer` sends it if that takes long. Other
+    messages get the server's own awaitable.
     """
 
     cdef readonly Permit _permit
     cdef readonly Raised _raised
     cdef readonly object _adapter, _receive, _send
-    cdef public object status, read_ahead, timer
-    cdef public list held
+    cdef public object status, read_ahead
+    cdef public list held  # None when a message can go straight to the server
+    cdef readonly bint is_releasing  # the server has been given what is held, and has not returned
+    cdef readonly object context  # of the app, when it started its response
+    cdef object timer
+    cdef public int ticks  # of that timer
+    cdef public object cancel_release, release_error  # of the task that the timer has started
     cdef public int readers  # calls of receive that have not returned
     cdef public bint has_open_socket, has_read_body
     cdef public bint drains  # the app's response answers a refusal, and the upload is unread
@@ -56,9 +67,40 @@ cdef class Relay:
     def end(self):
         self._permit.request.drop(VISIT)
         leave(self._raised)
+        self.drop_held()
+        if self.cancel_release is not None:
+            self.cancel_release()
+        self.cancel_release = self.release_error = None
+
+    cpdef drop_held(self):
+        self.held = self.context = None
+        self.stop_timer()
+
+    @cython.final
+    cdef int stop_timer(self) except -1:
         if self.timer is not None:
-            self.timer.cancel()
+            PySet_Discard(self.timer, self)
             self.timer = None
+        return 0
+
+    async def release(self, message):
+        """Send what is held, and then the app's next message unless that is None."""
+        if self.is_releasing or self.release_error is not None:
+            await self._wait_for_release()
+        if self.held is not None:
+            if self._raised.errors is not None and self._holds_back(message):
+                return
+            self.stop_timer()
+            self._raised.close()
+            self.is_releasing = True
+            try:
+                for each in self.held:
+                    await self.pass_on(each)
+            finally:
+                self.is_releasing = False
+                self.drop_held()
+        if message is not None:
+            await self.relay(message)
 
     def __call__(self, message):
         return self.relay(message)
@@ -67,12 +109,8 @@ cdef class Relay:
     cdef object relay(self, message):
         if self.is_replaced:
             return _nothing()
-        if self.held is not None or self.timer is not None:
-            if self.timer is not None or self._permit.watches or self._raised.errors is not None:
-                return self._send_first(message)
-            start, self.held = self.held[0], None
-            self._raised.close()
-            return _send_both(self._send, start, message)
+        if self.held is not None:
+            return self.release(message)
         kind = message["type"]
         if kind in STARTS:
             return self.start(kind, message)
@@ -107,26 +145,16 @@ cdef class Relay:
             self._raised.close()
             return self.pass_on(message)
         self.held = [message]
-        if not _has_length(headers):
-            self._start_timer()
+        self.context = PyContext_CopyCurrent()
+        self.timer = self._adapter.hold_timer
+        if self.timer.loop is not running_loop():
+            self.timer = self._adapter.timer_of_this_loop()
+        PySet_Add(self.timer, self)
         return _nothing()
-
-
-cdef bint _has_length(list headers) except -1:
-    for header in headers:
-        name = header[0]
-        if len(name) == 14 and (name == b"content-length" or name.lower() == b"content-length"):
-            return True
-    return False
 
 
 async def _nothing():
     pass
-
-
-async def _send_both(send, first, second):
-    await send(first)
-    await send(second)
 
 
 cdef object _call_relay(self, Arguments* args, size_t nargsf, PyObject* names):

@@ -43,7 +43,7 @@ class ASGIMiddleware:
                 return await exchange.refuse(permit.refusal)
             await self.app(scope, exchange.begin(), exchange)
             if exchange.held is not None:
-                await exchange._send_first(None)
+                await exchange.release(None)
         except BaseException as error:
             if not await exchange.fail(error):
                 raise

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from pyguard import waiting
@@ -30,12 +31,43 @@ _BODIES = {
     "websocket.http.response.body",
 }
 _SMALL = 65536  # a last chunk of this size is sent at once; and a waiter reads no further ahead
-_HOLD_SECONDS = 1.0  # a stream's headers wait this long for its first chunk
+_TICK = 0.1
+_LONG_HOLD = 10  # ticks for which a stream's headers wait for its first chunk
+_SHORT_HOLD = 2  # for an event stream, and for a response that has ended
 _POLL = 0.01
+
+
+class HoldTimer(set["Exchange"]):
+    """The exchanges of one loop that hold back the start of a response. It runs while it has any.
+
+    A timer for each would cost more than all the rest of a request.
+    """
+
+    loop: object = False  # the one that it runs on; None would stand for "no loop"
+
+    def start(self, loop: object) -> None:
+        self.loop = loop
+        if loop is not None:
+            loops.call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        self -= {exchange for exchange in self if exchange.tick()}
+        if self:
+            loops.call_later(_TICK, self._tick)
+        else:
+            self.loop = False
 
 
 class ASGIAdapter(Adapter):
     starlette_app: Any = None  # the outermost one, once it is known
+    hold_timer = HoldTimer()  # the latest; one that is replaced runs until it is empty
+
+    def timer_of_this_loop(self) -> HoldTimer:
+        timer, loop = self.hold_timer, loops.running_loop()
+        if timer.loop is not loop:
+            timer = self.hold_timer = HoldTimer()
+            timer.start(loop)
+        return timer
 
 
 class Exchange(Relay):
@@ -116,29 +148,40 @@ class Exchange(Relay):
         if is_last:
             permit.finish(self.status, None, True)
 
-    def _start_timer(self) -> None:
-        """A stream may have nothing to say for long, while its client waits for the headers."""
-        self.timer = loops.call_later(_HOLD_SECONDS, self._send_held)
-
-    async def _send_held(self) -> None:
-        held, self.held = self.held, None
-        self._raised.close()
-        if held and self._permit.has_breaker and is_event_stream(headers_of(held[0])):
+    def tick(self) -> bool:
+        """A stream may have nothing to say for long. True if its client has waited long enough."""
+        self.ticks += 1
+        if self.ticks < _SHORT_HOLD:
+            return False
+        start, *end = self.held or ()
+        has_events = _is_event_stream(start)
+        if self.ticks < _LONG_HOLD and not (has_events or end):
+            return False
+        if has_events:
             self._permit.answered(self.status)
-        for message in held or ():
-            await self._send_watched(message)
+        self.cancel_release = loops.start_task(self._release_late, self.context)
+        return True
 
-    async def _send_first(self, message: Raw | None) -> None:
-        """The app's first message after a start that was held back; None if it has returned."""
-        # Starlette's BaseHTTPMiddleware ends a stream that has failed, and only then raises.
-        if self.held and self._raised.errors and message is not None and _is_empty_end(message):
-            self.held.append(message)
-            return None if self.timer else self._start_timer()
-        if self.timer is not None:
-            timer, self.timer = self.timer, None
-            await timer.stop()
-        await self._send_held()
-        return None if message is None else await self(message)
+    async def _release_late(self) -> None:
+        try:
+            await self.release(None)
+        except Exception as error:  # for the app's next send to raise
+            self.release_error, self.held = error, []
+
+    async def _wait_for_release(self) -> None:
+        """Another task is sending the start, which no message may overtake."""
+        while self.is_releasing:
+            await loops.sleep(_POLL)
+        if (error := self.release_error) is not None:
+            self.held = self.release_error = None
+            raise error
+
+    def _holds_back(self, message: Raw | None) -> bool:
+        """Starlette's BaseHTTPMiddleware ends a stream that has failed, and only then raises."""
+        if not self.held or message is None or not _is_empty_end(message):
+            return False
+        self.held.append(message)
+        return True
 
     def _review(self, start: Raw) -> Any:
         """The start of an error response: the message to send, or an awaitable that replaces it."""
@@ -161,8 +204,8 @@ class Exchange(Relay):
 
     async def fail(self, error: BaseException) -> bool:
         """The app has raised. True if that was a refusal, and the client has been told."""
-        is_unsent, self.held = self.held is not None, None
-        status = 0 if is_unsent else self.status
+        status = 0 if self.held and not self.is_releasing else self.status
+        self.drop_held()
         refusal = self._adapter.fail(self._permit, error, status)
         if refusal is None or self.is_replaced:  # Starlette raises an error after its 500
             return refusal is not None
@@ -209,6 +252,12 @@ class Exchange(Relay):
             return None if self.has_read_body else 0
         message = await self.receive()
         return None if self.has_read_body else len(message.get("body", b""))
+
+
+def _is_event_stream(start: Raw) -> bool:
+    with suppress(TypeError, ValueError):  # it is for the server to object to bad headers
+        return is_event_stream(headers_of(start))
+    return False
 
 
 def _is_empty_end(message: Raw) -> bool:

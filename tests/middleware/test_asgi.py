@@ -1,6 +1,7 @@
 """The ASGI specification: HTTP, WebSockets and lifespan."""
 
 import asyncio
+from contextvars import ContextVar
 from wsgiref.simple_server import demo_app
 
 import anyio
@@ -18,6 +19,8 @@ FRAGILE = Rule("route", breaker={"min_calls": 1})
 START = {"type": "http.response.start", "status": 200, "headers": []}
 GONE = {"type": "http.disconnect"}
 CONNECT = {"type": "websocket.connect"}
+EVENTS = [(b"content-type", b"text/event-stream")]
+on_either_loop = pytest.mark.parametrize("library", ["asyncio", "trio"])
 
 
 def chunk(body=b"", more=False, kind="http.response.body"):
@@ -221,25 +224,116 @@ async def test_refusal_before_the_first_chunk_replaces_the_response(make_guard, 
     assert (response.json["status"], await is_free(guard)) == (503, True)
 
 
-@pytest.mark.parametrize("library", ["asyncio", "trio"])
-def test_headers_of_a_silent_stream_are_sent_all_the_same(make_guard, library):
+def run_on(library, app, send):
     async def main():
-        sent, has_headers = [], anyio.Event()
+        with anyio.fail_after(20):
+            await app(make_scope(), None, send)
 
-        async def send(message):
-            has_headers.set()
-            await anyio.sleep(0.01)  # the chunk must not overtake them
-            sent.append(message["type"] if not sent else message["body"])
+    anyio.run(main, backend=library)
 
-        async def app(scope, receive, send):
-            await send(START)
-            await has_headers.wait()
-            await send(chunk(b"a"))
 
-        await ASGIMiddleware(app, make_guard())(make_scope(), None, send)
-        return sent
+@on_either_loop
+@pytest.mark.parametrize("headers", [[], [(b"content-length", b"1")]], ids=["unsized", "sized"])
+def test_headers_of_a_silent_stream_are_sent_all_the_same(make_guard, library, headers):
+    sent, has_headers, request_id = [], anyio.Event(), ContextVar("request_id")
 
-    assert anyio.run(main, backend=library) == ["http.response.start", b"a"]
+    async def send(message):
+        has_headers.set()
+        await anyio.sleep(0.01 if "status" in message else 0)  # the chunk must not overtake them
+        sent.append((message.get("body"), request_id.get()))
+
+    async def app(scope, receive, send):
+        request_id.set(7)
+        await send(START | {"headers": headers})
+        await has_headers.wait()
+        await send(chunk(b"a"))
+
+    run_on(library, ASGIMiddleware(app, make_guard()), send)
+    assert sent == [(None, 7), (b"a", 7)]
+
+
+@in_loop
+async def test_event_stream_opens_sooner_than_other_silent_streams(make_guard):
+    async def app(scope, receive, send):
+        await send(START | {"headers": [(b"content-type", scope["path"][1:].encode())]})
+        await asyncio.Event().wait()
+
+    guarded, connection = ASGIMiddleware(app, make_guard()), Connection()
+    tasks = []
+    for path in ("/text/csv", "/text/event-stream"):
+        tasks.append(asyncio.create_task(connection.run(guarded, make_scope(path))))
+    await wait_until_async(lambda: connection.sent)
+    assert [start["headers"] for start in connection.sent] == [EVENTS]
+
+
+def test_silent_stream_opens_on_each_loop_that_serves_the_app(make_guard):
+    async def app(scope, receive, send):
+        await send(START | {"headers": EVENTS})
+        await has_headers.wait()
+
+    async def send(message):
+        has_headers.set()
+
+    guarded = ASGIMiddleware(app, make_guard())
+    for library in ("asyncio", "trio", "asyncio"):
+        has_headers = anyio.Event()
+        run_on(library, guarded, send)
+
+
+@on_either_loop
+def test_chunk_of_another_task_does_not_overtake_the_headers(make_guard, library):
+    sent = []
+
+    async def send(message):
+        await anyio.sleep(0.01 if "status" in message else 0)
+        sent.append(message.get("body"))
+
+    async def app(scope, receive, send):
+        await send(START)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(2):
+                tasks.start_soon(send, chunk(b"a", True))
+
+    run_on(library, ASGIMiddleware(app, make_guard()), send)
+    assert sent == [None, b"a", b"a"]
+
+
+@on_either_loop
+def test_app_learns_that_its_late_headers_could_not_be_sent(make_guard, library):
+    has_tried = anyio.Event()
+
+    async def send(message):
+        assert not has_tried.is_set()
+        has_tried.set()
+        raise ConnectionResetError
+
+    async def app(scope, receive, send):
+        await send(START | {"headers": EVENTS})
+        await has_tried.wait()
+        await send(chunk(b"a"))
+
+    with pytest.raises(ConnectionResetError):
+        run_on(library, ASGIMiddleware(app, make_guard()), send)
+
+
+@in_loop
+async def test_cancelled_request_leaves_no_task_sending_its_headers(make_guard):
+    is_stuck, others = asyncio.Event(), asyncio.all_tasks()
+
+    async def send(message):
+        is_stuck.set()
+        await never.wait()
+
+    async def app(scope, receive, send):
+        await send(START | {"headers": EVENTS})
+        await never.wait()
+
+    never, guard = asyncio.Event(), make_guard(SLOT)
+    request = asyncio.create_task(ASGIMiddleware(app, guard)(make_scope(), None, send))
+    await is_stuck.wait()
+    request.cancel()
+    await wait_until_async(lambda: asyncio.all_tasks() == others)
+    assert await is_free(guard)
 
 
 @in_loop
