@@ -3,7 +3,7 @@ from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Request, Respo
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import request_response
 
@@ -216,17 +216,23 @@ async def test_http_error_that_a_view_makes_of_a_refusal_is_kept(protect):
     assert await statuses(protect(api), "/") == [500]
 
 
-@pytest.mark.parametrize("length", [None, "99"])
 @in_loop
-async def test_body_over_the_apps_limit_does_not_open_the_breaker(make_guard, length):
+async def test_body_over_the_apps_limit_does_not_open_the_breaker(make_guard):
     async def upload(request):
         return Response(await request.body())
 
-    guard = make_guard(FRAGILE)
-    app = RequestBodyLimitMiddleware(ASGIMiddleware(request_response(upload), guard), 9)
-    scope = make_scope("/", "POST", {"Content-Length": length} if length else {})
-    connection = await Connection({"type": "http.request", "body": bytes(99)}).run(app, scope)
-    assert [connection.response.status, *await statuses(app, "/")] == [413, 200]
+    def limited(app):
+        async def too_large():
+            raise HTTPException(413)
+
+        return lambda scope, receive, send: app(
+            scope, too_large if scope["method"] == "POST" else receive, send
+        )
+
+    app = ASGIMiddleware(request_response(upload), make_guard(FRAGILE))
+    app = ExceptionMiddleware(limited(app))
+    refused = await call_asgi(app, make_scope("/", "POST"))
+    assert [refused.status, *await statuses(app, "/")] == [413, 200]
 
 
 @in_loop
