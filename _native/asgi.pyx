@@ -14,6 +14,7 @@ from .raised cimport Raised, leave, open_raised
 from asyncio import _get_running_loop
 
 from .gate import VISIT as _VISIT
+from .permit import RAISED
 
 cdef str VISIT = _VISIT
 cdef object running_loop = _get_running_loop
@@ -66,6 +67,8 @@ cdef class Relay:
 
     def end(self):
         self._permit.request.drop(VISIT)
+        if self.status >= 500:
+            self._permit.request.drop(RAISED)  # its frames lead back to the scope
         leave(self._raised)
         self.drop_held()
         if self.cancel_release is not None:

@@ -12,6 +12,7 @@ from .raised cimport Raised, leave, open_raised
 from .request cimport new_request
 
 from .gate import VISIT as _VISIT
+from .permit import RAISED
 from .refusals import Refused
 
 cdef str VISIT = _VISIT
@@ -95,7 +96,8 @@ cdef class Exchange:
     cdef object start(self, status, headers, exc_info):
         cdef list all_headers = with_room(headers)
         cdef Permit permit = self.permit
-        if _is_error(status) and self.is_replaced(_number(status[:3]), all_headers, exc_info):
+        cdef bint is_error = _is_error(status)
+        if is_error and self.is_replaced(_number(status[:3]), all_headers, exc_info):
             return len  # a write that sends nothing
         if permit.request._has_deposit:
             settle_preflight(permit, _number(status[:3]), all_headers)
@@ -109,6 +111,9 @@ cdef class Exchange:
         self.status = 200
         if permit.watches:
             self.note(status, all_headers)
+        elif is_error and self.raised is not None and self.raised.token is None:
+            # No adapter is further out to want the error, and its frames lead back to the environ.
+            permit.request.drop(RAISED)
         if not permit.has_breaker:
             return self.write
         if is_event_stream(all_headers):

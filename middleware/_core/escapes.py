@@ -16,6 +16,8 @@ from pyguard.middleware._core.errors import refusal_in
 
 _RESPONSE_LIBRARIES = ("werkzeug", "webob")  # they send what a framework has made
 _BUILT_ON = {"django": {"adrf", "ninja", "rest_framework"}}  # they catch, and Django responds
+# These count even where the stack does not show them: compiled, or behind a layer that buffers.
+_KNOWN = {"bottle", "falcon", "litestar", "quart"}
 _REFUSALS = {"BreakerOpen", "Overloaded", "RateLimited", "Refused"}
 
 
@@ -24,8 +26,8 @@ def escaped_refusal(errors: Sequence[BaseException], package: str | None = None)
     package = package or _responding_package()
     framework = {package, *_BUILT_ON.get(package, ())}
     for error in reversed(errors):
-        if _is_caught_by(framework, error) and (refusal := refusal_in(error)):
-            return refusal
+        if _is_caught_by(framework, error):  # the latest may be a bug in a handler of refusals
+            return refusal_in(error)
     return None
 
 
@@ -54,8 +56,9 @@ def _passes_on(frame: FrameType) -> bool:
 
 def _is_caught_by(framework: set[str], error: BaseException) -> bool:
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    if not frames or _package(frames[0]) not in framework:
-        return False
+    catcher = _package(frames[0]) if frames else None
+    if catcher not in framework:
+        return catcher in _KNOWN
     # An app with no framework makes its own responses. Unlike a framework it may know of
     # refusals, and they reach it through no code but its own.
     others = {*map(_package, frames)} - framework - {"pyguard"} - sys.stdlib_module_names

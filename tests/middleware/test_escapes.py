@@ -100,6 +100,51 @@ def test_app_with_no_framework_keeps_its_500_after_a_refusal(guard, spent, caugh
     assert call_wsgi(WSGIMiddleware(app, guard), make_environ()).status == 500
 
 
+@pytest.mark.parametrize("make", [frameworks.bottle, frameworks.falcon])
+def test_refusal_is_answered_though_the_framework_is_not_on_the_stack(guard, spent, make):
+    """Nor is it where Falcon is compiled, as in the wheels of 4.0."""
+
+    def buffering(environ, start_response):
+        response = call_wsgi(make(spent), environ)
+        start_response(f"{response.status} Done", list(response.headers))
+        return [response.body]
+
+    app = WSGIMiddleware(buffering, guard)
+    assert [call_wsgi(app, make_environ(path)).status for path in ("/bare", "/own")] == [429, 500]
+
+
+@in_loop
+async def test_bug_in_a_handler_of_refusals_stays_a_500(guard, spent):
+    app = frameworks.quart(spent)
+    app.register_error_handler(Refused, lambda refusal: {}["a bug"])
+    scope = make_scope("/bare") | {"raw_path": b"/bare"}
+    assert (await call_asgi(ASGIMiddleware(app, guard), scope)).status == 500
+
+
+@pytest.mark.parametrize("is_asgi", [False, True])
+def test_error_behind_a_500_is_not_left_on_the_request(make_guard, is_asgi):
+    """Its frames lead back to the request, so all that they hold would wait for the collector."""
+
+    def wsgi(environ, start_response):
+        try:
+            raise KeyError
+        except KeyError:
+            start_response("500 Oops", [])
+        return []
+
+    async def asgi(scope, receive, send):
+        try:
+            raise KeyError
+        except KeyError:
+            await send({"type": "http.response.start", "status": 500, "headers": []})
+
+    if is_asgi:
+        asyncio.run(call_asgi(ASGIMiddleware(asgi, make_guard()), raw := make_scope()))
+    else:
+        call_wsgi(WSGIMiddleware(wsgi, make_guard()), raw := make_environ())
+    assert not any(isinstance(value, KeyError) for value in raw.values())
+
+
 def test_frameworks_own_handler_is_kept_and_gains_retry_after(guard):
     def sink(request, response):
         raise Overloaded(retry_after=1)
