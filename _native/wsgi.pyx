@@ -72,6 +72,7 @@ cdef class Application:
         finally:
             exchange.raised = None
             leave(raised)
+            permit.request.drop(VISIT)
 
 
 @cython.final
@@ -101,7 +102,6 @@ cdef class Exchange:
             return len  # a write that sends nothing
         if permit.request._has_deposit:
             settle_preflight(permit, _number(status[:3]), all_headers)
-        permit.request.drop(VISIT)
         permit.add_headers_to(all_headers, False)
         if exc_info is None:
             self.write = self.server(status, all_headers)
@@ -139,7 +139,6 @@ cdef class Exchange:
         front = self.application.front
         refusal = front.fail(self.permit, error, self.status if self.sent else 0)
         if refusal is None or self.sent:
-            self.permit.request.drop(VISIT)
             return None
         return self.send(self.answer or front.refuse(self.permit, refusal), error)
 

@@ -55,7 +55,7 @@ class ASGIMiddleware:
 
     def _meet_app(self, scope: Raw) -> None:
         """Put off until the first call, when its routes are all there."""
-        hook_django()
+        hook_django(self.app)
         wrapped = hook_starlette(self.app)
         # FastAPI strips this before it routes, so rules must too.
         self._root_path = getattr(wrapped, "root_path", "")

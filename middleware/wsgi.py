@@ -28,7 +28,7 @@ class WSGIMiddleware(Application):
         self._adapter = Adapter(guard)
         self.guard = guard
         super().__init__(app, self._adapter.gate, self._adapter)
-        hook_django()
+        hook_django(app)
         if flask := sys.modules.get("flask"):
             for layer in layers(app):
                 if isinstance(layer, flask.Flask):
