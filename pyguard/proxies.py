@@ -1,9 +1,10 @@
 """Notices a server or proxy that hides who the client is, and says so once in each worker."""
 
-import gc
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType, FunctionType
 from typing import Any
 
 from pyguard._native.request import Request
@@ -21,7 +22,10 @@ _REWRITERS: dict[tuple[str, str], Callable[[Any], object]] = {
         str(getattr(server, "proxy_forwarded_address_header", "")).lower() == "x-forwarded-for"
     ),
 }
-_FROZEN_BY_PYTHON = 5000  # objects; from 3.12 on, the interpreter freezes a few hundred itself
+_SERVERS = ("uvicorn", "granian", "daphne")  # how the names of their modules start
+# The attributes that lead from a server to its app, and from each layer of that to the next.
+_LINKS = ("config", "loaded_app", "app", "application", "middleware_stack")
+_MOST_OBJECTS = 10_000
 
 # A health check asks for a path or two, every few seconds. Traffic does more.
 _BUSY_REQUESTS, _BUSY_NANOSECONDS, _MANY_PATHS = 20, 5_000_000_000, 5
@@ -48,16 +52,43 @@ _WAITRESS = (
 _OTHER = "Have the proxy set that header, and check that the server does not remove it."
 
 
-def _instances(kind: type) -> list[object]:
-    """Servers keep their settings from the app, so only the collector can lead to them."""
-    found = [each for each in gc.get_referrers(kind) if type(each) is kind]
-    if found or gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-        return found
-    gc.unfreeze()
-    try:
-        return [each for each in gc.get_referrers(kind) if type(each) is kind]
-    finally:
-        gc.freeze()
+def _frames() -> Iterator[FrameType]:
+    """Of every thread and task, since the guard may run in another than the server's."""
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
+    if asyncio := sys.modules.get("asyncio"):
+        with suppress(RuntimeError):  # this thread has no event loop
+            for task in asyncio.all_tasks():
+                yield from task.get_stack(limit=1)
+
+
+def _server_objects() -> Iterator[object]:
+    """The running server's variables, and the layers of its app. It tells the app of neither."""
+    found = deque[object]()
+    for frame in _frames():
+        if str(frame.f_globals.get("__name__")).startswith(_SERVERS):
+            found += list(frame.f_locals.values())
+    seen: dict[int, object] = {}
+    while found and len(seen) < _MOST_OBJECTS:
+        each = found.popleft()
+        if id(each) in seen:
+            continue
+        seen[id(each)] = each
+        yield each
+        links = [(each, name) for name in _LINKS]
+        if type(each) is FunctionType:
+            links = [(cell, "cell_contents") for cell in each.__closure__ or ()]
+        for owner, name in links:
+            with suppress(Exception):  # and not getattr, which would wake a lazy proxy
+                found.append(object.__getattribute__(owner, name))
+
+
+def _takes_first_hop(each: object) -> bool:
+    kinds = [(kind.__module__, kind.__name__) for kind in type(each).__mro__]
+    return any(_REWRITERS[kind](each) for kind in kinds if kind in _REWRITERS)
 
 
 def _is_stripped_by_waitress(request: Request) -> bool:
@@ -78,14 +109,11 @@ class ProxyWatch:
         self._paths: set[int] = set()
 
     def server_takes_first_hop(self) -> bool:
-        """It searches the heap if such a server is loaded, so it is asked once."""
-        for (module, name), takes_first_hop in _REWRITERS.items():
-            kind = getattr(sys.modules.get(module), name, None)
-            if kind is not None and any(map(takes_first_hop, _instances(kind))):
-                if not self._has_trust:
-                    logger().warning(_FIRST_HOP)
-                return True
-        return False
+        """It takes milliseconds, so it is asked once."""
+        does = any(map(_takes_first_hop, _server_objects()))
+        if does and not self._has_trust:
+            logger().warning(_FIRST_HOP)
+        return does
 
     def real_peer(self, receive: object) -> str | None:
         """Empty on a Unix socket. Only uvicorn's own ``receive`` leads to it: else ``None``."""

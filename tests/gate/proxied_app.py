@@ -4,8 +4,14 @@ import gc
 import json
 import os
 
+from asgiref.wsgi import WsgiToAsgi
 from granian.utils.proxies import wrap_asgi_with_proxy_headers, wrap_wsgi_with_proxy_headers
 from hypercorn.middleware import ProxyFixMiddleware
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.routing import Mount
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from pyguard import Guard, Rule
@@ -57,7 +63,24 @@ async def asgi(scope, receive, send):
 
 async def frozen_asgi(scope, receive, send):
     gc.freeze()
+    gc.unfreeze = gc.get_referrers = None  # either would stall a large app
     await asgi(scope, lambda: receive(), send)  # as a layer further out would hide the server's
+
+
+async def threaded_asgi(scope, receive, send):
+    """The guard runs in a thread with no event loop, as under Django's synchronous middleware."""
+    if scope["type"] == "http":
+        await WsgiToAsgi(wsgi)(scope, receive, send)
+
+
+# The layer is the app's own, and the guard runs in another task.
+layered_asgi = Starlette(
+    routes=[Mount("", asgi)],
+    middleware=[
+        Middleware(ProxyHeadersMiddleware, trusted_hosts="*"),
+        Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request)),
+    ],
+)
 
 
 if (layer := os.environ.get("LAYER")) == "granian":

@@ -20,6 +20,8 @@ STAR = ["--proxy-headers", "--forwarded-allow-ips=*"]
 FIRST_HOP = {
     "uvicorn": ("uvicorn", "asgi", STAR),
     "uvicorn, hidden": ("uvicorn", "frozen_asgi", STAR),
+    "uvicorn, from a thread": ("uvicorn", "threaded_asgi", STAR),
+    "uvicorn's layer in the app": ("uvicorn", "layered_asgi", ["--no-proxy-headers"]),
     "granian's ASGI": ("granian-asgi", "wrapped_asgi", [], "granian"),
     "granian's WSGI": ("granian-wsgi", "wrapped_wsgi", [], "granian"),
 }
