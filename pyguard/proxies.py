@@ -52,25 +52,29 @@ _WAITRESS = (
 _OTHER = "Have the proxy set that header, and check that the server does not remove it."
 
 
-def _frames() -> Iterator[FrameType]:
+def _variables(frames: list[FrameType], packages: tuple[str, ...]) -> list[Any]:
+    theirs = [each for each in frames if str(each.f_globals.get("__name__")).startswith(packages)]
+    return [value for frame in theirs for value in list(frame.f_locals.values())]
+
+
+def _frames() -> list[FrameType]:
     """Of every thread and task, since the guard may run in another than the server's."""
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+    frames = list(sys._current_frames().values())
+    for frame in frames:  # it grows
+        frames += [frame.f_back] if frame.f_back else []
     if asyncio := sys.modules.get("asyncio"):
-        with suppress(RuntimeError):  # this thread has no event loop
-            for task in asyncio.all_tasks():
-                yield from task.get_stack(limit=1)
+        held = _variables(frames, ("asyncio.",))  # a loop's thread holds the task that it runs for
+        loops = {each.get_loop() for each in held if issubclass(type(each), asyncio.Future)}
+        with suppress(RuntimeError):  # this thread has no loop
+            loops.add(asyncio.get_running_loop())
+        for loop in loops:
+            frames += [top for task in asyncio.all_tasks(loop) for top in task.get_stack(limit=1)]
+    return frames
 
 
 def _server_objects() -> Iterator[object]:
-    """The running server's variables, and the layers of its app. It tells the app of neither."""
-    found = deque[object]()
-    for frame in _frames():
-        if str(frame.f_globals.get("__name__")).startswith(_SERVERS):
-            found += list(frame.f_locals.values())
+    """The running server's variables, and the layers of its app. No public way leads to them."""
+    found = deque(_variables(_frames(), _SERVERS))
     seen: dict[int, object] = {}
     while found and len(seen) < _MOST_OBJECTS:
         each = found.popleft()
@@ -83,11 +87,11 @@ def _server_objects() -> Iterator[object]:
             links = [(cell, "cell_contents") for cell in each.__closure__ or ()]
         for owner, name in links:
             with suppress(Exception):  # and not getattr, which would wake a lazy proxy
-                found.append(object.__getattribute__(owner, name))
+                found.appendleft(object.__getattribute__(owner, name))
 
 
 def _takes_first_hop(each: object) -> bool:
-    kinds = [(kind.__module__, kind.__name__) for kind in type(each).__mro__]
+    kinds = [(getattr(kind, "__module__", ""), kind.__name__) for kind in type(each).__mro__]
     return any(_REWRITERS[kind](each) for kind in kinds if kind in _REWRITERS)
 
 
@@ -109,7 +113,7 @@ class ProxyWatch:
         self._paths: set[int] = set()
 
     def server_takes_first_hop(self) -> bool:
-        """It takes milliseconds, so it is asked once."""
+        """It looks at every thread and task, so it is asked once."""
         does = any(map(_takes_first_hop, _server_objects()))
         if does and not self._has_trust:
             logger().warning(_FIRST_HOP)

@@ -1,11 +1,18 @@
 """Real servers that change the peer, or remove the header that names the client."""
 
+import asyncio
 import json
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvicorn
+from asgiref.wsgi import WsgiToAsgi
 
-from tests.support.servers import serve
+from pyguard import Rule
+from pyguard.middleware import WSGIMiddleware
+from tests.support.servers import Server, serve
 
 CLIENT, CDN, BALANCER, EXEMPT = "203.0.113.7", "198.51.100.9", "10.0.0.5", "192.0.2.1"
 TRUST = {
@@ -64,6 +71,23 @@ def test_client_cannot_choose_its_key_where_the_server_believes_anyone(tmp_path,
         assert client_of(server, "cdn", FORGED[0], CLIENT, CDN, BALANCER) == CLIENT
         assert [is_shed(server, trust, CLIENT) for trust in ("unset", "ranges")] == [False, True]
         assert server.log.count("--forwarded-allow-ips") == 1
+
+
+def test_uvicorn_is_found_from_another_thread_when_a_program_awaits_it(make_guard):
+    def view(environ, start_response):
+        start_response("200 OK", [])
+        return []
+
+    app = WsgiToAsgi(WSGIMiddleware(view, make_guard(Rule("once", rate="1/day"))))
+    settings = {"forwarded_allow_ips": "*", "lifespan": "off", "ws": "none", "log_config": None}
+    server = uvicorn.Server(uvicorn.Config(app, **settings))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
+        client = Server("uvicorn", listener.getsockname(), None, None)
+        threads.submit(asyncio.run, server.serve([listener]))
+        try:
+            assert [ask(client, "", forged, CLIENT).status for forged in FORGED[:2]] == [200, 429]
+        finally:
+            server.should_exit = True
 
 
 def test_client_that_goes_round_the_proxies_is_uvicorns_real_peer(tmp_path):
