@@ -77,6 +77,8 @@ cdef bint _drop_format(str path, Segments* segments) noexcept:
             break
     if letter != "." or dot == end - 1:
         return False
+    if PyUnicode_READ(kind, data, dot + 1) <= 57:  # a digit: `/v1.1` is a version
+        return False
     suffix = Segment(dot + 1, end - dot - 1, 0)
     for asset in ASSETS:
         if _spells(path, &suffix, <str>asset):

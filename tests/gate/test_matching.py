@@ -34,6 +34,7 @@ def broken(request):
         (["/a", "/b/*"], "/a /b/c", "/c"),
         ("/a", "/a.json /a.mp3/ /a/.json /a.json%0A", "/a. /a.JSON /a.b.json /a.json/b /a.css"),
         ("/a/*", "/a.json /a/b.json", "/a.json/b /ab.json /a.js /a;b"),
+        ("/v1/*", "/v1.json", "/v1.1 /v1.2b /v1.1/a"),
         ("/a.json", "/a.json /a.json.api", "/a /a.xml"),
         ("/login", "/lo%FFgin /%FF/login http://host/login;a", "/lo%C3%A9gin http://[/login"),
     ],

@@ -74,7 +74,7 @@ def readings(path):
     for segment in segments:
         resolved = resolved[:-1] if segment == "/.." else resolved + [segment] * (segment != "/.")
     found = [*map("".join, [segments, resolved, re.findall("/[^/]+", path.removesuffix("\n"))])]
-    return found + [re.sub(r"/?\.(?!js\Z)[a-z0-9]+\Z", "", each) for each in found]
+    return found + [re.sub(r"/?\.(?!js\Z)[a-z][a-z0-9]*\Z", "", each) for each in found]
 
 
 def fits(pattern, path):
