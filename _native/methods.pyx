@@ -15,12 +15,12 @@ cdef list _in_query(str query):
 
 
 cdef bint _may_name_one(str query) except -1:
-    """Whether a field's name starts with an underscore or an escape, as `_method` must."""
-    cdef bint is_start = True
+    """Whether a field's name starts as `_method` must. Unlike `_=1` and `_page=2`, few do."""
+    cdef Py_UCS4 before = "&", last = "&"
     for letter in query:
-        if is_start and (letter == "_" or letter == "%"):
+        if last == "&" and letter == "%" or before == "&" and last == "_" and letter in "mM%":
             return True
-        is_start = letter == "&"
+        before, last = last, letter
     return False
 
 

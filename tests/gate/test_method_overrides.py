@@ -32,6 +32,8 @@ def to(method):
         {"headers": {"X-Method-Override": "DELETE"}},
         {"headers": {"X_Method_Override": "DELETE"}},
         {"target": "/?_method=DELETE"},
+        {"target": "/?_=1&_METHOD=DELETE"},
+        {"target": "/?&_%6Dethod=DELETE"},
         {"target": "/?a=b&_method=PUT&%5Fmeth%6Fd=de%6Cete+"},
     ],
 )
