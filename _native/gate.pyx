@@ -8,7 +8,7 @@ from .host cimport heed
 from .keys cimport Readings, hash_key
 from .layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .permit cimport new_permit
-from .preflight cimport claim_preflight
+from .preflight cimport claim_preflight, keep_on_host
 from .records cimport count_refusal, count_request, tally
 from .request cimport new_request
 from .shedding cimport NORMAL, UNSAID, Priority
@@ -333,5 +333,7 @@ cdef class Gate:
                 self.apply(rule, match, permit, preflight and rule.methods is None)
             finally:
                 request.shown_method = None
+        if preflight:
+            keep_on_host(permit)
         permit.enter()
         return permit

@@ -7,4 +7,5 @@ from .rule cimport CompiledRule
 cdef int claim_preflight(
     Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost
 ) except -1
+cdef int keep_on_host(Permit permit) except -1
 cpdef settle_preflight(Permit permit, int status, headers)

@@ -11,12 +11,18 @@ answer is a preflight's. It is charged to three buckets of each rate:
 A client that is out of tokens must get its preflight through, or its browser hides the 429 that
 follows. Its deposit is then the whole burst, so a forged preflight runs a view once on credit,
 and not again until that bucket is full.
+
+All three are charged in host memory. Tokens held over a round trip to Redis would be missed by the
+page's other preflights, and by the request that follows. Redis is told of a forged one afterwards.
 """
 
 from .breaker cimport IS_OPEN
-from .charges cimport Charge
+from .charges cimport ASKED, HOST, Charge
 from .claims cimport Claim
 from .clock cimport as_seconds
+from .ledger cimport Ledger
+from .outage cimport OutageLedger
+from .question cimport TAKE
 from .rate cimport Rate
 from .siphash cimport vary
 
@@ -68,6 +74,35 @@ cdef int claim_preflight(
     return 0
 
 
+cdef int keep_on_host(Permit permit) except -1:
+    """Unless Redis has to be asked anyway, for a rule that takes it for an ordinary request."""
+    cdef Claim claim = permit.claims
+    while claim is not None and claim.repeat:
+        claim = claim.next
+    if (claim is None and permit.size and isinstance(permit.ledger, OutageLedger)
+            and not (<OutageLedger>permit.ledger).is_alone()):
+        permit.request.fleet = permit.ledger
+        permit.ledger = Ledger(permit.ledger.attachment)
+    return 0
+
+
+cdef int _charge_fleet(Permit permit) except -1:
+    """Take from Redis what the client's own buckets gave on this host. Nobody waits for it."""
+    cdef OutageLedger fleet = permit.request.fleet
+    cdef Claim claim = permit.claims
+    cdef Charge charge
+    cdef size_t i
+    permit.request.fleet = None
+    while claim is not None:
+        for i in range(claim.first, claim.last if claim.needs_slot else claim.first):
+            charge = permit.charges[i]
+            if charge.taken and charge.source == HOST and not fleet.is_alone():
+                charge.source, charge.taken = ASKED, False
+                fleet._send(fleet.question(TAKE, &charge, 1))
+        claim = claim.next
+    return 0
+
+
 cdef str _lower(text):
     return (text.decode("latin-1") if isinstance(text, bytes) else str(text)).strip().lower()
 
@@ -86,14 +121,16 @@ cdef bint _answers_a_preflight(int status, headers) except -1:
 
 
 cpdef settle_preflight(Permit permit, int status, headers):
-    """Give the tokens back if this is a preflight's answer. Safe to repeat.
+    """Give the tokens and slots back if this is a preflight's answer. Safe to repeat.
 
-    Call it before the answer is sent: the browser's next request needs those tokens.
+    Call it before the answer is sent: the browser's next request needs them.
     """
     cdef Claim claim
-    if status != 405 and (permit.request.runs_view or not _answers_a_preflight(status, headers)):
-        return
     permit.absorb_views()
+    if status != 405 and (permit.request.runs_view or not _answers_a_preflight(status, headers)):
+        if permit.request.fleet is not None:
+            _charge_fleet(permit)
+        return
     claim = permit.claims
     while claim is not None:
         if claim.is_deposit:
@@ -101,4 +138,6 @@ cpdef settle_preflight(Permit permit, int status, headers):
             permit.ledger.undo(permit.charges + claim.first, claim.last - claim.first)
             if claim.ration is not None:
                 claim.ration.undo()
+            if claim.hold is not None:
+                claim.hold.release()
         claim = claim.next

@@ -50,6 +50,7 @@ cdef class Request:
     # For a CORS preflight: see preflight.pyx.
     cdef readonly bint _has_deposit
     cdef bint runs_view
+    cdef object fleet  # the ledger that has yet to hear of it, should it be forged
     cdef tuple deferred  # a rule and its refusal, should the view be about to run after all
 
     cdef bint has(self, str key) except -1

@@ -1,6 +1,7 @@
 """A real CORS preflight is free. A forged one that runs a view is not."""
 
 import asyncio
+from contextlib import closing
 
 import flask
 import pytest
@@ -125,14 +126,55 @@ def test_real_preflights_are_bounded_too(make_guard, protocol):
     assert ask(VIEW, POST).status == 200
 
 
-def test_redis_has_the_tokens_of_a_forged_preflight_only(make_guard, redis_server, tmp_path):
+@pytest.fixture
+def make_host(make_guard, redis_server, tmp_path_factory):
     options = {"redis": redis_server.url, "redis_timeout": 20, "clock": None}
-    here = connect("wsgi", make_guard(Rule("r", rate="3/day"), **options))
-    there = connect("wsgi", make_guard(Rule("r", rate="3/day"), state_dir=tmp_path, **options))
+    return lambda *rules: make_guard(*rules, state_dir=tmp_path_factory.mktemp("host"), **options)
+
+
+def test_redis_has_the_tokens_of_a_forged_preflight_only(make_host, protocol):
+    here, there = (connect(protocol, make_host(Rule("r", rate="4/day"))) for _ in range(2))
     assert [here(answer, PREFLIGHT).status for answer in [ROUTER] * 5 + [VIEW] * 2] == [200] * 7
+    assert here(VIEW, POST).status == 200  # Redis answers a host's calls in order
     assert [there(VIEW, POST).status for _ in range(2)] == [200, 429]
-    assert [there(ROUTER, PREFLIGHT).status for _ in range(2)] == [429, 429]
-    assert there(ROUTER, PREFLIGHT | {"peer": "192.0.2.1"}).status == 200
+    assert [there(ROUTER, PREFLIGHT).status for _ in range(2)] == [200, 200]
+    assert [there(VIEW, PREFLIGHT).status for _ in range(3)] == [200, 429, 429]
+    assert [here(VIEW, PREFLIGHT).status for _ in range(3)] == [200, 429, 429]
+
+
+def test_preflights_of_one_page_do_not_crowd_each_other_out_under_redis(make_host):
+    """They have no API key, so they meet the lowest plan."""
+    plans = {"paid": "1000/hour", None: "2/hour"}
+    rule = Rule("plan", key="header:Key", rate=lambda request: plans[request.headers.get("Key")])
+    layer = CORSMiddleware(PlainTextResponse("done"), ["*"], ["POST"])
+    app = ASGIMiddleware(layer, make_host(rule))
+
+    async def fetch():
+        requests = [PREFLIGHT, {"method": "POST", "headers": ORIGIN | {"Key": "paid"}}]
+        return [(await call_asgi(app, make_scope(**each))).status for each in requests]
+
+    async def load_page():
+        return await asyncio.gather(*[fetch() for _ in range(20)])
+
+    assert asyncio.run(load_page()) == [[200, 200]] * 20
+
+
+def test_rule_that_names_options_is_still_charged_in_redis(make_host):
+    rules = [TWO, Rule("options", rate="1/day", methods="OPTIONS")]
+    hosts = [connect("wsgi", make_host(*rules)) for _ in range(2)]
+    assert [ask(ROUTER, PREFLIGHT).status for ask in hosts] == [200, 429]
+
+
+def test_slot_is_free_before_the_browser_has_the_answer(make_guard):
+    guard = make_guard(Rule("one", concurrency_per_key=1))
+
+    def router(environ, start_response):
+        start_response("200 OK", [("Allow", "POST")])
+        yield b""
+
+    with closing(WSGIMiddleware(router, guard)(make_environ(**PREFLIGHT), lambda *_: None)) as body:
+        next(iter(body))
+        assert connect("wsgi", guard)(VIEW, POST).status == 200
 
 
 @pytest.mark.parametrize("settings", [{"concurrency": 1}, {"concurrency_per_key": 1}])
