@@ -94,7 +94,7 @@ class Demo:
         say(f"  a noisy device on host a is still limited: {tally(replies)}")
 
     def await_fleet(self) -> None:
-        whole = {"connected": True, "hosts": len(HOSTS)}
+        whole = {"connected": True, "in_outage": False, "hosts": len(HOSTS)}
         self.wait_until("hosts join", lambda host: stats(host)["zookeeper"] == whole)
 
     def run(self) -> None:
