@@ -122,6 +122,7 @@ def _is_a_rule_for_its_path(table: Table) -> bool:
 def changes_to(code: Code, tables: Table) -> Changes:
     """Raises ``ConfigError`` for a table that is no rule by itself, and changes none."""
     known, existing = {*code.rules, *code.views, *code.limiters}, set()
+    by_lower_case = {name.lower(): name for name in (*code.views, *code.limiters)}
     for table in tables.get("rules", ()):
         if (name := name_of(table)) == NOTES:
             raise ConfigError(f"rule {show(name)}: name is reserved")
@@ -129,6 +130,10 @@ def changes_to(code: Code, tables: Table) -> Changes:
             existing.add(name)
         elif known and name not in known and not name.startswith(VIEW):
             _check_alone(table)
+            if not has_path(table) and (alike := by_lower_case.get(name.lower())):
+                raise ConfigError(
+                    f"rule {show(name)}: would apply to every path; did you mean {show(alike)}?"
+                )
             try:
                 changed(None, table)
             except ConfigError as error:

@@ -34,6 +34,14 @@ def site(guard, rate="5/day", **settings):
     return lambda path, **more: [get(path, **more).status_code for _ in range(20)].count(200)
 
 
+def test_limiters_name_in_another_case_makes_no_rule_for_every_path(make_guard):
+    guard = make_guard()
+    guard.limiter("sms", "5/day")
+    with pytest.raises(ConfigError, match='did you mean "sms"'):
+        guard.publish(rule("SMS", "2/day"))
+    assert guard.publish(rule("SMS", "2/day", more='path = "/sms"'))
+
+
 def test_rule_keeps_its_path_and_key(make_guard):
     guard = make_guard(Rule("login", **LOGIN))
     guard.publish(rule("login", "2/day"))
