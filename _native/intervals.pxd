@@ -9,7 +9,7 @@ may go to another setting once every bucket that has its code has refilled.
 
 An entry with such a code stores its ticks inverted. One that does not is *plain*, and each reader
 drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is
-not its own. So while its workers run, an entry keeps the span that they expect, and all are written
+not its own. So while its workers run, an entry keeps the span that they expect, and a plain one stays
 plain: a bucket that went back and forth between the two forms would refill on each round.
 """
 
@@ -63,7 +63,7 @@ cdef inline bint has_own_code(
     cdef uint64_t digest = vary(limit, shape.code)
     cdef Pair cell = cell_at(table, digest)[0]
     return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
-            and table.tickets == table.memory.tickets)
+            and (shape.code == shape.span or table.tickets == table.memory.tickets))
 
 
 cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:

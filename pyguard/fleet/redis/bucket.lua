@@ -48,7 +48,7 @@ local function load(key, description)
   at, span = tonumber(at), tonumber(span)
   us = us - max(0, now - at)
   if us < 0 then return b end
-  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes only with the count.
+  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes with the count.
   -- But it would cut a debt that is a day over that span down to its own burst: see is_too_short.
   local is_too_short = span + LONGEST_WAIT * 1e3 < own_span
   if is_too_short and #rest <= 7 then us = ceil(us * (own_span / span)) end
