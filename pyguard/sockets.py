@@ -12,7 +12,7 @@ import weakref
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from pyguard._native.descriptors import identity
+from pyguard._native.syscalls import identity
 from pyguard.threads import at_last_exit
 
 # With what each was open on. They are held here so that the collector never closes one.

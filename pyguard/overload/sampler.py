@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from pyguard._native.descriptors import read_file
+from pyguard._native.syscalls import read_file
 from pyguard.platform import own_cores
 
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError)
