@@ -21,13 +21,27 @@ from .refusals import overloaded
 cdef uint64_t arrivals = 0
 
 
-def start_first_sync(Host host not None, uint64_t longest):
-    """Start the host's wait for ZooKeeper, unless a worker has. Return the nanoseconds left."""
+# The host's deadline for ZooKeeper's first answer. One that is no more than `recent` ago means
+# that the host has had its wait. An older one was left by an earlier start.
+
+def start_first_sync(Host host not None, uint64_t longest, uint64_t recent):
+    """Start the host's wait, unless a worker has. Return the nanoseconds left."""
     cdef uint64_t* until = &host.extension.first_sync_until
-    cdef uint64_t left
-    swap(until, 0, read_clock(NULL) + longest)
+    cdef uint64_t seen = load(until), now = read_clock(NULL), most = max(longest, SECOND), left
+    if seen == 0 or (seen - now > most and now - seen > recent):
+        swap(until, seen, now + longest)
     left = load(until) - read_clock(NULL)
-    return min(left, longest) if left <= max(longest, SECOND) else 0  # else past, or junk
+    return min(left, longest) if left <= most else 0
+
+
+def is_first_sync_over(Host host not None, uint64_t recent):
+    cdef uint64_t until = load(&host.extension.first_sync_until)
+    return until != 0 and read_clock(NULL) - until <= recent
+
+
+def give_up_first_sync(Host host not None):
+    """Called throughout an outage, so that no worker waits."""
+    store(&host.extension.first_sync_until, read_clock(NULL))
 
 
 def end_first_sync(Host host not None):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from kazoo.exceptions import AuthFailedError, InvalidACLError, NoAuthError
 
 from pyguard._native.board import NoticeBoard
-from pyguard._native.waiter import end_first_sync
+from pyguard._native.waiter import end_first_sync, give_up_first_sync
 from pyguard.background import keep_running
 from pyguard.config.errors import show
 from pyguard.fleet.zookeeper import nodes
@@ -56,6 +56,8 @@ class Envoy:
 
     def tick(self) -> None:
         self._ticked = time.monotonic()
+        if self._board.away:
+            give_up_first_sync(self._board.host)
 
     def stop(self) -> None:
         self._stopped = True

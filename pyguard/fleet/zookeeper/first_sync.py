@@ -5,14 +5,15 @@ import time
 
 from pyguard import waiting
 from pyguard._native.host import Attachment
-from pyguard._native.waiter import start_first_sync
+from pyguard._native.waiter import is_first_sync_over, start_first_sync
 from pyguard.background import is_uwsgi_parent
-from pyguard.config.durations import MILLISECOND
+from pyguard.config.durations import MILLISECOND, SECOND
 from pyguard.config.guard import GuardSettings
 from pyguard.orders import is_sender
 from pyguard.steering import Steering
 
 _LONGEST = 250 * MILLISECOND
+_RECENT = 10 * SECOND  # longer than it takes a newly elected worker to find an outage
 _POLL_SECONDS = 0.002
 
 
@@ -46,7 +47,8 @@ class FirstSync:
             await waiting.run_async(lambda _: self.sleeps())
 
     def sleeps(self) -> waiting.Sleeps:
-        deadline = time.monotonic() + start_first_sync(self._attachment.host, self._longest) / 1e9
+        longest = start_first_sync(self._attachment.host, self._longest, _RECENT)
+        deadline = time.monotonic() + longest / 1e9
         while not self._has_ended() and (left := deadline - time.monotonic()) > 0:
             yield min(left, _POLL_SECONDS)
         self._attachment.first_sync = None
@@ -60,7 +62,9 @@ class FirstSync:
         has_heard = board.in_touch
         self._attachment.heed()
         # Another thread may still be putting the new orders in force.
-        if board.away or (has_heard and self._steering.followed == board.read_orders()[0]):
+        has_followed = has_heard and self._steering.followed == board.read_orders()[0]
+        # Not `board.away`, which may be left from before a restart.
+        if has_followed or is_first_sync_over(board.host, _RECENT):
             self._attachment.first_sync = None
         return self._attachment.first_sync is None
 

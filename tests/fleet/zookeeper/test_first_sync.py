@@ -8,11 +8,13 @@ import flask
 import pytest
 
 from pyguard import BreakerOpen, Guard, Overload, Rule
+from pyguard._native.waiter import is_first_sync_over
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
 from tests.fleet.zookeeper.fleet import RULES, calls
 from tests.support.clients import ASGIClient, Connection, WSGIClient, make_scope
 from tests.support.running import in_loop
+from tests.support.waiting import wait_until
 
 ROUTE = Rule("route", path="/route", breaker=True)
 # A busy machine may need longer to connect than a host would wait.
@@ -127,3 +129,40 @@ async def test_plain_call_on_an_event_loop_does_not_wait(new_host, silent):
 def test_wait_is_too_short_to_get_a_request_shed(new_host):
     guard = new_host(overload=Overload(max_wait=0.1))
     assert guard._attachment.first_sync._longest == 50_000_000
+
+
+def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
+    fleet, ordered, zookeeper_proxy
+):
+    zookeeper_proxy.cut()
+    job = fleet.worker("one", hosts=zookeeper_proxy.hosts)
+    assert job("calls(guard.breaker('engine'), 1)") == 1
+    wait_until(lambda: job("guard.stats()['zookeeper']['in_outage']"))
+    job.kill()
+    # To the next process, any time is long ago.
+    again = fleet.worker("one", prelude=PATIENT + "    module._RECENT = 0\n")
+    assert again("calls(guard.breaker('engine'), 1)") == 0
+
+
+@in_loop
+async def test_worker_that_starts_late_in_an_outage_does_not_wait(new_host, silent):
+    first = new_host("one", hosts=silent)
+    wait_until(lambda: first.stats()["zookeeper"]["in_outage"])
+    wait_until(lambda: is_first_sync_over(first._attachment.host, 10**10))
+    assert not await _waits(new_host("one", hosts=silent), "/")
+
+
+@in_loop
+async def test_request_that_is_cancelled_while_it_waits_takes_nothing(fleet, silent):
+    options = fleet.options(hosts=silent)
+    guard = fleet.enter_context(Guard("test", [Rule("all", rate="1/hour")], **options))
+    request = asyncio.create_task(_waits(guard, "/"))
+    await asyncio.sleep(0)
+    request.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await request
+    await _waits(guard, "/")
+
+
+def test_wait_is_a_quarter_of_a_second_at_most(new_host, silent):
+    assert new_host(hosts=silent)._attachment.first_sync._longest == 250_000_000
