@@ -1,6 +1,7 @@
 """A host that starts waits once for what is in ZooKeeper."""
 
 import asyncio
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from pyguard.middleware.flask import FlaskGuard
 from tests.fleet.zookeeper.fleet import RULES, calls
 from tests.support.clients import ASGIClient, Connection, WSGIClient, make_scope
 from tests.support.running import in_loop
+from tests.support.servers import serve
 from tests.support.waiting import wait_until
 
 ROUTE = Rule("route", path="/route", breaker=True)
@@ -82,6 +84,16 @@ def test_first_request_under_flask_meets_a_forced_breaker(new_host):
     app.add_url_rule("/route", "route", lambda: "ok")
     FlaskGuard(new_host()).init_app(app)
     assert app.test_client().get("/route").status_code == 503
+
+
+@pytest.mark.usefixtures("ordered")
+@pytest.mark.parametrize("server", ["gunicorn-gevent --preload", "uwsgi", "uvicorn"])
+def test_first_request_under_django_meets_a_forced_breaker(fleet, tmp_path, server):
+    kind, *options = server.split()
+    app = "tests.fleet.zookeeper.starting_app:" + ("asgi" if kind == "uvicorn" else "wsgi")
+    env = {"OPTIONS": json.dumps(fleet.options())}
+    with serve(kind, app, tmp_path, workers=2, env=env, options=options) as running:
+        assert running.get("/route").status == 503
 
 
 @pytest.mark.usefixtures("ordered")
