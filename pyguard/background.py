@@ -50,10 +50,13 @@ def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bo
 
 
 class Background:
-    def __init__(self, board: NoticeBoard, duties: Sequence[Callable[[], Duty]]) -> None:
+    def __init__(
+        self, board: NoticeBoard, duties: Sequence[Callable[[], Duty]], *, is_stand_in: bool = False
+    ) -> None:
+        """A stand-in is the elected worker only until another wants to be."""
         self._board = board
         self._duties = duties
-        self._number = int.from_bytes(os.urandom(4))
+        self._number = is_stand_in << 32 | int.from_bytes(os.urandom(4))
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
         # Not bound: a cycle would keep the state file open until a second collection.

@@ -50,6 +50,7 @@ class Guard:
 
     _all: ClassVar[set["weakref.ref[Guard]"]] = set()  # of this process, for pyguard.pickling
     _lacks_login: frozenset[str] = frozenset()  # the stores whose secrets a pickle left out
+    _is_stand_in = False  # opened for a pickled limiter or breaker, so without rules or sampler
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Guard:
         retire_names(self._attachment)
         self._describe()
 
-    def _open(self, settings: GuardSettings, lacks_login: frozenset[str] = frozenset()) -> None:
+    def _open(self, settings: GuardSettings) -> None:
         self._sandboxed_as = sandbox.name_inside(settings.name, settings.state_dir)
         if self._sandboxed_as is not None:
             # A fleet would remember the last run of the tests, and may have a real service in it.
@@ -103,7 +104,7 @@ class Guard:
                 if settings.enabled and getattr(settings, store) is not None:
                     sandbox.note_ignored(settings.name, store)
             settings = settings._replace(redis=None, zookeeper=None)
-        self._settings, self._lacks_login = settings, lacks_login
+        self._settings = settings
         self._token, self._directory = os.urandom(16), self._directory_of(settings)
         self._assemble()
         self._all.add(weakref.ref(self, self._all.discard))
@@ -204,7 +205,10 @@ class Guard:
         """
         owner = f"breaker {show(name)}"
         name = read(owner, "name", name, values.name)
-        breaker = self._roster.breaker(name, parse_breaker(owner, settings))
+        return self._breaker(name, parse_breaker(owner, settings))
+
+    def _breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:
+        breaker = self._roster.breaker(name, parsed)
         self._manifest.note("breakers", name, breaker._given)
         return breaker
 
@@ -352,4 +356,4 @@ class Guard:
                 return Scaler(attachment, overload, sampler, lambda: roster.has_adaptive_rules())
 
             duties.append(scaler)
-        return Background(board, duties)
+        return Background(board, duties, is_stand_in=self._is_stand_in)

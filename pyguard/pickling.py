@@ -44,12 +44,16 @@ class _Recipe(NamedTuple):
     has_rules: bool
 
 
+def _is_secret(option: str, value: Any) -> bool:
+    if option == "default_acl" and value is not ...:  # a digest is the password's unsalted hash
+        return any(each.id.scheme == "digest" for each in value or ())
+    return bool(value and re.search(_SECRET, option))
+
+
 def _without_secrets(value: Any) -> Any:
     """Of a store's settings, which are tuples and dicts of options. ``...`` stands for each."""
     if isinstance(value, dict):
-        return {
-            name: ... if its and re.search(_SECRET, name) else its for name, its in value.items()
-        }
+        return {name: ... if _is_secret(name, its) else its for name, its in value.items()}
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(_without_secrets, value))
     return value
@@ -167,7 +171,8 @@ def _open(recipe: _Recipe) -> Guard:
         )
     stores = {store: each for store, each in found.items() if each is not None}
     guard = Guard.__new__(Guard)
-    guard._open(settings._replace(**stores), lacking)
+    guard._lacks_login, guard._is_stand_in = lacking, not recipe.has_rules
+    guard._open(settings._replace(**stores))
     if recipe.has_rules:
         guard._token = recipe.token
     if "name" not in guard._manifest.read():  # the service's own says more
@@ -187,10 +192,10 @@ def _load_limiter(recipe: _Recipe, name: str, given: dict[str, Any]) -> Limiter:
 
 
 def _load_breaker(recipe: _Recipe, name: str, given: dict[str, Any]) -> Breaker:
-    """The settings that it has here already stand."""
+    """The settings are parsed ones. Those that it has here already stand."""
     guard = _load_guard(recipe)
-    known = guard.breaker(name)._given
-    return guard.breaker(name, **{each: its for each, its in given.items() if each not in known})
+    known = guard._roster.breaker(name, {})._given
+    return guard._breaker(name, given | known)
 
 
 def _owner(is_owner: Callable[[Guard], bool]) -> _Recipe:

@@ -10,10 +10,12 @@ from operator import methodcaller
 
 import cloudpickle
 import pytest
+from kazoo.security import make_digest_acl
 
-from pyguard import BreakerOpen, ConfigError, Guard, Overload, RateLimited, Rule
+from pyguard import BreakerOpen, ConfigError, Guard, Overload, RateLimited, Rule, pickling
 from tests.support.redis import RedisServer
 from tests.support.servers import PATIENCE, ROOT
+from tests.support.waiting import wait_until
 
 RULE = Rule("login", path=["/login"], methods="POST", rate="5/minute", breaker={"min_calls": 3})
 COPIERS = [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
@@ -72,6 +74,14 @@ def test_spawned_workers_share_a_limiter_and_a_breaker(guard):
         assert pool.submit(getattr, guard, "rules").result() == (RULE,)
         assert pool.submit(guard.breaker, "engine").result() is engine
     assert (sms.allow(), engine.state) == (False, "open")
+
+
+def test_breaker_arrives_with_each_kind_of_setting(guard):
+    settings = {"window": "1m", "recovery": 50, "slow": 0.5, "failure_rate": 0.25, "min_calls": 3}
+    engine = guard.breaker("engine", **settings, ignore=KeyError, fallback=plain, concurrency=2)
+    before = guard._manifest.read()
+    assert elsewhere(pickle.dumps(engine), "load()._given")[0] == engine._given
+    assert guard._manifest.read() == before
 
 
 def test_state_is_found_where_the_environment_names_another_directory(guard, monkeypatch, tmp_path):
@@ -156,6 +166,16 @@ def test_no_password_is_pickled(make_guard, stores):
     assert b"hunter2" not in data
 
 
+def test_no_digest_of_a_password_is_pickled(make_guard):
+    acl = make_digest_acl("shop", "hunter2", all=True)
+    options = {"hosts": "shop:hunter2@127.0.0.1:1", "default_acl": [acl]}
+    data = pickle.dumps(make_guard(clock=None, zookeeper=options))
+    assert acl.id.id.encode() not in data
+    is_kept, logged = elsewhere(data, "pickle.loads(pickle.dumps(load())) is load()")
+    assert is_kept
+    assert logged.count("PYGUARD_ZOOKEEPER") == 1
+
+
 def test_login_comes_from_the_hosts_workers_or_the_loading_process(make_guard, tmp_path):
     with RedisServer("requirepass hunter2", password="hunter2") as server:
         url = server.url.replace("//", "//:hunter2@")
@@ -176,3 +196,18 @@ def test_login_comes_from_the_hosts_workers_or_the_loading_process(make_guard, t
         assert allowed
         assert "PYGUARD_REDIS" in logged
         assert make_guard(clock=None, **options).stats()["redis"]["outages"] == 0
+
+
+def test_guard_opened_for_a_limiter_leaves_background_work_to_the_service(make_guard):
+    samples = []
+    guard = make_guard(clock=None, overload=Overload(None, sampler=lambda: samples.append(0)))
+    data = pickle.dumps(guard.limiter("sms", "9/hour"))
+    guard.close()
+    task = pickle.loads(data)
+    assert task.allow()
+    with pickling._kept.pop() as stand_in:
+        wait_until(lambda: stand_in.stats()["overload"]["memory"])  # it has been elected
+        samples.clear()
+        overload = Overload(None, sampler=lambda: samples.append(0))
+        make_guard(clock=None, overload=overload).stats()
+        wait_until(lambda: samples)
