@@ -25,7 +25,7 @@ class _Mute:
 def logger() -> logging.Logger:
     try:
         import logging  # it takes as long to import as the rest of pyguard
-    except OSError:  # no descriptor is free, which is no reason to fail a request
+    except (OSError, ImportError):  # no descriptor is free, or a daemon can no longer read Python
         return cast("logging.Logger", _Mute())
     return logging.getLogger("pyguard")
 

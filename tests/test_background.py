@@ -121,3 +121,17 @@ def test_error_is_survived_with_no_descriptor_to_import_logging():
         print(engine.state)
     """)
     assert done.stdout == "open\n", done.stderr
+
+
+def test_breaker_opens_in_a_daemon_that_can_no_longer_import_logging():
+    script = """
+import sys, pyguard
+engine = pyguard.Guard("test", max_keys=10).breaker("engine", min_calls=1)
+sys.modules["logging"] = None
+with engine.permit() as permit:
+    permit.fail()
+assert engine.state == "open"
+assert engine.force("closed")
+"""
+    done = run_python(script)
+    assert (done.returncode, done.stderr) == (0, "")
