@@ -153,7 +153,8 @@ class Exchange(Relay):
         self.ticks += 1
         if self.ticks < _SHORT_HOLD:
             return False
-        start, *end = self.held or ()
+        assert self.held  # or it would have left the timer
+        start, *end = self.held
         has_events = _is_event_stream(start)
         if self.ticks < _LONG_HOLD and not (has_events or end):
             return False
