@@ -86,7 +86,7 @@ class Exemptions:
 @functools.lru_cache(_MOST_URLCONFS + 1)
 def _note_routes(resolver: URLResolver) -> None:
     with suppress(Exception):  # an included URLconf is broken
-        for _, view in routes.callbacks_of(resolver):
+        for _, view, _ in routes.callbacks_of(resolver):
             for method in _METHODS:
                 _unrouted.difference_update(list(_exemptions_of(view, method)))
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
+from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.http import HttpRequest
@@ -21,7 +22,7 @@ from pyguard.middleware._core.view_limits import (
     label_of,
     wrapped_views,
 )
-from pyguard.middleware._core.view_names import LimitTable, Numbers, Route
+from pyguard.middleware._core.view_names import LimitTable, Numbers, Route, _with_address
 from pyguard.middleware.django import ninja, rest_framework
 
 _MARK = "_pyguard_limit_"
@@ -79,27 +80,38 @@ def _identity(view: Any) -> Hashable:
     return id(innermost)
 
 
-def callbacks_of(resolver: URLResolver, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each route's whole pattern, and its view."""
+def callbacks_of(
+    resolver: URLResolver, prefix: str = "", module: str = ""
+) -> Iterator[tuple[str, Any, str]]:
+    """Each route's whole pattern, its view, and the name of the module that lists it."""
+    module = getattr(resolver.urlconf_module, "__name__", module)
     for entry in resolver.url_patterns:
         address = f"{prefix}{entry.pattern}"
         if isinstance(entry, URLResolver):
-            yield from callbacks_of(entry, address)
+            yield from callbacks_of(entry, address, module)
         else:
-            yield address, entry.callback
+            yield address, entry.callback, module
 
 
 class Table:
-    """The limits of the views in one URLconf."""
+    """The limits of the views in one URLconf. ``root`` is the table of ``ROOT_URLCONF``."""
 
-    def __init__(self, urlconf: Any) -> None:
+    def __init__(self, urlconf: Any, root: "Table | None") -> None:
         callbacks = []
         # Django reports a broken URLconf, and a view's own test may have none.
         with suppress(Exception), translation.override(None):  # patterns can be translated
             callbacks = list(callbacks_of(get_resolver(urlconf)))
-        routes = [route for each in callbacks for route in _routes_of(*each)]
+        routes = []
+        self._origins: dict[Hashable, tuple[str, str]] = {}  # a view's label and module
+        for address, callback, module in callbacks:
+            for route in _routes_of(address, callback):
+                routes.append(route)
+                self._origins.setdefault(route.view, (route.label, module))
+        self._root = root
         self._limits = LimitTable(routes, Numbers())
+        self._names = {limit.name for limit in self.limits}
         self._covered = {(each, route.view) for route in routes for each in route.placements}
+        self._renamed: dict[tuple[ViewLimit, str], ViewLimit] = {}
 
     @property
     def limits(self) -> list[ViewLimit]:
@@ -109,15 +121,38 @@ class Table:
         self, placement: Placement, decorated: object, callback: object, visit: Visit
     ) -> ViewLimit:
         """``callback`` is the route's view. It may hold several that are ``decorated``."""
-        view: Hashable = _identity(decorated)
+        root, view = self._root, _identity(decorated)
+        routed = None if callback is None else _identity(callback)
+        if root and (routed in root._origins or (placement, view) in root._covered):
+            return root.find(placement, decorated, callback, visit)
         if (placement, view) not in self._covered:
-            view = None if callback is None else _identity(callback)
-        return self._limits.find(placement, view, visit)
+            view = routed
+        limit = self._limits.find(placement, view, visit)
+        if root is None or placement.limit.named or view not in self._origins:
+            return limit
+        # Which URLconfs there are shows only as requests come, and a name must not depend on
+        # that. So one that a view elsewhere may have too gets the module of its route.
+        label, module = self._origins[view]
+        is_made = "<" in placement.label  # <locals> or <lambda>
+        is_own = f"{placement.label}.".startswith(f"{label}.")
+        is_inherited = not is_own and (placement, view) in self._covered
+        if not (is_made or is_inherited or limit.name in root._names):
+            return limit
+        if (limit, module) not in self._renamed:
+            name, _, address = limit.name.partition("@")
+            name = _with_address(name, f"{module}:{address}" if address else module)
+            self._renamed.setdefault((limit, module), ViewLimit(placement.limit, name))
+        return self._renamed[limit, module]
 
 
 def table_for(request: HttpRequest | None = None) -> Table:
     urlconf = getattr(request, "urlconf", None)
-    return _tables.get(urlconf) or _tables.setdefault(urlconf, Table(urlconf))
+    if urlconf is not None and urlconf == getattr(settings, "ROOT_URLCONF", None):
+        urlconf = None
+    if (table := _tables.get(urlconf)) is None:
+        root = None if urlconf is None else table_for()
+        table = _tables.setdefault(urlconf, Table(urlconf, root))
+    return table
 
 
 def _routes_of(address: str, callback: Any) -> Iterator[Route]:
@@ -129,6 +164,7 @@ def _routes_of(address: str, callback: Any) -> Iterator[Route]:
     yield Route(_identity(callback), address, label_of(callback), placements)
     for operation in ninja.operations_of(callback):
         function = operation.view_func
+        ninja.check_is_limited(operation)
         yield Route(
             _identity(function),
             f"{address} {'|'.join(operation.methods)}",

@@ -11,11 +11,12 @@ from django.http import HttpResponse
 from django.test import RequestFactory
 from django.urls import include, path
 from django.utils.decorators import method_decorator
+from django.views import View
 from django.views.decorators.csrf import csrf_exempt
 
 from pyguard.middleware.django import limit
 from tests.middleware import django_project
-from tests.middleware.django_project import api, ok, on_method, page, statuses
+from tests.middleware.django_project import api, middleware_of, ok, on_method, page, statuses
 from tests.support.released import RELEASED
 
 # isort: split
@@ -104,6 +105,67 @@ def test_names_do_not_depend_on_the_order_of_requests(connect, make_guard, kind)
     assert statuses(one, "/a") == [200]
     other = connect(two_routes(TWO_VIEWS[kind](once)), guard=make_guard(clock=None))
     assert statuses(other, "/b", "/a") == [200, 429]
+
+
+hosts = {}
+
+
+@middleware_of
+def by_header(request):
+    if found := hosts.get(request.headers.get("Site")):
+        request.urlconf = found
+
+
+@pytest.fixture
+def connect_sites(connect, monkeypatch, make_guard):
+    """Each view is at "/" in a URLconf of its own, and that of the site "root" is the project's."""
+
+    def connect_sites(root=None, **views):
+        for name, view in views.items():
+            monkeypatch.setitem(hosts, name, type(name, (), {"urlpatterns": [path("", view)]}))
+        guard = make_guard(clock=None)
+        get = connect(root, guard=guard, middleware=[f"{__name__}.by_header"])
+        return guard, lambda *sites: [get(headers={"Site": site}).status for site in sites]
+
+    return connect_sites
+
+
+@limit("1/day")
+def plain(request):
+    return HttpResponse("ok")
+
+
+@limit("1/day")
+class Plain(View):
+    def get(self, request):
+        return HttpResponse("ok")
+
+
+@pytest.mark.parametrize("connect", ["wsgi"], indirect=True)
+class TestSeveralURLconfs:
+    @pytest.mark.parametrize("sites", [("root", "api"), ("www", "api")])
+    @pytest.mark.parametrize("kind", ["factory", "factory, hidden", "subclasses", "heirs"])
+    def test_views_from_one_piece_of_code_have_a_bucket_each(self, connect_sites, kind, sites):
+        def views():
+            made = subclasses(Plain) if kind == "heirs" else TWO_VIEWS[kind](once)
+            return dict(zip(sites, made, strict=True))
+
+        assert connect_sites(**views())[1](sites[1]) == [200]
+        _, other_worker = connect_sites(**views())
+        assert other_worker(*sites, sites[0]) == [200, 429, 429]
+
+    def test_each_as_view_has_a_bucket(self, connect_sites):
+        _, ask = connect_sites(Plain.as_view(), api=Plain.as_view())
+        assert ask("api", "root", "api") == [200, 200, 429]
+
+    def test_one_view_has_one_bucket(self, connect_sites):
+        view = made_by_a_factory(once)
+        assert connect_sites(view, api=view)[1]("api", "root") == [200, 429]
+
+    def test_name_that_is_unambiguous_stays(self, connect_sites):
+        guard, ask = connect_sites(www=plain, api=plain)
+        assert ask("api", "www") == [200, 429]
+        assert guard.stats()["rules"][f"view:{__name__}.plain"]["refused"] == 1
 
 
 def view_set():
