@@ -69,7 +69,7 @@ def exempt(target: T) -> T:
     def health(request): ...
     """
     _check_is_view(target)
-    if operation := ninja.operation_made_of(target):
+    if hasattr(operation := ninja.operation_made_of(target), "view_func"):
         operation.view_func = _exempted(operation.view_func)
     return _exempted(target)  # type: ignore[no-any-return]
 
@@ -112,8 +112,7 @@ def _on_function(wanted: Limit, function: View) -> View:
         for operation in operations:
             operation.view_func = _limited(operation.view_func, placement)
         return function
-    if operation := ninja.operation_made_of(function):
-        operation.view_func = _limited(operation.view_func, placement)
+    ninja.limit_operation_made_of(function, lambda view: _limited(view, placement))
     return _limited(function, placement, function if routes.class_of(function) else None)
 
 
@@ -195,7 +194,9 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_alone(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with rest_framework.after_authentication(self, request, check_authenticated):
+            with rest_framework.after_authentication(
+                self, view_class, request, check_authenticated
+            ):
                 return view(*args, **kwargs)
         if (refusal := check(request, visit)) is None:
             return view(*args, **kwargs)
@@ -211,7 +212,9 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_alone(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with rest_framework.after_authentication(self, request, check_authenticated):
+            with rest_framework.after_authentication(
+                self, view_class, request, check_authenticated
+            ):
                 return await view(*args, **kwargs)
         if (refusal := await check_async(request, visit)) is None:
             return await view(*args, **kwargs)

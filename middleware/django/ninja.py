@@ -1,11 +1,21 @@
-"""What limits and exemptions need to know of Django Ninja, which is never imported."""
+"""What limits and exemptions need to know of Django Ninja, which is never imported.
 
+It has no public way to its operations. If the private ones change, an error is logged.
+"""
+
+import functools
 import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from django.http import HttpRequest
 
-from pyguard.middleware._core.view_limits import wrapped_views
+from pyguard.logs import logger
+from pyguard.middleware._core.view_limits import View, label_of, wrapped_views
+
+_LIMITED = "_pyguard_is_limited"  # on a function, the function itself; ``wraps`` copies it
 
 
 def operations_of(view: object) -> list[Any]:
@@ -27,6 +37,44 @@ def operations_of(view: object) -> list[Any]:
 def operation_made_of(function: object) -> Any:
     """``@api.get`` keeps the function that it is given, and returns it."""
     return getattr(function, "_ninja_operation", None)
+
+
+def limit_operation_made_of(function: Any, limited: Callable[[View], View]) -> None:
+    """For a limit above ``@api.get``, which has already taken the function."""
+    if router_class := getattr(sys.modules.get("ninja"), "Router", None):
+        _check_version(router_class)
+    if hasattr(operation := operation_made_of(function), "view_func"):
+        operation.view_func = limited(operation.view_func)
+        setattr(function, _LIMITED, function)
+
+
+def check_is_limited(operation: Any) -> None:
+    """A function knows only the last operation that was made of it."""
+    function = operation.view_func
+    if getattr(function, _LIMITED, None) is function:
+        logger().error(
+            "%s has several operations, and a limit above them applies only to the topmost:"
+            " put the limit below them",
+            label_of(function),
+        )
+
+
+@functools.cache
+def _check_version(router_class: Any) -> None:
+    """Make an operation that no API serves, and look for all that limits rely on."""
+
+    def view(request: HttpRequest) -> None: ...
+
+    with suppress(Exception):
+        router_class().get("")(view)
+        operation = operation_made_of(view)
+        is_called = "view_func" in operation.run.__code__.co_names
+        if is_called and operation.view_func is view and operations_of(operation.run):
+            return
+    logger().error(
+        "with this version of Django Ninja, a limit may be skipped or count by address unless it"
+        " is below the operation's own decorator, such as @api.get: put it there"
+    )
 
 
 def auth_of(request: Any) -> object:

@@ -4,14 +4,20 @@ It finds its user in ``initial``, inside ``dispatch``. A limit that is written o
 need the user, is left with the request. The instance of the view that serves the request gets an
 ``initial`` that meets it, so no class is changed. A throttle would not do: ``get_throttles`` and
 ``@action`` replace a view's throttles, and their refusals go to ``EXCEPTION_HANDLER``.
+
+If a view authenticates without that ``initial``, its limit has been skipped, and that is logged.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
+
+from pyguard.logs import logger
+from pyguard.middleware._core.view_limits import label_of
 
 Check = Callable[[Any], HttpResponse | None]  # takes the request, and may refuse it
 
@@ -30,25 +36,38 @@ def function_under(handler: object) -> object:
 
 
 @contextmanager
-def after_authentication(view: Any, request: HttpRequest, check: Check) -> Iterator[None]:
+def after_authentication(
+    view: Any, view_class: type, request: HttpRequest, check: Check
+) -> Iterator[None]:
     """``view`` is an instance that is about to dispatch, or what ``as_view`` has made."""
     if hasattr(view, "dispatch"):
         view.initial = _initial
     else:
-        (view.view_initkwargs if hasattr(view, "view_class") else view.initkwargs).update(
-            initial=_initial
-        )
+        name = "view_initkwargs" if hasattr(view, "view_class") else "initkwargs"
+        getattr(view, name, {}).update(initial=_initial)
+    was_authenticated = hasattr(request, "auth")  # REST framework sets it, if only to None
     request.META.setdefault(_PENDING, []).append(check)
     try:
         yield
     finally:
-        request.META.pop(_PENDING, None)
+        is_unmet = request.META.pop(_PENDING, None)
+        if is_unmet and hasattr(request, "auth") and not was_authenticated:
+            _report_skipped(label_of(view_class))
+
+
+@functools.lru_cache(1024)  # once for each
+def _report_skipped(label: str) -> None:
+    logger().error(
+        "%s has authenticated a request without calling initial(), so a limit that needs the user"
+        " was skipped: put the limit on the view's methods",
+        label,
+    )
 
 
 def _initial(request: Any, *args: Any, **kwargs: Any) -> None:
-    view = request.parser_context["view"]
+    view, checks = request.parser_context["view"], request.META.pop(_PENDING, ())
     type(view).initial(view, request, *args, **kwargs)
-    refusals = (check(request) for check in request.META.pop(_PENDING, ()))
+    refusals = (check(request) for check in checks)
     if refusal := next(filter(None, refusals), None):
         # As a view set binds its actions. ``dispatch`` looks for the handler next.
         method = request.method.lower()

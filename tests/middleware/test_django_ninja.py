@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 from django.urls import path
@@ -92,7 +92,6 @@ def test_exempt_operation(connect, place, is_async):
 
 
 @each_kind
-@pytest.mark.parametrize("connect", ["wsgi", "asgi", "ASGIMiddleware"], indirect=True)
 def test_limit_on_an_operation_that_streams(connect, make_guard, is_async):
     def items(request):
         yield 1
@@ -115,3 +114,30 @@ def test_limit_applies_under_ninjas_test_client(configure, make_guard):
     client = TestClient(router)
     found = [client.get("", headers={"Token": name}).status_code for name in "aba"]
     assert found == [200, 200, 429]
+
+
+def errors(caplog):
+    return [each.message for each in caplog.records if each.name == "pyguard"]
+
+
+def test_limit_above_several_operations_is_reported(connect, caplog):
+    api = NinjaAPI()
+    limit("1/day")(api.get("a")(api.get("b")(operation(False))))
+    assert statuses(connect([path("", api.urls)]), "/a", "/a") == [200, 429]
+    assert ["put the limit below them" in message for message in errors(caplog)] == [True]
+
+
+@pytest.mark.parametrize("change", [None, "_ninja_operation", "view_func", "run"])
+def test_version_that_would_skip_a_limit_is_reported_once(monkeypatch, caplog, change):
+    class Later(Router):
+        def add_api_operation(self, path, methods, view, **options):
+            super().add_api_operation(path, methods, view, **options)
+            if change == "run":
+                view._ninja_operation.run = MethodType(lambda self: None, view._ninja_operation)
+            elif change:
+                delattr(view._ninja_operation if change == "view_func" else view, change)
+
+    monkeypatch.setattr("ninja.Router", Later)
+    for _ in range(2):
+        limit("1/day")(Later().get("")(operation(False)))
+    assert len(errors(caplog)) == bool(change)

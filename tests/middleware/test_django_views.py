@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import uuid
 import weakref
 
 import django
@@ -289,3 +290,32 @@ def test_system_checks(configure, monkeypatch, clock, middleware, setting, setti
 def test_what_is_no_view_cannot_be_decorated(decorator):
     with pytest.raises(ConfigError):
         decorator(dict)
+
+
+@pytest.mark.parametrize("cause", ["copied arguments", "own dispatch"])
+def test_limit_that_cannot_wait_for_rest_frameworks_user_is_reported_once(connect, caplog, cause):
+    by_user, cls = limit("1/day", key="user"), api()
+    cls.__name__ = cls.__qualname__ = f"Api{uuid.uuid4().hex}"
+    if cause == "copied arguments":
+        view = cls.as_view()
+        view.view_initkwargs = {}
+        view = by_user(view)
+    else:
+
+        def dispatch(self, request):
+            self.perform_authentication(self.initialize_request(request))
+            return HttpResponse("ok")
+
+        cls.dispatch = dispatch
+        view = by_user(cls).as_view()
+    assert statuses(connect(view), "/", "/") == [200, 200]
+    assert caplog.text.count("was skipped") == 1
+
+
+def test_request_that_is_denied_before_a_limit_is_not_reported(connect, caplog):
+    cls = api()
+    cls.check_permissions = lambda self, request: request.user.pk or self.permission_denied(request)
+    get = connect(limit("1/day", key="user")(cls.as_view()))
+    found = [get(headers={"Token": name}).status for name in ("", "ann", "bob", "ann")]
+    assert found == [403, 200, 200, 429]
+    assert "was skipped" not in caplog.text
