@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIHandler
+from django.core.signals import got_request_exception
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 
@@ -70,19 +71,41 @@ def test_refusal_wrapped_in_an_sdks_error(connect, caplog):
     assert_refused(connect(refuse_through_an_sdk, FRAGILE), caplog)
 
 
+@pytest.fixture
+def tracked():
+    """The requests that an error tracker would report."""
+    requests = []
+
+    def track(request, **_):
+        requests.append(request)
+
+    got_request_exception.connect(track)
+    yield requests
+    got_request_exception.disconnect(track)
+
+
+@each_way
+def test_refusal_in_a_view_reaches_no_error_tracker(connect, caplog, tracked, raises):
+    assert_refused(connect(raises, FRAGILE), caplog)
+    assert not tracked
+
+
 def test_refusal_raised_by_later_middleware(connect, caplog):
     assert_refused(connect(None, FRAGILE, middleware=[f"{__name__}.refusing"]), caplog)
 
 
 @each_way
 @pytest.mark.parametrize("has_url_router", [False, True])
-def test_refusal_under_channels_router(configure, make_guard, caplog, raises, has_url_router):
+def test_refusal_under_channels_router(
+    configure, make_guard, caplog, tracked, raises, has_url_router
+):
     configure(raises, MIDDLEWARE=[])
     http = ASGIHandler()
     if has_url_router:  # it copies the scope
         http = URLRouter([path("", http), path("ok", http)])
     site = ASGIMiddleware(ProtocolTypeRouter({"http": http}), make_guard(FRAGILE))
     assert_refused(lambda target: asyncio.run(call_asgi(site, make_scope(target))), caplog)
+    assert not tracked
 
 
 def logged(response):
