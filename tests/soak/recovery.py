@@ -31,7 +31,8 @@ def redis(fleet, host):
 
 def zookeeper(fleet, host):
     state = host.stats()["zookeeper"]
-    return None if state == {"connected": True, "hosts": len(fleet.hosts)} else str(state)
+    whole = {"connected": True, "in_outage": False, "hosts": len(fleet.hosts)}
+    return None if state == whole else str(state)
 
 
 def rules(fleet, host):
