@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 import httpx
-from httpx._config import DEFAULT_TIMEOUT_CONFIG
 
 from pyguard._native.refusals import BreakerOpen, Overloaded
 from pyguard.clients.calls import Call, Caller, Dialect
@@ -38,9 +37,8 @@ _DIALECT = Dialect(
     _FAULTS, (httpx.HTTPError, httpx.StreamError, httpx.InvalidURL), UpstreamOpen, UpstreamFull
 )
 
-# A client that was given no time-out sends this very object. An explicit 5 only equals it.
-_NOT_GIVEN = DEFAULT_TIMEOUT_CONFIG.read
-_STEPS = tuple(DEFAULT_TIMEOUT_CONFIG.as_dict())
+# A client that was given no time-out sends these very floats. An explicit 5 only equals them.
+_NOT_GIVEN = httpx.Client(transport=httpx.BaseTransport(), trust_env=False).timeout.as_dict()
 
 Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
 
@@ -76,8 +74,8 @@ class GuardedTransport(httpx.BaseTransport):
 
         client = httpx.Client(transport=GuardedTransport(guard, timeout=2, concurrency=8))
 
-    ``timeout`` is for calls that give none. ``transport`` does the sending; by default, as a
-    plain ``httpx.Client()`` does.
+    ``timeout`` is for calls that give none. ``transport`` does the sending; by default, a new
+    ``httpx.HTTPTransport()``, which uses no proxy.
     """
 
     def __init__(
@@ -90,7 +88,7 @@ class GuardedTransport(httpx.BaseTransport):
     ) -> None:
         options = {"timeout": timeout, **settings}
         self._caller = Caller("GuardedTransport", guard, _DIALECT, options)
-        self._transport = _Routes(httpx.Client()) if transport is None else transport
+        self._transport = httpx.HTTPTransport() if transport is None else transport
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         call = _prepare(self._caller, request)
@@ -133,7 +131,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
         options = {"timeout": timeout, **settings}
         self._caller = Caller("AsyncGuardedTransport", guard, _DIALECT, options)
         self._attachment = guard._attachment
-        self._transport = _Routes(httpx.AsyncClient()) if transport is None else transport
+        self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         if first_sync := self._attachment.first_sync:
@@ -194,9 +192,9 @@ class _Routes(httpx.BaseTransport, httpx.AsyncBaseTransport):
 
 
 def _prepare(caller: Caller, request: httpx.Request) -> Call:
-    timeouts = dict.fromkeys(_STEPS, caller.settings.timeout)
+    timeouts = dict.fromkeys(_NOT_GIVEN, caller.settings.timeout)
     for step, seconds in request.extensions.get("timeout", {}).items():
-        if seconds is not None and seconds is not _NOT_GIVEN:
+        if seconds is not None and seconds is not _NOT_GIVEN.get(step):
             timeouts[step] = seconds
     request.extensions = {**request.extensions, "timeout": timeouts}
     is_replayable = isinstance(request.stream, httpx.ByteStream)

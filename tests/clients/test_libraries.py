@@ -181,16 +181,13 @@ KINDS = [(httpx.Client, GuardedTransport), (httpx.AsyncClient, AsyncGuardedTrans
 
 
 @pytest.mark.parametrize(("client", "transport"), KINDS)
-def test_transport_uses_the_environments_proxy(
+def test_transport_sends_nothing_to_a_proxy_unasked(
     guard, make_upstream, monkeypatch, client, transport
 ):
     upstream, proxy = make_upstream(200), make_upstream(203)
     monkeypatch.setenv("http_proxy", proxy.url)
-    shared = transport(guard)
-    assert [fetch(client(transport=shared), upstream.url).status_code for _ in "ab"] == [203] * 2
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    assert fetch(client(transport=transport(guard)), upstream.url).status_code == 200
-    assert guard.stats()["breakers"][upstream.url]["served"] == 3
+    private = client(transport=transport(guard), trust_env=False)
+    assert (fetch(private, upstream.url).status_code, proxy.seen) == (200, [])
 
 
 @pytest.mark.parametrize("client", [httpx.Client, httpx.AsyncClient])
