@@ -6,6 +6,7 @@ from .layout cimport Circuit
 from .records cimport Record, index_of
 from .slots cimport Slot
 from .timers cimport Timer
+from .usual cimport Slowest
 from .voting cimport Fleet
 from .window cimport Threshold
 
@@ -28,6 +29,7 @@ cdef struct Call:
     bint is_probe
     bint has_answered
     bint is_abandoned
+    bint should_end  # a download, as against a stream that may be quiet for ever
     bint is_counted  # before its end
     bint passed_early  # a stream that was counted as a success, and may yet fail
     Timer timer
@@ -42,7 +44,8 @@ cdef class Machine:
     cdef Threshold threshold
     cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
     cdef uint64_t forced, forced_until, orders
-    cdef uint64_t admitted  # calls, in this process
+    cdef readonly uint64_t _admitted  # calls, in this process
+    cdef Slowest slowest
     cdef tuple ignored
     cdef readonly object _fallback
 
@@ -52,10 +55,11 @@ cdef class Machine:
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
     cdef uint64_t longest_wait(self) noexcept
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept
+    cdef uint64_t bearable_failures(self) noexcept
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1
     cdef Pair refresh(self, uint64_t* now) except *
     cdef bint is_open(self) except -1
-    cdef int admit(self, Call* call, bint is_request) except -1
+    cdef int admit(self, Call* call, bint may_run_long) except -1
     cdef object refusal(self, int verdict)
 
 

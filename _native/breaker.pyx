@@ -158,6 +158,13 @@ cdef class Machine:
             &circuit_of(self).history, &self.threshold, state >> EPOCH_SHIFT,
             since(SILENT_AFTER, now) // MILLISECOND)
 
+    cdef uint64_t bearable_failures(self) noexcept:
+        """So many among successes do not open it, unless one is enough."""
+        if self.threshold.consecutive:
+            return max(self.threshold.consecutive // 2, <uint64_t>1)
+        return max(<uint64_t>(min(self.threshold.failure_rate, 0.5) * self.threshold.min_calls),
+                   <uint64_t>1)
+
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
         """Count the calls that cannot report themselves, and clear what dead workers have left."""
         cdef uint64_t soonest = now + min(self.slow or SWEEP_EVERY, SWEEP_EVERY)
@@ -170,7 +177,9 @@ cdef class Machine:
             return 0
         label = timer_label(index_of(self._record), epoch) | OPEN_ENDED
         usual, is_silent = usual_time(usual_of(self), TO_ANSWER), self.is_silent(state, now)
-        killed = set()  # one hung call gets its worker killed, and the others with it
+        # One hung call gets its worker killed, and the others with it. Workers that are all found
+        # dead at once may have met a deploy, so it takes a second round of them to open it.
+        killed = set()
         for i in range(TIMER_CELLS):
             cell = &self.host.memory.timers[i]
             if cell.head == 0:
@@ -186,11 +195,11 @@ cdef class Machine:
             is_open_ended = timer.head >> 20 == label
             waited = since(timer.tail if is_open_ended else since(self.slow, timer.tail), now)
             if not self.host.is_alive(ticket):
-                has_failed = is_silent and waited >= TOO_LONG * usual and ticket not in killed
+                has_failed = (is_silent and waited >= TOO_LONG * usual and ticket not in killed
+                              and <uint64_t>len(killed) < self.bearable_failures())
                 if has_failed:
                     killed.add(ticket)
             elif is_open_ended:
-                # A request may be waiting for its client's upload.
                 has_failed = (is_silent and usual != 0 and not timer.tail & 1
                               and waited >= self.longest_wait())
                 if not has_failed:
@@ -244,8 +253,11 @@ cdef class Machine:
             return slots_in_use(self.host, probes) >= self.probes
         return seen.head & STATE_MASK == OPEN
 
-    cdef int admit(self, Call* call, bint is_request) except -1:
-        """Return a Verdict. An admitted call must be finished: see outcomes.pyx."""
+    cdef int admit(self, Call* call, bint may_run_long) except -1:
+        """Return a Verdict. An admitted call must be finished: see outcomes.pyx.
+
+        One that `may_run_long` is not taken to hang while it runs, unless it has a deadline.
+        """
         cdef uint64_t allowed = self.slow, now = 0, state, label, time
         memset(call, 0, sizeof(Call))
         if not self.attachment.enabled:
@@ -263,7 +275,7 @@ cdef class Machine:
             # A probe that failed just now has left its slot free, in an epoch that is over.
             if load(&circuit_of(self).state.head) >> EPOCH_SHIFT != call.epoch:
                 release_slot(self.host, &call.probe)
-                return self.admit(call, is_request)
+                return self.admit(call, may_run_long)
         if self.concurrency and not take_slot(
                 self.host, self._record.digest, self.concurrency, &call.slot):
             release_slot(self.host, &call.probe)
@@ -273,9 +285,9 @@ cdef class Machine:
         if allowed:
             time = call.deadline = now + allowed
         else:
-            label, time = label | OPEN_ENDED, now >> 1 << 1 | is_request
-        self.admitted += 1
-        start_timer(self.host, &call.timer, label, time, self.admitted)
+            label, time = label | OPEN_ENDED, now >> 1 << 1 | may_run_long
+        self._admitted += 1
+        start_timer(self.host, &call.timer, label, time, self._admitted)
         call.ticket = own_ticket(self.host)
         return ADMITTED
 

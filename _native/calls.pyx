@@ -7,7 +7,7 @@ from .breaker cimport ADMITTED, Call, Machine
 from .calling cimport Arguments, call_directly, call_with
 from .layout cimport REFUSED, SERVED
 from .outcomes cimport (
-    ABANDONED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error, note_answer,
+    ABANDONED, FAILURE, SUCCESS, Outcome, finish_call, judge_error, note_answer,
 )
 from .records cimport count
 
@@ -20,13 +20,13 @@ cdef extern from "Python.h":
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
 
 
-cdef inline object _admit(Machine machine, Call* call):
+cdef inline object _admit(Machine machine, Call* call, bint has_timeout):
     """The refusal, or None."""
     cdef int verdict
     first_sync = machine.attachment.first_sync
     if first_sync is not None:
         first_sync.wait()
-    verdict = machine.admit(call, False)
+    verdict = machine.admit(call, has_timeout)
     if verdict != ADMITTED:
         count(machine._record, REFUSED)
         return machine.refusal(verdict)
@@ -43,11 +43,12 @@ cdef class CallPermit:
     cdef Call call
     cdef bint failed
 
-    def __init__(self, Machine machine not None):
+    def __init__(self, Machine machine not None, *, bint has_timeout=False, bint should_end=False):
         self.machine = machine
-        refusal = _admit(machine, &self.call)
+        refusal = _admit(machine, &self.call, has_timeout)
         if refusal is not None:
             raise refusal
+        self.call.should_end = should_end
 
     def fail(self):
         """Count the call as a failure, though it raises nothing."""
@@ -72,9 +73,8 @@ cdef class CallPermit:
         self.__exit__(kind, error, traceback)
 
     def __del__(self):
-        cdef Outcome outcome = ABANDONED if self.call.has_answered else NEITHER
         if self.call.ticket:
-            finish_call(self.machine, &self.call, FAILURE if self.failed else outcome)
+            finish_call(self.machine, &self.call, FAILURE if self.failed else ABANDONED)
 
 
 @cython.final
@@ -122,7 +122,7 @@ cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObj
     cdef Machine machine = guarded.machine
     cdef Call call
     cdef CallPermit permit
-    refusal = _admit(machine, &call)
+    refusal = _admit(machine, &call, False)
     if refusal is not None:
         if machine._fallback is None:
             raise refusal

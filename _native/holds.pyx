@@ -66,7 +66,7 @@ cdef class Hold:
 
     cdef object pass_breaker(self):
         """The refusal, or None."""
-        cdef int verdict = self.rule.breaker.admit(&self.call, True)
+        cdef int verdict = self.rule.breaker.admit(&self.call, True)  # an upload may be slow
         if verdict == ADMITTED:
             return None
         self.fell_short = True
@@ -112,8 +112,8 @@ cdef class Hold:
         else:
             outcome = ABANDONED if self.call.has_answered or self.call.is_abandoned else NEITHER
         # The client's leaving may be what the app raised; and only the client sets a stream's pace.
-        if outcome == CANCELLED or outcome == FAILURE and self.call.is_abandoned:
-            outcome = ABANDONED
+        if outcome in (ABANDONED, CANCELLED) or outcome == FAILURE and self.call.is_abandoned:
+            outcome = ABANDONED if self.call.has_answered else CANCELLED
         return finish_call(self.rule.breaker, &self.call, outcome)
 
     cdef int release(self) except -1:

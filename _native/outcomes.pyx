@@ -3,9 +3,11 @@
 One that ends with no result of its own is judged by the usual time of a success (usual.pxd):
 
     The call                         Counts as
-    is cut short before it answers   a failure, if it has run TOO_LONG; else neither
+    is cancelled before it answers   a failure, if it has run TOO_LONG; else neither
     is cancelled after it answered   a failure, if it has stalled for TOO_LONG; else a success
-    is abandoned after it answered   a success
+    is abandoned by its reader       a success, if it has answered; else neither
+
+While other calls succeed, no wait is too long that the slowest of them have needed too.
 
 A stream may have no end. So it counts as a success early: at its first answer if it is a probe,
 and otherwise if it still flows after HUNG_AFTER. If it then fails, that counts too.
@@ -13,13 +15,16 @@ and otherwise if it still flows after HUNG_AFTER. If it then fails, that counts 
 
 from libc.stdint cimport uint64_t
 
-from .atomics cimport Pair, load_pair
+from .atomics cimport Pair, load, load_pair
 from .breaker cimport EPOCH_SHIFT, circuit_of, usual_of
 from .clock cimport read_clock
 from .slots cimport release_slot
 from .timers cimport stop_timer
-from .usual cimport HUNG_AFTER, TO_ANSWER, TO_END, TOO_LONG, learn_time, since, usual_time
-from .voting cimport CLOSED
+from .usual cimport (
+    HUNG_AFTER, TO_ANSWER, TO_END, TOO_LONG, learn_slowest, learn_time, since, slowest_time,
+    usual_time,
+)
+from .voting cimport CLOSED, FLAGS_MASK
 
 from .refusals import find_refusal
 
@@ -46,23 +51,30 @@ cdef inline int _count(Machine machine, Call* call, Outcome outcome, uint64_t no
 
 
 cdef inline void _learn_answer(Machine machine, const Call* call, uint64_t now) noexcept:
+    cdef uint64_t* usual = usual_of(machine)
     cdef uint64_t took = since(call.admitted_at, now)
     cdef bint was_given_up = took >= HUNG_AFTER and (
         call.is_probe or call.timer.cell != NULL and call.timer.cell.tail != call.timer.value.tail)
     if not was_given_up:
         took = since(call.waits_since, now)
-    learn_time(usual_of(machine), TO_ANSWER, took, was_given_up)
+    learn_slowest(&machine.slowest, took, usual_time(usual, TO_ANSWER), now)
+    learn_time(usual, TO_ANSWER, took, was_given_up)
 
 
 cdef bint _has_hung(Machine machine, const Call* call, uint64_t now) noexcept:
     """Whether a cancellation now is what a time-out outside the call looks like."""
     cdef uint64_t usual = usual_time(usual_of(machine), TO_ANSWER)
     cdef uint64_t to_end = usual_time(usual_of(machine), TO_END)
+    cdef uint64_t waited = since(call.waits_since, now)
+    cdef uint64_t state = load(&circuit_of(machine).state.head)
+    if (waited < slowest_time(&machine.slowest, now) and state & FLAGS_MASK == CLOSED
+            and not machine.is_silent(state, now)):
+        return False
     if call.has_answered:
-        if call.passed_early and not to_end:  # its streams never end, so they may well be quiet
-            return False
+        if not to_end and (call.passed_early or not call.should_end):
+            return False  # its streams never end, so they may well be quiet
         usual = max(usual, to_end, since(call.admitted_at, call.waits_since))
-    return since(call.waits_since, now) >= TOO_LONG * usual
+    return waited >= TOO_LONG * usual
 
 
 cdef int _fail_after_all(Machine machine, const Call* call, uint64_t now) except -1:
@@ -125,13 +137,10 @@ cdef int finish_call(Machine machine, Call* call, Outcome outcome) except -1:
         if not call.has_answered:
             _learn_answer(machine, call, now)
         learn_time(usual_of(machine), TO_END, since(call.admitted_at, now), False)
-    elif outcome == ABANDONED and call.has_answered:
-        outcome = SUCCESS
-    elif outcome == ABANDONED or outcome == CANCELLED:
-        if _has_hung(machine, call, now):
-            outcome = FAILURE
-        else:
-            outcome = SUCCESS if call.has_answered else NEITHER
+    elif outcome == CANCELLED and _has_hung(machine, call, now):
+        outcome = FAILURE
+    elif outcome == CANCELLED or outcome == ABANDONED:
+        outcome = SUCCESS if call.has_answered else NEITHER
     if call.passed_early and outcome == FAILURE:
         return _fail_after_all(machine, call, now)
     return _count(machine, call, outcome, now)

@@ -4,7 +4,8 @@ A call that hangs, or whose worker is killed, cannot report itself, so any worke
 Whoever clears its cell records its result, which therefore counts once.
 
 A cell is  record:11 open-ended:1 epoch:32 ticket:20 | time.  The time is the call's deadline. An
-*open-ended* call has none, and the time is its start, with the lowest bit set for a request.
+*open-ended* call has none, and the time is its start, with the lowest bit set if it may run
+for any length of time.
 """
 
 from libc.stdint cimport uint64_t

@@ -2,6 +2,9 @@
 
 Two moving averages share one word, in microseconds:  to the first answer:32 | to the end:32.
 They differ only for streams. Zero means that none has been seen.
+
+One breaker may cover quick calls and slow ones, and an average hides the slow ones. So each process
+also keeps the time of its `Slowest` recent successes.
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -11,6 +14,7 @@ from .atomics cimport glance, store
 
 cdef extern from *:
     const uint64_t HUNG_AFTER "30000000000ULL"  # no call is taken to hang in under 30 s
+    const uint64_t SLOWEST_FOR "600000000000ULL"  # after the last success half as slow
 
 cdef enum:
     TOO_LONG = 4  # times the usual time
@@ -19,6 +23,10 @@ cdef enum:
 cdef enum Span:  # its place in the word
     TO_END = 0
     TO_ANSWER = 32
+
+
+cdef struct Slowest:
+    uint64_t took, until
 
 
 cdef inline uint64_t since(uint64_t then, uint64_t now) noexcept nogil:
@@ -45,3 +53,17 @@ cdef inline void learn_time(
         new = (old * (WEIGHT - 1) + min(new, old * (WEIGHT + 1))) // WEIGHT
     if new != old:
         store(word, seen ^ (old ^ new) << <int>span)
+
+
+cdef inline uint64_t slowest_time(const Slowest* slowest, uint64_t now) noexcept nogil:
+    return slowest.took if now < slowest.until else 0
+
+
+cdef inline void learn_slowest(
+    Slowest* slowest, uint64_t took, uint64_t usual, uint64_t now
+) noexcept nogil:
+    """It grows by steps, so that one stray success does not hide a hang."""
+    cdef uint64_t old = slowest_time(slowest, now)
+    if 2 * took >= old:
+        slowest.took = max(old, min(took, WEIGHT * max(old, usual)))
+        slowest.until = now + SLOWEST_FOR

@@ -70,7 +70,11 @@ class Call:
         if self._upstream is None:
             return
         try:
-            self._permit = self._upstream.breaker.permit()
+            self._permit = CallPermit(
+                self._upstream.breaker,
+                has_timeout=self._settings.timeout is not None,
+                should_end=True,
+            )
         except Refused as refusal:
             is_open = isinstance(refusal, BreakerOpen)
             kind = self._dialect.breaker_open if is_open else self._dialect.overloaded

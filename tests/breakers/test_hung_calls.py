@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import anyio
 import gevent
@@ -100,14 +100,10 @@ def killed_greenlet(breaker, run):
     greenlet.kill()
 
 
-def closed_generator(breaker, run):
-    def steps():
-        with breaker.permit():
-            run()
-            yield
-
-    next(started := steps())
-    started.close()
+def cancel(breaker, run):
+    with suppress(asyncio.CancelledError), breaker.permit():
+        run()
+        raise asyncio.CancelledError
 
 
 def exit_by_signal(breaker, run):
@@ -130,7 +126,6 @@ ways = pytest.mark.parametrize(
         async_generator,
         gevent_timeout,
         killed_greenlet,
-        closed_generator,
         exit_by_signal,
     ],
 )
@@ -156,14 +151,14 @@ def test_cancelled_call_fails_from_four_times_the_usual(guard, breaker, succeed,
 def test_usual_time_is_the_hosts(guard, breaker, succeed, clock, workers):
     workers.run(succeed, 1)
     for ran in (3, 4):
-        closed_generator(breaker, lambda ran=ran: clock.advance(ran))
+        cancel(breaker, lambda ran=ran: clock.advance(ran))
     assert failed(guard) == 1
 
 
 def test_one_slow_success_does_not_hide_a_hang(guard, breaker, succeed, clock):
     for took in (0.01, 0.01, 20):
         succeed(took)
-    closed_generator(breaker, lambda: clock.advance(0.1))
+    cancel(breaker, lambda: clock.advance(0.1))
     assert failed(guard) == 1
 
 
@@ -221,3 +216,58 @@ def test_killed_workers_healthy_calls_do_not_open_it(
     workers.hold(lambda: [breaker.permit() for _ in range(50)]).kill()
     clock.advance(pause)
     assert (breaker.state, failed(guard)) == ("closed", failures)
+
+
+@pytest.mark.parametrize("settings", [{}, {"failure_rate": 0.1}, {"consecutive_failures": 5}])
+def test_deploy_that_kills_every_worker_does_not_open_it(guard, clock, workers, settings):
+    breaker = guard.breaker("b", **settings)
+    call = breaker(clock.advance)
+    for _ in range(20):
+        call(0.1)
+    for worker in [workers.hold(breaker.permit) for _ in range(20)]:
+        worker.kill()
+    clock.advance(15)
+    call(0.1)
+    assert breaker.state == "closed"
+
+
+def test_generators_that_are_not_read_to_the_end_do_not_open_it(guard, breaker, clock):
+    def rows():
+        with breaker.permit():
+            yield from range(10)
+
+    for _ in range(30):
+        with closing(rows()) as unread:
+            next(unread)
+            clock.advance(1)
+    assert (breaker.state, failed(guard)) == ("closed", 0)
+
+
+def serve_quick_and_slow_calls(succeed):
+    for _ in range(4):
+        succeed(1)
+        for _ in range(30):
+            succeed(0.01)
+
+
+def test_hang_ups_on_the_slow_ones_among_its_calls_do_not_open_it(guard, breaker, succeed, clock):
+    serve_quick_and_slow_calls(succeed)
+    for _ in range(20):
+        succeed(0.01)
+        for _ in range(3):
+            cancel(breaker, lambda: clock.advance(0.9))
+    assert (breaker.state, failed(guard)) == ("closed", 0)
+
+
+@pytest.mark.parametrize(
+    ("pause", "others_succeed", "ran"), [(0, True, 1.1), (11, False, 0.9), (600, True, 0.9)]
+)
+def test_slow_successes_excuse_only_shorter_calls_and_not_for_long(
+    guard, breaker, succeed, clock, pause, others_succeed, ran
+):
+    serve_quick_and_slow_calls(succeed)
+    clock.advance(pause)
+    if others_succeed:
+        succeed(0.01)
+    cancel(breaker, lambda: clock.advance(ran))
+    assert failed(guard) == 1

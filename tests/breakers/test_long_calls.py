@@ -43,19 +43,26 @@ def test_probes_that_are_endless_generators_close_it(breaker, clock):
     assert breaker.state == "closed"
 
 
-def test_probes_that_are_cancelled_in_a_quiet_stream_close_it(breaker, clock):
-    async def listen():
-        async with aclosing(breaker(quiet)()) as items:
-            await anext(items)
-            waiting = asyncio.ensure_future(anext(items))
-            await asyncio.sleep(0)
-            clock.advance(10)
-            waiting.cancel()
-            await asyncio.wait([waiting])
+async def listen_and_hang_up(breaker, clock):
+    async with aclosing(breaker(quiet)()) as items:
+        await anext(items)
+        waiting = asyncio.ensure_future(anext(items))
+        await asyncio.sleep(0)
+        clock.advance(10)
+        waiting.cancel()
+        await asyncio.wait([waiting])
 
+
+def test_probes_that_are_cancelled_in_a_quiet_stream_close_it(breaker, clock):
     half_open(breaker, clock)
     for _ in range(2):
-        asyncio.run(listen())
+        asyncio.run(listen_and_hang_up(breaker, clock))
+    assert breaker.state == "closed"
+
+
+def test_listeners_that_hang_up_on_a_quiet_stream_do_not_open_it(breaker, clock):
+    for _ in range(2):
+        asyncio.run(listen_and_hang_up(breaker, clock))
     assert breaker.state == "closed"
 
 

@@ -142,6 +142,21 @@ def test_quiet_event_stream_has_not_hung(guard, clock, kind, failed):
     assert guard.stats()["breakers"]["http://engine.test:80"]["failed"] == failed
 
 
+@pytest.mark.parametrize(("timeout", "failed"), [(90, 0), (None, 1)])
+def test_long_poll_may_wait_as_long_as_its_timeout_allows(guard, clock, timeout, failed):
+    def answer(request):
+        if request.url.path == "/poll":
+            clock.advance(60)
+            guard.stats()  # looks for hung calls, as any other call would
+        return httpx.Response(200, stream=httpx.ByteStream(b""))
+
+    transport = GuardedTransport(guard, httpx.MockTransport(answer), timeout=timeout)
+    with httpx.Client(transport=transport, base_url="http://engine.test") as client:
+        client.get("/login")
+        client.get("/poll")
+    assert guard.stats()["breakers"]["http://engine.test:80"]["failed"] == failed
+
+
 @pytest.mark.parametrize("library", [Requests, Httpx])
 def test_call_that_a_signal_interrupts_has_hung(guard, make_upstream, library):
     class TimeLimitError(Exception):

@@ -58,18 +58,25 @@ class Breaker:
         self.results = []  # (time, failed), in this state
         self.since = self.state_number = 0
         self.to_answer, self.to_end = Usual(), Usual()
+        self.slowest = self.slowest_until = 0
 
     @property
     def longest_wait(self):
         return max(HUNG_AFTER, self.to_answer.too_long)
 
+    @property
+    def is_silent(self):
+        # The window moves in tenths, so a success is remembered for up to one of them longer.
+        last = self.now - SILENT_AFTER - self.window // 10
+        return all(failed or time <= last for time, failed in self.results)
+
     def advance(self, time):
         self.now += time
         if self.state == "open" and self.now >= self.since + self.recovery:
             self._move("half_open")
-        # The window moves in tenths, so a success is remembered for up to one of them longer.
-        last = self.now - SILENT_AFTER - self.window // 10
-        is_silent = all(failed or time <= last for time, failed in self.results)
+        if self.now >= self.slowest_until:
+            self.slowest = 0
+        is_silent = self.is_silent
         for call in list(self.awaited):
             if call.deadline is not None:
                 is_lost = self.now >= call.deadline
@@ -125,15 +132,23 @@ class Breaker:
 
     def _learn_answer(self, call):
         took = self.now - call.start
+        if 2 * took >= self.slowest:
+            most = 8 * max(self.slowest, Fraction(self.to_answer.microseconds, 1000))
+            self.slowest = max(self.slowest, min(took, most))
+            self.slowest_until = self.now + STRETCH
         self.to_answer.learn(took, took >= HUNG_AFTER and (call.is_probe or call.was_given_up))
 
     def _cut_short(self, call, outcome):
+        waited = self.now - (call.start if call.heard is None else call.heard)
+        is_excused = waited < self.slowest and self.state == "closed" and not self.is_silent
+        if outcome == "abandoned" or is_excused:
+            return "neither" if call.heard is None else "success"
         if call.heard is None:
-            return "failure" if self.now - call.start >= self.to_answer.too_long else "neither"
-        if outcome == "abandoned" or (call.passed_early and not self.to_end.microseconds):
+            return "failure" if waited >= self.to_answer.too_long else "neither"
+        if not self.to_end.microseconds:
             return "success"
         too_long = max(self.to_answer.too_long, self.to_end.too_long, 4 * (call.heard - call.start))
-        return "failure" if self.now - call.heard >= too_long else "success"
+        return "failure" if waited >= too_long else "success"
 
     def _record(self, call, outcome):
         if call not in self.awaited:
