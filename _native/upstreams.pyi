@@ -1,8 +1,14 @@
+from typing import TypeVar
+
+from pyguard._native.breaker import Machine
 from pyguard._native.host import Attachment
 from pyguard._native.records import Record
+
+_M = TypeVar("_M", bound=Machine)
 
 MAX_UPSTREAMS: int
 
 def make_room(attachment: Attachment, name: str) -> bool: ...
 def has_place(record: Record) -> bool: ...
+def displaced(breakers: list[_M]) -> list[_M]: ...
 def note_use(record: Record) -> None: ...

@@ -6,11 +6,13 @@ some worker's code has named.
 """
 
 from libc.stdint cimport uint64_t
+from libc.string cimport memchr, memcmp
 
-from .atomics cimport load, store, swap
+from .atomics cimport glance, load, store, swap
+from .breaker cimport Machine
 from .clock cimport NEVER, SECOND, read_clock
 from .host cimport Attachment, Host
-from .layout cimport RECORDS, REFUSED, SERVED, STRIPES
+from .layout cimport LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
 from .mapping cimport record_is_locked
 from .records cimport NAMELESS, Record, index_of, name_at, name_digest
 from .slots cimport slots_in_use
@@ -20,6 +22,18 @@ MAX_UPSTREAMS = 500
 
 cdef uint64_t CREDIT = 60 * SECOND  # for each doubling of an upstream's calls
 cdef uint64_t OPEN_FOR = 600 * SECOND  # after its last call, a breaker that is not closed stays
+
+
+cdef struct Place:
+    size_t index
+    uint64_t digest, worth
+
+
+cdef bint _looks_like_upstream(const char* label) noexcept:
+    """Far cheaper than `name_at`, which checks the label against the name's hash."""
+    cdef const char* colon = <const char*>memchr(label + 8, ord(":"), LABEL_BYTES - 10)
+    return (memcmp(label, b"breaker:", 8) == 0 and colon != NULL and memcmp(colon, b"://", 3) == 0
+            and memchr(label, 0xFF, colon - label) == NULL)
 
 
 cdef uint64_t _worth(Host host, size_t index, uint64_t now) noexcept:
@@ -43,33 +57,45 @@ def make_room(Attachment attachment not None, str name not None):
     """False if this upstream has no place, and every other is open, in flight or named."""
     cdef Host host = attachment.host
     cdef uint64_t digest = name_digest(host, "breaker", name), now = read_clock(attachment.clock)
-    cdef uint64_t worth
-    cdef size_t index
-    cdef list places = []
-    for index in range(RECORDS):
-        if load(&host.memory.names[index]) == digest:
+    cdef Place places[RECORDS]
+    cdef Place place
+    cdef size_t i, least, size = 0
+    cdef Py_ssize_t excess
+    for i in range(RECORDS):
+        if glance(&host.memory.names[i]) == digest:
             return True
-    for index in range(RECORDS):
-        digest = load(&host.memory.names[index])
-        if digest & 1 and "://" in (name_at(host, index, "breaker") or ""):
-            places.append((_worth(host, index, now), index, digest))
-    excess = len(places) + 1 - MAX_UPSTREAMS
-    for worth, index, digest in sorted(places):
-        if excess <= 0:
-            break
-        if host.holders[index] or record_is_locked(&host.mapping, index):
+    for i in range(RECORDS):
+        digest = glance(&host.memory.names[i])
+        if digest & 1 and _looks_like_upstream(host.memory.labels[i]):
+            places[size] = Place(i, digest, _worth(host, i, now))
+            size += 1
+    excess = size + 1 - MAX_UPSTREAMS
+    while excess > 0 and size:
+        least = 0
+        for i in range(1, size):
+            if places[i].worth < places[least].worth:
+                least = i
+        size -= 1
+        place = places[least]
+        places[least] = places[size]
+        if host.holders[place.index] or record_is_locked(&host.mapping, place.index):
             excess -= 1
-        elif worth != NEVER and not slots_in_use(host, digest):
+        elif place.worth != NEVER and not slots_in_use(host, place.digest):
             excess -= 1
-            if swap(&host.memory.names[index], digest, NAMELESS):
-                store(&host.memory.named_at[index], 0)  # so it is the first to be given out
+            if (name_at(host, place.index, "breaker") is not None
+                    and swap(&host.memory.names[place.index], place.digest, NAMELESS)):
+                store(&host.memory.named_at[place.index], 0)  # so it is the first to be given out
     return excess <= 0
 
 
-def has_place(Record record not None):
+cpdef bint has_place(Record record) except -1:
     """Whether it is where it was. A record that has had to find a new place unlocks it here."""
     record._let_go()
     return load(&record.host.memory.names[record.index]) == record.digest
+
+
+def displaced(list breakers not None):
+    return [breaker for breaker in breakers if not has_place((<Machine?>breaker)._record)]
 
 
 def note_use(Record record not None):

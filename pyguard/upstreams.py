@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from pyguard._native.host import Attachment
 from pyguard._native.records import Record
-from pyguard._native.upstreams import has_place, make_room, note_use
+from pyguard._native.upstreams import displaced, has_place, make_room, note_use
 from pyguard.breaker import Breaker, Force
 
 
@@ -36,14 +36,16 @@ class UpstreamBreakers:
         if breaker is None or not has_place(breaker._record):
             if not make_room(self._attachment, name):
                 return None
-            for other in self.breakers():
-                if not has_place(other._record):
-                    self._breakers.pop(other.name, None)
+            for other in displaced(self.breakers()):
+                self._breakers.pop(other.name, None)
             new = Breaker(Record(self._attachment, "breaker", name), self._force)
             breaker = self._breakers.setdefault(name, new)
             self._steer(breaker)
         note_use(breaker._record)
         return breaker
+
+    def count(self) -> int:
+        return len(self._breakers)
 
     def get(self, name: str) -> Breaker | None:
         return self._breakers.get(name)

@@ -11,7 +11,8 @@ from pyguard.config.values import MAX_NAME_BYTES
 from pyguard.guard import Guard
 from pyguard.logs import logger
 
-_FEW = 100
+_FEW_UPSTREAMS = 100
+_MANY_CALLS = 100
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -52,10 +53,10 @@ class Upstreams:
             self._warn()
             return None
         # What the guard's own settings or another client have said of it stands.
-        if is_new := not self._defaults.keys() <= breaker._given.keys():
+        if not self._defaults.keys() <= breaker._given.keys():
             breaker._adopt(self._defaults | breaker._given)
-        # A note takes milliseconds once there are many, so hosts that are called once get none.
-        if not is_new or len(upstreams.breakers()) <= _FEW:
+        # A note takes a millisecond once there are many, so hosts that are seldom called get none.
+        if upstreams.count() <= _FEW_UPSTREAMS or breaker._admitted >= _MANY_CALLS:
             self._guard._manifest.note("breakers", name, breaker._given)
         return Upstream(breaker, Budget(breaker._record))
 

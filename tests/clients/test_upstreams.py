@@ -122,3 +122,12 @@ def test_call_goes_through_while_every_other_breaker_is_open(guard, client, floo
     assert caplog.text.count("too many upstreams") == 1
     clock.advance(600)
     assert_opens(client, "http://sick.test")
+
+
+def test_only_busy_upstreams_among_many_cost_a_write_of_the_manifest(guard, client, flood):
+    flood(100)
+    for name, calls in [("seldom", 3), ("busy", 101)]:
+        for _ in range(calls):
+            client.get(f"http://{name}.test")
+    noted = guard._manifest.read()["breakers"]
+    assert ("http://seldom.test:80" in noted, "http://busy.test:80" in noted) == (False, True)
