@@ -42,11 +42,12 @@ cdef inline int _count(Machine machine, Call* call, Outcome outcome, uint64_t no
     if call.deadline and now >= call.deadline:
         outcome = FAILURE
     try:
-        if stop_timer(&call.timer) and outcome != NEITHER:
+        if stop_timer(&call.timer, now) and outcome != NEITHER:
             call.passed_early = outcome == SUCCESS
             machine.apply(call.epoch, outcome == FAILURE, now)
     finally:
-        release_slot(machine.host, &call.probe)
+        if call.is_probe:
+            release_slot(machine.host, &call.probe)
     return 0
 
 
@@ -106,7 +107,7 @@ cdef int note_answer(Machine machine, Call* call) except -1:
         _learn_answer(machine, call, now)
         if call.is_probe:
             _count(machine, call, SUCCESS, now)
-        elif not call.deadline and not stop_timer(&call.timer):
+        elif not call.deadline and not stop_timer(&call.timer, now):
             call.is_counted = True
     elif not call.deadline and since(call.admitted_at, now) >= HUNG_AFTER:
         _count(machine, call, SUCCESS, now)
@@ -131,7 +132,8 @@ cdef int finish_call(Machine machine, Call* call, Outcome outcome) except -1:
     if not _is_running(machine, call):
         return 0
     call.ticket = 0
-    release_slot(machine.host, &call.slot)
+    if call.slot.cell != NULL:
+        release_slot(machine.host, &call.slot)
     now = read_clock(machine.attachment.clock)
     if outcome == SUCCESS:
         if not call.has_answered:

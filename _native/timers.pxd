@@ -10,7 +10,8 @@ for any length of time.
 
 from libc.stdint cimport uint64_t
 
-from .atomics cimport Pair, swap_pair
+from .atomics cimport Pair, glance, store, swap_pair
+from .clock cimport SECOND
 from .host cimport Host, own_ticket
 from .layout cimport TIMER_CELLS
 from .siphash cimport vary
@@ -49,8 +50,15 @@ cdef inline void start_timer(
     timer.cell = NULL
 
 
-cdef inline bint stop_timer(Timer* timer) noexcept nogil:
+cdef inline bint stop_timer(Timer* timer, uint64_t now) noexcept nogil:
     """False if another worker has already counted the call as failed."""
     cdef Pair* cell = timer.cell
     timer.cell = NULL
-    return cell == NULL or swap_pair(cell, timer.value, 0, 0)
+    if cell == NULL:
+        return True
+    # No other worker would clear so young a cell, so a plain store does. It is far cheaper.
+    if (timer.value.head >> 20 & OPEN_ENDED and now < timer.value.tail + SECOND
+            and glance(&cell.head) == timer.value.head):
+        store(&cell.head, 0)
+        return True
+    return swap_pair(cell, timer.value, 0, 0)

@@ -10,7 +10,7 @@ Four views are kept, with times in milliseconds:
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from .atomics cimport Pair, load_pair, store, swap_pair
+from .atomics cimport Pair, add, glance, load_pair, store, swap_pair
 from .layout cimport RECENT, SLICES, History
 
 
@@ -42,10 +42,11 @@ cdef inline void _add_to_slice(
     cdef uint64_t result = 1ULL << 32 | failed
     cdef Pair* cell = &slices[number % SLICES]
     cdef Pair seen
-    while True:
+    while glance(&cell.head) != head:
         seen = load_pair(cell)
-        if swap_pair(cell, seen, head, seen.tail + result if seen.head == head else result):
+        if seen.head != head and swap_pair(cell, seen, head, result):
             return
+    add(&cell.tail, result)
 
 
 cdef inline Pair _add_to_run(
