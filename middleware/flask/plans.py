@@ -16,7 +16,7 @@ _MOST_PLANS = 10_000  # a route may accept any method that a client makes up
 class Plan(NamedTuple):
     view: Hashable
     is_exempt: bool = False
-    early: tuple[ViewLimit, ...] = ()  # before any hook of the app
+    early: Mapping[Placement, ViewLimit] = {}  # before any hook of the app
     late: tuple[tuple[Placement, ViewLimit], ...] = ()  # after the hooks: no wrapper sees to them
 
 
@@ -109,7 +109,7 @@ class Plans:
         return Plan(
             identity,
             is_exempt,
-            early=tuple(it for _, it in limits if it and not it.is_late),
+            early={each: it for each, it in limits if it and not it.is_late},
             late=tuple(
                 (each, it) for each, it in limits if it and it.is_late and each not in wrapped
             ),

@@ -17,7 +17,7 @@ from pyguard.middleware._core.view_limits import ViewLimit
 from pyguard.middleware.flask.answering import FlaskMiddleware, raise_early
 from pyguard.middleware.flask.marks import Marks
 from pyguard.middleware.flask.plans import Plan, Plans
-from pyguard.middleware.flask.wrappers import wrap_class
+from pyguard.middleware.flask.wrappers import MET_EARLY, wrap_class
 
 _SITE = "pyguard.site"  # in app.extensions
 _ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")
@@ -108,9 +108,11 @@ class Site:
     def _before_hooks(self, endpoint: str | None, values: object) -> None:
         current = _request()
         environ = current.environ
-        for limit in self._plan(endpoint, current.method).early:
+        early = self._plan(endpoint, current.method).early
+        for limit in early.values():
             if refusal := limit.check(environ.get(VISIT) or self._visit_from_outside(environ)):
                 raise_early(refusal)
+        setattr(current, MET_EARLY, early)
 
     def _after_hooks(self, scope: str | None) -> None:
         """The last of the app's or a blueprint's. The innermost's comes just before the view."""

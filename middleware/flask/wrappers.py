@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from flask import request
+
 from pyguard._native.gate import Visit
 from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware.flask.marks import CARRIED, Mark
@@ -12,14 +14,18 @@ from pyguard.middleware.flask.marks import CARRIED, Mark
 if TYPE_CHECKING:
     from pyguard.middleware.flask.site import Site
 
+MET_EARLY = "_pyguard_met_early"  # an attribute of a request: placements that need no second look
 _IS_WRAPPED = "_pyguard_meets_class_limits"  # an attribute of a dispatch_request
+_request = request._get_current_object  # type: ignore[attr-defined]
 
 Unmet = tuple[ViewLimit, Visit] | None
 
 
 def wrap_view(view: View, mark: Mark, find_site: Callable[[], "Site"]) -> View:
-    def unmet(args: tuple[Any, ...]) -> tuple[Unmet]:
-        return (None if mark is None else find_site().unmet(mark),)
+    def unmet(args: tuple[Any, ...]) -> tuple[Unmet, ...]:
+        if mark is None or mark in getattr(_request(), MET_EARLY, ()):
+            return ()
+        return (find_site().unmet(mark),)
 
     wrapper = _wrap(view, unmet)
     setattr(wrapper, CARRIED, (mark, *getattr(view, CARRIED, ())))
