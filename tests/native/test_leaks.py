@@ -19,6 +19,7 @@ import flask
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
+from pyguard._native import syscalls, waiter
 from pyguard._native.board import NoticeBoard
 from pyguard._native.census import is_at_rest
 from pyguard._native.host import Attachment
@@ -481,6 +482,46 @@ def test_tickets_and_segments_leave_no_mapping():
     before = count_mappings()
     assert_flat(step)
     assert count_mappings() <= before
+
+
+class NewHost:
+    """Holds every request, for no time."""
+
+    def holds_requests(self):
+        return True
+
+    def sleeps(self):
+        yield 0
+
+
+def test_requests_that_wait_for_zookeepers_first_answer(make_guard, sender):
+    guard = make_guard(Rule("r", rate=PLENTY), Rule("none", path="/none", rate=0))
+    guard._attachment.first_sync, host = NewHost(), guard._attachment.host
+    admitted, refused = sender(guard, 200), sender(guard, 429, "/none")
+
+    def step():
+        admitted()
+        refused()
+        assert waiter.start_first_sync(host, 10**12, 10**12)
+        waiter.give_up_first_sync(host)
+        assert waiter.is_first_sync_over(host, 10**12)
+        waiter.end_first_sync(host)
+
+    assert_flat(step)
+
+
+def test_checks_of_descriptors(tmp_path):
+    (file := tmp_path / "file").write_bytes(b"x" * 20_000)
+
+    def step():
+        assert syscalls.identity(2)
+        assert syscalls.identity(-1) is None
+        assert len(syscalls.read_file(file)) == 20_000
+        for unreadable in (tmp_path, "/dev/null/missing"):
+            with pytest.raises(OSError, match="directory"):
+                syscalls.read_file(unreadable)
+
+    assert_flat(step)
 
 
 def test_rules_that_are_published_again_and_again(make_guard, sender):
