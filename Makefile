@@ -30,9 +30,10 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
-# Those that need no web server.
+# Those that need no web server. Quart needs Flask 3. Old Starlette's BaseHTTPMiddleware erases the
+# context of an error, which is all that links it to a refusal that it quotes.
 OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
-    --ignore-glob='*/test_servers.py'
+    --ignore-glob='*/test_servers.py' -k 'not quart and not fastapi_with_middleware-quoted'
 
 .PHONY: test-oldest
 test-oldest: build servers $(RELEASED)/.made $(OLDEST)/.made ## Test with the oldest versions that we declare

@@ -124,7 +124,9 @@ cdef inline uint64_t time_to_fill(const Shape* shape, uint64_t debt) noexcept no
     return divide_up(debt, shape.ticks_per_ns)
 
 
-cdef inline uint64_t delay_in(const Shape* shape, const Drain* drain, uint64_t price) noexcept nogil:
+cdef inline uint64_t delay_in(
+    const Shape* shape, const Drain* drain, uint64_t price
+) noexcept nogil:
     """Nanoseconds until a bucket that another setting drains can pay. The price must fit."""
     cdef Wide room = <Wide>(shape.capacity - price) * drain.interval // shape.interval
     return divide_up(drain.debt - <uint64_t>room, drain.ticks_per_ns) if drain.debt > room else 0

@@ -8,8 +8,8 @@ A cell is  tag:30 expiry:24 ticks_per_ns-1:10 | the interval in ticks.  It is sw
 may go to another setting once every bucket that has its code has refilled.
 
 An entry with such a code stores its ticks inverted. One that does not is *plain*, and each reader
-drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is
-not its own. So while its workers run, an entry keeps the span that they expect, and a plain one stays
+drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is not
+its own. So while its workers run, an entry keeps the span that they expect, and a plain one stays
 plain: a bucket that went back and forth between the two forms would refill on each round.
 """
 

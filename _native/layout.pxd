@@ -192,8 +192,8 @@ cdef struct Extension:
     uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
     uint64_t lowest_plans[RECORDS]
     Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd
-    # When the host stops waiting for ZooKeeper. Swapped from 0 by the first worker to wait, and
-    # cleared by the elected worker.
+    # When the host stops waiting for ZooKeeper. Swapped by the first worker to wait. The elected
+    # one clears it, or renews it in an outage.
     uint64_t first_sync_until
     uint64_t _aligned
     Pair workers[WORKERS]  # swapped whole by a process that takes a ticket: see liveness.pyx

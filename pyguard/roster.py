@@ -16,10 +16,8 @@ from pyguard.config.rule import check_adaptive
 from pyguard.logs import forgiving, logger
 from pyguard.manifest import Manifest
 from pyguard.orders import RULES, read_orders, renew_orders
-from pyguard.registry import TOO_MANY, Registry, Seat
+from pyguard.registry import TOO_MANY, Registry
 from pyguard.steering import Steering
-
-__all__ = ["Roster", "Seat"]
 
 _UNKNOWN = {"rules": ()}  # equal to no stored tables, so that the next are put in force
 

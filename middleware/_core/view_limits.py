@@ -22,7 +22,7 @@ from pyguard.guard import Guard
 from pyguard.logs import logger
 from pyguard.middleware._core.errors import excuse, watch_input
 from pyguard.middleware._core.view_keys import FindParams, route_key, user_key
-from pyguard.roster import Seat
+from pyguard.registry import Seat
 
 View = Callable[..., Any]
 

@@ -114,7 +114,7 @@ def test_refusal_is_answered_though_the_framework_is_not_on_the_stack(guard, spe
 
 
 @in_loop
-async def test_bug_in_a_handler_of_refusals_stays_a_500(guard, spent):
+async def test_bug_in_a_quart_handler_of_refusals_stays_a_500(guard, spent):
     app = frameworks.quart(spent)
     app.register_error_handler(Refused, lambda refusal: {}["a bug"])
     scope = make_scope("/bare") | {"raw_path": b"/bare"}
