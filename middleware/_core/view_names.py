@@ -102,7 +102,7 @@ class LimitTable:
         for view in sorted(family, key=rank):
             name, address = shared, self._addresses[view]
             while name in self._names:
-                name, address = _with_address(shared, address), f"{address}+"
+                name, address = with_address(shared, address), f"{address}+"
             self._names.add(name)
             limit = self._limits[family[view], view] = ViewLimit(family[view].limit, name)
             self._firsts.setdefault(family[view], limit)
@@ -122,7 +122,7 @@ class LimitTable:
             taken = set(self._names)
             while True:
                 taken.add(name := self._numbers.free_name(placement, taken))
-                name = name if address is None else _with_address(name, address)
+                name = name if address is None else with_address(name, address)
                 if not visit.has_met(self._latest_unlisted.get(name)):
                     break
             limit = known.setdefault(address, ViewLimit(placement.limit, name))
@@ -152,7 +152,7 @@ def _families(
     return families
 
 
-def _with_address(name: str, address: str) -> str:
+def with_address(name: str, address: str) -> str:
     """A published rule for what comes before the last ``@`` applies too."""
     whole = f"{name}@{address.replace('@', '%40')}".encode(errors="backslashreplace")
     if len(whole) <= values.MAX_NAME_BYTES:

@@ -22,7 +22,7 @@ from pyguard.middleware._core.view_limits import (
     label_of,
     wrapped_views,
 )
-from pyguard.middleware._core.view_names import LimitTable, Numbers, Route, _with_address
+from pyguard.middleware._core.view_names import LimitTable, Numbers, Route, with_address
 from pyguard.middleware.django import ninja, rest_framework
 
 _MARK = "_pyguard_limit_"
@@ -140,7 +140,7 @@ class Table:
             return limit
         if (limit, module) not in self._renamed:
             name, _, address = limit.name.partition("@")
-            name = _with_address(name, f"{module}:{address}" if address else module)
+            name = with_address(name, f"{module}:{address}" if address else module)
             self._renamed.setdefault((limit, module), ViewLimit(placement.limit, name))
         return self._renamed[limit, module]
 
