@@ -70,13 +70,13 @@ def test_releases_side_by_side_share_each_rule_by_its_name(make_guard, workers):
         {name: sum(each[name] for each in results[at::2]) for name in names} for at in (0, 1)
     )
     assert old["kept"] + new["kept"] == 100
-    assert (old["removed"], new["added"], 2 * old["doubled"] + new["doubled"]) == (70, 30, 128)
-    doubled = old["doubled"] + new["doubled"]
+    assert (old["removed"], new["added"], old["doubled"] + new["doubled"]) == (70, 30, 128)
+    assert old["doubled"] <= 64
     assert counts(make_guard(), "rules") == {
         "kept": (100, 300),
         "removed": (70, 130),
         "added": (30, 170),
-        "doubled": (doubled, 400 - doubled),
+        "doubled": (128, 272),
     }
 
 

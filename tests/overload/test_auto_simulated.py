@@ -67,7 +67,7 @@ class Service:
         heapq.heappush(self.events, (when, next(self.order), *action))
 
     def arrive(self):
-        permit = self.adapter.admit(self.environ, asgi=False)
+        permit = self.adapter.admit(dict(self.environ), asgi=False)
         self.offered += 1
         if permit.refusal:
             self.shed.append(self.now)
