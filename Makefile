@@ -48,13 +48,14 @@ ASAN_RUNTIME = $(shell gcc -print-file-name=libasan.so) libstdc++.so.6
 ASAN := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6:quarantine_size_mb=32
 # Not under gevent, whose copying of stacks looks like a fault.
 SANITIZE_TESTS := tests/native tests/gate tests/middleware tests/overload tests/orders \
-    $(patsubst %,tests/test_%.py,breaker decorating guard limiter limits metrics reset) \
+    $(patsubst %,tests/test_%.py,breaker changed_rates decorating guard limiter limits metrics) \
+    tests/test_reset.py tests/breakers/test_long_calls.py tests/upgrade/test_host.py \
     $(patsubst %,tests/fleet/redis/test_%.py,api bucket leases) tests/cli/test_explain.py \
     tests/config --ignore-glob='*/test_servers.py' --ignore=tests/native/test_stubs.py \
     --ignore=tests/middleware/test_gevent.py -k 'not test_check_finds_a_lost_object'
 
 .PHONY: sanitize
-sanitize: build servers $(VENV)/.group-test ## Test a core built with gcc's ASan and UBSan
+sanitize: build servers $(RELEASED)/.made $(VENV)/.group-test ## Test a core built with gcc's ASan and UBSan
 	rm -rf $(SANITIZED)
 	CC=gcc PYGUARD_DEBUG=1 CFLAGS="$(SANITIZERS) -DCYTHON_USE_FREELISTS=0" LDFLAGS="$(SANITIZERS)" \
 	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)

@@ -27,7 +27,7 @@ from .siphash cimport vary
 cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
 MEMORY_OF_REFUSAL.shape.interval = 0  # it is no setting of the limit
 # Short enough for an operator's reset, start-up and all, to be in force within a second.
-cdef uint64_t TRUSTED = 4 * SECOND // 5
+cdef uint64_t TRUSTED = 7 * SECOND // 10
 
 
 cdef class FleetLedger(OutageLedger):

@@ -109,7 +109,7 @@ def test_abusive_client_costs_each_host_a_call_for_a_token(simulate, rate, round
 def test_refused_key_is_asked_about_once_a_second(simulate):
     requests = [(0, 0, 1000), *((at + 5000, 0, 100) for at, _, _ in arrivals(500, 10, even(1)))]
     fleet = simulate(1, 1, requests, burst=1000)
-    assert fleet.calls == 15  # the grant, the first refusal, and one in each 0.8 s of the rest
+    assert fleet.calls == 17  # the grant, the first refusal, and one in each 0.7 s of the rest
 
 
 def test_rate_under_a_hundred_is_exact(simulate):
