@@ -30,7 +30,7 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
-# Those that need no web server. Quart needs Flask 3. Old Starlette's BaseHTTPMiddleware erases the
+# Those that meet the libraries. Quart needs Flask 3. Old Starlette's BaseHTTPMiddleware erases the
 # context of an error, which is all that links it to a refusal that it quotes.
 OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
     --ignore-glob='*/test_servers.py' -k 'not quart and not fastapi_with_middleware-quoted'
@@ -52,7 +52,7 @@ SANITIZE_TESTS := tests/native tests/gate tests/middleware tests/overload tests/
     tests/test_reset.py tests/breakers/test_long_calls.py tests/upgrade/test_host.py \
     $(patsubst %,tests/fleet/redis/test_%.py,api bucket leases) tests/cli/test_explain.py \
     tests/config --ignore-glob='*/test_servers.py' --ignore=tests/native/test_stubs.py \
-    --ignore=tests/middleware/test_gevent.py -k 'not test_check_finds_a_lost_object'
+    --ignore=tests/middleware/test_gevent.py -k 'not test_check_finds_a_lost_object and not greenlet'
 
 .PHONY: sanitize
 sanitize: build servers $(RELEASED)/.made $(VENV)/.group-test ## Test a core built with gcc's ASan and UBSan
@@ -110,6 +110,7 @@ $(OLDEST)/.made: scripts/oldest-requirements $(VENV)/.group-test
 	$(BIN)/python scripts/oldest-requirements > $(OLDEST)/requirements.txt
 	$(BIN)/pip --python $(OLDEST) install --quiet --requirement $(OLDEST)/requirements.txt
 	ln -s ../servers ../released $(OLDEST)
+	ln -s ../../bin/uwsgi $(OLDEST)/bin
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
 	    > "$$($(OLDEST)/bin/python -c '$(SITE)')/newest.pth"
 	touch $@

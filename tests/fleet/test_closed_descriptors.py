@@ -69,7 +69,7 @@ def test_descriptors_are_closed_while_a_server_is_slow_to_answer(request, store)
     proxy = request.getfixturevalue(f"{store}_proxy")
     proxy.delay = 0.5
     where = proxy.hosts if store == "zookeeper" else f"redis://127.0.0.1:{proxy.port}/1"
-    is_connecting = "any(each.raddr for each in psutil.Process().net_connections())"
+    is_connecting = "any(c.raddr and c.pid == os.getpid() for c in psutil.net_connections())"
     daemonise(f"{store}={where!r}", is_connecting, "", forks=False, patience=0.01)
 
 
