@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import time
+import weakref
 from contextlib import closing, suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -59,16 +60,22 @@ def reachable(*roots):
     return list(found.values())
 
 
+def collect():
+    """The type cache holds a name for each version of a class, and each finalizer makes one."""
+    sys._clear_type_cache()
+    gc.collect()
+
+
 def drift(step, watched):
     """What one spell of calls adds to the blocks in use, or changes in a reference count."""
     counts = memoryview(bytearray(8 * len(watched))).cast("q")  # holding no object itself
-    gc.collect()
+    collect()
     for index in range(len(watched)):
         counts[index] = sys.getrefcount(watched[index])
     blocks = sys.getallocatedblocks()
     for _ in range(ROUNDS):
         step()
-    gc.collect()
+    collect()
     changes = [("blocks", sys.getallocatedblocks() - blocks)]
     for index in range(len(watched)):
         change = sys.getrefcount(watched[index]) - counts[index]
@@ -103,6 +110,15 @@ def test_check_finds_a_lost_reference_to_a_part_of_an_argument():
     environ = make_environ("/kept")
     with pytest.raises(pytest.fail.Exception, match="references to '/kept'"):
         assert_flat(lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(environ["PATH_INFO"])))
+
+
+def test_check_takes_no_cache_of_the_interpreter_for_a_leak():
+    name = "atexit"
+
+    def step():
+        setattr(weakref.finalize(set(), int), name, False)
+
+    assert_flat(step)
 
 
 def broken(*args):
