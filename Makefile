@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
 RELEASED := $(VENV)/released
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/*.h)
+NATIVE := $(wildcard _native/*/*.pyx _native/*/*.pxd _native/*/*.h)
 
 .PHONY: help build demo servers test lint types bench dist clean
 
@@ -71,7 +71,7 @@ soak: build servers $(VENV)/.group-test ## Run three hosts under random faults f
 lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint _native/*.pyx _native/*.pxd
+	$(BIN)/cython-lint _native/*/*.pyx _native/*/*.pxd
 
 # mypy cannot follow package-dir, so it is given the packages as the wheel lays them out.
 types: build $(VENV)/.group-lint ## Run mypy --strict on the source
@@ -96,7 +96,7 @@ wheels: $(VENV)/.group-wheels ## Build and test a manylinux wheel for each CPyth
 	$(BIN)/python scripts/build-wheels $(ARGS)
 
 clean: ## Remove everything that make has made
-	rm -rf $(VENV) build dist *.egg-info _native/*.so
+	rm -rf $(VENV) build dist *.egg-info _native/*/*.so
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)

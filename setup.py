@@ -1,4 +1,4 @@
-"""Builds the Cython core. Everything else about the package is in pyproject.toml.
+"""Builds the Cython core and lists the packages. Everything else is in pyproject.toml.
 
 PYGUARD_DEBUG=1 builds without optimisation, with debug symbols, and with warnings as errors.
 """
@@ -6,16 +6,19 @@ PYGUARD_DEBUG=1 builds without optimisation, with debug symbols, and with warnin
 import os
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("_native")
 PACKAGE = "pyguard._native"
+FOLDERS = {"pyguard": "pyguard", PACKAGE: str(NATIVE), "pyguard.middleware": "middleware"}
+DEBUG = bool(os.environ.get("PYGUARD_DEBUG"))
 
 FLAGS = ["-Wall", "-Wno-sign-compare"]  # Cython compares loop counters with enums
-FLAGS += ["-O0", "-g", "-Werror"] if os.environ.get("PYGUARD_DEBUG") else ["-O3", "-g0"]
+FLAGS += ["-O0", "-g", "-Werror"] if DEBUG else ["-O3", "-g0"]
 # The compiler is asked about these, since CC or ARCHFLAGS may aim it at another processor than
 # this one. x86-64 needs the first for its 16-byte swap, except on macOS, where it is the default.
 FLAGS_IF_TAKEN = ["-mcx16", "-fno-plt"]
@@ -33,14 +36,19 @@ class BuildNative(build_ext):
     def run(self) -> None:
         from Cython.Build import cythonize
 
+        if self.inplace:  # pip would build in a new directory, and so compile everything again
+            kept = f"build/{sysconfig.get_config_var('SOABI')}{'-debug' * DEBUG}"
+            self.build_temp = self.build_lib = kept
         # Cython finds a .pxd by its package's path, so it is given a tree of that shape.
         root = Path(self.build_temp, "cython")
         staged = root.joinpath(*PACKAGE.split("."))
-        shutil.copytree(NATIVE, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.so"))
+        shutil.rmtree(staged, ignore_errors=True)
+        shutil.copytree(NATIVE, staged, ignore=shutil.ignore_patterns("*.so"))
         (staged.parent / "__init__.py").touch()
         self.parallel = self.parallel or os.cpu_count()
         translated = cythonize(
-            [str(staged / Path(extension.sources[0]).name) for extension in self.extensions],
+            [str(staged / Path(each.sources[0]).relative_to(NATIVE)) for each in self.extensions],
+            build_dir=str(Path(self.build_temp, "c")),
             include_path=[str(root)],
             compiler_directives=DIRECTIVES,
             nthreads=self.parallel,
@@ -69,12 +77,19 @@ class BuildNative(build_ext):
 if __name__ == "__main__":
     setup(
         cmdclass={"build_ext": BuildNative},
+        package_dir=FOLDERS,
+        packages=[
+            name
+            for package, folder in FOLDERS.items()
+            for name in (package, *(f"{package}.{inner}" for inner in find_packages(folder)))
+        ],
         ext_modules=[
             Extension(
-                f"{PACKAGE}.{source.stem}",
+                f"{PACKAGE}.{source.parent.name}.{source.stem}",
                 [str(source)],
-                depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
+                include_dirs=[str(NATIVE / "base")],
+                depends=[str(header) for header in sorted(NATIVE.glob("base/*.h"))],
             )
-            for source in sorted(NATIVE.glob("*.pyx"))
+            for source in sorted(NATIVE.glob("*/*.pyx"))
         ],
     )

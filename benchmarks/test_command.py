@@ -120,7 +120,8 @@ def counting(tmp_path, monkeypatch):
 import runpy, setuptools, Cython.Build
 ours = runpy.run_path({str(ROOT / "setup.py")!r})
 module = setuptools.Extension(
-    "counting", ["counting.pyx"], include_dirs=[{str(native)!r}], extra_compile_args=ours["FLAGS"])
+    "counting", ["counting.pyx"], include_dirs=[{str(native / "base")!r}],
+    extra_compile_args=ours["FLAGS"])
 modules = Cython.Build.cythonize(
     module, include_path=["include"], compiler_directives=ours["DIRECTIVES"])
 setuptools.setup(script_args=["-q", "build_ext", "-i"], packages=[], ext_modules=modules)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from starlette.requests import HTTPConnection
 
-from pyguard._native.gate import VISIT
+from pyguard._native.gate.gate import VISIT
 from pyguard.config import values
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.rule import RateSetting

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication
 
-from pyguard._native.gate import VISIT
-from pyguard._native.permit import Permit
-from pyguard._native.refusals import Refused
-from pyguard._native.wsgi import Application
-from pyguard.answers import Answer, HeaderList
+from pyguard._native.adapters.wsgi import Application
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.permit import Permit
 from pyguard.guard import Guard
 from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware._core.drain import refusal_body

@@ -1,7 +1,7 @@
 """Rate limits, circuit breakers and concurrency caps for WSGI and ASGI services."""
 
 try:
-    from pyguard._native.limiter import Decision
+    from pyguard._native.ratelimit.limiter import Decision
 except ModuleNotFoundError as error:
     raise ImportError(
         f"pyguard's compiled core is not built in {__path__[0]}. In the checkout, run `make build` "
@@ -18,9 +18,9 @@ except ImportError as error:
         "--single-interpreter."
     ) from error
 
-from pyguard import pickling as _pickling  # noqa: F401 (it registers itself)
-from pyguard._native.refusals import BreakerOpen, Overloaded, RateLimited, Refused
-from pyguard._native.request import Request
+from pyguard import _pickling  # noqa: F401 (it registers itself)
+from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused
+from pyguard._native.http.request import Request
 from pyguard.breaker import Breaker, BreakerState
 from pyguard.config.errors import ConfigError
 from pyguard.config.overload import Overload

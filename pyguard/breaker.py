@@ -5,15 +5,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from pyguard._native.breaker import Machine
-from pyguard._native.calls import CallPermit
-from pyguard._native.records import Record
+from pyguard._control.publisher import Look
+from pyguard._native.breaker.calls import CallPermit
+from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.shm.records import Record
+from pyguard._runtime.logs import forgiving, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, show
-from pyguard.logs import forgiving, logger
-from pyguard.steering import Look
 
 F = TypeVar("F", bound=Callable[..., Any])
 Force = Callable[[str, str | None, int | None, Look], bool]
@@ -86,7 +86,7 @@ class Breaker(Machine):
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""
-        from pyguard.decorating import guarded  # it needs inspect, which is slow to import
+        from pyguard._runtime.decorators import guarded  # it needs inspect, which is slow to import
 
         if isinstance(function, staticmethod | classmethod):
             return cast(F, type(function)(self(function.__func__)))

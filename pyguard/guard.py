@@ -5,15 +5,25 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self, Unpack
 
-from pyguard._native.host import Attachment
-from pyguard._native.ledger import Ledger
-from pyguard._native.records import retire_names
-from pyguard._native.refusals import Refused
-from pyguard._native.request import Request
-from pyguard._native.scaling import read_load
-from pyguard.background import Background, Duty, is_uwsgi_without_threads
+from pyguard._control.publisher import Steering
+from pyguard._native.base.refusals import Refused
+from pyguard._native.http.request import Request
+from pyguard._native.overload.scaling import read_load
+from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.records import retire_names
+from pyguard._overload.stats import overload_stats
+from pyguard._rules.compiler import build_gate
+from pyguard._rules.live_registry import Roster
+from pyguard._rules.stats import take_stock
+from pyguard._runtime.background import Background, Duty, is_uwsgi_without_threads
+from pyguard._runtime.logs import logger
+from pyguard._state import sandbox
+from pyguard._state.directory import default_directory, given_directory
+from pyguard._state.file import open_host, private_host
+from pyguard._state.live_config import RULES, change_orders
+from pyguard._state.manifest import Manifest
 from pyguard.breaker import Breaker
-from pyguard.compiler import build_gate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration
@@ -24,16 +34,6 @@ from pyguard.config.limiter import parse_limiter
 from pyguard.config.overload import Overload
 from pyguard.config.rule import Rule
 from pyguard.limiter import Limiter
-from pyguard.logs import logger
-from pyguard.manifest import Manifest
-from pyguard.orders import RULES, change_orders
-from pyguard.overload.stats import overload_stats
-from pyguard.roster import Roster
-from pyguard.state import sandbox
-from pyguard.state.directory import default_directory, given_directory
-from pyguard.state.file import open_host, private_host
-from pyguard.stats import take_stock
-from pyguard.steering import Steering
 from pyguard.testing import FakeClock
 
 
@@ -48,7 +48,7 @@ class Guard:
     state directory.
     """
 
-    _all: ClassVar[set["weakref.ref[Guard]"]] = set()  # of this process, for pyguard.pickling
+    _all: ClassVar[set["weakref.ref[Guard]"]] = set()  # of this process, for pyguard._pickling
     _lacks_login: frozenset[str] = frozenset()  # the stores whose secrets a pickle left out
     _is_stand_in = False  # opened for a pickled limiter or breaker, so without rules or sampler
 
@@ -288,7 +288,7 @@ class Guard:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from pyguard.pickling import reduce_guard
+        from pyguard._pickling import reduce_guard
 
         return reduce_guard(self)
 
@@ -315,7 +315,7 @@ class Guard:
         settings = self._settings
         if settings.redis is None or not settings.enabled:
             return Ledger(self._attachment)
-        from pyguard.fleet.redis.ledger import LockedOutLedger, RedisLedger
+        from pyguard._redis.store import LockedOutLedger, RedisLedger
 
         if "redis" in self._lacks_login:
             return LockedOutLedger(self._attachment, self.name)
@@ -333,9 +333,9 @@ class Guard:
             return Background(board, duties)
         attachment, roster = weakref.proxy(self._attachment), weakref.proxy(self._roster)
         if (ensemble := self._settings.zookeeper) is not None:
-            from pyguard.fleet.zookeeper.envoy import Envoy
-            from pyguard.fleet.zookeeper.first_sync import FirstSync
-            from pyguard.fleet.zookeeper.reconciler import Reconciler
+            from pyguard._control.zookeeper.first_sync import FirstSync
+            from pyguard._control.zookeeper.reconciler import Reconciler
+            from pyguard._control.zookeeper.sync_loop import Envoy
 
             def envoy() -> Duty:
                 reconciler = Reconciler(name, attachment, board, lambda new: roster.check(new))
@@ -346,8 +346,8 @@ class Guard:
                 first_sync = FirstSync(self._settings, self._attachment, self._steering)
                 self._attachment.first_sync = first_sync
         if self._settings.overload is not None:
-            from pyguard.overload.sampler import HostSampler
-            from pyguard.overload.scaler import Scaler
+            from pyguard._overload.sampler import HostSampler
+            from pyguard._overload.scaler import Scaler
 
             overload = weakref.proxy(self._settings.overload)  # its sampler may hold the guard
 

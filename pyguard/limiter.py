@@ -3,19 +3,25 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from pyguard import waiting
-from pyguard._native.ledger import Ledger
-from pyguard._native.limiter import Buckets, Decision, PublishedTable, Reservation, called_directly
-from pyguard._native.question import Question
-from pyguard._native.rate import Rate
-from pyguard._native.records import Record
-from pyguard._native.refusals import rate_limited, unverifiable
+from pyguard._native.base.refusals import rate_limited, unverifiable
+from pyguard._native.ratelimit.limiter import (
+    Buckets,
+    Decision,
+    PublishedTable,
+    Reservation,
+    called_directly,
+)
+from pyguard._native.ratelimit.rate import Rate
+from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.redis.script_call import Question
+from pyguard._native.shm.records import Record
+from pyguard._runtime import waiting
+from pyguard._runtime.logs import logger
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.limiter import LimiterSettings, change_limiter
 from pyguard.config.published import Table
 from pyguard.config.rule import parse_wait
-from pyguard.logs import logger
 
 
 @lru_cache(64)  # a limiter or a view's limit may be made anew for each request

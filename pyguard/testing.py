@@ -4,9 +4,9 @@ import functools
 import mmap
 from typing import Any
 
+from pyguard._state.sandbox import Sandbox, guards_outside
 from pyguard.config.durations import Duration, parse_duration
 from pyguard.config.errors import ConfigError, show
-from pyguard.state.sandbox import Sandbox, guards_outside
 
 # Far from zero and a round number, so that windows begin when the test does.
 _START = 10**18

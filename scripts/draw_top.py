@@ -18,7 +18,7 @@ from rich.console import Console
 
 from examples.scan_service.servers import ROOT, gunicorn
 from pyguard.cli.reports import Watcher, frames
-from pyguard.cli.visitor import Target
+from pyguard.cli.target import Target
 from tests.support.redis import RedisServer
 from tests.support.zookeeper import ZooKeeperServer
 

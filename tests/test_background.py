@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyguard.background import Background
+from pyguard._runtime.background import Background
 from tests.support.processes import run_python
 from tests.support.waiting import wait_until
 

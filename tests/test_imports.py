@@ -23,7 +23,7 @@ def imports(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("_native", rf"\.\.|pyguard\b(?!\._native)|(redis|kazoo|werkzeug|{FRAMEWORKS})\b"),
+        ("_native", rf"\.\.\.|pyguard\b(?!\._native)|(redis|kazoo|werkzeug|{FRAMEWORKS})\b"),
         ("pyguard", rf"\.|(pyguard\.middleware|{FRAMEWORKS})\b"),
     ],
 )

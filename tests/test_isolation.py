@@ -130,7 +130,7 @@ def test_basetemp_is_the_tests_own_wherever_it_is(run):
         from pyguard import Guard
 
         def test_own(tmp_path, monkeypatch):
-            monkeypatch.setattr("pyguard.state.sandbox._TEMPORARY", ())
+            monkeypatch.setattr("pyguard._state.sandbox._TEMPORARY", ())
             Guard("shop", state_dir=tmp_path, max_keys=10)
             assert list(tmp_path.iterdir())
     """
@@ -169,7 +169,7 @@ def test_guard_made_with_a_cleared_environment_is_still_isolated(run, redis_serv
         @pytest.mark.parametrize("_", range(2))
         def test_fresh(_, monkeypatch, tmp_path_factory):
             scratch = str(tmp_path_factory.getbasetemp())
-            monkeypatch.setattr("pyguard.state.directory.scratch_directory", lambda: scratch)
+            monkeypatch.setattr("pyguard._state.directory.scratch_directory", lambda: scratch)
             with mock.patch.dict(os.environ, PYGUARD_REDIS="{redis_server.url}", clear=True):
                 assert Guard("shop", max_keys=10).limiter("once", "1/day").allow()
     """

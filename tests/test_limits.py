@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Rule
+from pyguard._state.live_config import OVERRIDE, Order, change_orders
 from pyguard.clients.requests import GuardedAdapter
-from pyguard.orders import OVERRIDE, Order, change_orders
 from pyguard.testing import FakeClock
 from tests.support.clients import ASGIClient, WSGIClient
 from tests.support.processes import Worker

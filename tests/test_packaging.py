@@ -95,9 +95,10 @@ def test_wheel_is_one_typed_package_with_every_module(wheel, checkout):
         for path in (checkout / source).rglob("*")
         if path.is_file() and path.suffix not in (".pyx", ".pxd", ".h", ".pyc")
     }
-    assert names - compiled == expected >= {"pyguard/py.typed", "pyguard/_native/limiter.pyi"}
+    assert names - compiled == expected >= {"pyguard/py.typed", "pyguard/_redis/bucket.lua"}
     assert {name.partition(".")[0] for name in compiled} == {
-        f"pyguard/_native/{path.stem}" for path in checkout.glob("_native/*.pyx")
+        f"pyguard/_native/{path.parent.name}/{path.stem}"
+        for path in checkout.glob("_native/*/*.pyx")
     }
 
 

@@ -12,7 +12,8 @@ import cloudpickle
 import pytest
 from kazoo.security import make_digest_acl
 
-from pyguard import BreakerOpen, ConfigError, Guard, Overload, RateLimited, Rule, pickling
+from pyguard import BreakerOpen, ConfigError, Guard, Overload, RateLimited, Rule
+from pyguard import _pickling as pickling
 from tests.support.redis import RedisServer
 from tests.support.servers import PATIENCE, ROOT
 from tests.support.waiting import wait_until

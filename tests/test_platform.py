@@ -8,14 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyguard import platform
+from pyguard._runtime import platform
 from tests.support.processes import run_python
 from tests.support.servers import ROOT
 
 START = """
 import os, pytest
-from pyguard import Guard, platform
-from pyguard._native import mapping
+from pyguard import Guard
+from pyguard._runtime import platform
+from pyguard._native.shm import mapping
 """
 OPEN_A_FILE = "fd = os.open(os.environ['PYGUARD_STATE_DIR'], os.O_RDWR | os.O_CREAT)\n"
 
@@ -49,7 +50,7 @@ def test_posix_path_needs_nothing_of_linuxs(posix, monkeypatch, tmp_path):
     monkeypatch.delenv("PYGUARD_STATE_DIR")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = """
-    from pyguard.overload.sampler import HostSampler
+    from pyguard._overload.sampler import HostSampler
     from pyguard.testing import FakeClock
     import pathlib, psutil
 
@@ -104,9 +105,9 @@ def test_reserving_changes_nothing_that_is_written(either, written):
 
 def test_starting_worker_spares_the_longest_orders_on_every_shelf(either):
     code = """
-    from pyguard._native.board import NoticeBoard
-    from pyguard._native.host import Host, file_size
-    from pyguard.state.header import Header
+    from pyguard._native.shm.control import NoticeBoard
+    from pyguard._native.shm.host import Host, file_size
+    from pyguard._state.header import Header
 
     fd, header, orders = platform.nameless_file(), Header.new(10), b"x" * (2**21 - 1)
     mapping.reserve(fd, file_size(10))

@@ -24,7 +24,9 @@ libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(600_000), None)
 {patch}
 {early}
-from pyguard import Guard, Overload, threads
+from pyguard import Guard
+from pyguard import Overload
+from pyguard._runtime import threads
 threads._PATIENCE_SECONDS = 1000
 guard = Guard("{name}", max_keys=10, {options})
 def until(condition):

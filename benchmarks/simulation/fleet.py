@@ -6,13 +6,13 @@ import random
 from collections import Counter
 from functools import partial
 
-from pyguard._native.fleet import FleetLedger
-from pyguard._native.host import Attachment
-from pyguard._native.records import Record
+from pyguard._native.redis.fleet_store import FleetLedger
+from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.records import Record
+from pyguard._redis.wire import BUCKET
+from pyguard._state.file import private_host
 from pyguard.config.rates import parse_rates
-from pyguard.fleet.redis.wire import BUCKET
 from pyguard.limiter import Limiter
-from pyguard.state.file import private_host
 from pyguard.testing import FakeClock
 
 SECOND = 1_000_000  # times here are whole microseconds, as on Redis's clock

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from pyguard import waiting
-from pyguard._native.gate import VISIT
-from pyguard._native.permit import ANSWERED, EXCUSED, RAISED, VIEW_PERMITS, Permit
-from pyguard._native.refusals import Refused
-from pyguard.answers import Answer, Answers, HeaderList
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.permit import ANSWERED, EXCUSED, RAISED, VIEW_PERMITS, Permit
+from pyguard._runtime import waiting
 from pyguard.config.errors import ConfigError, show
 from pyguard.guard import Guard
+from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
 from pyguard.middleware._core.lag import descriptor_behind, loop_lag

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pyguard._native.gate import VISIT
-from pyguard._native.refusals import RAISED_IN_REQUEST
+from pyguard._native.base.refusals import RAISED_IN_REQUEST
+from pyguard._native.gate.gate import VISIT
 from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import note_error
 from pyguard.middleware._core.escapes import escaped_refusal

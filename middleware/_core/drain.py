@@ -16,12 +16,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from pyguard._native.queueing import descriptor_of
-from pyguard.answers import has_body
+from pyguard._native.overload.queueing import descriptor_of
+from pyguard._runtime.waiting import in_greenlet
+from pyguard.middleware._core.answers import has_body
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.lag import descriptor_behind
 from pyguard.middleware._core.loops import run_for
-from pyguard.waiting import in_greenlet
 
 MOST_BYTES = 8 << 20
 _MOST_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it

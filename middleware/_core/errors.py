@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from pyguard._native.gate import VISIT
-from pyguard._native.permit import EXCUSED, RAISED
-from pyguard._native.refusals import Refused, find_refusal
+from pyguard._native.base.refusals import Refused, find_refusal
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.permit import EXCUSED, RAISED
 
 Raw = MutableMapping[str, Any]  # an environ or a scope
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from traceback import walk_stack, walk_tb
 from types import FrameType
 
-from pyguard._native.refusals import Refused
+from pyguard._native.base.refusals import Refused
 from pyguard.middleware._core.errors import refusal_in
 
 _RESPONSE_LIBRARIES = ("werkzeug", "webob")  # they send what a framework has made

@@ -7,13 +7,13 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pyguard import waiting
-from pyguard._native.asgi import Relay
-from pyguard._native.permit import ANSWERED, is_event_stream
-from pyguard._native.refusals import Refused
-from pyguard.answers import Answer, HeaderList
+from pyguard._native.adapters.asgi import Relay
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.permit import ANSWERED, is_event_stream
+from pyguard._runtime import waiting
 from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.drain import (
     drain_async,
     hangs_up_at_once,

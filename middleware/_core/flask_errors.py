@@ -10,7 +10,7 @@ from typing import Any
 from flask import Flask, got_request_exception, request
 from werkzeug.exceptions import HTTPException
 
-from pyguard._native.refusals import Refused, find_refusal
+from pyguard._native.base.refusals import Refused, find_refusal
 from pyguard.middleware._core.errors import note_error
 
 Handler = Callable[[Any], Any]

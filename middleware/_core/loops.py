@@ -7,7 +7,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-from pyguard.waiting import on_asyncio
+from pyguard._runtime.waiting import on_asyncio
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 

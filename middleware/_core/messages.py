@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from pyguard.answers import Answer, HeaderList
+from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.errors import Raw
 
 Receive = Callable[[], Awaitable[Raw]]

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyguard._native.gate import VISIT
-from pyguard._native.refusals import Refused
-from pyguard.answers import Answer
-from pyguard.logs import forgiving
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT
+from pyguard._runtime.logs import forgiving
 from pyguard.middleware._core.adapter import handle_error
+from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send, completed, send_answer
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from starlette.applications import Starlette
 from starlette.routing import Match
 
-from pyguard._native.gate import Visit
+from pyguard._native.gate.gate import Visit
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import layers

@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from pyguard._native.gate import VISIT
-from pyguard._native.request import Request
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.http.request import Request
+from pyguard._rules.key_forms import speller
+from pyguard._runtime.logs import Unusable
 from pyguard.config.errors import show
 from pyguard.config.keys import parse_key
-from pyguard.logs import Unusable
-from pyguard.spellings import speller
 
 FindParams = Callable[[Request], Mapping[str, object]]  # what the router read from the path
 

@@ -11,18 +11,18 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from pyguard._native.gate import Gate, Visit
-from pyguard._native.permit import Permit
-from pyguard._native.refusals import Refused
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import Gate, Visit
+from pyguard._native.gate.permit import Permit
+from pyguard._rules.registry import Seat
+from pyguard._runtime.logs import logger
 from pyguard.config import values
 from pyguard.config.errors import ConfigError
 from pyguard.config.published import VIEW, outline
 from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_suits_a_view
 from pyguard.guard import Guard
-from pyguard.logs import logger
 from pyguard.middleware._core.errors import excuse, watch_input
 from pyguard.middleware._core.view_keys import FindParams, route_key, user_key
-from pyguard.registry import Seat
 
 View = Callable[..., Any]
 

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from pyguard._native.gate import Visit
+from pyguard._native.gate.gate import Visit
 from pyguard.config import values
 from pyguard.config.published import VIEW
 from pyguard.middleware._core.view_limits import Placement, ViewLimit

@@ -8,11 +8,11 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from pyguard._native.gate import VISIT
-from pyguard._native.permit import ANSWERED
-from pyguard._native.refusals import Refused
-from pyguard.answers import Answer, HeaderList
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.permit import ANSWERED
 from pyguard.middleware._core.adapter import handle_error
+from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.errors import Raw, original
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest, HttpResponse
 
-from pyguard._native.gate import VISIT, Visit
-from pyguard._native.refusals import Refused
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT, Visit
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_keys import native_request

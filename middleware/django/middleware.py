@@ -12,9 +12,9 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
-from pyguard._native.gate import VISIT
-from pyguard._native.layer import UNCHECKED, Layer, admit_late, note_unchecked
-from pyguard._native.permit import Permit
+from pyguard._native.adapters.django import UNCHECKED, Layer, admit_late, note_unchecked
+from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.permit import Permit
 from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware.django import decorators, exemptions
 from pyguard.middleware.django.answering import process_exception, raw_of, refuse_in_view

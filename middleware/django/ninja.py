@@ -12,7 +12,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from pyguard.logs import logger
+from pyguard._runtime.logs import logger
 from pyguard.middleware._core.view_limits import View, label_of, wrapped_views
 
 _LIMITED = "_pyguard_is_limited"  # on a function, the function itself; ``wraps`` copies it

@@ -16,7 +16,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from pyguard.logs import logger
+from pyguard._runtime.logs import logger
 from pyguard.middleware._core.view_limits import label_of
 
 Check = Callable[[Any], HttpResponse | None]  # takes the request, and may refuse it

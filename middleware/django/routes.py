@@ -12,8 +12,8 @@ from django.http import HttpRequest
 from django.urls import URLResolver, get_resolver
 from django.utils import translation
 
-from pyguard._native.gate import Visit
-from pyguard._native.refusals import Refused
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import Visit
 from pyguard.middleware._core.view_limits import (
     Limit,
     Placement,

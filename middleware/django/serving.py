@@ -9,10 +9,10 @@ from typing import Any
 from asgiref.sync import async_to_sync, sync_to_async
 from django.http import HttpRequest, HttpResponseBase
 
-from pyguard._native.gate import VISIT, Visit
-from pyguard._native.layer import Notes, conclude, is_plain
-from pyguard._native.permit import VIEW_PERMITS, Permit
-from pyguard._native.refusals import Refused
+from pyguard._native.adapters.django import Notes, conclude, is_plain
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT, Visit
+from pyguard._native.gate.permit import VIEW_PERMITS, Permit
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.errors import refusal_in
 from pyguard.middleware.django.answering import headers_of, raw_of, respond

@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
-from pyguard._native.permit import Permit
+from pyguard._native.gate.permit import Permit
 
 _END = object()
 _UNREAD = object()

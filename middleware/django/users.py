@@ -7,9 +7,9 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 from django.utils.functional import LazyObject
 
-from pyguard._native.gate import Visit
-from pyguard._native.refusals import Refused
-from pyguard._native.request import Request
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import Visit
+from pyguard._native.http.request import Request
 from pyguard.middleware._core.view_keys import user_id
 from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware.django import ninja

@@ -9,11 +9,11 @@ from flask import Flask, Response, got_request_exception, request
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import HTTPException, default_exceptions
 
-from pyguard._native.permit import Permit
-from pyguard._native.refusals import Refused
-from pyguard.answers import Answer
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.permit import Permit
+from pyguard._runtime.logs import forgiving
 from pyguard.guard import Guard
-from pyguard.logs import forgiving
+from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
 from pyguard.middleware.wsgi import WSGIMiddleware

@@ -9,7 +9,7 @@ import flask.views
 from flask import Blueprint, Flask, current_app, g, has_app_context, has_request_context, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from pyguard._native.gate import VISIT
+from pyguard._native.gate.gate import VISIT
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard

@@ -14,11 +14,11 @@ from typing import Any
 
 from flask import Flask
 
+from pyguard._runtime.logs import logger
+from pyguard._state import sandbox
+from pyguard._state.directory import file_name, given_directory, state_directory
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment, parse_flag
 from pyguard.config.errors import ConfigError, show
-from pyguard.logs import logger
-from pyguard.state import sandbox
-from pyguard.state.directory import file_name, given_directory, state_directory
 
 _COMMON_NAMES = re.compile(
     "__init__|__main__|api|app|application|apps|backend|core|factory|flask_app|flaskapp|flaskr|"

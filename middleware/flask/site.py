@@ -8,8 +8,8 @@ from flask import Flask, current_app, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import RequestRedirect
 
-from pyguard._native.gate import VISIT, Visit
-from pyguard._native.refusals import Refused
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import VISIT, Visit
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.flask_errors import intercept

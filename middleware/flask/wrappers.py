@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import request
 
-from pyguard._native.gate import Visit
+from pyguard._native.gate.gate import Visit
 from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware.flask.marks import CARRIED, Mark
 

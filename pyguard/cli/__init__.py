@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import click
 
-from pyguard.cli import check, explain, reports, steer
+from pyguard._runtime.logs import logger
+from pyguard.cli import changes as steer
+from pyguard.cli import check, explain, reports
 from pyguard.cli.options import remember_target
 from pyguard.cli.text import safe
 from pyguard.config.errors import ConfigError
-from pyguard.logs import logger
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)

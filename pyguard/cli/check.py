@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from pyguard._native.host import Attachment
+from pyguard._control.stored_rules import check_without_code
+from pyguard._native.shm.host import Attachment
+from pyguard._state.file import private_host
 from pyguard.cli import options
 from pyguard.cli.text import print_json, say
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
-from pyguard.publishing import check_without_code
-from pyguard.state.file import private_host
 
 
 class _Rehearsal(Guard):

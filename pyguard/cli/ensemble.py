@@ -9,13 +9,13 @@ from typing import Any
 
 from click import ClickException
 
-from pyguard.cli.visitor import Visitor
+from pyguard._control.zookeeper import nodes
+from pyguard._control.zookeeper.session import Session
+from pyguard._control.zookeeper.settings import Ensemble, parse_ensemble
+from pyguard._state.live_config import RULES
+from pyguard.cli.target import Visitor
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read, show
-from pyguard.fleet.zookeeper import nodes
-from pyguard.fleet.zookeeper.session import Session
-from pyguard.fleet.zookeeper.settings import Ensemble, parse_ensemble
-from pyguard.orders import RULES
 
 _PATIENCE_SECONDS = 9
 

@@ -8,14 +8,14 @@ from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 import click
 
-from pyguard._native.peek import Peek, peek_at_request
-from pyguard._native.request import Request
+from pyguard._native.gate.peek import Peek, peek_at_request
+from pyguard._native.http.request import Request
+from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
+from pyguard.cli.target import Target, Visitor
 from pyguard.cli.text import display, page, print_json, span, styled, table
-from pyguard.cli.visitor import Target, Visitor
 from pyguard.config.keys import TOKEN, Key
 from pyguard.config.rule import Rule
-from pyguard.manifest import CODE, describe_rule
 
 _SECRET = r"(?i)^cookie:|auth|cookie|key|pass|secret|session|token"
 _GUESSES = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pyguard.cli.visitor import Target
+from pyguard.cli.target import Target
 
 Command = Callable[..., Any]
 

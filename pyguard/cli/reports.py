@@ -14,8 +14,8 @@ import click
 
 from pyguard.cli import options
 from pyguard.cli.history import History
+from pyguard.cli.target import Target
 from pyguard.cli.text import display, print_json, safe, say, styled
-from pyguard.cli.visitor import Target
 from pyguard.config.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from typing import Any
 from click import ClickException
 from redis.exceptions import RedisError
 
-from pyguard._native.peek import Peek
+from pyguard._native.gate.peek import Peek
+from pyguard._redis.settings import Deployment, parse_deployment
+from pyguard._redis.topology import Address, topology_of
+from pyguard._redis.wire import BUCKET, PROBE
+from pyguard._state.logins import with_login
+from pyguard._state.manifest import CODE
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read
-from pyguard.fleet.redis.settings import Deployment, parse_deployment
-from pyguard.fleet.redis.topology import Address, topology_of
-from pyguard.fleet.redis.wire import BUCKET, PROBE
-from pyguard.manifest import CODE
-from pyguard.state.logins import with_login
 
 _PATIENCE_SECONDS = 3
 

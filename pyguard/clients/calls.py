@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pyguard._native.calls import CallPermit
-from pyguard._native.refusals import BreakerOpen, Refused
+from pyguard._native.base.refusals import BreakerOpen, Refused
+from pyguard._native.breaker.calls import CallPermit
 from pyguard.breaker import BreakerState
 from pyguard.clients.retries import IDEMPOTENT, parse_retry_after, pause_before_retry
 from pyguard.clients.settings import parse_client

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 import anyio
 import httpx
 
-from pyguard._native.refusals import BreakerOpen, Overloaded
+from pyguard._native.base.refusals import BreakerOpen, Overloaded
 from pyguard.clients.calls import Call, Caller, Dialect
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration

@@ -9,7 +9,7 @@ import urllib3.exceptions
 from requests import PreparedRequest, Response, exceptions
 from requests.adapters import BaseAdapter, HTTPAdapter
 
-from pyguard._native.refusals import BreakerOpen, Overloaded
+from pyguard._native.base.refusals import BreakerOpen, Overloaded
 from pyguard.clients.calls import Call, Caller, Dialect
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration

@@ -4,12 +4,12 @@ import hashlib
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pyguard._native.budget import Budget
+from pyguard._native.breaker.budget import Budget
+from pyguard._runtime.logs import logger
 from pyguard.breaker import Breaker
 from pyguard.config.errors import show
 from pyguard.config.values import MAX_NAME_BYTES
 from pyguard.guard import Guard
-from pyguard.logs import logger
 
 _FEW_UPSTREAMS = 100
 _MANY_CALLS = 100

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from pyguard._native.breaker import MAX_DURATION
-from pyguard._native.records import MAX_NAMES
+from pyguard._native.breaker.state_machine import MAX_DURATION
+from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import read, reject_unknown, show

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pyguard._native.headers import STYLES
-from pyguard._native.records import MAX_NAMES
+from pyguard._native.http.headers import STYLES
+from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import parse_breakers
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
@@ -24,8 +24,8 @@ from pyguard.config.rule import Rule, check_adaptive, check_names_differ
 from pyguard.testing import FakeClock
 
 if TYPE_CHECKING:
-    from pyguard.fleet.redis.settings import Deployment
-    from pyguard.fleet.zookeeper.settings import Ensemble
+    from pyguard._control.zookeeper.settings import Ensemble
+    from pyguard._redis.settings import Deployment
 
 MAX_KEYS = 100_000_000
 
@@ -65,13 +65,13 @@ def _state_dir(value: object) -> str:
 
 def _redis(value: object) -> "Deployment":
     # Now, and not in a first request that has only redis_timeout to spend.
-    from pyguard.fleet.redis.settings import parse_deployment
+    from pyguard._redis.settings import parse_deployment
 
     return parse_deployment(value)
 
 
 def _zookeeper(value: object) -> "Ensemble":
-    from pyguard.fleet.zookeeper.settings import parse_ensemble
+    from pyguard._control.zookeeper.settings import parse_ensemble
 
     return parse_ensemble(value)
 

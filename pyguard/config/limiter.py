@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pyguard._native.rate import Rate
+from pyguard._native.ratelimit.rate import Rate
 from pyguard.config import values
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.published import Table, merged

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from pyguard._native.paths import MAX_SEGMENTS
+from pyguard._native.http.paths import MAX_SEGMENTS
 
 _MAX_TEXT = 2000
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pyguard._native.records import MAX_NAMES
+from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show

@@ -4,7 +4,7 @@ import re
 from binascii import crc32
 from collections.abc import Sequence
 
-from pyguard._native.rate import MAX_COUNT, MAX_RATES, Rate
+from pyguard._native.ratelimit.rate import MAX_COUNT, MAX_RATES, Rate
 from pyguard.config.durations import DAY, SECOND, parse_span
 
 _MAX_TEXT = 500

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from pyguard._native.charges import ON_OUTAGE
-from pyguard._native.rate import MAX_WAIT, Rate
-from pyguard._native.request import Request
-from pyguard._native.shedding import PRIORITIES
+from pyguard._native.http.request import Request
+from pyguard._native.overload.shedding import PRIORITIES
+from pyguard._native.ratelimit.charges import ON_OUTAGE
+from pyguard._native.ratelimit.rate import MAX_WAIT, Rate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration, duration

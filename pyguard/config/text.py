@@ -8,9 +8,9 @@ import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pyguard._runtime.logs import logger
 from pyguard.config.errors import ConfigError, brief, reject_unknown, show
 from pyguard.config.guard import SETTINGS
-from pyguard.logs import logger
 
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 16

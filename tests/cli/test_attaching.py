@@ -10,7 +10,7 @@ import pytest
 
 from pyguard import Overload, Rule
 from pyguard.cli import pyguard
-from pyguard.cli.visitor import Target
+from pyguard.cli.target import Target
 from tests.support.processes import run_python, workers
 
 __all__ = ["workers"]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard import Guard
-from pyguard._native.budget import Budget
+from pyguard._native.breaker.budget import Budget
 from pyguard.clients.retries import parse_retry_after, pause_before_retry
 from pyguard.clients.settings import ClientSettings
 from pyguard.clients.upstreams import upstream_name

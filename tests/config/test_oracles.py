@@ -10,12 +10,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pyguard import ConfigError, Guard, Rule
-from pyguard._native.peek import peek_at_request
+from pyguard._control.zookeeper import nodes
+from pyguard._native.gate.peek import peek_at_request
+from pyguard._state.live_config import expiry
+from pyguard._state.manifest import describe_rule
 from pyguard.config.breaker import BreakerSettings
 from pyguard.config.durations import parse_duration
-from pyguard.fleet.zookeeper import nodes
-from pyguard.manifest import describe_rule
-from pyguard.orders import expiry
 from pyguard.testing import FakeClock
 from tests.config.test_parsers import UNITS
 from tests.support.clients import WSGIClient

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pyguard import Rule, waiting
+from pyguard import Rule
+from pyguard._runtime import waiting
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
 

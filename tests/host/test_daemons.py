@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from pyguard import Overloaded
-from pyguard._native.host import file_size, room_needed
+from pyguard._native.shm.host import file_size, room_needed
 from tests.support.released import ReleasedWorker
 from tests.support.waiting import wait_until
 

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from pyguard import Guard, Overloaded, Rule
-from pyguard._native.host import HEADER_SIZE
-from pyguard._native.records import MAX_NAMES, PLACES
+from pyguard._native.shm.host import HEADER_SIZE
+from pyguard._native.shm.records import MAX_NAMES, PLACES
 from tests.support.clients import WSGIClient
 from tests.support.processes import forking
 from tests.support.servers import PATIENCE, serve

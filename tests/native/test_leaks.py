@@ -20,15 +20,16 @@ import flask
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Overloaded, RateLimited, Rule
-from pyguard._native import syscalls, waiter
-from pyguard._native.board import NoticeBoard
-from pyguard._native.census import is_at_rest
-from pyguard._native.host import Attachment
-from pyguard._native.segment import create_segment, find_segment
-from pyguard._native.upstreams import make_room
+from pyguard._native.base import syscalls
+from pyguard._native.breaker.upstreams import make_room
+from pyguard._native.gate import waiter
+from pyguard._native.gate.snapshot import is_at_rest
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.segment import create_segment, find_segment
+from pyguard._state.file import private_host
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
-from pyguard.state.file import private_host
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.waiting import wait_until
 

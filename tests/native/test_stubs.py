@@ -14,11 +14,11 @@ def test_stubs_match_the_compiled_modules(tmp_path):
     shutil.copytree(Path(pyguard.__file__).parent, typed / "pyguard", ignore=others)
     shutil.copytree(native, typed / "pyguard/_native", ignore=others, dirs_exist_ok=True)
     (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {typed}\nignore_errors = True\n")
-    modules = [f"pyguard._native.{stub.stem}" for stub in native.glob("*.pyi")]
+    modules = [f"pyguard._native.{its.parent.name}.{its.stem}" for its in native.glob("*/*.pyi")]
     # Stubs leave out what only other compiled modules use.
     options = ["--mypy-config-file=mypy.ini", "--ignore-missing-stub", "--ignore-disjoint-bases"]
     # Requests are made by the gate alone, so the class has no signature of its own.
-    (tmp_path / "allowed").write_text("pyguard._native.request.Request.__init__\n")
+    (tmp_path / "allowed").write_text("pyguard._native.http.request.Request.__init__\n")
     options += ["--allowlist=allowed", "--ignore-unused-allowlist", "--concise"]
     result = subprocess.run(
         [sys.executable, "-m", "mypy.stubtest", *options, *modules],

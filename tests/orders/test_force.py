@@ -3,7 +3,10 @@ from contextlib import suppress
 
 import pytest
 
-from pyguard import BreakerOpen, ConfigError, Rule, roster, steering, waiting
+from pyguard import BreakerOpen, ConfigError, Rule
+from pyguard._control import publisher as steering
+from pyguard._rules import live_registry as roster
+from pyguard._runtime import waiting
 from tests.support.clients import WSGIClient
 from tests.support.servers import PATIENCE
 

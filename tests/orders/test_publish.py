@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from pyguard import ConfigError, Rule
+from pyguard._state.live_config import read_orders
 from pyguard.config.breaker import BreakerSettings
-from pyguard.orders import read_orders
 from tests.support.clients import WSGIClient
 from tests.support.processes import shared_numbers
 

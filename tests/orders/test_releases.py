@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard import ConfigError, Guard, Rule
-from pyguard.orders import RULES, read_orders
+from pyguard._state.live_config import RULES, read_orders
 from tests.orders.test_changes import LOGIN, allowed, opens_after, site, table
 from tests.orders.test_publish import rule, served
 from tests.support.released import ReleasedWorker

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from pyguard.overload.sampler import HostSampler
+from pyguard._overload.sampler import HostSampler
 
 MB = 10**6
 Times = namedtuple("Times", "user idle iowait")

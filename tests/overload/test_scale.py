@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard import Overload
-from pyguard.overload.scale import Scale, step
+from pyguard._overload.scale import Scale, step
 
 USUAL = Overload(None)
 shares = st.floats(0, 1)

@@ -6,8 +6,8 @@ from itertools import cycle
 import pytest
 
 from pyguard import Overload, Rule
-from pyguard._native.scaling import write_load
-from pyguard.overload.scaler import Scaler
+from pyguard._native.overload.scaling import write_load
+from pyguard._overload.scaler import Scaler
 from tests.fleet.redis.hosts import connect, state
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
@@ -18,7 +18,7 @@ OFF = Overload(None)
 @pytest.fixture
 def by_hand(monkeypatch):
     """No worker is elected, so the test alone sets the scale."""
-    monkeypatch.setattr("pyguard.background.Background.start", lambda self: None)
+    monkeypatch.setattr("pyguard._runtime.background.Background.start", lambda self: None)
 
 
 def hold(guard, capacity, refill):

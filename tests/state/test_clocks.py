@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from pyguard import ConfigError, platform
-from pyguard.state import header
-from pyguard.state.visit import visit
+from pyguard import ConfigError
+from pyguard._runtime import platform
+from pyguard._state import header
+from pyguard._state.read_only import visit
 
 FIRST, SECOND, HIDDEN = b"1" * 36, b"2" * 36, bytes(36)
 
@@ -91,7 +92,7 @@ def test_sweep_allows_for_another_time_namespace(make_guard, spend, state_file, 
         ahead.setattr(time, "monotonic_ns", lambda: now() + week)
         for module in ("header", "sweep"):
             ahead.setattr(
-                f"pyguard.state.{module}.clock_offset", lambda: platform.clock_offset() + week
+                f"pyguard._state.{module}.clock_offset", lambda: platform.clock_offset() + week
             )
         make_guard(name="another")
     assert not spend()

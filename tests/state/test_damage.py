@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from pyguard import Refused
-from pyguard._native.host import HEADER_SIZE
+from pyguard._native.shm.host import HEADER_SIZE
 from tests.support.processes import run_python
 
 JUNK = {

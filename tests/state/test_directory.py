@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from pyguard import ConfigError
-from pyguard.state import directory
+from pyguard._state import directory
 
 NOBODY = 65534
 
@@ -75,7 +75,7 @@ def test_another_users_directory_is_refused(spend, state_file, monkeypatch):
 
 
 def test_another_users_file_in_a_shared_directory_is_refused(spend, state_file, monkeypatch):
-    monkeypatch.setattr("pyguard.state.file.state_directory", lambda _: str(state_file.parent))
+    monkeypatch.setattr("pyguard._state.file.state_directory", lambda _: str(state_file.parent))
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(ConfigError, match="file belongs to another user"):
         spend()

@@ -8,9 +8,9 @@ from contextlib import suppress
 import pytest
 
 from pyguard import Guard, Overloaded
-from pyguard._native.host import HEADER_SIZE
-from pyguard.state.file import open_host
-from pyguard.state.header import Header
+from pyguard._native.shm.host import HEADER_SIZE
+from pyguard._state.file import open_host
+from pyguard._state.header import Header
 
 
 def assert_one_file(directory, max_keys):

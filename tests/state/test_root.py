@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from pyguard import ConfigError
-from pyguard._native.mapping import USES_LINUX
-from pyguard.state import directory
-from pyguard.state.logins import with_login
+from pyguard._native.shm.mapping import USES_LINUX
+from pyguard._state import directory
+from pyguard._state.logins import with_login
 
 IS_ROOT = os.geteuid() == 0
 USER = 65534 if IS_ROOT else os.geteuid()
@@ -75,7 +75,7 @@ def test_worker_finds_the_guard_that_was_loaded_as_root(
     monkeypatch.setattr(directory, "default_directory", lambda: str(users_dir / f"{os.geteuid()}"))
     if not IS_ROOT:  # root's directory cannot be made
         monkeypatch.setattr(
-            "pyguard.state.file.state_directory",
+            "pyguard._state.file.state_directory",
             lambda _: str(users_dir) if os.geteuid() == 0 else directory.state_directory(""),
         )
     assert make_guard().limiter("daily", "1/day").allow()

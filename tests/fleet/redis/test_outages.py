@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from pyguard import Rule
-from pyguard.fleet.redis import ledger
-from pyguard.fleet.redis.link import Link
-from pyguard.fleet.redis.wire import HOSTS, Call
+from pyguard._redis import store as ledger
+from pyguard._redis.link import Link
+from pyguard._redis.wire import HOSTS, Call
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.fleet.redis.hosts import (
     connect,

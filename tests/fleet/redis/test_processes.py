@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from pyguard import Guard
-from pyguard.fleet.redis import ledger
+from pyguard._redis import store as ledger
 from tests.fleet.redis.hosts import connect, link_threads, logged, make_host, served, state
 from tests.support.processes import fork_without_hooks, run_python, workers
 from tests.support.waiting import wait_until

@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from pyguard import ConfigError, Guard
-from pyguard.fleet.redis.settings import parse_deployment
+from pyguard._redis.settings import parse_deployment
 from tests.fleet.redis.hosts import link_threads
 
 

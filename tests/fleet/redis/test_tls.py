@@ -9,7 +9,7 @@ import redis
 import redis.asyncio
 
 from pyguard import ConfigError, Guard
-from pyguard.fleet.redis.settings import new_connection
+from pyguard._redis.settings import new_connection
 from tests.fleet.certificates import self_signed
 from tests.fleet.redis.hosts import logged, make_host, only_line, served
 from tests.support.redis import HOST, RedisServer, cluster

@@ -9,7 +9,7 @@ import flask
 import pytest
 
 from pyguard import BreakerOpen, Guard, Overload, Rule
-from pyguard._native.waiter import is_first_sync_over
+from pyguard._native.gate.waiter import is_first_sync_over
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
 from tests.fleet.zookeeper.fleet import RULES, calls
@@ -23,7 +23,7 @@ ROUTE = Rule("route", path="/route", breaker=True)
 PATIENT = """
 import sys, pyguard
 pyguard.Guard("other", zookeeper="127.0.0.1:1", max_keys=1).close()
-if module := sys.modules.get("pyguard.fleet.zookeeper.first_sync"):
+if module := sys.modules.get("pyguard._control.zookeeper.first_sync"):
     module._LONGEST = 20 * 10**9
 """
 
@@ -44,7 +44,7 @@ def ordered(fleet, monkeypatch):
     assert old.breaker("route").force("open")
     assert old.breaker("engine").force("open")
     assert old.publish(RULES.format("new") + '\npath = "/new"')
-    if module := sys.modules.get("pyguard.fleet.zookeeper.first_sync"):
+    if module := sys.modules.get("pyguard._control.zookeeper.first_sync"):
         monkeypatch.setattr(module, "_LONGEST", 20 * 10**9)
 
 

@@ -1,5 +1,5 @@
 from pyguard import ConfigError
-from pyguard.fleet.zookeeper import reconciler
+from pyguard._control.zookeeper import reconciler
 from tests.fleet.zookeeper.fleet import connected
 from tests.support.waiting import wait_until
 

@@ -1,4 +1,4 @@
-from pyguard.fleet.zookeeper import nodes
+from pyguard._control.zookeeper import nodes
 from tests.fleet.zookeeper.fleet import connected, rule_names
 from tests.state.test_shortages import no_room
 from tests.support.waiting import wait_until

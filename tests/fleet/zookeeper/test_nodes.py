@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyguard.fleet.zookeeper import nodes
+from pyguard._control.zookeeper import nodes
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.waiting import wait_until
 
@@ -30,7 +30,7 @@ def test_golden_nodes_are_written(fleet, monkeypatch):
     guard.breaker("engine")
     guard.publish('[[rules]]\nname = "é"\nrate = "5/second"\n[breakers.engine]\nquorum = 1')
     with monkeypatch.context() as patch:
-        patch.setattr("pyguard.steering.time", SimpleNamespace(**vars(time) | FUTURE))
+        patch.setattr("pyguard._control.publisher.time", SimpleNamespace(**vars(time) | FUTURE))
         guard.breaker("timed").force("open", duration="1m")
     fleet.await_votes(1)
 

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from pyguard import Guard, Rule
+from pyguard._state.live_config import read_orders
 from pyguard.middleware import ASGIMiddleware
-from pyguard.orders import read_orders
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
@@ -117,7 +117,7 @@ def test_orders_given_in_an_outage_hold_on_the_host_and_spread_later(fleet, zook
 
 
 def test_order_that_waited_gives_way_to_a_later_one(fleet, zookeeper_proxy, monkeypatch, logged):
-    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
     alone = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
     assert not alone.publish(RULES.format("earlier"))
@@ -128,7 +128,7 @@ def test_order_that_waited_gives_way_to_a_later_one(fleet, zookeeper_proxy, monk
 
 
 def test_order_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
     alone, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
     assert not alone.breaker("engine").force("open")
@@ -147,7 +147,7 @@ def test_order_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_pro
 
 
 def test_order_does_not_give_way_to_the_hosts_own_earlier_one(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     unanswered = []
 
     def put(session, path, data):
@@ -157,7 +157,7 @@ def test_order_does_not_give_way_to_the_hosts_own_earlier_one(fleet, zookeeper_p
 
     guard = fleet.host(hosts=zookeeper_proxy.hosts)
     with monkeypatch.context() as patch:
-        patch.setattr("pyguard.fleet.zookeeper.session.Session.put", put)
+        patch.setattr("pyguard._control.zookeeper.session.Session.put", put)
         assert not guard.breaker("engine").force("open")
         wait_until(lambda: unanswered)
     assert not guard.breaker("engine").force(None)
@@ -179,7 +179,7 @@ def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy)
 
 
 def test_listener_may_give_an_order(fleet, monkeypatch):
-    monkeypatch.setattr("pyguard.steering._PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr("pyguard._control.publisher._PATIENCE_SECONDS", 3600)
     guard = fleet.host()
     guard.breaker("engine", on_change=lambda *_: guard.breaker("other").force("open"))
     fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
@@ -187,7 +187,7 @@ def test_listener_may_give_an_order(fleet, monkeypatch):
 
 
 def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard.fleet.zookeeper.envoy._NEW_CLIENT", 2)
+    monkeypatch.setattr("pyguard._control.zookeeper.sync_loop._NEW_CLIENT", 2)
     guard = fleet.host(hosts=zookeeper_proxy.hosts)
     connections = zookeeper_proxy.connections
     engine = guard.breaker("engine", on_change=lambda *_: time.sleep(2.1))

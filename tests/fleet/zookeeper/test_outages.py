@@ -102,7 +102,7 @@ def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
     """kazoo 2.9's dies if the wall clock steps back by 25 days just as it sets a time-out."""
-    monkeypatch.setattr("pyguard.fleet.zookeeper.envoy._NEW_CLIENT", 2)
+    monkeypatch.setattr("pyguard._control.zookeeper.sync_loop._NEW_CLIENT", 2)
     guard, deaths = fleet.host(), []
 
     def select(*_):
@@ -110,7 +110,7 @@ def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
         raise OverflowError("timeout is too large")
 
     with monkeypatch.context() as patch:
-        patch.setattr("pyguard.fleet.zookeeper.handler.Handler.select", select)
+        patch.setattr("pyguard._control.zookeeper.handler.Handler.select", select)
         wait_until(lambda: deaths)[0].join()
     fleet.settle(guard)
     for thread in deaths:

@@ -8,7 +8,7 @@ import json
 import pytest
 from kazoo.security import READ_ACL_UNSAFE
 
-from pyguard.fleet.zookeeper.reconciler import Reconciler
+from pyguard._control.zookeeper.reconciler import Reconciler
 from tests.fleet.zookeeper.fleet import RULES, connected, rule_names
 from tests.support.waiting import wait_until
 
@@ -191,7 +191,7 @@ def test_restored_order_that_raced_its_withdrawal_is_void(fleet):
 def test_order_that_waited_is_compared_with_when_a_restored_one_was_given(
     fleet, clock, zookeeper_proxy, monkeypatch
 ):
-    monkeypatch.setattr("pyguard.fleet.zookeeper.reconciler._LATE_SECONDS", 0)
+    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
     alone, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
     assert not alone.publish(RULES.format("earlier"))

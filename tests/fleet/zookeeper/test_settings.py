@@ -3,7 +3,7 @@ import traceback
 import pytest
 
 from pyguard import ConfigError, Guard
-from pyguard.fleet.zookeeper.settings import parse_ensemble
+from pyguard._control.zookeeper.settings import parse_ensemble
 
 HOSTS = {"hosts": "svc:s3cr3t@127.0.0.1:1"}
 

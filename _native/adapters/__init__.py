@@ -1,0 +1,1 @@
+"""The compiled halves of the middleware, which serve admitted requests."""

@@ -1,0 +1,47 @@
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextvars import Context
+from typing import Any
+
+from pyguard._native.adapters.refusal_log import Raised
+from pyguard._native.gate.permit import Permit
+
+_Raw = MutableMapping[str, Any]
+
+class Relay:
+    status: int
+    read_ahead: Any
+    held: list[_Raw] | None
+    ticks: int
+    cancel_release: Callable[[], object] | None
+    release_error: Exception | None
+    readers: int
+    has_open_socket: bool
+    has_read_body: bool
+    drains: bool
+    is_replaced: bool
+    def __init__(
+        self,
+        adapter: object,
+        permit: Permit,
+        receive: Callable[[], Awaitable[_Raw]],
+        send: Callable[[_Raw], Awaitable[None]],
+    ) -> None: ...
+    @property
+    def _adapter(self) -> Any: ...
+    @property
+    def _permit(self) -> Permit: ...
+    @property
+    def _raised(self) -> Raised: ...
+    @property
+    def _receive(self) -> Callable[[], Awaitable[_Raw]]: ...
+    @property
+    def _send(self) -> Callable[[_Raw], Awaitable[None]]: ...
+    @property
+    def is_releasing(self) -> bool: ...
+    @property
+    def context(self) -> Context: ...
+    def drop_held(self) -> None: ...
+    async def release(self, message: _Raw | None) -> None: ...
+    def begin(self) -> Callable[[], Awaitable[_Raw]]: ...
+    def end(self) -> None: ...
+    def __call__(self, message: _Raw) -> Awaitable[None]: ...

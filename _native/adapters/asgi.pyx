@@ -1,0 +1,166 @@
+"""The ASGI response path, for requests that are admitted."""
+
+cimport cython
+from cpython.contextvars cimport PyContext_CopyCurrent
+from cpython.object cimport PyObject
+from cpython.set cimport PySet_Add, PySet_Discard
+
+from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
+from ..http.headers cimport with_room
+from ..gate.permit cimport Permit
+from ..gate.preflight cimport settle_preflight
+from .refusal_log cimport Raised, leave, open_raised
+
+from asyncio import _get_running_loop
+
+from ..gate.gate import VISIT as _VISIT
+from ..gate.permit import RAISED
+
+cdef str VISIT = _VISIT
+cdef object running_loop = _get_running_loop
+cdef Raised NOT_BEGUN = Raised()
+cdef frozenset STARTS = frozenset(
+    {"http.response.start", "websocket.http.response.start", "websocket.accept"})
+
+
+cdef class Relay:
+    """Stands in for ``send``. Its subclass `Exchange` supplies the methods for slow paths.
+
+    The start of a successful response is `held` back until the next message, since a stream can
+    still be refused before its first chunk. A `HoldTimer` sends it if that takes long. Other
+    messages get the server's own awaitable.
+    """
+
+    cdef readonly Permit _permit
+    cdef readonly Raised _raised
+    cdef readonly object _adapter, _receive, _send
+    cdef public object status, read_ahead
+    cdef public list held  # None when a message can go straight to the server
+    cdef readonly bint is_releasing  # the server has been given what is held, and has not returned
+    cdef readonly object context  # of the app, when it started its response
+    cdef object timer
+    cdef public int ticks  # of that timer
+    cdef public object cancel_release, release_error  # of the task that the timer has started
+    cdef public int readers  # calls of receive that have not returned
+    cdef public bint has_open_socket, has_read_body
+    cdef public bint drains  # the app's response answers a refusal, and the upload is unread
+    cdef public bint is_replaced  # a refusal's answer has been sent in place of that response
+    cdef void* direct_call
+
+    def __init__(self, adapter, Permit permit not None, receive, send):
+        self._adapter = adapter
+        self._permit = permit
+        self._receive = receive
+        self._send = send
+        self._raised = NOT_BEGUN
+        self.status = 0
+        call_directly(self, &self.direct_call, <void*>_call_relay)
+
+    def begin(self):
+        """The app is about to run. Returns the ``receive`` to give it."""
+        self._raised = open_raised(False)
+        if (self._permit.has_breaker or self.read_ahead is not None
+                or self._permit.request.method_name() != "GET"):
+            return self.receive
+        self.has_read_body = True  # there is no telling, and hardly ever a body
+        return self._receive
+
+    def end(self):
+        self._permit.request.drop(VISIT)
+        if self.status >= 500:
+            self._permit.request.drop(RAISED)  # its frames lead back to the scope
+        leave(self._raised)
+        self.drop_held()
+        if self.cancel_release is not None:
+            self.cancel_release()
+        self.cancel_release = self.release_error = None
+
+    cpdef drop_held(self):
+        self.held = self.context = None
+        self.stop_timer()
+
+    @cython.final
+    cdef int stop_timer(self) except -1:
+        if self.timer is not None:
+            PySet_Discard(self.timer, self)
+            self.timer = None
+        return 0
+
+    async def release(self, message):
+        """Send what is held, and then the app's next message unless that is None."""
+        if self.is_releasing or self.release_error is not None:
+            await self._wait_for_release()
+        if self.held is not None:
+            if self._raised.errors is not None and self._holds_back(message):
+                return
+            self.stop_timer()
+            self._raised.close()
+            self.is_releasing = True
+            try:
+                for each in self.held:
+                    await self.pass_on(each)
+            finally:
+                self.is_releasing = False
+                self.drop_held()
+        if message is not None:
+            await self.relay(message)
+
+    def __call__(self, message):
+        return self.relay(message)
+
+    @cython.final
+    cdef object relay(self, message):
+        if self.is_replaced:
+            return _nothing()
+        if self.held is not None:
+            return self.release(message)
+        kind = message["type"]
+        if kind in STARTS:
+            return self.start(kind, message)
+        if kind == "websocket.close":
+            self.status = self.status or 403
+            self.has_open_socket = False
+        return self.pass_on(message)
+
+    @cython.final
+    cdef object pass_on(self, message):
+        if self._permit.watches or self.drains:
+            return self._send_watched(message)
+        return self._send(message)
+
+    @cython.final
+    cdef object start(self, kind, message):
+        cdef list headers
+        self.status = message.get("status", 101)
+        self.has_open_socket = kind == "websocket.accept"
+        if self.status >= 500 or self.status >= 400 and self._raised.errors is not None:
+            reviewed = self._review(message)
+            if hasattr(reviewed, "__await__"):
+                return reviewed
+            message = reviewed
+        headers = with_room(message.get("headers") or ())
+        if self._permit.request._has_deposit:
+            settle_preflight(self._permit, self.status, headers)
+        self._permit.add_headers_to(headers, True)
+        message = (<dict>message).copy() if type(message) is dict else dict(message)
+        message["headers"] = headers
+        if kind != "http.response.start" or self.status >= 300:
+            self._raised.close()
+            return self.pass_on(message)
+        self.held = [message]
+        self.context = PyContext_CopyCurrent()
+        self.timer = self._adapter.hold_timer
+        if self.timer.loop is not running_loop():
+            self.timer = self._adapter.timer_of_this_loop()
+        PySet_Add(self.timer, self)
+        return _nothing()
+
+
+async def _nothing():
+    pass
+
+
+cdef object _call_relay(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Relay, nargsf, names, 1):
+        return (<Relay>self).relay(<object>args[0])
+    return call_with(self.__call__, args, nargsf, names)

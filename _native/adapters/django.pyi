@@ -1,0 +1,31 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from pyguard._native.adapters.refusal_log import Raised
+from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.permit import Permit
+
+UNCHECKED: str
+
+class Layer:
+    get_response: Callable[[Any], Any]
+    _plain_kind: type | None
+    def __init__(
+        self,
+        get_response: Callable[[Any], Any],
+        adapter: object,
+        exemptions: list[bool],
+        may_be_exempt: Callable[[Any], bool],
+    ) -> None: ...
+    def __call__(self, request: Any) -> Any: ...
+    def process_view(self, request: Any, view: Any, args: Any, kwargs: Any, /) -> Any: ...
+
+@final
+class Notes:
+    def __enter__(self) -> Raised: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+
+def note_unchecked(permit: Permit) -> None: ...
+def admit_late(visit: Visit) -> Permit: ...
+def is_plain(response: Any) -> bool: ...
+def conclude(permit: Permit, response: Any) -> Any: ...

@@ -1,0 +1,296 @@
+"""The WSGI request path (PEP 3333), for requests that are admitted."""
+
+cimport cython
+from cpython.object cimport PyObject
+
+from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
+from ..gate.gate cimport Gate
+from ..http.headers cimport with_room
+from ..gate.permit cimport Permit, is_event_stream
+from ..gate.preflight cimport settle_preflight
+from .refusal_log cimport Raised, leave, open_raised
+from ..http.request cimport new_request
+
+from ..gate.gate import VISIT as _VISIT
+from ..gate.permit import RAISED
+from ..base.refusals import Refused
+
+cdef str VISIT = _VISIT
+cdef object END = object()
+
+
+cdef enum:
+    # A last chunk up to this size goes straight into the socket's buffer.
+    SMALL_CHUNK = 65536
+
+
+cdef class Application:
+    """The compiled part of ``WSGIMiddleware``, which supplies the methods for slow paths."""
+
+    cdef public object app
+    cdef public object _is_exempt  # None, or a test of the environ
+    cdef object front
+    cdef Gate gate
+    cdef void* direct_call
+
+    def __init__(self, app, Gate gate not None, front):
+        self.app = app
+        self.gate = gate
+        self.front = front
+        call_directly(self, &self.direct_call, <void*>_call_application)
+
+    def __call__(self, environ, start_response):
+        return self.serve(environ, start_response)
+
+    @cython.final
+    cdef object serve(self, environ, start_response):
+        cdef Permit permit = self.gate.receive(
+            new_request(environ, False, self.gate.proxies), self.front,
+            self._is_exempt is not None and self._is_exempt(environ))
+        cdef Exchange exchange
+        cdef Raised raised
+        if permit.waiting:
+            self.front.wait(permit)
+        if permit.refusal is not None:
+            return self._refuse(permit, permit.refusal, start_response, None)
+        if permit.has_breaker:
+            self._watch_input(environ)
+        exchange = Exchange.__new__(Exchange)
+        exchange.application = self
+        exchange.permit = permit
+        exchange.server = start_response
+        exchange.unsent = -1
+        exchange.raised = raised = open_raised(True)
+        call_directly(exchange, &exchange.direct_call, <void*>_call_exchange)
+        try:
+            return exchange.wrap(self.app(environ, exchange), environ)
+        except BaseException as error:
+            body = exchange.fail(error)
+            if body is None:
+                raise
+            return body
+        finally:
+            exchange.raised = None
+            leave(raised)
+            permit.request.drop(VISIT)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Exchange:
+    """Stands in for ``start_response``."""
+
+    cdef Application application
+    cdef Permit permit
+    cdef Raised raised  # None once the server has the body
+    cdef object server
+    cdef object write  # what the server's start_response has returned
+    cdef object answer  # to a refusal, in place of the app's 500
+    cdef int status  # 0 until the server has one
+    cdef bint sent  # the status has gone to the client
+    cdef long long unsent  # bytes of the Content-Length, or -1
+    cdef void* direct_call
+
+    def __call__(self, status, headers, exc_info=None):
+        return self.start(status, headers, exc_info)
+
+    cdef object start(self, status, headers, exc_info):
+        cdef list all_headers = with_room(headers)
+        cdef Permit permit = self.permit
+        cdef bint is_error = _is_error(status)
+        if is_error and self.is_replaced(_number(status[:3]), all_headers, exc_info):
+            return len  # a write that sends nothing
+        if permit.request._has_deposit:
+            settle_preflight(permit, _number(status[:3]), all_headers)
+        permit.add_headers_to(all_headers, False)
+        if exc_info is None:
+            self.write = self.server(status, all_headers)
+        else:
+            self.application._forget_headers(self.server, self.write)
+            self.write = self.server(status, all_headers, exc_info)
+        self.status = 200
+        if permit.watches:
+            self.note(status, all_headers)
+        elif is_error and self.raised is not None and self.raised.token is None:
+            # No adapter is further out to want the error, and its frames lead back to the environ.
+            permit.request.drop(RAISED)
+        if not permit.has_breaker:
+            return self.write
+        if is_event_stream(all_headers):
+            permit.answered(self.status)
+        return self.application._watch_write(permit, self.status, self.write)
+
+    cdef bint is_replaced(self, int status, list headers, exc_info) except -1:
+        if self.raised is not None and (status == 500 or self.raised.errors is not None):
+            self.answer = self.answer or self.application._review(
+                self.permit, status, headers, self.raised.errors, exc_info)
+        return self.answer is not None
+
+    cdef int note(self, status, list headers) except -1:
+        self.status = _number(status[:3])
+        self.unsent = 0 if self.status in (204, 304) else -1
+        for name, value in headers:
+            if len(name) == 14 and name.lower() == "content-length":
+                self.unsent = _number(value)
+        return 0
+
+    cdef object fail(self, error):
+        """The body that answers the refusal in an error; None if there is none, or too late."""
+        front = self.application.front
+        refusal = front.fail(self.permit, error, self.status if self.sent else 0)
+        if refusal is None or self.sent:
+            return None
+        return self.send(self.answer or front.refuse(self.permit, refusal), error)
+
+    cdef object send(self, answer, error):
+        """A server that has sent the app's headers raises the error."""
+        exc_info = None
+        if self.status:
+            self.application._forget_headers(self.server, self.write)
+            exc_info = type(error), error, error.__traceback__
+        return self.application._send(self.permit, answer, self.server, exc_info)
+
+    cdef object wrap(self, body, environ):
+        cdef Body wrapped
+        cdef bint is_list = type(body) is list or type(body) is tuple
+        if self.answer is None:
+            if is_list and not self.permit.watches:
+                return body
+            if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
+                if self.permit.watches:
+                    self.permit.answered(self.status)
+                    _finish_on_close(body, self.permit, self.status)
+                return body
+            wrapped = SizedBody.__new__(SizedBody) if is_list else Body.__new__(Body)
+            wrapped.begin(self, body)
+            if is_list and self.unsent < 0 and len(body) == 1:
+                self.unsent = len(body[0])
+            if self.answer is None:  # a generator has only now begun its response
+                return wrapped
+        _close(body)
+        return self.send(self.answer, Refused())
+
+
+cdef object _call_application(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Application, nargsf, names, 2):
+        return (<Application>self).serve(<object>args[0], <object>args[1])
+    return call_with(self.__call__, args, nargsf, names)
+
+
+cdef object _call_exchange(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, Exchange, nargsf, names, 2):
+        return (<Exchange>self).start(<object>args[0], <object>args[1], None)
+    return call_with(self.__call__, args, nargsf, names)
+
+
+cdef inline bint _is_error(status) except -1:
+    return isinstance(status, str) and len(<str>status) > 0 and (<str>status)[0] in "45"
+
+
+cdef int _close(body) except -1:
+    if hasattr(body, "close"):
+        body.close()
+    return 0
+
+
+cdef long long _number(text) except? -1:
+    try:
+        return int(text)
+    except (ValueError, TypeError, OverflowError):
+        return -1
+
+
+cdef bint _is_file(body, file_wrapper) except -1:
+    if isinstance(file_wrapper, type):
+        return isinstance(body, file_wrapper)
+    # uWSGI's is a function that returns the file itself.
+    return file_wrapper is not None and hasattr(body, "fileno")
+
+
+cdef object _finish_on_close(body, Permit permit, int status):
+    """The server must get its own wrapper back, or it will not use sendfile."""
+    close_file = getattr(body, "close", None)
+
+    def close():
+        try:
+            if close_file is not None:
+                close_file()
+        finally:
+            permit.finish(status, None, True)
+
+    try:
+        body.close = close
+    except AttributeError:
+        permit.finish(status, None, True)
+
+
+cdef class Body:
+    """The app's iterable, watched to its end."""
+
+    cdef Exchange exchange
+    cdef object body, chunks, first
+    cdef bint has_first, closed
+
+    cdef int begin(self, Exchange exchange, body) except -1:
+        """Get the first chunk at once: granian sends the status as soon as it has the iterable."""
+        self.exchange = exchange
+        self.body = body
+        try:
+            self.chunks = iter(body)
+            self.first = next(self.chunks, END)
+        except BaseException:
+            _close(body)
+            raise
+        self.has_first = True
+        return 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        cdef Exchange exchange = self.exchange
+        cdef Permit permit = exchange.permit
+        if self.has_first:
+            chunk, self.first, self.has_first = self.first, None, False
+        else:
+            try:
+                chunk = next(self.chunks, END)
+            except BaseException as error:
+                # Other servers can still replace a response of which all chunks were empty.
+                exchange.sent |= permit.request.raw.get("SERVER_SOFTWARE") == "Granian"
+                answer = exchange.fail(error)
+                if answer is None:
+                    raise
+                _close(self.body)
+                self.body, self.chunks = answer, iter(answer)
+                return next(self.chunks)
+        if chunk is END:
+            permit.finish(exchange.status, None, True)
+            raise StopIteration
+        if exchange.unsent >= 0:  # with no body, the headers are the last of it
+            exchange.unsent -= len(chunk)
+            # Once the client has this it may ask again at once, and its slot should be free.
+            if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:
+                permit.finish(exchange.status, None, True)
+        if chunk:
+            exchange.sent = True
+            if permit.has_breaker:
+                permit.answered(exchange.status)
+        return chunk
+
+    def close(self):
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            _close(self.body)
+        finally:
+            self.exchange.permit.finish(self.exchange.status, None, False)
+
+
+@cython.final
+cdef class SizedBody(Body):
+    """Servers work out a Content-Length from a body of length 1."""
+
+    def __len__(self):
+        return len(self.body)

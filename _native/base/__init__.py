@@ -1,0 +1,1 @@
+"""Atomics, the clock, hashing, system calls and the refusal exceptions."""

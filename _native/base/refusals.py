@@ -1,0 +1,141 @@
+"""The ways in which a guard says no."""
+
+import sys
+from contextvars import ContextVar
+from opcode import opmap
+from typing import Any
+
+RAISED_IN_REQUEST: ContextVar[Any] = ContextVar("pyguard.raised")  # see refusal_log.pyx
+
+CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # for which a rule may refuse
+
+
+class Refused(Exception):
+    """A request or call that a guard did not admit.
+
+    ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
+    rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
+    ``cause`` is "rate", "breaker", "slot", "scaled", "outage" or "queue_age".
+    """
+
+    __module__ = "pyguard"
+    status = 503
+    shed = False
+    cause = "slot"
+
+    def __init__(
+        self, message: str = "", *, retry_after: float | None = None, name: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.name = name
+        if (raised := RAISED_IN_REQUEST.get(None)) is not None:
+            raised.note(self)
+
+    def __str__(self) -> str:
+        # A framework logs what it has caught. That may be an SDK's error that wraps this one, or
+        # this one from another thread, and nothing else would tell the request of those.
+        if (raised := RAISED_IN_REQUEST.get(None)) and (error := sys.exception()):
+            raised.note(error)
+        return super().__str__()
+
+
+class RateLimited(Refused):
+    """A bucket has too few tokens: 429."""
+
+    __module__ = "pyguard"
+    status = 429
+    cause = "rate"
+
+
+class BreakerOpen(Refused):
+    """A breaker is open, or all of its probes are in flight: 503."""
+
+    __module__ = "pyguard"
+    cause = "breaker"
+
+
+class Overloaded(Refused):
+    """The request is ``shed``, no slot is free, or ``on_outage="deny"`` applies: 503."""
+
+    __module__ = "pyguard"
+
+
+_MOST_WRAPPERS = 32  # a chain of causes can be a loop
+_RAISE_FROM = bytes([opmap["RAISE_VARARGS"], 2])
+
+
+def find_refusal(error: BaseException | None) -> Refused | None:
+    """The refusal that an error is, or that it wraps. A group must hold nothing but refusals."""
+    for _ in range(_MOST_WRAPPERS):
+        if error is None or isinstance(error, Refused):
+            return error
+        if not isinstance(error, Exception):  # a cancellation stays one, whatever it interrupted
+            break
+        if isinstance(error, ExceptionGroup):
+            found = [find_refusal(each) for each in error.exceptions]
+            return found[0] if all(found) else None
+        error = _wrapped_by(error)
+    return None
+
+
+def _wrapped_by(error: Exception) -> BaseException | None:
+    """Not every wrapper says ``raise ... from``: some only hold or quote what they wrap.
+
+    But a bug in an ``except`` block has that as its context too. Starlette makes the context the
+    cause when it raises an error again, so then it matters how the error was first raised.
+    """
+    cause, context = error.__cause__, error.__context__
+    if cause is not None and (context is None or context is cause or _was_raised_from(error)):
+        return cause
+    inner = cause or context
+    if inner is None or any(part is inner for part in (*error.args, *vars(error).values())):
+        return inner
+    try:
+        text = BaseException.__str__(inner)
+        return inner if text and text in str(error) else None
+    except Exception:
+        return None
+
+
+def _was_raised_from(error: Exception) -> bool:
+    if (entry := error.__traceback__) is None:
+        return True
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti :].startswith(_RAISE_FROM)
+
+
+# Nobody knows when a slot or a probe will come back, so this is a guess.
+_SOON = 1.0
+
+
+def rate_limited(name: str, retry_after: float | None) -> RateLimited:
+    why = "can never admit this cost" if retry_after is None else "has too few tokens"
+    return RateLimited(f"limit {name!r} {why}", retry_after=retry_after, name=name)
+
+
+def breaker_open(name: str, retry_after: float) -> BreakerOpen:
+    return BreakerOpen(f"breaker {name!r} is open", retry_after=retry_after or _SOON, name=name)
+
+
+def shed() -> Overloaded:
+    refusal = Overloaded("the request has queued for too long", retry_after=_SOON)
+    refusal.shed, refusal.cause = True, "queue_age"
+    return refusal
+
+
+def scaled_down(name: str, retry_after: float) -> Overloaded:
+    refusal = Overloaded(f"limit {name!r} is scaled down", retry_after=retry_after, name=name)
+    refusal.shed, refusal.cause = True, "scaled"
+    return refusal
+
+
+def unverifiable(name: str) -> Overloaded:
+    refusal = Overloaded(f"limit {name!r} needs Redis, which is away", retry_after=_SOON, name=name)
+    refusal.cause = "outage"
+    return refusal
+
+
+def overloaded(name: str) -> Overloaded:
+    return Overloaded(f"{name!r} has no free slot", retry_after=_SOON, name=name)

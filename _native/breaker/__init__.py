@@ -1,0 +1,1 @@
+"""Circuit breakers: the state machine, its window of results, voting and the retry budget."""

@@ -1,0 +1,141 @@
+"""Puts users' calls through a breaker."""
+
+cimport cython
+from cpython.object cimport PyObject
+
+from .state_machine cimport ADMITTED, Call, Machine
+from ..base.vectorcall cimport Arguments, call_directly, call_with
+from ..shm.layout cimport REFUSED, SERVED
+from .outcomes cimport (
+    ABANDONED, FAILURE, SUCCESS, Outcome, finish_call, judge_error, note_answer,
+)
+from ..shm.records cimport count
+
+from functools import partial
+from types import FunctionType, MethodType
+
+
+cdef extern from "Python.h":
+    bint PyCoro_CheckExact(object)
+    object PyVectorcall_Call(object function, tuple args, dict kwargs)
+
+
+cdef inline object _admit(Machine machine, Call* call, bint has_timeout):
+    """The refusal, or None."""
+    cdef int verdict
+    first_sync = machine.attachment.first_sync
+    if first_sync is not None:
+        first_sync.wait()
+    verdict = machine.admit(call, has_timeout)
+    if verdict != ADMITTED:
+        count(machine._record, REFUSED)
+        return machine.refusal(verdict)
+    if call.ticket:
+        count(machine._record, SERVED)
+    return None
+
+
+@cython.final
+cdef class CallPermit:
+    """One call that a breaker has admitted. Its result is recorded when the ``with`` block ends."""
+
+    cdef Machine machine
+    cdef Call call
+    cdef bint failed
+
+    def __init__(self, Machine machine not None, *, bint has_timeout=False, bint should_end=False):
+        self.machine = machine
+        refusal = _admit(machine, &self.call, has_timeout)
+        if refusal is not None:
+            raise refusal
+        self.call.should_end = should_end
+
+    def fail(self):
+        """Count the call as a failure, though it raises nothing."""
+        self.failed = True
+
+    def answered(self):
+        """A stream has given a good part of its answer. A probe succeeds at the first."""
+        if not self.failed:
+            note_answer(self.machine, &self.call)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef Outcome outcome = SUCCESS if error is None else judge_error(self.machine, error)
+        finish_call(self.machine, &self.call, FAILURE if self.failed else outcome)
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, kind, error, traceback):
+        self.__exit__(kind, error, traceback)
+
+    def __del__(self):
+        if self.call.ticket:
+            finish_call(self.machine, &self.call, FAILURE if self.failed else ABANDONED)
+
+
+@cython.final
+cdef class Guarded:
+    """Wraps a plain function, and is bound and pickled as one.
+
+    If it turns out to return a coroutine, ``finish_later(permit, coroutine)`` is returned instead.
+    Introspection sees ``likeness``, a real function that does the same.
+    """
+
+    cdef Machine machine
+    cdef object function, finish_later, likeness
+    cdef void* direct_call
+    cdef dict __dict__
+    cdef object __weakref__
+
+    def __cinit__(self, Machine machine not None, function, finish_later, likeness):
+        self.machine = machine
+        self.function = function
+        self.finish_later = finish_later
+        self.likeness = likeness
+        call_directly(self, &self.direct_call, <void*>_call_guarded)
+
+    def __call__(self, /, *args, **kwargs):
+        return PyVectorcall_Call(self, args, kwargs)
+
+    @property
+    def __class__(self):
+        return FunctionType  # frameworks ask inspect.isfunction
+
+    def __getattr__(self, name):
+        return getattr(self.likeness, name)
+
+    def __get__(self, instance, owner):
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self):
+        return self.__qualname__
+
+    def __repr__(self):
+        return f"<{self.function!r} behind breaker {self.machine._record.name!r}>"
+
+
+cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObject* names):
+    cdef Machine machine = guarded.machine
+    cdef Call call
+    cdef CallPermit permit
+    refusal = _admit(machine, &call, False)
+    if refusal is not None:
+        if machine._fallback is None:
+            raise refusal
+        return call_with(partial(machine._fallback, refusal), args, nargsf, names)
+    try:
+        result = call_with(guarded.function, args, nargsf, names)
+    except BaseException as error:
+        finish_call(machine, &call, judge_error(machine, error))
+        raise
+    if PyCoro_CheckExact(result):
+        permit = CallPermit.__new__(CallPermit)
+        permit.machine = machine
+        permit.call = call
+        return guarded.finish_later(permit, result)
+    finish_call(machine, &call, SUCCESS)
+    return result

@@ -1,0 +1,301 @@
+"""The breaker's state machine.
+
+    From       When                                          To
+    closed     its results cross the threshold (window.pxd)  open
+    open       `recovery` has passed                         half-open
+    half-open  a probe fails, or is overdue                  open
+    half-open  `successes` probes have succeeded             closed
+    closed     a probe that answered fails in its deadline   open
+    closed     a quorum of hosts votes (voting.pxd)          open, following
+    following  the quorum is gone                            half-open
+    unforced   `reset`                                       closed
+    any        an operator forces it                         open or closed, forced
+    forced     the override ends                             closed
+
+The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
+transition and its winner alone announces it. Every transition starts a new epoch. A result counts
+only in the epoch that admitted its call, and each epoch has its own probe slots.
+outcomes.pyx says what each call counts as.
+"""
+
+from libc.stdint cimport uint32_t
+from libc.string cimport memset
+
+from ..base.atomics cimport add, load, load_pair, store, swap_pair
+from ..base.clock cimport MILLISECOND, SECOND, read_clock
+from ..shm.host cimport heed, own_ticket
+from ..shm.layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep_file
+from ..shm.records cimport count, index_of, tally
+from ..base.siphash cimport vary
+from ..shm.slots cimport release_slot, slots_in_use, take_slot
+from .timers cimport OPEN_ENDED, start_timer, timer_label
+from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, usual_time
+from .voting cimport (
+    CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
+    next_state, read_fleet,
+)
+from .window cimport STRETCH_MS, Minutes, has_succeeded_since, should_open
+
+from ..base.refusals import breaker_open, overloaded
+
+
+cdef enum:
+    ONE_SUCCESS = 32
+
+cdef uint64_t SILENT_AFTER = 10 * SECOND  # with no success
+cdef uint64_t SWEEP_EVERY = SECOND
+cdef uint64_t LONGEST = 30 * 86400 * SECOND
+MAX_DURATION = LONGEST
+
+
+cdef class Machine:
+    """The compiled part of ``Breaker``."""
+
+    def __init__(self, Record record not None):
+        self._record = record
+        self.attachment = record.attachment
+        self.host = record.host
+
+    def _configure(self, settings):
+        self.threshold.failure_rate = settings.failure_rate
+        self.threshold.min_calls = settings.min_calls
+        self.threshold.consecutive = settings.consecutive_failures or 0
+        self.threshold.slice_ms = max(1, settings.window // (SLICES * MILLISECOND))
+        self.recovery = settings.recovery
+        self.probes = settings.probes
+        self.successes = settings.successes
+        self.slow = settings.slow or 0
+        self.concurrency = settings.concurrency or 0
+        self.quorum = settings.quorum or 0
+        self.ignored = settings.ignore
+        self._fallback = settings.fallback
+
+    def _override(self, bint is_open, uint64_t until, uint64_t orders):
+        """Hold it open or closed until then, as this version of the host's orders says."""
+        self.orders = orders
+        self.forced = FORCED | (OPEN if is_open else CLOSED)
+        self.forced_until = until
+
+    def _reset(self):
+        cdef uint64_t now = 0
+        cdef Pair seen
+        while self.attachment.enabled:
+            seen = self.refresh(&now)
+            if seen.head & FORCED:
+                return
+            store(&circuit_of(self).overruled, load(&circuit_of(self).votes))
+            if self.move(seen, CLOSED, now):
+                return
+
+    def _changed(self, old, new):
+        """Told of each transition that this process makes."""
+
+    @property
+    def _first_sync(self):
+        return self.attachment.first_sync
+
+    @property
+    def _state(self):
+        cdef uint64_t now = 0
+        return self.refresh(&now).head & STATE_MASK if self.attachment.enabled else CLOSED
+
+    cdef Fleet fleet(self) noexcept:
+        return read_fleet(self.host.memory, circuit_of(self), self.quorum)
+
+    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
+        cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
+        cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
+        cdef uint64_t until = now + self.recovery if new == OPEN else 0
+        if not swap_pair(&circuit_of(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
+            return False
+        keep_file(self.host.memory, until)
+        add(&self.host.memory.board.news, 1)
+        if old != new and old <= HALF_OPEN:
+            tally(self._record, TRANSITIONS + new)
+            self._changed(old, new)
+        return True
+
+    cdef bint trip(self, Pair seen, uint64_t now) except -1:
+        """Open on this host's own evidence."""
+        store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery)
+        return self.move(seen, after_failure(seen.head), now)
+
+    cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
+        cdef Circuit* circuit = circuit_of(self)
+        cdef Pair seen = load_pair(&circuit.state)
+        cdef bint opens = failed
+        cdef Minutes minutes
+        if failed:
+            count(self._record, FAILED)
+            keep_file(self.host.memory, now + STRETCH_MS * MILLISECOND)
+        if seen.head & FORCED:
+            return 0
+        if seen.head >> EPOCH_SHIFT == epoch and seen.head & STATE_MASK == CLOSED:
+            minutes.slices = self.host.extension.minutes[index_of(self._record)]
+            minutes.salt = self._record.digest >> 1
+            opens = should_open(&circuit.history, minutes, &self.threshold, epoch, failed,
+                                failed and self.fleet().votes > 0, now // MILLISECOND)
+            if not opens:
+                return 0
+        while seen.head >> EPOCH_SHIFT == epoch:
+            if opens:
+                self.trip(seen, now)
+            elif <uint32_t>seen.head // ONE_SUCCESS + 1 >= self.successes:
+                store(&circuit.overruled, load(&circuit.votes))
+                self.move(seen, CLOSED, now)
+            elif swap_pair(&circuit.state, seen, seen.head + ONE_SUCCESS, seen.tail):
+                break
+            seen = load_pair(&circuit_of(self).state)
+        return 0
+
+    cdef uint64_t longest_wait(self) noexcept:
+        """After this, a call that has not answered is taken to hang."""
+        return max(HUNG_AFTER, TOO_LONG * usual_time(usual_of(self), TO_ANSWER))
+
+    cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept:
+        """Whether it is closed, and nothing shows that the dependency works."""
+        return state & FLAGS_MASK == CLOSED and not has_succeeded_since(
+            &circuit_of(self).history, &self.threshold, state >> EPOCH_SHIFT,
+            since(SILENT_AFTER, now) // MILLISECOND)
+
+    cdef uint64_t bearable_failures(self) noexcept:
+        """So many among successes do not open it, unless one is enough."""
+        if self.threshold.consecutive:
+            return max(self.threshold.consecutive // 2, <uint64_t>1)
+        return max(<uint64_t>(min(self.threshold.failure_rate, 0.5) * self.threshold.min_calls),
+                   <uint64_t>1)
+
+    cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
+        """Count the calls that cannot report themselves, and clear what dead workers have left."""
+        cdef uint64_t soonest = now + min(self.slow or SWEEP_EVERY, SWEEP_EVERY)
+        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, ticket, usual, waited
+        cdef bint is_silent, is_open_ended, has_failed
+        cdef Pair* cell
+        cdef Pair timer
+        cdef size_t i
+        if now < load(&circuit_of(self).next_check) <= soonest + MILLISECOND:
+            return 0
+        label = timer_label(index_of(self._record), epoch) | OPEN_ENDED
+        usual, is_silent = usual_time(usual_of(self), TO_ANSWER), self.is_silent(state, now)
+        # One hung call gets its worker killed, and the others with it. Workers that are all found
+        # dead at once may have met a deploy, so it takes a second round of them to open it.
+        killed = set()
+        for i in range(TIMER_CELLS):
+            cell = &self.host.memory.timers[i]
+            if cell.head == 0:
+                continue
+            timer = load_pair(cell)
+            ticket = timer.head & TICKET_MASK
+            if timer.head == 0 or timer.head >> 20 | OPEN_ENDED != label:
+                # Its own breaker has had time to count it, or it is junk.
+                if not since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
+                    if not self.host.is_alive(ticket):
+                        swap_pair(cell, timer, 0, 0)
+                continue
+            is_open_ended = timer.head >> 20 == label
+            waited = since(timer.tail if is_open_ended else since(self.slow, timer.tail), now)
+            if not self.host.is_alive(ticket):
+                has_failed = (is_silent and waited >= TOO_LONG * usual and ticket not in killed
+                              and <uint64_t>len(killed) < self.bearable_failures())
+                if has_failed:
+                    killed.add(ticket)
+            elif is_open_ended:
+                has_failed = (is_silent and usual != 0 and not timer.tail & 1
+                              and waited >= self.longest_wait())
+                if not has_failed:
+                    continue
+            elif timer.tail <= now:
+                has_failed = True
+            else:
+                soonest = min(soonest, timer.tail)
+                continue
+            if swap_pair(cell, timer, 0, 0) and has_failed:
+                self.apply(epoch, True, now)
+        store(&circuit_of(self).next_check, max(soonest, now + MILLISECOND))
+        return 0
+
+    cdef Pair refresh(self, uint64_t* clock) except *:
+        """The state, after any transition that time, the fleet or an operator has brought.
+
+        It leaves the time in `clock`.
+        """
+        cdef Circuit* circuit
+        cdef Pair seen
+        cdef uint64_t now, flags, forced
+        heed(self.attachment)
+        circuit = circuit_of(self)
+        seen = load_pair(&circuit.state)
+        now = clock[0] = read_clock(self.attachment.clock)
+        if not (seen.head & FLAGS_MASK or self.slow or self.forced_until or circuit.votes):
+            if now < circuit.next_check <= now + SWEEP_EVERY:
+                return seen
+        forced = self.forced if now < self.forced_until else 0
+        if self.orders != load(&self.host.memory.board.orders):
+            # Another thread is still reading the new ones: leave what other workers have done.
+            forced = seen.head & FLAGS_MASK if seen.head & FORCED else 0
+        flags = next_state(
+            seen.head & FLAGS_MASK, not now < seen.tail <= now + LONGEST, self.fleet(), forced)
+        if flags != STAY:
+            if seen.head & FORCED:  # the operator has had the last word on these votes
+                store(&circuit.overruled, load(&circuit.votes))
+            self.move(seen, flags, now)
+        elif seen.head & STATE_MASK != OPEN:
+            self.fail_lost_calls(seen.head, now)
+        clock[0] = read_clock(self.attachment.clock)  # `on_change` may have taken a while
+        return load_pair(&circuit_of(self).state)
+
+    cdef bint is_open(self) except -1:
+        """Whether `admit` would say IS_OPEN, taking nothing."""
+        cdef uint64_t now = 0
+        cdef Pair seen = self.refresh(&now)
+        cdef uint64_t probes = vary(self._record.digest, seen.head >> EPOCH_SHIFT)
+        if seen.head & STATE_MASK == HALF_OPEN:
+            return slots_in_use(self.host, probes) >= self.probes
+        return seen.head & STATE_MASK == OPEN
+
+    cdef int admit(self, Call* call, bint may_run_long) except -1:
+        """Return a Verdict. An admitted call must be finished: see outcomes.pyx.
+
+        One that `may_run_long` is not taken to hang while it runs, unless it has a deadline.
+        """
+        cdef uint64_t allowed = self.slow, now = 0, state, label, time
+        memset(call, 0, sizeof(Call))
+        if not self.attachment.enabled:
+            return ADMITTED
+        state = self.refresh(&now).head
+        call.epoch = state >> EPOCH_SHIFT
+        if state & STATE_MASK == OPEN:
+            return IS_OPEN
+        if state & STATE_MASK == HALF_OPEN:
+            allowed = self.slow or self.longest_wait()
+            call.is_probe = True
+            if not take_slot(
+                    self.host, vary(self._record.digest, call.epoch), self.probes, &call.probe):
+                return IS_OPEN
+            # A probe that failed just now has left its slot free, in an epoch that is over.
+            if load(&circuit_of(self).state.head) >> EPOCH_SHIFT != call.epoch:
+                release_slot(self.host, &call.probe)
+                return self.admit(call, may_run_long)
+        if self.concurrency and not take_slot(
+                self.host, self._record.digest, self.concurrency, &call.slot):
+            release_slot(self.host, &call.probe)
+            return IS_FULL
+        call.admitted_at = call.waits_since = now
+        label = timer_label(index_of(self._record), call.epoch)
+        if allowed:
+            time = call.deadline = now + allowed
+        else:
+            label, time = label | OPEN_ENDED, now >> 1 << 1 | may_run_long
+        self._admitted += 1
+        start_timer(self.host, &call.timer, label, time, self._admitted)
+        call.ticket = own_ticket(self.host)
+        return ADMITTED
+
+    cdef object refusal(self, int verdict):
+        cdef Pair seen = load_pair(&circuit_of(self).state)
+        cdef uint64_t now = read_clock(self.attachment.clock), until = seen.tail
+        if verdict == IS_FULL:
+            return overloaded(self._record.name)
+        if seen.head & FORCED:  # it may be released at any time
+            until = min(self.forced_until, now + self.recovery)
+        return breaker_open(self._record.name, (until - min(until, now)) / 1e9)

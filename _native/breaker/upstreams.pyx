@@ -1,0 +1,105 @@
+"""Places in host memory for the breakers that outbound calls make for their upstreams.
+
+URLs may come from clients, as a webhook's does, so these places are lent: no process locks one,
+and past MAX_UPSTREAMS the least used is freed. A place that is locked belongs to a breaker that
+some worker's code has named.
+"""
+
+from libc.stdint cimport uint64_t
+from libc.string cimport memchr, memcmp
+
+from ..base.atomics cimport glance, load, store, swap
+from .state_machine cimport Machine
+from ..base.clock cimport NEVER, SECOND, read_clock
+from ..shm.host cimport Attachment, Host
+from ..shm.layout cimport LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
+from ..shm.mapping cimport record_is_locked
+from ..shm.records cimport NAMELESS, Record, index_of, name_at, name_digest
+from ..shm.slots cimport slots_in_use
+from .voting cimport FLAGS_MASK
+
+MAX_UPSTREAMS = 500
+
+cdef uint64_t CREDIT = 60 * SECOND  # for each doubling of an upstream's calls
+cdef uint64_t OPEN_FOR = 600 * SECOND  # after its last call, a breaker that is not closed stays
+
+
+cdef struct Place:
+    size_t index
+    uint64_t digest, worth
+
+
+cdef bint _looks_like_upstream(const char* label) noexcept:
+    """Far cheaper than `name_at`, which checks the label against the name's hash."""
+    cdef const char* colon = <const char*>memchr(label + 8, ord(":"), LABEL_BYTES - 10)
+    return (memcmp(label, b"breaker:", 8) == 0 and colon != NULL and memcmp(colon, b"://", 3) == 0
+            and memchr(label, 0xFF, colon - label) == NULL)
+
+
+cdef uint64_t _worth(Host host, size_t index, uint64_t now) noexcept:
+    """Its last use, put off by its calls: so a flood of new hosts displaces only its own."""
+    cdef uint64_t used = load(&host.memory.named_at[index]), calls = 0
+    cdef size_t stripe
+    if used > now + SECOND:  # junk
+        used = 0
+    if load(&host.memory.circuits[index].state.head) & FLAGS_MASK and now < used + OPEN_FOR:
+        return NEVER
+    for stripe in range(STRIPES):
+        calls += host.memory.counters[stripe][index][<int>SERVED]
+        calls += host.memory.counters[stripe][index][<int>REFUSED]
+    while calls > 1:
+        calls >>= 1
+        used += CREDIT
+    return used
+
+
+def make_room(Attachment attachment not None, str name not None):
+    """False if this upstream has no place, and every other is open, in flight or named."""
+    cdef Host host = attachment.host
+    cdef uint64_t digest = name_digest(host, "breaker", name), now = read_clock(attachment.clock)
+    cdef Place places[RECORDS]
+    cdef Place place
+    cdef size_t i, least, size = 0
+    cdef Py_ssize_t excess
+    for i in range(RECORDS):
+        if glance(&host.memory.names[i]) == digest:
+            return True
+    for i in range(RECORDS):
+        digest = glance(&host.memory.names[i])
+        if digest & 1 and _looks_like_upstream(host.memory.labels[i]):
+            places[size] = Place(i, digest, _worth(host, i, now))
+            size += 1
+    excess = size + 1 - MAX_UPSTREAMS
+    while excess > 0 and size:
+        least = 0
+        for i in range(1, size):
+            if places[i].worth < places[least].worth:
+                least = i
+        size -= 1
+        place = places[least]
+        places[least] = places[size]
+        if host.holders[place.index] or record_is_locked(&host.mapping, place.index):
+            excess -= 1
+        elif place.worth != NEVER and not slots_in_use(host, place.digest):
+            excess -= 1
+            if (name_at(host, place.index, "breaker") is not None
+                    and swap(&host.memory.names[place.index], place.digest, NAMELESS)):
+                store(&host.memory.named_at[place.index], 0)  # so it is the first to be given out
+    return excess <= 0
+
+
+cpdef bint has_place(Record record) except -1:
+    """Whether it is where it was. A record that has had to find a new place unlocks it here."""
+    record._let_go()
+    return load(&record.host.memory.names[record.index]) == record.digest
+
+
+def displaced(list breakers not None):
+    return [breaker for breaker in breakers if not has_place((<Machine?>breaker)._record)]
+
+
+def note_use(Record record not None):
+    cdef size_t index = index_of(record)
+    record._let_go()
+    store(&record.host.memory.named_at[index], read_clock(record.attachment.clock))
+    store(&record.host.memory.in_code[index], record.digest)  # so that every worker reports it

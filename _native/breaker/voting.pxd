@@ -1,0 +1,80 @@
+"""What a breaker makes of the fleet and of operators, as pure functions of its state.
+
+A state is one of three, with flags that say why:
+
+- VOTING: this host's own calls opened it. Only such a host votes.
+- FOLLOWING: a quorum opened it, and it has no evidence of its own yet.
+- FORCED: an operator holds it there.
+
+A breaker that closes on its own probes *overrules* the votes that stand then, and only further
+ones count towards a quorum. So a healthy host follows a sick zone once, for `recovery` at most;
+and since followers do not vote, hosts cannot keep each other open.
+"""
+
+from libc.stdint cimport uint64_t
+
+from ..base.clock cimport SECOND, read_clock
+from ..shm.layout cimport Circuit, Memory
+
+
+cdef enum:
+    CLOSED = 0
+    OPEN = 1
+    HALF_OPEN = 2
+    STATE_MASK = 3
+    VOTING = 4
+    FOLLOWING = 8
+    FORCED = 16
+    FLAGS_MASK = 31  # the state too
+    STAY = 32
+    VOTE_LIFE = 3  # times `recovery`, from the last failure
+
+
+cdef struct Fleet:
+    uint64_t votes  # of other hosts
+    uint64_t overruled
+    uint64_t hosts
+    uint64_t quorum  # 0 for the default
+
+
+cdef inline Fleet read_fleet(
+    const Memory* memory, const Circuit* circuit, uint64_t quorum
+) noexcept nogil:
+    """What the elected worker last heard: the input of the functions below."""
+    cdef Fleet fleet
+    fleet.votes = circuit.votes
+    fleet.overruled = circuit.overruled
+    fleet.hosts = memory.board.hosts
+    fleet.quorum = quorum
+    if fleet.votes and memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
+        fleet.votes = 0  # ZooKeeper or the elected worker is away
+    return fleet
+
+
+cdef inline bint has_quorum(Fleet fleet) noexcept nogil:
+    cdef uint64_t needed = fleet.quorum or max(<uint64_t>2, fleet.hosts // 2 + 1)
+    return fleet.votes - min(fleet.votes, fleet.overruled) >= needed
+
+
+cdef inline uint64_t next_state(
+    uint64_t flags, bint recovered, Fleet fleet, uint64_t forced
+) noexcept nogil:
+    """The state to move to, with no result of its own to go on; or STAY.
+
+    `forced` is FORCED with a state, or 0. `recovered` says that `recovery` has passed.
+    """
+    cdef uint64_t state = flags & STATE_MASK
+    if forced:
+        return STAY if flags == forced else forced
+    if flags & FORCED or state > HALF_OPEN:  # released, or junk
+        return CLOSED
+    if state == CLOSED and has_quorum(fleet):
+        return OPEN | FOLLOWING
+    if state == OPEN and (recovered or flags & FOLLOWING and not has_quorum(fleet)):
+        return HALF_OPEN | flags & VOTING
+    return STAY
+
+
+cdef inline uint64_t after_failure(uint64_t flags) noexcept nogil:
+    """The state to move to when its own results open it."""
+    return OPEN | (VOTING if flags & STATE_MASK == CLOSED else flags & VOTING)

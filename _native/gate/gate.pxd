@@ -1,0 +1,56 @@
+cimport cython
+
+from ..http.address cimport Networks
+from ..http.headers cimport Style
+from ..shm.host cimport Attachment
+from ..ratelimit.store cimport Ledger
+from ..http.paths cimport Match, Paths
+from .permit cimport Permit
+from ..http.request cimport Proxies, Request
+from .rule cimport CompiledRule
+from ..overload.shedding cimport Shedder
+
+
+@cython.final
+cdef class RuleSet:
+    cdef tuple rules
+    cdef list everywhere
+    cdef Paths paths
+    cdef bint has_max_wait, has_conditions
+
+    cdef list by_path(self, Request request)
+    cdef list matches(self, Request request)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Visit:
+    cdef readonly object front
+    cdef readonly Gate gate
+    cdef readonly Request request
+    cdef public object user, native
+    cdef list met
+
+
+@cython.final
+cdef class Gate:
+    cdef readonly Attachment attachment
+    cdef Ledger ledger
+    cdef readonly Proxies proxies
+    cdef Style style
+    cdef RuleSet rules
+    cdef readonly Shedder shedder
+    cdef Paths exempt_paths
+    cdef Networks exempt_networks
+    cdef tuple exempt_tests
+
+    cdef bint exempts(self, Request request) except -1
+    cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
+    cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
+    cdef str dearest_method(self, CompiledRule rule, Match match, Request request)
+    cpdef Permit receive(self, Request request, object front, bint is_exempt)
+    cdef Permit enter_view(self, Request request, RuleSet rules)
+    cdef Permit count_exempt(self, Permit permit)
+    cdef Permit let_past(self, Request request)
+    cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)
+    cdef Permit decide(self, RuleSet rules, Permit permit)

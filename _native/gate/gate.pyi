@@ -1,0 +1,59 @@
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any, final
+
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.permit import Permit
+from pyguard._native.gate.rule import CompiledRule
+from pyguard._native.http.address import Networks
+from pyguard._native.http.request import Proxies, Request
+from pyguard._native.overload.shedding import Shedder
+from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.shm.host import Attachment
+
+VISIT: str
+
+@final
+class RuleSet:
+    def __init__(self, rules: Iterable[CompiledRule]) -> None: ...
+
+@final
+class Visit:
+    user: object
+    native: Any
+    @property
+    def front(self) -> Any: ...
+    @property
+    def gate(self) -> Gate: ...
+    @property
+    def request(self) -> Request: ...
+    def meet(self, limit: object, rules: RuleSet) -> Permit | None: ...
+    def before_view(self) -> Refused | None: ...
+    def has_met(self, limit: object) -> bool: ...
+
+@final
+class Gate:
+    def __init__(
+        self,
+        ledger: Ledger,
+        proxies: Proxies,
+        shedder: Shedder,
+        *,
+        headers: str,
+        exempt_paths: Iterable[object],
+        exempt_networks: Networks,
+        exempt_tests: Iterable[Callable[[Request], bool]],
+    ) -> None: ...
+    @property
+    def attachment(self) -> Attachment: ...
+    @property
+    def proxies(self) -> Proxies: ...
+    @property
+    def shedder(self) -> Shedder: ...
+    @property
+    def minds_queue_age(self) -> bool: ...
+    def install(self, rules: Iterable[CompiledRule]) -> None: ...
+    def receive(self, request: Request, front: object, is_exempt: bool) -> Permit: ...
+    def resume(self, permit: Permit) -> None: ...
+    def admit(
+        self, raw: MutableMapping[str, Any], asgi: bool, front: object, receive: object = None
+    ) -> Permit: ...

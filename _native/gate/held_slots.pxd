@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..breaker.state_machine cimport Call
+from ..overload.adaptive_limit cimport Flight
+from ..shm.host cimport Attachment
+from .rule cimport CompiledRule
+from ..shm.slots cimport Slot
+
+
+@cython.final
+@cython.no_gc
+cdef class Hold:
+    cdef CompiledRule rule
+    cdef Attachment attachment
+    cdef Slot slot, key_slot
+    cdef Call call
+    cdef Flight flight
+    cdef bint fell_short
+    cdef uint64_t lacking  # the resource that had no free slot
+
+    cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, uint64_t arrival) except -1
+    cdef bint take_slots(self, uint64_t key, bint repeat, uint64_t arrival) except -1
+    cdef object pass_breaker(self)
+    cdef void begin(self) noexcept
+    cdef int uploaded(self) except -1
+    cdef int answered(self, int status) except -1
+    cdef int abandoned(self) except -1
+    cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1
+    cdef int release(self) except -1
+
+
+cdef Hold new_hold(CompiledRule rule, Attachment attachment)

@@ -1,0 +1,115 @@
+"""Finds a key's buckets as the gate would, for an operator. Nothing is spent or counted."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..ratelimit.bucket cimport tokens_left
+from ..ratelimit.charges cimport ASKED, HOST, LOCAL, Charge, look_all, overwrite, prepare, until_full
+from .applied cimport Claim
+from ..base.clock cimport as_seconds
+from .gate cimport Gate
+from ..shm.host cimport Attachment, heed
+from ..http.keys cimport Readings, hash_key
+from ..http.paths cimport Match
+from .permit cimport Permit
+from ..redis.script_call cimport LOOK, Question, ask_about
+from ..ratelimit.rate cimport MOST_RATES, Rate
+from ..shm.records cimport Record
+from ..http.request cimport Request
+from .rule cimport CompiledRule
+
+
+@cython.final
+cdef class Peek:
+    """The buckets of one key under one rule or limiter, as host memory has them."""
+
+    cdef Record record
+    cdef Attachment attachment
+    cdef tuple rates
+    cdef Charge[MOST_RATES] charges
+    cdef size_t size
+
+    def question(self):
+        """What to ask Redis, or None. Its keys are the buckets' names there."""
+        cdef Question question
+        cdef size_t i
+        for i in range(self.size):
+            self.charges[i].source = ASKED if self.charges[i].shape.burst else HOST
+            self.charges[i].extra = 0
+        question = ask_about(LOOK, self.charges, self.size, 0, 1)
+        return question if question.size else None
+
+    def answer(self, Question question not None, bytes reply not None):
+        """False if the reply makes no sense."""
+        cdef size_t i, asked = 0
+        if not question.read(reply, 0):
+            return False
+        for i in range(self.size):
+            if self.charges[i].source == ASKED and asked < question.size:
+                self.charges[i] = question.charges[asked]
+                asked += 1
+        return True
+
+    def refill(self):
+        cdef size_t i
+        for i in range(self.size):
+            overwrite(&self.attachment.host.table, self.attachment.clock, &self.charges[i], 0)
+
+    def buckets(self):
+        return [
+            {
+                "limit": (<Rate>self.rates[i]).count,
+                "period": self.charges[i].shape.period / 1e9,
+                "burst": self.charges[i].shape.burst,
+                "remaining": tokens_left(self.charges[i].shape, self.charges[i].debt),
+                "retry_after": as_seconds(self.charges[i].delay),
+                "reset_after": until_full(&self.charges[i]) / 1e9,
+            }
+            for i in range(self.size)
+        ]
+
+
+cdef Peek _peek(Record record, tuple rates, uint64_t key, double cost):
+    cdef Peek peek = Peek.__new__(Peek)
+    cdef size_t i
+    peek.record, peek.attachment, peek.rates = record, record.attachment, rates
+    peek.size = min(len(rates), <Py_ssize_t>MOST_RATES)
+    for i in range(peek.size):
+        prepare(&peek.charges[i], record, <Rate?>rates[i], key, cost, LOCAL)
+    look_all(&record.host.table, peek.attachment.clock, peek.charges, peek.size)
+    return peek
+
+
+def peek_at_key(Record record not None, tuple rates, tuple parts, Request request not None):
+    """Each part is an address, global or a callable."""
+    cdef Readings key
+    key.first = key.last = record.seed
+    hash_key(&record.attachment.secret, parts, request, None, &key)
+    return _peek(record, rates, key.first, 1)
+
+
+def peek_at_request(Gate gate not None, Request request not None):
+    """None if it is exempt; else each rule's name, its path's parameters, and its peeks."""
+    cdef CompiledRule rule
+    cdef Permit permit
+    cdef Claim claim
+    cdef Match match
+    heed(gate.attachment)
+    if gate.exempts(request):
+        return None
+    found = []
+    for match in gate.rules.matches(request):
+        rule = <CompiledRule>gate.rules.rules[match.rule]
+        permit = gate.let_past(request)
+        gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
+        peeks, claim = [], permit.claims
+        while claim is not None:
+            if claim.last > claim.first and (rule.shadow or not permit.charges[claim.first].shadow):
+                peeks.append(_peek(rule.record, claim.rates, permit.charges[claim.first].key,
+                                   permit.charges[claim.first].cost))
+            claim = claim.next
+        params = {} if match.pattern is None else {
+            name: match.param(name) for name in match.pattern.params
+        }
+        found.append((rule.record.name, params, peeks))
+    return found

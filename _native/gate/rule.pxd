@@ -1,0 +1,34 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..breaker.state_machine cimport Machine
+from ..ratelimit.charges cimport OnOutage
+from ..overload.adaptive_limit cimport Governor
+from ..ratelimit.plans cimport Plans
+from ..shm.records cimport Record
+from ..overload.shedding cimport Priority
+
+
+@cython.final
+cdef class CompiledRule:
+    cdef Record record
+    cdef tuple patterns
+    cdef frozenset methods
+    cdef object when
+    cdef tuple key
+    cdef tuple rates
+    cdef Plans plans  # in place of the rates, if those come from a callable
+    cdef double cost
+    cdef object find_cost
+    cdef object charge_when
+    cdef uint64_t concurrency, concurrency_per_key
+    cdef Governor governor
+    cdef uint64_t wait
+    cdef long long queue
+    cdef Machine breaker
+    cdef bint holds  # its requests hold a slot or a breaker's call while they run
+    cdef bint shadow
+    cdef bint adaptive, is_global
+    cdef Priority priority
+    cdef uint64_t max_wait
+    cdef OnOutage on_outage

@@ -1,0 +1,39 @@
+from collections.abc import Callable, Iterable
+from typing import final
+
+from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.http.keys import KeyPart
+from pyguard._native.http.request import Request
+from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.ratelimit.plans import Plans
+from pyguard._native.ratelimit.rate import Rate
+from pyguard._native.shm.records import Record
+
+def count_error(record: Record) -> None: ...
+
+@final
+class CompiledRule:
+    def __init__(
+        self,
+        record: Record,
+        *,
+        patterns: Iterable[object],
+        methods: Iterable[str],
+        when: Callable[[Request], bool] | None,
+        key: Iterable[KeyPart],
+        rates: tuple[Rate, ...] | Plans,
+        cost: float | Callable[[Request], float],
+        charge_when: Callable[[int], bool] | None,
+        concurrency: int,
+        concurrency_per_key: int,
+        governor: Governor | None,
+        wait: int,
+        queue: int | None,
+        breaker: Machine | None,
+        shadow: bool,
+        on_outage: str,
+        adaptive: bool,
+        is_global: bool,
+        priority: str | None,
+        max_wait: int,
+    ) -> None: ...

@@ -1,0 +1,55 @@
+"""A rule in the form that the gate reads."""
+
+cimport cython
+
+from ..shm.layout cimport ERRORS
+from ..ratelimit.rate cimport Rate
+from ..shm.records cimport tally
+from ..overload.shedding cimport UNSAID
+
+from ..ratelimit.charges import ON_OUTAGE
+from ..overload.shedding import PRIORITIES
+
+
+def count_error(Record record not None):
+    """One of the rule's callables has failed."""
+    tally(record, ERRORS)
+
+
+@cython.final
+cdef class CompiledRule:
+    """Its settings are already checked, and its callables never raise.
+
+    No patterns, no methods or a limit of 0 mean "any". A queue of None is the server's default.
+    """
+
+    def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
+                 charge_when, concurrency, concurrency_per_key, governor, wait, queue, breaker,
+                 shadow, on_outage, adaptive, is_global, priority, max_wait):
+        self.record = record
+        self.patterns = tuple(patterns)
+        self.methods = frozenset(methods) or None
+        self.when = when
+        self.key = tuple(key)
+        if isinstance(rates, Plans):
+            self.plans = rates
+        else:
+            self.rates = tuple([<Rate?>rate for rate in rates])
+        if callable(cost):
+            self.find_cost = cost
+        else:
+            self.cost = cost
+        self.charge_when = charge_when
+        self.concurrency = concurrency
+        self.concurrency_per_key = concurrency_per_key
+        self.governor = governor
+        self.wait = 0 if shadow else wait
+        self.queue = -1 if queue is None else queue
+        self.breaker = breaker
+        self.holds = bool(concurrency or concurrency_per_key or governor or breaker)
+        self.shadow = shadow
+        self.adaptive = adaptive and not shadow
+        self.is_global = is_global
+        self.priority = UNSAID if shadow else PRIORITIES.get(priority, UNSAID)
+        self.max_wait = 0 if shadow else max_wait
+        self.on_outage = ON_OUTAGE[on_outage]

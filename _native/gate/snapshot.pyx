@@ -1,0 +1,142 @@
+"""Reads the host's counters and states, whichever worker they came from. It decides nothing."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair, load, load_pair
+from ..ratelimit.bucket cimport span_of
+from ..base.clock cimport MILLISECOND, read_clock
+from ..shm.host cimport Attachment, Host
+from ..shm.layout cimport (
+    COUNTERS, ERRORS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED,
+    SHED, SLOT_CELLS, STRIPES, TICKET_MASK, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_OVERTURNED,
+    WAS_REFUSED, WAS_SERVED, WAS_SHED, WAYS, Circuit,
+)
+from ..shm.records cimport name_at, name_digest
+from ..shm.slots cimport auto_slots_of, queue_of, slots_in_use
+from ..shm.table cimport count_entries
+from ..breaker.voting cimport (
+    CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
+)
+from ..breaker.window cimport STRETCH_MS
+
+from ..base.refusals import CAUSES
+
+cdef dict ENDINGS = {
+    "served": WAS_SERVED, "refused": WAS_REFUSED, "shed": WAS_SHED, "exempt": WAS_EXEMPT,
+    "refused_by_view": WAS_OVERTURNED, "abandoned": WAS_ABANDONED,
+}
+cdef dict BESIDES = {
+    "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": OVERTURNED,
+    "errors": ERRORS,
+}
+
+
+def count_requests(Host host not None):
+    return {
+        name: sum([load(&host.memory.requests[i][<size_t>ending]) for i in range(STRIPES)])
+        for name, ending in ENDINGS.items()
+    }
+
+
+def count_keys(Attachment attachment not None):
+    cdef uint64_t now = read_clock(attachment.clock), found
+    with nogil:
+        found = count_entries(&attachment.host.table, now)
+    return found
+
+
+def is_at_rest(Host host not None, uint64_t now):
+    """Whether every bucket is full, and no breaker is open or remembers a failure."""
+    cdef Circuit* circuit
+    cdef Pair* entry
+    cdef size_t i, way
+    for i in range(RECORDS):
+        circuit = &host.memory.circuits[i]
+        if circuit.state.tail > now or (
+                circuit.history.last_failure
+                and circuit.history.last_failure + STRETCH_MS > now // MILLISECOND):
+            return False
+    for i in range(2 * host.table.half):
+        for way in range(WAYS):
+            entry = &host.table.sets[i].entries[way]
+            if span_of(entry.head) != 0 and entry.tail > now:
+                return False
+    return True
+
+
+def places(Host host not None, str kind not None, known):
+    """By name: those that are `known`, in their order, and then those in any worker's code."""
+    cdef Place place
+    cdef size_t index
+    found = dict.fromkeys(known)
+    for index in range(RECORDS):
+        name = name_at(host, index, kind) if host.memory.names[index] else None
+        if name is not None and found.get(name) is None:
+            place = Place.__new__(Place)
+            place.host, place.index, place.digest = host, index, name_digest(host, kind, name)
+            if name in found or host.memory.in_code[index] == place.digest:
+                found[name] = place
+    return {name: each for name, each in found.items() if each is not None}
+
+
+@cython.final
+cdef class Place:
+    """A record as an onlooker sees it. Unlike a `Record`, it never takes a place from another."""
+
+    cdef Host host
+    cdef size_t index
+    cdef uint64_t digest
+
+    cdef uint64_t _tally(self, size_t which) noexcept:
+        return load(&self.host.memory.tallies[self.index][which])
+
+    def counts(self):
+        """Served, refused, shadowed and failed."""
+        cdef uint64_t[<int>COUNTERS] totals
+        cdef size_t stripe, counter
+        for counter in range(<int>COUNTERS):
+            totals[counter] = 0
+            for stripe in range(STRIPES):
+                totals[counter] += load(&self.host.memory.counters[stripe][self.index][counter])
+        return (totals[<int>SERVED], totals[<int>REFUSED], totals[<int>SHADOWED],
+                totals[<int>FAILED])
+
+    def causes(self):
+        return {cause: self._tally(number) for number, cause in enumerate(CAUSES)}
+
+    def besides(self):
+        """A rule's requests that were turned away, though not by it; and its callables' errors."""
+        return {name: self._tally(which) for name, which in BESIDES.items()}
+
+    def transitions(self):
+        return [self._tally(TRANSITIONS + state) for state in range(3)]
+
+    def slots(self, bint is_auto=False):
+        """Those in use, and the requests that wait. With "auto", each process has its own."""
+        cdef uint64_t in_use = slots_in_use(self.host, self.digest), ticket
+        cdef size_t i
+        if is_auto:
+            for ticket in {self.host.memory.slots[i] & TICKET_MASK for i in range(SLOT_CELLS)}:
+                in_use += slots_in_use(self.host, auto_slots_of(self.digest, ticket))
+        return in_use, slots_in_use(self.host, queue_of(self.digest))
+
+    def breaker(self, uint64_t now, uint64_t quorum, forced):
+        """The state that the next call would find; why; when it next probes, or 0; and the votes.
+
+        No transition is made, since only a worker can announce one.
+        """
+        cdef Circuit* circuit = &self.host.memory.circuits[self.index]
+        cdef Pair seen = load_pair(&circuit.state)
+        cdef uint64_t flags = seen.head & FLAGS_MASK, after
+        cdef uint64_t order = 0 if forced is None else FORCED | (
+            OPEN if forced == "open" else CLOSED)
+        cdef Fleet fleet = read_fleet(self.host.memory, circuit, quorum)
+        after = next_state(flags, seen.tail <= now, fleet, order)
+        if after != STAY:
+            flags, seen.tail = after, 0
+        if flags & FORCED or flags == CLOSED:
+            why = "forced" if flags else None
+        else:  # a follower whose probe has failed has no vote, but has evidence of its own
+            why = "failures" if flags & VOTING or flags == OPEN else "following"
+        return flags & STATE_MASK, why, seen.tail, fleet.votes

@@ -1,0 +1,129 @@
+"""Finds a rule's key in a request."""
+
+cimport cython
+
+from .address cimport Address, is_ipv4
+from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_part, hash_plain
+from .request cimport from_wsgi
+
+
+cdef enum:
+    IP
+    GLOBAL
+    HEADER
+    QUERY
+    COOKIE
+    PARAM
+    CALLABLE
+
+cdef dict SOURCES = {
+    "ip": IP, "global": GLOBAL, "header": HEADER, "query": QUERY, "cookie": COOKIE,
+    "param": PARAM, "callable": CALLABLE,
+}
+cdef HeaderName COOKIES = HeaderName("Cookie")
+
+
+@cython.final
+cdef class KeyPart:
+    """``function`` is the user's callable; for a query, cookie or param, one from spellings.py."""
+
+    def __init__(self, str source not None, str name not None, function):
+        self.source = SOURCES[source]
+        self.name = name
+        self.header = HeaderName(name)
+        self.function = function
+
+
+cdef uint64_t _hash_address(Secret* secret, uint64_t before, int kind, Request request) except? 0:
+    cdef Address address
+    request.locate()
+    if not request.has_address:
+        return hash_part(secret, before, kind, NULL, 0)
+    address = request.address
+    if not is_ipv4(address):
+        address.high &= request.proxies.ipv6_mask.high
+        address.low &= request.proxies.ipv6_mask.low
+    return hash_part(secret, before, kind, &address, sizeof(Address))
+
+
+cdef uint64_t _hash_found(Secret* secret, uint64_t before, object value, Request request) except? 0:
+    if not value:
+        return _hash_address(secret, before, MISSING_PART, request)
+    if type(value) is not tuple:
+        return hash_plain(secret, before, value)
+    for part in <tuple>value:
+        before = _hash_found(secret, before, part, request)
+    return before
+
+
+cdef str _unescaped(KeyPart part, str text):
+    text = part.function(text) if "%" in text or "+" in text else text
+    return from_wsgi(text)
+
+
+cdef list _query_values(KeyPart part, Request request):
+    cdef list values = []
+    cdef str field
+    for field in request.query().split("&"):
+        name, _, value = field.partition("=")
+        if _unescaped(part, name) == part.name:
+            values.append(_unescaped(part, value))
+    return values
+
+
+cdef list _cookie_values(KeyPart part, Request request):
+    cdef str header = request.header(COOKIES, "; ") or "", field
+    cdef list values = []
+    if not request.asgi:
+        header = from_wsgi(header)
+    for field in header.split(";"):
+        name, equals, value = field.partition("=")
+        if equals and name.strip() == part.name:
+            values.append(value.strip())
+    if len(values) > 1 or '"' in header:  # Flask skips some that others read
+        return part.function(header, part.name, values)
+    return values
+
+
+cdef object _param_value(KeyPart part, Match match):
+    cdef str value = match.param(part.name)
+    if match.is_rest(part.name):
+        return value
+    if "." in value or value[len(value) - 1] == "\n":
+        return part.function(value, match.is_last(part.name))
+    # Routers read 7, 007 and +7 as one number, and a UUID in either case.
+    if value.isascii() and (
+            value[0] != "0" and value.isdigit() or value[0].isalpha() and len(value) < 32):
+        return value
+    return part.function(value)
+
+
+cdef int hash_key(
+    Secret* secret, tuple parts, Request request, Match match, Readings* key
+) except -1:
+    """Continue both hashes in `key` with each part."""
+    cdef KeyPart part
+    cdef list values
+    cdef bint same
+    for part in parts:
+        same = key.first == key.last
+        if part.source == GLOBAL:
+            continue
+        if part.source == IP:
+            key.first = _hash_address(secret, key.first, ADDRESS_PART, request)
+            key.last = key.first if same else _hash_address(secret, key.last, ADDRESS_PART, request)
+            continue
+        if part.source == HEADER:
+            first = request.header(part.header, None)
+            first = last = None if first is None else (<str>first).strip()
+        elif part.source == PARAM:
+            first = last = _param_value(part, match)
+        elif part.source == CALLABLE:
+            first = last = part.function(request)
+        else:
+            values = (_query_values if part.source == QUERY else _cookie_values)(part, request)
+            first, last = (values[0], values[len(values) - 1]) if values else (None, None)
+        key.first = _hash_found(secret, key.first, first, request)
+        key.last = key.first if same and first is last else _hash_found(
+            secret, key.last, last, request)
+    return 0

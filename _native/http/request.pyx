@@ -1,0 +1,376 @@
+"""One view of a request, over a WSGI environ or an ASGI scope. Nothing is read until needed."""
+
+cimport cython
+from libc.stdint cimport uint32_t
+
+from .address cimport format_address, parse_address, prefix_mask
+from ..base.clock cimport NEVER
+from .methods cimport named_methods
+
+from collections.abc import Mapping
+
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_ASCII(object)
+
+
+@cython.final
+cdef class HeaderName:
+    def __init__(self, str name not None):
+        key = name.upper().replace("-", "_")
+        self.wsgi = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key
+        self.asgi = name.lower().encode("latin-1", "replace")
+
+
+cdef HeaderName FORWARDED_FOR = HeaderName("X-Forwarded-For")
+cdef HeaderName FORWARDED = HeaderName("Forwarded")
+cdef HeaderName REAL_IP = HeaderName("X-Real-IP")
+cdef HeaderName ORIGIN = HeaderName("Origin")
+cdef HeaderName REQUESTED_METHOD = HeaderName("Access-Control-Request-Method")
+cdef HeaderName CONTENT_LENGTH = HeaderName("Content-Length")
+cdef HeaderName TRANSFER_ENCODING = HeaderName("Transfer-Encoding")
+
+cdef list _PRIVATE_REMOTE = [
+    ("10.0.0.0", 8), ("172.16.0.0", 12), ("192.168.0.0", 16), ("100.64.0.0", 10),
+    ("169.254.0.0", 16), ("fc00::", 7), ("fe80::", 10),
+]
+cdef Networks PRIVATE_REMOTE = Networks(_PRIVATE_REMOTE)
+cdef Networks PRIVATE = Networks([*_PRIVATE_REMOTE, ("127.0.0.0", 8), ("::1", 128)])
+
+
+cdef enum:
+    SAMPLED_FROM = 1000  # direct requests
+
+
+@cython.final
+cdef class Proxies:
+    """Whose forwarding headers count. ``watch`` is a ``pyguard._rules.proxies.ProxyWatch``."""
+
+    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, watch):
+        self.trusted = trusted
+        self.trusts_unix = trusts_unix
+        self.hops = hops
+        self.ipv6_mask = prefix_mask(ipv6_prefix)
+        self.is_set = hops or trusts_unix or trusted.size
+        self.watch = watch
+
+    def request(self, raw, bint asgi, path=None):
+        """``path`` is for a framework that knows better what it will route on."""
+        request = new_request(raw, asgi, self)
+        if path is not None:
+            request._path = _text(path)
+        return request
+
+
+cdef inline str _text(object value):
+    if isinstance(value, str):
+        return <str>value if type(value) is str else str.__str__(value)
+    return (<bytes>value).decode("latin-1") if isinstance(value, bytes) else ""
+
+
+cdef str from_wsgi(str text):
+    """WSGI gives bytes as latin-1; frameworks read them as UTF-8."""
+    if PyUnicode_IS_ASCII(text):
+        return text
+    return text.encode("latin-1", "replace").decode("utf-8", "replace")
+
+
+cdef Request new_request(object raw, bint asgi, Proxies proxies):
+    cdef Request request = Request.__new__(Request)
+    request.raw = raw
+    request.fields = <dict>raw if type(raw) is dict else dict(raw)
+    request.asgi = asgi
+    request.proxies = proxies
+    request.fd = -1
+    request.lag = NEVER
+    return request
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Request:
+    """What a rule's callables get: the same under WSGI and ASGI.
+
+        Rule("scan", rate="5/second", key=lambda request: request.headers.get("X-Device-Id"))
+    """
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("requests are made by the guard")
+
+    @property
+    def method(self):
+        """In upper case. A WebSocket handshake is a GET."""
+        return self.shown_method or self.method_name()
+
+    @property
+    def path(self):
+        """Decoded, and without the prefix at which the app is mounted."""
+        return self.route()
+
+    @property
+    def client(self):
+        """The client's address, behind any trusted proxies; ``None`` if it has none."""
+        self.locate()
+        return format_address(self.address) if self.has_address else None
+
+    @property
+    def headers(self):
+        """A read-only mapping that ignores the case of names. Repeated headers are joined."""
+        return Headers(self)
+
+    @property
+    def environ(self):
+        """The WSGI environ; ``None`` under ASGI."""
+        return None if self.asgi else self.raw
+
+    @property
+    def scope(self):
+        """The ASGI scope; ``None`` under WSGI."""
+        return self.raw if self.asgi else None
+
+    def _note_wait(self, int fd, lag, bint reads_body_first):
+        self.fd = fd
+        self.lag = NEVER if lag is None else lag
+        self.has_read_body = reads_body_first and self.has_body()
+
+    def _header(self, str name not None):
+        separator = "; " if name.lower() == "cookie" else ","
+        if self.listed is not None and name in self.listed:
+            return separator.join(self.listed[name])
+        return self.header(HeaderName(name), separator)
+
+    def _header_names(self):
+        if self.asgi:
+            # Or going through all of them would search the list for each, in quadratic time.
+            self.listed = listed = {}
+            for name, value in self.fields.get("headers") or ():
+                listed.setdefault(_text(name).lower(), []).append(_text(value))
+            return listed
+        return {
+            key.removeprefix("HTTP_").replace("_", "-").lower(): None
+            for key in self.fields
+            if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
+        }
+
+    cdef bint has(self, str key) except -1:
+        return key in self.fields if self.raw is self.fields else key in self.raw
+
+    cdef int put(self, str key, object value) except -1:
+        if self.raw is self.fields:
+            self.fields[key] = value
+        else:
+            self.raw[key] = value
+        return 0
+
+    cdef int drop(self, str key) except -1:
+        if self.raw is self.fields:
+            self.fields.pop(key, None)
+        else:
+            self.raw.pop(key, None)
+        return 0
+
+    cdef str method_name(self):
+        cdef str method = _text(self.fields.get("method" if self.asgi else "REQUEST_METHOD"))
+        if method == "GET" or method == "POST":
+            return method
+        return method.upper() or "GET"
+
+    cdef frozenset other_methods(self):
+        """Those that it asks a method-override layer for."""
+        if self._other_methods is None:
+            named = named_methods(self.fields, self.asgi, self.query())
+            self._other_methods = named - {self.method_name()} if named else named
+        return self._other_methods
+
+    cdef str route(self):
+        cdef str path, root
+        if self._path is not None:
+            return self._path
+        if not self.asgi:
+            path = from_wsgi(_text(self.fields.get("PATH_INFO")))
+        else:
+            path = _text(self.fields.get("path"))
+            root = _text(self.fields.get("root_path"))
+            if root and path.startswith(root):
+                if len(path) == len(root) or path[len(root)] == "/":
+                    path = path[len(root):]
+                else:
+                    # Some frameworks strip a prefix that ends inside a segment, and some do not.
+                    self.other_path = path[len(root):]
+        self._path = path or "/"
+        return self._path
+
+    cdef str query(self):
+        return _text(self.fields.get("query_string" if self.asgi else "QUERY_STRING"))
+
+    cdef str header(self, HeaderName name, str separator):
+        """A header's value, or None. With no separator, only the first of several lines."""
+        cdef list lines = None
+        cdef Py_ssize_t size = len(name.asgi)
+        if not self.asgi:
+            value = self.fields.get(name.wsgi)
+            return None if value is None else _text(value)
+        for key, value in self.fields.get("headers") or ():
+            if len(key) == size and (key == name.asgi or key.lower() == name.asgi):
+                if separator is None:
+                    return _text(value)
+                if lines is None:
+                    lines = []
+                lines.append(_text(value))
+        return None if lines is None else separator.join(lines)
+
+    cdef int locate(self) except -1:
+        """Find the client: the peer or, from the right, the first hop that is not trusted."""
+        cdef Proxies proxies = self.proxies
+        cdef str forwarded, peer
+        if self.located:
+            return 0
+        self.located = True
+        peer = _peer(self)
+        if proxies.peers != SOUND and _is_first_hop(self, peer):
+            return _locate_afresh(self)
+        # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
+        self.has_address = parse_address(peer, &self.address) and not (
+            <uint32_t>self.address.low == 0 and peer == "0.0.0.0")
+        if not _is_trusted(self):
+            proxies.direct += 1
+            # After the first few, a sample will show a proxy as well as all of them would.
+            if not (proxies.is_set or proxies.has_warned) and (
+                    proxies.direct < SAMPLED_FROM or proxies.direct % 61 == 0):
+                _suspect_proxy(self)
+            return 0
+        self.from_proxy = True
+        forwarded = self.header(FORWARDED_FOR, ",")
+        if forwarded:
+            proxies.lacked_header = False
+            return _walk(self, forwarded, proxies.trusted)
+        if not proxies.has_warned:
+            is_first, proxies.lacked_header = not proxies.lacked_header, True
+            if proxies.watch.note_missing_header(self, is_first):
+                proxies.has_warned = True
+        return 0
+
+    cdef bint is_from_proxy(self) except -1:
+        self.locate()
+        if self.from_proxy or self.had_first_hop:
+            return self.from_proxy
+        # Something further out has trusted the peer, and put the client in its place.
+        return ("werkzeug.proxy_fix.orig" in self.fields
+                or self.proxies.is_set and self.is_peer_replaced())
+
+    cdef bint is_peer_replaced(self) except -1:
+        """By an entry of X-Forwarded-For. ASGI servers then give it port 0, which no peer has."""
+        if self.had_first_hop or not self.asgi:
+            return self.had_first_hop
+        client = self.fields.get("client") or ("", None)
+        return (client[len(client) - 1] == 0 and len(_peer(self))
+                and _peer(self) in (self.header(FORWARDED_FOR, ",") or ""))
+
+    cdef bint is_preflight(self) except -1:
+        """It may be a browser's CORS preflight, which has no body and overrides no method."""
+        if not self.asgi and REQUESTED_METHOD.wsgi not in self.fields:  # the cheapest test
+            return False
+        return (
+            self.method_name() == "OPTIONS"
+            and self.header(ORIGIN, None) is not None
+            and self.header(REQUESTED_METHOD, None) is not None
+            and not (self.runs_view or self.has_body() or self.other_methods())
+        )
+
+    cdef bint has_body(self) except -1:
+        return (self.header(CONTENT_LENGTH, None) not in (None, "", "0")
+                or self.header(TRANSFER_ENCODING, None) is not None)
+
+
+cdef inline str _peer(Request request):
+    if request.asgi:
+        return _text((request.fields.get("client") or ("",))[0])
+    return _text(request.fields.get("REMOTE_ADDR"))
+
+
+cdef inline bint _is_trusted(Request request) noexcept:
+    """Whether the peer, which is its address so far, is a proxy."""
+    if request.proxies.hops:
+        return True
+    if request.has_address:
+        return request.proxies.trusted.contains(request.address)
+    return request.proxies.trusts_unix
+
+
+cdef int _walk(Request request, str forwarded, Networks trusted) except -1:
+    cdef Py_ssize_t start, end = len(forwarded), hops = 0
+    while end > 0:
+        start = forwarded.rfind(",", 0, end)
+        hop = forwarded[start + 1:end].strip()
+        end = start
+        hops += 1 if hop else 0
+        if hop and hops >= request.proxies.hops:
+            request.has_address = parse_address(hop, &request.address)
+            if not (request.has_address and trusted.contains(request.address)):
+                break
+    return 0
+
+
+cdef bint _is_first_hop(Request request, str peer) except -1:
+    """Whether the server has let the client say who the peer is.
+
+    The request alone cannot show that, since a direct client can start the header with its own
+    address. It can show the opposite, which spares asking about the server.
+    """
+    cdef Proxies proxies = request.proxies
+    cdef str first, forwarded = request.header(FORWARDED_FOR, ",")
+    cdef Address address
+    if forwarded is not None:
+        first = forwarded.partition(",")[0].strip()
+        if peer not in first and first.isascii() and parse_address(first, &address):
+            if proxies.peers == UNKNOWN:
+                proxies.peers = SOUND
+            return False
+    if proxies.peers == UNKNOWN and (forwarded is not None or proxies.direct >= SAMPLED_FROM):
+        proxies.peers = FIRST_HOP if proxies.watch.server_takes_first_hop() else SOUND
+    return proxies.peers == FIRST_HOP and forwarded is not None
+
+
+cdef int _locate_afresh(Request request) except -1:
+    """In place of such a server. Where the real peer is lost, it is taken for a proxy."""
+    cdef Proxies proxies = request.proxies
+    peer = proxies.watch.real_peer(request._receive)
+    request.had_first_hop = True
+    request.has_address = parse_address(peer or "", &request.address)
+    if proxies.is_set:
+        request.from_proxy = peer is None or _is_trusted(request)
+        if request.from_proxy:
+            _walk(request, request.header(FORWARDED_FOR, ","), proxies.trusted)
+    elif not request.has_address or PRIVATE.contains(request.address):
+        _walk(request, request.header(FORWARDED_FOR, ","), PRIVATE_REMOTE)
+    return 0
+
+
+cdef int _suspect_proxy(Request request) except -1:
+    if request.has_address and not PRIVATE.contains(request.address):
+        return 0
+    if (request.header(FORWARDED_FOR, None) or request.header(FORWARDED, None)
+            or request.header(REAL_IP, None)) and not (
+            request.is_from_proxy() or request.is_peer_replaced()):
+        request.proxies.has_warned = True
+        request.proxies.watch.warn_of_untrusted_proxy()
+    return 0
+
+
+class Headers(Mapping):
+    __slots__ = ("_request",)
+
+    def __init__(self, request):
+        self._request = request
+
+    def __getitem__(self, name):
+        value = self._request._header(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def __iter__(self):
+        return iter(self._request._header_names())
+
+    def __len__(self):
+        return len(self._request._header_names())

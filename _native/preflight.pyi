@@ -1,7 +1,0 @@
-from collections.abc import Iterable
-
-from pyguard._native.permit import Permit
-
-def settle_preflight(
-    permit: Permit, status: int, headers: Iterable[tuple[str, str] | tuple[bytes, bytes]]
-) -> None: ...

@@ -1,0 +1,1 @@
+"""Token buckets (GCRA): rates, charging, and the compiled part of limiters."""

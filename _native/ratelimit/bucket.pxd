@@ -1,0 +1,132 @@
+"""Token-bucket arithmetic, as pure functions of an entry, a shape and the time.
+
+A bucket is stored as the time at which it will be full again (GCRA). Its *debt* is how far away
+that is. Debts are counted in *ticks*, a fraction of a nanosecond chosen for each rate so that a
+token is a whole number of them: sums are then exact and nothing drifts.
+
+An entry's head is  tag:40 span:14 ticks:10.  Its tail is that time in nanoseconds, rounded up by
+`ticks`, so that a reader of the tail alone forgives nothing. The span is the time that the bucket
+takes to fill, to about three digits. It gives eviction the share in use, and it tells which setting
+wrote the entry (intervals.pxd). A span of 0 means "no bucket here".
+
+When the count or the burst changes, a bucket keeps the tokens used. They drain at the rate of the
+setting that last took one.
+"""
+
+from libc.math cimport floor, llround
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair, Wide
+from ..base.clock cimport NEVER, divide_up
+
+
+cdef extern from *:
+    """
+    static const uint64_t pg_powers_of_ten[19] = {
+        1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000, 10000000000,
+        100000000000, 1000000000000, 10000000000000, 100000000000000, 1000000000000000,
+        10000000000000000, 1, 1};
+    """
+    const uint64_t[19] _POWERS "pg_powers_of_ten"
+    const uint64_t LONGEST_WAIT "86400000000000ULL"
+
+cdef enum:
+    TAG_SHIFT = 24
+    SPAN_SHIFT = 10
+    SPAN_MASK = 0x3FFF
+    TICKS_MASK = 0x3FF
+
+
+cdef struct Shape:
+    uint64_t period  # nanoseconds
+    uint64_t burst  # tokens
+    uint64_t ticks_per_ns
+    uint64_t token  # ticks
+    uint64_t capacity  # ticks
+    uint64_t deepest  # nanoseconds: the most debt that spending and reserving can reach
+    uint64_t span
+    # Ticks: a token of the setting itself, though a host may charge itself more (fallback.pyx).
+    # 0 for a bucket whose shape keeps changing. That keeps the share used instead.
+    uint64_t interval
+    uint64_t code  # a hint: what the setting last wrote as its span
+
+
+cdef struct Drain:
+    # A debt in the ticks of the setting that last took a token, when that is not the reader's.
+    uint64_t interval  # 0 if it is the reader's
+    uint64_t ticks_per_ns
+    uint64_t span
+    uint64_t debt
+
+
+cdef inline uint64_t encode_span(uint64_t ns) noexcept nogil:
+    cdef uint64_t exponent = 0
+    while ns >= 1000:
+        ns //= 10
+        exponent += 1
+    return 1 + exponent * 900 + (max(ns, <uint64_t>100) - 100)
+
+
+cdef inline uint64_t decode_span(uint64_t span) noexcept nogil:
+    return (100 + (span - 1) % 900) * _POWERS[(span - 1) // 900]
+
+
+cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
+    return (head >> SPAN_SHIFT) & SPAN_MASK
+
+
+cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
+    """Whether an entry that has yet to refill owes more than any setting could have left in it."""
+    return entry.tail - now > 2 * (decode_span(span_of(entry.head)) + LONGEST_WAIT)
+
+
+cdef inline uint64_t convert(uint64_t ticks, uint64_t interval, uint64_t new) noexcept nogil:
+    """The same tokens in the ticks of another interval, rounded up; NEVER if that is too many."""
+    cdef Wide result = (<Wide>ticks * new + interval - 1) // interval
+    return NEVER if result > NEVER else <uint64_t>result
+
+
+cdef inline uint64_t same_share(const Shape* shape, Pair entry, uint64_t now) noexcept nogil:
+    """The debt that uses as much of this shape's burst as the entry uses of its own."""
+    cdef Wide ns = (
+        <Wide>(entry.tail - now) * decode_span(shape.span) // decode_span(span_of(entry.head)))
+    return shape.capacity if ns > shape.deepest else <uint64_t>ns * shape.ticks_per_ns
+
+
+cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
+    """The ticks that a cost takes, to a billionth of a token; NEVER if no bucket holds them."""
+    cdef uint64_t billionths
+    if shape.burst == 0 or cost > shape.burst:
+        return NEVER
+    if cost == 1:
+        return shape.token
+    if cost == floor(cost):
+        return <uint64_t>cost * shape.token
+    billionths = max(1, llround((cost - floor(cost)) * 1e9))
+    return <uint64_t>cost * shape.token + <uint64_t>(
+        (<Wide>shape.token * billionths + 999999999) // 1000000000)
+
+
+cdef inline uint64_t delay_for(const Shape* shape, uint64_t debt, uint64_t price) noexcept nogil:
+    """Nanoseconds until the bucket can pay."""
+    if price == NEVER:
+        return NEVER
+    if price == 0 or debt + price <= shape.capacity:
+        return 0
+    return divide_up(debt + price - shape.capacity, shape.ticks_per_ns)
+
+
+cdef inline uint64_t tokens_left(const Shape* shape, uint64_t debt) noexcept nogil:
+    return (shape.capacity - debt) // shape.token if debt < shape.capacity else 0
+
+
+cdef inline uint64_t time_to_fill(const Shape* shape, uint64_t debt) noexcept nogil:
+    return divide_up(debt, shape.ticks_per_ns)
+
+
+cdef inline uint64_t delay_in(
+    const Shape* shape, const Drain* drain, uint64_t price
+) noexcept nogil:
+    """Nanoseconds until a bucket that another setting drains can pay. The price must fit."""
+    cdef Wide room = <Wide>(shape.capacity - price) * drain.interval // shape.interval
+    return divide_up(drain.debt - <uint64_t>room, drain.ticks_per_ns) if drain.debt > room else 0

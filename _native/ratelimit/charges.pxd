@@ -1,0 +1,169 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair, swap_pair
+from .bucket cimport TAG_SHIFT, TICKS_MASK, Drain, Shape, price_of, time_to_fill
+from ..base.clock cimport SECOND, Clock, divide_up
+from .intervals cimport choose_code, coded, has_own_code, looks_own
+from ..shm.layout cimport keep_file
+from .rate cimport Rate
+from ..shm.records cimport Record, generation_of, host_digest
+from ..base.siphash cimport vary
+from ..shm.table cimport Spot, Table, find, insert, note_refusal
+
+
+cdef enum Source:
+    HOST
+    LEASED
+    ASKED  # Redis has yet to answer
+    REDIS
+
+cdef enum Attempt:
+    UNDECIDED  # and nothing is changed
+    PAID
+    DRAINED
+
+cdef enum OnOutage:
+    LOCAL
+    SHARE
+    DENY
+
+
+cdef struct Charge:
+    # What is asked of one bucket.
+    PyObject* record  # borrowed
+    PyObject* rate  # borrowed
+    const Shape* shape
+    uint64_t key
+    uint64_t digest
+    uint64_t limit  # stands for its name and period: see intervals.pxd
+    double cost
+    uint64_t price  # ticks
+    uint64_t patience  # nanoseconds: how far ahead tokens may be reserved
+    bint shadow  # it may fail without failing the others
+    bint listed  # it is shown in headers
+    # What came of it.
+    bint taken
+    uint64_t delay  # nanoseconds until the tokens are there
+    uint64_t debt  # ticks, with the price if it was taken
+    uint64_t at
+    Drain drain
+    # For a fleet only: see fleet_store.pyx.
+    Source source
+    OnOutage on_outage
+    uint64_t extra  # LEASED: its batch's expiry. ASKED: the script's argument. REDIS: the grant
+    Shape share
+
+
+cdef inline uint64_t bucket_digest(Record record, const Shape* shape, uint64_t key) noexcept:
+    return vary(host_digest(record, key) ^ generation_of(record), shape.period)
+
+
+cdef inline uint64_t limit_digest(Record record, const Shape* shape) noexcept:
+    return record.digest + (shape.period << 14)
+
+
+cdef inline bint write_debt(
+    Table* table, uint64_t limit, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt,
+    uint64_t now
+) noexcept nogil:
+    """False if another worker has changed the entry since it was seen."""
+    cdef uint64_t ns = time_to_fill(shape, debt) if shape.ticks_per_ns > 1 else debt
+    cdef uint64_t ticks = ns * shape.ticks_per_ns - debt
+    cdef Pair entry, seen
+    seen.head = seen.tail = 0
+    if spot != NULL:
+        seen = spot.seen
+    entry.tail = now + ns
+    if (seen.tail <= now or looks_own(shape, seen.head)) and shape.interval and has_own_code(
+            table, limit, shape, entry.tail):
+        entry.head = coded(shape.code, ticks)
+    else:
+        entry.head = choose_code(table, limit, shape, seen, ticks, entry.tail, now)
+    entry.head |= digest << TAG_SHIFT
+    keep_file(table.memory, entry.tail)
+    if spot == NULL:
+        return insert(table, digest, entry, now)
+    return swap_pair(&spot.keys.entries[spot.way], seen, entry.head, entry.tail)
+
+
+cdef inline Attempt try_one_token(
+    Table* table, uint64_t limit, const Shape* shape, uint64_t digest, uint64_t now
+) noexcept nogil:
+    """The commonest cases of `take_all`: a known key has a token, or is far from having one.
+
+    `now` may be early, which can only overstate the debt: by as long as the worker was held up.
+    """
+    cdef Spot spot
+    cdef uint64_t debt = shape.token
+    if not find(table, digest, &spot) or shape.burst == 0:
+        return UNDECIDED
+    if spot.seen.tail > now:
+        if not (looks_own(shape, spot.seen.head) and spot.seen.tail - now <= shape.deepest
+                and has_own_code(table, limit, shape, 0)):
+            return UNDECIDED
+        debt += (spot.seen.tail - now) * shape.ticks_per_ns - (~spot.seen.head & TICKS_MASK)
+    if debt <= shape.capacity:
+        return PAID if write_debt(table, limit, shape, digest, &spot, debt, now) else UNDECIDED
+    if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
+        return UNDECIDED
+    note_refusal(&spot, digest, now)
+    return DRAINED
+
+
+cdef inline void prepare(
+    Charge* charge, Record record, Rate rate, uint64_t key, double cost, OnOutage on_outage
+) noexcept:
+    charge.record = <PyObject*>record
+    charge.rate = <PyObject*>rate
+    charge.shape = &rate.shape
+    charge.key = key
+    charge.digest = bucket_digest(record, &rate.shape, key)
+    charge.limit = limit_digest(record, &rate.shape)
+    charge.drain.interval = 0
+    charge.cost = cost
+    charge.price = price_of(&rate.shape, cost)
+    charge.patience = 0
+    charge.shadow = charge.taken = False
+    charge.listed = True
+    charge.source = HOST
+    charge.on_outage = on_outage
+
+
+cdef inline bint is_short(const Charge* charge) noexcept nogil:
+    return charge.delay > charge.patience
+
+
+cdef inline uint64_t until_full(const Charge* charge) noexcept nogil:
+    if charge.drain.interval:
+        return divide_up(charge.drain.debt, charge.drain.ticks_per_ns)
+    return time_to_fill(charge.shape, charge.debt)
+
+
+cdef inline uint64_t longest_delay(const Charge* charges, size_t count) noexcept nogil:
+    cdef uint64_t longest = 0
+    cdef size_t i
+    for i in range(count):
+        if not charges[i].shadow:
+            longest = max(longest, charges[i].delay)
+    return longest
+
+
+cdef inline uint64_t latest_due(const Charge* charges, size_t count) noexcept nogil:
+    """When the last of the tokens that were reserved come; 0 if none was."""
+    cdef uint64_t latest = 0
+    cdef size_t i
+    for i in range(count):
+        if charges[i].taken and charges[i].delay:
+            latest = max(latest, charges[i].at + charges[i].delay)
+    return latest
+
+
+cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
+cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
+cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
+cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil
+cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept nogil
+cdef void adopt_drain(Charge* charge) noexcept nogil
+cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil
+cdef void give_back(Table* table, Clock clock, Charge* charge) noexcept nogil

@@ -1,0 +1,90 @@
+"""Which setting last took a token from a bucket, so that another setting keeps the tokens used.
+
+An entry has no room for that setting's *interval*, the time between two of its tokens. So the
+entry's span doubles as a code, and `Extension.intervals` gives the interval of each code of each
+*limit* (a name and a period). A setting takes the code of its own span, or else one nearby.
+
+A cell is  tag:30 expiry:24 ticks_per_ns-1:10 | the interval in ticks.  It is swapped whole, and
+may go to another setting once every bucket that has its code has refilled.
+
+An entry with such a code stores its ticks inverted. One that does not is *plain*, and each reader
+drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is not
+its own. So while its workers run, an entry keeps the span that they expect, and a plain one stays
+plain: a bucket that went back and forth between the two forms would refill on each round.
+"""
+
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair, load_pair
+from .bucket cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, Drain, Shape, decode_span, span_of
+from ..shm.layout cimport INTERVALS
+from ..base.siphash cimport vary
+from ..shm.table cimport Table
+
+
+cdef enum:
+    EXPIRY_SHIFT = 10
+    EXPIRY_MASK = 0xFFFFFF
+    EXPIRY_UNIT_SHIFT = 40  # 18 minutes
+    CELL_TAG_SHIFT = 34
+
+
+cdef inline Pair* cell_at(Table* table, uint64_t digest) noexcept nogil:
+    return &table.extension.intervals[digest % INTERVALS]
+
+
+cdef inline uint64_t expiry_of(Pair cell) noexcept nogil:
+    return cell.head >> EXPIRY_SHIFT & EXPIRY_MASK
+
+
+cdef inline bint is_cell_of(Pair cell, uint64_t digest, const Shape* shape) noexcept nogil:
+    return ((cell.head ^ digest) >> CELL_TAG_SHIFT == 0 and cell.tail == shape.interval
+            and (cell.head & TICKS_MASK) + 1 == shape.ticks_per_ns)
+
+
+cdef inline bint read_drain(
+    Table* table, uint64_t limit, uint64_t head, Drain* drain
+) noexcept nogil:
+    """Fill in the interval of an entry. False, and nothing is filled in, if it is plain."""
+    cdef uint64_t digest = vary(limit, span_of(head))
+    cdef Pair cell = load_pair(cell_at(table, digest))
+    if ((cell.head ^ digest) >> CELL_TAG_SHIFT or cell.tail == 0
+            or ~head & TICKS_MASK > cell.head & TICKS_MASK):
+        return False
+    drain.interval = cell.tail
+    drain.ticks_per_ns = (cell.head & TICKS_MASK) + 1
+    return True
+
+
+cdef inline bint has_own_code(
+    Table* table, uint64_t limit, const Shape* shape, uint64_t tail
+) noexcept nogil:
+    """Whether `shape.code` will stand for this setting until `tail`, and may be written."""
+    cdef uint64_t digest = vary(limit, shape.code)
+    cdef Pair cell = cell_at(table, digest)[0]
+    return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
+            and (shape.code == shape.span or table.tickets == table.memory.tickets))
+
+
+cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:
+    """Whether this setting wrote the entry, provided that it `has_own_code`."""
+    return span_of(head) == shape.code and ~head & TICKS_MASK < shape.ticks_per_ns
+
+
+cdef inline bint is_too_short(const Shape* shape, uint64_t span) noexcept nogil:
+    """Whether release 0.1, with this span, would cut a debt of this shape down to its own burst.
+
+    A plain entry with such a span gives only the share used, as it does to that release.
+    """
+    return decode_span(span) + LONGEST_WAIT < decode_span(shape.span)
+
+
+cdef inline uint64_t coded(uint64_t code, uint64_t ticks) noexcept nogil:
+    """An entry's head, less its tag."""
+    return code << SPAN_SHIFT | TICKS_MASK - ticks
+
+
+cdef uint64_t choose_code(
+    Table* table, uint64_t limit, const Shape* shape, Pair seen, uint64_t ticks, uint64_t tail,
+    uint64_t now
+) noexcept nogil

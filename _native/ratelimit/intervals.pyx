@@ -1,0 +1,82 @@
+"""Gives each setting of a limit its code: see intervals.pxd."""
+
+from ..base.atomics cimport load, swap_pair
+from ..shm.mapping cimport has_older_workers
+
+
+cdef enum:
+    # A worker of release 0.1 takes a lower code for a little more debt, so those come first.
+    # Eviction takes a bucket for junk at twice its span, so there are few of them.
+    LOWER_CODES = 32
+    MOST_CODES = 512  # settings of one limit in use at once; further ones write plain entries
+    # Plain entries of every count may have a setting's own span. With more ticks than this in a
+    # nanosecond, its inverted ticks would look like theirs, so it takes another code.
+    FEW_TICKS = 512
+
+
+cdef bint _take_code(
+    Table* table, uint64_t limit, const Shape* shape, uint64_t code, uint64_t tail, uint64_t now
+) noexcept nogil:
+    cdef uint64_t digest = vary(limit, code)
+    cdef uint64_t expiry = min((tail >> EXPIRY_UNIT_SHIFT) + 2, <uint64_t>EXPIRY_MASK)
+    cdef uint64_t head = (
+        digest >> CELL_TAG_SHIFT << CELL_TAG_SHIFT | expiry << EXPIRY_SHIFT
+        | shape.ticks_per_ns - 1)
+    cdef Pair seen
+    while True:
+        seen = load_pair(cell_at(table, digest))
+        if is_cell_of(seen, digest, shape):
+            if expiry_of(seen) >= expiry:
+                return True
+        elif seen.head and expiry_of(seen) >= now >> EXPIRY_UNIT_SHIFT:
+            return False
+        if swap_pair(cell_at(table, digest), seen, head, shape.interval):
+            return True
+
+
+cdef uint64_t _register(
+    Table* table, uint64_t limit, const Shape* shape, uint64_t tail, uint64_t now
+) noexcept nogil:
+    """The setting's code, or 0 if none is free."""
+    cdef uint64_t code = shape.code, turn
+    if is_cell_of(cell_at(table, vary(limit, code))[0], vary(limit, code), shape) and _take_code(
+            table, limit, shape, code, tail, now):
+        return code
+    for turn in range(shape.ticks_per_ns > FEW_TICKS, MOST_CODES):
+        code = shape.span + turn - LOWER_CODES if turn > LOWER_CODES else shape.span - turn
+        if (turn < shape.span or turn > LOWER_CODES) and _take_code(
+                table, limit, shape, code, tail, now):
+            (<Shape*>shape).code = code
+            return code
+    return 0
+
+
+cdef bint _is_beside_older_workers(Table* table, bint has_sign) noexcept nogil:
+    """Asking is a system call, so a no stands until a worker starts, or leaves a sign."""
+    cdef uint64_t tickets = load(&table.memory.tickets)
+    if tickets == table.tickets and not has_sign:
+        return False
+    table.tickets = 0 if has_older_workers(table.mapping) else tickets
+    return table.tickets != tickets
+
+
+cdef uint64_t choose_code(
+    Table* table, uint64_t limit, const Shape* shape, Pair seen, uint64_t ticks, uint64_t tail,
+    uint64_t now
+) noexcept nogil:
+    """The head, less its tag, of the entry that is to replace `seen`."""
+    cdef Drain drain
+    cdef bint was_plain
+    cdef uint64_t code, span = shape.span
+    if shape.interval == 0:
+        return span << SPAN_SHIFT | ticks
+    was_plain = seen.tail > now and not read_drain(table, limit, seen.head, &drain)
+    if not _is_beside_older_workers(table, was_plain):
+        code = _register(table, limit, shape, tail, now)
+        if code:
+            return coded(code, ticks)
+    elif was_plain and not is_too_short(shape, span_of(seen.head)):
+        span = span_of(seen.head)
+    if read_drain(table, limit, span << SPAN_SHIFT | ticks, &drain):
+        ticks = 0  # it owes under a nanosecond more, so as not to pass for another setting's
+    return span << SPAN_SHIFT | ticks

@@ -1,0 +1,329 @@
+"""Rate limits for use outside a request."""
+
+cimport cython
+from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+from .bucket cimport LONGEST_WAIT, Shape, tokens_left
+from ..base.vectorcall cimport as_own_method
+from .charges cimport (
+    LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
+    limit_digest, longest_delay, prepare, try_one_token, until_full,
+)
+from ..base.clock cimport NEVER, as_seconds, glance_at_clock
+from ..shm.host cimport Attachment, heed
+from ..base.keyhash cimport hash_plain, hash_text, plain_key
+from ..shm.layout cimport REFUSED, SERVED
+from .store cimport ASK, DENIED, TAKEN, Ledger
+from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, Question
+from .rate cimport MOST_RATES, Rate, checked_cost
+from ..shm.records cimport Record, count
+
+from .charges import ON_OUTAGE
+
+cdef object ONE = 1
+
+
+cdef inline object _plain(key):
+    return key if PyUnicode_CheckExact(key) else plain_key(key)
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Decision:
+    """A limiter's answer; true when allowed.
+
+    ``remaining`` is whole tokens. ``retry_after`` is the seconds until the same call would be
+    allowed (0 if it was, ``None`` if it never will be), ``reset_after`` until the bucket is full.
+    """
+
+    cdef readonly bint allowed
+    cdef readonly uint64_t remaining
+    cdef uint64_t delay, fill
+
+    @property
+    def retry_after(self):
+        return as_seconds(self.delay)
+
+    @property
+    def reset_after(self):
+        return as_seconds(self.fill)
+
+    def __bool__(self):
+        return self.allowed
+
+    def __reduce__(self):
+        return _decision, (self.allowed, self.remaining, self.delay, self.fill)
+
+    def __repr__(self):
+        return (f"Decision(allowed={self.allowed}, remaining={self.remaining}, "
+                f"retry_after={self.retry_after}, reset_after={self.reset_after})")
+
+
+def _decision(allowed, remaining, delay, fill):
+    cdef Decision decision = Decision.__new__(Decision)
+    decision.allowed, decision.remaining = allowed, remaining
+    decision.delay, decision.fill = delay, fill
+    return decision
+
+
+@cython.final
+cdef class PublishedTable:
+    """What is published for the limiters of one name, or None. They all look at it."""
+
+    cdef public object table
+
+
+@cython.final
+cdef class Quota:
+    """A limiter's rates. It never changes: a call keeps its own while others are published."""
+
+    cdef tuple rates
+    cdef size_t size
+    cdef const Shape* only_shape  # if it has one rate, which the host alone decides
+    cdef OnOutage on_outage, keyless_on_outage
+
+
+cdef class Buckets:
+    """The compiled part of ``Limiter``, which waits for Redis and reads what is published."""
+
+    cdef readonly Record _record
+    cdef readonly Ledger _ledger
+    cdef Attachment attachment
+    cdef Quota quota
+    cdef PublishedTable published
+    cdef object followed  # the table that the quota was made from
+
+    def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage,
+                 PublishedTable published not None):
+        self._record = record
+        self._ledger = ledger
+        self.attachment = record.attachment
+        self.published = published
+        self.quota = self._new_quota(rates, on_outage)
+
+    @cython.final
+    cdef Quota _new_quota(self, rates, on_outage):
+        cdef Quota quota = Quota.__new__(Quota)
+        quota.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
+        quota.size = len(quota.rates)
+        if quota.size == 1 and type(self._ledger) is Ledger:
+            quota.only_shape = &(<Rate>quota.rates[0]).shape
+        quota.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
+        quota.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
+        return quota
+
+    @cython.final
+    cdef inline int _follow(self) except -1:
+        """Before each call, so that it meets the latest published settings."""
+        if self.attachment.enabled:
+            heed(self.attachment)
+            if self.attachment.first_sync is not None:
+                self.attachment.first_sync.wait()
+        return 0 if self.followed is self.published.table else self._change()
+
+    @cython.final
+    cdef int _change(self) except -1:
+        table = self.published.table
+        rates, on_outage = self._settings_under(table)
+        self.quota, self.followed = self._new_quota(rates, on_outage), table
+        return 0
+
+    @cython.final
+    cdef inline uint64_t _hash(self, plain) noexcept:
+        return hash_plain(&self.attachment.secret, self._record.seed, plain)
+
+    @cython.final
+    @cython.boundscheck(False)
+    cdef inline int _fill(
+        self, Quota quota, Charge* charges, plain, uint64_t digest, cost
+    ) except -1:
+        cdef double tokens = 1 if cost is ONE else checked_cost(cost)
+        cdef bint is_keyless = PyUnicode_CheckExact(plain) and PyUnicode_GET_LENGTH(plain) == 0
+        cdef OnOutage on_outage = quota.keyless_on_outage if is_keyless else quota.on_outage
+        cdef size_t i
+        for i in range(quota.size):
+            prepare(&charges[i], self._record, <Rate>quota.rates[i], digest, tokens, on_outage)
+        return 0
+
+    @cython.final
+    cdef inline Quota _prepare(self, Charge* charges, key, cost):
+        """The charges borrow their rates from the result."""
+        self._follow()
+        cdef Quota quota = self.quota
+        key = _plain(key)
+        self._fill(quota, charges, key, self._hash(key), cost)
+        return quota
+
+    @cython.final
+    cdef object _allow(self, plain, uint64_t digest, cost):
+        cdef Charge[MOST_RATES] charges
+        cdef Quota quota = self.quota
+        cdef int result
+        self._fill(quota, charges, plain, digest, cost)
+        result = self._take(charges, quota.size)
+        if result == ASK:
+            return self._ask(quota, charges).allowed
+        return result == TAKEN
+
+    @cython.final
+    cdef inline int _take(self, Charge* charges, size_t size) except -1:
+        cdef int result
+        if not self.attachment.enabled:
+            return TAKEN
+        result = self._ledger.take(charges, size)
+        if result != ASK:
+            count(self._record, SERVED if result == TAKEN else REFUSED)
+        return result
+
+    @cython.final
+    cdef Decision _decide(self, Charge* charges, size_t size, bint allowed):
+        cdef Decision decision = Decision.__new__(Decision)
+        cdef uint64_t debt
+        cdef size_t i
+        decision.allowed = allowed
+        decision.remaining = NEVER
+        decision.delay = 0 if allowed else longest_delay(charges, size)
+        for i in range(size):
+            debt = charges[i].debt if self.attachment.enabled else 0
+            decision.remaining = min(decision.remaining, tokens_left(charges[i].shape, debt))
+            if debt:
+                decision.fill = max(decision.fill, until_full(&charges[i]))
+        return decision
+
+    @cython.final
+    cdef Decision _ask(self, Quota quota, Charge* charges):
+        cdef Reservation reservation = Reservation.__new__(Reservation)
+        memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
+        reservation.buckets, reservation.quota = self, quota
+        reservation.begin(ASK)
+        self._redeem(reservation)
+        return reservation.decision
+
+    @cython.final
+    cdef bint _ask_first(self, Operation operation, Charge* charges, size_t size) except -1:
+        """Whether Redis has carried the operation out."""
+        cdef Question question = self._ledger.question(operation, charges, size)
+        if question is None:
+            return False
+        self._consult(question)
+        return self._ledger.settle(question, charges, size) == TAKEN
+
+    def allow(self, key="", cost=1):
+        """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did.
+
+            if not sms.allow(phone_number):
+                return "Try again later"
+
+        With no key, all callers share one bucket.
+        """
+        cdef uint64_t now, digest
+        cdef Attempt attempt
+        self._follow()
+        cdef const Shape* shape = self.quota.only_shape  # no Python runs while it is in use
+        if not (shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
+                and self.attachment.enabled):
+            plain = _plain(key)
+            return self._allow(plain, self._hash(plain), cost)
+        # First, so that the processor hashes the key while it waits for the time.
+        now = glance_at_clock(self.attachment.clock)
+        digest = hash_text(&self.attachment.secret, self._record.seed, key)
+        attempt = try_one_token(&self.attachment.host.table, limit_digest(self._record, shape),
+                                shape, bucket_digest(self._record, shape, digest), now)
+        if attempt == UNDECIDED:
+            return self._allow(key, digest, cost)
+        count(self._record, SERVED if attempt == PAID else REFUSED)
+        return attempt == PAID
+
+    def check(self, key="", cost=1):
+        """Like ``allow``, but return a ``Decision``.
+
+        if not (decision := sms.check(phone_number)):
+            return f"Try again in {decision.retry_after} s"
+        """
+        cdef Charge[MOST_RATES] charges
+        cdef Quota quota = self._prepare(charges, key, cost)
+        cdef int result = self._take(charges, quota.size)
+        if result == ASK:
+            return self._ask(quota, charges)
+        return self._decide(charges, quota.size, result == TAKEN)
+
+    def peek(self, key="", cost=1):
+        """The ``Decision`` for this cost as the bucket stands, taking nothing."""
+        cdef Charge[MOST_RATES] charges
+        cdef Quota quota = self._prepare(charges, key, cost)
+        if not self.attachment.enabled:
+            return self._decide(charges, quota.size, True)
+        self._ask_first(LOOK, charges, quota.size)
+        self._ledger.look(charges, quota.size)
+        return self._decide(charges, quota.size, longest_delay(charges, quota.size) == 0)
+
+    def refund(self, key="", cost=1):
+        """Put tokens back, up to a full bucket."""
+        cdef Charge[MOST_RATES] charges
+        cdef size_t i
+        cdef Quota quota = self._prepare(charges, key, cost)
+        if self.attachment.enabled and not self._ask_first(REFUND, charges, quota.size):
+            for i in range(quota.size):
+                charges[i].taken = True
+            self._ledger.refund(charges, quota.size)
+
+    def reset(self, key=""):
+        """Fill the key's bucket."""
+        self.refund(key, float("inf"))
+
+    def _reserve(self, key, cost, uint64_t patience):
+        cdef Reservation reservation = Reservation.__new__(Reservation)
+        cdef size_t i
+        cdef Quota quota = self._prepare(reservation.charges, key, cost)
+        for i in range(quota.size):
+            reservation.charges[i].patience = min(patience, LONGEST_WAIT)
+        reservation.buckets, reservation.quota = self, quota
+        reservation.begin(self._take(reservation.charges, quota.size))
+        return reservation
+
+
+def called_directly(subclass):
+    """A decorator for a subclass of ``Buckets``, whose calls would take the slow way round."""
+    subclass.allow = as_own_method(subclass, subclass.allow)
+    subclass.check = as_own_method(subclass, subclass.check)
+    return subclass
+
+
+@cython.final
+cdef class Reservation:
+    """Tokens that are taken now, and may be used at the time ``due``, or at once if that is 0.
+
+    If it has a ``question``, there is no ``decision`` until that is asked and settled.
+    """
+
+    cdef Buckets buckets
+    cdef Quota quota
+    cdef Charge[MOST_RATES] charges
+    cdef readonly Question question
+    cdef readonly Decision decision
+    cdef readonly uint64_t due
+    cdef readonly bint denied
+
+    cdef int begin(self, int result) except -1:
+        if result == ASK:
+            self.question = self.buckets._ledger.question(TAKE, self.charges, self.quota.size)
+            return 0
+        self.denied = result == DENIED
+        self.decision = self.buckets._decide(self.charges, self.quota.size, result == TAKEN)
+        self.due = latest_due(self.charges, self.quota.size)
+        return 0
+
+    def settle(self):
+        cdef Question question = self.question
+        cdef int result
+        self.question = None
+        result = self.buckets._ledger.settle(question, self.charges, self.quota.size)
+        count(self.buckets._record, SERVED if result == TAKEN else REFUSED)
+        self.begin(result)
+
+    def cancel(self):
+        if self.question is not None:
+            self.buckets._ledger.abandon(self.question)
+        self.buckets._ledger.undo(self.charges, self.quota.size)

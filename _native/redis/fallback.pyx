@@ -1,0 +1,139 @@
+"""Whether a host has Redis, as its workers agree; and how it limits while it has not."""
+
+from ..base.atomics cimport add, load, store, swap
+from ..ratelimit.bucket cimport Shape, price_of
+from ..ratelimit.charges cimport DENY, HOST, SHARE
+from ..base.clock cimport NEVER, SECOND, read_clock
+from ..shm.host cimport Attachment, own_ticket
+from ..ratelimit.store cimport DENIED
+from ..ratelimit.rate cimport Rate
+
+cdef uint64_t ALONE = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
+
+
+cdef class OutageLedger(Ledger):
+    """The part of ``FleetLedger`` that needs no answer from Redis."""
+
+    def __init__(self, Attachment attachment not None):
+        Ledger.__init__(self, attachment)
+        self.host = attachment.host
+        self.state = &self.host.memory.redis
+
+    @property
+    def hosts(self):
+        return max(1, min(load(&self.state.hosts), <uint64_t>1_000_000))
+
+    @hosts.setter
+    def hosts(self, uint64_t count):
+        store(&self.state.hosts, count)
+
+    @property
+    def calls(self):
+        return load(&self.state.calls)
+
+    @property
+    def outages(self):
+        return load(&self.state.outages)
+
+    @property
+    def in_outage(self):
+        return self.host_is_cut_off()
+
+    @property
+    def connected(self):
+        """Whether a worker that still lives has heard from Redis since the last outage began."""
+        cdef uint64_t witness = load(&self.state.witness)
+        return witness != 0 and self.host.is_alive(witness) and not self.host_is_cut_off()
+
+    def stats(self):
+        counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
+        return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
+
+    def note_contact(self, bint reached):
+        if reached:
+            store(&self.state.witness, own_ticket(self.host))
+        else:
+            swap(&self.state.witness, self.host.mapping.ticket, 0)
+
+    def start_again(self):
+        """Have the next decision call `_start` again, since it failed."""
+        self.started = 0
+
+    def begin_outage(self):
+        """True for the one worker that should report it."""
+        if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):
+            return False
+        store(&self.state.witness, 0)
+        add(&self.state.outages, 1)
+        return True
+
+    def end_outage(self):
+        """True for the one worker that should report it."""
+        cdef uint64_t reporter = load(&self.state.reporter)
+        return reporter != 0 and swap(&self.state.reporter, reporter, 0)
+
+    def claim_heartbeat(self, uint64_t interval):
+        """True for one worker of the host in each interval."""
+        cdef uint64_t now = read_clock(NULL), last = load(&self.state.heartbeat)
+        return now - last >= interval and swap(&self.state.heartbeat, last, now)
+
+    cdef bint host_is_cut_off(self) noexcept:
+        # An outage ends with the worker that reported it, or it would outlast a restart.
+        cdef uint64_t reporter = load(&self.state.reporter)
+        if reporter == 0 or self.host.is_alive(reporter):
+            return reporter != 0
+        swap(&self.state.reporter, reporter, 0)
+        return False
+
+    cdef bint is_alone(self) except -1:
+        if self.started != own_ticket(self.host):
+            self.started = own_ticket(self.host)
+            self.cut_off = False
+            self._start()
+        return self.cut_off or self.host_is_cut_off()
+
+    cdef bint was_lately_alone(self, uint64_t now) noexcept:
+        """Whether some worker of the host has spent tokens that Redis knows nothing of."""
+        return load(&self.state.alone_until) - now <= 2 * ALONE
+
+    cdef int take_alone(self, Charge* charges, size_t count) except -1:
+        cdef bint denied = False
+        cdef uint64_t until = read_clock(self.attachment.clock) + ALONE
+        cdef size_t i
+        if until - load(&self.state.alone_until) > SECOND:  # so that this is a rare write
+            store(&self.state.alone_until, until)
+        share_out(charges, count, self.hosts)
+        for i in range(count):
+            charges[i].source = HOST
+            denied |= charges[i].on_outage == DENY and not charges[i].shadow
+        if not denied:
+            return Ledger.take(self, charges, count)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            if charges[i].on_outage == DENY:
+                charges[i].delay = max(charges[i].delay, SECOND)
+        return DENIED
+
+
+cdef void share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
+    """Charge one host's share of the rate. The span stays, and so does the share in use."""
+    cdef Charge* charge
+    cdef Shape* share
+    cdef uint64_t times
+    cdef size_t i
+    for i in range(count):
+        charge = &charges[i]
+        share = &charge.share
+        if charge.shape == share:
+            charge.shape = &(<Rate>charge.rate).shape
+            charge.price = price_of(charge.shape, charge.cost)
+        if hosts == 1 or charge.on_outage != SHARE or charge.price == NEVER:
+            continue
+        share[0] = charge.shape[0]
+        times = min(hosts, (1ULL << 61) // max(share.token, charge.price) + 1)
+        share.token *= times
+        charge.price *= times
+        if charge.price > share.capacity:  # a share under one request: each comes that much later
+            share.deepest += (charge.price - share.capacity) // share.ticks_per_ns + 1
+            share.capacity = charge.price
+        charge.shape = share

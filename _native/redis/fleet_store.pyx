@@ -1,0 +1,256 @@
+"""The ledger of a host in a fleet: Redis has the buckets, and host memory stands in front of it.
+
+A charge is met by the first of these that can: its lease (leases.pyx), a remembered refusal, and
+a question to Redis (script_call.pyx). Each answer is copied into the key's own bucket in host memory.
+That *mirror* says when a remembered refusal ends, and is what the host goes on from in an outage.
+While some workers go on from it and others still ask, answers may add to its debt but not lower it.
+"""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport add, load
+from ..ratelimit.bucket cimport delay_for
+from ..ratelimit.charges cimport ASKED, HOST, LEASED, Charge, copy_to_host, debt_since, is_short, overwrite
+from ..base.clock cimport NEVER, SECOND, read_clock
+from ..shm.host cimport Attachment
+from ..shm.layout cimport Lease
+from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
+from ..ratelimit.store cimport ASK, SHORT, TAKEN, Ledger
+from .fallback cimport OutageLedger, share_out
+from .script_call cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
+from ..ratelimit.rate cimport Rate
+from ..base.siphash cimport vary
+
+# A refusal is remembered as a drained bucket of its own, which refills in two seconds. At first
+# the mirror may refuse the key. The rest only tells `expect` that it is being refused.
+cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
+MEMORY_OF_REFUSAL.shape.interval = 0  # it is no setting of the limit
+# Short enough for an operator's reset, start-up and all, to be in force within a second.
+cdef uint64_t TRUSTED = 7 * SECOND // 10
+
+
+cdef class FleetLedger(OutageLedger):
+    """A subclass does the talking. It has `_start()`, called on first use in each process, and
+    `_send(question)`, which must not wait; and it passes each reply to `answer`.
+    """
+
+    cdef uint64_t timeout
+
+    def __init__(self, Attachment attachment not None, uint64_t timeout):
+        OutageLedger.__init__(self, attachment)
+        self.timeout = timeout
+
+    def answer(self, Question question not None, bytes reply not None):
+        """False if the reply makes no sense."""
+        cdef Charge* charge
+        cdef size_t i
+        if not question.read(reply, read_clock(self.attachment.clock)):
+            return False
+        for i in range(question.size):
+            charge = &question.charges[i]
+            self.mirror(charge)
+            if question.operation == LEASE:
+                install(self.host.memory, charge, question.asked_at)
+                if charge.debt > charge.shape.capacity:
+                    self.remember(charge)
+            elif question.operation == TAKE and is_short(charge):
+                self.remember(charge)
+        if question.abandoned:
+            self.undo(question.charges, question.size)
+        return True
+
+    @cython.final
+    cdef int mirror(self, const Charge* charge) except -1:
+        cdef Charge known = charge[0]
+        if self.was_lately_alone(charge.at):
+            Ledger.look(self, &known, 1)
+            if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
+                if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
+                    known = self.memory_of(charge)  # or the mirror would go on refusing the key
+                    overwrite(&self.host.table, self.attachment.clock, &known, 0)
+                return 0
+        copy_to_host(&self.host.table, self.attachment.clock, charge)
+        return 0
+
+    @cython.final
+    cdef Charge memory_of(self, const Charge* charge) noexcept:
+        cdef Charge memory = charge[0]
+        memory.digest = vary(charge.digest, 1)
+        memory.shape = &MEMORY_OF_REFUSAL.shape
+        return memory
+
+    @cython.final
+    cdef void remember(self, const Charge* charge) noexcept:
+        cdef Charge memory = self.memory_of(charge)
+        overwrite(&self.host.table, self.attachment.clock, &memory, memory.shape.capacity)
+
+    @cython.final
+    cdef bint was_refused(self, const Charge* charge, uint64_t within) except -1:
+        cdef Charge memory = self.memory_of(charge)
+        Ledger.look(self, &memory, 1)
+        return memory.debt + within * memory.shape.ticks_per_ns > memory.shape.capacity
+
+    @cython.final
+    cdef int expect(self, const Charge* charge) except -1:
+        """A refused key's next token is asked for once, not by all who come before the answer."""
+        cdef uint64_t debt = charge.debt + charge.price
+        if debt + charge.price > charge.shape.capacity and self.was_refused(charge, 2 * SECOND):
+            self.remember(charge)
+            if not is_short(charge):
+                overwrite(&self.host.table, self.attachment.clock, charge, debt)
+        return 0
+
+    @cython.final
+    cdef Question count_question(self, Operation operation, Charge* charges, size_t count):
+        cdef Question question = ask_about(
+            operation, charges, count, read_clock(self.attachment.clock), load(&self.state.hosts))
+        if question.size == 0:
+            return None
+        add(&self.state.calls, 1)
+        return question
+
+    @cython.final
+    cdef int tell(self, Operation operation, Charge* charges, size_t count) except -1:
+        """Send a question whose answer nobody waits for."""
+        cdef size_t i
+        question = None if self.is_alone() else self.count_question(operation, charges, count)
+        for i in range(count):
+            if charges[i].source == ASKED:
+                charges[i].source = HOST
+        if question is not None:
+            self._send(question)
+        return 0
+
+    cdef int take(self, Charge* charges, size_t count) except -1:
+        cdef int result = TAKEN
+        cdef Charge* charge
+        cdef Lease* lease
+        cdef size_t i
+        if count == 0:
+            return TAKEN
+        if self.is_alone():
+            return self.take_alone(charges, count)
+        share_out(charges, count, 1)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            charge = &charges[i]
+            charge.source = HOST
+            lease = find_lease(self.host.memory, charge)
+            if not (charge.price == 0 or charge.price == NEVER
+                    or lease != NULL and spend(lease, charge) != EMPTY
+                    or is_short(charge) and self.was_refused(charge, TRUSTED)):
+                charge.source = ASKED
+                result = result and ASK
+            elif is_short(charge) and not charge.shadow:
+                result = SHORT
+        return ASK if result == ASK else self.conclude(result, charges, count)
+
+    @cython.final
+    cdef int conclude(self, int result, Charge* charges, size_t count) except -1:
+        """Count the demand, renew the leases that need it, and keep all or nothing."""
+        cdef Charge* charge
+        cdef Charge renewal
+        cdef uint64_t wanted
+        cdef size_t i
+        for i in range(count):
+            charge = &charges[i]
+            if charge.source == ASKED:
+                charge.source = HOST  # something else refused it first
+            elif result == TAKEN or is_short(charge):
+                wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
+                if wanted:
+                    renewal = charge[0]
+                    renewal.source = ASKED
+                    renewal.extra = wanted
+                    self.tell(LEASE, &renewal, 1)
+            self.count_unspent(charge)
+        if result == SHORT:
+            self.undo(charges, count)
+        return result
+
+    @cython.final
+    cdef void count_unspent(self, Charge* charge) noexcept:
+        """Redis counts a lease as spent, but the client can still have it."""
+        cdef Lease* lease = find_lease(self.host.memory, charge)
+        if lease != NULL and charge.debt <= charge.shape.capacity:
+            charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
+
+    cdef Question question(self, Operation operation, Charge* charges, size_t count):
+        cdef size_t i
+        if operation != TAKE and self.is_alone():
+            return None
+        for i in range(count):
+            if operation != TAKE:
+                charges[i].extra = 0
+                charges[i].source = ASKED if charges[i].shape.burst else HOST
+            elif charges[i].source == ASKED:
+                charges[i].extra = charges[i].patience // 1000
+                charges[i].patience = charges[i].extra * 1000
+                self.expect(&charges[i])
+        return self.count_question(operation, charges, count)
+
+    cdef int settle(self, Question question, Charge* charges, size_t count) except -1:
+        cdef int result = TAKEN
+        cdef size_t i, asked = 0
+        if not question.answered:
+            self.abandon(question)
+            if question.operation != TAKE:
+                return SHORT
+            self.undo(charges, count)
+            return self.take_alone(charges, count)
+        for i in range(count):
+            if charges[i].source == ASKED:
+                charges[i] = question.charges[asked]
+                asked += 1
+            if is_short(&charges[i]) and not charges[i].shadow:
+                result = SHORT
+        if question.operation == TAKE:
+            return self.conclude(result, charges, count)
+        return TAKEN
+
+    cdef int abandon(self, Question question) except -1:
+        question.abandoned = True
+        return self.undo(question.charges, question.size) if question.answered else 0
+
+    cdef int look(self, Charge* charges, size_t count) except -1:
+        cdef Charge* charge
+        cdef size_t i
+        if self.is_alone():
+            share_out(charges, count, self.hosts)
+            return Ledger.look(self, charges, count)
+        Ledger.look(self, charges, count)
+        for i in range(count):
+            charge = &charges[i]
+            self.count_unspent(charge)
+            if charge.drain.interval == 0:
+                charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+        return 0
+
+    @cython.final
+    cdef int give_back(self, Operation operation, Charge* charges, size_t count) except -1:
+        cdef uint64_t now = read_clock(self.attachment.clock)
+        cdef bint owed = False
+        cdef Charge* charge
+        cdef size_t i
+        for i in range(count):
+            charge = &charges[i]
+            if charge.source == ASKED:
+                charge.source = HOST
+            elif charge.taken and charge.source == LEASED:
+                charge.at = now
+                # Undone tokens whose batch is gone expire with it.
+                charge.taken = not put_back(self.host.memory, charge) and operation == REFUND
+            if charge.taken and charge.source != HOST:
+                charge.extra = debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
+                charge.source = ASKED
+                owed = True
+        return self.tell(operation, charges, count) if owed else 0
+
+    cdef int undo(self, Charge* charges, size_t count) except -1:
+        self.give_back(UNDO, charges, count)
+        return Ledger.undo(self, charges, count)
+
+    cdef int refund(self, Charge* charges, size_t count) except -1:
+        self.give_back(REFUND, charges, count)
+        return Ledger.refund(self, charges, count)

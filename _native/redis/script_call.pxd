@@ -1,0 +1,32 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..ratelimit.charges cimport Charge
+
+
+cdef enum Operation:  # as numbered in bucket.lua
+    TAKE
+    LOOK
+    REFUND
+    UNDO
+    LEASE
+
+
+@cython.final
+cdef class Question:
+    cdef readonly Operation operation
+    cdef readonly list keys
+    cdef readonly list descriptions
+    cdef readonly bint answered
+    cdef bint abandoned
+    cdef Charge* charges
+    cdef size_t size
+    cdef list owners
+    cdef uint64_t asked_at
+
+    cdef bint read(self, bytes reply, uint64_t now) except -1
+
+
+cdef Question ask_about(
+    Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
+)

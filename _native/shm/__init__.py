@@ -1,0 +1,1 @@
+"""The state file that a host's workers share: its layout, locks, names, key table and slots."""

@@ -1,0 +1,214 @@
+"""What workers leave for each other in host memory: orders, a manifest, the election, votes."""
+
+cimport cython
+from libc.errno cimport EFBIG
+from libc.stdint cimport uint64_t
+from posix.fcntl cimport F_UNLCK, F_WRLCK
+
+from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
+from ..base.clock cimport NEVER, SECOND, read_clock
+from .host cimport Host, own_ticket
+from .layout cimport RECORDS, TICKET_MASK, Board, Circuit, raise_to
+from .locks cimport descriptor, lock_shelf
+from .mapping cimport read_at, write_at
+from .records cimport name_at
+from ..breaker.voting cimport VOTING
+
+
+cdef enum:
+    SHELVES = 8
+    SHELF_BYTES = 1 << 21
+    SMALL_SHELF_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
+
+cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
+cdef uint64_t STAND_IN = 1ULL << 32
+
+
+@cython.final
+cdef class NoticeBoard:
+    cdef readonly Host host
+    cdef Board* board
+
+    def __init__(self, Host host not None):
+        self.host = host
+        self.board = &host.memory.board
+
+    # Orders and the manifest are too long for memory that is mapped. Each lies on one of a few
+    # shelves of its own past the end, and  number:40 length:24  says where: a writer fills a free
+    # shelf, then swaps that word.
+
+    cdef uint64_t _shelf(self, uint64_t* word, uint64_t version) noexcept:
+        cdef uint64_t number = (version >> 24) % SHELVES
+        if word == &self.board.manifest:
+            if version % SHELF_BYTES < SMALL_SHELF_BYTES:
+                return self.host.mapping.size + number * SMALL_SHELF_BYTES
+            number += SHELVES
+        return self.host.mapping.size + SHELVES * SMALL_SHELF_BYTES + number * SHELF_BYTES
+
+    cdef tuple _read(self, uint64_t* word):
+        cdef uint64_t version = load(word)
+        if version == 0:
+            return 0, b""
+        return version, read_at(
+            &self.host.mapping, self._shelf(word, version), version % SHELF_BYTES)
+
+    cdef bint _lock_shelf(self, uint64_t version, short kind) noexcept:
+        """False only if another process has it."""
+        return lock_shelf(&self.host.mapping.locks, (version >> 24) % SHELVES, kind)
+
+    cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
+        cdef uint64_t version = old
+        cdef Py_ssize_t size = len(data)
+        if size >= SHELF_BYTES:
+            raise OSError(EFBIG, "there is no room for over 2 MB")
+        while self._shelf(word, version) == self._shelf(word, old):
+            version = add(&self.board.drafts, 1) << 24 | <uint64_t>size
+        # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
+        if not self._lock_shelf(version, F_WRLCK):
+            return False
+        try:
+            if load(word) != old:
+                return False
+            write_at(&self.host.mapping, self._shelf(word, version), data)
+            if word == &self.board.orders:
+                raise_to(&self.host.memory.keep_until, NEVER)
+            return swap(word, old, version)
+        finally:
+            self._lock_shelf(version, F_UNLCK)
+
+    def read_orders(self):
+        """Their version, and their bytes."""
+        return self._read(&self.board.orders)
+
+    def replace_orders(self, uint64_t old, bytes data not None):
+        """False if they are no longer that version, or another writer is in the way.
+
+        Raises ``OSError``, changing nothing, if there is no room.
+        """
+        if not self._replace(&self.board.orders, old, data):
+            return False
+        add(&self.board.news, 1)
+        return True
+
+    def read_manifest(self):
+        return self._read(&self.board.manifest)
+
+    def replace_manifest(self, uint64_t old, bytes data not None):
+        return self._replace(&self.board.manifest, old, data)
+
+    def erase_old_manifests(self):
+        """Zero all of their shelves but the manifest that stands: they may hold a login."""
+        cdef uint64_t number
+        if descriptor(&self.host.mapping.locks) < 0:  # with no lock, it might erase another's draft
+            return
+        for number in range(SHELVES):
+            if self._lock_shelf(number << 24, F_WRLCK):
+                try:
+                    self._erase(number << 24, SMALL_SHELF_BYTES - 1)
+                    self._erase(number << 24 | SMALL_SHELF_BYTES, SHELF_BYTES)
+                finally:
+                    self._lock_shelf(number << 24, F_UNLCK)
+
+    cdef int _erase(self, uint64_t version, size_t capacity) except -1:
+        cdef uint64_t current = load(&self.board.manifest)
+        cdef size_t start = self._shelf(&self.board.manifest, version), end = start + capacity
+        if start == self._shelf(&self.board.manifest, current):
+            start += current % SHELF_BYTES
+        # Compressed data has no long run of zeros. Holes are left alone, so this needs no room.
+        while start < end:
+            data = read_at(&self.host.mapping, start, min(end - start, 4096)).rstrip(b"\0")
+            if not data:
+                break
+            write_at(&self.host.mapping, start, bytes(len(data)))
+            start += 4096
+        return 0
+
+    def announce(self, uint64_t checksum):
+        """True for the one worker that should log that the rules with this checksum apply."""
+        cdef uint64_t last = load(&self.board.announced)
+        return last != checksum and swap(&self.board.announced, last, checksum)
+
+    def lead(self, uint64_t number):
+        """Become the host's elected worker, or stay so; False if another is.
+
+        The number tells apart the guards of one process. One of 2 ** 32 or more is a stand-in's,
+        which gives way to any that is not.
+        """
+        cdef uint64_t own = number << 20 | own_ticket(self.host)
+        cdef Pair seen = load_pair(&self.board.leader)
+        cdef uint64_t now = read_clock(NULL)
+        cdef bint outranks = number < STAND_IN <= seen.head >> 20
+        if seen.head != own and not outranks and now - seen.tail < SILENCE and self.host.is_alive(
+                seen.head & TICKET_MASK):
+            return False
+        if not swap_pair(&self.board.leader, seen, own, now):
+            return False
+        if seen.head != own:  # what the last one found may be long out of date
+            store(&self.board.away, 0)
+        return True
+
+    def resign(self, uint64_t number):
+        cdef Pair seen = load_pair(&self.board.leader)
+        if seen.head == number << 20 | self.host.mapping.ticket:
+            swap_pair(&self.board.leader, seen, 0, 0)
+
+    @property
+    def news(self):
+        """It changes with each new name, transition and order."""
+        return load(&self.board.news)
+
+    @property
+    def hosts(self):
+        return load(&self.board.hosts)
+
+    @property
+    def in_touch(self):
+        return load(&self.board.heard_until) - read_clock(NULL) <= 60 * SECOND
+
+    @property
+    def away(self):
+        """Whether the elected worker has tried ZooKeeper, and failed."""
+        return load(&self.board.away) != 0
+
+    @property
+    def source(self):
+        """Five words, of which the elected worker alone knows the meaning."""
+        cdef size_t i
+        return [load(&self.board.source[i]) for i in range(5)]
+
+    @source.setter
+    def source(self, words):
+        cdef uint64_t[5] new = words
+        cdef size_t i
+        for i in range(5):
+            store(&self.board.source[i], new[i])
+
+    def note_contact(self, bint reached):
+        store(&self.board.away, not reached)
+        store(&self.board.heard_until, read_clock(NULL) + 2 * SILENCE if reached else 0)
+
+    def breakers(self):
+        """The place of each breaker that any worker has named."""
+        cdef size_t index
+        found = {}
+        for index in range(RECORDS):
+            if self.host.memory.names[index]:
+                name = name_at(self.host, index, "breaker")
+                if name is not None:
+                    found[name] = index
+        return found
+
+    def is_voting(self, size_t index, uint64_t now):
+        cdef Circuit* circuit = &self.host.memory.circuits[index % RECORDS]
+        return load(&circuit.state.head) & VOTING != 0 and now < load(&circuit.vote_until)
+
+    def report_hosts(self, uint64_t hosts):
+        store(&self.board.hosts, hosts)
+
+    def report_votes(self, size_t index, uint64_t votes):
+        """How many other hosts vote to open a breaker."""
+        cdef Circuit* circuit = &self.host.memory.circuits[index % RECORDS]
+        if load(&circuit.votes) != votes:
+            store(&circuit.votes, votes)
+        if load(&circuit.overruled) > votes:
+            store(&circuit.overruled, votes)

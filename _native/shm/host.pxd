@@ -1,0 +1,66 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from ..base.clock cimport Clock
+from .layout cimport Extension, Memory
+from .mapping cimport Mapping
+from ..base.siphash cimport Secret
+from .table cimport Table
+
+
+cdef enum:
+    SIGHTINGS = 256
+
+cdef struct Sighting:
+    uint64_t ticket
+    uint64_t at
+
+
+@cython.final
+@cython.no_gc
+cdef class Host:
+    cdef Mapping mapping
+    cdef Memory* memory
+    cdef Extension* extension
+    cdef Table table
+    cdef Secret secret
+    cdef Sighting sightings[SIGHTINGS]
+    cdef uint32_t* holders  # see `Locks`
+    cdef bytes path
+    cdef readonly dict kept  # objects to let go of with the file
+    cdef dict lines
+    cdef Py_ssize_t users
+    cdef object __weakref__
+
+    cdef uint64_t join(self) noexcept
+    cdef void bury_dead(self) noexcept
+    cdef bint is_alive(self, uint64_t ticket) noexcept
+
+
+@cython.final
+cdef class Attachment:
+    cdef readonly Host host
+    cdef Secret secret  # for clients' keys
+    cdef readonly bytes prefix
+    cdef Clock clock
+    cdef Py_buffer injected
+    cdef readonly bint enabled
+    cdef readonly bint closed
+    cdef public object on_start, on_orders
+    cdef public object first_sync  # set while a new host waits for ZooKeeper
+    cdef uint64_t started, orders
+    cdef object __weakref__
+
+    cdef int catch_up(self) except -1
+
+
+cdef inline uint64_t own_ticket(Host host) noexcept:
+    return host.mapping.ticket if host.mapping.ticket else host.join()
+
+
+cdef inline int heed(Attachment attachment) except -1:
+    """Before a decision: start this process's background work, and follow any new orders."""
+    if (attachment.orders != attachment.host.memory.board.orders
+            or attachment.started != own_ticket(attachment.host)):
+        return attachment.catch_up()
+    return 0

@@ -1,0 +1,285 @@
+"""A process's view of host memory, and who else is alive in it."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.string cimport memcpy, memset
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport geteuid
+
+from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
+from ..base.clock cimport MILLISECOND, read_clock
+from .layout cimport (
+    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, WAYS, Circuit,
+    KeySet, extension_at, keep_file,
+)
+from .liveness cimport return_ticket, take_ticket, ticket_is_held
+from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
+from .mapping cimport attach, detach, move_to, unmap
+from ..base.siphash cimport siphash
+from .table cimport copy_entries
+
+LAYOUT = 1
+HEADER_SIZE = HEADER_BYTES
+
+
+cdef uint64_t _sets_per_half(uint64_t max_keys) noexcept:
+    # Three entries for two keys: at that load a key all but never finds both of its sets full.
+    return max(<uint64_t>2, max_keys * 3 // (4 * WAYS))
+
+
+cdef Secret _secret(bytes data) except *:
+    cdef Secret secret
+    secret.k0 = int.from_bytes(data[:8], "little")
+    secret.k1 = int.from_bytes(data[8:16], "little")
+    return secret
+
+
+cdef void _refill(Table* table) noexcept:
+    """Entries keep their keys, since a search stops at the first blank one."""
+    cdef Pair* entry
+    cdef Pair seen
+    cdef size_t i, way
+    for i in range(2 * table.half):
+        for way in range(WAYS):
+            entry = &table.sets[i].entries[way]
+            if entry.head == 0:
+                break
+            while entry.tail:
+                seen = load_pair(entry)
+                if swap_pair(entry, seen, seen.head, 0):
+                    break
+
+
+cdef void _close(Circuit* circuit) noexcept:
+    """A new epoch disowns its history, and the calls in flight: see state_machine.pyx."""
+    cdef Pair seen = load_pair(&circuit.state)
+    while not swap_pair(&circuit.state, seen, ((seen.head >> 32) + 1) << 32, 0):
+        seen = load_pair(&circuit.state)
+    while not swap_pair(&circuit.budget, load_pair(&circuit.budget), 0, 0):
+        pass
+
+
+def file_size(uint64_t max_keys):
+    """Up to the end of the key sets."""
+    return sizeof(Memory) + 2 * _sets_per_half(max_keys) * sizeof(KeySet)
+
+
+def file_length(uint64_t max_keys):
+    """Up to the end of the extension."""
+    return extension_at(file_size(max_keys)) + sizeof(Extension)
+
+
+def room_needed(uint64_t max_keys):
+    return file_size(max_keys) + sizeof(Extension)
+
+
+@cython.final
+@cython.no_gc  # the collector would drop weak references to it before its locks go
+cdef class Host:
+    """One mapped state file, shared by the guards of this process that name it."""
+
+    def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None,
+                 bytes path not None=b""):
+        """The path, which is absolute, is for opening the file again."""
+        self.path = path
+        self.kept = {}
+        self.holders = self.mapping.locks.holders
+        self.secret = _secret(secret)
+        self.lines = {}
+        header = header.ljust(HEADER_BYTES, b"\0")
+        attach(&self.mapping, fd, path, file_size(max_keys), header)
+        self.memory = self.table.memory = self.mapping.memory
+        self.extension = <Extension*>(<char*>self.memory + extension_at(self.mapping.size))
+        self.table.extension = self.extension
+        self.table.mapping = &self.mapping
+        self.table.sets = <KeySet*>(self.memory + 1)
+        self.table.half = _sets_per_half(max_keys)
+        self.table.max_keys = max_keys
+        keep_file(self.memory, read_clock(NULL))
+
+    def __del__(self):
+        # Before weak references go. Another thread may then open the file, and closing it any
+        # later would drop that thread's locks.
+        self.detach()
+
+    def __dealloc__(self):
+        unmap(&self.mapping)
+
+    @property
+    def max_keys(self):
+        return self.table.max_keys
+
+    @property
+    def evictions(self):
+        return load(&self.memory.evictions)
+
+    @property
+    def resets(self):
+        return load(&self.memory.load.resets)
+
+    @property
+    def identity(self):
+        """What the fleet knows this host by. It lasts as long as the file."""
+        return siphash(self.secret.k0, ~self.secret.k1, NULL, 0)
+
+    @property
+    def attached(self):
+        return self.mapping.is_attached
+
+    @property
+    def owner(self):
+        """The user whom the file belongs to."""
+        cdef struct_stat status
+        return status.st_uid if fstat(descriptor(&self.mapping.locks), &status) == 0 else geteuid()
+
+    def use(self):
+        """Keep the file from being removed or resized, whatever descriptors are closed."""
+        use_file(&self.mapping.locks)
+
+    def mark(self, uint64_t number):
+        """Show a number of up to 56 bits until this process and its forks have left the file."""
+        set_mark(&self.mapping.locks, number)
+
+    def is_marked(self, uint64_t number):
+        return test_mark(&self.mapping.locks, number) != FREE
+
+    def detach(self):
+        return_ticket(&self.mapping)
+        detach(&self.mapping)
+        self.kept = {}
+
+    def inherit(self, Host old not None, uint64_t now):
+        """Take over all that is in a file of another size. Nobody else may be using either."""
+        memcpy(<char*>self.memory + HEADER_BYTES, <char*>old.memory + HEADER_BYTES,
+               sizeof(Memory) - HEADER_BYTES)
+        memcpy(self.extension, old.extension, sizeof(Extension))
+        copy_entries(&self.table, &old.table, now)
+
+    def reset(self):
+        """Refill the buckets, close the breakers and zero the counters. Others may be at work."""
+        cdef size_t index, stripe
+        if load(&self.memory.claims):
+            _refill(&self.table)
+        memset(self.extension.last_plans, 0, sizeof(self.extension.last_plans))
+        memset(self.extension.lowest_plans, 0, sizeof(self.extension.lowest_plans))
+        for index in range(RECORDS):
+            if self.memory.names[index]:
+                _close(&self.memory.circuits[index])
+                for stripe in range(STRIPES):
+                    memset(self.memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
+        memset(self.memory.tallies, 0, sizeof(self.memory.tallies))
+        memset(self.memory.paces, 0, sizeof(self.memory.paces))
+        memset(self.memory.requests, 0, sizeof(self.memory.requests))
+        memset(self.memory.queueing, 0, sizeof(self.memory.queueing))
+        store(&self.memory.evictions, 0)
+        store(&self.memory.redis.calls, 0)
+        store(&self.memory.redis.outages, 0)
+        store(&self.memory.load.skew, 0)
+        memset(self.memory.load.laggards, 0, sizeof(self.memory.load.laggards))
+        add(&self.memory.load.resets, 1)
+        add(&self.memory.board.news, 1)
+
+    def free_slots(self):
+        """Even those of requests in flight, so a cap may be exceeded until they have ended."""
+        cdef size_t i
+        for i in range(SLOT_CELLS):
+            if self.memory.slots[i]:
+                store(&self.memory.slots[i], 0)
+
+    def move(self, int fd, bytes path not None):
+        """Leave the file for an empty one of its size. On success the host owns the descriptor.
+
+        The addresses stay, so everything that was built on this host follows.
+        """
+        cdef uint64_t tickets = load(&self.memory.tickets)
+        move_to(&self.mapping, fd, path)
+        self.path = path
+        store(&self.memory.tickets, tickets)  # a new ticket is how a guard knows a new process
+
+    cdef uint64_t join(self) noexcept:
+        """Clear what dead processes left, one of which may have had its ticket, and take that."""
+        self.bury_dead()
+        self.mapping.ticket = take_ticket(&self.mapping)
+        # Whoever was waiting in line did so in the parent process.
+        self.lines = {}
+        return self.mapping.ticket
+
+    cdef void bury_dead(self) noexcept:
+        """Clear every slot that no live process owns."""
+        cdef uint64_t cell
+        cdef size_t i
+        for i in range(SLOT_CELLS):
+            cell = self.memory.slots[i]
+            if cell and not self.is_alive(cell & TICKET_MASK):
+                swap(&self.memory.slots[i], cell, 0)
+
+    cdef bint is_alive(self, uint64_t ticket) noexcept:
+        """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""
+        cdef Sighting* sighting = &self.sightings[ticket % SIGHTINGS]
+        cdef uint64_t now
+        if ticket == self.mapping.ticket:
+            return ticket != 0
+        now = read_clock(NULL)
+        if sighting.ticket == ticket and now - sighting.at < 50 * MILLISECOND:
+            return True
+        if not ticket_is_held(&self.mapping, ticket):
+            return False
+        sighting.ticket = ticket
+        sighting.at = now
+        return True
+
+
+@cython.final
+cdef class Attachment:
+    """What the parts of one guard have in common: its host, its clock and its switch."""
+
+    def __init__(self, Host host not None, injected, bint enabled):
+        self.host = host
+        self.secret = host.secret
+        self.enabled = enabled
+        host.users += 1
+        if injected is not None:
+            PyObject_GetBuffer(injected, &self.injected, PyBUF_SIMPLE)
+            self.clock = <Clock>self.injected.buf
+
+    def __dealloc__(self):
+        if self.clock != NULL:
+            PyBuffer_Release(&self.injected)
+
+    cdef int catch_up(self) except -1:
+        # Noted first, so that other threads go on as they were while this one does the work.
+        cdef uint64_t orders = load(&self.host.memory.board.orders)
+        cdef bint is_new = self.started != own_ticket(self.host), changed = self.orders != orders
+        self.started, self.orders = own_ticket(self.host), orders
+        if (changed or is_new) and self.on_orders is not None and self.enabled:
+            self.on_orders()
+        if is_new and self.on_start is not None and self.enabled:
+            self.on_start()
+        return 0
+
+    def heed(self):
+        heed(self)
+
+    def start_again(self):
+        """Have the next decision call `on_orders` and `on_start` again: one of them failed."""
+        self.started = 0
+
+    def join_fleet(self, bytes prefix not None, bytes secret not None):
+        """Hash keys as the other hosts do, and name them in Redis with this prefix."""
+        self.prefix = prefix
+        self.secret = _secret(secret)
+
+    @property
+    def is_real_time(self):
+        return self.clock == NULL
+
+    def now(self):
+        return read_clock(self.clock)
+
+    def close(self):
+        self.enabled = False
+        if not self.closed:
+            self.closed = True
+            self.host.users -= 1
+            if self.host.users == 0:
+                self.host.detach()

@@ -1,0 +1,166 @@
+"""The locks by which a process shows that it lives, and what it uses. None is ever waited for.
+
+They are on single bytes of the state file. The kernel drops them when the process dies, and they
+mean the same in every container. There are two kinds, which see each other:
+
+- A POSIX lock is the process's own, and goes when it closes *any* descriptor of the file. These are
+  taken again when the descriptor is found to be gone.
+- A *lasting* lock, which only Linux has, belongs to an open file description. It stays for as long
+  as that is mapped, whatever is closed, and forked children share it.
+
+    byte            shows                          kind
+    0               the file is in use             both: /proc/locks names the holders of the first
+    1               it is being repaired           POSIX
+    2 to 9          a shelf is being written       POSIX
+    from 16         a ticket's holder lives        lasting, and not shared with children; else POSIX
+    from 2 ** 21    a record is in use             POSIX
+    from 2 ** 32    a mark's holders live          lasting; else POSIX
+"""
+
+from libc.errno cimport EACCES, EAGAIN, errno
+from libc.string cimport memset
+from posix.fcntl cimport F_GETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK, fcntl, flock
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_NONE, mmap, munmap
+from posix.types cimport off_t
+from posix.unistd cimport close
+
+from .descriptor cimport close_file, is_open, open_another, reopen
+from ..base.platform cimport lock_description, uses_linux
+
+
+cdef enum:
+    _IN_USE = 0
+    _FIRST_SHELF = 2
+    _FIRST_TICKET = 16
+    _FIRST_RECORD = 1 << 21
+
+cdef extern from *:
+    const off_t _FIRST_MARK "(1LL << 32)"
+
+IN_USE_BYTE = _IN_USE
+REPAIR_BYTE = 1
+
+
+cdef flock _range(short kind, off_t first, off_t count) noexcept nogil:
+    cdef flock lock
+    memset(&lock, 0, sizeof(flock))
+    lock.l_type = kind
+    lock.l_start = first
+    lock.l_len = count
+    return lock
+
+
+cdef bint _try_lock(int fd, short kind, off_t byte) noexcept nogil:
+    """False only if another process has it: where locks fail, the service still has to answer."""
+    cdef flock lock = _range(kind, byte, 1)
+    return fd < 0 or fcntl(fd, F_SETLK, &lock) == 0 or errno not in (EAGAIN, EACCES)
+
+
+cdef bint _try_lasting_lock(int fd, short kind, off_t byte) noexcept nogil:
+    cdef flock lock = _range(kind, byte, 1)
+    return fd >= 0 and lock_description(fd, &lock)
+
+
+cdef Lock _test(int fd, off_t first, off_t count) noexcept nogil:
+    cdef flock lock = _range(F_WRLCK, first, count)
+    if fd < 0 or fcntl(fd, F_GETLK, &lock) != 0:
+        return UNKNOWN
+    return FREE if lock.l_type == F_UNLCK else HELD
+
+
+def is_used_elsewhere(int fd):
+    """Whether a guard in another process has this state file open, and not just to remove it."""
+    cdef flock lock = _range(F_WRLCK, _IN_USE, 1)
+    return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type == F_RDLCK
+
+
+cdef void _restore(Locks* locks, int fd) noexcept nogil:
+    """Take the POSIX locks again."""
+    cdef size_t index
+    if locks.is_user:
+        _try_lock(fd, F_RDLCK, _IN_USE)
+    if locks.ticket and locks.pin == NULL:
+        _try_lock(fd, F_WRLCK, _FIRST_TICKET + locks.ticket)
+    for index in range(RECORDS):
+        if locks.holders[index]:
+            _try_lock(fd, F_RDLCK, _FIRST_RECORD + index)
+
+
+cdef int descriptor(Locks* locks) noexcept nogil:
+    """For use at once, with the GIL held. It is -1 if ours is gone and no other can be had."""
+    if not is_open(&locks.file) and reopen(&locks.file):
+        _restore(locks, locks.file.fd)
+    return locks.file.fd
+
+
+cdef void use_file(Locks* locks) noexcept nogil:
+    """The caller has the POSIX lock."""
+    locks.is_user = True
+    _try_lasting_lock(descriptor(locks), F_RDLCK, _IN_USE)
+
+
+cdef void _unpin(Locks* locks) noexcept nogil:
+    if locks.pin != NULL:
+        munmap(locks.pin, 1)
+    locks.pin, locks.ticket = NULL, 0
+
+
+cdef void forget_parent(Locks* locks) noexcept nogil:
+    """In a forked child, which locks its records when it takes a ticket."""
+    _unpin(locks)
+    if locks.is_user:
+        _try_lock(descriptor(locks), F_RDLCK, _IN_USE)
+
+
+cdef void drop_locks(Locks* locks) noexcept nogil:
+    _unpin(locks)
+    close_file(&locks.file)
+
+
+cdef bint lock_ticket(Locks* locks, uint64_t ticket) noexcept nogil:
+    """False only if another process has it.
+
+    The lock is on a description of its own, which only a mapped page keeps open. So there is no
+    descriptor that the application could close, or that a child could keep.
+    """
+    cdef int fd = descriptor(locks)
+    cdef int own = open_another(&locks.file) if fd >= 0 and uses_linux() else -1
+    cdef void* pin = MAP_FAILED
+    if _try_lasting_lock(own, F_WRLCK, _FIRST_TICKET + ticket):
+        pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, own, 0)
+    if own >= 0:
+        close(own)
+    _restore(locks, fd)  # after that close, and after a fork
+    if pin != MAP_FAILED:
+        locks.pin = pin
+    elif not _try_lock(fd, F_WRLCK, _FIRST_TICKET + ticket):
+        return False
+    locks.ticket = ticket
+    return True
+
+
+cdef Lock test_tickets(Locks* locks, uint64_t first, uint64_t count) noexcept nogil:
+    return _test(descriptor(locks), _FIRST_TICKET + first, count)
+
+
+cdef bint lock_record(Locks* locks, size_t index, short kind) noexcept nogil:
+    return _try_lock(descriptor(locks), kind, _FIRST_RECORD + index)
+
+
+cdef Lock test_record(Locks* locks, size_t index) noexcept nogil:
+    return _test(descriptor(locks), _FIRST_RECORD + index, 1)
+
+
+cdef bint lock_shelf(Locks* locks, size_t number, short kind) noexcept nogil:
+    return _try_lock(descriptor(locks), kind, _FIRST_SHELF + number)
+
+
+cdef void set_mark(Locks* locks, uint64_t mark) noexcept nogil:
+    """A mark is any number of up to 56 bits. Many processes may hold the same."""
+    cdef int fd = descriptor(locks)
+    if not _try_lasting_lock(fd, F_RDLCK, _FIRST_MARK + mark):
+        _try_lock(fd, F_RDLCK, _FIRST_MARK + mark)
+
+
+cdef Lock test_mark(Locks* locks, uint64_t mark) noexcept nogil:
+    return _test(descriptor(locks), _FIRST_MARK + mark, 1)

@@ -1,0 +1,66 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport add
+from .host cimport Attachment, Host, own_ticket
+from .layout cimport STRIPES, Counter, Ending
+from ..base.siphash cimport siphash
+
+
+cdef enum:
+    NAMELESS = 2  # real names are odd, and a claim is its name less one
+
+
+@cython.final
+@cython.no_gc_clear  # it needs its host to the last
+cdef class Record:
+    cdef Attachment attachment
+    cdef Host host
+    cdef readonly str name
+    cdef uint64_t digest
+    cdef uint64_t seed  # of the hashes of its keys
+    cdef bytes prefix  # of their names in Redis; None without it
+    cdef bytes label
+    cdef size_t index
+    cdef bint is_holder, is_shown
+
+    cdef void register(self) noexcept
+    cdef bint _lock(self, size_t index, short kind) noexcept
+    cdef void _let_go(self) noexcept
+    cdef void _place(self, uint64_t now) noexcept
+
+
+cdef uint64_t name_digest(Host host, str kind, str name) noexcept
+cdef str name_at(Host host, size_t index, str kind)
+cdef int count_refusal(Record record, object refusal) except -1
+
+
+cdef inline size_t index_of(Record record) noexcept:
+    if record.host.memory.names[record.index] != record.digest:
+        record.register()
+    return record.index
+
+
+cdef inline uint64_t host_digest(Record record, uint64_t key) noexcept:
+    """A fleet's hashes are no secret, so the host's tables hash them again."""
+    if record.prefix is None:
+        return key
+    return siphash(record.host.secret.k0, record.host.secret.k1, &key, sizeof(key))
+
+
+cdef inline void count(Record record, Counter counter) noexcept:
+    cdef size_t stripe = own_ticket(record.host) % STRIPES
+    add(&record.host.memory.counters[stripe][index_of(record)][<int>counter], 1)
+
+
+cdef inline void tally(Record record, size_t which) noexcept:
+    add(&record.host.memory.tallies[index_of(record)][which], 1)
+
+
+cdef inline void count_request(Host host, Ending ending) noexcept:
+    add(&host.memory.requests[own_ticket(host) % STRIPES][<int>ending], 1)
+
+
+cdef inline uint64_t generation_of(Record record) noexcept:
+    """Entries of the key table do not know their rule, so a reset gives it new ones."""
+    return record.host.memory.generations[index_of(record)]

@@ -1,0 +1,207 @@
+"""Gives each rule, limiter and breaker a place in host memory, for its counters and its state.
+
+Places are found by name, so workers agree however their rules are ordered. A process holds a
+shared lock on each place that it uses. When all are taken, the name that has been out of use for
+longest gives way, so deploys never use them up. Only if every one is held does a living worker
+lose its own, so every use checks for that. Slots do not depend on it, nor do buckets until a reset.
+
+Two workers may clear places for one name at once. So each writes a *claim* first, as for a key in
+table.pyx: it gives way to the name, and cancels another's claim.
+"""
+
+cimport cython
+from libc.string cimport memcpy, memset
+from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK
+
+from ..base.atomics cimport add, load, store, swap
+from ..base.clock cimport NEVER, SECOND, read_clock
+from ..base.keyhash cimport hash_text
+from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, REFUSED, TALLIES, Circuit, Memory
+from .locks cimport lock_record
+from .mapping cimport record_is_locked
+from ..base.siphash cimport Secret, vary
+
+from ..base.refusals import CAUSES
+
+MAX_NAMES = 1000
+PLACES = RECORDS
+cdef dict CAUSE_NUMBERS = {cause: number for number, cause in enumerate(CAUSES)}
+cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
+cdef uint64_t REPORTED_FOR = 3600 * SECOND  # after it was last known to be held
+
+
+cdef size_t _find(Memory* memory, uint64_t digest) noexcept:
+    """The name's place, or RECORDS."""
+    cdef size_t i
+    for i in range(RECORDS):
+        if load(&memory.names[i]) == digest:
+            return i
+    return RECORDS
+
+
+cdef uint64_t _age(Memory* memory, size_t index, uint64_t now) noexcept:
+    cdef uint64_t then = load(&memory.named_at[index])
+    return now - then if then <= now else NEVER if then > 2 * now else 0
+
+
+cdef bint _is_held(Host host, size_t index, uint64_t now) noexcept:
+    """Asking is a system call, so a yes is noted: such a place is the last to be asked again."""
+    if not (host.holders[index] or record_is_locked(&host.mapping, index)):
+        return False
+    store(&host.memory.named_at[index], now)
+    return True
+
+
+cdef size_t _longest_unused(Host host, uint64_t now) noexcept:
+    """RECORDS if all are held."""
+    cdef size_t i, found = RECORDS
+    cdef uint64_t age, most = 0
+    for i in range(RECORDS):
+        age = _age(host.memory, i, now)
+        if (found == RECORDS or age > most) and not _is_held(host, i, now):
+            found, most = i, age
+    return found
+
+
+cdef void _clear(Memory* memory, size_t index) noexcept:
+    cdef size_t stripe
+    memset(&memory.circuits[index], 0, sizeof(Circuit))
+    memset(memory.tallies[index], 0, sizeof(uint64_t) * <int>TALLIES)
+    store(&memory.generations[index], 0)
+    store(&memory.paces[index], 0)
+    for stripe in range(STRIPES):
+        memset(memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
+
+
+cdef bint _is_only_claim(Memory* memory, uint64_t digest, size_t own) noexcept:
+    cdef size_t i
+    for i in range(RECORDS):
+        if i != own and load(&memory.names[i]) | 1 == digest:
+            if not swap(&memory.names[i], digest - 1, NAMELESS):
+                return False
+    return True
+
+
+def retire_names(Attachment attachment not None):
+    """Stop reporting the names that no process has used for a while. Their state stays."""
+    cdef Host host = attachment.host
+    cdef uint64_t name, now = read_clock(attachment.clock)
+    cdef size_t i
+    for i in range(RECORDS):
+        name = load(&host.memory.in_code[i])
+        if name and _age(host.memory, i, now) > REPORTED_FOR and not _is_held(host, i, now):
+            # One that took it up meanwhile has stored the name already, or is yet to.
+            if swap(&host.memory.in_code[i], name, 0) and _is_held(host, i, now):
+                swap(&host.memory.in_code[i], 0, name)
+
+
+cdef uint64_t _hash_name(Secret* secret, str kind, str name) noexcept:
+    return hash_text(secret, hash_text(secret, 0, kind), name)
+
+
+cdef uint64_t name_digest(Host host, str kind, str name) noexcept:
+    return _hash_name(&host.secret, kind, name) | 1
+
+
+cdef str name_at(Host host, size_t index, str kind):
+    """The name that has this place, if it is one of this kind."""
+    cdef bytes label = host.memory.labels[index][:LABEL_BYTES]
+    cdef str name = label.partition(END)[0].decode("utf-8", "replace").partition(":")[2]
+    return name if name_digest(host, kind, name) == host.memory.names[index] else None
+
+
+cdef int count_refusal(Record record, object refusal) except -1:
+    count(record, REFUSED)
+    tally(record, CAUSE_NUMBERS[refusal.cause])
+    return 0
+
+
+def key_segment(name):
+    """A name as it stands in a Redis key: with no separator, hash tag or wildcard."""
+    from urllib.parse import quote
+
+    return quote(name, safe="").encode()
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Record:
+    def __init__(self, Attachment attachment not None, str kind not None, name):
+        self.attachment = attachment
+        self.host = attachment.host
+        self.name = name
+        self.digest = name_digest(self.host, kind, self.name)
+        self.label = f"{kind}:{name}".encode("utf-8")[:LABEL_BYTES - 1] + END
+        self.seed = _hash_name(&attachment.secret, kind, self.name)
+        if attachment.prefix is not None:
+            self.prefix = b"%b%b:%b:" % (attachment.prefix, kind.encode(), key_segment(self.name))
+        self.register()
+
+    def __dealloc__(self):
+        self._let_go()
+
+    cdef void register(self) noexcept:
+        cdef Memory* memory = self.host.memory
+        cdef uint64_t now = read_clock(self.attachment.clock)
+        cdef size_t index
+        while not self.is_holder or load(&memory.names[self.index]) != self.digest:
+            index = _find(memory, self.digest)
+            if index == RECORDS:
+                self._place(now)
+            elif not self._lock(index, F_RDLCK):  # another is about to clear it, and may be stopped
+                swap(&memory.names[index], self.digest, NAMELESS)
+        store(&memory.named_at[self.index], now)
+        memcpy(memory.labels[self.index], <const char*>self.label, len(self.label))
+        if self.is_shown:
+            store(&memory.in_code[self.index], self.digest)
+        add(&memory.board.news, 1)
+
+    cdef bint _lock(self, size_t index, short kind) noexcept:
+        self._let_go()
+        if lock_record(&self.host.mapping.locks, index, kind):
+            self.index, self.is_holder = index, True
+            self.host.holders[index] += 1
+        return self.is_holder
+
+    cdef void _let_go(self) noexcept:
+        if self.is_holder:
+            self.is_holder = False
+            self.host.holders[self.index] -= 1
+            if self.host.holders[self.index] == 0:
+                lock_record(&self.host.mapping.locks, self.index, F_UNLCK)
+
+    cdef void _place(self, uint64_t now) noexcept:
+        """One try at giving the name a place."""
+        cdef Memory* memory = self.host.memory
+        cdef uint64_t name, claim = self.digest - 1
+        cdef size_t index
+        cdef short kind = F_WRLCK  # which shows that nobody holds it, and keeps it so
+        for index in range(RECORDS):
+            if load(&memory.names[index]) == 0 and swap(&memory.names[index], 0, self.digest):
+                store(&memory.named_at[index], now)
+            if load(&memory.names[index]) == self.digest:
+                return
+        index = _longest_unused(self.host, now)
+        if index == RECORDS:  # at random, so that the busy names come to rest
+            index, kind = vary(self.digest, read_clock(NULL)) % RECORDS, F_RDLCK
+        if not self._lock(index, kind):
+            return
+        name = load(&memory.names[index])
+        if name != self.digest and swap(&memory.names[index], name, claim):
+            _clear(memory, index)
+        lock_record(&self.host.mapping.locks, index, F_RDLCK)
+        swap(&memory.names[index], claim,
+             self.digest if _is_only_claim(memory, self.digest, index) else NAMELESS)
+
+    def hold(self):
+        """Take a place again, if it has lost its own."""
+        index_of(self)
+
+    def show_to_all(self):
+        """Other workers report it from now on, though their own code may never name it."""
+        self.is_shown = True
+        store(&self.host.memory.in_code[index_of(self)], self.digest)
+
+    def refill(self):
+        """Give every key a full bucket on this host."""
+        add(&self.host.memory.generations[index_of(self)], 0x9E3779B97F4A7C15ULL)

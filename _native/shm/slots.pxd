@@ -1,0 +1,24 @@
+from libc.stdint cimport uint64_t
+
+from .host cimport Host
+from ..base.siphash cimport vary
+
+
+cdef struct Slot:
+    uint64_t* cell  # NULL when nothing is held
+    uint64_t mark  # the cell's tag and ticket
+
+
+cdef inline uint64_t queue_of(uint64_t rule) noexcept nogil:
+    """The resource that a rule's waiters hold. Its requests hold the rule's own digest."""
+    return vary(rule, 2)
+
+
+cdef inline uint64_t auto_slots_of(uint64_t rule, uint64_t ticket) noexcept nogil:
+    """The queue that a governor guards is inside one process, so its slots are too."""
+    return vary(vary(rule, 3), ticket)
+
+
+cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) noexcept
+cdef void release_slot(Host host, Slot* slot) noexcept
+cdef uint64_t slots_in_use(Host host, uint64_t resource) noexcept

@@ -1,0 +1,61 @@
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair, glance, load_pair
+from ..ratelimit.bucket cimport TAG_SHIFT, span_of
+from .layout cimport WAYS, Extension, KeySet, Memory
+from .mapping cimport Mapping
+from ..base.siphash cimport vary
+
+
+cdef enum:
+    CHOICES = 2 * WAYS
+
+
+cdef struct Table:
+    Memory* memory
+    Extension* extension
+    Mapping* mapping
+    uint64_t tickets  # as they stood when no worker of release 0.1 was last found
+    KeySet* sets
+    uint64_t half  # sets in each half of the table
+    uint64_t max_keys
+
+
+cdef struct Spot:
+    KeySet* keys
+    size_t way
+    Pair seen
+
+
+cdef inline void locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
+    sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
+    sets[1] = table.sets + table.half + ((vary(digest, 0) >> 32) * table.half >> 32)
+
+
+cdef inline bint is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
+    return (head ^ digest << TAG_SHIFT) >> TAG_SHIFT == 0
+
+
+cdef inline bint find(Table* table, uint64_t digest, Spot* spot) noexcept nogil:
+    cdef KeySet* sets[2]
+    cdef uint64_t head
+    cdef size_t turn
+    locate(table, digest, sets)
+    spot.seen.head = spot.seen.tail = 0
+    for turn in range(CHOICES):
+        spot.keys = sets[turn & 1]
+        spot.way = turn >> 1
+        head = glance(&spot.keys.entries[spot.way].head)
+        if head == 0:
+            break
+        if is_tagged(head, digest):
+            spot.seen = load_pair(&spot.keys.entries[spot.way])
+            if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
+                return True
+    return False
+
+
+cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil
+cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil
+cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil
+cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil

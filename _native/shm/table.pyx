@@ -1,0 +1,138 @@
+"""The key table: a fixed number of buckets, found by the keyed hash of their key, with no locks.
+
+A key may live in any of the 16 entries of two sets, one in each half of the table. They are tried
+in turns, left first, which puts a new key in the emptier set. An entry is never blank again once
+used, so a search can stop at the first blank one.
+
+Two workers may insert one key at once, in different entries. So each first writes a *claim* (the
+tag, no span, and a number of its own), then looks at the other 15. One of the two must see the
+other. It gives way to a bucket and cancels a claim; and a claim that is still there becomes the
+bucket. A claim left by a dead worker is simply a free entry.
+"""
+
+from libc.stdint cimport uint32_t
+
+from ..base.atomics cimport add, load, load_pair, swap_pair
+from ..ratelimit.bucket cimport TAG_SHIFT, decode_span, is_junk, span_of
+from .layout cimport WAYS
+
+
+cdef enum:
+    VACANT = 1  # the head of an entry that is free, but not blank
+    STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
+    SPARED_STEPS = 4
+    MOST_COUNTED = 100000  # sets of each half: all of them, up to a million keys
+
+
+cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
+    return <uint32_t>(digest >> 40) << 8 | stamp
+
+
+cdef inline uint32_t _stamp(uint64_t now) noexcept nogil:
+    return 1 + (now >> STAMP_SHIFT) % 255
+
+
+cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil:
+    cdef uint32_t hint = _hint(digest, _stamp(now))
+    if spot.keys.hints[spot.way] != hint:
+        spot.keys.hints[spot.way] = hint
+
+
+cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
+    """What dropping an entry would forgive: the share of its burst in use; more if just refused."""
+    cdef uint64_t span = span_of(entry.head)
+    cdef uint32_t stamp = hint & 0xFF
+    cdef float share
+    if span == 0 or entry.tail <= now or is_junk(entry, now):
+        return 0
+    share = min(<float>(entry.tail - now) / <float>decode_span(span), <float>2)
+    if stamp and (_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
+        return share + 4
+    return share
+
+
+cdef inline float _choose(KeySet** sets, uint64_t now, Spot* spot) noexcept nogil:
+    cdef float least = 100, worth
+    cdef KeySet* keys
+    cdef Pair seen
+    cdef size_t turn, best = 0
+    spot.seen.head = spot.seen.tail = 0
+    for turn in range(CHOICES):
+        keys = sets[turn & 1]
+        seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
+        worth = _worth(seen, keys.hints[turn >> 1], now) if seen.head else 0
+        if worth < least:
+            least = worth
+            best = turn
+            spot.seen = seen
+            if worth == 0:
+                break
+    spot.keys = sets[best & 1]
+    spot.way = best >> 1
+    return least
+
+
+cdef inline bint _is_only_claim(KeySet** sets, uint64_t digest, Pair* own) noexcept nogil:
+    cdef Pair* other
+    cdef Pair seen
+    cdef size_t turn
+    for turn in range(CHOICES):
+        other = &sets[turn & 1].entries[turn >> 1]
+        if other != own and is_tagged(load(&other.head), digest):
+            seen = load_pair(other)
+            if is_tagged(seen.head, digest) and seen.head > VACANT:
+                if span_of(seen.head) or not swap_pair(other, seen, VACANT, 0):
+                    return False
+    return True
+
+
+cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil:
+    """Add a key that `find` did not find. False if another worker got in the way: look again."""
+    cdef KeySet* sets[2]
+    cdef Spot spot
+    cdef Pair claim
+    cdef Pair* own
+    cdef float worth
+    locate(table, digest, sets)
+    worth = _choose(sets, now, &spot)
+    if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
+        return False
+    own = &spot.keys.entries[spot.way]
+    claim.head = digest << TAG_SHIFT | 2
+    claim.tail = add(&table.memory.claims, 1)
+    if not swap_pair(own, spot.seen, claim.head, claim.tail):
+        return False
+    if worth > 0:
+        add(&table.memory.evictions, 1)
+    if not _is_only_claim(sets, digest, own):
+        swap_pair(own, claim, VACANT, 0)
+        return False
+    spot.keys.hints[spot.way] = _hint(digest, 0)
+    return swap_pair(own, claim, entry.head, entry.tail)
+
+
+cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil:
+    """The buckets that are not full. Keys spread evenly, so of a huge table a part is enough."""
+    cdef uint64_t part = min(table.half, <uint64_t>MOST_COUNTED), found = 0, half, i
+    cdef Pair* entry
+    cdef size_t way
+    for half in range(2):
+        for i in range(half * table.half, half * table.half + part):
+            for way in range(WAYS):
+                entry = &table.sets[i].entries[way]
+                found += span_of(entry.head) != 0 and entry.tail > now
+    return found * table.half // part
+
+
+cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil:
+    cdef Pair entry
+    cdef uint64_t i, digest
+    cdef uint32_t hint
+    cdef size_t way
+    for i in range(2 * old.half):
+        for way in range(WAYS):
+            entry = old.sets[i].entries[way]
+            hint = old.sets[i].hints[way]
+            if _worth(entry, hint, now) > 0:
+                digest = <uint64_t>(hint >> 8) << 40 | entry.head >> TAG_SHIFT
+                insert(table, digest, entry, now)

@@ -1,0 +1,184 @@
+"""The HTTP answer to a refusal, the same under every adapter."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from werkzeug.datastructures import Headers
+from werkzeug.http import HTTP_STATUS_CODES
+
+from pyguard._native.base.refusals import BreakerOpen, RateLimited, Refused
+from pyguard._native.http.request import Request
+from pyguard._runtime.logs import Unusable, forgiving
+from pyguard.config.keys import TOKEN
+
+HeaderList = list[tuple[str, str]]
+
+_EXPOSED = (
+    "Retry-After, RateLimit, RateLimit-Policy, "
+    "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
+)
+_NO_CONTENT = (204, 304)
+_STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_CODES.items()}
+# The app's own CORS layer never sees a refusal. "*" shows it to no page that sent cookies, so it
+# gives nothing away.
+_CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", _EXPOSED))
+_ESSENTIAL = {
+    "access-control-allow-origin",
+    "access-control-expose-headers",
+    "cache-control",
+    "ratelimit",
+    "ratelimit-policy",
+    "retry-after",
+    "x-ratelimit-limit",
+    "x-ratelimit-remaining",
+    "x-ratelimit-reset",
+}
+_REPEATABLE = {"access-control-expose-headers", "ratelimit", "ratelimit-policy", "set-cookie"}
+_OF_THE_500 = re.compile(
+    "(?i)content-(?!security).*|cache-control|etag|expires|last-modified|retry-after"
+    "|transfer-encoding"
+)
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: HeaderList
+    body: bytes
+    is_usual: bool = False  # on_refusal did not give it
+
+    @property
+    def status_line(self) -> str:
+        return _STATUS_LINES.get(self.status) or f"{self.status} Refused"
+
+    def essential_headers(self, given: Iterable[tuple[str, str]]) -> HeaderList:
+        """What an error handler's response to the refusal needs, beyond the headers ``given``."""
+        missing = _ESSENTIAL - {name.lower() for name, _ in given}
+        return [header for header in self.headers if header[0].lower() in missing]
+
+    def in_place_of(self, replaced: HeaderList) -> "Answer":
+        """With what the app's middleware has added to a 500, such as cookies and CORS headers."""
+        kept = [header for header in replaced if not _OF_THE_500.fullmatch(header[0])]
+        taken = {name.lower() for name, _ in kept} - _REPEATABLE
+        ours = [header for header in self.headers if header[0].lower() not in taken]
+        return self._replace(headers=ours + kept)
+
+
+def _retry_after(refusal: Refused) -> int | None:
+    exact = refusal.retry_after
+    if exact is None or not math.isfinite(exact):
+        return None
+    seconds = math.ceil(exact) if exact > 1 else 1
+    if refusal.status == 429:
+        return seconds
+    # Everyone is refused at once here, and must not come back at once. Not the random module:
+    # forked workers may share its state.
+    spread = 2 if seconds < 2 else 60 if seconds > 60 else seconds
+    return seconds + os.urandom(1)[0] % (spread + 1)
+
+
+def _detail(kind: type, retry_after: int | None) -> str:
+    """It names nothing: a client has no business knowing the service's dependencies."""
+    if issubclass(kind, RateLimited):
+        if retry_after is None:
+            return "This request is over a rate limit, and waiting will not help."
+        return "This request is over a rate limit."
+    if issubclass(kind, BreakerOpen):
+        return "The service is recovering from errors."
+    return "The service is busy."
+
+
+def _usual_headers(retry_after: int | None) -> HeaderList:
+    headers = [("Cache-Control", "no-store")]
+    return headers if retry_after is None else [*headers, ("Retry-After", str(retry_after))]
+
+
+@lru_cache(1024)
+def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderList, bytes]:
+    """Kept, since an overloaded service gives the same few answers over and over."""
+    problem: dict[str, object] = {
+        "type": "about:blank",
+        "title": HTTP_STATUS_CODES.get(status),
+        "status": status,
+        "detail": _detail(kind, retry_after),
+    }
+    if retry_after is not None:
+        problem["retry_after"] = retry_after
+    body = json.dumps(problem).encode()
+    content = [("Content-Type", "application/problem+json"), ("Content-Length", str(len(body)))]
+    return content + _usual_headers(retry_after), body
+
+
+def _from_user(result: Any) -> Answer:
+    try:
+        status, headers, body = result
+        code = int(status.split()[0] if isinstance(status, str) else status)
+        pairs: Iterable[Any] = headers.items() if isinstance(headers, Mapping) else headers or ()
+        checked = Headers([(_latin1(name), _latin1(value)) for name, value in pairs])
+        content = body.encode() if isinstance(body, str) else bytes(memoryview(body or b""))
+    except (TypeError, ValueError, IndexError):
+        raise Unusable("must return (status, headers, body) or None") from None
+    if not 200 <= code <= 599 or not all(
+        re.fullmatch(TOKEN, name) and re.fullmatch(r"[\t -~\x80-\xff]*", value)
+        for name, value in checked
+    ):
+        raise Unusable("returned a status or a header that HTTP does not allow")
+    del checked["Content-Length"]
+    if code not in _NO_CONTENT:
+        checked.setdefault("Content-Type", "text/plain; charset=utf-8")
+    return Answer(code, checked.to_wsgi_list(), content)
+
+
+def _latin1(value: object) -> str:
+    return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
+
+
+def _completed(custom: Answer, usual: HeaderList) -> Answer:
+    status, headers, body, _ = custom
+    given = {name.lower() for name, _ in headers}
+    headers += [(name, value) for name, value in usual if name.lower() not in given]
+    if status in _NO_CONTENT:
+        return Answer(status, headers, b"")
+    return Answer(status, [*headers, ("Content-Length", str(len(body)))], body)
+
+
+class Answers:
+    def __init__(self, on_refusal: Callable[[Request, Refused], object] | None) -> None:
+        def custom(request: Request, refusal: Refused) -> Answer | None:
+            result = on_refusal(request, refusal) if on_refusal else None
+            return None if result is None else _from_user(result)
+
+        effect = "the usual answer is sent"
+        self._custom = forgiving(custom, "on_refusal", None, effect) if on_refusal else None
+
+    def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:
+        """``limits`` are the request's rate-limit headers. ``on_refusal``'s own headers win."""
+        retry_after = _retry_after(refusal)
+        headers = [*limits]
+        environ = request.environ
+        if "Origin" in request.headers if environ is None else "HTTP_ORIGIN" in environ:
+            headers += _CORS
+        if environ is not None and "uwsgi.version" in environ and has_body(environ):
+            # The worker waits for this client to hang up, and uWSGI would not tell it to.
+            headers.append(("Connection", "close"))
+        if self._custom and (custom := self._custom(request, refusal)):
+            status, headers, body, is_usual = _completed(
+                custom, headers + _usual_headers(retry_after)
+            )
+        else:
+            kind: type = type(refusal)
+            status, is_usual = refusal.status, True
+            usual, body = _problem(kind, status, retry_after)
+            headers += usual
+        body = b"" if request.method == "HEAD" else body
+        # Answer(...) would run a Python function to do the same.
+        return tuple.__new__(Answer, (status, headers, body, is_usual))
+
+
+def has_body(environ: Mapping[str, Any]) -> bool:
+    length = environ.get("CONTENT_LENGTH")
+    return (bool(length) and length != "0") or "HTTP_TRANSFER_ENCODING" in environ

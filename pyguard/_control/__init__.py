@@ -1,0 +1,1 @@
+"""Live configuration and votes: how they are published, and spread across a fleet."""

@@ -1,0 +1,60 @@
+"""kazoo's threads and sockets, made safe for the process's exit and for a daemon's start."""
+
+import errno
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kazoo.handlers.threading import SequentialThreadingHandler
+
+from pyguard._control.zookeeper.settings import tls_context
+from pyguard._runtime import sockets
+from pyguard._runtime.threads import start_daemon, unpatched, using_openssl
+
+
+class Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.sleep_func = time.sleep  # gevent may have patched it since kazoo was imported
+        self.closer: threading.Thread | None = None
+        self._wake_up: list[sockets.OwnedSocket] = []
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the process has closed its descriptors. kazoo makes this pair only once."""
+        return any(each.is_lost for each in self._wake_up)
+
+    def queue_impl(self) -> Any:
+        """gevent's fails between real threads, and is patched in even if threads are left alone."""
+        return unpatched("queue", "Queue")()
+
+    def create_socket_pair(self) -> list[sockets.OwnedSocket]:
+        self._wake_up = [sockets.OwnedSocket(each) for each in super().create_socket_pair()]
+        return self._wake_up
+
+    def create_connection(self, address: tuple[str, int], timeout: float, **options: Any) -> Any:
+        sock = sockets.connect(*address, timeout)
+        if not options["use_ssl"]:
+            return sock
+        with using_openssl():
+            try:
+                context = tls_context(options)
+            except ValueError as error:  # a file has changed; kazoo tries again after an OSError
+                raise OSError(errno.EINVAL, str(error)) from None
+            return sockets.start_tls(sock, context, options["hostname"])
+
+    def select(
+        self, readers: list[Any], writers: list[Any], _: object, timeout: float
+    ) -> tuple[list[Any], ...]:
+        return *sockets.wait_for(readers, writers, timeout), []
+
+    def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
+        return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
+
+    def stop(self) -> None:
+        """kazoo also makes it an exit hook, where it would wait for threads with no limit."""
+        if self.closer is not None and self.closer is threading.current_thread():
+            self._running = True  # or one that could start only some of its threads would keep them
+            super().stop()

@@ -1,0 +1,172 @@
+"""One kazoo client, and a cache of what it has read that its watches keep honest."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kazoo.client import KazooClient
+from kazoo.exceptions import AuthFailedError, BadVersionError, NodeExistsError, NoNodeError
+from kazoo.protocol.states import KeeperState
+from kazoo.retry import KazooRetry
+
+from pyguard._control.zookeeper.handler import Handler
+from pyguard._control.zookeeper.settings import Ensemble
+from pyguard._runtime.threads import start_daemon
+
+ROOT = ""
+_CALL_SECONDS = 3
+Node = tuple[bytes | None, Any]  # its data and its stat
+
+
+class _Complaints(logging.Logger):
+    """Keeps kazoo's last warning. It warns of each attempt, and its debug lines hold the login."""
+
+    last = "no server answers"
+
+    def __init__(self) -> None:
+        super().__init__("pyguard.kazoo", logging.WARNING)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if not record.getMessage().startswith("Transition"):
+            self.last = record.getMessage()
+
+
+class Session:
+    """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
+
+    def __init__(self, ensemble: Ensemble, root: str, wake: Callable[[], object]) -> None:
+        self.root = root
+        self._wake = wake
+        self._cache: dict[tuple[str, str], Any] = {}
+        self._stale: list[str | None] = []  # None is everything
+        self._complaints = _Complaints()
+        # Left to itself, kazoo backs off for up to an hour.
+        retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
+        self._client = KazooClient(
+            **ensemble.options, handler=Handler(), connection_retry=retry, logger=self._complaints
+        )
+        self._client.add_listener(self._on_state)
+        try:
+            self._client.start_async()
+        except Exception:
+            self._stop()  # some of its threads may have started
+            raise
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the process has closed its descriptors, so that it can never connect again."""
+        return bool(self._client.handler.is_lost)
+
+    def check(self) -> None:
+        """Raises unless it is connected."""
+        if self._client.client_state == KeeperState.AUTH_FAILED:
+            raise AuthFailedError
+        if not self._client.connected:
+            raise ConnectionError(self._complaints.last)
+
+    def close(self) -> None:
+        """In another thread, since kazoo first waits out its attempt to connect."""
+        try:
+            start_daemon(self._stop, "pyguard-zookeeper-close")
+        except RuntimeError:  # none can be started
+            self._stop()
+
+    def _stop(self) -> None:
+        self._client.handler.closer = threading.current_thread()
+        with suppress(Exception):
+            self._client.stop()
+        with suppress(Exception):
+            self._client.close()
+
+    def forget(self, path: str | None = None) -> None:
+        self._stale.append(None if path is None else self._full(path))
+
+    def children(self, path: str) -> list[str]:
+        """The node is made if it is missing."""
+        found: list[str] = self._cached("children", path, self._list)
+        return found
+
+    def get(self, path: str) -> Node | None:
+        found: Node | None = self._cached("data", path, self._read)
+        return found
+
+    def put(self, path: str, data: bytes) -> None:
+        full = self._full(path)
+        try:
+            self._call(self._client.set_async(full, data))
+        except NoNodeError:
+            self._call(self._client.create_async(full, data))
+        self.forget(path)
+
+    def swap(self, path: str, old: Node | None, data: bytes) -> None:
+        """Write it, unless somebody else has since ``old`` was read."""
+        with suppress(NodeExistsError, NoNodeError, BadVersionError):
+            if old is None:
+                self._call(self._client.create_async(self._full(path), data))
+            else:
+                self._call(self._client.set_async(self._full(path), data, old[1].version))
+        self.forget(path)
+
+    def delete(self, path: str, version: int = -1) -> None:
+        with suppress(NoNodeError, BadVersionError):
+            self._call(self._client.delete_async(self._full(path), version))
+        self.forget(path)
+
+    def hold(self, path: str, data: bytes) -> None:
+        """Make it an ephemeral node of this session, with no gap if an earlier one has it."""
+        node, full = self.get(path), self._full(path)
+        if node is not None and node[1].ephemeralOwner == (self._client.client_id or [0])[0]:
+            return
+        change = self._client.transaction()
+        if node is not None:
+            change.delete(full)
+        change.create(full, data, ephemeral=True)
+        results = self._call(change.commit_async())
+        self.forget(path)
+        if not any(isinstance(each, NoNodeError | NodeExistsError) for each in results):
+            errors = [each for each in results if isinstance(each, Exception)]
+            if errors:
+                raise min(errors, key=lambda error: getattr(error, "code", 0))
+        self._wake()  # to watch it, or to try again after a race
+
+    def _full(self, path: str) -> str:
+        return f"{self.root}/{path}".rstrip("/")
+
+    def _on_state(self, state: object) -> None:
+        self._stale.append(None)  # kazoo drops its watches with the connection
+        self._wake()
+
+    def _on_change(self, event: Any) -> None:
+        self._stale.append(event.path)
+        self._wake()
+
+    def _call(self, result: Any) -> Any:
+        return result.get(timeout=_CALL_SECONDS)  # it would wait for as long as an outage lasts
+
+    def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
+        while self._stale:
+            if (stale := self._stale.pop()) is None:
+                self._cache.clear()
+            else:
+                self._cache.pop(("children", stale), None)
+                self._cache.pop(("data", stale), None)
+        key = kind, self._full(path)
+        if key not in self._cache:
+            self._cache[key] = read(key[1])
+        return self._cache[key]
+
+    def _list(self, path: str) -> Any:
+        try:
+            return self._call(self._client.get_children_async(path, self._on_change))
+        except NoNodeError:
+            self._call(self._client.ensure_path_async(path))
+            return self._call(self._client.get_children_async(path, self._on_change))
+
+    def _read(self, path: str) -> Any:
+        if self._call(self._client.exists_async(path, self._on_change)):
+            with suppress(NoNodeError):
+                return self._call(self._client.get_async(path))
+        return None

@@ -1,0 +1,136 @@
+"""The elected worker's duty: keep one session, and reconcile whenever either side changes."""
+
+import importlib
+import re
+import threading
+import time
+from collections.abc import Callable
+
+from kazoo.exceptions import AuthFailedError, InvalidACLError, NoAuthError
+
+from pyguard._control.zookeeper import nodes
+from pyguard._control.zookeeper.reconciler import Reconciler
+from pyguard._control.zookeeper.session import Session
+from pyguard._control.zookeeper.settings import Ensemble
+from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._runtime.background import keep_running
+from pyguard._runtime.logs import forgiving, logger
+from pyguard._runtime.threads import start_daemon
+from pyguard._state.live_config import is_sender
+from pyguard.config.errors import show
+
+# Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
+for _module in ("encodings.idna", "pyguard._control.stored_rules", "zlib"):
+    importlib.import_module(_module)
+
+_GLANCE = 0.05  # seconds between looks at one word of host memory, for other workers' news
+_PASS = 1.0  # between passes when nothing happens, for votes that lapse
+_REREAD = 60.0
+_GRACE = 2.0  # before a lost connection is an outage: electing a leader takes less
+_NEW_CLIENT = 8.0  # a server restored from older data refuses an old client for ever
+
+
+class Envoy:
+    def __init__(
+        self,
+        name: str,
+        ensemble: Ensemble,
+        board: NoticeBoard,
+        reconciler: Reconciler,
+        after_pass: Callable[[], object],
+    ) -> None:
+        self._name = name
+        self._ensemble = ensemble
+        self._board = board
+        self._reconciler = reconciler
+        self._after_pass = forgiving(after_pass, "background work", None, "it carries on")
+        self._bell = threading.Event()
+        self._stopped = False
+        self._ticked = self._reached = time.monotonic()
+        self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
+        start_daemon(
+            lambda: keep_running(self._run, "the ZooKeeper thread", lambda: self._stopped),
+            "pyguard-zookeeper",
+        )
+
+    def tick(self) -> None:
+        self._ticked = time.monotonic()
+        if self._board.away:
+            give_up_first_sync(self._board.host)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._bell.set()
+
+    def _run(self) -> None:
+        is_sender.set(True)
+        root = nodes.root_of(self._ensemble.chroot, self._name)
+        while not self._stopped:
+            try:
+                session = Session(self._ensemble, root, self._bell.set)
+            except Exception as error:
+                self._failed(error)
+                time.sleep(_PASS)
+                continue
+            try:
+                self._serve(session)
+            finally:
+                session.close()
+
+    def _serve(self, session: Session) -> None:
+        """Return when stopped, or when it is time for a new client."""
+        worked = reread = time.monotonic()
+        while not (self._stopped or session.is_lost) and time.monotonic() - worked < _NEW_CLIENT:
+            self._bell.clear()
+            news, now = self._board.news, time.monotonic()
+            if now - reread > _REREAD:
+                reread = now
+                session.forget()
+            if now - self._ticked > _GRACE:  # it was frozen, and may have been replaced
+                time.sleep(_GLANCE)
+                worked = now
+            elif self._reconcile(session):
+                worked = time.monotonic()
+                self._rest(news, now + _PASS)
+            else:
+                self._bell.wait(_PASS / 2)
+
+    def _rest(self, news: int, until: float) -> None:
+        while self._board.news == news and time.monotonic() < until:
+            if self._bell.wait(_GLANCE):
+                return
+
+    def _reconcile(self, session: Session) -> bool:
+        try:
+            session.check()
+            self._reconciler.run(session)
+        except ReferenceError:  # the guard is being collected
+            return False
+        except Exception as error:
+            session.forget()
+            self._failed(error)
+            return False
+        self._reached = time.monotonic()
+        self._board.note_contact(True)
+        end_first_sync(self._board.host)
+        if self._complained:
+            self._complained.clear()
+            logger().warning("guard %s: ZooKeeper is back", show(self._name))
+        self._after_pass()
+        return True
+
+    def _failed(self, error: Exception) -> None:
+        is_refusal = isinstance(error, NoAuthError | AuthFailedError | InvalidACLError)
+        if self._stopped or (time.monotonic() - self._reached < _GRACE and not is_refusal):
+            return
+        self._board.note_contact(False)
+        if not self._complained & {True, is_refusal}:
+            self._complained.add(is_refusal)
+            cause = re.sub(r"[^ -~]", "?", str(error)[:200]) or type(error).__name__
+            log = logger().error if is_refusal else logger().warning
+            log(
+                "guard %s: ZooKeeper is unavailable (%s); this host carries on alone",
+                show(self._name),
+                f"{cause}: check the login and the nodes' ACLs" if is_refusal else cause,
+            )

@@ -1,0 +1,233 @@
+"""Carries the compiled core's questions to Redis, and tells it when Redis is away."""
+
+import hashlib
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from redis.exceptions import AuthenticationError
+
+from pyguard._native.redis.fleet_store import FleetLedger
+from pyguard._native.redis.script_call import Question
+from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.records import key_segment
+from pyguard._redis.link import Link, ServerError
+from pyguard._redis.settings import Deployment
+from pyguard._redis.topology import topology_of
+from pyguard._redis.wire import BUCKET, HOSTS, PROBE, Call
+from pyguard._runtime.background import is_uwsgi_parent
+from pyguard._runtime.logs import logger
+from pyguard._runtime.waiting import Sleeps
+from pyguard.config.errors import show
+
+_FORMAT = 1  # of keys and values
+_CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
+_IDLE_SECONDS = 10  # a connection is used at least this often, so that no firewall forgets it
+_OUR_FAULT = (
+    r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|use redis\+"
+    r"|know no service|DB index"
+)
+
+
+def _join_fleet(attachment: Attachment, name: str) -> None:
+    prefix = b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
+    attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
+
+
+class LockedOutLedger(FleetLedger):
+    """For a process without the login. It follows ``on_outage``, and leaves other workers be."""
+
+    def __init__(self, attachment: Attachment, name: str) -> None:
+        super().__init__(attachment, 0)
+        _join_fleet(attachment, name)
+
+    def _start(self) -> None:
+        self.cut_off = True
+
+    def _send(self, question: Question) -> None:
+        pass
+
+
+class RedisLedger(FleetLedger):
+    def __init__(
+        self, attachment: Attachment, name: str, deployment: Deployment, timeout: int
+    ) -> None:
+        super().__init__(attachment, timeout)
+        _join_fleet(attachment, name)
+        self._name = name
+        self._deployment = deployment
+        self._seconds = timeout / 1e9
+        self._links: dict[int, Link] = {}  # by process id
+        weakref.finalize(self, _close_all, self._links).atexit = False
+        self._last_heartbeat = 0.0
+        self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
+        self._has_failed = False  # since this process last heard from Redis
+        self._has_warned = False  # this process reported the outage, as one that may pass
+
+    def close(self) -> None:
+        if link := self._links.get(os.getpid()):
+            link.close()
+            self.note_contact(False)
+            self.end_outage()
+
+    def consult(self, question: Question, wake: Callable[[], object]) -> Sleeps:
+        """Ask, and sleep until there is an answer or there will be none."""
+        errand = self._send(question, wake)
+        # Only now: among busy threads, getting to send can take longer than Redis is given.
+        deadline = time.monotonic() + self._seconds
+        while errand.unanswered and (left := deadline - time.monotonic()) > 0:
+            yield left
+        if errand.unanswered:
+            self._own_link().give_up(lambda: not errand.unanswered)
+        if is_uwsgi_parent():
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """A process that is about to fork like that must keep no thread: it connects each time."""
+        self.close()
+        if link := self._links.get(os.getpid()):
+            link.join()
+        self._links.clear()
+        self.cut_off = self._has_failed = self._has_warned = False
+
+    def _start(self) -> None:
+        if not is_uwsgi_parent():
+            self._own_link()
+
+    def _own_link(self) -> Link:
+        """This process's. Several threads may come for it at once, and a fork can break a lock."""
+        pid = os.getpid()
+        if link := self._links.get(pid):
+            if not link.is_lost:
+                return link
+            self._discard(link)  # its thread is asleep on the lost socket, and cannot be woken
+        topology = topology_of(self._deployment, max(_CONNECT_SECONDS, self._seconds))
+        # The thread must not keep a guard alive that nobody else has.
+        link = Link(topology, weakref.proxy(self))
+        if (first := self._links.setdefault(pid, link)) is not link:
+            return first
+        for ancestor in self._links.keys() - {pid}:
+            self._links.pop(ancestor).disown()
+            self._has_failed = self._has_warned = False
+        try:
+            link.start()
+        except Exception as error:  # no thread can be started, for now
+            link.fail(error)
+            self._discard(link)
+            self.start_again()
+        return link
+
+    def _discard(self, link: Link) -> None:
+        link.close()
+        if self._links.get(pid := os.getpid()) is link:
+            self._links.pop(pid, None)
+
+    def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
+        if wake is None and is_uwsgi_parent():  # nobody would stay to hang up
+            return _Errand(self, question, 0, None)
+        link = self._own_link()
+        keys, descriptions = question.keys, question.descriptions
+        if len(keys) == 1:  # as most are: it is worth not sorting them into groups
+            errand = _Errand(self, question, 1, wake)
+            arguments = [b"%d" % question.operation, descriptions[0]]
+            link.send(Call(BUCKET, keys, arguments, partial(errand.done, (0,)), self._seconds))
+            return errand
+        groups = list(link.topology.split(keys))
+        errand = _Errand(self, question, len(groups), wake)
+        for group in groups:
+            arguments = [b"%d" % question.operation, *[descriptions[i] for i in group]]
+            done = partial(errand.done, group)
+            link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, self._seconds))
+        return errand
+
+    def tick(self, *, fresh: bool) -> None:
+        """Count the hosts, which also shows whether Redis takes writes in time."""
+        link, now = self._own_link(), time.monotonic()
+        if fresh:
+            # While any server would refuse buckets, the outage has not ended.
+            self._unproven = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
+            for key in list(self._unproven):
+                link.send(Call(PROBE, [key], [], partial(self._proven, key), self._seconds))
+        quiet = now - self._last_heartbeat
+        interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
+        urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
+        if self.claim_heartbeat(int(interval * 1e9)) or urgent:
+            self._last_heartbeat = now
+            attachment = self.attachment
+            key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
+            link.send(Call(HOSTS, [key], [host], self._heard, self._seconds))
+
+    def _proven(self, key: bytes, reply: bytes | None) -> None:
+        if reply is not None:
+            self._unproven.discard(key)
+
+    def _heard(self, reply: bytes | None) -> None:
+        if reply is None:
+            return
+        self.hosts = int(reply)
+        if self._unproven:
+            return
+        self.note_contact(True)
+        self.cut_off = self._has_failed = self._has_warned = False
+        if self.end_outage():
+            logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
+
+    def held_up(self) -> None:
+        """Only this process goes on alone: the others' connections may be fine."""
+        self.cut_off = True
+
+    def failed(self, error: Exception) -> None:
+        had_failed = self._has_failed
+        self._has_failed = self.cut_off = True
+        cause = self._deployment.describe(error)
+        needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, str(error))
+        # An outage ends with its reporter. Unless some worker gets through, it begins again.
+        is_news = not (had_failed and self.connected) and self.begin_outage()
+        if not is_news and not (needs_a_person and self._has_warned):
+            return
+        self._has_warned = not needs_a_person
+        log = logger().error if needs_a_person else logger().warning
+        log(
+            "guard %s: Redis is unavailable (%s); limits follow on_outage until it is back",
+            show(self._name),
+            cause,
+        )
+
+
+def _close_all(links: dict[int, Link]) -> None:
+    for link in list(links.values()):
+        link.close()
+
+
+class _Errand:
+    """Gathers the replies to one question, which on a cluster may come from several servers."""
+
+    __slots__ = ("_ledger", "_question", "_replies", "_wake", "unanswered")
+
+    def __init__(
+        self, ledger: RedisLedger, question: Question, calls: int, wake: Callable[[], object] | None
+    ) -> None:
+        self._ledger = ledger
+        self._question = question
+        self._wake = wake
+        self._replies: dict[int, bytes] = {}
+        self.unanswered = calls
+
+    def done(self, group: Sequence[int], reply: bytes | None) -> None:
+        size = len(self._question.keys)
+        try:
+            if reply is not None and len(group) < size:
+                words = reply.split()
+                for i, position in enumerate(group):
+                    self._replies[position] = b" ".join(words[4 * i : 4 * i + 4])
+                whole = len(self._replies) == size
+                reply = b" ".join(self._replies[i] for i in range(size)) if whole else None
+            if reply is not None and not self._ledger.answer(self._question, reply):
+                raise ServerError("its reply is not the script's")
+        finally:
+            self.unanswered -= 1
+            if self._wake and not self.unanswered:
+                self._wake()

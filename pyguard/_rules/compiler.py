@@ -1,0 +1,154 @@
+"""Turns settings into the form that the gate reads, with users' callables made safe to call."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
+
+from pyguard._native.base.keyhash import plain_key
+from pyguard._native.gate.gate import Gate
+from pyguard._native.gate.rule import CompiledRule, count_error
+from pyguard._native.http.address import Networks
+from pyguard._native.http.keys import KeyPart
+from pyguard._native.http.request import Proxies, Request
+from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.overload.shedding import Shedder
+from pyguard._native.ratelimit.plans import Plan, Plans
+from pyguard._native.ratelimit.rate import Rate
+from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.shm.records import Record
+from pyguard._rules.key_forms import speller
+from pyguard._rules.proxies import ProxyWatch
+from pyguard._runtime.logs import Unusable, forgiving, logger
+from pyguard.breaker import Breaker
+from pyguard.config import values
+from pyguard.config.guard import GuardSettings
+from pyguard.config.keys import Key
+from pyguard.config.rates import make_rates, parse_rates
+from pyguard.config.rule import Rule, idle_key
+
+T = TypeVar("T")
+
+_QUEUE_AGE = {
+    "silence": "This server does not say how long a request has queued, so such requests are never "
+    "shed. Serve on plain TCP with gunicorn or uWSGI, or have a trusted proxy set X-Request-Start.",
+    "skew": "X-Request-Start has made every request of a proxy look old for seconds on end. Its "
+    "clock is probably behind; the difference is allowed for.",
+}
+_EFFECTS = {  # of a callable that fails
+    "when": "the rule applies",
+    "rate": "the key's last rate applies, or else the lowest that the rule has given",
+    "key": "the client's address is used instead",
+    "cost": "the request costs 1",
+    "charge_when": "the charge stays",
+}
+
+
+def _as_bool(function: Callable[[Any], object]) -> Callable[[Any], bool]:
+    return lambda argument: bool(function(argument))
+
+
+def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any]) -> Any:
+    def call(request: Request) -> Any:
+        value = function(request)
+        try:
+            return parse(value)
+        except (ValueError, TypeError) as error:
+            raise Unusable(f"returned a bad {type(value).__name__}: {error}") from None
+
+    return call
+
+
+def _forgiving(
+    rule: Rule, record: Record, setting: str, function: Callable[..., T], instead: T
+) -> Callable[..., T]:
+    what, count = f"{rule._owner}: {setting}", partial(count_error, record)
+    return forgiving(function, what, instead, _EFFECTS[setting], count)
+
+
+def _test(rule: Rule, record: Record, setting: str) -> Callable[..., bool] | None:
+    if (function := getattr(rule, setting)) is None:
+        return None
+    return _forgiving(rule, record, setting, _as_bool(function), True)
+
+
+def _key_part(rule: Rule, record: Record, key: Key) -> KeyPart:
+    if key.function is None:
+        return KeyPart(key.source, key.name, speller(key.source))
+    find = _checked(key.function, values.optional(plain_key))
+    return KeyPart(key.source, "", _forgiving(rule, record, "key", find, None))
+
+
+def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
+    if not callable(rule.rate):
+        return rule._parsed.rates
+
+    @lru_cache(1024)
+    def parse(text: object) -> Plan:
+        return Plan(() if text is None else parse_rates(text, rule.name, rule.burst))
+
+    @lru_cache(1024)
+    def build(pairs: tuple[tuple[int, int], ...]) -> tuple[Rate, ...] | None:
+        try:
+            return make_rates(pairs, rule.name, rule.burst)
+        except ValueError:  # it was given under another burst
+            return None
+
+    return Plans(record, _forgiving(rule, record, "rate", _checked(rule.rate, parse), None), build)
+
+
+def _cost(rule: Rule, record: Record) -> float | Callable[[Request], float]:
+    if not callable(rule.cost):
+        return values.cost(rule.cost)
+    return _forgiving(rule, record, "cost", _checked(rule.cost, values.cost), 1.0)
+
+
+def compile_rule(
+    rule: Rule, record: Record, breaker: Breaker | None, governor: Governor | None
+) -> CompiledRule:
+    parsed = rule._parsed
+    if complaint := idle_key(rule):
+        logger().warning("%s", complaint)
+    is_global = all(key.source == "global" for key in parsed.key)
+    return CompiledRule(
+        record,
+        patterns=parsed.patterns,
+        methods=parsed.methods,
+        when=_test(rule, record, "when"),
+        key=[_key_part(rule, record, key) for key in parsed.key],
+        rates=_rates(rule, record),
+        cost=_cost(rule, record),
+        charge_when=_test(rule, record, "charge_when"),
+        concurrency=rule.concurrency if isinstance(rule.concurrency, int) else 0,
+        concurrency_per_key=rule.concurrency_per_key or 0,
+        governor=governor,
+        wait=parsed.wait,
+        queue=rule.queue,
+        breaker=breaker,
+        shadow=rule.shadow,
+        adaptive=rule.adaptive,
+        is_global=is_global,
+        priority=parsed.priority,
+        max_wait=parsed.max_wait,
+        on_outage=parsed.on_outage or ("share" if is_global else "local"),
+    )
+
+
+def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
+    """It has no rules yet."""
+    trust, exempt = settings.trusted_proxies, settings.exempt
+    ranges = Networks(trust.ranges)
+    max_wait = settings.overload._parsed if settings.overload else 0
+    warn_of_queue_age = cache(lambda topic: logger().warning(_QUEUE_AGE[topic]))
+    watch = ProxyWatch(ledger.attachment.now, has_trust=any(trust))
+    return Gate(
+        ledger,
+        Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch),
+        Shedder(ledger.attachment, max_wait, warn_of_queue_age),
+        headers=settings.headers,
+        exempt_paths=exempt.paths,
+        exempt_networks=Networks(exempt.ranges),
+        exempt_tests=[
+            forgiving(_as_bool(test), "exempt", False, "the request is not exempt")
+            for test in exempt.tests
+        ],
+    )

@@ -1,0 +1,252 @@
+"""A guard's rules, limiters and breakers in this process, compiled with what is published."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from pyguard._control.publisher import Steering
+from pyguard._native.gate.gate import Gate, RuleSet
+from pyguard._native.gate.rule import CompiledRule
+from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.ratelimit.limiter import PublishedTable
+from pyguard._native.shm.records import MAX_NAMES, Record
+from pyguard._rules.compiler import compile_rule
+from pyguard._rules.upstreams import UpstreamBreakers
+from pyguard._state.live_config import OVERRIDE, Orders
+from pyguard.breaker import Breaker
+from pyguard.config.errors import ConfigError, show
+from pyguard.config.guard import GuardSettings
+from pyguard.config.published import VIEW, Published, outline
+from pyguard.config.rule import Rule, check_adaptive, check_names_differ
+from pyguard.limiter import log_unsuited
+
+TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
+
+
+class Seat:
+    """A view's rule in one guard. ``rules`` is what is in force: it, or what was published."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.rules = RuleSet(())
+
+
+class Registry:
+    """``Roster`` adds the following of the host's orders."""
+
+    def __init__(self, settings: GuardSettings, gate: Gate, steering: Steering) -> None:
+        self._settings = settings
+        self._gate = gate
+        self._steering = steering
+        self._records: dict[tuple[str, str], Record] = {}
+        self._governors: dict[str, Governor] = {}
+        self._in_code: set[tuple[str, str]] = set()
+        self._followed: tuple[int, Orders] = (0, {})  # with their version
+        self._published = Published(settings.rules)
+        self._limiters: dict[str, PublishedTable] = {}
+        self._views: dict[str, Rule] = {}  # the first of each name
+        self._met: set[str] = set()  # those of them that have had a seat
+        self.on_view: Callable[[Rule], object] = lambda rule: None
+        self._seats: set[weakref.ref[Seat]] = set()
+        self.breakers: dict[str, Breaker] = {}
+        self.upstreams = UpstreamBreakers(
+            gate.attachment, self.breakers, steering.force, self._steer
+        )
+        for name, given in settings.breakers.items():
+            self.breaker(name, given)
+        for rule in settings.rules:
+            if rule.name.startswith(VIEW):
+                rule._fail("name", f'"{VIEW}" begins the names of the limits of views')
+            self.record("rule", rule.name)
+            if rule._parsed.breaker is not None:
+                self.breaker(rule.name, rule._parsed.breaker)
+        self._install(self._published)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._published.rules
+
+    @property
+    def published(self) -> Published:
+        return self._published
+
+    def record(self, kind: str, name: str) -> Record:
+        """For a name that the code gives, which is kept whatever is published."""
+        if (kind, name) not in self._records and len(self._records) >= MAX_NAMES:
+            raise ConfigError(f"{kind} {show(name)}: {TOO_MANY}; tell clients apart by key")
+        return self._keep(kind, name)
+
+    def _keep(self, kind: str, name: str) -> Record:
+        if (kind, name) not in self._in_code:
+            self._in_code.add((kind, name))
+            self._record(kind, name).show_to_all()
+        return self._record(kind, name)
+
+    def breaker(self, name: str, given: dict[str, Any]) -> Breaker:
+        self.record("breaker", name)
+        breaker = self._breaker(name)
+        breaker._adopt(given)
+        if given and self._published.breakers:  # they are laid over those just given
+            self._steer(breaker)
+        return breaker
+
+    def limiter_change(self, name: str) -> PublishedTable:
+        """What is published for a limiter. The manifest has its name already."""
+        if name not in self._limiters:
+            self._fill_limiter(name, self._limiters.setdefault(name, PublishedTable()))
+            self._meet(name)
+        return self._limiters[name]
+
+    def check_view(self, rule: Rule) -> None:
+        """Raises ``ConfigError`` if a view's rule does not go with the others."""
+        check_adaptive([rule], has_overload=self._settings.overload is not None)
+        check_names_differ([*self._settings.rules, rule])
+        if outline(self._views.get(rule.name, rule)) != outline(rule):
+            rule._fail("name", "another view has it with other settings; to share, give the same")
+        self.record("rule", rule.name)
+        if rule.name not in self._views and rule._parsed.breaker is not None:
+            self.breaker(rule.name, rule._parsed.breaker)
+        self._views.setdefault(rule.name, rule)
+
+    def seat(self, rule: Rule) -> Seat:
+        """Put a view's rule in force, even one that ``check_view`` has found fault with."""
+        self._keep("rule", rule.name)
+        if rule._parsed.breaker is not None:
+            self._keep("breaker", rule.name)
+        self.on_view(self._views.setdefault(rule.name, rule))
+        seat = Seat(rule)
+        self._seats.add(weakref.ref(seat, self._seats.discard))
+        self._fill(seat)
+        if rule.name not in self._met and not rule.name.startswith(VIEW):
+            self._met.add(rule.name)
+            self._meet(rule.name)
+        return seat
+
+    def _meet(self, name: str) -> None:
+        """Hears of each limiter, and each view's limit with a name of its own, once."""
+
+    @property
+    def view_rules(self) -> list[Rule]:
+        """Those in force, of the views that this worker has met."""
+        return self._view_rules(self._published)
+
+    def _view_rules(self, published: Published) -> list[Rule]:
+        return [self._view_rule(published, rule)[0] for rule in list(self._views.values())]
+
+    def _view_rule(self, published: Published, rule: Rule) -> tuple[Rule, ConfigError | None]:
+        """The code's own, and the reason, if what is published does not suit it."""
+        try:
+            found = published.view_rule(rule)
+            if found is not rule:
+                check_adaptive([found], has_overload=self._settings.overload is not None)
+        except ConfigError as error:
+            return rule, error
+        return found, None
+
+    def has_adaptive_rules(self) -> bool:
+        self._gate.attachment.heed()
+        return any(rule.adaptive for rule in (*self.rules, *self.view_rules))
+
+    def auto_limits(self) -> dict[str, dict[str, Any]]:
+        """By rule. They are this worker's own."""
+        for governor in list(self._governors.values()):
+            governor.heed(self._gate.attachment.host.resets)
+        return {
+            name: {"limit": its.limit or None, "in_flight": its.in_flight, "baseline": its.baseline}
+            for name, its in list(self._governors.items())
+        }
+
+    def names(self, kind: str) -> list[str]:
+        """Each has a place in host memory."""
+        records = [record for (its, _), record in list(self._records.items()) if its == kind]
+        for record in records:
+            record.hold()
+        return [record.name for record in records]
+
+    def breaker_settings(self, name: str, elsewhere: dict[str, Any]) -> dict[str, Any]:
+        """Those published, over those given in this worker, or else in another."""
+        own = self.breakers.get(name)
+        given = (own and own._given) or elsewhere
+        return self._published.breaker_settings(name, given) or given
+
+    def look_at_breakers(self) -> None:
+        """Make the transitions that are due, so that ``on_change`` hears without any traffic."""
+        self._gate.attachment.heed()
+        for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
+            _ = breaker.state
+
+    def _names(self, published: Published) -> set[tuple[str, str]]:
+        rules = [*published.rules, *self._view_rules(published)]
+        routes = [rule for rule in rules if rule._parsed.breaker is not None]
+        return (
+            self._in_code
+            | {("rule", rule.name) for rule in rules}
+            | {("breaker", rule.name) for rule in routes}
+        )
+
+    def _install(self, published: Published) -> None:
+        self._published = published
+        self._gate.install([self._compile(rule) for rule in published.rules])
+        for reference in self._seats.copy():
+            if seat := reference():
+                self._fill(seat)
+        for name, cell in list(self._limiters.items()):
+            self._fill_limiter(name, cell)
+        for kind, name in set(self._records) - self._names(published):
+            del self._records[kind, name]
+            if kind == "breaker":
+                del self.breakers[name]
+            elif kind == "rule":
+                self._governors.pop(name, None)
+
+    def _compile(self, rule: Rule) -> CompiledRule:
+        breaker = None if rule._parsed.breaker is None else self._breaker(rule.name)
+        return compile_rule(rule, self._record("rule", rule.name), breaker, self._governor(rule))
+
+    def _governor(self, rule: Rule) -> Governor | None:
+        """It is kept by name, so that what it has learnt survives new rules."""
+        if rule.concurrency != "auto":
+            self._governors.pop(rule.name, None)
+            return None
+        governor = self._governors.setdefault(rule.name, Governor(self._record("rule", rule.name)))
+        overload = self._settings.overload
+        governor.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
+        return governor
+
+    def _fill(self, seat: Seat) -> None:
+        published = None
+        while published is not self._published:  # another thread may install others meanwhile
+            published = self._published
+            rule, error = self._view_rule(published, seat.rule)
+            seat.rules = RuleSet([self._compile(rule)])
+            if error:
+                log_unsuited(str(error))
+
+    def _fill_limiter(self, name: str, cell: PublishedTable) -> None:
+        published = None
+        while published is not self._published:  # as for a seat
+            published = self._published
+            cell.table = published.limiters.get(name)
+
+    def _record(self, kind: str, name: str) -> Record:
+        if (kind, name) not in self._records:
+            self._records[kind, name] = Record(self._gate.attachment, kind, name)
+        return self._records[kind, name]
+
+    def _breaker(self, name: str) -> Breaker:
+        if name not in self.breakers:
+            record = self._record("breaker", name)  # holding it marks the name as the user's
+            breaker = self.upstreams.get(name) or Breaker(record, self._steering.force)
+            self._steer(self.breakers.setdefault(name, breaker))
+        return self.breakers[name]
+
+    def _steer(self, breaker: Breaker) -> None:
+        followed = None
+        while followed is not self._followed:  # another thread may follow new orders meanwhile
+            version, orders = followed = self._followed
+            breaker._publish(self._published.breaker_settings(breaker.name, breaker._given))
+            order = orders.get(OVERRIDE + breaker.name)
+            if order is None or order.content is None:
+                breaker._override(False, 0, version)
+            else:
+                breaker._override(order.content["state"] == "open", order.expires, version)

@@ -1,0 +1,81 @@
+"""The host's requests, rules, limiters and breakers, as plain data."""
+
+import time
+from typing import Any
+
+from pyguard._native.gate.snapshot import Place, count_keys, count_requests, places
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import Attachment
+from pyguard._rules.live_registry import Roster
+from pyguard._state.live_config import OVERRIDE, RULES, Order, read_orders
+from pyguard._state.manifest import Manifest
+from pyguard.breaker import BreakerState
+
+_STATES = [state.value for state in BreakerState]
+
+
+def take_stock(
+    attachment: Attachment, roster: Roster, manifest: Manifest, *, has_zookeeper: bool
+) -> dict[str, Any]:
+    host = attachment.host
+    orders = read_orders(NoticeBoard(host))[1] or {}
+    requests = count_requests(host)
+    found: dict[str, Any] = {
+        "requests": requests,
+        "abandoned": requests.pop("abandoned"),
+        "published": RULES in orders and orders[RULES].content is not None,
+        "rules": {},
+        "refusals": {},
+        "limiters": {},
+        "breakers": {},
+        "slots": {"rules": {}, "breakers": {}},
+        "keys": {
+            "max_keys": host.max_keys,
+            "in_use": count_keys(attachment),
+            "evictions": host.evictions,
+        },
+    }
+    rules = {rule.name: rule for rule in (*roster.view_rules, *roster.rules)}
+    for name, place in places(host, "rule", roster.names("rule")).items():
+        served, refused, shadow, _ = place.counts()
+        found["rules"][name] = {"served": served, "refused": refused, "shadow": shadow}
+        found["refusals"][name] = {"causes": place.causes(), **place.besides()}
+        rule = rules.get(name)
+        limit = rule and rule.concurrency
+        in_use, waiting = place.slots(limit == "auto")
+        if limit or in_use or waiting or (rule and rule.wait):
+            found["slots"]["rules"][name] = {"in_use": in_use, "limit": limit, "waiting": waiting}
+    for name, place in places(host, "limiter", roster.names("limiter")).items():
+        served, refused, _, _ = place.counts()
+        found["limiters"][name] = {"served": served, "refused": refused}
+    elsewhere = manifest.read().get("breakers", {})
+    for name, place in places(host, "breaker", roster.names("breaker")).items():
+        settings = roster.breaker_settings(name, elsewhere.get(name, {}))
+        entry = _breaker(place, settings, orders.get(OVERRIDE + name), attachment.now())
+        if not has_zookeeper:
+            del entry["votes"]
+        found["breakers"][name] = entry
+        if limit := settings.get("concurrency"):
+            found["slots"]["breakers"][name] = {"in_use": place.slots()[0], "limit": limit}
+    return found
+
+
+def _breaker(
+    place: Place, settings: dict[str, Any], order: Order | None, now: int
+) -> dict[str, Any]:
+    forced = (order.content if order and now < order.expires else None) or {}
+    state, why, probes_at, votes = place.breaker(
+        now, settings.get("quorum") or 0, forced.get("state")
+    )
+    until = round(time.time() + (probes_at - now) / 1e9, 3) if probes_at else None
+    served, refused, _, failed = place.counts()
+    return {
+        "served": served,
+        "refused": refused,
+        "failed": failed,
+        "state": _STATES[state],
+        "why": why,
+        "until": forced["until"] if forced else until,
+        "transitions": dict(zip(_STATES, place.transitions(), strict=True)),
+        "votes": votes,
+    }

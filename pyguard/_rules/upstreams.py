@@ -1,0 +1,58 @@
+"""The breakers that outbound calls make for their upstreams. The least used gives way."""
+
+from collections.abc import Callable, Mapping
+
+from pyguard._native.breaker.upstreams import displaced, has_place, make_room, note_use
+from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.records import Record
+from pyguard.breaker import Breaker, Force
+
+
+class UpstreamBreakers:
+    """A process keeps those that still have a place on the host, which bounds them.
+
+    They are not among the guard's names. ``named`` holds those that are, and ``steer`` applies
+    the host's orders to a breaker.
+    """
+
+    def __init__(
+        self,
+        attachment: Attachment,
+        named: Mapping[str, Breaker],
+        force: Force,
+        steer: Callable[[Breaker], None],
+    ) -> None:
+        self._attachment = attachment
+        self._named = named
+        self._force = force
+        self._steer = steer
+        self._breakers: dict[str, Breaker] = {}
+
+    def for_call(self, name: str) -> Breaker | None:
+        """``None`` while no other can give way."""
+        if name in self._named:
+            return self._named.get(name)
+        breaker = self._breakers.get(name)
+        if breaker is None or not has_place(breaker._record):
+            if not make_room(self._attachment, name):
+                return None
+            for other in displaced(self.breakers()):
+                self._breakers.pop(other.name, None)
+            new = Breaker(Record(self._attachment, "breaker", name), self._force)
+            breaker = self._breakers.setdefault(name, new)
+            self._steer(breaker)
+        note_use(breaker._record)
+        return breaker
+
+    def count(self) -> int:
+        return len(self._breakers)
+
+    def get(self, name: str) -> Breaker | None:
+        return self._breakers.get(name)
+
+    def breakers(self) -> list[Breaker]:
+        return list(self._breakers.values())
+
+    def placed(self) -> list[Breaker]:
+        """Those that can be looked at. Any other would take a place again."""
+        return [breaker for breaker in self.breakers() if has_place(breaker._record)]

@@ -1,0 +1,1 @@
+"""What the rest needs of the process: threads, sockets, waiting, logging and the platform."""

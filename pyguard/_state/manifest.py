@@ -1,0 +1,263 @@
+"""What a guard says of itself in its state file, so that the command needs none of the app.
+
+It is JSON, and holds no login. The newest guard to start describes its program at the top level,
+and moves the descriptions of other programs that still run to "earlier". Limiters, breakers and
+views' rules are common to all: code names those at any time and in any worker, so they are added
+to. They go when the host no longer reports their names.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from typing import Any
+
+from pyguard._native.gate.snapshot import places
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import Host
+from pyguard._native.shm.records import PLACES
+from pyguard._runtime.logs import logger
+from pyguard._state.logins import CODE as CODE
+from pyguard._state.logins import share_login, without_secrets
+from pyguard.config.breaker import CODE_ONLY
+from pyguard.config.errors import show
+from pyguard.config.guard import GuardSettings
+from pyguard.config.patterns import Pattern
+from pyguard.config.rule import Rule
+
+_PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
+_MOST_EARLIER = 7
+_MOST_BYTES_WITH_EARLIER = 1_000_000
+_ATTEMPTS = 200  # each that fails is, all but always, another worker's success
+_KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
+_FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+_ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
+_ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
+
+
+def plain(value: Any) -> Any:
+    """As JSON will give it back."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, bytes):
+        return {"$": "bytes", "hex": value.hex()}
+    if isinstance(value, Mapping):
+        return {plain(name): plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple | Set):
+        return [plain(each) for each in value]
+    return value.total_seconds() if hasattr(value, "total_seconds") else CODE
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in found[0].encode())
+
+
+def _pattern_text(pattern: Pattern) -> str:
+    names = {position: name for name, position in pattern.params.items()}
+    parts = [
+        f"<{names[position]}>" if segment is None else re.sub(r"[%<>{}*?#\s]", _escaped, segment)
+        for position, segment in enumerate(pattern.segments)
+    ]
+    if pattern.rest:
+        parts.append(f"<path:{names[len(parts)]}>" if len(parts) in names else "*")
+    return "/" + "/".join(parts)
+
+
+def _without_code(settings: Mapping[str, Any]) -> Any:
+    return plain({name: value for name, value in settings.items() if name not in CODE_ONLY})
+
+
+def describe_rule(rule: Rule) -> dict[str, Any]:
+    """Its settings. Lists come from what was parsed, since an iterator may have been given."""
+    table, parsed = rule._given(), rule._parsed
+    lists = {
+        "path": [_pattern_text(pattern) for pattern in parsed.patterns],
+        "methods": sorted(parsed.methods),
+        "key": [key.function or f"{key.source}:{key.name}".rstrip(":") for key in parsed.key],
+    }
+    table |= {name: value for name, value in lists.items() if name in table}
+    if isinstance(rule.breaker, Mapping):
+        table["breaker"] = _without_code(rule.breaker)
+    return dict(plain(table))
+
+
+def _login(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The command may be run from any directory."""
+    return {
+        name: os.path.abspath(value) if name in _FILES else value for name, value in options.items()
+    }
+
+
+def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
+    """How to reach ZooKeeper, without the login, which could change every host's rules."""
+    way = {name: options[name] for name in _ZOOKEEPER_FLAGS if name in options}
+    way |= {name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)}
+    return {
+        "options": plain(way | {"hosts": options["hosts"] + chroot}),
+        "has_login": bool(options["auth_data"] or options.get("sasl_options")),
+    }
+
+
+def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
+    exempt, trust, redis = settings.exempt, settings.trusted_proxies, settings.redis
+    overload = settings.overload and settings.overload._given() | {"sampler": None}
+    return {
+        "name": settings.name,
+        "arguments": {
+            "rules": [describe_rule(rule) for rule in settings.rules],
+            "exempt": [
+                *map(_pattern_text, exempt.paths),
+                *(f"{address}/{length}" for address, length in exempt.ranges),
+                *[CODE] * len(exempt.tests),
+            ],
+            "trusted_proxies": trust.hops
+            or [f"{address}/{length}" for address, length in trust.ranges] + ["unix"] * trust.unix,
+            "ipv6_prefix": settings.ipv6_prefix,
+            "overload": plain(overload),
+        },
+        "zookeeper": settings.zookeeper and _ensemble(*settings.zookeeper),
+        "prefix": prefix and prefix.decode(),
+        "redis": redis
+        and plain(
+            redis._replace(
+                options=_login(redis.options), sentinels=tuple(map(_login, redis.sentinels))
+            )._asdict()
+        ),
+    }
+
+
+def _program(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The description at its top level. An earlier release wrote the login there."""
+    program = {name: manifest.get(name) for name in _PROGRAM}
+    return program | {"redis": program["redis"] and without_secrets(program["redis"])}
+
+
+def _mark_of(program: dict[str, Any]) -> int:
+    import hashlib
+    import json
+
+    return int.from_bytes(hashlib.sha256(json.dumps(program).encode()).digest()[:7])
+
+
+def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any]]:
+    """Their descriptions, newest first."""
+    newest = _program(manifest)
+    mark = _mark_of(newest)
+    # An earlier release sets no mark, so its workers are taken to be running.
+    is_running = "name" in manifest and (manifest.get("mark") != mark or host.is_marked(mark))
+    earlier = [each for each in manifest.get("earlier", ()) if host.is_marked(_mark_of(each))]
+    return [newest] * is_running + earlier
+
+
+class Manifest:
+    def __init__(self, board: NoticeBoard) -> None:
+        self._board = board
+        self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
+        self._own: dict[str, Any] = {}
+        self._noted: set[tuple[str, str, int]] = set()
+        self._unsaved: dict[tuple[str, str], Any] = {}  # each change takes them along
+        self._has_warned = False
+
+    def read(self) -> dict[str, Any]:
+        """Empty if there is none, or it is damaged."""
+        return self._read()[1]
+
+    def write(
+        self,
+        settings: GuardSettings,
+        prefix: bytes | None,
+        breakers: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        self._unsaved |= {("breakers", name): _without_code(its) for name, its in breakers.items()}
+        host, described = self._board.host, _describe(settings, prefix)
+        own = _program(described)
+        host.mark(mark := _mark_of(own))
+        self._own = own | {"mark": mark}
+
+        def start(old: dict[str, Any]) -> dict[str, Any]:
+            programs = _program(old), *old.get("earlier", ())
+            others = [each for each in programs if each != own and host.is_marked(_mark_of(each))]
+            new = old | self._own
+            new["earlier"] = others[:_MOST_EARLIER]
+            new["logins"] = share_login(host, described["redis"], old.get("logins", []))
+            return self._only_reported(new)
+
+        self._change(start)
+
+    def note(self, kind: str, name: str, settings: Mapping[str, Any]) -> None:
+        """Add a limiter or a breaker. Views may name one on every request, so a repeat is free."""
+        if settings and (kind, name, len(settings)) not in self._noted:
+            if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
+                self._noted.clear()
+                self._unsaved.clear()
+            self._noted.add((kind, name, len(settings)))
+            self._unsaved[kind, name] = _without_code(settings)
+            self._change(lambda old: old or self._own)
+
+    def note_view(self, rule: Rule) -> None:
+        self.note("views", rule.name, describe_rule(rule))
+
+    def _read(self) -> tuple[int, dict[str, Any]]:
+        import json
+        import zlib
+
+        version, data = self._board.read_manifest()
+        while (again := self._board.read_manifest())[0] != version:  # as for orders
+            version, data = again
+        if version == (last := self._last)[0]:
+            return last
+        try:
+            self._last = last = version, json.loads(zlib.decompress(data))
+        except zlib.error:
+            return version, {}
+        return last
+
+    def _only_reported(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        for kind in _KINDS.keys() & manifest.keys():
+            names = places(self._board.host, _KINDS[kind], ())
+            manifest[kind] = {name: its for name, its in manifest[kind].items() if name in names}
+        return manifest
+
+    def _change(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """It never fails: only the command needs the manifest."""
+        try:
+            for _ in range(_ATTEMPTS):
+                version, old = self._read()
+                new, unsaved = dict(change(old)), self._unsaved.copy()
+                for (kind, name), table in unsaved.items():
+                    new[kind] = new.get(kind, {}) | {name: table}
+                if self._replace(version, old, new):
+                    for key, table in unsaved.items():
+                        if self._unsaved.get(key) is table:
+                            self._unsaved.pop(key, None)
+                    break
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                message = "guard %s: the pyguard command will not know all of its settings: %s"
+                logger().warning(message, show(self._own.get("name")), error)
+        with suppress(OSError):
+            self._board.erase_old_manifests()
+
+    def _replace(self, version: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
+        import json
+        import zlib
+
+        new["redis"] = _program(new)["redis"]
+        if any(len(new.get(kind, ())) > PLACES for kind in _KINDS):
+            self._only_reported(new)
+        if new == old:
+            return True
+        data = zlib.compress(json.dumps(new).encode(), 1)
+        if len(data) > _MOST_BYTES_WITH_EARLIER:
+            data = zlib.compress(json.dumps(new | {"earlier": []}).encode(), 1)
+        try:
+            return self._board.replace_manifest(version, data)
+        except OSError:
+            if old.get("redis") != _program(old)["redis"]:  # no manifest is better than a login
+                self._board.replace_manifest(version, b"")
+            raise

@@ -1,0 +1,54 @@
+"""Makes state as new, between tests and for the workers of a parallel run."""
+
+import os
+from contextlib import ExitStack, suppress
+
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import LAYOUT, Host
+from pyguard._native.shm.locks import IN_USE_BYTE
+from pyguard._runtime.platform import nameless_file
+from pyguard._state.header import Header
+from pyguard._state.live_config import change_orders
+from pyguard._state.locks import try_lock
+from pyguard._state.mapped import map_file, mapped_at, opening, remap
+
+
+def renew(host: Host) -> None:
+    """For a new test: even the slots of responses that the last one never closed come back."""
+    change_orders(NoticeBoard(host), lambda _: {})
+    host.reset()
+    host.free_slots()
+
+
+def renew_file(path: str) -> None:
+    """Renew it for whichever processes use it, or remove it if none does."""
+    with opening(), suppress(FileNotFoundError):
+        if host := mapped_at(path):
+            renew(host)
+            return
+        with ExitStack() as cleanup:
+            fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            cleanup.callback(os.close, fd)
+            header = Header.read(fd)
+            if header is None or header.layout != LAYOUT:
+                return
+            if try_lock(fd, IN_USE_BYTE, exclusive=True):
+                os.unlink(path)
+                return
+            host = map_file(fd, header, path)
+            cleanup.pop_all()
+        try:
+            renew(host)
+        finally:
+            host.detach()
+
+
+def move(host: Host, path: str | None) -> None:
+    """Give this process's view of a host empty state, in a new file or with no name."""
+    with ExitStack() as cleanup:
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        fd = nameless_file() if path is None else os.open(path, flags, 0o600)
+        cleanup.callback(os.close, fd)
+        try_lock(fd, IN_USE_BYTE, exclusive=False)
+        remap(host, fd, path)
+        cleanup.pop_all()

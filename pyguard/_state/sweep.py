@@ -1,0 +1,70 @@
+"""Removes the state files that nobody uses any more."""
+
+import os
+import re
+import stat
+import time
+from contextlib import ExitStack, suppress
+
+from pyguard._native.gate.snapshot import is_at_rest
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import LAYOUT, Host, file_size
+from pyguard._native.shm.locks import IN_USE_BYTE, is_used_elsewhere
+from pyguard._runtime.platform import clock_offset
+from pyguard._state.directory import FILE_NAME
+from pyguard._state.header import Header, keep_until
+from pyguard._state.live_config import FOR_EVER, read_orders
+from pyguard._state.locks import is_still_at, try_lock
+from pyguard._state.mapped import mapped
+
+_GRACE_SECONDS = 60  # for a file whose maker has yet to lock it
+
+
+def sweep(directory: str) -> None:
+    """Remove each file that no process has open, and in which nothing matters any more."""
+    for name in os.listdir(directory):
+        if re.fullmatch(FILE_NAME, name):
+            with suppress(OSError):
+                _remove_if_spent(os.path.join(directory, name))
+
+
+def _remove_if_spent(path: str) -> None:
+    status = os.lstat(path)
+    # Closing a second descriptor of a file that this process has mapped would drop its locks.
+    if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode) or mapped(status):
+        return
+    if time.time() - status.st_mtime < _GRACE_SECONDS:
+        return
+    with ExitStack() as cleanup:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        cleanup.callback(os.close, fd)
+        # Asked first too, so that a guard that is starting is not held up by the lock.
+        is_ours = _is_spent(fd, path, cleanup) and try_lock(fd, IN_USE_BYTE, exclusive=True)
+        if is_ours and _is_spent(fd, path, cleanup) and is_still_at(fd, path):
+            os.unlink(path)
+
+
+def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
+    header = Header.read(fd)
+    if (
+        header is None
+        or not header.is_of_this_boot(is_in_use=False)
+        or not path.endswith(".pyguard")
+    ):
+        return True
+    now = time.monotonic_ns() - clock_offset() + header.clock_offset  # on the file's clock
+    if (until := keep_until(fd)) != FOR_EVER:
+        return until < now
+    # It has held published rules or an override, so only its contents can tell.
+    is_whole = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
+    if not is_whole or is_used_elsewhere(fd):
+        return False
+    with ExitStack() as on_failure:
+        on_failure.callback(os.close, copy := os.dup(fd))
+        host = Host(copy, header.pack(), header.max_keys, header.secret)
+        on_failure.pop_all()
+    cleanup.callback(host.detach)  # not sooner, since that drops the lock
+    orders = (read_orders(NoticeBoard(host))[1] or {}).values()
+    if any(its.unsent_since or (its.content is not None and its.expires > now) for its in orders):
+        return False
+    return is_at_rest(host, now)

@@ -1,0 +1,161 @@
+"""Finds a running guard, and stands beside its workers as a guard that only looks and orders."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from click import ClickException
+
+from pyguard._native.gate.snapshot import places
+from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.redis.fleet_store import FleetLedger
+from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.host import Attachment, Host
+from pyguard._runtime.background import Background
+from pyguard._state.directory import default_directory, file_name
+from pyguard._state.manifest import CODE, Manifest, running_programs
+from pyguard._state.read_only import deleted_state_files, state_files, visit
+from pyguard.config import values
+from pyguard.config.environment import DEFAULTS
+from pyguard.config.errors import ConfigError, read, show, suggest
+from pyguard.config.guard import parse_guard
+from pyguard.config.published import rule_from
+from pyguard.config.rule import Rule
+from pyguard.guard import Guard
+
+# What stands in for the app's callables: the rule applies and costs 1; the rest is not known.
+_ASSUMED = {"when": True, "cost": 1}
+
+
+def _restore(value: Any, setting: str = "") -> Any:
+    if value == CODE:
+        stand_in: Callable[[object], object] = lambda _: _ASSUMED.get(setting)  # noqa: E731
+        return stand_in
+    if isinstance(value, dict):
+        return {name: _restore(each, name) for name, each in value.items()}
+    return [_restore(each, setting) for each in value] if isinstance(value, list) else value
+
+
+class Visitor(Guard):
+    """It is never elected, is no host to Redis or ZooKeeper, and leaves the manifest alone."""
+
+    def __init__(self, host: Host, manifest: dict[str, Any]) -> None:
+        self._host = host
+        self.manifest = manifest
+        arguments = {"rules": (), **(Guard.__init__.__kwdefaults__ or {}), **DEFAULTS}
+        settings = parse_guard(manifest["name"], **arguments | _restore(manifest["arguments"]))
+        # Only whether there is one matters: orders reach it through the elected worker.
+        self._settings = settings._replace(zookeeper=manifest["zookeeper"] or None)
+        self._assemble()
+        known = places(host, "rule", ())
+        for name, table in manifest.get("views", {}).items():
+            if name in known and name not in {rule.name for rule in settings.rules}:
+                self._roster.seat(rule_from(_restore(table)))
+
+    @property
+    def all_rules(self) -> list[Rule]:
+        return [*self.rules, *self._roster.view_rules]
+
+    def stats(self) -> dict[str, Any]:
+        """Breakers' transitions are left to the workers, whose ``on_change`` must hear of them."""
+        self._attachment.heed()
+        return self._take_stock()
+
+    def find(self, name: str, *kinds: str) -> str:
+        """The first of these kinds that has this name."""
+        known = {kind: places(self._host, kind, self._roster.names(kind)) for kind in kinds}
+        for kind, names in known.items():
+            if name in names:
+                return kind
+        choices = [each for names in known.values() for each in names][:50]
+        advice = f"; {suggest(name, choices)}" if choices else ""
+        what = " or ".join(kinds)
+        raise ClickException(f"guard {show(self.name)} has no {what} {show(name)}{advice}")
+
+    def _attach(self) -> Attachment:
+        return Attachment(self._host, None, True)
+
+    def _open_ledger(self) -> Ledger:
+        if self.manifest["prefix"] is None:
+            return Ledger(self._attachment)
+        prefix = self.manifest["prefix"].encode()
+        self._attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
+        return FleetLedger(self._attachment, 0)
+
+    def _plan_background(self) -> Background:
+        return Background(self._steering.board, ())
+
+
+def _visitor(host: Host, manifest: dict[str, Any]) -> Visitor:
+    """Like the newest running program that has rules, with the other programs' rules besides."""
+    programs = running_programs(manifest, host) or [manifest]
+    manifest = manifest | next((its for its in programs if its["arguments"]["rules"]), programs[0])
+    rules: dict[str, Any] = {}
+    for program in programs:
+        if program["prefix"] == manifest["prefix"]:  # or its buckets are in another store
+            for rule in program["arguments"]["rules"]:
+                rules.setdefault(rule["name"], rule)
+    arguments = manifest["arguments"] | {"rules": list(rules.values())}
+    with suppress(ConfigError):  # they may be too many for one guard, or not go together
+        return Visitor(host, manifest | {"arguments": arguments})
+    return Visitor(host, manifest)
+
+
+class _Found(NamedTuple):
+    host: Host
+    manifest: dict[str, Any]
+    is_running: bool
+
+
+class Target(NamedTuple):
+    """Which guard the operator means."""
+
+    name: str | None = None
+    state_dir: str | None = None
+    stopped: bool = False
+
+    def attach(self) -> Visitor:
+        read("option", "--guard", self.name, values.optional(values.name))
+        directory = self.state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
+        directory = os.path.expanduser(directory) or default_directory()
+        found, problems = self._look_in(directory)
+        running = [each for each in found if each.is_running]
+        running = running or self._look_in(directory, deleted=True)[0]
+        chosen = running or (found if self.stopped else [])
+        if len(chosen) == 1:
+            return _visitor(chosen[0].host, chosen[0].manifest)
+        names = ", ".join(show(each.manifest["name"]) for each in chosen or found)
+        if chosen:
+            raise ClickException(f"there are several guards: {names}; choose one with --guard")
+        if found:
+            raise ClickException(f"no worker of {names} is running; --stopped uses its last state")
+        if problems:
+            raise ClickException(problems[0])
+        which = "no guard" if self.name is None else f"no guard {show(self.name)}"
+        others = self._replace(name=None)._look_in(directory)[0] if self.name else []
+        advice = "run this as the service's user, or give its --state-dir"
+        if self.name and others:
+            advice = suggest(self.name, [each.manifest["name"] for each in others])
+        raise ClickException(f"{which} is running in {directory}; {advice}")
+
+    def _look_in(self, directory: str, *, deleted: bool = False) -> tuple[list[_Found], list[str]]:
+        found, problems, paths = [], [], []
+        with suppress(FileNotFoundError):
+            paths = (deleted_state_files if deleted else state_files)(directory)
+        # Whatever its layout, so that another release's file gets its own message.
+        stem = "" if self.name is None else file_name(self.name).rsplit(".", 2)[0]
+        for path in paths:
+            if not os.path.basename(path).startswith(stem):
+                continue
+            try:
+                host, is_running = visit(path, is_deleted=deleted)
+            except OSError as error:
+                problems.append(f"cannot use {path}: {error.strerror}")
+                continue
+            if "name" in (manifest := Manifest(NoticeBoard(host)).read()):
+                found.append(_Found(host, manifest, is_running))
+            else:
+                problems.append(f"{path} does not describe its guard; restart a worker")
+        return found, problems
