@@ -26,7 +26,7 @@ class ASGIMiddleware:
         if not self._has_met_app:
             self._meet_app(scope)
         if scope["type"] not in ("http", "websocket"):
-            self._gate.attachment.heed()  # so as to join the fleet before the first request
+            self._gate.attachment.refresh()  # so as to join the fleet before the first request
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path

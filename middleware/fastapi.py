@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from starlette.requests import HTTPConnection
 
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.config import values
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.rule import RateSetting
@@ -66,12 +66,12 @@ def _dependency(
     wanted.register(guard)
 
     async def check(connection: HTTPConnection, found: object) -> None:
-        visit = connection.scope.get(VISIT)
-        if visit is None:
+        context = connection.scope.get(CONTEXT_KEY)
+        if context is None:
             raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
-        visit.user = found
-        its = find_limit(wanted, connection.scope, visit)
-        if its is not None and (refusal := await its.check_async(visit, connection)):
+        context.user = found
+        its = find_limit(wanted, connection.scope, context)
+        if its is not None and (refusal := await its.check_async(context, connection)):
             raise refusal
 
     if user is None:

@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication
 
 from pyguard._native.adapters.wsgi import Application
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
 from pyguard.guard import Guard
 from pyguard.middleware._core.adapter import Adapter
@@ -68,7 +68,7 @@ class WSGIMiddleware(Application):
         return refusal_body(permit.request.raw, answer.body)
 
     def _leave(self, environ: Raw) -> None:
-        environ.pop(VISIT, None)
+        environ.pop(CONTEXT_KEY, None)
 
     def _review(
         self, permit: Permit, status: int, headers: HeaderList, errors: Any, exc_info: Any

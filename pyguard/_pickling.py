@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.logs import logger
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
@@ -137,7 +137,7 @@ def _workers_login(settings: GuardSettings) -> Any:
     if (wanted := settings.redis) is None or settings.state_dir is None:
         return None
     host = open_host(settings.name, settings.state_dir, settings.max_keys, None)
-    logins = Manifest(NoticeBoard(host)).read().get("logins", [])
+    logins = Manifest(ControlBlock(host)).read().get("logins", [])
     found = with_login(without_secrets(plain(wanted._asdict())), logins)
     options, *sentinels = servers = [
         {name: theirs[name] if its is ... else its for name, its in own.items()}
@@ -194,7 +194,7 @@ def _load_limiter(recipe: _Recipe, name: str, given: dict[str, Any]) -> Limiter:
 def _load_breaker(recipe: _Recipe, name: str, given: dict[str, Any]) -> Breaker:
     """The settings are parsed ones. Those that it has here already stand."""
     guard = _load_guard(recipe)
-    known = guard._roster.breaker(name, {})._given
+    known = guard._registry.breaker(name, {})._given
     return guard._breaker(name, given | known)
 
 
@@ -208,12 +208,12 @@ def reduce_guard(guard: Guard) -> tuple[Any, ...]:
 
 
 def _reduce_limiter(limiter: Limiter) -> tuple[Any, ...]:
-    recipe = _owner(lambda guard: guard._ledger is limiter._ledger)
+    recipe = _owner(lambda guard: guard._store is limiter._store)
     return _load_limiter, (recipe, limiter.name, limiter._given)
 
 
 def _reduce_breaker(breaker: Breaker) -> tuple[Any, ...]:
-    recipe = _owner(lambda guard: guard._steering.force == breaker._force)
+    recipe = _owner(lambda guard: guard._publisher.force == breaker._force)
     return _load_breaker, (recipe, breaker.name, breaker._given)
 
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 
 from pyguard._control.publisher import Look
 from pyguard._native.breaker.calls import CallPermit
-from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
-from pyguard._runtime.logs import forgiving, logger
+from pyguard._runtime.logs import catch_errors, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
@@ -32,7 +32,7 @@ class BreakerState(enum.StrEnum):
 _STATES = list(BreakerState)  # in the order of the compiled core's numbers
 
 
-class Breaker(Machine):
+class Breaker(StateMachine):
     """Stops calling what keeps failing, for all of the host's workers. See ``Guard.breaker``.
 
     @guard.breaker("engine", concurrency=2)
@@ -119,7 +119,7 @@ class Breaker(Machine):
         if self._published is not None:
             given = {name: given[name] for name in CODE_ONLY if name in given} | self._published
         settings = BreakerSettings(**given)
-        self._listener = settings.on_change and forgiving(
+        self._listener = settings.on_change and catch_errors(
             settings.on_change, f"breaker {show(self.name)}: on_change", None, "the change stands"
         )
         self._configure(settings)

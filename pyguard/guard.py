@@ -5,23 +5,23 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self, Unpack
 
-from pyguard._control.publisher import Steering
+from pyguard._control.publisher import Publisher
 from pyguard._native.base.refusals import Refused
 from pyguard._native.http.request import Request
 from pyguard._native.overload.scaling import read_load
-from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import retire_names
 from pyguard._overload.stats import overload_stats
 from pyguard._rules.compiler import build_gate
-from pyguard._rules.live_registry import Roster
-from pyguard._rules.stats import take_stock
-from pyguard._runtime.background import Background, Duty, is_uwsgi_without_threads
+from pyguard._rules.live_registry import LiveRegistry
+from pyguard._rules.stats import snapshot
+from pyguard._runtime.background import Background, Task, is_uwsgi_without_threads
 from pyguard._runtime.logs import logger
 from pyguard._state import sandbox
 from pyguard._state.directory import default_directory, given_directory
 from pyguard._state.file import open_host, private_host
-from pyguard._state.live_config import RULES, change_orders
+from pyguard._state.live_config import RULES, update_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.breaker import Breaker
 from pyguard.config import values
@@ -125,25 +125,25 @@ class Guard:
         return os.path.realpath(given or default_directory())
 
     def _describe(self) -> None:
-        given = {name: breaker._given for name, breaker in self._roster.breakers.items()}
+        given = {name: breaker._given for name, breaker in self._registry.breakers.items()}
         self._manifest.write(self._settings, self._attachment.prefix, given)
-        self._roster.on_view = self._manifest.note_view
+        self._registry.on_view = self._manifest.note_view
 
     def _assemble(self) -> None:
         self._attachment = self._attach()
-        self._ledger = self._open_ledger()
-        self._gate = build_gate(self._settings, self._ledger)
+        self._store = self._open_store()
+        self._gate = build_gate(self._settings, self._store)
         has_fleet = self._settings.zookeeper is not None
-        self._steering = Steering(self.name, self._attachment, has_fleet=has_fleet)
-        self._manifest = Manifest(self._steering.board)
-        self._roster = Roster(self._settings, self._gate, self._steering)
+        self._publisher = Publisher(self.name, self._attachment, has_fleet=has_fleet)
+        self._manifest = Manifest(self._publisher.control)
+        self._registry = LiveRegistry(self._settings, self._gate, self._publisher)
         self._background = self._plan_background()
         # Limiters, breakers and gates all hold the attachment, and through this the guard.
         self._attachment.on_start = self._start_background
         weakref.finalize(self, self._background.close).atexit = False
-        self._attachment.on_orders = self._roster.catch_up
+        self._attachment.on_config_change = self._registry.catch_up
         if self.enabled:
-            self._roster.catch_up()
+            self._registry.catch_up()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -166,8 +166,8 @@ class Guard:
     @property
     def rules(self) -> tuple[Rule, ...]:
         """The rules in force, published ones included."""
-        self._attachment.heed()
-        return self._roster.rules
+        self._attachment.refresh()
+        return self._registry.rules
 
     @property
     def enabled(self) -> bool:
@@ -176,7 +176,7 @@ class Guard:
     @property
     def scale(self) -> float:
         """The factor by which the refill of ``adaptive`` rules is scaled now: 1 when whole."""
-        self._attachment.heed()
+        self._attachment.refresh()
         return read_load(self._attachment.host)[1]
 
     def limiter(
@@ -190,9 +190,9 @@ class Guard:
         name = read(f"limiter {show(name)}", "name", name, values.name)
         given = {"rate": rate, "burst": burst, "on_outage": on_outage}
         settings = parse_limiter(name, given)
-        record = self._roster.record("limiter", name)
+        record = self._registry.record("limiter", name)
         self._manifest.note("limiters", name, {"rate": rate, "burst": burst})
-        return Limiter(record, self._ledger, *settings, given, self._roster.limiter_change(name))
+        return Limiter(record, self._store, *settings, given, self._registry.limiter_change(name))
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """The breaker of this name. Give its settings once; elsewhere the name is enough.
@@ -208,7 +208,7 @@ class Guard:
         return self._breaker(name, parse_breaker(owner, settings))
 
     def _breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:
-        breaker = self._roster.breaker(name, parsed)
+        breaker = self._registry.breaker(name, parsed)
         self._manifest.note("breakers", name, breaker._given)
         return breaker
 
@@ -222,38 +222,38 @@ class Guard:
         Raises ``ConfigError``, changing nothing.
         """
         if text is None:
-            return self._steering.order(RULES, None)
+            return self._publisher.publish(RULES, None)
         from pyguard.config.text import published_tables
 
         tables = published_tables(text, self.name, SETTINGS)
-        return self._steering.order(RULES, self._roster.prepare(tables))
+        return self._publisher.publish(RULES, self._registry.prepare(tables))
 
     def stats(self) -> dict[str, Any]:
         """The host's counters and its breakers' states, as plain data.
 
         guard.stats()["rules"]["address"]["refused"]
         """
-        self._roster.look_at_breakers()
-        found = self._take_stock()
-        for name, auto in self._roster.auto_limits().items():
+        self._registry.look_at_breakers()
+        found = self._snapshot()
+        for name, auto in self._registry.auto_limits().items():
             if name in found["rules"]:
                 found["rules"][name]["auto"] = auto
         return found
 
-    def _take_stock(self) -> dict[str, Any]:
-        board = self._steering.board
-        found = {"name": self.name} | take_stock(
+    def _snapshot(self) -> dict[str, Any]:
+        control = self._publisher.control
+        found = {"name": self.name} | snapshot(
             self._attachment,
-            self._roster,
+            self._registry,
             self._manifest,
             has_zookeeper=self._settings.zookeeper is not None,
         )
-        found |= self._ledger.stats()
+        found |= self._store.stats()
         if self._settings.zookeeper is not None:
             found["zookeeper"] = {
-                "connected": board.in_touch,
-                "in_outage": board.away,
-                "hosts": board.hosts,
+                "connected": control.connected,
+                "in_outage": control.unavailable,
+                "hosts": control.hosts,
             }
         if self._settings.overload is not None or self._gate.minds_queue_age:
             found["overload"] = overload_stats(self._gate)
@@ -268,14 +268,14 @@ class Guard:
         if self._attachment.closed:
             return
         if self._settings.zookeeper is None:
-            change_orders(self._steering.board, lambda _: {})
+            update_live_config(self._publisher.control, lambda _: {})
         self._attachment.host.reset()
 
     def close(self) -> None:
         """Let go of host memory, which stays for others. A closed guard refuses nothing."""
         self._attachment.first_sync = None
         self._background.close()
-        self._ledger.close()
+        self._store.close()
         self._attachment.close()
 
     def __enter__(self) -> Self:
@@ -311,15 +311,15 @@ class Guard:
         # Another thread may have closed the host's last guard just before this one counted.
         return attachment if host.attached else self._attach()
 
-    def _open_ledger(self) -> Ledger:
+    def _open_store(self) -> Store:
         settings = self._settings
         if settings.redis is None or not settings.enabled:
-            return Ledger(self._attachment)
-        from pyguard._redis.store import LockedOutLedger, RedisLedger
+            return Store(self._attachment)
+        from pyguard._redis.store import NoLoginStore, RedisStore
 
         if "redis" in self._lacks_login:
-            return LockedOutLedger(self._attachment, self.name)
-        return RedisLedger(self._attachment, self.name, settings.redis, settings.redis_timeout)
+            return NoLoginStore(self._attachment, self.name)
+        return RedisStore(self._attachment, self.name, settings.redis, settings.redis_timeout)
 
     def _start_background(self) -> None:
         if not self._background.start():
@@ -327,23 +327,25 @@ class Guard:
 
     def _plan_background(self) -> Background:
         """The duties run in threads, so they hold only weak references to the guard's parts."""
-        duties: list[Callable[[], Duty]] = []
-        name, board = self.name, self._steering.board
+        tasks: list[Callable[[], Task]] = []
+        name, control = self.name, self._publisher.control
         if "zookeeper" in self._lacks_login:  # if it were elected, the whole host would be cut off
-            return Background(board, duties)
-        attachment, roster = weakref.proxy(self._attachment), weakref.proxy(self._roster)
+            return Background(control, tasks)
+        attachment, registry = weakref.proxy(self._attachment), weakref.proxy(self._registry)
         if (ensemble := self._settings.zookeeper) is not None:
             from pyguard._control.zookeeper.first_sync import FirstSync
             from pyguard._control.zookeeper.reconciler import Reconciler
-            from pyguard._control.zookeeper.sync_loop import Envoy
+            from pyguard._control.zookeeper.sync_loop import SyncLoop
 
-            def envoy() -> Duty:
-                reconciler = Reconciler(name, attachment, board, lambda new: roster.check(new))
-                return Envoy(name, ensemble, board, reconciler, lambda: roster.look_at_breakers())
+            def sync_loop() -> Task:
+                reconciler = Reconciler(name, attachment, control, lambda new: registry.check(new))
+                return SyncLoop(
+                    name, ensemble, control, reconciler, lambda: registry.look_at_breakers()
+                )
 
-            duties.append(envoy)
+            tasks.append(sync_loop)
             if self.enabled:
-                first_sync = FirstSync(self._settings, self._attachment, self._steering)
+                first_sync = FirstSync(self._settings, self._attachment, self._publisher)
                 self._attachment.first_sync = first_sync
         if self._settings.overload is not None:
             from pyguard._overload.sampler import HostSampler
@@ -351,9 +353,9 @@ class Guard:
 
             overload = weakref.proxy(self._settings.overload)  # its sampler may hold the guard
 
-            def scaler() -> Duty:
+            def scaler() -> Task:
                 sampler = (lambda: overload.sampler()) if overload.sampler else HostSampler()
-                return Scaler(attachment, overload, sampler, lambda: roster.has_adaptive_rules())
+                return Scaler(attachment, overload, sampler, lambda: registry.has_adaptive_rules())
 
-            duties.append(scaler)
-        return Background(board, duties, is_stand_in=self._is_stand_in)
+            tasks.append(scaler)
+        return Background(control, tasks, is_stand_in=self._is_stand_in)

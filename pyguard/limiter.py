@@ -12,8 +12,8 @@ from pyguard._native.ratelimit.limiter import (
     called_directly,
 )
 from pyguard._native.ratelimit.rate import Rate
-from pyguard._native.ratelimit.store import Ledger
-from pyguard._native.redis.script_call import Question
+from pyguard._native.ratelimit.store import Store
+from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.records import Record
 from pyguard._runtime import waiting
 from pyguard._runtime.logs import logger
@@ -45,13 +45,13 @@ class Limiter(Buckets):
     def __init__(
         self,
         record: Record,
-        ledger: Ledger,
+        store: Store,
         rates: Sequence[Rate],
         on_outage: str | None,
         given: Table | None = None,
         published: PublishedTable | None = None,
     ) -> None:
-        super().__init__(record, ledger, rates, on_outage, published or PublishedTable())
+        super().__init__(record, store, rates, on_outage, published or PublishedTable())
         self._given = given or {}
 
     @property
@@ -67,7 +67,7 @@ class Limiter(Buckets):
         Raises ``RateLimited`` at once if they would come later than that, and ``Overloaded`` if
         Redis is away and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
-        reservation = self._reserve(key, cost, self._patience(wait))
+        reservation = self._reserve(key, cost, self._max_delay(wait))
         self._redeem(reservation)
         return self._granted(reservation)
 
@@ -75,15 +75,15 @@ class Limiter(Buckets):
         self, key: object = "", cost: float = 1, *, wait: Duration = 0
     ) -> Decision:
         """Like ``acquire``, without blocking the event loop."""
-        if first_sync := self._ledger.attachment.first_sync:
+        if first_sync := self._store.attachment.first_sync:
             await first_sync.wait_async()
-        reservation = self._reserve(key, cost, self._patience(wait))
+        reservation = self._reserve(key, cost, self._max_delay(wait))
         await self._redeem_async(reservation)
         return self._granted(reservation)
 
     async def check_async(self, key: object = "", cost: float = 1) -> Decision:
         """Like ``check``, without blocking the event loop while Redis is asked."""
-        if first_sync := self._ledger.attachment.first_sync:
+        if first_sync := self._store.attachment.first_sync:
             await first_sync.wait_async()
         reservation = self._reserve(key, cost, 0)
         await self._redeem_async(reservation)
@@ -96,19 +96,19 @@ class Limiter(Buckets):
             log_unsuited(str(error))
             return change_limiter(self.name, self._given, {})
 
-    def _patience(self, wait: Duration) -> int:
+    def _max_delay(self, wait: Duration) -> int:
         return read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0
 
     def _redeem(self, reservation: Reservation) -> None:
-        if reservation.question or reservation.due:
-            waiting.run(partial(waiting.redeem, reservation, self._ledger))
+        if reservation.script_call or reservation.due:
+            waiting.run(partial(waiting.redeem, reservation, self._store))
 
     async def _redeem_async(self, reservation: Reservation) -> None:
-        if reservation.question or reservation.due:
-            await waiting.run_async(partial(waiting.redeem, reservation, self._ledger))
+        if reservation.script_call or reservation.due:
+            await waiting.run_async(partial(waiting.redeem, reservation, self._store))
 
-    def _consult(self, question: Question) -> None:
-        waiting.run(partial(self._ledger.consult, question))
+    def _await_reply(self, script_call: ScriptCall) -> None:
+        waiting.run(partial(self._store.await_reply, script_call))
 
     def _granted(self, reservation: Reservation) -> Decision:
         if reservation.denied:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from pyguard import ConfigError, Guard, Overload, Rule
-from pyguard._state.live_config import OVERRIDE, Order, change_orders
+from pyguard._state.live_config import OVERRIDE, ConfigEntry, update_live_config
 from pyguard.clients.requests import GuardedAdapter
 from pyguard.testing import FakeClock
 from tests.support.clients import ASGIClient, WSGIClient
@@ -88,9 +88,9 @@ def forced(duration):
 
 def forced_at_once(count):
     """The others are of breakers that only other workers have named."""
-    made, order = guard(), Order({"state": "open", "until": None})
+    made, order = guard(), ConfigEntry({"state": "open", "until": None})
     others = dict.fromkeys(numbered(OVERRIDE + "b{}", count - 1), order)
-    change_orders(made._steering.board, lambda _: others)
+    update_live_config(made._publisher.control, lambda _: others)
     made.breaker("b").force("open")
     return made
 

@@ -105,19 +105,19 @@ def test_reserving_changes_nothing_that_is_written(either, written):
 
 def test_starting_worker_spares_the_longest_orders_on_every_shelf(either):
     code = """
-    from pyguard._native.shm.control import NoticeBoard
+    from pyguard._native.shm.control import ControlBlock
     from pyguard._native.shm.host import Host, file_size
     from pyguard._state.header import Header
 
     fd, header, orders = platform.nameless_file(), Header.new(10), b"x" * (2**21 - 1)
     mapping.reserve(fd, file_size(10))
-    board = NoticeBoard(Host(fd, header.pack(), 10, header.secret))
+    board = ControlBlock(Host(fd, header.pack(), 10, header.secret))
     with pytest.raises(OSError, match="no room"):
-        board.replace_orders(0, orders + b"x")
+        board.replace_live_config(0, orders + b"x")
     for _ in range(20):
-        assert board.replace_orders(board.read_orders()[0], orders)
+        assert board.replace_live_config(board.read_live_config()[0], orders)
         mapping.reserve(fd, file_size(10))
-        assert board.read_orders()[1] == orders
+        assert board.read_live_config()[1] == orders
     """
     output(code)
 

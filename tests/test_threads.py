@@ -27,7 +27,7 @@ libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(600_000), None)
 from pyguard import Guard
 from pyguard import Overload
 from pyguard._runtime import threads
-threads._PATIENCE_SECONDS = 1000
+threads._TIMEOUT_SECONDS = 1000
 guard = Guard("{name}", max_keys=10, {options})
 def until(condition):
     while not condition():
@@ -78,14 +78,14 @@ def test_exit_with_redis(redis_server, patch):
 @pytest.mark.parametrize("stuck", ["while True: pass", "libc.pause()"])
 def test_exit_while_a_listener_keeps_the_thread_from_its_hub(zookeeper, tmp_path, stuck):
     then = f"""
-threads._PATIENCE_SECONDS, entered = 2, []
+threads._TIMEOUT_SECONDS, entered = 2, []
 def listen(*_):
     entered.append(True)
     {stuck}
 guard.breaker("engine", on_change=listen)
 other = Guard(guard.name, {zookeeper}, max_keys=10, state_dir="{tmp_path}")
 other.breaker("engine").force("open")
-guard._attachment.heed()  # unlike a call, it leaves the listener to the background
+guard._attachment.refresh()  # unlike a call, it leaves the listener to the background
 until(lambda: entered)
 """
     run("gevent", zookeeper, then)

@@ -2,12 +2,12 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import Context
 from typing import Any
 
-from pyguard._native.adapters.refusal_log import Raised
+from pyguard._native.adapters.refusal_log import RefusalLog
 from pyguard._native.gate.permit import Permit
 
 _Raw = MutableMapping[str, Any]
 
-class Relay:
+class SendWrapper:
     status: int
     read_ahead: Any
     held: list[_Raw] | None
@@ -31,7 +31,7 @@ class Relay:
     @property
     def _permit(self) -> Permit: ...
     @property
-    def _raised(self) -> Raised: ...
+    def _refusal_log(self) -> RefusalLog: ...
     @property
     def _receive(self) -> Callable[[], Awaitable[_Raw]]: ...
     @property

@@ -9,21 +9,21 @@ from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_cal
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport Raised, leave, open_raised
+from .refusal_log cimport RefusalLog, leave, open_refusal_log
 
 from asyncio import _get_running_loop
 
-from ..gate.gate import VISIT as _VISIT
+from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import RAISED
 
-cdef str VISIT = _VISIT
+cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object running_loop = _get_running_loop
-cdef Raised NOT_BEGUN = Raised()
+cdef RefusalLog NOT_BEGUN = RefusalLog()
 cdef frozenset STARTS = frozenset(
     {"http.response.start", "websocket.http.response.start", "websocket.accept"})
 
 
-cdef class Relay:
+cdef class SendWrapper:
     """Stands in for ``send``. Its subclass `Exchange` supplies the methods for slow paths.
 
     The start of a successful response is `held` back until the next message, since a stream can
@@ -32,7 +32,7 @@ cdef class Relay:
     """
 
     cdef readonly Permit _permit
-    cdef readonly Raised _raised
+    cdef readonly RefusalLog _refusal_log
     cdef readonly object _adapter, _receive, _send
     cdef public object status, read_ahead
     cdef public list held  # None when a message can go straight to the server
@@ -52,13 +52,13 @@ cdef class Relay:
         self._permit = permit
         self._receive = receive
         self._send = send
-        self._raised = NOT_BEGUN
+        self._refusal_log = NOT_BEGUN
         self.status = 0
-        call_directly(self, &self.direct_call, <void*>_call_relay)
+        call_directly(self, &self.direct_call, <void*>_call_send_wrapper)
 
     def begin(self):
         """The app is about to run. Returns the ``receive`` to give it."""
-        self._raised = open_raised(False)
+        self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
                 or self._permit.request.method_name() != "GET"):
             return self.receive
@@ -66,10 +66,10 @@ cdef class Relay:
         return self._receive
 
     def end(self):
-        self._permit.request.drop(VISIT)
+        self._permit.request.drop(CONTEXT_KEY)
         if self.status >= 500:
             self._permit.request.drop(RAISED)  # its frames lead back to the scope
-        leave(self._raised)
+        leave(self._refusal_log)
         self.drop_held()
         if self.cancel_release is not None:
             self.cancel_release()
@@ -91,10 +91,10 @@ cdef class Relay:
         if self.is_releasing or self.release_error is not None:
             await self._wait_for_release()
         if self.held is not None:
-            if self._raised.errors is not None and self._holds_back(message):
+            if self._refusal_log.errors is not None and self._holds_back(message):
                 return
             self.stop_timer()
-            self._raised.close()
+            self._refusal_log.close()
             self.is_releasing = True
             try:
                 for each in self.held:
@@ -133,7 +133,7 @@ cdef class Relay:
         cdef list headers
         self.status = message.get("status", 101)
         self.has_open_socket = kind == "websocket.accept"
-        if self.status >= 500 or self.status >= 400 and self._raised.errors is not None:
+        if self.status >= 500 or self.status >= 400 and self._refusal_log.errors is not None:
             reviewed = self._review(message)
             if hasattr(reviewed, "__await__"):
                 return reviewed
@@ -145,7 +145,7 @@ cdef class Relay:
         message = (<dict>message).copy() if type(message) is dict else dict(message)
         message["headers"] = headers
         if kind != "http.response.start" or self.status >= 300:
-            self._raised.close()
+            self._refusal_log.close()
             return self.pass_on(message)
         self.held = [message]
         self.context = PyContext_CopyCurrent()
@@ -160,7 +160,7 @@ async def _nothing():
     pass
 
 
-cdef object _call_relay(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, Relay, nargsf, names, 1):
-        return (<Relay>self).relay(<object>args[0])
+cdef object _call_send_wrapper(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, SendWrapper, nargsf, names, 1):
+        return (<SendWrapper>self).relay(<object>args[0])
     return call_with(self.__call__, args, nargsf, names)

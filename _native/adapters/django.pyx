@@ -7,19 +7,19 @@ cimport cython
 from cpython.object cimport PyObject
 
 from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
-from ..gate.gate cimport Gate, Visit
+from ..gate.gate cimport Gate, RequestContext
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport Raised, leave, open_raised
+from .refusal_log cimport RefusalLog, leave, open_refusal_log
 from ..http.request cimport Request, new_request
 
-from ..gate.gate import VISIT as _VISIT
+from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import VIEW_PERMITS
 
 # Set in the environ or scope of a request that was let past the gate before its view was known.
 UNCHECKED = "pyguard.unchecked"
 
-cdef str VISIT = _VISIT
+cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef dict LOWER = {}  # the few names of our headers
 
 
@@ -53,7 +53,7 @@ cdef class Layer:
     cdef object serve(self, request):
         cdef Request ours
         cdef Permit permit
-        cdef Raised raised
+        cdef RefusalLog refusal_log
         cdef bint is_exempt
         if type(request) is not self._plain_kind:
             return self._call(request)
@@ -65,18 +65,18 @@ cdef class Layer:
             note_unchecked(permit)
         if permit.waiting or permit.refusal is not None:
             return self.adapter.call(permit, request, self.get_response)
-        raised = open_raised(True)
+        refusal_log = open_refusal_log(True)
         try:
             response = self.get_response(request)
             if is_plain(response):
                 return conclude(permit, response)
-            return self.adapter.follow(permit, request, response, raised.errors)
+            return self.adapter.follow(permit, request, response, refusal_log.errors)
         except BaseException as error:
             self.adapter.fail(permit, error)
             raise
         finally:
-            leave(raised)
-            ours.drop(VISIT)
+            leave(refusal_log)
+            ours.drop(CONTEXT_KEY)
 
 
 cdef object _call_layer(self, Arguments* args, size_t nargsf, PyObject* names):
@@ -90,14 +90,14 @@ cdef object _call_layer(self, Arguments* args, size_t nargsf, PyObject* names):
 cdef class Notes:
     """Within it, the refusals that are made are kept in `errors`."""
 
-    cdef Raised raised
+    cdef RefusalLog refusal_log
 
     def __enter__(self):
-        self.raised = open_raised(False)
-        return self.raised
+        self.refusal_log = open_refusal_log(False)
+        return self.refusal_log
 
     def __exit__(self, kind, error, traceback):
-        leave(self.raised)
+        leave(self.refusal_log)
 
 
 cpdef note_unchecked(Permit permit):
@@ -106,11 +106,11 @@ cpdef note_unchecked(Permit permit):
         permit.request.put(UNCHECKED, True)
 
 
-def admit_late(Visit visit not None):
+def admit_late(RequestContext context not None):
     """Pass an unchecked request through the gate. Its first permit takes this one over."""
-    visit.request.drop(VISIT)
-    permit = visit.gate.receive(visit.request, visit.front, False)
-    visit.request.raw.setdefault(VIEW_PERMITS, []).append(permit)
+    context.request.drop(CONTEXT_KEY)
+    permit = context.gate.receive(context.request, context.adapter, False)
+    context.request.raw.setdefault(VIEW_PERMITS, []).append(permit)
     return permit
 
 

@@ -2,7 +2,7 @@ cimport cython
 
 
 @cython.final
-cdef class Raised:
+cdef class RefusalLog:
     cdef readonly list errors  # the latest last; None if there are none
     cdef bint is_open
     cdef object token  # restores the list of an adapter further out
@@ -10,5 +10,5 @@ cdef class Raised:
     cpdef close(self)
 
 
-cdef Raised open_raised(bint reuse)
-cdef int leave(Raised raised) except -1
+cdef RefusalLog open_refusal_log(bint reuse)
+cdef int leave(RefusalLog refusal_log) except -1

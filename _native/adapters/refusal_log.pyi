@@ -1,7 +1,7 @@
 from typing import final
 
 @final
-class Raised:
+class RefusalLog:
     @property
     def errors(self) -> list[BaseException] | None: ...
     def note(self, error: BaseException) -> None: ...

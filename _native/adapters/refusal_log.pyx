@@ -8,9 +8,9 @@ tasks each have their own, and those that a request starts with its context shar
 cimport cython
 from cpython.contextvars cimport PyContextVar_Reset, PyContextVar_Set, get_value
 
-from ..base.refusals import RAISED_IN_REQUEST
+from ..base.refusals import CURRENT_REFUSAL_LOG
 
-cdef object CURRENT = RAISED_IN_REQUEST
+cdef object CURRENT = CURRENT_REFUSAL_LOG
 
 
 cdef enum:
@@ -18,7 +18,7 @@ cdef enum:
 
 
 @cython.final
-cdef class Raised:
+cdef class RefusalLog:
     def note(self, error):
         if not self.is_open:
             return
@@ -32,23 +32,23 @@ cdef class Raised:
         self.errors = None
 
 
-cdef Raised open_raised(bint reuse):
+cdef RefusalLog open_refusal_log(bint reuse):
     """Setting the variable is slow, so a thread that serves one request at a time may `reuse`."""
-    cdef Raised raised = get_value(CURRENT), outer = raised
-    if not reuse or raised is None or raised.is_open:
-        raised = Raised.__new__(Raised)
-        token = PyContextVar_Set(CURRENT, raised)
+    cdef RefusalLog refusal_log = get_value(CURRENT), outer = refusal_log
+    if not reuse or refusal_log is None or refusal_log.is_open:
+        refusal_log = RefusalLog.__new__(RefusalLog)
+        token = PyContextVar_Set(CURRENT, refusal_log)
         if outer is not None and outer.is_open:
-            raised.token = token
-    raised.is_open = True
-    return raised
+            refusal_log.token = token
+    refusal_log.is_open = True
+    return refusal_log
 
 
-cdef int leave(Raised raised) except -1:
+cdef int leave(RefusalLog refusal_log) except -1:
     """The app has returned."""
-    raised.close()
-    if raised.token is not None:
-        token, raised.token = raised.token, None
-        if get_value(CURRENT) is raised:  # a dropped coroutine is closed in another context
+    refusal_log.close()
+    if refusal_log.token is not None:
+        token, refusal_log.token = refusal_log.token, None
+        if get_value(CURRENT) is refusal_log:  # a dropped coroutine is closed in another context
             PyContextVar_Reset(CURRENT, token)
     return 0

@@ -8,14 +8,14 @@ from ..gate.gate cimport Gate
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit, is_event_stream
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport Raised, leave, open_raised
+from .refusal_log cimport RefusalLog, leave, open_refusal_log
 from ..http.request cimport new_request
 
-from ..gate.gate import VISIT as _VISIT
+from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import RAISED
 from ..base.refusals import Refused
 
-cdef str VISIT = _VISIT
+cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object END = object()
 
 
@@ -29,14 +29,14 @@ cdef class Application:
 
     cdef public object app
     cdef public object _is_exempt  # None, or a test of the environ
-    cdef object front
+    cdef object adapter
     cdef Gate gate
     cdef void* direct_call
 
-    def __init__(self, app, Gate gate not None, front):
+    def __init__(self, app, Gate gate not None, adapter):
         self.app = app
         self.gate = gate
-        self.front = front
+        self.adapter = adapter
         call_directly(self, &self.direct_call, <void*>_call_application)
 
     def __call__(self, environ, start_response):
@@ -45,12 +45,12 @@ cdef class Application:
     @cython.final
     cdef object serve(self, environ, start_response):
         cdef Permit permit = self.gate.receive(
-            new_request(environ, False, self.gate.proxies), self.front,
+            new_request(environ, False, self.gate.proxies), self.adapter,
             self._is_exempt is not None and self._is_exempt(environ))
         cdef Exchange exchange
-        cdef Raised raised
+        cdef RefusalLog refusal_log
         if permit.waiting:
-            self.front.wait(permit)
+            self.adapter.wait(permit)
         if permit.refusal is not None:
             return self._refuse(permit, permit.refusal, start_response, None)
         if permit.has_breaker:
@@ -60,7 +60,7 @@ cdef class Application:
         exchange.permit = permit
         exchange.server = start_response
         exchange.unsent = -1
-        exchange.raised = raised = open_raised(True)
+        exchange.refusal_log = refusal_log = open_refusal_log(True)
         call_directly(exchange, &exchange.direct_call, <void*>_call_exchange)
         try:
             return exchange.wrap(self.app(environ, exchange), environ)
@@ -70,9 +70,9 @@ cdef class Application:
                 raise
             return body
         finally:
-            exchange.raised = None
-            leave(raised)
-            permit.request.drop(VISIT)
+            exchange.refusal_log = None
+            leave(refusal_log)
+            permit.request.drop(CONTEXT_KEY)
 
 
 @cython.final
@@ -82,7 +82,7 @@ cdef class Exchange:
 
     cdef Application application
     cdef Permit permit
-    cdef Raised raised  # None once the server has the body
+    cdef RefusalLog refusal_log  # None once the server has the body
     cdef object server
     cdef object write  # what the server's start_response has returned
     cdef object answer  # to a refusal, in place of the app's 500
@@ -111,7 +111,7 @@ cdef class Exchange:
         self.status = 200
         if permit.watches:
             self.note(status, all_headers)
-        elif is_error and self.raised is not None and self.raised.token is None:
+        elif is_error and self.refusal_log is not None and self.refusal_log.token is None:
             # No adapter is further out to want the error, and its frames lead back to the environ.
             permit.request.drop(RAISED)
         if not permit.has_breaker:
@@ -121,9 +121,9 @@ cdef class Exchange:
         return self.application._watch_write(permit, self.status, self.write)
 
     cdef bint is_replaced(self, int status, list headers, exc_info) except -1:
-        if self.raised is not None and (status == 500 or self.raised.errors is not None):
+        if self.refusal_log is not None and (status == 500 or self.refusal_log.errors is not None):
             self.answer = self.answer or self.application._review(
-                self.permit, status, headers, self.raised.errors, exc_info)
+                self.permit, status, headers, self.refusal_log.errors, exc_info)
         return self.answer is not None
 
     cdef int note(self, status, list headers) except -1:
@@ -136,11 +136,11 @@ cdef class Exchange:
 
     cdef object fail(self, error):
         """The body that answers the refusal in an error; None if there is none, or too late."""
-        front = self.application.front
-        refusal = front.fail(self.permit, error, self.status if self.sent else 0)
+        adapter = self.application.adapter
+        refusal = adapter.fail(self.permit, error, self.status if self.sent else 0)
         if refusal is None or self.sent:
             return None
-        return self.send(self.answer or front.refuse(self.permit, refusal), error)
+        return self.send(self.answer or adapter.refuse(self.permit, refusal), error)
 
     cdef object send(self, answer, error):
         """A server that has sent the app's headers raises the error."""

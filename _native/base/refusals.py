@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from opcode import opmap
 from typing import Any
 
-RAISED_IN_REQUEST: ContextVar[Any] = ContextVar("pyguard.raised")  # see refusal_log.pyx
+CURRENT_REFUSAL_LOG: ContextVar[Any] = ContextVar("pyguard.raised")  # see refusal_log.pyx
 
 CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # for which a rule may refuse
 
@@ -29,14 +29,14 @@ class Refused(Exception):
         super().__init__(message)
         self.retry_after = retry_after
         self.name = name
-        if (raised := RAISED_IN_REQUEST.get(None)) is not None:
-            raised.note(self)
+        if (refusal_log := CURRENT_REFUSAL_LOG.get(None)) is not None:
+            refusal_log.note(self)
 
     def __str__(self) -> str:
         # A framework logs what it has caught. That may be an SDK's error that wraps this one, or
         # this one from another thread, and nothing else would tell the request of those.
-        if (raised := RAISED_IN_REQUEST.get(None)) and (error := sys.exception()):
-            raised.note(error)
+        if (refusal_log := CURRENT_REFUSAL_LOG.get(None)) and (error := sys.exception()):
+            refusal_log.note(error)
         return super().__str__()
 
 

@@ -60,7 +60,7 @@ cdef inline uint64_t siphash(
     return v[0] ^ v[1] ^ v[2] ^ v[3]
 
 
-cdef inline uint64_t vary(uint64_t digest, uint64_t salt) noexcept nogil:
+cdef inline uint64_t rehash(uint64_t digest, uint64_t salt) noexcept nogil:
     """Derive another secret hash from one: for each period of a rate, say."""
     digest = (digest ^ salt) * 0x9E3779B97F4A7C15ULL
     return digest ^ (digest >> 32)

@@ -1,12 +1,12 @@
 from collections.abc import Callable
 from typing import Any, Self, final
 
-from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.breaker.state_machine import StateMachine
 
 @final
 class CallPermit:
     def __init__(
-        self, machine: Machine, *, has_timeout: bool = False, should_end: bool = False
+        self, machine: StateMachine, *, has_timeout: bool = False, should_end: bool = False
     ) -> None: ...
     def fail(self) -> None: ...
     def answered(self) -> None: ...
@@ -22,7 +22,7 @@ class CallPermit:
 class Guarded:
     def __new__(
         cls,
-        machine: Machine,
+        machine: StateMachine,
         function: Callable[..., Any],
         finish_later: Callable[[CallPermit, Any], Any],
         likeness: Callable[..., Any],

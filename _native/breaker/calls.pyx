@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from .state_machine cimport ADMITTED, Call, Machine
+from .state_machine cimport ADMITTED, Call, StateMachine
 from ..base.vectorcall cimport Arguments, call_directly, call_with
 from ..shm.layout cimport REFUSED, SERVED
 from .outcomes cimport (
@@ -20,7 +20,7 @@ cdef extern from "Python.h":
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
 
 
-cdef inline object _admit(Machine machine, Call* call, bint has_timeout):
+cdef inline object _admit(StateMachine machine, Call* call, bint has_timeout):
     """The refusal, or None."""
     cdef int verdict
     first_sync = machine.attachment.first_sync
@@ -30,7 +30,7 @@ cdef inline object _admit(Machine machine, Call* call, bint has_timeout):
     if verdict != ADMITTED:
         count(machine._record, REFUSED)
         return machine.refusal(verdict)
-    if call.ticket:
+    if call.worker_id:
         count(machine._record, SERVED)
     return None
 
@@ -39,11 +39,11 @@ cdef inline object _admit(Machine machine, Call* call, bint has_timeout):
 cdef class CallPermit:
     """One call that a breaker has admitted. Its result is recorded when the ``with`` block ends."""
 
-    cdef Machine machine
+    cdef StateMachine machine
     cdef Call call
     cdef bint failed
 
-    def __init__(self, Machine machine not None, *, bint has_timeout=False, bint should_end=False):
+    def __init__(self, StateMachine machine not None, *, bint has_timeout=False, bint should_end=False):
         self.machine = machine
         refusal = _admit(machine, &self.call, has_timeout)
         if refusal is not None:
@@ -73,7 +73,7 @@ cdef class CallPermit:
         self.__exit__(kind, error, traceback)
 
     def __del__(self):
-        if self.call.ticket:
+        if self.call.worker_id:
             finish_call(self.machine, &self.call, FAILURE if self.failed else ABANDONED)
 
 
@@ -85,13 +85,13 @@ cdef class Guarded:
     Introspection sees ``likeness``, a real function that does the same.
     """
 
-    cdef Machine machine
+    cdef StateMachine machine
     cdef object function, finish_later, likeness
     cdef void* direct_call
     cdef dict __dict__
     cdef object __weakref__
 
-    def __cinit__(self, Machine machine not None, function, finish_later, likeness):
+    def __cinit__(self, StateMachine machine not None, function, finish_later, likeness):
         self.machine = machine
         self.function = function
         self.finish_later = finish_later
@@ -119,7 +119,7 @@ cdef class Guarded:
 
 
 cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObject* names):
-    cdef Machine machine = guarded.machine
+    cdef StateMachine machine = guarded.machine
     cdef Call call
     cdef CallPermit permit
     refusal = _admit(machine, &call, False)

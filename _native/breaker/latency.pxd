@@ -9,7 +9,7 @@ also keeps the time of its `Slowest` recent successes.
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from ..base.atomics cimport glance, store
+from ..base.atomics cimport load_relaxed, store
 
 
 cdef extern from *:
@@ -35,7 +35,7 @@ cdef inline uint64_t since(uint64_t then, uint64_t now) noexcept nogil:
 
 cdef inline uint64_t usual_time(const uint64_t* word, Span span) noexcept nogil:
     """In nanoseconds."""
-    return <uint64_t><uint32_t>(glance(word) >> <int>span) * 1000
+    return <uint64_t><uint32_t>(load_relaxed(word) >> <int>span) * 1000
 
 
 cdef inline void learn_time(
@@ -45,7 +45,7 @@ cdef inline void learn_time(
 
     Of two workers that store at once, one loses its sample.
     """
-    cdef uint64_t seen = glance(word), old = <uint32_t>(seen >> <int>span)
+    cdef uint64_t seen = load_relaxed(word), old = <uint32_t>(seen >> <int>span)
     cdef uint64_t new = min(max(took // 1000, <uint64_t>1), <uint64_t>0xFFFFFFFFU)
     if old and was_overdue:
         new = max(old, new // 2)

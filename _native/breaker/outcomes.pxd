@@ -1,4 +1,4 @@
-from .state_machine cimport Call, Machine
+from .state_machine cimport Call, StateMachine
 
 
 cdef enum Outcome:
@@ -9,7 +9,7 @@ cdef enum Outcome:
     ABANDONED  # by whoever was to read its answer
 
 
-cdef Outcome judge_error(Machine machine, object error) except? NEITHER
-cdef int note_answer(Machine machine, Call* call) except -1
-cdef int note_abandoned(Machine machine, Call* call) except -1
-cdef int finish_call(Machine machine, Call* call, Outcome outcome) except -1
+cdef Outcome judge_error(StateMachine machine, object error) except? NEITHER
+cdef int note_answer(StateMachine machine, Call* call) except -1
+cdef int note_abandoned(StateMachine machine, Call* call) except -1
+cdef int finish_call(StateMachine machine, Call* call, Outcome outcome) except -1

@@ -29,12 +29,12 @@ from .voting cimport CLOSED, FLAGS_MASK
 from ..base.refusals import find_refusal
 
 
-cdef inline bint _is_running(Machine machine, const Call* call) noexcept:
+cdef inline bint _is_running(StateMachine machine, const Call* call) noexcept:
     """False in a forked child too, which must leave the parent's call alone."""
-    return call.ticket != 0 and call.ticket == machine.host.mapping.ticket
+    return call.worker_id != 0 and call.worker_id == machine.host.mapping.worker_id
 
 
-cdef inline int _count(Machine machine, Call* call, Outcome outcome, uint64_t now) except -1:
+cdef inline int _count(StateMachine machine, Call* call, Outcome outcome, uint64_t now) except -1:
     """Only the first result of a call counts."""
     if call.is_counted:
         return 0
@@ -51,7 +51,7 @@ cdef inline int _count(Machine machine, Call* call, Outcome outcome, uint64_t no
     return 0
 
 
-cdef inline void _learn_answer(Machine machine, const Call* call, uint64_t now) noexcept:
+cdef inline void _learn_answer(StateMachine machine, const Call* call, uint64_t now) noexcept:
     cdef uint64_t* usual = usual_of(machine)
     cdef uint64_t took = since(call.admitted_at, now)
     cdef bint was_given_up = took >= HUNG_AFTER and (
@@ -62,7 +62,7 @@ cdef inline void _learn_answer(Machine machine, const Call* call, uint64_t now) 
     learn_time(usual, TO_ANSWER, took, was_given_up)
 
 
-cdef bint _has_hung(Machine machine, const Call* call, uint64_t now) noexcept:
+cdef bint _has_hung(StateMachine machine, const Call* call, uint64_t now) noexcept:
     """Whether a cancellation now is what a time-out outside the call looks like."""
     cdef uint64_t usual = usual_time(usual_of(machine), TO_ANSWER)
     cdef uint64_t to_end = usual_time(usual_of(machine), TO_END)
@@ -78,7 +78,7 @@ cdef bint _has_hung(Machine machine, const Call* call, uint64_t now) noexcept:
     return waited >= TOO_LONG * usual
 
 
-cdef int _fail_after_all(Machine machine, const Call* call, uint64_t now) except -1:
+cdef int _fail_after_all(StateMachine machine, const Call* call, uint64_t now) except -1:
     """A probe may have closed the breaker meanwhile."""
     cdef Pair seen
     machine.apply(call.epoch, True, now)
@@ -88,7 +88,7 @@ cdef int _fail_after_all(Machine machine, const Call* call, uint64_t now) except
     return 0
 
 
-cdef Outcome judge_error(Machine machine, object error) except? NEITHER:
+cdef Outcome judge_error(StateMachine machine, object error) except? NEITHER:
     if isinstance(error, machine.ignored):
         return NEITHER
     if not isinstance(error, Exception):
@@ -96,7 +96,7 @@ cdef Outcome judge_error(Machine machine, object error) except? NEITHER:
     return FAILURE if find_refusal(error) is None else NEITHER
 
 
-cdef int note_answer(Machine machine, Call* call) except -1:
+cdef int note_answer(StateMachine machine, Call* call) except -1:
     """A part of a good answer has come, and more may follow."""
     cdef uint64_t now
     if not _is_running(machine, call):
@@ -115,7 +115,7 @@ cdef int note_answer(Machine machine, Call* call) except -1:
     return 0
 
 
-cdef int note_abandoned(Machine machine, Call* call) except -1:
+cdef int note_abandoned(StateMachine machine, Call* call) except -1:
     """Nobody waits for its answer any more, but it runs on, and keeps its slot."""
     cdef uint64_t now
     if _is_running(machine, call):
@@ -126,12 +126,12 @@ cdef int note_abandoned(Machine machine, Call* call) except -1:
     return 0
 
 
-cdef int finish_call(Machine machine, Call* call, Outcome outcome) except -1:
+cdef int finish_call(StateMachine machine, Call* call, Outcome outcome) except -1:
     """Safe to repeat."""
     cdef uint64_t now
     if not _is_running(machine, call):
         return 0
-    call.ticket = 0
+    call.worker_id = 0
     if call.slot.cell != NULL:
         release_slot(machine.host, &call.slot)
     now = read_clock(machine.attachment.clock)

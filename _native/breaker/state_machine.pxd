@@ -21,7 +21,7 @@ cdef enum Verdict:
 
 
 cdef struct Call:
-    uint64_t ticket  # of the process that is making the call; 0 when it is over
+    uint64_t worker_id  # of the process that is making the call; 0 when it is over
     uint64_t epoch
     uint64_t deadline  # 0 for none
     uint64_t admitted_at
@@ -37,13 +37,13 @@ cdef struct Call:
     Slot probe
 
 
-cdef class Machine:
+cdef class StateMachine:
     cdef readonly Record _record
     cdef Attachment attachment
     cdef Host host
     cdef Threshold threshold
     cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
-    cdef uint64_t forced, forced_until, orders
+    cdef uint64_t forced, forced_until, config_version
     cdef readonly uint64_t _admitted  # calls, in this process
     cdef Slowest slowest
     cdef tuple ignored
@@ -57,15 +57,15 @@ cdef class Machine:
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept
     cdef uint64_t bearable_failures(self) noexcept
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1
-    cdef Pair refresh(self, uint64_t* now) except *
+    cdef Pair current_state(self, uint64_t* now) except *
     cdef bint is_open(self) except -1
     cdef int admit(self, Call* call, bint may_run_long) except -1
     cdef object refusal(self, int verdict)
 
 
-cdef inline Circuit* circuit_of(Machine machine) noexcept:
+cdef inline Circuit* circuit_of(StateMachine machine) noexcept:
     return &machine.host.memory.circuits[index_of(machine._record)]
 
 
-cdef inline uint64_t* usual_of(Machine machine) noexcept:
+cdef inline uint64_t* usual_of(StateMachine machine) noexcept:
     return &machine.host.memory.paces[index_of(machine._record)]

@@ -23,10 +23,10 @@ from libc.string cimport memset
 
 from ..base.atomics cimport add, load, load_pair, store, swap_pair
 from ..base.clock cimport MILLISECOND, SECOND, read_clock
-from ..shm.host cimport heed, own_ticket
-from ..shm.layout cimport FAILED, SLICES, TICKET_MASK, TIMER_CELLS, TRANSITIONS, keep_file
+from ..shm.host cimport refresh, own_worker_id
+from ..shm.layout cimport FAILED, SLICES, WORKER_ID_MASK, TIMER_CELLS, TRANSITIONS, keep_file
 from ..shm.records cimport count, index_of, tally
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 from ..shm.slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport OPEN_ENDED, start_timer, timer_label
 from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, usual_time
@@ -48,7 +48,7 @@ cdef uint64_t LONGEST = 30 * 86400 * SECOND
 MAX_DURATION = LONGEST
 
 
-cdef class Machine:
+cdef class StateMachine:
     """The compiled part of ``Breaker``."""
 
     def __init__(self, Record record not None):
@@ -70,9 +70,9 @@ cdef class Machine:
         self.ignored = settings.ignore
         self._fallback = settings.fallback
 
-    def _override(self, bint is_open, uint64_t until, uint64_t orders):
+    def _override(self, bint is_open, uint64_t until, uint64_t config_version):
         """Hold it open or closed until then, as this version of the host's orders says."""
-        self.orders = orders
+        self.config_version = config_version
         self.forced = FORCED | (OPEN if is_open else CLOSED)
         self.forced_until = until
 
@@ -80,7 +80,7 @@ cdef class Machine:
         cdef uint64_t now = 0
         cdef Pair seen
         while self.attachment.enabled:
-            seen = self.refresh(&now)
+            seen = self.current_state(&now)
             if seen.head & FORCED:
                 return
             store(&circuit_of(self).overruled, load(&circuit_of(self).votes))
@@ -97,7 +97,7 @@ cdef class Machine:
     @property
     def _state(self):
         cdef uint64_t now = 0
-        return self.refresh(&now).head & STATE_MASK if self.attachment.enabled else CLOSED
+        return self.current_state(&now).head & STATE_MASK if self.attachment.enabled else CLOSED
 
     cdef Fleet fleet(self) noexcept:
         return read_fleet(self.host.memory, circuit_of(self), self.quorum)
@@ -109,7 +109,7 @@ cdef class Machine:
         if not swap_pair(&circuit_of(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
             return False
         keep_file(self.host.memory, until)
-        add(&self.host.memory.board.news, 1)
+        add(&self.host.memory.control.changes, 1)
         if old != new and old <= HALF_OPEN:
             tally(self._record, TRANSITIONS + new)
             self._changed(old, new)
@@ -168,7 +168,7 @@ cdef class Machine:
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
         """Count the calls that cannot report themselves, and clear what dead workers have left."""
         cdef uint64_t soonest = now + min(self.slow or SWEEP_EVERY, SWEEP_EVERY)
-        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, ticket, usual, waited
+        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, worker_id, usual, waited
         cdef bint is_silent, is_open_ended, has_failed
         cdef Pair* cell
         cdef Pair timer
@@ -185,20 +185,20 @@ cdef class Machine:
             if cell.head == 0:
                 continue
             timer = load_pair(cell)
-            ticket = timer.head & TICKET_MASK
+            worker_id = timer.head & WORKER_ID_MASK
             if timer.head == 0 or timer.head >> 20 | OPEN_ENDED != label:
                 # Its own breaker has had time to count it, or it is junk.
                 if not since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
-                    if not self.host.is_alive(ticket):
+                    if not self.host.is_alive(worker_id):
                         swap_pair(cell, timer, 0, 0)
                 continue
             is_open_ended = timer.head >> 20 == label
             waited = since(timer.tail if is_open_ended else since(self.slow, timer.tail), now)
-            if not self.host.is_alive(ticket):
-                has_failed = (is_silent and waited >= TOO_LONG * usual and ticket not in killed
+            if not self.host.is_alive(worker_id):
+                has_failed = (is_silent and waited >= TOO_LONG * usual and worker_id not in killed
                               and <uint64_t>len(killed) < self.bearable_failures())
                 if has_failed:
-                    killed.add(ticket)
+                    killed.add(worker_id)
             elif is_open_ended:
                 has_failed = (is_silent and usual != 0 and not timer.tail & 1
                               and waited >= self.longest_wait())
@@ -214,7 +214,7 @@ cdef class Machine:
         store(&circuit_of(self).next_check, max(soonest, now + MILLISECOND))
         return 0
 
-    cdef Pair refresh(self, uint64_t* clock) except *:
+    cdef Pair current_state(self, uint64_t* clock) except *:
         """The state, after any transition that time, the fleet or an operator has brought.
 
         It leaves the time in `clock`.
@@ -222,7 +222,7 @@ cdef class Machine:
         cdef Circuit* circuit
         cdef Pair seen
         cdef uint64_t now, flags, forced
-        heed(self.attachment)
+        refresh(self.attachment)
         circuit = circuit_of(self)
         seen = load_pair(&circuit.state)
         now = clock[0] = read_clock(self.attachment.clock)
@@ -230,7 +230,7 @@ cdef class Machine:
             if now < circuit.next_check <= now + SWEEP_EVERY:
                 return seen
         forced = self.forced if now < self.forced_until else 0
-        if self.orders != load(&self.host.memory.board.orders):
+        if self.config_version != load(&self.host.memory.control.config_version):
             # Another thread is still reading the new ones: leave what other workers have done.
             forced = seen.head & FLAGS_MASK if seen.head & FORCED else 0
         flags = next_state(
@@ -247,8 +247,8 @@ cdef class Machine:
     cdef bint is_open(self) except -1:
         """Whether `admit` would say IS_OPEN, taking nothing."""
         cdef uint64_t now = 0
-        cdef Pair seen = self.refresh(&now)
-        cdef uint64_t probes = vary(self._record.digest, seen.head >> EPOCH_SHIFT)
+        cdef Pair seen = self.current_state(&now)
+        cdef uint64_t probes = rehash(self._record.digest, seen.head >> EPOCH_SHIFT)
         if seen.head & STATE_MASK == HALF_OPEN:
             return slots_in_use(self.host, probes) >= self.probes
         return seen.head & STATE_MASK == OPEN
@@ -262,7 +262,7 @@ cdef class Machine:
         memset(call, 0, sizeof(Call))
         if not self.attachment.enabled:
             return ADMITTED
-        state = self.refresh(&now).head
+        state = self.current_state(&now).head
         call.epoch = state >> EPOCH_SHIFT
         if state & STATE_MASK == OPEN:
             return IS_OPEN
@@ -270,7 +270,7 @@ cdef class Machine:
             allowed = self.slow or self.longest_wait()
             call.is_probe = True
             if not take_slot(
-                    self.host, vary(self._record.digest, call.epoch), self.probes, &call.probe):
+                    self.host, rehash(self._record.digest, call.epoch), self.probes, &call.probe):
                 return IS_OPEN
             # A probe that failed just now has left its slot free, in an epoch that is over.
             if load(&circuit_of(self).state.head) >> EPOCH_SHIFT != call.epoch:
@@ -288,7 +288,7 @@ cdef class Machine:
             label, time = label | OPEN_ENDED, now >> 1 << 1 | may_run_long
         self._admitted += 1
         start_timer(self.host, &call.timer, label, time, self._admitted)
-        call.ticket = own_ticket(self.host)
+        call.worker_id = own_worker_id(self.host)
         return ADMITTED
 
     cdef object refusal(self, int verdict):

@@ -10,11 +10,11 @@ for any length of time.
 
 from libc.stdint cimport uint64_t
 
-from ..base.atomics cimport Pair, glance, store, swap_pair
+from ..base.atomics cimport Pair, load_relaxed, store, swap_pair
 from ..base.clock cimport SECOND
-from ..shm.host cimport Host, own_ticket
+from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport TIMER_CELLS
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 
 cdef extern from *:
@@ -37,11 +37,11 @@ cdef inline void start_timer(
     cdef bint is_open_ended = label & OPEN_ENDED != 0
     cdef Pair free
     cdef size_t i, place
-    timer.value.head = label << 20 | own_ticket(host)
+    timer.value.head = label << 20 | own_worker_id(host)
     timer.value.tail = time
     for i in range(16 if is_open_ended else 256):
         # The first choice is always the same, so it stays in this worker's cache.
-        place = vary(timer.value.head + i, number << 8 if i else 0) % TIMER_CELLS
+        place = rehash(timer.value.head + i, number << 8 if i else 0) % TIMER_CELLS
         timer.cell = &host.memory.timers[place | is_open_ended]
         free.head = 0
         free.tail = timer.cell.tail
@@ -58,7 +58,7 @@ cdef inline bint stop_timer(Timer* timer, uint64_t now) noexcept nogil:
         return True
     # No other worker would clear so young a cell, so a plain store does. It is far cheaper.
     if (timer.value.head >> 20 & OPEN_ENDED and now < timer.value.tail + SECOND
-            and glance(&cell.head) == timer.value.head):
+            and load_relaxed(&cell.head) == timer.value.head):
         store(&cell.head, 0)
         return True
     return swap_pair(cell, timer.value, 0, 0)

@@ -1,10 +1,10 @@
 from typing import TypeVar
 
-from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
 
-_M = TypeVar("_M", bound=Machine)
+_M = TypeVar("_M", bound=StateMachine)
 
 MAX_UPSTREAMS: int
 

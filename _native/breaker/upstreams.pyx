@@ -8,8 +8,8 @@ some worker's code has named.
 from libc.stdint cimport uint64_t
 from libc.string cimport memchr, memcmp
 
-from ..base.atomics cimport glance, load, store, swap
-from .state_machine cimport Machine
+from ..base.atomics cimport load_relaxed, load, store, swap
+from .state_machine cimport StateMachine
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
@@ -62,10 +62,10 @@ def make_room(Attachment attachment not None, str name not None):
     cdef size_t i, least, size = 0
     cdef Py_ssize_t excess
     for i in range(RECORDS):
-        if glance(&host.memory.names[i]) == digest:
+        if load_relaxed(&host.memory.names[i]) == digest:
             return True
     for i in range(RECORDS):
-        digest = glance(&host.memory.names[i])
+        digest = load_relaxed(&host.memory.names[i])
         if digest & 1 and _looks_like_upstream(host.memory.labels[i]):
             places[size] = Place(i, digest, _worth(host, i, now))
             size += 1
@@ -95,7 +95,7 @@ cpdef bint has_place(Record record) except -1:
 
 
 def displaced(list breakers not None):
-    return [breaker for breaker in breakers if not has_place((<Machine?>breaker)._record)]
+    return [breaker for breaker in breakers if not has_place((<StateMachine?>breaker)._record)]
 
 
 def note_use(Record record not None):

@@ -44,9 +44,9 @@ cdef inline Fleet read_fleet(
     cdef Fleet fleet
     fleet.votes = circuit.votes
     fleet.overruled = circuit.overruled
-    fleet.hosts = memory.board.hosts
+    fleet.hosts = memory.control.hosts
     fleet.quorum = quorum
-    if fleet.votes and memory.board.heard_until - read_clock(NULL) > 60 * SECOND:
+    if fleet.votes and memory.control.connected_until - read_clock(NULL) > 60 * SECOND:
         fleet.votes = 0  # ZooKeeper or the elected worker is away
     return fleet
 

@@ -10,7 +10,7 @@ Four views are kept, with times in milliseconds:
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from ..base.atomics cimport Pair, add, glance, load_pair, store, swap_pair
+from ..base.atomics cimport Pair, add, load_relaxed, load_pair, store, swap_pair
 from ..shm.layout cimport RECENT, SLICES, History
 
 
@@ -42,7 +42,7 @@ cdef inline void _add_to_slice(
     cdef uint64_t result = 1ULL << 32 | failed
     cdef Pair* cell = &slices[number % SLICES]
     cdef Pair seen
-    while glance(&cell.head) != head:
+    while load_relaxed(&cell.head) != head:
         seen = load_pair(cell)
         if seen.head != head and swap_pair(cell, seen, head, result):
             return

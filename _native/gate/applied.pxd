@@ -2,16 +2,16 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
-from .held_slots cimport Hold
+from .held_slots cimport HeldSlots
 from .rule cimport CompiledRule
-from ..overload.scaling cimport Ration
+from ..overload.scaling cimport ScaledBuckets
 from ..shm.slots cimport Slot
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
-cdef class Claim:
+cdef class AppliedRule:
     cdef CompiledRule rule
     cdef tuple rates
     cdef uint64_t key
@@ -21,17 +21,17 @@ cdef class Claim:
     cdef bint needs_slot  # a repeat that takes its rule's slot all the same
     cdef bint served
     cdef Slot place  # in its rule's queue
-    cdef Ration ration
-    cdef Hold hold
-    cdef Claim next
+    cdef ScaledBuckets scaled
+    cdef HeldSlots held
+    cdef AppliedRule next
 
 
-cdef Claim with_open_breaker(Claim claim)
-cdef Claim short_of_slots(Claim claim, uint64_t arrival)
-cdef bint can_wait_for_tokens(Claim claim, const Charge* charges) noexcept
-cdef Claim with_delay(Claim claim, const Charge* charges, uint64_t delay)
-cdef Claim denying_in_outage(Claim claim)
-cdef int vacate(Claim claim) except -1
-cdef void undo_rations(Claim claim) noexcept
-cdef int count_refused(Claim claim, Claim blamed, object refusal) except -1
-cdef void count_overturned(Claim claim) noexcept
+cdef AppliedRule with_open_breaker(AppliedRule applied)
+cdef AppliedRule short_of_slots(AppliedRule applied, uint64_t arrival)
+cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexcept
+cdef AppliedRule with_delay(AppliedRule applied, const Charge* charges, uint64_t delay)
+cdef AppliedRule denying_in_outage(AppliedRule applied)
+cdef int vacate(AppliedRule applied) except -1
+cdef void undo_scaled(AppliedRule applied) noexcept
+cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) except -1
+cdef void count_refused_by_view(AppliedRule applied) noexcept

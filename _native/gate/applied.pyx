@@ -3,86 +3,86 @@
 cimport cython
 
 from ..ratelimit.charges cimport DENY, longest_delay
-from ..shm.layout cimport OVERTURNED, REFUSED, REFUSED_ELSEWHERE
+from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE
 from ..shm.records cimport count, count_refusal, tally
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
-cdef class Claim:
+cdef class AppliedRule:
     """What one rule asks of one request."""
 
 
-cdef inline uint64_t _delay(Claim claim, const Charge* charges) noexcept:
-    return longest_delay(charges + claim.first, claim.last - claim.first)
+cdef inline uint64_t _delay(AppliedRule applied, const Charge* charges) noexcept:
+    return longest_delay(charges + applied.first, applied.last - applied.first)
 
 
-cdef Claim with_open_breaker(Claim claim):
-    while claim is not None:
-        if claim.rule.breaker is not None and not (claim.rule.shadow or claim.repeat):
-            if claim.rule.breaker.is_open():
+cdef AppliedRule with_open_breaker(AppliedRule applied):
+    while applied is not None:
+        if applied.rule.breaker is not None and not (applied.rule.shadow or applied.repeat):
+            if applied.rule.breaker.is_open():
                 break
-        claim = claim.next
-    return claim
+        applied = applied.next
+    return applied
 
 
-cdef Claim short_of_slots(Claim claim, uint64_t arrival):
+cdef AppliedRule short_of_slots(AppliedRule applied, uint64_t arrival):
     """Take their slots, up to the first that cannot have its own."""
-    while claim is not None and (claim.hold is None or claim.hold.take_slots(
-            claim.key, claim.repeat and not claim.needs_slot, arrival)):
-        claim = claim.next
-    return claim
+    while applied is not None and (applied.held is None or applied.held.take_slots(
+            applied.key, applied.repeat and not applied.needs_slot, arrival)):
+        applied = applied.next
+    return applied
 
 
-cdef bint can_wait_for_tokens(Claim claim, const Charge* charges) noexcept:
-    while claim is not None and _delay(claim, charges) <= claim.rule.wait:
-        claim = claim.next
-    return claim is None
+cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexcept:
+    while applied is not None and _delay(applied, charges) <= applied.rule.wait:
+        applied = applied.next
+    return applied is None
 
 
-cdef Claim with_delay(Claim claim, const Charge* charges, uint64_t delay):
-    while claim.next is not None and _delay(claim, charges) != delay:
-        claim = claim.next
-    return claim
+cdef AppliedRule with_delay(AppliedRule applied, const Charge* charges, uint64_t delay):
+    while applied.next is not None and _delay(applied, charges) != delay:
+        applied = applied.next
+    return applied
 
 
-cdef Claim denying_in_outage(Claim claim):
+cdef AppliedRule denying_in_outage(AppliedRule applied):
     """There must be one."""
-    while claim.rule.on_outage != DENY or claim.rule.shadow or claim.first == claim.last:
-        claim = claim.next
-    return claim
+    while applied.rule.on_outage != DENY or applied.rule.shadow or applied.first == applied.last:
+        applied = applied.next
+    return applied
 
 
-cdef int vacate(Claim claim) except -1:
-    while claim is not None:
-        if claim.hold is not None:
-            claim.hold.release()
-        claim = claim.next
+cdef int vacate(AppliedRule applied) except -1:
+    while applied is not None:
+        if applied.held is not None:
+            applied.held.release()
+        applied = applied.next
     return 0
 
 
-cdef void undo_rations(Claim claim) noexcept:
-    while claim is not None:
-        if claim.ration is not None:
-            claim.ration.undo()
-        claim = claim.next
+cdef void undo_scaled(AppliedRule applied) noexcept:
+    while applied is not None:
+        if applied.scaled is not None:
+            applied.scaled.undo()
+        applied = applied.next
 
 
-cdef int count_refused(Claim claim, Claim blamed, object refusal) except -1:
+cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) except -1:
     count_refusal(blamed.rule.record, refusal)
     if refusal.cause == "breaker":
         count(blamed.rule.breaker._record, REFUSED)
-    while claim is not None:
-        if claim.rule is not blamed.rule and not claim.repeat:
-            tally(claim.rule.record, REFUSED_ELSEWHERE)
-        claim = claim.next
+    while applied is not None:
+        if applied.rule is not blamed.rule and not applied.repeat:
+            tally(applied.rule.record, REFUSED_ELSEWHERE)
+        applied = applied.next
     return 0
 
 
-cdef void count_overturned(Claim claim) noexcept:
-    while claim is not None:
-        if claim.served:
-            tally(claim.rule.record, OVERTURNED)
-        claim.served = False
-        claim = claim.next
+cdef void count_refused_by_view(AppliedRule applied) noexcept:
+    while applied is not None:
+        if applied.served:
+            tally(applied.rule.record, REFUSED_BY_VIEW)
+        applied.served = False
+        applied = applied.next

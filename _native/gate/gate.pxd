@@ -3,7 +3,7 @@ cimport cython
 from ..http.address cimport Networks
 from ..http.headers cimport Style
 from ..shm.host cimport Attachment
-from ..ratelimit.store cimport Ledger
+from ..ratelimit.store cimport Store
 from ..http.paths cimport Match, Paths
 from .permit cimport Permit
 from ..http.request cimport Proxies, Request
@@ -24,8 +24,8 @@ cdef class RuleSet:
 
 @cython.final
 @cython.freelist(8)
-cdef class Visit:
-    cdef readonly object front
+cdef class RequestContext:
+    cdef readonly object adapter
     cdef readonly Gate gate
     cdef readonly Request request
     cdef public object user, native
@@ -35,7 +35,7 @@ cdef class Visit:
 @cython.final
 cdef class Gate:
     cdef readonly Attachment attachment
-    cdef Ledger ledger
+    cdef Store store
     cdef readonly Proxies proxies
     cdef Style style
     cdef RuleSet rules
@@ -48,7 +48,7 @@ cdef class Gate:
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cdef str dearest_method(self, CompiledRule rule, Match match, Request request)
-    cpdef Permit receive(self, Request request, object front, bint is_exempt)
+    cpdef Permit receive(self, Request request, object adapter, bint is_exempt)
     cdef Permit enter_view(self, Request request, RuleSet rules)
     cdef Permit count_exempt(self, Permit permit)
     cdef Permit let_past(self, Request request)

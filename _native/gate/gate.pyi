@@ -7,21 +7,21 @@ from pyguard._native.gate.rule import CompiledRule
 from pyguard._native.http.address import Networks
 from pyguard._native.http.request import Proxies, Request
 from pyguard._native.overload.shedding import Shedder
-from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 
-VISIT: str
+CONTEXT_KEY: str
 
 @final
 class RuleSet:
     def __init__(self, rules: Iterable[CompiledRule]) -> None: ...
 
 @final
-class Visit:
+class RequestContext:
     user: object
     native: Any
     @property
-    def front(self) -> Any: ...
+    def adapter(self) -> Any: ...
     @property
     def gate(self) -> Gate: ...
     @property
@@ -34,7 +34,7 @@ class Visit:
 class Gate:
     def __init__(
         self,
-        ledger: Ledger,
+        store: Store,
         proxies: Proxies,
         shedder: Shedder,
         *,
@@ -52,8 +52,8 @@ class Gate:
     @property
     def minds_queue_age(self) -> bool: ...
     def install(self, rules: Iterable[CompiledRule]) -> None: ...
-    def receive(self, request: Request, front: object, is_exempt: bool) -> Permit: ...
+    def receive(self, request: Request, adapter: object, is_exempt: bool) -> Permit: ...
     def resume(self, permit: Permit) -> None: ...
     def admit(
-        self, raw: MutableMapping[str, Any], asgi: bool, front: object, receive: object = None
+        self, raw: MutableMapping[str, Any], asgi: bool, adapter: object, receive: object = None
     ) -> Permit: ...

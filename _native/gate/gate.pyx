@@ -4,11 +4,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
-from ..shm.host cimport heed
+from ..shm.host cimport refresh
 from ..http.keys cimport Readings, hash_key
 from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .permit cimport new_permit
-from .preflight cimport claim_preflight, keep_on_host
+from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
 from ..overload.shedding cimport NORMAL, UNSAID, Priority
@@ -17,8 +17,8 @@ from ..http.headers import STYLES
 from .permit import VIEW_PERMITS
 from ..base.refusals import shed
 
-VISIT = "pyguard.visit"
-cdef str _VISIT = VISIT
+CONTEXT_KEY = "pyguard.context"
+cdef str _CONTEXT_KEY = CONTEXT_KEY
 # A client can name any number of methods, so callables are asked about these only.
 cdef frozenset USUAL_METHODS = frozenset(
     ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
@@ -99,7 +99,7 @@ cdef class RuleSet:
 
 @cython.final
 @cython.freelist(8)
-cdef class Visit:
+cdef class RequestContext:
     """What the limits of a view need of a request that has passed the gate.
 
     It is in the environ or scope, to which it also refers: the adapter takes it out afterwards.
@@ -143,10 +143,10 @@ cdef class Visit:
 
 @cython.final
 cdef class Gate:
-    def __init__(self, Ledger ledger not None, Proxies proxies not None, Shedder shedder not None,
+    def __init__(self, Store store not None, Proxies proxies not None, Shedder shedder not None,
                  *, headers, exempt_paths, Networks exempt_networks not None, exempt_tests):
-        self.ledger = ledger
-        self.attachment = ledger.attachment
+        self.store = store
+        self.attachment = store.attachment
         self.proxies = proxies
         self.shedder = shedder
         self.style = STYLES[headers]
@@ -215,10 +215,10 @@ cdef class Gate:
             cost = rule.find_cost(request)
         # One that gives two keys pays as any other request.
         if preflight and not is_repeated:
-            return claim_preflight(permit, rule, rates, key.first, cost)
-        permit.claim(rule, rates, key.first, cost, False)
+            return charge_preflight(permit, rule, rates, key.first, cost)
+        permit.applied(rule, rates, key.first, cost, False)
         if is_repeated:
-            permit.claim(rule, other_rates, key.last, cost, True)
+            permit.applied(rule, other_rates, key.last, cost, True)
         return 0
 
     cdef str dearest_method(self, CompiledRule rule, Match match, Request request):
@@ -244,22 +244,22 @@ cdef class Gate:
                 dearest, most = method, nanoseconds
         return dearest
 
-    cpdef Permit receive(self, Request request, object front, bint is_exempt):
-        """Leaves a `Visit` with the request. An exempt one meets only the limits of its view."""
-        cdef Visit visit = request.fields.get(_VISIT)
+    cpdef Permit receive(self, Request request, object adapter, bint is_exempt):
+        """Leaves a `RequestContext` with the request. An exempt one meets only the limits of its view."""
+        cdef RequestContext context = request.fields.get(_CONTEXT_KEY)
         cdef Permit permit
-        if (visit is not None and visit.gate is self and visit.request.route() == request.route()
-                and visit.request.client == request.client):
+        if (context is not None and context.gate is self and context.request.route() == request.route()
+                and context.request.client == request.client):
             # An adapter further out has charged it, and will take over the permits of its view.
             permit = self.let_past(request)
             permit.is_for_view = True
             return permit
-        visit = Visit.__new__(Visit)
-        visit.front = front
-        visit.gate = self
-        visit.request = request
-        request.put(_VISIT, visit)
-        heed(self.attachment)
+        context = RequestContext.__new__(RequestContext)
+        context.adapter = adapter
+        context.gate = self
+        context.request = request
+        request.put(_CONTEXT_KEY, context)
+        refresh(self.attachment)
         # The adapter found the view by the method as it stands.
         is_exempt = is_exempt and not request.other_methods()
         first_sync = self.attachment.first_sync
@@ -272,11 +272,11 @@ cdef class Gate:
             return self.pass_through(self.rules, request, False)
         return self.count_exempt(self.let_past(request))
 
-    def admit(self, raw, bint asgi, front, receive=None):
+    def admit(self, raw, bint asgi, adapter, receive=None):
         """The method `receive`, for a request of which the adapter has nothing more to tell."""
         cdef Request request = new_request(raw, asgi, self.proxies)
         request._receive = receive
-        return self.receive(request, front, False)
+        return self.receive(request, adapter, False)
 
     cdef Permit enter_view(self, Request request, RuleSet rules):
         """For the limits of a view, met after the guard's own and once the user is known.
@@ -294,16 +294,16 @@ cdef class Gate:
 
     cdef Permit let_past(self, Request request):
         """A permit that holds nothing."""
-        return new_permit(self.ledger, self.style, request)
+        return new_permit(self.store, self.style, request)
 
     cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view):
-        cdef Permit permit = new_permit(self.ledger, self.style, request)
+        cdef Permit permit = new_permit(self.store, self.style, request)
         permit.is_for_view = is_for_view
         return self.decide(rules, permit)
 
     def resume(self, Permit permit not None):
         """Decide on a request that has waited for the host to hear from ZooKeeper."""
-        heed(self.attachment)
+        refresh(self.attachment)
         permit.waiting = False
         self.decide(self.rules, permit)
 

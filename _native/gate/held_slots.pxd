@@ -10,7 +10,7 @@ from ..shm.slots cimport Slot
 
 @cython.final
 @cython.no_gc
-cdef class Hold:
+cdef class HeldSlots:
     cdef CompiledRule rule
     cdef Attachment attachment
     cdef Slot slot, key_slot
@@ -30,4 +30,4 @@ cdef class Hold:
     cdef int release(self) except -1
 
 
-cdef Hold new_hold(CompiledRule rule, Attachment attachment)
+cdef HeldSlots new_held_slots(CompiledRule rule, Attachment attachment)

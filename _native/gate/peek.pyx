@@ -4,15 +4,15 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.bucket cimport tokens_left
-from ..ratelimit.charges cimport ASKED, HOST, LOCAL, Charge, look_all, overwrite, prepare, until_full
-from .applied cimport Claim
+from ..ratelimit.charges cimport PENDING, HOST, LOCAL, Charge, look_all, overwrite, prepare, until_full
+from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from .gate cimport Gate
-from ..shm.host cimport Attachment, heed
+from ..shm.host cimport Attachment, refresh
 from ..http.keys cimport Readings, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
-from ..redis.script_call cimport LOOK, Question, ask_about
+from ..redis.script_call cimport LOOK, ScriptCall, new_script_call
 from ..ratelimit.rate cimport MOST_RATES, Rate
 from ..shm.records cimport Record
 from ..http.request cimport Request
@@ -29,24 +29,24 @@ cdef class Peek:
     cdef Charge[MOST_RATES] charges
     cdef size_t size
 
-    def question(self):
+    def script_call(self):
         """What to ask Redis, or None. Its keys are the buckets' names there."""
-        cdef Question question
+        cdef ScriptCall script_call
         cdef size_t i
         for i in range(self.size):
-            self.charges[i].source = ASKED if self.charges[i].shape.burst else HOST
+            self.charges[i].source = PENDING if self.charges[i].shape.burst else HOST
             self.charges[i].extra = 0
-        question = ask_about(LOOK, self.charges, self.size, 0, 1)
-        return question if question.size else None
+        script_call = new_script_call(LOOK, self.charges, self.size, 0, 1)
+        return script_call if script_call.size else None
 
-    def answer(self, Question question not None, bytes reply not None):
+    def answer(self, ScriptCall script_call not None, bytes reply not None):
         """False if the reply makes no sense."""
         cdef size_t i, asked = 0
-        if not question.read(reply, 0):
+        if not script_call.read(reply, 0):
             return False
         for i in range(self.size):
-            if self.charges[i].source == ASKED and asked < question.size:
-                self.charges[i] = question.charges[asked]
+            if self.charges[i].source == PENDING and asked < script_call.size:
+                self.charges[i] = script_call.charges[asked]
                 asked += 1
         return True
 
@@ -92,9 +92,9 @@ def peek_at_request(Gate gate not None, Request request not None):
     """None if it is exempt; else each rule's name, its path's parameters, and its peeks."""
     cdef CompiledRule rule
     cdef Permit permit
-    cdef Claim claim
+    cdef AppliedRule applied
     cdef Match match
-    heed(gate.attachment)
+    refresh(gate.attachment)
     if gate.exempts(request):
         return None
     found = []
@@ -102,12 +102,12 @@ def peek_at_request(Gate gate not None, Request request not None):
         rule = <CompiledRule>gate.rules.rules[match.rule]
         permit = gate.let_past(request)
         gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
-        peeks, claim = [], permit.claims
-        while claim is not None:
-            if claim.last > claim.first and (rule.shadow or not permit.charges[claim.first].shadow):
-                peeks.append(_peek(rule.record, claim.rates, permit.charges[claim.first].key,
-                                   permit.charges[claim.first].cost))
-            claim = claim.next
+        peeks, applied = [], permit.applied_rules
+        while applied is not None:
+            if applied.last > applied.first and (rule.shadow or not permit.charges[applied.first].shadow):
+                peeks.append(_peek(rule.record, applied.rates, permit.charges[applied.first].key,
+                                   permit.charges[applied.first].cost))
+            applied = applied.next
         params = {} if match.pattern is None else {
             name: match.param(name) for name in match.pattern.params
         }

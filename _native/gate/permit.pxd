@@ -3,9 +3,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
-from .applied cimport Claim
+from .applied cimport AppliedRule
 from ..http.headers cimport Style
-from ..ratelimit.store cimport Ledger
+from ..ratelimit.store cimport Store
 from ..http.request cimport Request
 from .rule cimport CompiledRule
 
@@ -17,53 +17,53 @@ cdef enum:
 @cython.final
 @cython.freelist(8)
 cdef class Permit:
-    cdef Ledger ledger
+    cdef Store store
     cdef Style style
     cdef readonly Request request
     cdef readonly object refusal
     cdef readonly bint waiting
-    cdef readonly bint patient
+    cdef readonly bint may_wait
     cdef readonly bint watches
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
-    cdef Claim claims
-    cdef PyObject* last_claim  # borrowed
+    cdef AppliedRule applied_rules
+    cdef PyObject* last_applied  # borrowed
     cdef Charge* charges
     cdef size_t size, room
     cdef Charge inline_charges[INLINE_CHARGES]
     cdef bytearray spilled_charges
-    cdef Claim blocker  # whose slot last kept the request out
+    cdef AppliedRule blocker  # whose slot last kept the request out
     cdef uint64_t arrival  # its number among the waiters of this process; 0 unless it is one
 
     cdef int make_room(self, size_t more) except -1
-    cdef int append(self, Claim claim) except -1
+    cdef int append(self, AppliedRule applied) except -1
     cdef int absorb_views(self) except -1
-    cdef void overturn(self) noexcept
-    cdef int claim(
+    cdef void mark_refused_by_view(self) noexcept
+    cdef int applied(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1
     cdef int enter(self) except -1
-    cdef bint take_rations(self) except -1
+    cdef bint take_scaled(self) except -1
     cdef int undo(self) except -1
     cdef bint occupy(self) except -1
     cdef int admit(self) except -1
-    cdef int refuse(self, Claim claim, object refusal) except -1
+    cdef int refuse(self, AppliedRule applied, object refusal) except -1
     cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
     cpdef uploaded(self)
     cpdef answered(self, int status)
     cpdef abandoned(self)
-    cdef Claim breaker_claims(self)
+    cdef AppliedRule applied_with_breakers(self)
     cpdef finish(self, int status, object error, bint complete)
 
 
 cpdef bint is_event_stream(list headers) except -1
 
 
-cdef inline Permit new_permit(Ledger ledger, Style style, Request request):
+cdef inline Permit new_permit(Store store, Style style, Request request):
     """It holds nothing yet."""
     cdef Permit permit = Permit.__new__(Permit)
-    permit.ledger = ledger
+    permit.store = store
     permit.style = style
     permit.request = request
     return permit

@@ -6,17 +6,17 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from ..breaker.state_machine cimport IS_OPEN
 from ..ratelimit.charges cimport is_short, longest_delay, prepare
 from .applied cimport (
-    can_wait_for_tokens, count_overturned, count_refused, denying_in_outage, short_of_slots,
-    undo_rations, vacate, with_delay, with_open_breaker,
+    can_wait_for_tokens, count_refused_by_view, count_refused, denying_in_outage, short_of_slots,
+    undo_scaled, vacate, with_delay, with_open_breaker,
 )
 from ..base.clock cimport as_seconds
 from ..http.headers cimport add_headers
-from .held_slots cimport new_hold
-from ..shm.layout cimport SERVED, SHADOWED, WAS_OVERTURNED, WAS_REFUSED, WAS_SERVED
+from .held_slots cimport new_held_slots
+from ..shm.layout cimport SERVED, SHADOWED, WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport count, count_request, host_digest
-from ..overload.scaling cimport Ration, is_scaled
+from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
 
@@ -54,7 +54,7 @@ cdef class Permit:
 
     - `refusal` is set: answer with it. Nothing is held.
     - `waiting`: nothing is held yet, and a `Waiter` has to take it from here. Unless it is
-      `patient`, that is only to ask Redis.
+      `may_wait`, that is only to ask Redis.
     - Otherwise it is admitted. If it `watches`, call `finish` when the response has ended.
     """
 
@@ -72,12 +72,12 @@ cdef class Permit:
             self.room = 2 * (self.size + more)
         return 0
 
-    cdef int append(self, Claim claim) except -1:
-        if self.claims is None:
-            self.claims = claim
+    cdef int append(self, AppliedRule applied) except -1:
+        if self.applied_rules is None:
+            self.applied_rules = applied
         else:
-            (<Claim>self.last_claim).next = claim
-        self.last_claim = <PyObject*>claim
+            (<AppliedRule>self.last_applied).next = applied
+        self.last_applied = <PyObject*>applied
         return 0
 
     cdef int absorb_views(self) except -1:
@@ -87,164 +87,164 @@ cdef class Permit:
         refused, the view has not run, and the request keeps nothing.
         """
         cdef Permit inner
-        cdef Claim claim
+        cdef AppliedRule applied
         if not self.request.has(_VIEW_PERMITS) or self.is_for_view:
             return 0
         for inner in self.request.raw.pop(_VIEW_PERMITS):
             if inner is None:
-                self.overturn()
+                self.mark_refused_by_view()
                 continue
             self.make_room(inner.size)
             _move(self.charges + self.size, inner.charges, inner.size)
-            claim = inner.claims
-            while claim is not None:
-                claim.first += self.size
-                claim.last += self.size
-                self.append(claim)
-                claim = claim.next
+            applied = inner.applied_rules
+            while applied is not None:
+                applied.first += self.size
+                applied.last += self.size
+                self.append(applied)
+                applied = applied.next
             self.size += inner.size
             self.watches |= inner.watches
             self.has_breaker |= inner.has_breaker
-            inner.claims = None
+            inner.applied_rules = None
             inner.size = inner.watches = 0
             if inner.refusal is not None:
                 self.view_was_refused = True
                 self.undo()
-                self.overturn()
+                self.mark_refused_by_view()
         if self.finished:  # they came after the response, as on an open WebSocket
-            vacate(self.claims)
+            vacate(self.applied_rules)
         return 0
 
-    cdef void overturn(self) noexcept:
+    cdef void mark_refused_by_view(self) noexcept:
         """The view has refused what was counted as served. Counters never fall, so count that."""
         if self.served:
-            count_request(self.ledger.attachment.host, WAS_OVERTURNED)
+            count_request(self.store.attachment.host, WAS_REFUSED_BY_VIEW)
         self.served = False
-        count_overturned(self.claims)
+        count_refused_by_view(self.applied_rules)
 
-    cdef int claim(
+    cdef int applied(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
     ) except -1:
-        cdef Claim claim = Claim.__new__(Claim)
+        cdef AppliedRule applied = AppliedRule.__new__(AppliedRule)
         cdef Charge* charge
         self.make_room(len(rates))
-        claim.rule = rule
-        claim.rates = rates
-        claim.repeat = repeat
-        claim.first = self.size
+        applied.rule = rule
+        applied.rates = rates
+        applied.repeat = repeat
+        applied.first = self.size
         for rate in rates:
             charge = &self.charges[self.size]
             prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage)
             charge.shadow = rule.shadow
             charge.listed = not (rule.shadow or repeat)
             self.size += 1
-        claim.last = self.size
-        self.append(claim)
-        self.patient |= rule.wait > 0
+        applied.last = self.size
+        self.append(applied)
+        self.may_wait |= rule.wait > 0
         if rule.holds:
-            claim.key = host_digest(rule.record, key)
-            claim.hold = new_hold(rule, self.ledger.attachment)
+            applied.key = host_digest(rule.record, key)
+            applied.held = new_held_slots(rule, self.store.attachment)
             self.has_breaker |= rule.breaker is not None
         self.watches |= rule.holds or rule.charge_when is not None
         return 0
 
     cdef int enter(self) except -1:
         cdef int result
-        if is_scaled(self.ledger.attachment.host.memory) and not self.take_rations():
+        if is_scaled(self.store.attachment.host.memory) and not self.take_scaled():
             return 0
         if self.has_breaker:
-            claim = with_open_breaker(self.claims)
-            if claim is not None:
-                return self.refuse(claim, claim.rule.breaker.refusal(IS_OPEN))
-        result = self.ledger.take(self.charges, self.size)
+            applied = with_open_breaker(self.applied_rules)
+            if applied is not None:
+                return self.refuse(applied, applied.rule.breaker.refusal(IS_OPEN))
+        result = self.store.take(self.charges, self.size)
         if result == TAKEN and (not self.watches or self.occupy()):
             return self.admit()
         if result == DENIED or result == SHORT and not can_wait_for_tokens(
-                self.claims, self.charges):
+                self.applied_rules, self.charges):
             return self.refuse_for_tokens(result)
         if self.refusal is None:
-            self.ledger.undo(self.charges, self.size)
+            self.store.undo(self.charges, self.size)
             self.waiting = True
         return 0
 
-    cdef bint take_rations(self) except -1:
-        cdef Claim claim = self.claims
+    cdef bint take_scaled(self) except -1:
+        cdef AppliedRule applied = self.applied_rules
         cdef uint64_t delay
-        while claim is not None:
-            if claim.rule.adaptive:
-                claim.ration = Ration.__new__(Ration)
-                delay = claim.ration.take(self.ledger.attachment, self.charges + claim.first,
-                                          claim.last - claim.first, claim.rule.is_global)
+        while applied is not None:
+            if applied.rule.adaptive:
+                applied.scaled = ScaledBuckets.__new__(ScaledBuckets)
+                delay = applied.scaled.take(self.store.attachment, self.charges + applied.first,
+                                          applied.last - applied.first, applied.rule.is_global)
                 if delay:
-                    self.ledger.look(self.charges, self.size)
-                    if not can_wait_for_tokens(self.claims, self.charges):
+                    self.store.look(self.charges, self.size)
+                    if not can_wait_for_tokens(self.applied_rules, self.charges):
                         self.refuse_for_tokens(SHORT)  # over its own quota, whatever the load
                     else:  # the scale may well be whole before a slow bucket's next token
                         self.refuse(
-                            claim, scaled_down(claim.rule.record.name, min(delay / 1e9, 30)))
+                            applied, scaled_down(applied.rule.record.name, min(delay / 1e9, 30)))
                     return False
-            claim = claim.next
+            applied = applied.next
         return True
 
     cdef int undo(self) except -1:
         """Give back every token."""
-        undo_rations(self.claims)
-        return self.ledger.undo(self.charges, self.size)
+        undo_scaled(self.applied_rules)
+        return self.store.undo(self.charges, self.size)
 
     cdef bint occupy(self) except -1:
         """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
-        cdef Claim claim = short_of_slots(self.claims, self.arrival)
-        if claim is not None:
-            self.blocker = claim
-            vacate(self.claims)
-            if claim.rule.wait == 0:
-                self.refuse(claim, overloaded(claim.rule.record.name))
+        cdef AppliedRule applied = short_of_slots(self.applied_rules, self.arrival)
+        if applied is not None:
+            self.blocker = applied
+            vacate(self.applied_rules)
+            if applied.rule.wait == 0:
+                self.refuse(applied, overloaded(applied.rule.record.name))
             return False
-        claim = self.claims
-        while claim is not None:
-            if claim.rule.breaker is not None and not claim.repeat:
-                refusal = claim.hold.pass_breaker()
+        applied = self.applied_rules
+        while applied is not None:
+            if applied.rule.breaker is not None and not applied.repeat:
+                refusal = applied.held.pass_breaker()
                 if refusal is not None:
-                    vacate(self.claims)
-                    self.refuse(claim, refusal)
+                    vacate(self.applied_rules)
+                    self.refuse(applied, refusal)
                     return False
-            claim = claim.next
+            applied = applied.next
         return True
 
     cdef int admit(self) except -1:
-        cdef Claim claim = self.claims
+        cdef AppliedRule applied = self.applied_rules
         cdef bint shadowed
         cdef size_t i
         self.waiting = False
         if not self.is_for_view:
             self.served = True
-            count_request(self.ledger.attachment.host, WAS_SERVED)
-        while claim is not None:
+            count_request(self.store.attachment.host, WAS_SERVED)
+        while applied is not None:
             shadowed = False
-            if claim.rule.shadow:
-                shadowed = claim.hold is not None and claim.hold.fell_short
-                for i in range(claim.first, claim.last):
+            if applied.rule.shadow:
+                shadowed = applied.held is not None and applied.held.fell_short
+                for i in range(applied.first, applied.last):
                     shadowed |= is_short(&self.charges[i])
                 if shadowed:  # a refusal would have cost nothing
-                    self.ledger.undo(self.charges + claim.first, claim.last - claim.first)
-            if not claim.repeat:
-                claim.served = not shadowed
-                count(claim.rule.record, SHADOWED if shadowed else SERVED)
-                if claim.hold is not None:
-                    claim.hold.begin()
-            claim = claim.next
+                    self.store.undo(self.charges + applied.first, applied.last - applied.first)
+            if not applied.repeat:
+                applied.served = not shadowed
+                count(applied.rule.record, SHADOWED if shadowed else SERVED)
+                if applied.held is not None:
+                    applied.held.begin()
+            applied = applied.next
         return 0
 
-    cdef int refuse(self, Claim claim, object refusal) except -1:
+    cdef int refuse(self, AppliedRule applied, object refusal) except -1:
         cdef size_t i
         self.refusal = refusal
         self.waiting = self.watches = False
-        count_refused(self.claims, claim, refusal)
+        count_refused(self.applied_rules, applied, refusal)
         if not self.is_for_view:
-            count_request(self.ledger.attachment.host, WAS_REFUSED)
+            count_request(self.store.attachment.host, WAS_REFUSED)
         self.undo()
         if refusal.status != 429:
-            self.ledger.look(self.charges, self.size)
+            self.store.look(self.charges, self.size)
             for i in range(self.size):
                 self.charges[i].delay = 0
         return 0
@@ -253,10 +253,10 @@ cdef class Permit:
         """Blame the rule whose tokens are furthest away: waiting for those is enough for all."""
         cdef uint64_t delay = longest_delay(self.charges, self.size)
         if result == DENIED:
-            claim = denying_in_outage(self.claims)
-            return self.refuse(claim, unverifiable(claim.rule.record.name))
-        claim = with_delay(self.claims, self.charges, delay)
-        return self.refuse(claim, rate_limited(claim.rule.record.name, as_seconds(delay)))
+            applied = denying_in_outage(self.applied_rules)
+            return self.refuse(applied, unverifiable(applied.rule.record.name))
+        applied = with_delay(self.applied_rules, self.charges, delay)
+        return self.refuse(applied, rate_limited(applied.rule.record.name, as_seconds(delay)))
 
     cdef int add_headers_to(self, list headers, bint binary) except -1:
         self.absorb_views()
@@ -271,33 +271,33 @@ cdef class Permit:
 
     cpdef uploaded(self):
         """The whole request is here. This and the next two are for the route's breakers."""
-        cdef Claim claim = self.breaker_claims()
-        while claim is not None:
-            if claim.hold is not None:
-                claim.hold.uploaded()
-            claim = claim.next
+        cdef AppliedRule applied = self.applied_with_breakers()
+        while applied is not None:
+            if applied.held is not None:
+                applied.held.uploaded()
+            applied = applied.next
 
     cpdef answered(self, int status):
         """A streamed response has begun."""
-        cdef Claim claim = self.breaker_claims()
-        while claim is not None:
-            if claim.hold is not None:
-                claim.hold.answered(status)
-            claim = claim.next
+        cdef AppliedRule applied = self.applied_with_breakers()
+        while applied is not None:
+            if applied.held is not None:
+                applied.held.answered(status)
+            applied = applied.next
 
     cpdef abandoned(self):
         """The client has left, after sending its whole request."""
-        cdef Claim claim = self.breaker_claims()
-        while claim is not None:
-            if claim.hold is not None:
-                claim.hold.abandoned()
-            claim = claim.next
+        cdef AppliedRule applied = self.applied_with_breakers()
+        while applied is not None:
+            if applied.held is not None:
+                applied.held.abandoned()
+            applied = applied.next
 
-    cdef Claim breaker_claims(self):
+    cdef AppliedRule applied_with_breakers(self):
         """The first claim, if any has a breaker that the request's end may still count for."""
         self.absorb_views()
         if self.has_breaker and not (self.finished or self.request.has(EXCUSED)):
-            return self.claims
+            return self.applied_rules
         return None
 
     cpdef finish(self, int status, object error, bint complete):
@@ -306,11 +306,11 @@ cdef class Permit:
         `status` is 0 if none was given, `error` is what the app raised, and `complete` is false
         if the response was cut short.
         """
-        cdef Claim claim
+        cdef AppliedRule applied
         self.absorb_views()
         if not status and isinstance(error, Refused):
-            self.overturn()
-        claim = self.claims
+            self.mark_refused_by_view()
+        applied = self.applied_rules
         if self.finished or not self.watches:
             return
         self.finished = True
@@ -319,12 +319,12 @@ cdef class Permit:
         elif error is None and status >= 500:
             error = self.request.raw.pop(RAISED, None)
         try:
-            while claim is not None:
-                if claim.hold is not None and claim.hold.call.ticket:
-                    claim.hold.judge(status, error, complete, self.request.raw.get(EXCUSED))
-                if (status and claim.rule.charge_when is not None
-                        and not claim.rule.charge_when(status)):
-                    self.ledger.refund(self.charges + claim.first, claim.last - claim.first)
-                claim = claim.next
+            while applied is not None:
+                if applied.held is not None and applied.held.call.worker_id:
+                    applied.held.judge(status, error, complete, self.request.raw.get(EXCUSED))
+                if (status and applied.rule.charge_when is not None
+                        and not applied.rule.charge_when(status)):
+                    self.store.refund(self.charges + applied.first, applied.last - applied.first)
+                applied = applied.next
         finally:
-            vacate(self.claims)
+            vacate(self.applied_rules)

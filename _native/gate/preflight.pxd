@@ -4,7 +4,7 @@ from .permit cimport Permit
 from .rule cimport CompiledRule
 
 
-cdef int claim_preflight(
+cdef int charge_preflight(
     Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost
 ) except -1
 cdef int keep_on_host(Permit permit) except -1

@@ -17,14 +17,14 @@ page's other preflights, and by the request that follows. Redis is told of a for
 """
 
 from ..breaker.state_machine cimport IS_OPEN
-from ..ratelimit.charges cimport ASKED, HOST, Charge
-from .applied cimport Claim
+from ..ratelimit.charges cimport PENDING, HOST, Charge
+from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
-from ..ratelimit.store cimport Ledger
-from ..redis.fallback cimport OutageLedger
+from ..ratelimit.store cimport Store
+from ..redis.fallback cimport FallbackStore
 from ..redis.script_call cimport TAKE
 from ..ratelimit.rate cimport Rate
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 from ..base.refusals import rate_limited
 
@@ -35,30 +35,30 @@ cdef enum:
     DEPOSIT_BUCKET = 2
 
 
-cdef Claim _claim_tokens(Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost):
-    permit.claim(rule, rates, key, cost, True)
-    cdef Claim claim = <Claim>permit.last_claim
-    claim.hold = None
-    return claim
+cdef AppliedRule _add_tokens_only(Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost):
+    permit.applied(rule, rates, key, cost, True)
+    cdef AppliedRule applied = <AppliedRule>permit.last_applied
+    applied.held = None
+    return applied
 
 
-cdef int claim_preflight(
+cdef int charge_preflight(
     Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost
 ) except -1:
     """It takes the rule's slots, and meets no breaker."""
-    cdef Claim own
+    cdef AppliedRule own
     cdef Charge* charge
     cdef Rate rate
     cdef double deposit
     cdef size_t i
-    permit.claim(rule, rates, key, cost, True)
-    own = <Claim>permit.last_claim
+    permit.applied(rule, rates, key, cost, True)
+    own = <AppliedRule>permit.last_applied
     own.is_deposit = own.needs_slot = permit.request._has_deposit = True
     if rule.breaker is not None and not rule.shadow and rule.breaker.is_open():
         permit.request.deferred = rule, rule.breaker.refusal(IS_OPEN)
     if not rates:
         return 0
-    permit.ledger.look(permit.charges + own.first, own.last - own.first)
+    permit.store.look(permit.charges + own.first, own.last - own.first)
     for i in range(own.first, own.last):
         charge = &permit.charges[i]  # a new claim may move the charges
         charge.shadow = True
@@ -69,37 +69,37 @@ cdef int claim_preflight(
             if not rule.shadow:
                 permit.request.deferred = rule, rate_limited(
                     rule.record.name, as_seconds(charge.delay))
-        _claim_tokens(permit, rule, (rate,), vary(key, DEPOSIT_BUCKET), deposit).is_deposit = True
-    _claim_tokens(permit, rule, rates, vary(key, COUNT_BUCKET), min(cost, 1) / PREFLIGHTS_PER_TOKEN)
+        _add_tokens_only(permit, rule, (rate,), rehash(key, DEPOSIT_BUCKET), deposit).is_deposit = True
+    _add_tokens_only(permit, rule, rates, rehash(key, COUNT_BUCKET), min(cost, 1) / PREFLIGHTS_PER_TOKEN)
     return 0
 
 
 cdef int keep_on_host(Permit permit) except -1:
     """Unless Redis has to be asked anyway, for a rule that takes it for an ordinary request."""
-    cdef Claim claim = permit.claims
-    while claim is not None and claim.repeat:
-        claim = claim.next
-    if (claim is None and permit.size and isinstance(permit.ledger, OutageLedger)
-            and not (<OutageLedger>permit.ledger).is_alone()):
-        permit.request.fleet = permit.ledger
-        permit.ledger = Ledger(permit.ledger.attachment)
+    cdef AppliedRule applied = permit.applied_rules
+    while applied is not None and applied.repeat:
+        applied = applied.next
+    if (applied is None and permit.size and isinstance(permit.store, FallbackStore)
+            and not (<FallbackStore>permit.store).uses_fallback()):
+        permit.request.fleet = permit.store
+        permit.store = Store(permit.store.attachment)
     return 0
 
 
 cdef int _charge_fleet(Permit permit) except -1:
     """Take from Redis what the client's own buckets gave on this host. Nobody waits for it."""
-    cdef OutageLedger fleet = permit.request.fleet
-    cdef Claim claim = permit.claims
+    cdef FallbackStore fleet = permit.request.fleet
+    cdef AppliedRule applied = permit.applied_rules
     cdef Charge charge
     cdef size_t i
     permit.request.fleet = None
-    while claim is not None:
-        for i in range(claim.first, claim.last if claim.needs_slot else claim.first):
+    while applied is not None:
+        for i in range(applied.first, applied.last if applied.needs_slot else applied.first):
             charge = permit.charges[i]
-            if charge.taken and charge.source == HOST and not fleet.is_alone():
-                charge.source, charge.taken = ASKED, False
-                fleet._send(fleet.question(TAKE, &charge, 1))
-        claim = claim.next
+            if charge.taken and charge.source == HOST and not fleet.uses_fallback():
+                charge.source, charge.taken = PENDING, False
+                fleet._send(fleet.script_call(TAKE, &charge, 1))
+        applied = applied.next
     return 0
 
 
@@ -125,19 +125,19 @@ cpdef settle_preflight(Permit permit, int status, headers):
 
     Call it before the answer is sent: the browser's next request needs them.
     """
-    cdef Claim claim
+    cdef AppliedRule applied
     permit.absorb_views()
     if status != 405 and (permit.request.runs_view or not _answers_a_preflight(status, headers)):
         if permit.request.fleet is not None:
             _charge_fleet(permit)
         return
-    claim = permit.claims
-    while claim is not None:
-        if claim.is_deposit:
-            claim.is_deposit = False
-            permit.ledger.undo(permit.charges + claim.first, claim.last - claim.first)
-            if claim.ration is not None:
-                claim.ration.undo()
-            if claim.hold is not None:
-                claim.hold.release()
-        claim = claim.next
+    applied = permit.applied_rules
+    while applied is not None:
+        if applied.is_deposit:
+            applied.is_deposit = False
+            permit.store.undo(permit.charges + applied.first, applied.last - applied.first)
+            if applied.scaled is not None:
+                applied.scaled.undo()
+            if applied.held is not None:
+                applied.held.release()
+        applied = applied.next

@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ..breaker.state_machine cimport Machine
+from ..breaker.state_machine cimport StateMachine
 from ..ratelimit.charges cimport OnOutage
-from ..overload.adaptive_limit cimport Governor
+from ..overload.adaptive_limit cimport AdaptiveLimit
 from ..ratelimit.plans cimport Plans
 from ..shm.records cimport Record
 from ..overload.shedding cimport Priority
@@ -22,10 +22,10 @@ cdef class CompiledRule:
     cdef object find_cost
     cdef object charge_when
     cdef uint64_t concurrency, concurrency_per_key
-    cdef Governor governor
+    cdef AdaptiveLimit adaptive_limit
     cdef uint64_t wait
     cdef long long queue
-    cdef Machine breaker
+    cdef StateMachine breaker
     cdef bint holds  # its requests hold a slot or a breaker's call while they run
     cdef bint shadow
     cdef bint adaptive, is_global

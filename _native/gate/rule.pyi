@@ -1,10 +1,10 @@
 from collections.abc import Callable, Iterable
 from typing import final
 
-from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Request
-from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.overload.adaptive_limit import AdaptiveLimit
 from pyguard._native.ratelimit.plans import Plans
 from pyguard._native.ratelimit.rate import Rate
 from pyguard._native.shm.records import Record
@@ -26,10 +26,10 @@ class CompiledRule:
         charge_when: Callable[[int], bool] | None,
         concurrency: int,
         concurrency_per_key: int,
-        governor: Governor | None,
+        adaptive_limit: AdaptiveLimit | None,
         wait: int,
         queue: int | None,
-        breaker: Machine | None,
+        breaker: StateMachine | None,
         shadow: bool,
         on_outage: str,
         adaptive: bool,

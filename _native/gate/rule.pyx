@@ -24,7 +24,7 @@ cdef class CompiledRule:
     """
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
-                 charge_when, concurrency, concurrency_per_key, governor, wait, queue, breaker,
+                 charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue, breaker,
                  shadow, on_outage, adaptive, is_global, priority, max_wait):
         self.record = record
         self.patterns = tuple(patterns)
@@ -42,11 +42,11 @@ cdef class CompiledRule:
         self.charge_when = charge_when
         self.concurrency = concurrency
         self.concurrency_per_key = concurrency_per_key
-        self.governor = governor
+        self.adaptive_limit = adaptive_limit
         self.wait = 0 if shadow else wait
         self.queue = -1 if queue is None else queue
         self.breaker = breaker
-        self.holds = bool(concurrency or concurrency_per_key or governor or breaker)
+        self.holds = bool(concurrency or concurrency_per_key or adaptive_limit or breaker)
         self.shadow = shadow
         self.adaptive = adaptive and not shadow
         self.is_global = is_global

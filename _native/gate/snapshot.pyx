@@ -8,12 +8,12 @@ from ..ratelimit.bucket cimport span_of
 from ..base.clock cimport MILLISECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (
-    COUNTERS, ERRORS, FAILED, OVERTURNED, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED,
-    SHED, SLOT_CELLS, STRIPES, TICKET_MASK, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_OVERTURNED,
+    COUNTERS, ERRORS, FAILED, REFUSED_BY_VIEW, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED,
+    SHED, SLOT_CELLS, STRIPES, WORKER_ID_MASK, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED_BY_VIEW,
     WAS_REFUSED, WAS_SERVED, WAS_SHED, WAYS, Circuit,
 )
 from ..shm.records cimport name_at, name_digest
-from ..shm.slots cimport auto_slots_of, queue_of, slots_in_use
+from ..shm.slots cimport adaptive_slots_of, queue_of, slots_in_use
 from ..shm.table cimport count_entries
 from ..breaker.voting cimport (
     CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
@@ -22,12 +22,12 @@ from ..breaker.window cimport STRETCH_MS
 
 from ..base.refusals import CAUSES
 
-cdef dict ENDINGS = {
+cdef dict OUTCOMES = {
     "served": WAS_SERVED, "refused": WAS_REFUSED, "shed": WAS_SHED, "exempt": WAS_EXEMPT,
-    "refused_by_view": WAS_OVERTURNED, "abandoned": WAS_ABANDONED,
+    "refused_by_view": WAS_REFUSED_BY_VIEW, "abandoned": WAS_ABANDONED,
 }
 cdef dict BESIDES = {
-    "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": OVERTURNED,
+    "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": REFUSED_BY_VIEW,
     "errors": ERRORS,
 }
 
@@ -35,7 +35,7 @@ cdef dict BESIDES = {
 def count_requests(Host host not None):
     return {
         name: sum([load(&host.memory.requests[i][<size_t>ending]) for i in range(STRIPES)])
-        for name, ending in ENDINGS.items()
+        for name, ending in OUTCOMES.items()
     }
 
 
@@ -65,15 +65,15 @@ def is_at_rest(Host host not None, uint64_t now):
     return True
 
 
-def places(Host host not None, str kind not None, known):
+def find_records(Host host not None, str kind not None, known):
     """By name: those that are `known`, in their order, and then those in any worker's code."""
-    cdef Place place
+    cdef RecordView place
     cdef size_t index
     found = dict.fromkeys(known)
     for index in range(RECORDS):
         name = name_at(host, index, kind) if host.memory.names[index] else None
         if name is not None and found.get(name) is None:
-            place = Place.__new__(Place)
+            place = RecordView.__new__(RecordView)
             place.host, place.index, place.digest = host, index, name_digest(host, kind, name)
             if name in found or host.memory.in_code[index] == place.digest:
                 found[name] = place
@@ -81,7 +81,7 @@ def places(Host host not None, str kind not None, known):
 
 
 @cython.final
-cdef class Place:
+cdef class RecordView:
     """A record as an onlooker sees it. Unlike a `Record`, it never takes a place from another."""
 
     cdef Host host
@@ -114,11 +114,11 @@ cdef class Place:
 
     def slots(self, bint is_auto=False):
         """Those in use, and the requests that wait. With "auto", each process has its own."""
-        cdef uint64_t in_use = slots_in_use(self.host, self.digest), ticket
+        cdef uint64_t in_use = slots_in_use(self.host, self.digest), worker_id
         cdef size_t i
         if is_auto:
-            for ticket in {self.host.memory.slots[i] & TICKET_MASK for i in range(SLOT_CELLS)}:
-                in_use += slots_in_use(self.host, auto_slots_of(self.digest, ticket))
+            for worker_id in {self.host.memory.slots[i] & WORKER_ID_MASK for i in range(SLOT_CELLS)}:
+                in_use += slots_in_use(self.host, adaptive_slots_of(self.digest, worker_id))
         return in_use, slots_in_use(self.host, queue_of(self.digest))
 
     def breaker(self, uint64_t now, uint64_t quorum, forced):

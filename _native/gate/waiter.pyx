@@ -5,17 +5,17 @@ from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport load, store, swap
 from ..ratelimit.charges cimport latest_due, longest_delay
-from .applied cimport Claim
+from .applied cimport AppliedRule
 from ..base.clock cimport SECOND, read_clock
-from ..shm.host cimport Host, own_ticket
+from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport WAS_ABANDONED
-from ..ratelimit.store cimport ASK, TAKEN
+from ..ratelimit.store cimport NEEDS_REDIS, TAKEN
 from .permit cimport Permit
-from ..redis.script_call cimport TAKE, Question
+from ..redis.script_call cimport TAKE, ScriptCall
 from ..shm.records cimport count_request
 from ..shm.slots cimport queue_of, release_slot, take_slot
 
-from .gate import VISIT
+from .gate import CONTEXT_KEY
 from ..base.refusals import overloaded
 
 cdef uint64_t arrivals = 0
@@ -51,7 +51,7 @@ def end_first_sync(Host host not None):
 
 @cython.final
 cdef class Waiter:
-    """Call `reserve`; ask the `question`, if there is one; sleep until the time from `settle`;
+    """Call `reserve`; ask the `script_call`, if there is one; sleep until the time from `settle`;
     call `advance` until it returns 0; and always `leave`. One that `is_early` first sleeps through
     `first_sync`, which may leave its permit with nothing to wait for.
 
@@ -62,7 +62,7 @@ cdef class Waiter:
 
     cdef Permit permit
     cdef object wake
-    cdef readonly Question question
+    cdef readonly ScriptCall script_call
     cdef int result
     cdef Host host
     cdef uint64_t default_queue, since, resource
@@ -73,14 +73,14 @@ cdef class Waiter:
         arrivals += 1
         permit.arrival = arrivals
         self.permit = permit
-        self.host = permit.ledger.attachment.host
+        self.host = permit.store.attachment.host
         self.default_queue = default_queue
         self.wake = wake
-        self.since = read_clock(permit.ledger.attachment.clock)
+        self.since = read_clock(permit.store.attachment.clock)
 
     @property
-    def ledger(self):
-        return self.permit.ledger
+    def store(self):
+        return self.permit.store
 
     @property
     def arrival(self):
@@ -89,29 +89,29 @@ cdef class Waiter:
     @property
     def is_early(self):
         """Whether the gate has put off its decision until the host has heard from ZooKeeper."""
-        return self.permit.claims is None
+        return self.permit.applied_rules is None
 
     @property
     def is_first(self):
         return self.line is None or self.line[0] is self
 
-    cdef bint _queue(self, Claim claim) noexcept:
+    cdef bint _queue(self, AppliedRule applied) noexcept:
         cdef uint64_t limit = self.default_queue
-        if claim.rule.queue >= 0:
-            limit = claim.rule.queue
-        return claim.place.cell != NULL or take_slot(
-            self.host, queue_of(claim.rule.record.digest), limit, &claim.place)
+        if applied.rule.queue >= 0:
+            limit = applied.rule.queue
+        return applied.place.cell != NULL or take_slot(
+            self.host, queue_of(applied.rule.record.digest), limit, &applied.place)
 
-    cdef void _leave_queues(self, Claim but) noexcept:
-        cdef Claim claim = self.permit.claims
-        while claim is not None:
-            if claim is not but:
-                release_slot(self.host, &claim.place)
-            claim = claim.next
+    cdef void _leave_queues(self, AppliedRule but) noexcept:
+        cdef AppliedRule applied = self.permit.applied_rules
+        while applied is not None:
+            if applied is not but:
+                release_slot(self.host, &applied.place)
+            applied = applied.next
 
     cdef int _join_line(self, uint64_t resource) except -1:
         cdef Py_ssize_t place
-        own_ticket(self.host)
+        own_worker_id(self.host)
         self.resource = resource
         self.line = self.host.lines.setdefault(resource, [])
         place = len(self.line)
@@ -136,43 +136,43 @@ cdef class Waiter:
     def first_sync(self):
         """Yield the seconds to sleep, and then have the gate decide."""
         cdef Permit permit = self.permit
-        first_sync = permit.ledger.attachment.first_sync
+        first_sync = permit.store.attachment.first_sync
         if first_sync is not None:
             yield from first_sync.sleeps()
-        permit.request.raw[VISIT].gate.resume(permit)
+        permit.request.raw[CONTEXT_KEY].gate.resume(permit)
 
     def reserve(self):
         """Take the tokens, from the future if need be."""
         cdef Permit permit = self.permit
-        cdef Claim claim = permit.claims
+        cdef AppliedRule applied = permit.applied_rules
         cdef size_t i
         cdef bint queued = False
-        while claim is not None:
-            if not claim.repeat:
-                queued = claim.rule.wait > 0 and claim.last > claim.first and self._queue(claim)
-            for i in range(claim.first, claim.last):
-                permit.charges[i].patience = claim.rule.wait if queued else 0
-            claim = claim.next
-        self.result = permit.ledger.take(permit.charges, permit.size)
-        if self.result == ASK:
-            self.question = permit.ledger.question(TAKE, permit.charges, permit.size)
+        while applied is not None:
+            if not applied.repeat:
+                queued = applied.rule.wait > 0 and applied.last > applied.first and self._queue(applied)
+            for i in range(applied.first, applied.last):
+                permit.charges[i].max_delay = applied.rule.wait if queued else 0
+            applied = applied.next
+        self.result = permit.store.take(permit.charges, permit.size)
+        if self.result == NEEDS_REDIS:
+            self.script_call = permit.store.script_call(TAKE, permit.charges, permit.size)
 
     def settle(self):
         """Return the time at which the tokens come, or 0 for no wait."""
         cdef Permit permit = self.permit
-        cdef Claim claim = permit.claims
+        cdef AppliedRule applied = permit.applied_rules
         cdef size_t i
-        question, self.question = self.question, None
-        if question is not None:
-            self.result = permit.ledger.settle(question, permit.charges, permit.size)
+        script_call, self.script_call = self.script_call, None
+        if script_call is not None:
+            self.result = permit.store.settle(script_call, permit.charges, permit.size)
         if self.result != TAKEN:
             permit.refuse_for_tokens(self.result)
             return 0
-        while claim is not None:
-            i = claim.next.last if claim.next is not None and claim.next.repeat else claim.last
-            if longest_delay(permit.charges + claim.first, i - claim.first) == 0:
-                release_slot(self.host, &claim.place)
-            claim = claim.next
+        while applied is not None:
+            i = applied.next.last if applied.next is not None and applied.next.repeat else applied.last
+            if longest_delay(permit.charges + applied.first, i - applied.first) == 0:
+                release_slot(self.host, &applied.place)
+            applied = applied.next
         return latest_due(permit.charges, permit.size)
 
     def advance(self):
@@ -185,14 +185,14 @@ cdef class Waiter:
             permit.admit()
         if not permit.waiting:
             return 0
-        waited = read_clock(permit.ledger.attachment.clock) - self.since
+        waited = read_clock(permit.store.attachment.clock) - self.since
         self._leave_queues(permit.blocker)
         if waited >= permit.blocker.rule.wait or not self._queue(permit.blocker):
             permit.refuse(permit.blocker, overloaded(permit.blocker.rule.record.name))
             return 0
-        if self.line is None or self.resource != permit.blocker.hold.lacking:
+        if self.line is None or self.resource != permit.blocker.held.lacking:
             self._leave_line()
-            self._join_line(permit.blocker.hold.lacking)
+            self._join_line(permit.blocker.held.lacking)
         return permit.blocker.rule.wait - waited
 
     def leave(self):
@@ -202,7 +202,7 @@ cdef class Waiter:
             permit.watches = False
             if not permit.is_for_view:
                 count_request(self.host, WAS_ABANDONED)
-            if self.question is not None:
-                permit.ledger.abandon(self.question)
+            if self.script_call is not None:
+                permit.store.abandon(self.script_call)
             permit.undo()
         self._leave_line()

@@ -20,18 +20,18 @@ cdef struct Sums:  # of the requests that ended since a time; in seconds
 
 
 @cython.final
-cdef class Governor:
+cdef class AdaptiveLimit:
     cdef Record record
     cdef public uint64_t max_wait
     cdef readonly uint64_t limit
     cdef uint64_t live, stuck, stuck_since  # those in flight that count, and those given up on
     cdef readonly double baseline
-    cdef uint64_t owner, resets, ended, last_event, last_progress, last_pressed
+    cdef uint64_t owner, resets, ended, last_event, last_progress, last_rejected
     cdef Sums round, streak
     # Without a limit.
     cdef bint is_warm
-    cdef double streak_crowd
-    cdef double usual, marked_latency, marked_crowd, marked_stay, marked_slow
+    cdef double streak_in_flight
+    cdef double usual, marked_latency, marked_in_flight, marked_residence, marked_slow
     cdef double steady_throughput, steady_latency  # the best seen, and the latest
     cdef uint64_t window_began
     cdef double came, came_before, went  # in this window, and in the one before
@@ -40,9 +40,9 @@ cdef class Governor:
     cdef bint is_cut, is_probing, is_draining, is_relaxed, is_in_doubt, is_guessed
     cdef uint64_t changed, settled, probe_began, next_probe
 
-    cpdef void heed(self, uint64_t resets) noexcept
+    cpdef void refresh(self, uint64_t resets) noexcept
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept
-    cdef void press(self, uint64_t now) noexcept
+    cdef void on_reject(self, uint64_t now) noexcept
     cdef void begin(self, Flight* flight, uint64_t now) noexcept
     cdef void end(self, Flight* flight, uint64_t now) noexcept
 
@@ -59,6 +59,6 @@ cdef class Governor:
     cdef void watch_surge(self, uint64_t now) noexcept
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
     cdef void watch_round(self, double latency, uint64_t now) noexcept
-    cdef void mark(self, double latency, double stay, double slow) noexcept
+    cdef void mark(self, double latency, double residence, double slow) noexcept
     cdef bint has_no_queue(self, double latency) noexcept
-    cdef void steer(self, double latency, double crowd, uint64_t now) noexcept
+    cdef void adjust(self, double latency, double in_flight_mean, uint64_t now) noexcept

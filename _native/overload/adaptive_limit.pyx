@@ -70,7 +70,7 @@ cdef inline bint _is_complete(Sums* round, bint is_limited, uint64_t now) noexce
 
 
 @cython.final
-cdef class Governor:
+cdef class AdaptiveLimit:
     """A `limit` of 0 is none. `max_wait` is in nanoseconds, or 0; `baseline` is in seconds."""
 
     def __init__(self, Record record not None):
@@ -80,7 +80,7 @@ cdef class Governor:
     def in_flight(self):
         return self.live + self.stuck
 
-    cpdef void heed(self, uint64_t resets) noexcept:
+    cpdef void refresh(self, uint64_t resets) noexcept:
         """Forget all but the requests in flight, if the host has been reset since the last call."""
         if resets == self.resets:
             return
@@ -88,9 +88,9 @@ cdef class Governor:
         self.set_limit(0, 0)
         self.is_warm = self.is_probing = False
         self.baseline = self.usual = self.throughput = self.before_probe = self.aim = 0
-        self.marked_latency = self.marked_crowd = self.marked_stay = self.marked_slow = 0
+        self.marked_latency = self.marked_in_flight = self.marked_residence = self.marked_slow = 0
         self.steady_throughput = self.steady_latency = self.came = self.came_before = self.went = 0
-        self.last_pressed = self.window_began = self.probe_began = self.next_probe = 0
+        self.last_rejected = self.window_began = self.probe_began = self.next_probe = 0
 
     cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept:
         """How many may be in flight now in the process that `owner` stands for."""
@@ -99,20 +99,20 @@ cdef class Governor:
             self.live = self.stuck = 0
             if not self.is_warm:
                 self.recall()
-        if self.limit and now > self.last_pressed + RELAX_AFTER:
+        if self.limit and now > self.last_rejected + RELAX_AFTER:
             # It is kept a while in case the overload returns, but with room for a burst.
-            if now > self.last_pressed + LIFT_AFTER:
+            if now > self.last_rejected + LIFT_AFTER:
                 self.is_probing = False
-                self.marked_crowd = 0
+                self.marked_in_flight = 0
                 self.set_limit(0, now)
             elif not (self.is_relaxed or self.is_cut):
                 self.set_limit(ceil(self.limit * self.ceiling() / self.goal()), now)
                 self.is_relaxed = True
         return self.limit + self.stuck if self.limit else NEVER
 
-    cdef void press(self, uint64_t now) noexcept:
+    cdef void on_reject(self, uint64_t now) noexcept:
         """The limit has kept a request out."""
-        self.last_pressed = now
+        self.last_rejected = now
         self.round.refused += 1
         # Requests that hang must not keep the others out for ever.
         if self.limit and _seconds(self.last_progress, now) > max(3 * self.usual, 1.0):
@@ -165,7 +165,7 @@ cdef class Governor:
         if _is_complete(&self.round, self.limit > 0, now):
             mean = self.round.total / self.round.count
             if self.limit:
-                self.steer(mean, self.round.busy / _seconds(self.round.since, now), now)
+                self.adjust(mean, self.round.busy / _seconds(self.round.since, now), now)
             else:
                 self.watch_round(mean, now)
             _restart(&self.round, now)
@@ -206,7 +206,7 @@ cdef class Governor:
         self.set_limit(max(floor(limit + 0.1) if self.is_probing else ceil(limit - 0.1), 1.0), now)
         self.aim = self.limit / self.throughput
         self.is_cut = aim < 0.8 * latency
-        self.last_pressed = now
+        self.last_rejected = now
 
     cdef void watch_streak(
         self, double latency, double ahead, double passed, uint64_t now
@@ -218,7 +218,7 @@ cdef class Governor:
             return
         if streak.count == 0:
             _restart(streak, now)
-            self.streak_crowd = self.live
+            self.streak_in_flight = self.live
         span = _seconds(streak.since, now)
         _add(streak, latency)
         streak.times += span
@@ -234,7 +234,7 @@ cdef class Governor:
         capacity = max(throughput * (1 + 2 / sqrt(streak.count)),
                        min(self.steady_throughput, 2.5 * throughput))
         tolerance = min(0.03 * streak.count, 0.3)  # a few may end in order by chance
-        grown = self.live - self.streak_crowd
+        grown = self.live - self.streak_in_flight
         # A service that is only slower has no slope, and one that is filling up has no order.
         # In one with a long tail most requests pass the streak by, and no more are in flight.
         if (_slope(streak) > 0.2 and streak.disorder < tolerance * streak.ahead
@@ -270,11 +270,11 @@ cdef class Governor:
 
     cdef void watch_round(self, double latency, uint64_t now) noexcept:
         cdef double span = _seconds(self.round.since, now)
-        cdef double crowd = min(self.round.busy / span, <double>self.live)
-        cdef double stay = crowd * span / self.round.count  # the latency by Little's law
+        cdef double in_flight_mean = min(self.round.busy / span, <double>self.live)
+        cdef double residence = in_flight_mean * span / self.round.count  # the latency by Little's law
         # The mean by time spent, which a changing share of quick requests does not move.
         cdef double slow = self.round.squares / self.round.total
-        cdef double noise = 2 * sqrt(self.marked_crowd)
+        cdef double noise = 2 * sqrt(self.marked_in_flight)
         self.usual = self.usual + (latency - self.usual) / 4 if self.is_warm else latency
         self.baseline = min(self.baseline, self.usual) if self.is_warm else latency
         self.is_warm = True
@@ -283,19 +283,19 @@ cdef class Governor:
             self.steady_latency = latency
             self.pass_on(self.steady_throughput, latency)
         if latency <= self.goal():
-            self.marked_crowd = 0
-        elif self.marked_crowd == 0 or latency < self.marked_latency:
-            self.marked_crowd = max(crowd, <double>self.live, 2.0)
-            self.mark(latency, stay, slow)
-        elif crowd <= self.marked_crowd + noise / 2:  # slower, with no more waiting
-            self.mark(latency, stay, slow)
-        elif (crowd > SLOW * self.marked_crowd + noise and stay > SLOW * self.marked_stay
+            self.marked_in_flight = 0
+        elif self.marked_in_flight == 0 or latency < self.marked_latency:
+            self.marked_in_flight = max(in_flight_mean, <double>self.live, 2.0)
+            self.mark(latency, residence, slow)
+        elif in_flight_mean <= self.marked_in_flight + noise / 2:  # slower, with no more waiting
+            self.mark(latency, residence, slow)
+        elif (in_flight_mean > SLOW * self.marked_in_flight + noise and residence > SLOW * self.marked_residence
               and slow > SLOW * self.marked_slow
               and latency > max(SLOW * self.marked_latency, self.ceiling())):
             self.engage(self.round.count / span, latency, now)
 
-    cdef void mark(self, double latency, double stay, double slow) noexcept:
-        self.marked_latency, self.marked_stay, self.marked_slow = latency, stay, slow
+    cdef void mark(self, double latency, double residence, double slow) noexcept:
+        self.marked_latency, self.marked_residence, self.marked_slow = latency, residence, slow
 
     cdef bint has_no_queue(self, double latency) noexcept:
         """The verdict on a cut. One that would raise the baseline much has to be given twice."""
@@ -307,28 +307,28 @@ cdef class Governor:
                             and latency > SLOW * self.baseline)
         return verdict and not self.is_in_doubt
 
-    cdef void steer(self, double latency, double crowd, uint64_t now) noexcept:
-        cdef bint was_pressed = self.last_pressed >= self.round.since
+    cdef void adjust(self, double latency, double in_flight_mean, uint64_t now) noexcept:
+        cdef bint has_rejected = self.last_rejected >= self.round.since
         cdef bint is_unqueued = self.has_no_queue(latency)
-        cdef double before = self.baseline, throughput = crowd / latency
+        cdef double before = self.baseline, throughput = in_flight_mean / latency
         # A service that has become quicker hides its new baseline behind a longer queue.
         cdef bint is_quicker = (
             throughput > 2 * self.throughput and latency < 0.7 * self.usual and not self.is_guessed)
         self.is_guessed = False
         self.usual = latency
         self.baseline = latency if is_unqueued else min(before, latency)
-        if was_pressed and not self.is_probing:
+        if has_rejected and not self.is_probing:
             self.pass_on(max(self.steady_throughput, throughput), self.baseline)
-        if self.is_probing and (is_unqueued or not was_pressed):
+        if self.is_probing and (is_unqueued or not has_rejected):
             self.is_probing = False
             self.throughput = max(self.throughput, self.before_probe)
             self.next_probe = now + PROBE_SPACING * (now - self.probe_began)
-        if is_unqueued or self.is_cut and not was_pressed:
+        if is_unqueued or self.is_cut and not has_rejected:
             if self.baseline > 2 * before:  # capacity may have fallen in the midst of the round
                 self.next_probe = min(self.next_probe, now + <uint64_t>(10e9 * latency))
             self.throughput = max(self.throughput, throughput)
             self.aim_at(self.goal(), 0, now)
-        elif not (was_pressed and throughput > 0):
+        elif not (has_rejected and throughput > 0):
             return
         elif (self.round.refused < FEW_REFUSED * self.round.count and not self.is_probing
               and latency < 1.15 * self.ceiling()):

@@ -15,7 +15,7 @@ cdef inline bint is_scaled(const Memory* memory) noexcept nogil:
 
 
 @cython.final
-cdef class Ration:
+cdef class ScaledBuckets:
     cdef Attachment attachment
     cdef Charge charges[MOST_RATES]
     cdef size_t size

@@ -8,15 +8,15 @@ from ..ratelimit.charges cimport longest_delay, take_all, undo_all
 from ..base.clock cimport NEVER
 from ..shm.host cimport Host
 from ..ratelimit.rate cimport Rate
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 
 cdef enum:
-    WHOLE = 1000000
+    FULL_SCALE = 1000000
 
 
 cdef inline double _share(const uint64_t* millionths) noexcept:
-    return min(load(millionths), <uint64_t>WHOLE) / <double>WHOLE
+    return min(load(millionths), <uint64_t>FULL_SCALE) / <double>FULL_SCALE
 
 
 def read_load(Host host not None):
@@ -31,10 +31,10 @@ def read_load(Host host not None):
 
 
 def write_load(Host host not None, double capacity, double refill, double cpu, double memory):
-    store(&host.memory.load.capacity, <uint64_t>(capacity * WHOLE + 0.5))
-    store(&host.memory.load.refill, <uint64_t>(refill * WHOLE + 0.5))
-    store(&host.memory.load.cpu, <uint64_t>(cpu * WHOLE + 0.5))
-    store(&host.memory.load.memory, <uint64_t>(memory * WHOLE + 0.5))
+    store(&host.memory.load.capacity, <uint64_t>(capacity * FULL_SCALE + 0.5))
+    store(&host.memory.load.refill, <uint64_t>(refill * FULL_SCALE + 0.5))
+    store(&host.memory.load.cpu, <uint64_t>(cpu * FULL_SCALE + 0.5))
+    store(&host.memory.load.memory, <uint64_t>(memory * FULL_SCALE + 0.5))
     store(&host.memory.load.scaled_until, read_clock(NULL) + 10 * SECOND if refill < 1 else 0)
 
 
@@ -53,7 +53,7 @@ cdef void _scale(Charge* charge, double capacity, double refill) noexcept:
 
 
 @cython.final
-cdef class Ration:
+cdef class ScaledBuckets:
     """One request's charges to the scaled buckets of one rule. They never leave the host."""
 
     cdef uint64_t take(
@@ -72,7 +72,7 @@ cdef class Ration:
                 continue
             charge = &self.charges[self.size]
             charge[0] = charges[i]
-            charge.digest = vary(charge.digest, 2)
+            charge.digest = rehash(charge.digest, 2)
             _scale(
                 charge, _share(&memory.load.capacity) / hosts, _share(&memory.load.refill) / hosts)
             self.size += 1

@@ -12,7 +12,7 @@ cimport cython
 
 from ..base.atomics cimport add
 from ..base.clock cimport MILLISECOND, NEVER, read_clock
-from ..shm.host cimport own_ticket
+from ..shm.host cimport own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Queueing
 from .queueing cimport header_age, socket_age
 
@@ -83,7 +83,7 @@ cdef class Shedder:
                 self.standing_until = now + interval
         else:
             shed = age > max_wait
-        counts = &self.attachment.host.memory.queueing[own_ticket(self.attachment.host) % STRIPES]
+        counts = &self.attachment.host.memory.queueing[own_worker_id(self.attachment.host) % STRIPES]
         add(&counts.ages[_bucket(age)], 1)
         add(&counts.total_age, age // 1000)
         if shed:

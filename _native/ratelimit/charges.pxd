@@ -8,14 +8,14 @@ from .intervals cimport choose_code, coded, has_own_code, looks_own
 from ..shm.layout cimport keep_file
 from .rate cimport Rate
 from ..shm.records cimport Record, generation_of, host_digest
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 from ..shm.table cimport Spot, Table, find, insert, note_refusal
 
 
 cdef enum Source:
     HOST
     LEASED
-    ASKED  # Redis has yet to answer
+    PENDING  # Redis has yet to answer
     REDIS
 
 cdef enum Attempt:
@@ -39,7 +39,7 @@ cdef struct Charge:
     uint64_t limit  # stands for its name and period: see intervals.pxd
     double cost
     uint64_t price  # ticks
-    uint64_t patience  # nanoseconds: how far ahead tokens may be reserved
+    uint64_t max_delay  # nanoseconds: how far ahead tokens may be reserved
     bint shadow  # it may fail without failing the others
     bint listed  # it is shown in headers
     # What came of it.
@@ -51,12 +51,12 @@ cdef struct Charge:
     # For a fleet only: see fleet_store.pyx.
     Source source
     OnOutage on_outage
-    uint64_t extra  # LEASED: its batch's expiry. ASKED: the script's argument. REDIS: the grant
+    uint64_t extra  # LEASED: its batch's expiry. PENDING: the script's argument. REDIS: the grant
     Shape share
 
 
 cdef inline uint64_t bucket_digest(Record record, const Shape* shape, uint64_t key) noexcept:
-    return vary(host_digest(record, key) ^ generation_of(record), shape.period)
+    return rehash(host_digest(record, key) ^ generation_of(record), shape.period)
 
 
 cdef inline uint64_t limit_digest(Record record, const Shape* shape) noexcept:
@@ -123,7 +123,7 @@ cdef inline void prepare(
     charge.drain.interval = 0
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
-    charge.patience = 0
+    charge.max_delay = 0
     charge.shadow = charge.taken = False
     charge.listed = True
     charge.source = HOST
@@ -131,7 +131,7 @@ cdef inline void prepare(
 
 
 cdef inline bint is_short(const Charge* charge) noexcept nogil:
-    return charge.delay > charge.patience
+    return charge.delay > charge.max_delay
 
 
 cdef inline uint64_t until_full(const Charge* charge) noexcept nogil:

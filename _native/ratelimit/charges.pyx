@@ -21,7 +21,7 @@ cdef void adopt_drain(Charge* charge) noexcept nogil:
                       shape.deepest * shape.ticks_per_ns)
     charge.delay = delay_for(shape, charge.debt, charge.price)
     if is_short(charge) and charge.delay != NEVER:  # it takes nothing, so they drain as before
-        charge.delay = max(delay_in(shape, &charge.drain, charge.price), charge.patience + 1)
+        charge.delay = max(delay_in(shape, &charge.drain, charge.price), charge.max_delay + 1)
 
 
 cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil:

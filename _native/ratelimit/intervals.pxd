@@ -18,7 +18,7 @@ from libc.stdint cimport uint64_t
 from ..base.atomics cimport Pair, load_pair
 from .bucket cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, Drain, Shape, decode_span, span_of
 from ..shm.layout cimport INTERVALS
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 from ..shm.table cimport Table
 
 
@@ -46,7 +46,7 @@ cdef inline bint read_drain(
     Table* table, uint64_t limit, uint64_t head, Drain* drain
 ) noexcept nogil:
     """Fill in the interval of an entry. False, and nothing is filled in, if it is plain."""
-    cdef uint64_t digest = vary(limit, span_of(head))
+    cdef uint64_t digest = rehash(limit, span_of(head))
     cdef Pair cell = load_pair(cell_at(table, digest))
     if ((cell.head ^ digest) >> CELL_TAG_SHIFT or cell.tail == 0
             or ~head & TICKS_MASK > cell.head & TICKS_MASK):
@@ -60,10 +60,10 @@ cdef inline bint has_own_code(
     Table* table, uint64_t limit, const Shape* shape, uint64_t tail
 ) noexcept nogil:
     """Whether `shape.code` will stand for this setting until `tail`, and may be written."""
-    cdef uint64_t digest = vary(limit, shape.code)
+    cdef uint64_t digest = rehash(limit, shape.code)
     cdef Pair cell = cell_at(table, digest)[0]
     return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
-            and (shape.code == shape.span or table.tickets == table.memory.tickets))
+            and (shape.code == shape.span or table.last_worker_id == table.memory.last_worker_id))
 
 
 cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:

@@ -17,7 +17,7 @@ cdef enum:
 cdef bint _take_code(
     Table* table, uint64_t limit, const Shape* shape, uint64_t code, uint64_t tail, uint64_t now
 ) noexcept nogil:
-    cdef uint64_t digest = vary(limit, code)
+    cdef uint64_t digest = rehash(limit, code)
     cdef uint64_t expiry = min((tail >> EXPIRY_UNIT_SHIFT) + 2, <uint64_t>EXPIRY_MASK)
     cdef uint64_t head = (
         digest >> CELL_TAG_SHIFT << CELL_TAG_SHIFT | expiry << EXPIRY_SHIFT
@@ -39,7 +39,7 @@ cdef uint64_t _register(
 ) noexcept nogil:
     """The setting's code, or 0 if none is free."""
     cdef uint64_t code = shape.code, turn
-    if is_cell_of(cell_at(table, vary(limit, code))[0], vary(limit, code), shape) and _take_code(
+    if is_cell_of(cell_at(table, rehash(limit, code))[0], rehash(limit, code), shape) and _take_code(
             table, limit, shape, code, tail, now):
         return code
     for turn in range(shape.ticks_per_ns > FEW_TICKS, MOST_CODES):
@@ -53,11 +53,11 @@ cdef uint64_t _register(
 
 cdef bint _is_beside_older_workers(Table* table, bint has_sign) noexcept nogil:
     """Asking is a system call, so a no stands until a worker starts, or leaves a sign."""
-    cdef uint64_t tickets = load(&table.memory.tickets)
-    if tickets == table.tickets and not has_sign:
+    cdef uint64_t last_worker_id = load(&table.memory.last_worker_id)
+    if last_worker_id == table.last_worker_id and not has_sign:
         return False
-    table.tickets = 0 if has_older_workers(table.mapping) else tickets
-    return table.tickets != tickets
+    table.last_worker_id = 0 if has_older_workers(table.mapping) else last_worker_id
+    return table.last_worker_id != last_worker_id
 
 
 cdef uint64_t choose_code(

@@ -12,11 +12,11 @@ from .charges cimport (
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
 from ..base.clock cimport NEVER, as_seconds, glance_at_clock
-from ..shm.host cimport Attachment, heed
+from ..shm.host cimport Attachment, refresh
 from ..base.keyhash cimport hash_plain, hash_text, plain_key
 from ..shm.layout cimport REFUSED, SERVED
-from .store cimport ASK, DENIED, TAKEN, Ledger
-from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, Question
+from .store cimport NEEDS_REDIS, DENIED, TAKEN, Store
+from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, ScriptCall
 from .rate cimport MOST_RATES, Rate, checked_cost
 from ..shm.records cimport Record, count
 
@@ -89,16 +89,16 @@ cdef class Buckets:
     """The compiled part of ``Limiter``, which waits for Redis and reads what is published."""
 
     cdef readonly Record _record
-    cdef readonly Ledger _ledger
+    cdef readonly Store _store
     cdef Attachment attachment
     cdef Quota quota
     cdef PublishedTable published
     cdef object followed  # the table that the quota was made from
 
-    def __init__(self, Record record not None, Ledger ledger not None, rates, on_outage,
+    def __init__(self, Record record not None, Store store not None, rates, on_outage,
                  PublishedTable published not None):
         self._record = record
-        self._ledger = ledger
+        self._store = store
         self.attachment = record.attachment
         self.published = published
         self.quota = self._new_quota(rates, on_outage)
@@ -108,7 +108,7 @@ cdef class Buckets:
         cdef Quota quota = Quota.__new__(Quota)
         quota.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
         quota.size = len(quota.rates)
-        if quota.size == 1 and type(self._ledger) is Ledger:
+        if quota.size == 1 and type(self._store) is Store:
             quota.only_shape = &(<Rate>quota.rates[0]).shape
         quota.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
         quota.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
@@ -118,7 +118,7 @@ cdef class Buckets:
     cdef inline int _follow(self) except -1:
         """Before each call, so that it meets the latest published settings."""
         if self.attachment.enabled:
-            heed(self.attachment)
+            refresh(self.attachment)
             if self.attachment.first_sync is not None:
                 self.attachment.first_sync.wait()
         return 0 if self.followed is self.published.table else self._change()
@@ -163,8 +163,8 @@ cdef class Buckets:
         cdef int result
         self._fill(quota, charges, plain, digest, cost)
         result = self._take(charges, quota.size)
-        if result == ASK:
-            return self._ask(quota, charges).allowed
+        if result == NEEDS_REDIS:
+            return self._decide_in_redis(quota, charges).allowed
         return result == TAKEN
 
     @cython.final
@@ -172,8 +172,8 @@ cdef class Buckets:
         cdef int result
         if not self.attachment.enabled:
             return TAKEN
-        result = self._ledger.take(charges, size)
-        if result != ASK:
+        result = self._store.take(charges, size)
+        if result != NEEDS_REDIS:
             count(self._record, SERVED if result == TAKEN else REFUSED)
         return result
 
@@ -193,22 +193,22 @@ cdef class Buckets:
         return decision
 
     @cython.final
-    cdef Decision _ask(self, Quota quota, Charge* charges):
+    cdef Decision _decide_in_redis(self, Quota quota, Charge* charges):
         cdef Reservation reservation = Reservation.__new__(Reservation)
         memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
         reservation.buckets, reservation.quota = self, quota
-        reservation.begin(ASK)
+        reservation.begin(NEEDS_REDIS)
         self._redeem(reservation)
         return reservation.decision
 
     @cython.final
-    cdef bint _ask_first(self, Operation operation, Charge* charges, size_t size) except -1:
+    cdef bint _try_in_redis(self, Operation operation, Charge* charges, size_t size) except -1:
         """Whether Redis has carried the operation out."""
-        cdef Question question = self._ledger.question(operation, charges, size)
-        if question is None:
+        cdef ScriptCall script_call = self._store.script_call(operation, charges, size)
+        if script_call is None:
             return False
-        self._consult(question)
-        return self._ledger.settle(question, charges, size) == TAKEN
+        self._await_reply(script_call)
+        return self._store.settle(script_call, charges, size) == TAKEN
 
     def allow(self, key="", cost=1):
         """Take ``cost`` tokens from the key's bucket if it has them, and say whether it did.
@@ -245,8 +245,8 @@ cdef class Buckets:
         cdef Charge[MOST_RATES] charges
         cdef Quota quota = self._prepare(charges, key, cost)
         cdef int result = self._take(charges, quota.size)
-        if result == ASK:
-            return self._ask(quota, charges)
+        if result == NEEDS_REDIS:
+            return self._decide_in_redis(quota, charges)
         return self._decide(charges, quota.size, result == TAKEN)
 
     def peek(self, key="", cost=1):
@@ -255,8 +255,8 @@ cdef class Buckets:
         cdef Quota quota = self._prepare(charges, key, cost)
         if not self.attachment.enabled:
             return self._decide(charges, quota.size, True)
-        self._ask_first(LOOK, charges, quota.size)
-        self._ledger.look(charges, quota.size)
+        self._try_in_redis(LOOK, charges, quota.size)
+        self._store.look(charges, quota.size)
         return self._decide(charges, quota.size, longest_delay(charges, quota.size) == 0)
 
     def refund(self, key="", cost=1):
@@ -264,21 +264,21 @@ cdef class Buckets:
         cdef Charge[MOST_RATES] charges
         cdef size_t i
         cdef Quota quota = self._prepare(charges, key, cost)
-        if self.attachment.enabled and not self._ask_first(REFUND, charges, quota.size):
+        if self.attachment.enabled and not self._try_in_redis(REFUND, charges, quota.size):
             for i in range(quota.size):
                 charges[i].taken = True
-            self._ledger.refund(charges, quota.size)
+            self._store.refund(charges, quota.size)
 
     def reset(self, key=""):
         """Fill the key's bucket."""
         self.refund(key, float("inf"))
 
-    def _reserve(self, key, cost, uint64_t patience):
+    def _reserve(self, key, cost, uint64_t max_delay):
         cdef Reservation reservation = Reservation.__new__(Reservation)
         cdef size_t i
         cdef Quota quota = self._prepare(reservation.charges, key, cost)
         for i in range(quota.size):
-            reservation.charges[i].patience = min(patience, LONGEST_WAIT)
+            reservation.charges[i].max_delay = min(max_delay, LONGEST_WAIT)
         reservation.buckets, reservation.quota = self, quota
         reservation.begin(self._take(reservation.charges, quota.size))
         return reservation
@@ -295,20 +295,20 @@ def called_directly(subclass):
 cdef class Reservation:
     """Tokens that are taken now, and may be used at the time ``due``, or at once if that is 0.
 
-    If it has a ``question``, there is no ``decision`` until that is asked and settled.
+    If it has a ``script_call``, there is no ``decision`` until that is asked and settled.
     """
 
     cdef Buckets buckets
     cdef Quota quota
     cdef Charge[MOST_RATES] charges
-    cdef readonly Question question
+    cdef readonly ScriptCall script_call
     cdef readonly Decision decision
     cdef readonly uint64_t due
     cdef readonly bint denied
 
     cdef int begin(self, int result) except -1:
-        if result == ASK:
-            self.question = self.buckets._ledger.question(TAKE, self.charges, self.quota.size)
+        if result == NEEDS_REDIS:
+            self.script_call = self.buckets._store.script_call(TAKE, self.charges, self.quota.size)
             return 0
         self.denied = result == DENIED
         self.decision = self.buckets._decide(self.charges, self.quota.size, result == TAKEN)
@@ -316,14 +316,14 @@ cdef class Reservation:
         return 0
 
     def settle(self):
-        cdef Question question = self.question
+        cdef ScriptCall script_call = self.script_call
         cdef int result
-        self.question = None
-        result = self.buckets._ledger.settle(question, self.charges, self.quota.size)
+        self.script_call = None
+        result = self.buckets._store.settle(script_call, self.charges, self.quota.size)
         count(self.buckets._record, SERVED if result == TAKEN else REFUSED)
         self.begin(result)
 
     def cancel(self):
-        if self.question is not None:
-            self.buckets._ledger.abandon(self.question)
-        self.buckets._ledger.undo(self.charges, self.quota.size)
+        if self.script_call is not None:
+            self.buckets._store.abandon(self.script_call)
+        self.buckets._store.undo(self.charges, self.quota.size)

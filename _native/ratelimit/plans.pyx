@@ -12,7 +12,7 @@ from ..base.atomics cimport load, store, swap
 from ..shm.layout cimport RECORDS, PLAN_SETS, PLAN_WAYS, PLANS, Extension
 from .rate cimport Rate
 from ..shm.records cimport host_digest, index_of
-from ..base.siphash cimport siphash, vary
+from ..base.siphash cimport siphash, rehash
 
 
 cdef enum:
@@ -118,7 +118,7 @@ cdef class Plans:
     cdef tuple rates_for(self, Plan plan, uint64_t* key):
         """What to charge, given what `find` has said. It may move the key to other buckets."""
         cdef Extension* extension = self.record.host.extension
-        cdef uint64_t digest = vary(host_digest(self.record, key[0]), 0), word
+        cdef uint64_t digest = rehash(host_digest(self.record, key[0]), 0), word
         if plan is not None:
             self.note(plan, digest)
             return plan.rates
@@ -127,7 +127,7 @@ cdef class Plans:
         if rates is not None:
             return rates
         # Its real plan may be larger, and must not pay for this later.
-        key[0] = vary(key[0], FALLBACK_BUCKET)
+        key[0] = rehash(key[0], FALLBACK_BUCKET)
         word = load(&extension.lowest_plans[index_of(self.record)])
         return (self.recall(word) if (word ^ self.record.digest) >> 32 == 0 else None) or ()
 

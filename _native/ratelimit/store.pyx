@@ -3,13 +3,13 @@
 from .charges cimport give_back, look_all, take_all, undo_all
 
 
-cdef class Ledger:
+cdef class Store:
     """None of its methods ever waits."""
 
     def __init__(self, Attachment attachment not None):
         self.attachment = attachment
 
-    def consult(self, question, wake):
+    def await_reply(self, script_call, wake):
         """Send a question, and yield the seconds to sleep until it is answered or given up."""
         return ()
 
@@ -20,18 +20,18 @@ cdef class Ledger:
         pass
 
     cdef int take(self, Charge* charges, size_t count) except -1:
-        """All of the charges or none. Return a Result; after ASK, `undo` what is held."""
+        """All of the charges or none. Return a Result; after NEEDS_REDIS, `undo` what is held."""
         return take_all(&self.attachment.host.table, self.attachment.clock, charges, count)
 
-    cdef Question question(self, Operation operation, Charge* charges, size_t count):
+    cdef ScriptCall script_call(self, Operation operation, Charge* charges, size_t count):
         """What to ask Redis, or None if the answer is at hand."""
         return None
 
-    cdef int settle(self, Question question, Charge* charges, size_t count) except -1:
+    cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
         """Finish what a question was about, whether or not it was answered. Return a Result."""
         return TAKEN
 
-    cdef int abandon(self, Question question) except -1:
+    cdef int abandon(self, ScriptCall script_call) except -1:
         """Nobody will settle the question, so give back whatever it takes."""
         return 0
 

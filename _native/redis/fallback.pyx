@@ -4,18 +4,18 @@ from ..base.atomics cimport add, load, store, swap
 from ..ratelimit.bucket cimport Shape, price_of
 from ..ratelimit.charges cimport DENY, HOST, SHARE
 from ..base.clock cimport NEVER, SECOND, read_clock
-from ..shm.host cimport Attachment, own_ticket
+from ..shm.host cimport Attachment, own_worker_id
 from ..ratelimit.store cimport DENIED
 from ..ratelimit.rate cimport Rate
 
-cdef uint64_t ALONE = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
+cdef uint64_t FALLBACK_MEMORY = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
 
 
-cdef class OutageLedger(Ledger):
-    """The part of ``FleetLedger`` that needs no answer from Redis."""
+cdef class FallbackStore(Store):
+    """The part of ``FleetStore`` that needs no answer from Redis."""
 
     def __init__(self, Attachment attachment not None):
-        Ledger.__init__(self, attachment)
+        Store.__init__(self, attachment)
         self.host = attachment.host
         self.state = &self.host.memory.redis
 
@@ -37,23 +37,23 @@ cdef class OutageLedger(Ledger):
 
     @property
     def in_outage(self):
-        return self.host_is_cut_off()
+        return self.host_in_outage()
 
     @property
     def connected(self):
         """Whether a worker that still lives has heard from Redis since the last outage began."""
         cdef uint64_t witness = load(&self.state.witness)
-        return witness != 0 and self.host.is_alive(witness) and not self.host_is_cut_off()
+        return witness != 0 and self.host.is_alive(witness) and not self.host_in_outage()
 
     def stats(self):
         counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
         return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
 
-    def note_contact(self, bint reached):
+    def set_connected(self, bint reached):
         if reached:
-            store(&self.state.witness, own_ticket(self.host))
+            store(&self.state.witness, own_worker_id(self.host))
         else:
-            swap(&self.state.witness, self.host.mapping.ticket, 0)
+            swap(&self.state.witness, self.host.mapping.worker_id, 0)
 
     def start_again(self):
         """Have the next decision call `_start` again, since it failed."""
@@ -61,7 +61,7 @@ cdef class OutageLedger(Ledger):
 
     def begin_outage(self):
         """True for the one worker that should report it."""
-        if self.host_is_cut_off() or not swap(&self.state.reporter, 0, own_ticket(self.host)):
+        if self.host_in_outage() or not swap(&self.state.reporter, 0, own_worker_id(self.host)):
             return False
         store(&self.state.witness, 0)
         add(&self.state.outages, 1)
@@ -72,12 +72,12 @@ cdef class OutageLedger(Ledger):
         cdef uint64_t reporter = load(&self.state.reporter)
         return reporter != 0 and swap(&self.state.reporter, reporter, 0)
 
-    def claim_heartbeat(self, uint64_t interval):
+    def take_heartbeat_turn(self, uint64_t interval):
         """True for one worker of the host in each interval."""
         cdef uint64_t now = read_clock(NULL), last = load(&self.state.heartbeat)
         return now - last >= interval and swap(&self.state.heartbeat, last, now)
 
-    cdef bint host_is_cut_off(self) noexcept:
+    cdef bint host_in_outage(self) noexcept:
         # An outage ends with the worker that reported it, or it would outlast a restart.
         cdef uint64_t reporter = load(&self.state.reporter)
         if reporter == 0 or self.host.is_alive(reporter):
@@ -85,30 +85,30 @@ cdef class OutageLedger(Ledger):
         swap(&self.state.reporter, reporter, 0)
         return False
 
-    cdef bint is_alone(self) except -1:
-        if self.started != own_ticket(self.host):
-            self.started = own_ticket(self.host)
+    cdef bint uses_fallback(self) except -1:
+        if self.started != own_worker_id(self.host):
+            self.started = own_worker_id(self.host)
             self.cut_off = False
             self._start()
-        return self.cut_off or self.host_is_cut_off()
+        return self.cut_off or self.host_in_outage()
 
-    cdef bint was_lately_alone(self, uint64_t now) noexcept:
+    cdef bint used_fallback_lately(self, uint64_t now) noexcept:
         """Whether some worker of the host has spent tokens that Redis knows nothing of."""
-        return load(&self.state.alone_until) - now <= 2 * ALONE
+        return load(&self.state.fallback_until) - now <= 2 * FALLBACK_MEMORY
 
-    cdef int take_alone(self, Charge* charges, size_t count) except -1:
+    cdef int take_locally(self, Charge* charges, size_t count) except -1:
         cdef bint denied = False
-        cdef uint64_t until = read_clock(self.attachment.clock) + ALONE
+        cdef uint64_t until = read_clock(self.attachment.clock) + FALLBACK_MEMORY
         cdef size_t i
-        if until - load(&self.state.alone_until) > SECOND:  # so that this is a rare write
-            store(&self.state.alone_until, until)
+        if until - load(&self.state.fallback_until) > SECOND:  # so that this is a rare write
+            store(&self.state.fallback_until, until)
         share_out(charges, count, self.hosts)
         for i in range(count):
             charges[i].source = HOST
             denied |= charges[i].on_outage == DENY and not charges[i].shadow
         if not denied:
-            return Ledger.take(self, charges, count)
-        Ledger.look(self, charges, count)
+            return Store.take(self, charges, count)
+        Store.look(self, charges, count)
         for i in range(count):
             if charges[i].on_outage == DENY:
                 charges[i].delay = max(charges[i].delay, SECOND)

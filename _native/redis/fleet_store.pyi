@@ -1,7 +1,7 @@
-from pyguard._native.redis.fallback import OutageLedger
-from pyguard._native.redis.script_call import Question
+from pyguard._native.redis.fallback import FallbackStore
+from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 
-class FleetLedger(OutageLedger):
+class FleetStore(FallbackStore):
     def __init__(self, attachment: Attachment, timeout: int) -> None: ...
-    def answer(self, question: Question, reply: bytes) -> bool: ...
+    def answer(self, script_call: ScriptCall, reply: bytes) -> bool: ...

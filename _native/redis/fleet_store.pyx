@@ -11,16 +11,16 @@ from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport add, load
 from ..ratelimit.bucket cimport delay_for
-from ..ratelimit.charges cimport ASKED, HOST, LEASED, Charge, copy_to_host, debt_since, is_short, overwrite
+from ..ratelimit.charges cimport PENDING, HOST, LEASED, Charge, copy_to_host, debt_since, is_short, overwrite
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
 from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
-from ..ratelimit.store cimport ASK, SHORT, TAKEN, Ledger
-from .fallback cimport OutageLedger, share_out
-from .script_call cimport LEASE, REFUND, TAKE, UNDO, Operation, Question, ask_about
+from ..ratelimit.store cimport NEEDS_REDIS, SHORT, TAKEN, Store
+from .fallback cimport FallbackStore, share_out
+from .script_call cimport LEASE, REFUND, TAKE, UNDO, Operation, ScriptCall, new_script_call
 from ..ratelimit.rate cimport Rate
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 # A refusal is remembered as a drained bucket of its own, which refills in two seconds. At first
 # the mirror may refuse the key. The rest only tells `expect` that it is being refused.
@@ -30,7 +30,7 @@ MEMORY_OF_REFUSAL.shape.interval = 0  # it is no setting of the limit
 cdef uint64_t TRUSTED = 7 * SECOND // 10
 
 
-cdef class FleetLedger(OutageLedger):
+cdef class FleetStore(FallbackStore):
     """A subclass does the talking. It has `_start()`, called on first use in each process, and
     `_send(question)`, which must not wait; and it passes each reply to `answer`.
     """
@@ -38,33 +38,33 @@ cdef class FleetLedger(OutageLedger):
     cdef uint64_t timeout
 
     def __init__(self, Attachment attachment not None, uint64_t timeout):
-        OutageLedger.__init__(self, attachment)
+        FallbackStore.__init__(self, attachment)
         self.timeout = timeout
 
-    def answer(self, Question question not None, bytes reply not None):
+    def answer(self, ScriptCall script_call not None, bytes reply not None):
         """False if the reply makes no sense."""
         cdef Charge* charge
         cdef size_t i
-        if not question.read(reply, read_clock(self.attachment.clock)):
+        if not script_call.read(reply, read_clock(self.attachment.clock)):
             return False
-        for i in range(question.size):
-            charge = &question.charges[i]
+        for i in range(script_call.size):
+            charge = &script_call.charges[i]
             self.mirror(charge)
-            if question.operation == LEASE:
-                install(self.host.memory, charge, question.asked_at)
+            if script_call.operation == LEASE:
+                install(self.host.memory, charge, script_call.sent_at)
                 if charge.debt > charge.shape.capacity:
                     self.remember(charge)
-            elif question.operation == TAKE and is_short(charge):
+            elif script_call.operation == TAKE and is_short(charge):
                 self.remember(charge)
-        if question.abandoned:
-            self.undo(question.charges, question.size)
+        if script_call.abandoned:
+            self.undo(script_call.charges, script_call.size)
         return True
 
     @cython.final
     cdef int mirror(self, const Charge* charge) except -1:
         cdef Charge known = charge[0]
-        if self.was_lately_alone(charge.at):
-            Ledger.look(self, &known, 1)
+        if self.used_fallback_lately(charge.at):
+            Store.look(self, &known, 1)
             if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
                 if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
                     known = self.memory_of(charge)  # or the mirror would go on refusing the key
@@ -76,7 +76,7 @@ cdef class FleetLedger(OutageLedger):
     @cython.final
     cdef Charge memory_of(self, const Charge* charge) noexcept:
         cdef Charge memory = charge[0]
-        memory.digest = vary(charge.digest, 1)
+        memory.digest = rehash(charge.digest, 1)
         memory.shape = &MEMORY_OF_REFUSAL.shape
         return memory
 
@@ -88,7 +88,7 @@ cdef class FleetLedger(OutageLedger):
     @cython.final
     cdef bint was_refused(self, const Charge* charge, uint64_t within) except -1:
         cdef Charge memory = self.memory_of(charge)
-        Ledger.look(self, &memory, 1)
+        Store.look(self, &memory, 1)
         return memory.debt + within * memory.shape.ticks_per_ns > memory.shape.capacity
 
     @cython.final
@@ -102,24 +102,24 @@ cdef class FleetLedger(OutageLedger):
         return 0
 
     @cython.final
-    cdef Question count_question(self, Operation operation, Charge* charges, size_t count):
-        cdef Question question = ask_about(
+    cdef ScriptCall new_counted_call(self, Operation operation, Charge* charges, size_t count):
+        cdef ScriptCall script_call = new_script_call(
             operation, charges, count, read_clock(self.attachment.clock), load(&self.state.hosts))
-        if question.size == 0:
+        if script_call.size == 0:
             return None
         add(&self.state.calls, 1)
-        return question
+        return script_call
 
     @cython.final
     cdef int tell(self, Operation operation, Charge* charges, size_t count) except -1:
         """Send a question whose answer nobody waits for."""
         cdef size_t i
-        question = None if self.is_alone() else self.count_question(operation, charges, count)
+        script_call = None if self.uses_fallback() else self.new_counted_call(operation, charges, count)
         for i in range(count):
-            if charges[i].source == ASKED:
+            if charges[i].source == PENDING:
                 charges[i].source = HOST
-        if question is not None:
-            self._send(question)
+        if script_call is not None:
+            self._send(script_call)
         return 0
 
     cdef int take(self, Charge* charges, size_t count) except -1:
@@ -129,10 +129,10 @@ cdef class FleetLedger(OutageLedger):
         cdef size_t i
         if count == 0:
             return TAKEN
-        if self.is_alone():
-            return self.take_alone(charges, count)
+        if self.uses_fallback():
+            return self.take_locally(charges, count)
         share_out(charges, count, 1)
-        Ledger.look(self, charges, count)
+        Store.look(self, charges, count)
         for i in range(count):
             charge = &charges[i]
             charge.source = HOST
@@ -140,11 +140,11 @@ cdef class FleetLedger(OutageLedger):
             if not (charge.price == 0 or charge.price == NEVER
                     or lease != NULL and spend(lease, charge) != EMPTY
                     or is_short(charge) and self.was_refused(charge, TRUSTED)):
-                charge.source = ASKED
-                result = result and ASK
+                charge.source = PENDING
+                result = result and NEEDS_REDIS
             elif is_short(charge) and not charge.shadow:
                 result = SHORT
-        return ASK if result == ASK else self.conclude(result, charges, count)
+        return NEEDS_REDIS if result == NEEDS_REDIS else self.conclude(result, charges, count)
 
     @cython.final
     cdef int conclude(self, int result, Charge* charges, size_t count) except -1:
@@ -155,13 +155,13 @@ cdef class FleetLedger(OutageLedger):
         cdef size_t i
         for i in range(count):
             charge = &charges[i]
-            if charge.source == ASKED:
+            if charge.source == PENDING:
                 charge.source = HOST  # something else refused it first
             elif result == TAKEN or is_short(charge):
                 wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
                 if wanted:
                     renewal = charge[0]
-                    renewal.source = ASKED
+                    renewal.source = PENDING
                     renewal.extra = wanted
                     self.tell(LEASE, &renewal, 1)
             self.count_unspent(charge)
@@ -176,50 +176,50 @@ cdef class FleetLedger(OutageLedger):
         if lease != NULL and charge.debt <= charge.shape.capacity:
             charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
 
-    cdef Question question(self, Operation operation, Charge* charges, size_t count):
+    cdef ScriptCall script_call(self, Operation operation, Charge* charges, size_t count):
         cdef size_t i
-        if operation != TAKE and self.is_alone():
+        if operation != TAKE and self.uses_fallback():
             return None
         for i in range(count):
             if operation != TAKE:
                 charges[i].extra = 0
-                charges[i].source = ASKED if charges[i].shape.burst else HOST
-            elif charges[i].source == ASKED:
-                charges[i].extra = charges[i].patience // 1000
-                charges[i].patience = charges[i].extra * 1000
+                charges[i].source = PENDING if charges[i].shape.burst else HOST
+            elif charges[i].source == PENDING:
+                charges[i].extra = charges[i].max_delay // 1000
+                charges[i].max_delay = charges[i].extra * 1000
                 self.expect(&charges[i])
-        return self.count_question(operation, charges, count)
+        return self.new_counted_call(operation, charges, count)
 
-    cdef int settle(self, Question question, Charge* charges, size_t count) except -1:
+    cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
         cdef int result = TAKEN
         cdef size_t i, asked = 0
-        if not question.answered:
-            self.abandon(question)
-            if question.operation != TAKE:
+        if not script_call.answered:
+            self.abandon(script_call)
+            if script_call.operation != TAKE:
                 return SHORT
             self.undo(charges, count)
-            return self.take_alone(charges, count)
+            return self.take_locally(charges, count)
         for i in range(count):
-            if charges[i].source == ASKED:
-                charges[i] = question.charges[asked]
+            if charges[i].source == PENDING:
+                charges[i] = script_call.charges[asked]
                 asked += 1
             if is_short(&charges[i]) and not charges[i].shadow:
                 result = SHORT
-        if question.operation == TAKE:
+        if script_call.operation == TAKE:
             return self.conclude(result, charges, count)
         return TAKEN
 
-    cdef int abandon(self, Question question) except -1:
-        question.abandoned = True
-        return self.undo(question.charges, question.size) if question.answered else 0
+    cdef int abandon(self, ScriptCall script_call) except -1:
+        script_call.abandoned = True
+        return self.undo(script_call.charges, script_call.size) if script_call.answered else 0
 
     cdef int look(self, Charge* charges, size_t count) except -1:
         cdef Charge* charge
         cdef size_t i
-        if self.is_alone():
+        if self.uses_fallback():
             share_out(charges, count, self.hosts)
-            return Ledger.look(self, charges, count)
-        Ledger.look(self, charges, count)
+            return Store.look(self, charges, count)
+        Store.look(self, charges, count)
         for i in range(count):
             charge = &charges[i]
             self.count_unspent(charge)
@@ -235,7 +235,7 @@ cdef class FleetLedger(OutageLedger):
         cdef size_t i
         for i in range(count):
             charge = &charges[i]
-            if charge.source == ASKED:
+            if charge.source == PENDING:
                 charge.source = HOST
             elif charge.taken and charge.source == LEASED:
                 charge.at = now
@@ -243,14 +243,14 @@ cdef class FleetLedger(OutageLedger):
                 charge.taken = not put_back(self.host.memory, charge) and operation == REFUND
             if charge.taken and charge.source != HOST:
                 charge.extra = debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
-                charge.source = ASKED
+                charge.source = PENDING
                 owed = True
         return self.tell(operation, charges, count) if owed else 0
 
     cdef int undo(self, Charge* charges, size_t count) except -1:
         self.give_back(UNDO, charges, count)
-        return Ledger.undo(self, charges, count)
+        return Store.undo(self, charges, count)
 
     cdef int refund(self, Charge* charges, size_t count) except -1:
         self.give_back(REFUND, charges, count)
-        return Ledger.refund(self, charges, count)
+        return Store.refund(self, charges, count)

@@ -17,4 +17,4 @@ cdef uint64_t unspent(Lease* lease, uint64_t now) noexcept nogil
 cdef uint64_t note_demand(
     Memory* memory, const Charge* charge, bint served, uint64_t timeout
 ) noexcept nogil
-cdef void install(Memory* memory, const Charge* charge, uint64_t asked_at) noexcept nogil
+cdef void install(Memory* memory, const Charge* charge, uint64_t sent_at) noexcept nogil

@@ -99,7 +99,7 @@ cdef Spending spend(Lease* lease, Charge* charge) noexcept nogil:
             return EMPTY
         delay = _until_due(charge.shape, first, cost, charge.at)
         charge.delay = delay
-        if delay > charge.patience:
+        if delay > charge.max_delay:
             return NOT_YET
         if swap_pair(&lease.batches[best], first, first.head - (cost << TOKENS_SHIFT), first.tail):
             charge.taken = True
@@ -261,7 +261,7 @@ cdef uint64_t note_demand(
     return min(high, <uint64_t>MOST_TOKENS) // cost
 
 
-cdef void install(Memory* memory, const Charge* charge, uint64_t asked_at) noexcept nogil:
+cdef void install(Memory* memory, const Charge* charge, uint64_t sent_at) noexcept nogil:
     """Keep what Redis granted: `extra` times the charge's price."""
     cdef Lease* lease = find_lease(memory, charge)
     cdef const Shape* shape = charge.shape
@@ -276,12 +276,12 @@ cdef void install(Memory* memory, const Charge* charge, uint64_t asked_at) noexc
         store(&lease.renewing, charge.at + SECOND // 2)
         return
     first = (owed - min(owed, charge.extra * charge.price - shape.token)) // shape.ticks_per_ns
-    lead = divide_up(charge.at + last - (asked_at + first), 1000) if owed else 0
+    lead = divide_up(charge.at + last - (sent_at + first), 1000) if owed else 0
     for i in range(BATCHES):
         seen = load_pair(&lease.batches[i])
         if lead <= LEAD_MASK and not _live_tokens(seen, charge.digest, charge.at) and swap_pair(
                 &lease.batches[i], seen,
                 charge.digest & TAG_MASK | charge.extra * _cost(charge) << TOKENS_SHIFT | lead,
-                asked_at + first + LIFE):
+                sent_at + first + LIFE):
             break
     store(&lease.renewing, 0)

@@ -13,7 +13,7 @@ cdef enum Operation:  # as numbered in bucket.lua
 
 
 @cython.final
-cdef class Question:
+cdef class ScriptCall:
     cdef readonly Operation operation
     cdef readonly list keys
     cdef readonly list descriptions
@@ -22,11 +22,11 @@ cdef class Question:
     cdef Charge* charges
     cdef size_t size
     cdef list owners
-    cdef uint64_t asked_at
+    cdef uint64_t sent_at
 
     cdef bint read(self, bytes reply, uint64_t now) except -1
 
 
-cdef Question ask_about(
+cdef ScriptCall new_script_call(
     Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
 )

@@ -1,7 +1,7 @@
 from typing import final
 
 @final
-class Question:
+class ScriptCall:
     @property
     def operation(self) -> int: ...
     @property

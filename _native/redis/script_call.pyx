@@ -6,14 +6,14 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 from ..base.atomics cimport Wide
 from ..ratelimit.bucket cimport Drain, Shape, decode_span, delay_for, encode_span
-from ..ratelimit.charges cimport ASKED, REDIS, adopt_drain, is_short
+from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, is_short
 from ..base.clock cimport NEVER
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport Record
 
 
 @cython.final
-cdef class Question:
+cdef class ScriptCall:
     """It has its own copy of the charges, since the reply may outlive the request."""
 
     def __dealloc__(self):
@@ -57,7 +57,7 @@ cdef class Question:
         for i in range(0 if is_explained else self.size):
             charge = &self.charges[i]
             if charge.drain.interval:  # the script rounds another setting's tokens differently
-                charge.delay = max(charge.delay, charge.patience + 1)
+                charge.delay = max(charge.delay, charge.max_delay + 1)
         self.answered = True
         return True
 
@@ -97,26 +97,26 @@ cdef bytes _describe(const Charge* charge, uint64_t hosts):
     return PyBytes_FromStringAndSize(<char*>fields, sizeof(fields))
 
 
-cdef Question ask_about(
+cdef ScriptCall new_script_call(
     Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
 ):
-    """The question about those of the charges that are marked ASKED."""
-    cdef Question question = Question.__new__(Question)
+    """The question about those of the charges that are marked PENDING."""
+    cdef ScriptCall script_call = ScriptCall.__new__(ScriptCall)
     cdef Charge* charge
     cdef size_t i
-    question.operation = operation
-    question.asked_at = now
-    question.keys, question.descriptions, question.owners = [], [], []
-    question.charges = <Charge*>PyMem_Malloc(count * sizeof(Charge))
-    if question.charges == NULL:
+    script_call.operation = operation
+    script_call.sent_at = now
+    script_call.keys, script_call.descriptions, script_call.owners = [], [], []
+    script_call.charges = <Charge*>PyMem_Malloc(count * sizeof(Charge))
+    if script_call.charges == NULL:
         raise MemoryError
     for i in range(count):
         charge = &charges[i]
-        if charge.source == ASKED:
-            question.charges[question.size] = charge[0]
-            question.size += 1
-            question.owners += (<object>charge.rate, <object>charge.record)
-            question.keys.append(b"%b%d:%016x" % (
+        if charge.source == PENDING:
+            script_call.charges[script_call.size] = charge[0]
+            script_call.size += 1
+            script_call.owners += (<object>charge.rate, <object>charge.record)
+            script_call.keys.append(b"%b%d:%016x" % (
                 (<Record>charge.record).prefix, charge.shape.period // 1000, charge.key))
-            question.descriptions.append(_describe(charge, hosts))
-    return question
+            script_call.descriptions.append(_describe(charge, hosts))
+    return script_call

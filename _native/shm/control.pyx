@@ -7,113 +7,113 @@ from posix.fcntl cimport F_UNLCK, F_WRLCK
 
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport NEVER, SECOND, read_clock
-from .host cimport Host, own_ticket
-from .layout cimport RECORDS, TICKET_MASK, Board, Circuit, raise_to
-from .locks cimport descriptor, lock_shelf
+from .host cimport Host, own_worker_id
+from .layout cimport RECORDS, WORKER_ID_MASK, Control, Circuit, raise_to
+from .locks cimport descriptor, lock_region
 from .mapping cimport read_at, write_at
 from .records cimport name_at
 from ..breaker.voting cimport VOTING
 
 
 cdef enum:
-    SHELVES = 8
-    SHELF_BYTES = 1 << 21
-    SMALL_SHELF_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
+    REGIONS = 8
+    REGION_BYTES = 1 << 21
+    SMALL_REGION_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
 
 cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
 cdef uint64_t STAND_IN = 1ULL << 32
 
 
 @cython.final
-cdef class NoticeBoard:
+cdef class ControlBlock:
     cdef readonly Host host
-    cdef Board* board
+    cdef Control* control
 
     def __init__(self, Host host not None):
         self.host = host
-        self.board = &host.memory.board
+        self.control = &host.memory.control
 
     # Orders and the manifest are too long for memory that is mapped. Each lies on one of a few
     # shelves of its own past the end, and  number:40 length:24  says where: a writer fills a free
     # shelf, then swaps that word.
 
-    cdef uint64_t _shelf(self, uint64_t* word, uint64_t version) noexcept:
-        cdef uint64_t number = (version >> 24) % SHELVES
-        if word == &self.board.manifest:
-            if version % SHELF_BYTES < SMALL_SHELF_BYTES:
-                return self.host.mapping.size + number * SMALL_SHELF_BYTES
-            number += SHELVES
-        return self.host.mapping.size + SHELVES * SMALL_SHELF_BYTES + number * SHELF_BYTES
+    cdef uint64_t _region(self, uint64_t* word, uint64_t version) noexcept:
+        cdef uint64_t number = (version >> 24) % REGIONS
+        if word == &self.control.manifest:
+            if version % REGION_BYTES < SMALL_REGION_BYTES:
+                return self.host.mapping.size + number * SMALL_REGION_BYTES
+            number += REGIONS
+        return self.host.mapping.size + REGIONS * SMALL_REGION_BYTES + number * REGION_BYTES
 
     cdef tuple _read(self, uint64_t* word):
         cdef uint64_t version = load(word)
         if version == 0:
             return 0, b""
         return version, read_at(
-            &self.host.mapping, self._shelf(word, version), version % SHELF_BYTES)
+            &self.host.mapping, self._region(word, version), version % REGION_BYTES)
 
-    cdef bint _lock_shelf(self, uint64_t version, short kind) noexcept:
+    cdef bint _lock_region(self, uint64_t version, short kind) noexcept:
         """False only if another process has it."""
-        return lock_shelf(&self.host.mapping.locks, (version >> 24) % SHELVES, kind)
+        return lock_region(&self.host.mapping.locks, (version >> 24) % REGIONS, kind)
 
     cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
         cdef uint64_t version = old
         cdef Py_ssize_t size = len(data)
-        if size >= SHELF_BYTES:
+        if size >= REGION_BYTES:
             raise OSError(EFBIG, "there is no room for over 2 MB")
-        while self._shelf(word, version) == self._shelf(word, old):
-            version = add(&self.board.drafts, 1) << 24 | <uint64_t>size
+        while self._region(word, version) == self._region(word, old):
+            version = add(&self.control.sequence, 1) << 24 | <uint64_t>size
         # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
-        if not self._lock_shelf(version, F_WRLCK):
+        if not self._lock_region(version, F_WRLCK):
             return False
         try:
             if load(word) != old:
                 return False
-            write_at(&self.host.mapping, self._shelf(word, version), data)
-            if word == &self.board.orders:
+            write_at(&self.host.mapping, self._region(word, version), data)
+            if word == &self.control.config_version:
                 raise_to(&self.host.memory.keep_until, NEVER)
             return swap(word, old, version)
         finally:
-            self._lock_shelf(version, F_UNLCK)
+            self._lock_region(version, F_UNLCK)
 
-    def read_orders(self):
+    def read_live_config(self):
         """Their version, and their bytes."""
-        return self._read(&self.board.orders)
+        return self._read(&self.control.config_version)
 
-    def replace_orders(self, uint64_t old, bytes data not None):
+    def replace_live_config(self, uint64_t old, bytes data not None):
         """False if they are no longer that version, or another writer is in the way.
 
         Raises ``OSError``, changing nothing, if there is no room.
         """
-        if not self._replace(&self.board.orders, old, data):
+        if not self._replace(&self.control.config_version, old, data):
             return False
-        add(&self.board.news, 1)
+        add(&self.control.changes, 1)
         return True
 
     def read_manifest(self):
-        return self._read(&self.board.manifest)
+        return self._read(&self.control.manifest)
 
     def replace_manifest(self, uint64_t old, bytes data not None):
-        return self._replace(&self.board.manifest, old, data)
+        return self._replace(&self.control.manifest, old, data)
 
     def erase_old_manifests(self):
         """Zero all of their shelves but the manifest that stands: they may hold a login."""
         cdef uint64_t number
         if descriptor(&self.host.mapping.locks) < 0:  # with no lock, it might erase another's draft
             return
-        for number in range(SHELVES):
-            if self._lock_shelf(number << 24, F_WRLCK):
+        for number in range(REGIONS):
+            if self._lock_region(number << 24, F_WRLCK):
                 try:
-                    self._erase(number << 24, SMALL_SHELF_BYTES - 1)
-                    self._erase(number << 24 | SMALL_SHELF_BYTES, SHELF_BYTES)
+                    self._erase(number << 24, SMALL_REGION_BYTES - 1)
+                    self._erase(number << 24 | SMALL_REGION_BYTES, REGION_BYTES)
                 finally:
-                    self._lock_shelf(number << 24, F_UNLCK)
+                    self._lock_region(number << 24, F_UNLCK)
 
     cdef int _erase(self, uint64_t version, size_t capacity) except -1:
-        cdef uint64_t current = load(&self.board.manifest)
-        cdef size_t start = self._shelf(&self.board.manifest, version), end = start + capacity
-        if start == self._shelf(&self.board.manifest, current):
-            start += current % SHELF_BYTES
+        cdef uint64_t current = load(&self.control.manifest)
+        cdef size_t start = self._region(&self.control.manifest, version), end = start + capacity
+        if start == self._region(&self.control.manifest, current):
+            start += current % REGION_BYTES
         # Compressed data has no long run of zeros. Holes are left alone, so this needs no room.
         while start < end:
             data = read_at(&self.host.mapping, start, min(end - start, 4096)).rstrip(b"\0")
@@ -125,8 +125,8 @@ cdef class NoticeBoard:
 
     def announce(self, uint64_t checksum):
         """True for the one worker that should log that the rules with this checksum apply."""
-        cdef uint64_t last = load(&self.board.announced)
-        return last != checksum and swap(&self.board.announced, last, checksum)
+        cdef uint64_t last = load(&self.control.announced)
+        return last != checksum and swap(&self.control.announced, last, checksum)
 
     def lead(self, uint64_t number):
         """Become the host's elected worker, or stay so; False if another is.
@@ -134,58 +134,58 @@ cdef class NoticeBoard:
         The number tells apart the guards of one process. One of 2 ** 32 or more is a stand-in's,
         which gives way to any that is not.
         """
-        cdef uint64_t own = number << 20 | own_ticket(self.host)
-        cdef Pair seen = load_pair(&self.board.leader)
+        cdef uint64_t own = number << 20 | own_worker_id(self.host)
+        cdef Pair seen = load_pair(&self.control.leader)
         cdef uint64_t now = read_clock(NULL)
         cdef bint outranks = number < STAND_IN <= seen.head >> 20
         if seen.head != own and not outranks and now - seen.tail < SILENCE and self.host.is_alive(
-                seen.head & TICKET_MASK):
+                seen.head & WORKER_ID_MASK):
             return False
-        if not swap_pair(&self.board.leader, seen, own, now):
+        if not swap_pair(&self.control.leader, seen, own, now):
             return False
         if seen.head != own:  # what the last one found may be long out of date
-            store(&self.board.away, 0)
+            store(&self.control.unavailable, 0)
         return True
 
     def resign(self, uint64_t number):
-        cdef Pair seen = load_pair(&self.board.leader)
-        if seen.head == number << 20 | self.host.mapping.ticket:
-            swap_pair(&self.board.leader, seen, 0, 0)
+        cdef Pair seen = load_pair(&self.control.leader)
+        if seen.head == number << 20 | self.host.mapping.worker_id:
+            swap_pair(&self.control.leader, seen, 0, 0)
 
     @property
-    def news(self):
+    def changes(self):
         """It changes with each new name, transition and order."""
-        return load(&self.board.news)
+        return load(&self.control.changes)
 
     @property
     def hosts(self):
-        return load(&self.board.hosts)
+        return load(&self.control.hosts)
 
     @property
-    def in_touch(self):
-        return load(&self.board.heard_until) - read_clock(NULL) <= 60 * SECOND
+    def connected(self):
+        return load(&self.control.connected_until) - read_clock(NULL) <= 60 * SECOND
 
     @property
-    def away(self):
+    def unavailable(self):
         """Whether the elected worker has tried ZooKeeper, and failed."""
-        return load(&self.board.away) != 0
+        return load(&self.control.unavailable) != 0
 
     @property
     def source(self):
         """Five words, of which the elected worker alone knows the meaning."""
         cdef size_t i
-        return [load(&self.board.source[i]) for i in range(5)]
+        return [load(&self.control.source[i]) for i in range(5)]
 
     @source.setter
     def source(self, words):
         cdef uint64_t[5] new = words
         cdef size_t i
         for i in range(5):
-            store(&self.board.source[i], new[i])
+            store(&self.control.source[i], new[i])
 
-    def note_contact(self, bint reached):
-        store(&self.board.away, not reached)
-        store(&self.board.heard_until, read_clock(NULL) + 2 * SILENCE if reached else 0)
+    def set_connected(self, bint reached):
+        store(&self.control.unavailable, not reached)
+        store(&self.control.connected_until, read_clock(NULL) + 2 * SILENCE if reached else 0)
 
     def breakers(self):
         """The place of each breaker that any worker has named."""
@@ -203,7 +203,7 @@ cdef class NoticeBoard:
         return load(&circuit.state.head) & VOTING != 0 and now < load(&circuit.vote_until)
 
     def report_hosts(self, uint64_t hosts):
-        store(&self.board.hosts, hosts)
+        store(&self.control.hosts, hosts)
 
     def report_votes(self, size_t index, uint64_t votes):
         """How many other hosts vote to open a breaker."""

@@ -9,10 +9,10 @@ from .table cimport Table
 
 
 cdef enum:
-    SIGHTINGS = 256
+    LIVENESS_CACHE = 256
 
-cdef struct Sighting:
-    uint64_t ticket
+cdef struct LivenessCheck:
+    uint64_t worker_id
     uint64_t at
 
 
@@ -24,7 +24,7 @@ cdef class Host:
     cdef Extension* extension
     cdef Table table
     cdef Secret secret
-    cdef Sighting sightings[SIGHTINGS]
+    cdef LivenessCheck liveness_cache[LIVENESS_CACHE]
     cdef uint32_t* holders  # see `Locks`
     cdef bytes path
     cdef readonly dict kept  # objects to let go of with the file
@@ -33,8 +33,8 @@ cdef class Host:
     cdef object __weakref__
 
     cdef uint64_t join(self) noexcept
-    cdef void bury_dead(self) noexcept
-    cdef bint is_alive(self, uint64_t ticket) noexcept
+    cdef void reap_slots(self) noexcept
+    cdef bint is_alive(self, uint64_t worker_id) noexcept
 
 
 @cython.final
@@ -46,21 +46,21 @@ cdef class Attachment:
     cdef Py_buffer injected
     cdef readonly bint enabled
     cdef readonly bint closed
-    cdef public object on_start, on_orders
+    cdef public object on_start, on_config_change
     cdef public object first_sync  # set while a new host waits for ZooKeeper
-    cdef uint64_t started, orders
+    cdef uint64_t started, config_version
     cdef object __weakref__
 
     cdef int catch_up(self) except -1
 
 
-cdef inline uint64_t own_ticket(Host host) noexcept:
-    return host.mapping.ticket if host.mapping.ticket else host.join()
+cdef inline uint64_t own_worker_id(Host host) noexcept:
+    return host.mapping.worker_id if host.mapping.worker_id else host.join()
 
 
-cdef inline int heed(Attachment attachment) except -1:
+cdef inline int refresh(Attachment attachment) except -1:
     """Before a decision: start this process's background work, and follow any new orders."""
-    if (attachment.orders != attachment.host.memory.board.orders
-            or attachment.started != own_ticket(attachment.host)):
+    if (attachment.config_version != attachment.host.memory.control.config_version
+            or attachment.started != own_worker_id(attachment.host)):
         return attachment.catch_up()
     return 0

@@ -9,10 +9,10 @@ from posix.unistd cimport geteuid
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKET_MASK, WAYS, Circuit,
+    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WORKER_ID_MASK, WAYS, Circuit,
     KeySet, extension_at, keep_file,
 )
-from .liveness cimport return_ticket, take_ticket, ticket_is_held
+from .liveness cimport release_worker_id, take_worker_id, worker_lives
 from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
 from .mapping cimport attach, detach, move_to, unmap
 from ..base.siphash cimport siphash
@@ -144,7 +144,7 @@ cdef class Host:
         return test_mark(&self.mapping.locks, number) != FREE
 
     def detach(self):
-        return_ticket(&self.mapping)
+        release_worker_id(&self.mapping)
         detach(&self.mapping)
         self.kept = {}
 
@@ -158,7 +158,7 @@ cdef class Host:
     def reset(self):
         """Refill the buckets, close the breakers and zero the counters. Others may be at work."""
         cdef size_t index, stripe
-        if load(&self.memory.claims):
+        if load(&self.memory.last_insert):
             _refill(&self.table)
         memset(self.extension.last_plans, 0, sizeof(self.extension.last_plans))
         memset(self.extension.lowest_plans, 0, sizeof(self.extension.lowest_plans))
@@ -177,7 +177,7 @@ cdef class Host:
         store(&self.memory.load.skew, 0)
         memset(self.memory.load.laggards, 0, sizeof(self.memory.load.laggards))
         add(&self.memory.load.resets, 1)
-        add(&self.memory.board.news, 1)
+        add(&self.memory.control.changes, 1)
 
     def free_slots(self):
         """Even those of requests in flight, so a cap may be exceeded until they have ended."""
@@ -191,41 +191,41 @@ cdef class Host:
 
         The addresses stay, so everything that was built on this host follows.
         """
-        cdef uint64_t tickets = load(&self.memory.tickets)
+        cdef uint64_t last_worker_id = load(&self.memory.last_worker_id)
         move_to(&self.mapping, fd, path)
         self.path = path
-        store(&self.memory.tickets, tickets)  # a new ticket is how a guard knows a new process
+        store(&self.memory.last_worker_id, last_worker_id)  # a new ticket is how a guard knows a new process
 
     cdef uint64_t join(self) noexcept:
         """Clear what dead processes left, one of which may have had its ticket, and take that."""
-        self.bury_dead()
-        self.mapping.ticket = take_ticket(&self.mapping)
+        self.reap_slots()
+        self.mapping.worker_id = take_worker_id(&self.mapping)
         # Whoever was waiting in line did so in the parent process.
         self.lines = {}
-        return self.mapping.ticket
+        return self.mapping.worker_id
 
-    cdef void bury_dead(self) noexcept:
+    cdef void reap_slots(self) noexcept:
         """Clear every slot that no live process owns."""
         cdef uint64_t cell
         cdef size_t i
         for i in range(SLOT_CELLS):
             cell = self.memory.slots[i]
-            if cell and not self.is_alive(cell & TICKET_MASK):
+            if cell and not self.is_alive(cell & WORKER_ID_MASK):
                 swap(&self.memory.slots[i], cell, 0)
 
-    cdef bint is_alive(self, uint64_t ticket) noexcept:
+    cdef bint is_alive(self, uint64_t worker_id) noexcept:
         """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""
-        cdef Sighting* sighting = &self.sightings[ticket % SIGHTINGS]
+        cdef LivenessCheck* check = &self.liveness_cache[worker_id % LIVENESS_CACHE]
         cdef uint64_t now
-        if ticket == self.mapping.ticket:
-            return ticket != 0
+        if worker_id == self.mapping.worker_id:
+            return worker_id != 0
         now = read_clock(NULL)
-        if sighting.ticket == ticket and now - sighting.at < 50 * MILLISECOND:
+        if check.worker_id == worker_id and now - check.at < 50 * MILLISECOND:
             return True
-        if not ticket_is_held(&self.mapping, ticket):
+        if not worker_lives(&self.mapping, worker_id):
             return False
-        sighting.ticket = ticket
-        sighting.at = now
+        check.worker_id = worker_id
+        check.at = now
         return True
 
 
@@ -248,20 +248,20 @@ cdef class Attachment:
 
     cdef int catch_up(self) except -1:
         # Noted first, so that other threads go on as they were while this one does the work.
-        cdef uint64_t orders = load(&self.host.memory.board.orders)
-        cdef bint is_new = self.started != own_ticket(self.host), changed = self.orders != orders
-        self.started, self.orders = own_ticket(self.host), orders
-        if (changed or is_new) and self.on_orders is not None and self.enabled:
-            self.on_orders()
+        cdef uint64_t config_version = load(&self.host.memory.control.config_version)
+        cdef bint is_new = self.started != own_worker_id(self.host), changed = self.config_version != config_version
+        self.started, self.config_version = own_worker_id(self.host), config_version
+        if (changed or is_new) and self.on_config_change is not None and self.enabled:
+            self.on_config_change()
         if is_new and self.on_start is not None and self.enabled:
             self.on_start()
         return 0
 
-    def heed(self):
-        heed(self)
+    def refresh(self):
+        refresh(self)
 
     def start_again(self):
-        """Have the next decision call `on_orders` and `on_start` again: one of them failed."""
+        """Have the next decision call `on_config_change` and `on_start` again: one of them failed."""
         self.started = 0
 
     def join_fleet(self, bytes prefix not None, bytes secret not None):

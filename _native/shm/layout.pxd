@@ -30,9 +30,9 @@ cdef enum:
     LEASES = 2048
     LEASE_WAYS = 4
     BATCHES = 4
-    TICKET_MASK = 0xFFFFF
-    OWN_TICKETS = 0x80000  # set in every ticket; release 0.1 counts its own from 1
-    SHELVES_BYTES = 8 * ((1 << 12) + 2 * (1 << 21))  # mostly holes
+    WORKER_ID_MASK = 0xFFFFF
+    NEW_RELEASE_BIT = 0x80000  # set in every ticket; release 0.1 counts its own from 1
+    REGIONS_BYTES = 8 * ((1 << 12) + 2 * (1 << 21))  # mostly holes
     EXTENSION_ROOM = 1 << 24  # the most that `Extension` may ever grow to
     INTERVALS = 16384
     PLANS = 2048
@@ -48,18 +48,18 @@ cdef enum Counter:
     FAILED
     COUNTERS
 
-cdef enum Ending:  # of a request
+cdef enum RequestOutcome:  # of a request
     WAS_SERVED
     WAS_REFUSED
     WAS_SHED
     WAS_EXEMPT
-    WAS_OVERTURNED  # served, and then refused by its view
+    WAS_REFUSED_BY_VIEW  # served, and then refused by its view
     WAS_ABANDONED  # its client left while it waited
 
 cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUSES
     SHED = 6
     REFUSED_ELSEWHERE
-    OVERTURNED
+    REFUSED_BY_VIEW
     TRANSITIONS  # to each of a breaker's three states
     ERRORS = TRANSITIONS + 3  # of a rule's callables
     TALLIES = 16
@@ -110,19 +110,19 @@ cdef struct RedisState:
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
     uint64_t witness  # stored: the ticket of the worker that last heard from Redis, or 0
-    uint64_t alone_until  # stored by any worker that limits without Redis: see fallback.pyx
+    uint64_t fallback_until  # stored by any worker that limits without Redis: see fallback.pyx
     uint64_t _aligned[3]
 
 
-cdef struct Board:
+cdef struct Control:
     # Read on every request, and seldom written.
-    uint64_t orders  # swapped by any worker: which published rules and overrides stand
+    uint64_t config_version  # swapped by any worker: which published rules and overrides stand
     uint64_t _apart[7]
     Pair leader  # swapped: the elected worker's number and ticket, and its last heartbeat
-    uint64_t news  # added to by any worker that has something for the elected one
-    uint64_t drafts  # the last number given to new orders
-    # Stored by the elected worker. What it said of ZooKeeper holds only until `heard_until`.
-    uint64_t hosts, heard_until, away
+    uint64_t changes  # added to by any worker that has something for the elected one
+    uint64_t sequence  # the last number given to new orders
+    # Stored by the elected worker. What it said of ZooKeeper holds only until `connected_until`.
+    uint64_t hosts, connected_until, unavailable
     uint64_t manifest  # swapped by a guard that starts: which description of it stands
     uint64_t announced  # swapped by the worker that logs new rules: their checksum
     uint64_t source[5]  # stored by the elected worker: where the orders came from, see recovery.py
@@ -151,8 +151,8 @@ cdef struct Memory:
     uint64_t keep_until  # raised by any worker: after this, nothing in the file matters
 
     uint64_t _apart[7]
-    uint64_t tickets  # the last ticket given to a process
-    uint64_t claims  # the last number given to an insert into the key table
+    uint64_t last_worker_id  # the last ticket given to a process
+    uint64_t last_insert  # the last number given to an insert into the key table
     uint64_t evictions
     uint64_t _aligned[5]
 
@@ -178,7 +178,7 @@ cdef struct Memory:
 
     Queueing queueing[STRIPES]
     Load load
-    Board board
+    Control control
     RedisState redis
     Lease leases[LEASES]
 
@@ -201,7 +201,7 @@ cdef struct Extension:
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:
     """Where it begins, in a file whose key sets end at `size`."""
-    return (size + SHELVES_BYTES + 4095) // 4096 * 4096
+    return (size + REGIONS_BYTES + 4095) // 4096 * 4096
 
 
 cdef inline void raise_to(uint64_t* word, uint64_t value) noexcept nogil:

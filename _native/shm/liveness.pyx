@@ -1,6 +1,6 @@
 """Gives each process a ticket, and tells whether the holder of a ticket lives.
 
-The usual proof is a lock that no `close` can drop: see `lock_ticket` in locks.pyx. A process that
+The usual proof is a lock that no `close` can drop: see `lock_worker_id` in locks.pyx. A process that
 cannot open the file again, as after it has become another user, has a weaker lock or none. Its
 process id is the witness then, with the time of its start, since ids are used again. Another
 container's ids mean nothing here, so there it is taken to live while its *family* does: the process
@@ -16,22 +16,22 @@ from posix.stat cimport stat, struct_stat
 from posix.unistd cimport getpid
 
 from ..base.atomics cimport Pair, add, load_pair, swap_pair
-from .layout cimport OWN_TICKETS, TICKET_MASK, WORKERS, Extension, extension_at
-from .locks cimport FREE, HELD, UNKNOWN, Lock, lock_ticket, test_mark, test_tickets
+from .layout cimport NEW_RELEASE_BIT, WORKER_ID_MASK, WORKERS, Extension, extension_at
+from .locks cimport FREE, HELD, UNKNOWN, Lock, lock_worker_id, test_mark, test_worker_ids
 from ..base.platform cimport process_start, uses_linux
 
 
 cdef enum:
-    PINNED = TICKET_MASK + 1
+    PINNED = WORKER_ID_MASK + 1
     START_SHIFT = 21
     START_MASK = (1 << 21) - 1
     PID_SHIFT = 42
     ATTEMPTS = 64  # at a free cell; after that, a process goes without
 
 
-cdef Pair* _cell(Mapping* mapping, uint64_t ticket) noexcept:
+cdef Pair* _cell(Mapping* mapping, uint64_t worker_id) noexcept:
     cdef Extension* extension = <Extension*>(<char*>mapping.memory + extension_at(mapping.size))
-    return &extension.workers[ticket % WORKERS]
+    return &extension.workers[worker_id % WORKERS]
 
 
 cdef uint64_t _pid_namespace() noexcept:
@@ -46,42 +46,42 @@ cdef bint _is_running(uint64_t head) noexcept:
     return start == 0 or start > 0 and noted in (0, start & START_MASK)
 
 
-cdef bint ticket_is_held(Mapping* mapping, uint64_t ticket) noexcept:
+cdef bint worker_lives(Mapping* mapping, uint64_t worker_id) noexcept:
     """By another process. In doubt it is, so that no limit is exceeded."""
-    cdef Lock lock = test_tickets(&mapping.locks, ticket, 1)
+    cdef Lock lock = test_worker_ids(&mapping.locks, worker_id, 1)
     if lock == HELD:
         return True
-    cdef Pair worker = load_pair(_cell(mapping, ticket))
-    if worker.head & TICKET_MASK != ticket or lock == FREE and worker.head & PINNED:
-        return lock == UNKNOWN and ticket != 0
+    cdef Pair worker = load_pair(_cell(mapping, worker_id))
+    if worker.head & WORKER_ID_MASK != worker_id or lock == FREE and worker.head & PINNED:
+        return lock == UNKNOWN and worker_id != 0
     if worker.head >> PID_SHIFT == 0 or test_mark(&mapping.locks, worker.tail >> 32) == FREE:
         return False
     return worker.tail & 0xFFFFFFFFU != _pid_namespace() or _is_running(worker.head)
 
 
-cdef uint64_t take_ticket(Mapping* mapping) noexcept:
-    cdef uint64_t ticket, attempt = 0, head
+cdef uint64_t take_worker_id(Mapping* mapping) noexcept:
+    cdef uint64_t worker_id, attempt = 0, head
     cdef Pair seen
     cdef bint is_free
     while True:
         attempt += 1
-        ticket = add(&mapping.memory.tickets, 1) & TICKET_MASK | OWN_TICKETS
-        seen = load_pair(_cell(mapping, ticket))
-        is_free = seen.head == 0 or not ticket_is_held(mapping, seen.head & TICKET_MASK)
-        if (is_free or attempt > ATTEMPTS) and lock_ticket(&mapping.locks, ticket):
+        worker_id = add(&mapping.memory.last_worker_id, 1) & WORKER_ID_MASK | NEW_RELEASE_BIT
+        seen = load_pair(_cell(mapping, worker_id))
+        is_free = seen.head == 0 or not worker_lives(mapping, seen.head & WORKER_ID_MASK)
+        if (is_free or attempt > ATTEMPTS) and lock_worker_id(&mapping.locks, worker_id):
             break
     if is_free:
-        head = ticket | (0 if mapping.locks.pin == NULL else PINNED)
+        head = worker_id | (0 if mapping.locks.pin == NULL else PINNED)
         head |= <uint64_t>getpid() << PID_SHIFT
         head |= <uint64_t>(process_start(getpid()) & START_MASK) << START_SHIFT
-        swap_pair(_cell(mapping, ticket), seen, head, mapping.family << 32 | _pid_namespace())
-    return ticket
+        swap_pair(_cell(mapping, worker_id), seen, head, mapping.family << 32 | _pid_namespace())
+    return worker_id
 
 
-cdef void return_ticket(Mapping* mapping) noexcept:
+cdef void release_worker_id(Mapping* mapping) noexcept:
     """Before the file is let go, since the process lives on."""
     cdef Pair seen
-    if mapping.ticket and mapping.is_attached:
-        seen = load_pair(_cell(mapping, mapping.ticket))
-        if seen.head & TICKET_MASK == mapping.ticket:
-            swap_pair(_cell(mapping, mapping.ticket), seen, mapping.ticket, 0)
+    if mapping.worker_id and mapping.is_attached:
+        seen = load_pair(_cell(mapping, mapping.worker_id))
+        if seen.head & WORKER_ID_MASK == mapping.worker_id:
+            swap_pair(_cell(mapping, mapping.worker_id), seen, mapping.worker_id, 0)

@@ -12,7 +12,7 @@ cdef enum Lock:  # as far as other processes go
 cdef struct Locks:
     File file
     bint is_user  # it shows that the file is in use, which the command does not
-    uint64_t ticket  # the one that it has locked or tried to, or 0
+    uint64_t worker_id  # the one that it has locked or tried to, or 0
     void* pin  # the page that keeps that lock, or NULL
     uint32_t holders[RECORDS]  # of each place, this process's `Record` objects
 
@@ -21,10 +21,10 @@ cdef int descriptor(Locks* locks) noexcept nogil
 cdef void use_file(Locks* locks) noexcept nogil
 cdef void forget_parent(Locks* locks) noexcept nogil
 cdef void drop_locks(Locks* locks) noexcept nogil
-cdef bint lock_ticket(Locks* locks, uint64_t ticket) noexcept nogil
-cdef Lock test_tickets(Locks* locks, uint64_t first, uint64_t count) noexcept nogil
+cdef bint lock_worker_id(Locks* locks, uint64_t worker_id) noexcept nogil
+cdef Lock test_worker_ids(Locks* locks, uint64_t first, uint64_t count) noexcept nogil
 cdef bint lock_record(Locks* locks, size_t index, short kind) noexcept nogil
 cdef Lock test_record(Locks* locks, size_t index) noexcept nogil
-cdef bint lock_shelf(Locks* locks, size_t number, short kind) noexcept nogil
+cdef bint lock_region(Locks* locks, size_t number, short kind) noexcept nogil
 cdef void set_mark(Locks* locks, uint64_t mark) noexcept nogil
 cdef Lock test_mark(Locks* locks, uint64_t mark) noexcept nogil

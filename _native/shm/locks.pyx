@@ -30,8 +30,8 @@ from ..base.platform cimport lock_description, uses_linux
 
 cdef enum:
     _IN_USE = 0
-    _FIRST_SHELF = 2
-    _FIRST_TICKET = 16
+    _FIRST_REGION = 2
+    _FIRST_WORKER_ID = 16
     _FIRST_RECORD = 1 << 21
 
 cdef extern from *:
@@ -79,8 +79,8 @@ cdef void _restore(Locks* locks, int fd) noexcept nogil:
     cdef size_t index
     if locks.is_user:
         _try_lock(fd, F_RDLCK, _IN_USE)
-    if locks.ticket and locks.pin == NULL:
-        _try_lock(fd, F_WRLCK, _FIRST_TICKET + locks.ticket)
+    if locks.worker_id and locks.pin == NULL:
+        _try_lock(fd, F_WRLCK, _FIRST_WORKER_ID + locks.worker_id)
     for index in range(RECORDS):
         if locks.holders[index]:
             _try_lock(fd, F_RDLCK, _FIRST_RECORD + index)
@@ -102,7 +102,7 @@ cdef void use_file(Locks* locks) noexcept nogil:
 cdef void _unpin(Locks* locks) noexcept nogil:
     if locks.pin != NULL:
         munmap(locks.pin, 1)
-    locks.pin, locks.ticket = NULL, 0
+    locks.pin, locks.worker_id = NULL, 0
 
 
 cdef void forget_parent(Locks* locks) noexcept nogil:
@@ -117,7 +117,7 @@ cdef void drop_locks(Locks* locks) noexcept nogil:
     close_file(&locks.file)
 
 
-cdef bint lock_ticket(Locks* locks, uint64_t ticket) noexcept nogil:
+cdef bint lock_worker_id(Locks* locks, uint64_t worker_id) noexcept nogil:
     """False only if another process has it.
 
     The lock is on a description of its own, which only a mapped page keeps open. So there is no
@@ -126,21 +126,21 @@ cdef bint lock_ticket(Locks* locks, uint64_t ticket) noexcept nogil:
     cdef int fd = descriptor(locks)
     cdef int own = open_another(&locks.file) if fd >= 0 and uses_linux() else -1
     cdef void* pin = MAP_FAILED
-    if _try_lasting_lock(own, F_WRLCK, _FIRST_TICKET + ticket):
+    if _try_lasting_lock(own, F_WRLCK, _FIRST_WORKER_ID + worker_id):
         pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, own, 0)
     if own >= 0:
         close(own)
     _restore(locks, fd)  # after that close, and after a fork
     if pin != MAP_FAILED:
         locks.pin = pin
-    elif not _try_lock(fd, F_WRLCK, _FIRST_TICKET + ticket):
+    elif not _try_lock(fd, F_WRLCK, _FIRST_WORKER_ID + worker_id):
         return False
-    locks.ticket = ticket
+    locks.worker_id = worker_id
     return True
 
 
-cdef Lock test_tickets(Locks* locks, uint64_t first, uint64_t count) noexcept nogil:
-    return _test(descriptor(locks), _FIRST_TICKET + first, count)
+cdef Lock test_worker_ids(Locks* locks, uint64_t first, uint64_t count) noexcept nogil:
+    return _test(descriptor(locks), _FIRST_WORKER_ID + first, count)
 
 
 cdef bint lock_record(Locks* locks, size_t index, short kind) noexcept nogil:
@@ -151,8 +151,8 @@ cdef Lock test_record(Locks* locks, size_t index) noexcept nogil:
     return _test(descriptor(locks), _FIRST_RECORD + index, 1)
 
 
-cdef bint lock_shelf(Locks* locks, size_t number, short kind) noexcept nogil:
-    return _try_lock(descriptor(locks), kind, _FIRST_SHELF + number)
+cdef bint lock_region(Locks* locks, size_t number, short kind) noexcept nogil:
+    return _try_lock(descriptor(locks), kind, _FIRST_REGION + number)
 
 
 cdef void set_mark(Locks* locks, uint64_t mark) noexcept nogil:

@@ -12,7 +12,7 @@ cdef struct Mapping:
     bint is_attached
     bint is_private  # its memory is no longer the file's
     uint64_t family  # the mark of the process that mapped it, and of those forked from that
-    uint64_t ticket  # this process's; 0 until it needs one, and again after a fork
+    uint64_t worker_id  # this process's; 0 until it needs one, and again after a fork
     uint64_t repairs  # bus errors that this process has met in it
     char header[HEADER_BYTES]
     Mapping* next

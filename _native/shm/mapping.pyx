@@ -14,8 +14,8 @@ from posix.types cimport off_t
 from posix.unistd cimport pread, pwrite
 
 from .descriptor cimport adopt
-from .layout cimport EXTENSION_ROOM, OWN_TICKETS, Extension, extension_at
-from .locks cimport HELD, descriptor, drop_locks, forget_parent, set_mark, test_tickets, use_file
+from .layout cimport EXTENSION_ROOM, NEW_RELEASE_BIT, Extension, extension_at
+from .locks cimport HELD, descriptor, drop_locks, forget_parent, set_mark, test_worker_ids, use_file
 from ..base.platform cimport make_writable, reserve_room, uses_linux, was_raised
 
 import os
@@ -88,14 +88,14 @@ cdef int write_at(Mapping* mapping, size_t offset, bytes data) except -1:
 
 cdef bint has_older_workers(Mapping* mapping) noexcept nogil:
     """Whether a worker of release 0.1 uses the file."""
-    return test_tickets(&mapping.locks, 0, OWN_TICKETS) == HELD
+    return test_worker_ids(&mapping.locks, 0, NEW_RELEASE_BIT) == HELD
 
 
 cdef void _after_fork() noexcept nogil:
     # Registered with libc, since servers written in C fork without running Python's hooks.
     cdef Mapping* mapping = attached
     while mapping != NULL:
-        mapping.ticket = 0
+        mapping.worker_id = 0
         forget_parent(&mapping.locks)
         mapping = mapping.next
 
@@ -156,7 +156,7 @@ cdef void _adopt(Mapping* mapping, int fd, const char* path) noexcept:
     adopt(&mapping.locks.file, fd, path)
     set_mark(&mapping.locks, mapping.family)
     mapping.is_private = False
-    mapping.ticket = 0
+    mapping.worker_id = 0
 
 
 cdef int attach(Mapping* mapping, int fd, const char* path, size_t size,

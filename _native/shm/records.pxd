@@ -2,8 +2,8 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport add
-from .host cimport Attachment, Host, own_ticket
-from .layout cimport STRIPES, Counter, Ending
+from .host cimport Attachment, Host, own_worker_id
+from .layout cimport STRIPES, Counter, RequestOutcome
 from ..base.siphash cimport siphash
 
 
@@ -49,7 +49,7 @@ cdef inline uint64_t host_digest(Record record, uint64_t key) noexcept:
 
 
 cdef inline void count(Record record, Counter counter) noexcept:
-    cdef size_t stripe = own_ticket(record.host) % STRIPES
+    cdef size_t stripe = own_worker_id(record.host) % STRIPES
     add(&record.host.memory.counters[stripe][index_of(record)][<int>counter], 1)
 
 
@@ -57,8 +57,8 @@ cdef inline void tally(Record record, size_t which) noexcept:
     add(&record.host.memory.tallies[index_of(record)][which], 1)
 
 
-cdef inline void count_request(Host host, Ending ending) noexcept:
-    add(&host.memory.requests[own_ticket(host) % STRIPES][<int>ending], 1)
+cdef inline void count_request(Host host, RequestOutcome ending) noexcept:
+    add(&host.memory.requests[own_worker_id(host) % STRIPES][<int>ending], 1)
 
 
 cdef inline uint64_t generation_of(Record record) noexcept:

@@ -19,7 +19,7 @@ from ..base.keyhash cimport hash_text
 from .layout cimport COUNTERS, LABEL_BYTES, RECORDS, REFUSED, TALLIES, Circuit, Memory
 from .locks cimport lock_record
 from .mapping cimport record_is_locked
-from ..base.siphash cimport Secret, vary
+from ..base.siphash cimport Secret, rehash
 
 from ..base.refusals import CAUSES
 
@@ -73,7 +73,7 @@ cdef void _clear(Memory* memory, size_t index) noexcept:
         memset(memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
 
 
-cdef bint _is_only_claim(Memory* memory, uint64_t digest, size_t own) noexcept:
+cdef bint _is_only_placeholder(Memory* memory, uint64_t digest, size_t own) noexcept:
     cdef size_t i
     for i in range(RECORDS):
         if i != own and load(&memory.names[i]) | 1 == digest:
@@ -154,7 +154,7 @@ cdef class Record:
         memcpy(memory.labels[self.index], <const char*>self.label, len(self.label))
         if self.is_shown:
             store(&memory.in_code[self.index], self.digest)
-        add(&memory.board.news, 1)
+        add(&memory.control.changes, 1)
 
     cdef bint _lock(self, size_t index, short kind) noexcept:
         self._let_go()
@@ -173,7 +173,7 @@ cdef class Record:
     cdef void _place(self, uint64_t now) noexcept:
         """One try at giving the name a place."""
         cdef Memory* memory = self.host.memory
-        cdef uint64_t name, claim = self.digest - 1
+        cdef uint64_t name, placeholder = self.digest - 1
         cdef size_t index
         cdef short kind = F_WRLCK  # which shows that nobody holds it, and keeps it so
         for index in range(RECORDS):
@@ -183,15 +183,15 @@ cdef class Record:
                 return
         index = _longest_unused(self.host, now)
         if index == RECORDS:  # at random, so that the busy names come to rest
-            index, kind = vary(self.digest, read_clock(NULL)) % RECORDS, F_RDLCK
+            index, kind = rehash(self.digest, read_clock(NULL)) % RECORDS, F_RDLCK
         if not self._lock(index, kind):
             return
         name = load(&memory.names[index])
-        if name != self.digest and swap(&memory.names[index], name, claim):
+        if name != self.digest and swap(&memory.names[index], name, placeholder):
             _clear(memory, index)
         lock_record(&self.host.mapping.locks, index, F_RDLCK)
-        swap(&memory.names[index], claim,
-             self.digest if _is_only_claim(memory, self.digest, index) else NAMELESS)
+        swap(&memory.names[index], placeholder,
+             self.digest if _is_only_placeholder(memory, self.digest, index) else NAMELESS)
 
     def hold(self):
         """Take a place again, if it has lost its own."""

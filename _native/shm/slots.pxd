@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from .host cimport Host
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 
 cdef struct Slot:
@@ -11,12 +11,12 @@ cdef struct Slot:
 
 cdef inline uint64_t queue_of(uint64_t rule) noexcept nogil:
     """The resource that a rule's waiters hold. Its requests hold the rule's own digest."""
-    return vary(rule, 2)
+    return rehash(rule, 2)
 
 
-cdef inline uint64_t auto_slots_of(uint64_t rule, uint64_t ticket) noexcept nogil:
+cdef inline uint64_t adaptive_slots_of(uint64_t rule, uint64_t worker_id) noexcept nogil:
     """The queue that a governor guards is inside one process, so its slots are too."""
-    return vary(vary(rule, 3), ticket)
+    return rehash(rehash(rule, 3), worker_id)
 
 
 cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) noexcept

@@ -9,8 +9,8 @@ A resource's cells lie at or after its home, within the reach noted there.
 """
 
 from ..base.atomics cimport load, swap
-from .host cimport own_ticket
-from .layout cimport SLOT_CELLS, TICKET_MASK, Memory, raise_to
+from .host cimport own_worker_id
+from .layout cimport SLOT_CELLS, WORKER_ID_MASK, Memory, raise_to
 
 
 cdef extern from *:
@@ -31,14 +31,14 @@ cdef inline uint64_t* _reach(Memory* memory, uint64_t resource) noexcept:
     return &memory.reach[resource % SLOT_CELLS >> 3]
 
 
-cdef uint64_t _total(Host host, uint64_t resource, bint bury) noexcept:
+cdef uint64_t _total(Host host, uint64_t resource, bint reap) noexcept:
     cdef uint64_t total = 0, seen, distance
     cdef uint64_t* cell
     for distance in range(min(load(_reach(host.memory, resource)), <uint64_t>FURTHEST)):
         cell = _cell(host.memory, resource, distance)
         seen = load(cell)
         if seen and (seen ^ resource) & TAG_MASK == 0:
-            if bury and not host.is_alive(seen & TICKET_MASK):
+            if reap and not host.is_alive(seen & WORKER_ID_MASK):
                 swap(cell, seen, 0)
             else:
                 total += (seen & COUNT_MASK) // ONE
@@ -59,13 +59,13 @@ cdef uint64_t* _add_hold(Memory* memory, uint64_t resource, uint64_t mark) noexc
 
 
 cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) noexcept:
-    slot.mark = resource & TAG_MASK | own_ticket(host)
+    slot.mark = resource & TAG_MASK | own_worker_id(host)
     for _ in range(ATTEMPTS):
         if _total(host, resource, False) >= limit and _total(host, resource, True) >= limit:
             break
         slot.cell = _add_hold(host.memory, resource, slot.mark)
         if slot.cell == NULL:  # perhaps for junk, or for what the dead held of other resources
-            host.bury_dead()
+            host.reap_slots()
             slot.cell = _add_hold(host.memory, resource, slot.mark)
         if slot.cell == NULL:
             break
@@ -78,7 +78,7 @@ cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) no
 cdef void release_slot(Host host, Slot* slot) noexcept:
     """Safe to repeat; and in a forked child it leaves the parent's slot alone."""
     cdef uint64_t seen
-    if slot.cell != NULL and slot.mark & TICKET_MASK == host.mapping.ticket:
+    if slot.cell != NULL and slot.mark & WORKER_ID_MASK == host.mapping.worker_id:
         seen = load(slot.cell)
         if seen & ~COUNT_MASK == slot.mark:
             swap(slot.cell, seen, seen - ONE if seen & COUNT_MASK > ONE else 0)

@@ -1,10 +1,10 @@
 from libc.stdint cimport uint64_t
 
-from ..base.atomics cimport Pair, glance, load_pair
+from ..base.atomics cimport Pair, load_relaxed, load_pair
 from ..ratelimit.bucket cimport TAG_SHIFT, span_of
 from .layout cimport WAYS, Extension, KeySet, Memory
 from .mapping cimport Mapping
-from ..base.siphash cimport vary
+from ..base.siphash cimport rehash
 
 
 cdef enum:
@@ -15,7 +15,7 @@ cdef struct Table:
     Memory* memory
     Extension* extension
     Mapping* mapping
-    uint64_t tickets  # as they stood when no worker of release 0.1 was last found
+    uint64_t last_worker_id  # as they stood when no worker of release 0.1 was last found
     KeySet* sets
     uint64_t half  # sets in each half of the table
     uint64_t max_keys
@@ -29,7 +29,7 @@ cdef struct Spot:
 
 cdef inline void locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
     sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
-    sets[1] = table.sets + table.half + ((vary(digest, 0) >> 32) * table.half >> 32)
+    sets[1] = table.sets + table.half + ((rehash(digest, 0) >> 32) * table.half >> 32)
 
 
 cdef inline bint is_tagged(uint64_t head, uint64_t digest) noexcept nogil:
@@ -45,7 +45,7 @@ cdef inline bint find(Table* table, uint64_t digest, Spot* spot) noexcept nogil:
     for turn in range(CHOICES):
         spot.keys = sets[turn & 1]
         spot.way = turn >> 1
-        head = glance(&spot.keys.entries[spot.way].head)
+        head = load_relaxed(&spot.keys.entries[spot.way].head)
         if head == 0:
             break
         if is_tagged(head, digest):

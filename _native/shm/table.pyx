@@ -72,7 +72,7 @@ cdef inline float _choose(KeySet** sets, uint64_t now, Spot* spot) noexcept nogi
     return least
 
 
-cdef inline bint _is_only_claim(KeySet** sets, uint64_t digest, Pair* own) noexcept nogil:
+cdef inline bint _is_only_placeholder(KeySet** sets, uint64_t digest, Pair* own) noexcept nogil:
     cdef Pair* other
     cdef Pair seen
     cdef size_t turn
@@ -90,7 +90,7 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     """Add a key that `find` did not find. False if another worker got in the way: look again."""
     cdef KeySet* sets[2]
     cdef Spot spot
-    cdef Pair claim
+    cdef Pair placeholder
     cdef Pair* own
     cdef float worth
     locate(table, digest, sets)
@@ -98,17 +98,17 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
         return False
     own = &spot.keys.entries[spot.way]
-    claim.head = digest << TAG_SHIFT | 2
-    claim.tail = add(&table.memory.claims, 1)
-    if not swap_pair(own, spot.seen, claim.head, claim.tail):
+    placeholder.head = digest << TAG_SHIFT | 2
+    placeholder.tail = add(&table.memory.last_insert, 1)
+    if not swap_pair(own, spot.seen, placeholder.head, placeholder.tail):
         return False
     if worth > 0:
         add(&table.memory.evictions, 1)
-    if not _is_only_claim(sets, digest, own):
-        swap_pair(own, claim, VACANT, 0)
+    if not _is_only_placeholder(sets, digest, own):
+        swap_pair(own, placeholder, VACANT, 0)
         return False
     spot.keys.hints[spot.way] = _hint(digest, 0)
-    return swap_pair(own, claim, entry.head, entry.tail)
+    return swap_pair(own, placeholder, entry.head, entry.tail)
 
 
 cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil:

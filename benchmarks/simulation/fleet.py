@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from functools import partial
 
-from pyguard._native.redis.fleet_store import FleetLedger
+from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
 from pyguard._redis.wire import BUCKET
@@ -46,13 +46,13 @@ class TimedScript:
 
     def run(self, timed_questions):
         pipeline = self._client.pipeline(transaction=False)
-        for at, question in timed_questions:
-            arguments = question.operation, *question.descriptions, EPOCH + at
-            pipeline.evalsha(self._sha, len(question.keys), *question.keys, *arguments)
+        for at, script_call in timed_questions:
+            arguments = script_call.operation, *script_call.descriptions, EPOCH + at
+            pipeline.evalsha(self._sha, len(script_call.keys), *script_call.keys, *arguments)
         return pipeline.execute()
 
 
-class _Ledger(FleetLedger):
+class _Ledger(FleetStore):
     def _start(self):
         pass
 
@@ -61,11 +61,11 @@ def make_host(clock, rate, burst, send, hosts=1):
     """A limiter with host memory of its own. ``send(ledger, question)`` stands for its socket."""
     attachment = Attachment(private_host(64), clock._buffer, True)
     attachment.join_fleet(b"simulation:", bytes(32))
-    ledger = _Ledger(attachment, _TIMEOUT_NS)
-    ledger.hosts = hosts
-    ledger._send = partial(send, ledger)
+    store = _Ledger(attachment, _TIMEOUT_NS)
+    store.hosts = hosts
+    store._send = partial(send, store)
     rates = parse_rates(rate, "limit", burst)
-    return Limiter(Record(attachment, "limiter", "limit"), ledger, rates, None)
+    return Limiter(Record(attachment, "limiter", "limit"), store, rates, None)
 
 
 class Fleet:
@@ -91,20 +91,20 @@ class Fleet:
             self.asked[host] += 1
             limiter = self._hosts[host]
             reservation = limiter._reserve("", cost, int(patience * 1e9))
-            if reservation.question is None:
+            if reservation.script_call is None:
                 self._decide(reservation, host, cost)
             else:
                 self.waits += 1
                 then = partial(self._decide, reservation, host, cost)
-                self._send(limiter._ledger, reservation.question, then)
+                self._send(limiter._store, reservation.script_call, then)
         self._deliver(float("inf"))
         for limiter in self._hosts:
-            limiter._ledger.attachment.close()
+            limiter._store.attachment.close()
         self.served.sort()
         return self
 
     def _decide(self, reservation, host, cost):
-        if reservation.question is not None:
+        if reservation.script_call is not None:
             reservation.settle()
         if reservation.decision:
             delay = max(0, reservation.due - self._clock._memory[0])
@@ -116,20 +116,20 @@ class Fleet:
         self._clock._memory[0] += (at - self._now) * 1000
         self._now = at
 
-    def _send(self, ledger, question, then=None):
+    def _send(self, store, script_call, then=None):
         there, back = (int(self._round_trip * self._random.uniform(0.25, 0.75)) for _ in "12")
         self.calls += 1
         number = next(self._order)
-        heapq.heappush(self._outbound, (self._now + there, number, question))
-        heapq.heappush(self._inbound, (self._now + there + back, number, ledger, question, then))
+        heapq.heappush(self._outbound, (self._now + there, number, script_call))
+        heapq.heappush(self._inbound, (self._now + there + back, number, store, script_call, then))
 
     def _deliver(self, until):
         while self._inbound and self._inbound[0][0] <= until:
-            at, number, ledger, question, then = heapq.heappop(self._inbound)
+            at, number, store, script_call, then = heapq.heappop(self._inbound)
             self._move_to(at)
             if number not in self._replies:
                 self._run_arrived()
-            assert ledger.answer(question, self._replies.pop(number))
+            assert store.answer(script_call, self._replies.pop(number))
             if then:
                 then()
 
@@ -137,5 +137,5 @@ class Fleet:
         arrived = []
         while self._outbound and self._outbound[0][0] <= self._now:
             arrived.append(heapq.heappop(self._outbound))
-        replies = self._script.run([(at, question) for at, _, question in arrived])
+        replies = self._script.run([(at, script_call) for at, _, script_call in arrived])
         self._replies.update(zip([number for _, number, _ in arrived], replies, strict=True))

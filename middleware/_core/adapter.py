@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import ANSWERED, EXCUSED, RAISED, VIEW_PERMITS, Permit
 from pyguard._runtime import waiting
 from pyguard.config.errors import ConfigError, show
@@ -19,7 +19,7 @@ Response = TypeVar("Response")
 
 
 class Adapter:
-    """One guard, as a middleware uses it. A request's ``Visit`` has it as ``front``.
+    """One guard, as a middleware uses it. A request's ``RequestContext`` has it as ``adapter``.
 
     A request is admitted, may wait, and is then refused or run. One that is run ends with
     ``permit.finish``, or with ``fail`` if it raises.
@@ -122,7 +122,7 @@ class Adapter:
                 return respond(self.refuse(permit, refusal))
             raise
         finally:
-            permit.request.raw.pop(VISIT, None)
+            permit.request.raw.pop(CONTEXT_KEY, None)
 
     async def serve_async(
         self,
@@ -143,12 +143,12 @@ class Adapter:
                 return respond(self.refuse(permit, refusal))
             raise
         finally:
-            permit.request.raw.pop(VISIT, None)
+            permit.request.raw.pop(CONTEXT_KEY, None)
 
 
 def handle_error(raw: Raw, error: BaseException) -> Answer | None:
     """For a framework's error hook: the answer if the error is a refusal, else it is noted."""
-    if (visit := raw.get(VISIT)) is None or (refusal := note_error(raw, error)) is None:
+    if (context := raw.get(CONTEXT_KEY)) is None or (refusal := note_error(raw, error)) is None:
         return None
-    adapter: Adapter = visit.front
-    return adapter.answer_from_view(raw, refusal, asgi=visit.request.scope is not None)
+    adapter: Adapter = context.adapter
+    return adapter.answer_from_view(raw, refusal, asgi=context.request.scope is not None)

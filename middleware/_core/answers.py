@@ -13,7 +13,7 @@ from werkzeug.http import HTTP_STATUS_CODES
 
 from pyguard._native.base.refusals import BreakerOpen, RateLimited, Refused
 from pyguard._native.http.request import Request
-from pyguard._runtime.logs import Unusable, forgiving
+from pyguard._runtime.logs import Unusable, catch_errors
 from pyguard.config.keys import TOKEN
 
 HeaderList = list[tuple[str, str]]
@@ -153,7 +153,7 @@ class Answers:
             return None if result is None else _from_user(result)
 
         effect = "the usual answer is sent"
-        self._custom = forgiving(custom, "on_refusal", None, effect) if on_refusal else None
+        self._custom = catch_errors(custom, "on_refusal", None, effect) if on_refusal else None
 
     def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:
         """``limits`` are the request's rate-limit headers. ``on_refusal``'s own headers win."""

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pyguard._native.base.refusals import RAISED_IN_REQUEST
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.base.refusals import CURRENT_REFUSAL_LOG
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import note_error
 from pyguard.middleware._core.escapes import escaped_refusal
@@ -45,7 +45,7 @@ def _layers_and_routes(app: object) -> Iterator[object]:
 
 def _note(request: Any = None, **_: object) -> None:
     raw, error = getattr(request, "scope", None) or getattr(request, "META", {}), sys.exception()
-    if VISIT in raw and note_error(raw, error):
+    if CONTEXT_KEY in raw and note_error(raw, error):
         setattr(error, _IS_ANSWERED, True)
 
 
@@ -53,5 +53,5 @@ def _is_not_answered(record: logging.LogRecord) -> bool:
     if record.exc_info:
         return not getattr(record.exc_info[1], _IS_ANSWERED, False)
     # A handler in REST framework or Ninja has made the 500, and Django has seen no error.
-    raised = RAISED_IN_REQUEST.get(None) if getattr(record, "status_code", 0) == 500 else None
+    raised = CURRENT_REFUSAL_LOG.get(None) if getattr(record, "status_code", 0) == 500 else None
     return not (raised and raised.errors and escaped_refusal(raised.errors, "django"))

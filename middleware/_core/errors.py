@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from pyguard._native.base.refusals import Refused, find_refusal
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import EXCUSED, RAISED
 
 Raw = MutableMapping[str, Any]  # an environ or a scope
@@ -52,8 +52,8 @@ def refusal_in(error: BaseException) -> Refused | None:
 
 def original(raw: Raw) -> Raw:
     """The environ or scope that the adapter has, of which a router may have made a copy."""
-    visit = raw.get(VISIT)
-    return raw if visit is None else visit.request.raw
+    context = raw.get(CONTEXT_KEY)
+    return raw if context is None else context.request.raw
 
 
 def excuse(raw: Raw) -> None:

@@ -1,4 +1,4 @@
-"""One ASGI request, between the app and the server: the slow paths of ``Relay``."""
+"""One ASGI request, between the app and the server: the slow paths of ``SendWrapper``."""
 
 import asyncio
 import inspect
@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pyguard._native.adapters.asgi import Relay
+from pyguard._native.adapters.asgi import SendWrapper
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
@@ -70,7 +70,7 @@ class ASGIAdapter(Adapter):
         return timer
 
 
-class Exchange(Relay):
+class Exchange(SendWrapper):
     """Stands in for ``send``, and has the stand-in for ``receive``."""
 
     __slots__ = ()
@@ -78,7 +78,7 @@ class Exchange(Relay):
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
         turn = self._adapter.wait_async(self._permit)
-        if not (self._permit.patient and waiting.on_asyncio()):  # only for Redis, or under trio
+        if not (self._permit.may_wait and waiting.on_asyncio()):  # only for Redis, or under trio
             await turn
             return True
         self.read_ahead = deque()
@@ -187,7 +187,7 @@ class Exchange(Relay):
     def _review(self, start: Raw) -> Any:
         """The start of an error response: the message to send, or an awaitable that replaces it."""
         permit, scope = self._permit, self._permit.request.raw
-        refusal = self._adapter.refusal_behind(permit, self.status, self._raised.errors)
+        refusal = self._adapter.refusal_behind(permit, self.status, self._refusal_log.errors)
         if refusal is None:
             self.drains = ANSWERED in scope and self._must_drain()
             return start
@@ -217,7 +217,7 @@ class Exchange(Relay):
         return self.has_open_socket or not status
 
     async def refuse(self, refusal: Refused, answer: Answer | None = None) -> None:
-        self._raised.close()
+        self._refusal_log.close()
         scope = self._permit.request.raw
         answer = answer or self._adapter.refuse(self._permit, refusal)
         apps = [scope.get("app"), self._adapter.starlette_app]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT
-from pyguard._runtime.logs import forgiving
+from pyguard._native.gate.gate import CONTEXT_KEY
+from pyguard._runtime.logs import catch_errors
 from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.errors import Raw
@@ -49,7 +49,7 @@ async def _handle(connection: Any, refusal: Refused) -> App:
     # For a WebSocket there is no 500 to forestall, and it may be too late for an answer.
     if scope["type"] == "websocket" or (answer := handle_error(scope, refusal)) is None:
         raise refusal
-    apps = [scope["app"], getattr(scope[VISIT].front, "starlette_app", None)]
+    apps = [scope["app"], getattr(scope[CONTEXT_KEY].adapter, "starlette_app", None)]
     return await response_to(refusal, answer, apps, scope, connection.receive)
 
 
@@ -133,6 +133,6 @@ def _raise(error: Exception) -> None:
     raise error
 
 
-_log_failure = forgiving(
+_log_failure = catch_errors(
     _raise, "an exception handler of the app, given a refusal,", None, "the usual answer is sent"
 )

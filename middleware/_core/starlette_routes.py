@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from starlette.applications import Starlette
 from starlette.routing import Match
 
-from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.gate import RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import layers
@@ -57,16 +57,16 @@ class _Entry(NamedTuple):
     declared: list[Limit]  # as dependencies. Every request meets these, unlike an awaited one.
 
 
-def find_limit(limit: Limit, scope: Raw, visit: Visit) -> ViewLimit | None:
+def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit | None:
     """What a limit is on this request's route; ``None`` for a default that is overridden."""
     if limit.named and not limit.is_default:
         return limit.named
-    table, entry = _find_route(scope, visit.front.guard)
+    table, entry = _find_route(scope, context.adapter.guard)
     if limit.is_default:
         method = scope.get("method", "GET")
         if any(not each.is_default and each.overrides(method) for each in entry.declared):
             return None
-    return table.find(_place(limit, entry), entry.number, visit)
+    return table.find(_place(limit, entry), entry.number, context)
 
 
 def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.http.request import Request
-from pyguard._rules.key_forms import speller
+from pyguard._rules.key_forms import normalizer
 from pyguard._runtime.logs import Unusable
 from pyguard.config.errors import show
 from pyguard.config.keys import parse_key
@@ -20,7 +20,7 @@ def native_request(request: Request) -> Any:
 
     key=lambda request: native_request(request).POST.get("email", "").lower()
     """
-    native = request.raw[VISIT].native
+    native = request.raw[CONTEXT_KEY].native
     if native is None:
         raise Unusable("called native_request, which only the limit of a view can")
     return native
@@ -28,7 +28,7 @@ def native_request(request: Request) -> Any:
 
 def user_key(request: Request) -> object:
     """``None``, and so the address, for somebody who is not logged in."""
-    user = request.raw[VISIT].user
+    user = request.raw[CONTEXT_KEY].user
     found = user_id(user)
     if found is None and user is not None and getattr(user, "is_authenticated", True):
         raise Unusable(f'"user" found no id in a {type(user).__name__}')
@@ -61,7 +61,7 @@ def route_key(key: object, find_params: FindParams) -> object:
         source, name, _ = parse_key(key)
     except ValueError:  # the rule will explain
         return key
-    if source != "param" or (spell := speller(source)) is None:
+    if source != "param" or (spell := normalizer(source)) is None:
         return key
 
     def find(request: Request) -> object:

@@ -12,9 +12,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import Gate, Visit
+from pyguard._native.gate.gate import Gate, RequestContext
 from pyguard._native.gate.permit import Permit
-from pyguard._rules.registry import Seat
+from pyguard._rules.registry import ViewRule
 from pyguard._runtime.logs import logger
 from pyguard.config import values
 from pyguard.config.errors import ConfigError
@@ -161,48 +161,50 @@ class ViewLimit:
         self.is_late = limit.is_late
         # A request meets each once. The name alone would let one limit hide a different one.
         self.identity = (name, limit.effect)
-        self._seats: weakref.WeakKeyDictionary[Guard, Seat] = weakref.WeakKeyDictionary()
+        self._view_rule_refs: weakref.WeakKeyDictionary[Guard, ViewRule] = (
+            weakref.WeakKeyDictionary()
+        )
         self._latest: tuple[Gate | None, Any] = (None, None)
 
     def register(self, guard: Guard) -> None:
         """At start-up. Raises ``ConfigError``."""
-        guard._roster.check_view(self.rule)
-        if guard not in self._seats:
-            self._seats[guard] = guard._roster.seat(self.rule)
+        guard._registry.check_view(self.rule)
+        if guard not in self._view_rule_refs:
+            self._view_rule_refs[guard] = guard._registry.add_view_rule(self.rule)
 
-    def seat_in(self, guard: Guard) -> Seat:
+    def view_rule_in(self, guard: Guard) -> ViewRule:
         """Once requests are being served, when a mistake must neither fail them nor lift it."""
-        if guard not in self._seats:
+        if guard not in self._view_rule_refs:
             try:
                 self.register(guard)
             except ConfigError as error:
                 logger().error("%s", error)
-                self._seats[guard] = guard._roster.seat(self.rule)
-        return self._seats[guard]
+                self._view_rule_refs[guard] = guard._registry.add_view_rule(self.rule)
+        return self._view_rule_refs[guard]
 
-    def check(self, visit: Visit, native: object = None) -> Refused | None:
-        permit = self._enter(visit, native)
+    def check(self, context: RequestContext, native: object = None) -> Refused | None:
+        permit = self._enter(context, native)
         if permit is None:
             return None
         if permit.waiting:
-            visit.front.wait(permit)
+            context.adapter.wait(permit)
         return _verdict(permit) if permit.has_breaker or permit.refusal else None
 
-    async def check_async(self, visit: Visit, native: object = None) -> Refused | None:
-        permit = self._enter(visit, native)
+    async def check_async(self, context: RequestContext, native: object = None) -> Refused | None:
+        permit = self._enter(context, native)
         if permit is None:
             return None
         if permit.waiting:
-            await visit.front.wait_async(permit)
+            await context.adapter.wait_async(permit)
         return _verdict(permit) if permit.has_breaker or permit.refusal else None
 
-    def _enter(self, visit: Visit, native: object) -> Permit | None:
-        gate, seat = self._latest
-        if gate is not visit.gate:
-            seat = self.seat_in(visit.front.guard)
-            self._latest = visit.gate, seat
-        visit.native = native
-        return visit.meet(self.identity, seat.rules)
+    def _enter(self, context: RequestContext, native: object) -> Permit | None:
+        gate, view_rule = self._latest
+        if gate is not context.gate:
+            view_rule = self.view_rule_in(context.adapter.guard)
+            self._latest = context.gate, view_rule
+        context.native = native
+        return context.meet(self.identity, view_rule.rules)
 
 
 def _verdict(permit: Permit) -> Refused | None:

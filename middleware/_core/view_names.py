@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.gate import RequestContext
 from pyguard.config import values
 from pyguard.config.published import VIEW
 from pyguard.middleware._core.view_limits import Placement, ViewLimit
@@ -84,9 +84,9 @@ class LimitTable:
         limit = placement.limit.named or self._limits.get((placement, view))
         return limit or self._firsts.get(placement)
 
-    def find(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
+    def find(self, placement: Placement, view: Hashable, context: RequestContext) -> ViewLimit:
         """The limit that a request for ``view`` meets, even if no route showed the placement."""
-        return self.listed(placement, view) or self._find_unlisted(placement, view, visit)
+        return self.listed(placement, view) or self._find_unlisted(placement, view, context)
 
     def _name_family(self, family: dict[Hashable, Placement]) -> None:
         first = next(iter(family.values()))
@@ -107,7 +107,9 @@ class LimitTable:
             limit = self._limits[family[view], view] = ViewLimit(family[view].limit, name)
             self._firsts.setdefault(family[view], limit)
 
-    def _find_unlisted(self, placement: Placement, view: Hashable, visit: Visit) -> ViewLimit:
+    def _find_unlisted(
+        self, placement: Placement, view: Hashable, context: RequestContext
+    ) -> ViewLimit:
         """One that a decorator hides, or that the view itself calls or even makes.
 
         It is known by its settings and by its place among those that the request has met.
@@ -123,7 +125,7 @@ class LimitTable:
             while True:
                 taken.add(name := self._numbers.free_name(placement, taken))
                 name = name if address is None else with_address(name, address)
-                if not visit.has_met(self._latest_unlisted.get(name)):
+                if not context.has_met(self._latest_unlisted.get(name)):
                     break
             limit = known.setdefault(address, ViewLimit(placement.limit, name))
             self._latest_unlisted[name] = limit.identity

@@ -9,7 +9,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import ANSWERED
 from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.answers import Answer, HeaderList
@@ -50,9 +50,9 @@ def process_exception(request: HttpRequest, error: Exception) -> Refusal | None:
 
 def refuse_in_view(request: HttpRequest, refusal: Refused) -> Refusal:
     raw = raw_of(request)
-    visit = raw[VISIT]
-    asgi = visit.request.scope is not None
-    return respond(request, visit.front.answer_from_view(raw, refusal, asgi=asgi))
+    context = raw[CONTEXT_KEY]
+    asgi = context.request.scope is not None
+    return respond(request, context.adapter.answer_from_view(raw, refusal, asgi=asgi))
 
 
 def respond(request: HttpRequest, answer: Answer) -> Refusal:

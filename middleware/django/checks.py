@@ -43,7 +43,7 @@ def _check_settings() -> list[CheckMessage]:
     named = [limit.named for limit in decorators.limits if limit.named]
     for limit in sorted([*named, *routes.table_for().limits], key=lambda limit: limit.name):
         try:
-            guard._roster.check_view(limit.rule)
+            guard._registry.check_view(limit.rule)
         except ConfigError as error:
             found.append(Error(str(error), id="pyguard.E003"))
     return found

@@ -10,7 +10,7 @@ from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest, HttpResponse
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT, Visit
+from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_keys import native_request
@@ -24,7 +24,7 @@ from pyguard.middleware._core.view_limits import (
 )
 from pyguard.middleware.django import exemptions, ninja, rest_framework, routes, users
 from pyguard.middleware.django.answering import raw_of, refuse_in_view
-from pyguard.middleware.django.serving import admit_alone, visit_of_stream
+from pyguard.middleware.django.serving import admit_alone, context_of_stream
 
 T = TypeVar("T")
 
@@ -153,33 +153,33 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
     is_generator = inspect.isgeneratorfunction(view)
     found: dict[object, tuple[int, ViewLimit]] = {}  # by the route's view, with its generation
 
-    def find(request: Any, visit: Visit) -> ViewLimit:
+    def find(request: Any, context: RequestContext) -> ViewLimit:
         callback = getattr(request.resolver_match, "func", None)
         known = found.get(callback)
         if known is None or known[0] != routes.generation:
             if len(found) >= _MOST_ROUTES:  # a custom resolver may make a view for each request
                 found.clear()
-            limit = routes.table_for(request).find(placement, view, callback, visit)
+            limit = routes.table_for(request).find(placement, view, callback, context)
             known = found[callback] = routes.generation, limit
         return known[1]
 
-    def check(request: Any, visit: Visit) -> Refused | None:
-        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, visit)):
+    def check(request: Any, context: RequestContext) -> Refused | None:
+        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, context)):
             return refusal
         if needs_user:
-            visit.user = users.user_of(request)
-        return find(request, visit).check(visit, request)
+            context.user = users.user_of(request)
+        return find(request, context).check(context, request)
 
-    async def check_async(request: Any, visit: Visit) -> Refused | None:
-        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, visit)):
+    async def check_async(request: Any, context: RequestContext) -> Refused | None:
+        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, context)):
             return refusal
-        limit = find(request, visit)
+        limit = find(request, context)
         if is_late:
-            return await users.check_async(limit, visit, request)
-        return await limit.check_async(visit, request)
+            return await users.check_async(limit, context, request)
+        return await limit.check_async(context, request)
 
     def check_authenticated(request: Any) -> HttpResponse | None:
-        refusal = check(request, raw_of(request)[VISIT])
+        refusal = check(request, raw_of(request)[CONTEXT_KEY])
         return refuse_in_view(request, refusal) if refusal else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -189,8 +189,8 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             self, request, view_class = args[0], args[1], type(args[0])
         if view_class is not None and _is_async(view_class):
             return call_async(*args, **kwargs)
-        visit = raw_of(request).get(VISIT)
-        if visit is None:
+        context = raw_of(request).get(CONTEXT_KEY)
+        if context is None:
             adapter, permit = admit_alone(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
@@ -198,7 +198,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
                 self, view_class, request, check_authenticated
             ):
                 return view(*args, **kwargs)
-        if (refusal := check(request, visit)) is None:
+        if (refusal := check(request, context)) is None:
             return view(*args, **kwargs)
         return _raising(refusal) if is_generator else refuse_in_view(request, refusal)
 
@@ -207,8 +207,8 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
         view_class: Any = owner_class
         if not hasattr(request, "META"):
             self, request, view_class = args[0], args[1], type(args[0])
-        visit = raw_of(request).get(VISIT)
-        if visit is None:
+        context = raw_of(request).get(CONTEXT_KEY)
+        if context is None:
             adapter, permit = admit_alone(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
@@ -216,13 +216,13 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
                 self, view_class, request, check_authenticated
             ):
                 return await view(*args, **kwargs)
-        if (refusal := await check_async(request, visit)) is None:
+        if (refusal := await check_async(request, context)) is None:
             return await view(*args, **kwargs)
         return refuse_in_view(request, refusal)
 
     async def stream_async(request: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with visit_of_stream(request) as visit:
-            if refusal := await check_async(request, visit):
+        with context_of_stream(request) as context:
+            if refusal := await check_async(request, context):
                 raise refusal
             async for item in view(request, **kwargs):
                 yield item
@@ -232,9 +232,9 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
     return wrapper
 
 
-def _preflight_refusal(request: Any, visit: Visit) -> Refused | None:
+def _preflight_refusal(request: Any, context: RequestContext) -> Refused | None:
     """As in ``process_view``, which a project that is guarded from outside does not have."""
-    return routes.preflight_refusal(request, getattr(request.resolver_match, "func", None), visit)
+    return routes.preflight_refusal(request, getattr(request.resolver_match, "func", None), context)
 
 
 def _raising(refusal: Refused) -> Iterator[Any]:

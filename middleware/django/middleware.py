@@ -13,7 +13,7 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from pyguard._native.adapters.django import UNCHECKED, Layer, admit_late, note_unchecked
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
 from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware.django import decorators, exemptions
@@ -68,7 +68,7 @@ class GuardMiddleware(Layer):
             _ = get_resolver().url_patterns
         for limit in list(decorators.limits):
             if limit.named is not None:  # or a published rule would be on every path
-                limit.named.seat_in(self.guard)
+                limit.named.view_rule_in(self.guard)
         self._has_met_views = True
         self._plain_kind = None if self._is_async else WSGIRequest
 
@@ -94,7 +94,7 @@ class GuardMiddleware(Layer):
         self._exemptions.learn(request)
         raw = raw_of(request)
         if raw.pop(UNCHECKED, False) and not exemptions.is_exempt(view, request.method):
-            return admit_late(raw[VISIT])
+            return admit_late(raw[CONTEXT_KEY])
         return None
 
 
@@ -102,8 +102,8 @@ def _refusal_before(
     request: HttpRequest, view: object, permit: Permit | None
 ) -> HttpResponse | None:
     refusal = None if permit is None else permit.refusal
-    if refusal is None and (visit := raw_of(request).get(VISIT)):
-        refusal = preflight_refusal(request, view, visit)
+    if refusal is None and (context := raw_of(request).get(CONTEXT_KEY)):
+        refusal = preflight_refusal(request, view, context)
     return refuse_in_view(request, refusal) if refusal else None
 
 

@@ -13,7 +13,7 @@ from django.urls import URLResolver, get_resolver
 from django.utils import translation
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.gate import RequestContext
 from pyguard.middleware._core.view_limits import (
     Limit,
     Placement,
@@ -60,14 +60,16 @@ def class_of(view: object) -> Any:
     return getattr(view, "view_class", None) or getattr(view, "cls", None)
 
 
-def preflight_refusal(request: HttpRequest, view: object, visit: Visit) -> Refused | None:
+def preflight_refusal(
+    request: HttpRequest, view: object, context: RequestContext
+) -> Refused | None:
     """A function runs for any method, so a request like a preflight pays for it in full.
 
     Classes and Ninja answer ``OPTIONS`` themselves, and the gate judges by that answer.
     """
     if request.method != "OPTIONS" or class_of(view) or ninja.operations_of(view):
         return None
-    return visit.before_view()
+    return context.before_view()
 
 
 def _identity(view: Any) -> Hashable:
@@ -118,16 +120,16 @@ class Table:
         return self._limits.limits
 
     def find(
-        self, placement: Placement, decorated: object, callback: object, visit: Visit
+        self, placement: Placement, decorated: object, callback: object, context: RequestContext
     ) -> ViewLimit:
         """``callback`` is the route's view. It may hold several that are ``decorated``."""
         root, view = self._root, _identity(decorated)
         routed = None if callback is None else _identity(callback)
         if root and (routed in root._origins or (placement, view) in root._covered):
-            return root.find(placement, decorated, callback, visit)
+            return root.find(placement, decorated, callback, context)
         if (placement, view) not in self._covered:
             view = routed
-        limit = self._limits.find(placement, view, visit)
+        limit = self._limits.find(placement, view, context)
         if root is None or placement.limit.named or view not in self._origins:
             return limit
         # Which URLconfs there are shows only as requests come, and a name must not depend on

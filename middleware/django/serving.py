@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from pyguard._native.adapters.django import Notes, conclude, is_plain
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT, Visit
+from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard._native.gate.permit import VIEW_PERMITS, Permit
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.errors import refusal_in
@@ -153,18 +153,18 @@ def admit_alone(request: HttpRequest) -> tuple[DjangoAdapter, Permit]:
 
 
 @contextmanager
-def visit_of_stream(request: HttpRequest) -> Iterator[Visit]:
+def context_of_stream(request: HttpRequest) -> Iterator[RequestContext]:
     """A stream may begin only after the request's adapter has returned."""
     raw = raw_of(request)
-    if VISIT in raw:
-        yield raw[VISIT]
+    if CONTEXT_KEY in raw:
+        yield raw[CONTEXT_KEY]
         return
     adapter, permit = admit_alone(request)
     try:
-        yield raw[VISIT]
+        yield raw[CONTEXT_KEY]
     except BaseException as error:
         adapter.fail(permit, error)
         raise
     finally:
         permit.finish(200, None, True)
-        raw.pop(VISIT, None)
+        raw.pop(CONTEXT_KEY, None)

@@ -8,7 +8,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.utils.functional import LazyObject
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.gate import RequestContext
 from pyguard._native.http.request import Request
 from pyguard.middleware._core.view_keys import user_id
 from pyguard.middleware._core.view_limits import View, ViewLimit
@@ -45,20 +45,20 @@ def may_query(function: View) -> View:
     return call
 
 
-async def check_async(limit: ViewLimit, visit: Visit, request: Any) -> Refused | None:
+async def check_async(limit: ViewLimit, context: RequestContext, request: Any) -> Refused | None:
     """On the event loop, unless the user has to be loaded or a callable queries the database."""
     if limit.needs_user:
         await _load_user(request)
-        visit.user = user_of(request)
-    raw = visit.request.raw
+        context.user = user_of(request)
+    raw = context.request.raw
     raw[_ON_LOOP] = True
     try:
-        return await limit.check_async(visit, request)
+        return await limit.check_async(context, request)
     except _NeedsThread:
         pass
     finally:
         raw.pop(_ON_LOOP, None)
-    return await sync_to_async(limit.check)(visit, request)
+    return await sync_to_async(limit.check)(context, request)
 
 
 async def _load_user(request: Any) -> None:

@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException, default_exceptions
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import Permit
-from pyguard._runtime.logs import forgiving
+from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
 from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.drain import after_refusal
@@ -33,7 +33,7 @@ class FlaskMiddleware(WSGIMiddleware):
         super().__init__(inner, guard)
         self._flask = flask_app
         what = "an error handler or hook of the app, given a refusal,"
-        self._report = forgiving(_raise, what, None, "the usual answer is sent")
+        self._report = catch_errors(_raise, what, None, "the usual answer is sent")
         catch_refusals(flask_app, self._handle, replace=True)
         with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
             got_request_exception.connect(self._keep_refusal, flask_app)

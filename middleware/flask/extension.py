@@ -9,7 +9,7 @@ import flask.views
 from flask import Blueprint, Flask, current_app, g, has_app_context, has_request_context, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from pyguard._native.gate.gate import VISIT
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
@@ -180,7 +180,7 @@ def _scope_label(target: object) -> str | None:
 
 
 def _is_serving() -> bool:
-    return has_request_context() and VISIT in request.environ
+    return has_request_context() and CONTEXT_KEY in request.environ
 
 
 def _current_user() -> object:

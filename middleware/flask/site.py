@@ -9,7 +9,7 @@ from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import RequestRedirect
 
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import VISIT, Visit
+from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.flask_errors import intercept
@@ -78,7 +78,7 @@ class Site:
         self._exempt.known.clear()
         if self.middlewares:
             for limit in plans.table.limits:
-                limit.seat_in(self.middlewares[0].guard)
+                limit.view_rule_in(self.middlewares[0].guard)
             self._add_hooks(plans)
         return plans
 
@@ -110,7 +110,9 @@ class Site:
         environ = current.environ
         early = self._plan(endpoint, current.method).early
         for limit in early.values():
-            if refusal := limit.check(environ.get(VISIT) or self._visit_from_outside(environ)):
+            if refusal := limit.check(
+                environ.get(CONTEXT_KEY) or self._context_from_outside(environ)
+            ):
                 raise_early(refusal)
         setattr(current, MET_EARLY, early)
 
@@ -120,7 +122,7 @@ class Site:
         if current.url_rule is None or current.blueprint != scope:
             return
         if current.method == "OPTIONS" and self._runs_view_for_options(current.url_rule):
-            _raise(self._visit(current).before_view())
+            _raise(self._context(current).before_view())
         for placement, limit in self._plan(current.endpoint, current.method).late:
             if found := self.unmet(placement, limit):
                 _raise(found[0].check(found[1]))
@@ -136,30 +138,30 @@ class Site:
 
     def unmet(
         self, placement: Any, limit: ViewLimit | None = None
-    ) -> tuple[ViewLimit, Visit] | None:
+    ) -> tuple[ViewLimit, RequestContext] | None:
         """The limit that a placement has for this request, unless it has been met."""
         current = _request()
-        visit = self._visit(current)
+        context = self._context(current)
         if limit is None:
             rule = current.url_rule
             view = self._plan(rule and rule.endpoint, current.method).view
-            limit = (self._plans or self.plans).table.find(placement, view, visit)
-        if visit.has_met(limit.identity):
+            limit = (self._plans or self.plans).table.find(placement, view, context)
+        if context.has_met(limit.identity):
             return None
         if limit.needs_user:
-            visit.user = placement.limit.marks.find_user()
-        return limit, visit
+            context.user = placement.limit.marks.find_user()
+        return limit, context
 
-    def _visit(self, current: Any) -> Visit:
-        return current.environ.get(VISIT) or self._visit_from_outside(current.environ)
+    def _context(self, current: Any) -> RequestContext:
+        return current.environ.get(CONTEXT_KEY) or self._context_from_outside(current.environ)
 
-    def _visit_from_outside(self, environ: Any) -> Visit:
+    def _context_from_outside(self, environ: Any) -> RequestContext:
         """For a test that calls a view in a request context of its own making."""
         if not self.middlewares:
             raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
         self.middlewares[0]._adapter.admit(environ, False, is_exempt=True)
-        visit: Visit = environ[VISIT]
-        return visit
+        context: RequestContext = environ[CONTEXT_KEY]
+        return context
 
     def _is_exempt(self, environ: Any) -> bool:
         key = tuple(map(environ.get, _ROUTED_BY))

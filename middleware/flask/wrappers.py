@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import request
 
-from pyguard._native.gate.gate import Visit
+from pyguard._native.gate.gate import RequestContext
 from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware.flask.marks import CARRIED, Mark
 
@@ -18,7 +18,7 @@ MET_EARLY = "_pyguard_met_early"  # an attribute of a request: placements that n
 _IS_WRAPPED = "_pyguard_meets_class_limits"  # an attribute of a dispatch_request
 _request = request._get_current_object  # type: ignore[attr-defined]
 
-Unmet = tuple[ViewLimit, Visit] | None
+Unmet = tuple[ViewLimit, RequestContext] | None
 
 
 def wrap_view(view: View, mark: Mark, find_site: Callable[[], "Site"]) -> View:

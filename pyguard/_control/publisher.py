@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard._runtime import waiting
@@ -13,37 +13,37 @@ from pyguard._state.live_config import (
     FOR_EVER,
     OVERRIDE,
     RULES,
-    Order,
-    Orders,
-    change_orders,
-    is_sender,
-    read_orders,
+    ConfigEntry,
+    LiveConfig,
+    in_sync_loop,
+    read_live_config,
+    update_live_config,
 )
 from pyguard.config.errors import ConfigError, show
 
 Look = Callable[[], object]  # at a breaker: a transition is made by whoever looks first
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
-class Steering:
+class Publisher:
     def __init__(self, name: str, attachment: Attachment, *, has_fleet: bool) -> None:
         self._name = name
         self._attachment = attachment
         self._has_fleet = has_fleet
-        self.board = NoticeBoard(attachment.host)
+        self.control = ControlBlock(attachment.host)
         self.followed = 0  # the version of the orders that this process has put in force
 
     def force(
         self, breaker: str, state: str | None, duration: int | None, look: Look | None = None
     ) -> bool:
         if state is None:
-            return self.order(OVERRIDE + breaker, None, look=look)
+            return self.publish(OVERRIDE + breaker, None, look=look)
         until = None if duration is None else round(time.time() + duration / 1e9, 3)
         expires = FOR_EVER if duration is None else self._attachment.now() + duration
-        return self.order(OVERRIDE + breaker, {"state": state, "until": until}, expires, look)
+        return self.publish(OVERRIDE + breaker, {"state": state, "until": until}, expires, look)
 
-    def order(
+    def publish(
         self,
         subject: str,
         content: dict[str, Any] | None,
@@ -53,24 +53,24 @@ class Steering:
         """It holds on this host at once. False if ZooKeeper does not have it yet."""
         if not self._attachment.enabled:
             return False
-        order = Order(content, expires, time.time() if self._has_fleet else None)
+        entry = ConfigEntry(content, expires, time.time() if self._has_fleet else None)
 
-        def change(orders: Orders) -> Orders:
+        def change(config: LiveConfig) -> LiveConfig:
             now = self._attachment.now()
-            orders = {
+            config = {
                 each: its
-                for each, its in (orders | {subject: order}).items()
+                for each, its in (config | {subject: entry}).items()
                 if its.unsent_since or (its.content is not None and its.expires > now)
             }
-            if len(orders.keys() - {RULES}) > MAX_NAMES and content is not None:
+            if len(config.keys() - {RULES}) > MAX_NAMES and content is not None:
                 raise ConfigError(f"at most {MAX_NAMES:,} breakers can be forced at once")
-            return orders
+            return config
 
-        change_orders(self.board, change)
+        update_live_config(self.control, change)
         waiting.run(lambda _: self._until_in_force(look))
         if not self._has_fleet:
             return True
-        if is_sender.get():  # an on_change listener, which would wait for itself
+        if in_sync_loop.get():  # an on_change listener, which would wait for itself
             return False
         waiting.run(lambda _: self._until_sent(subject))
         if self._is_unsent(subject):
@@ -83,24 +83,24 @@ class Steering:
 
     def _until_in_force(self, look: Look | None) -> waiting.Sleeps:
         """Another thread may be first to follow them. A look counts only under the latest."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while time.monotonic() < deadline:
-            self._attachment.heed()
-            if (followed := self.followed) == self.board.read_orders()[0]:
+            self._attachment.refresh()
+            if (followed := self.followed) == self.control.read_live_config()[0]:
                 if look:
                     look()
-                if followed == self.board.read_orders()[0]:
+                if followed == self.control.read_live_config()[0]:
                     return
             yield 0.001
 
     def _is_unsent(self, subject: str) -> bool:
-        order = (read_orders(self.board)[1] or {}).get(subject)
-        return order is not None and order.unsent_since is not None
+        entry = (read_live_config(self.control)[1] or {}).get(subject)
+        return entry is not None and entry.unsent_since is not None
 
     def _until_sent(self, subject: str) -> waiting.Sleeps:
         start = time.monotonic()
         while self._is_unsent(subject):
             # That it is away may be old news, from before a restart.
-            if time.monotonic() - start > (0.5 if self.board.away else _PATIENCE_SECONDS):
+            if time.monotonic() - start > (0.5 if self.control.unavailable else _TIMEOUT_SECONDS):
                 return
             yield 0.005

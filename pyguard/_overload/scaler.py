@@ -6,7 +6,7 @@ from statistics import median_low
 from pyguard._native.overload.scaling import read_load, write_load
 from pyguard._native.shm.host import Attachment
 from pyguard._overload.scale import Scale, step
-from pyguard._runtime.logs import forgiving, logger
+from pyguard._runtime.logs import catch_errors, logger
 from pyguard.config.durations import SECOND
 from pyguard.config.overload import Overload
 
@@ -35,7 +35,7 @@ class Scaler:
         self._attachment = attachment
         self._settings = settings
         self._has_adaptive_rules = has_adaptive_rules
-        self._sample = forgiving(sample, "overload: sampler", _IDLE, "the host is taken as idle")
+        self._sample = catch_errors(sample, "overload: sampler", _IDLE, "the host is taken as idle")
         capacity, refill, *reading = read_load(attachment.host)  # where the last worker left it
         by_memory = refill if refill < capacity else 1
         self._scale = Scale(max(capacity, settings.floor), max(by_memory, settings.floor))

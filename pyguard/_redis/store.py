@@ -10,8 +10,8 @@ from functools import partial
 
 from redis.exceptions import AuthenticationError
 
-from pyguard._native.redis.fleet_store import FleetLedger
-from pyguard._native.redis.script_call import Question
+from pyguard._native.redis.fleet_store import FleetStore
+from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import key_segment
 from pyguard._redis.link import Link, ServerError
@@ -37,7 +37,7 @@ def _join_fleet(attachment: Attachment, name: str) -> None:
     attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
 
 
-class LockedOutLedger(FleetLedger):
+class NoLoginStore(FleetStore):
     """For a process without the login. It follows ``on_outage``, and leaves other workers be."""
 
     def __init__(self, attachment: Attachment, name: str) -> None:
@@ -47,11 +47,11 @@ class LockedOutLedger(FleetLedger):
     def _start(self) -> None:
         self.cut_off = True
 
-    def _send(self, question: Question) -> None:
+    def _send(self, script_call: ScriptCall) -> None:
         pass
 
 
-class RedisLedger(FleetLedger):
+class RedisStore(FleetStore):
     def __init__(
         self, attachment: Attachment, name: str, deployment: Deployment, timeout: int
     ) -> None:
@@ -70,18 +70,18 @@ class RedisLedger(FleetLedger):
     def close(self) -> None:
         if link := self._links.get(os.getpid()):
             link.close()
-            self.note_contact(False)
+            self.set_connected(False)
             self.end_outage()
 
-    def consult(self, question: Question, wake: Callable[[], object]) -> Sleeps:
+    def await_reply(self, script_call: ScriptCall, wake: Callable[[], object]) -> Sleeps:
         """Ask, and sleep until there is an answer or there will be none."""
-        errand = self._send(question, wake)
+        pending = self._send(script_call, wake)
         # Only now: among busy threads, getting to send can take longer than Redis is given.
         deadline = time.monotonic() + self._seconds
-        while errand.unanswered and (left := deadline - time.monotonic()) > 0:
+        while pending.unanswered and (left := deadline - time.monotonic()) > 0:
             yield left
-        if errand.unanswered:
-            self._own_link().give_up(lambda: not errand.unanswered)
+        if pending.unanswered:
+            self._own_link().give_up(lambda: not pending.unanswered)
         if is_uwsgi_parent():
             self._hang_up()
 
@@ -125,23 +125,25 @@ class RedisLedger(FleetLedger):
         if self._links.get(pid := os.getpid()) is link:
             self._links.pop(pid, None)
 
-    def _send(self, question: Question, wake: Callable[[], object] | None = None) -> "_Errand":
+    def _send(
+        self, script_call: ScriptCall, wake: Callable[[], object] | None = None
+    ) -> "_PendingReplies":
         if wake is None and is_uwsgi_parent():  # nobody would stay to hang up
-            return _Errand(self, question, 0, None)
+            return _PendingReplies(self, script_call, 0, None)
         link = self._own_link()
-        keys, descriptions = question.keys, question.descriptions
+        keys, descriptions = script_call.keys, script_call.descriptions
         if len(keys) == 1:  # as most are: it is worth not sorting them into groups
-            errand = _Errand(self, question, 1, wake)
-            arguments = [b"%d" % question.operation, descriptions[0]]
-            link.send(Call(BUCKET, keys, arguments, partial(errand.done, (0,)), self._seconds))
-            return errand
+            pending = _PendingReplies(self, script_call, 1, wake)
+            arguments = [b"%d" % script_call.operation, descriptions[0]]
+            link.send(Call(BUCKET, keys, arguments, partial(pending.done, (0,)), self._seconds))
+            return pending
         groups = list(link.topology.split(keys))
-        errand = _Errand(self, question, len(groups), wake)
+        pending = _PendingReplies(self, script_call, len(groups), wake)
         for group in groups:
-            arguments = [b"%d" % question.operation, *[descriptions[i] for i in group]]
-            done = partial(errand.done, group)
+            arguments = [b"%d" % script_call.operation, *[descriptions[i] for i in group]]
+            done = partial(pending.done, group)
             link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, self._seconds))
-        return errand
+        return pending
 
     def tick(self, *, fresh: bool) -> None:
         """Count the hosts, which also shows whether Redis takes writes in time."""
@@ -154,7 +156,7 @@ class RedisLedger(FleetLedger):
         quiet = now - self._last_heartbeat
         interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
         urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
-        if self.claim_heartbeat(int(interval * 1e9)) or urgent:
+        if self.take_heartbeat_turn(int(interval * 1e9)) or urgent:
             self._last_heartbeat = now
             attachment = self.attachment
             key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
@@ -170,7 +172,7 @@ class RedisLedger(FleetLedger):
         self.hosts = int(reply)
         if self._unproven:
             return
-        self.note_contact(True)
+        self.set_connected(True)
         self.cut_off = self._has_failed = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
@@ -202,22 +204,26 @@ def _close_all(links: dict[int, Link]) -> None:
         link.close()
 
 
-class _Errand:
+class _PendingReplies:
     """Gathers the replies to one question, which on a cluster may come from several servers."""
 
-    __slots__ = ("_ledger", "_question", "_replies", "_wake", "unanswered")
+    __slots__ = ("_replies", "_script_call", "_store", "_wake", "unanswered")
 
     def __init__(
-        self, ledger: RedisLedger, question: Question, calls: int, wake: Callable[[], object] | None
+        self,
+        store: RedisStore,
+        script_call: ScriptCall,
+        calls: int,
+        wake: Callable[[], object] | None,
     ) -> None:
-        self._ledger = ledger
-        self._question = question
+        self._store = store
+        self._script_call = script_call
         self._wake = wake
         self._replies: dict[int, bytes] = {}
         self.unanswered = calls
 
     def done(self, group: Sequence[int], reply: bytes | None) -> None:
-        size = len(self._question.keys)
+        size = len(self._script_call.keys)
         try:
             if reply is not None and len(group) < size:
                 words = reply.split()
@@ -225,7 +231,7 @@ class _Errand:
                     self._replies[position] = b" ".join(words[4 * i : 4 * i + 4])
                 whole = len(self._replies) == size
                 reply = b" ".join(self._replies[i] for i in range(size)) if whole else None
-            if reply is not None and not self._ledger.answer(self._question, reply):
+            if reply is not None and not self._store.answer(self._script_call, reply):
                 raise ServerError("its reply is not the script's")
         finally:
             self.unanswered -= 1

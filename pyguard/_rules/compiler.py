@@ -10,15 +10,15 @@ from pyguard._native.gate.rule import CompiledRule, count_error
 from pyguard._native.http.address import Networks
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Proxies, Request
-from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.overload.adaptive_limit import AdaptiveLimit
 from pyguard._native.overload.shedding import Shedder
 from pyguard._native.ratelimit.plans import Plan, Plans
 from pyguard._native.ratelimit.rate import Rate
-from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
-from pyguard._rules.key_forms import speller
+from pyguard._rules.key_forms import normalizer
 from pyguard._rules.proxies import ProxyWatch
-from pyguard._runtime.logs import Unusable, forgiving, logger
+from pyguard._runtime.logs import Unusable, catch_errors, logger
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
@@ -58,24 +58,24 @@ def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any])
     return call
 
 
-def _forgiving(
+def _catching(
     rule: Rule, record: Record, setting: str, function: Callable[..., T], instead: T
 ) -> Callable[..., T]:
     what, count = f"{rule._owner}: {setting}", partial(count_error, record)
-    return forgiving(function, what, instead, _EFFECTS[setting], count)
+    return catch_errors(function, what, instead, _EFFECTS[setting], count)
 
 
 def _test(rule: Rule, record: Record, setting: str) -> Callable[..., bool] | None:
     if (function := getattr(rule, setting)) is None:
         return None
-    return _forgiving(rule, record, setting, _as_bool(function), True)
+    return _catching(rule, record, setting, _as_bool(function), True)
 
 
 def _key_part(rule: Rule, record: Record, key: Key) -> KeyPart:
     if key.function is None:
-        return KeyPart(key.source, key.name, speller(key.source))
+        return KeyPart(key.source, key.name, normalizer(key.source))
     find = _checked(key.function, values.optional(plain_key))
-    return KeyPart(key.source, "", _forgiving(rule, record, "key", find, None))
+    return KeyPart(key.source, "", _catching(rule, record, "key", find, None))
 
 
 def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
@@ -93,17 +93,17 @@ def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
         except ValueError:  # it was given under another burst
             return None
 
-    return Plans(record, _forgiving(rule, record, "rate", _checked(rule.rate, parse), None), build)
+    return Plans(record, _catching(rule, record, "rate", _checked(rule.rate, parse), None), build)
 
 
 def _cost(rule: Rule, record: Record) -> float | Callable[[Request], float]:
     if not callable(rule.cost):
         return values.cost(rule.cost)
-    return _forgiving(rule, record, "cost", _checked(rule.cost, values.cost), 1.0)
+    return _catching(rule, record, "cost", _checked(rule.cost, values.cost), 1.0)
 
 
 def compile_rule(
-    rule: Rule, record: Record, breaker: Breaker | None, governor: Governor | None
+    rule: Rule, record: Record, breaker: Breaker | None, adaptive_limit: AdaptiveLimit | None
 ) -> CompiledRule:
     parsed = rule._parsed
     if complaint := idle_key(rule):
@@ -120,7 +120,7 @@ def compile_rule(
         charge_when=_test(rule, record, "charge_when"),
         concurrency=rule.concurrency if isinstance(rule.concurrency, int) else 0,
         concurrency_per_key=rule.concurrency_per_key or 0,
-        governor=governor,
+        adaptive_limit=adaptive_limit,
         wait=parsed.wait,
         queue=rule.queue,
         breaker=breaker,
@@ -133,22 +133,22 @@ def compile_rule(
     )
 
 
-def build_gate(settings: GuardSettings, ledger: Ledger) -> Gate:
+def build_gate(settings: GuardSettings, store: Store) -> Gate:
     """It has no rules yet."""
     trust, exempt = settings.trusted_proxies, settings.exempt
     ranges = Networks(trust.ranges)
     max_wait = settings.overload._parsed if settings.overload else 0
     warn_of_queue_age = cache(lambda topic: logger().warning(_QUEUE_AGE[topic]))
-    watch = ProxyWatch(ledger.attachment.now, has_trust=any(trust))
+    watch = ProxyWatch(store.attachment.now, has_trust=any(trust))
     return Gate(
-        ledger,
+        store,
         Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch),
-        Shedder(ledger.attachment, max_wait, warn_of_queue_age),
+        Shedder(store.attachment, max_wait, warn_of_queue_age),
         headers=settings.headers,
         exempt_paths=exempt.paths,
         exempt_networks=Networks(exempt.ranges),
         exempt_tests=[
-            forgiving(_as_bool(test), "exempt", False, "the request is not exempt")
+            catch_errors(_as_bool(test), "exempt", False, "the request is not exempt")
             for test in exempt.tests
         ],
     )

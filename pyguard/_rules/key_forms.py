@@ -65,7 +65,7 @@ def _cookie() -> Callable[[str, str, list[str]], list[str]]:
     return read
 
 
-def speller(source: str) -> Callable[..., Any] | None:
+def normalizer(source: str) -> Callable[..., Any] | None:
     if source == "query":
         return _query()
     if source == "cookie":

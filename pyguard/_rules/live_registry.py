@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pyguard._control.publisher import Steering
+from pyguard._control.publisher import Publisher
 from pyguard._native.gate.gate import Gate
-from pyguard._native.gate.snapshot import places
+from pyguard._native.gate.snapshot import find_records
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard._rules.registry import TOO_MANY, Registry
-from pyguard._runtime.logs import forgiving, logger
-from pyguard._state.live_config import RULES, read_orders, renew_orders
+from pyguard._runtime.logs import catch_errors, logger
+from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
@@ -37,29 +37,31 @@ def _read_changes(stored: Table | None) -> Changes:
     return read_changes(stored)
 
 
-class Roster(Registry):
-    def __init__(self, settings: GuardSettings, gate: Gate, steering: Steering) -> None:
-        super().__init__(settings, gate, steering)
+class LiveRegistry(Registry):
+    def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
+        super().__init__(settings, gate, publisher)
         self._is_behind = self._has_followed = False
         self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
         reading = f"guard {show(settings.name)}: reading published rules and overrides"
-        self._try_to_follow = forgiving(Roster._follow, reading, False, "it will be tried again")
+        self._try_to_follow = catch_errors(
+            LiveRegistry._follow, reading, False, "it will be tried again"
+        )
         self._tables: Mapping[str, Any] | None = None
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
         self._targets = _Targets(frozenset(), frozenset())  # of those changes, when last followed
-        self._manifest = Manifest(steering.board)
+        self._manifest = Manifest(publisher.control)
 
     def _meet(self, name: str) -> None:
         """The name proves to be a view's or a limiter's, so its table adds no rule after all."""
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
-        board = self._steering.board
+        control = self._publisher.control
         with suppress(OSError):  # this may be in a request
-            if name in self._mentioned or self._steering.followed != board.read_orders()[0]:
+            if name in self._mentioned or self._publisher.followed != control.read_live_config()[0]:
                 self.catch_up()
         if name in self._mentioned and name not in self._changes.existing:
-            renew_orders(board)  # other workers may have added that rule
+            bump_config_version(control)  # other workers may have added that rule
 
     def prepare(self, tables: Table) -> dict[str, Any]:
         """The stored form of a text's tables. Raises ``ConfigError``."""
@@ -68,10 +70,10 @@ class Roster(Registry):
         code = publishing.known_code(
             self._settings,
             self._manifest.read(),
-            places(self._gate.attachment.host, "rule", ()),
+            find_records(self._gate.attachment.host, "rule", ()),
             dict(self._views),
             {name: breaker._given for name, breaker in list(self.breakers.items())},
-            places(self._gate.attachment.host, "breaker", ()),
+            find_records(self._gate.attachment.host, "breaker", ()),
         )
         changes = publishing.changes_to(code, tables)
         published = self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
@@ -114,18 +116,18 @@ class Roster(Registry):
                 lock.release()
 
     def _follow(self) -> bool:
-        version, orders = read_orders(self._steering.board)
-        if orders is None:  # a worker that starts now cannot know them, and all must agree
-            guard, orders = show(self._settings.name), {}
+        version, config = read_live_config(self._publisher.control)
+        if config is None:  # a worker that starts now cannot know them, and all must agree
+            guard, config = show(self._settings.name), {}
             logger().error("guard %s: published rules and overrides are damaged and lost", guard)
-        tables = orders[RULES].content if RULES in orders else None
+        tables = config[RULES].content if RULES in config else None
         if tables != self._tables or self._targets != self._find_targets(self._mentioned):
             self._tables = tables
             self._follow_rules(tables)
-        self._followed, self._has_followed = (version, orders), True
+        self._followed, self._has_followed = (version, config), True
         for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
-            self._steer(breaker)
-        self._steering.followed = version
+            self._apply_live_config(breaker)
+        self._publisher.followed = version
         return True
 
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
@@ -149,4 +151,4 @@ class Roster(Registry):
 
         checksum = 0 if tables is None else zlib.crc32(ascii(tables).encode()) + 1
         can_log = logger().isEnabledFor(logging.WARNING)
-        return (can_log and self._steering.board.announce(checksum)) or not self._has_followed
+        return (can_log and self._publisher.control.announce(checksum)) or not self._has_followed

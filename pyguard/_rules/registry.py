@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pyguard._control.publisher import Steering
+from pyguard._control.publisher import Publisher
 from pyguard._native.gate.gate import Gate, RuleSet
 from pyguard._native.gate.rule import CompiledRule
-from pyguard._native.overload.adaptive_limit import Governor
+from pyguard._native.overload.adaptive_limit import AdaptiveLimit
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES, Record
 from pyguard._rules.compiler import compile_rule
 from pyguard._rules.upstreams import UpstreamBreakers
-from pyguard._state.live_config import OVERRIDE, Orders
+from pyguard._state.live_config import OVERRIDE, LiveConfig
 from pyguard.breaker import Breaker
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
@@ -23,7 +23,7 @@ from pyguard.limiter import log_unsuited
 TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
 
 
-class Seat:
+class ViewRule:
     """A view's rule in one guard. ``rules`` is what is in force: it, or what was published."""
 
     def __init__(self, rule: Rule) -> None:
@@ -32,25 +32,25 @@ class Seat:
 
 
 class Registry:
-    """``Roster`` adds the following of the host's orders."""
+    """``LiveRegistry`` adds the following of the host's orders."""
 
-    def __init__(self, settings: GuardSettings, gate: Gate, steering: Steering) -> None:
+    def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         self._settings = settings
         self._gate = gate
-        self._steering = steering
+        self._publisher = publisher
         self._records: dict[tuple[str, str], Record] = {}
-        self._governors: dict[str, Governor] = {}
+        self._adaptive_limits: dict[str, AdaptiveLimit] = {}
         self._in_code: set[tuple[str, str]] = set()
-        self._followed: tuple[int, Orders] = (0, {})  # with their version
+        self._followed: tuple[int, LiveConfig] = (0, {})  # with their version
         self._published = Published(settings.rules)
         self._limiters: dict[str, PublishedTable] = {}
         self._views: dict[str, Rule] = {}  # the first of each name
         self._met: set[str] = set()  # those of them that have had a seat
         self.on_view: Callable[[Rule], object] = lambda rule: None
-        self._seats: set[weakref.ref[Seat]] = set()
+        self._view_rule_refs: set[weakref.ref[ViewRule]] = set()
         self.breakers: dict[str, Breaker] = {}
         self.upstreams = UpstreamBreakers(
-            gate.attachment, self.breakers, steering.force, self._steer
+            gate.attachment, self.breakers, publisher.force, self._apply_live_config
         )
         for name, given in settings.breakers.items():
             self.breaker(name, given)
@@ -87,7 +87,7 @@ class Registry:
         breaker = self._breaker(name)
         breaker._adopt(given)
         if given and self._published.breakers:  # they are laid over those just given
-            self._steer(breaker)
+            self._apply_live_config(breaker)
         return breaker
 
     def limiter_change(self, name: str) -> PublishedTable:
@@ -108,19 +108,19 @@ class Registry:
             self.breaker(rule.name, rule._parsed.breaker)
         self._views.setdefault(rule.name, rule)
 
-    def seat(self, rule: Rule) -> Seat:
+    def add_view_rule(self, rule: Rule) -> ViewRule:
         """Put a view's rule in force, even one that ``check_view`` has found fault with."""
         self._keep("rule", rule.name)
         if rule._parsed.breaker is not None:
             self._keep("breaker", rule.name)
         self.on_view(self._views.setdefault(rule.name, rule))
-        seat = Seat(rule)
-        self._seats.add(weakref.ref(seat, self._seats.discard))
-        self._fill(seat)
+        view_rule = ViewRule(rule)
+        self._view_rule_refs.add(weakref.ref(view_rule, self._view_rule_refs.discard))
+        self._fill(view_rule)
         if rule.name not in self._met and not rule.name.startswith(VIEW):
             self._met.add(rule.name)
             self._meet(rule.name)
-        return seat
+        return view_rule
 
     def _meet(self, name: str) -> None:
         """Hears of each limiter, and each view's limit with a name of its own, once."""
@@ -144,16 +144,16 @@ class Registry:
         return found, None
 
     def has_adaptive_rules(self) -> bool:
-        self._gate.attachment.heed()
+        self._gate.attachment.refresh()
         return any(rule.adaptive for rule in (*self.rules, *self.view_rules))
 
     def auto_limits(self) -> dict[str, dict[str, Any]]:
         """By rule. They are this worker's own."""
-        for governor in list(self._governors.values()):
-            governor.heed(self._gate.attachment.host.resets)
+        for adaptive_limit in list(self._adaptive_limits.values()):
+            adaptive_limit.refresh(self._gate.attachment.host.resets)
         return {
             name: {"limit": its.limit or None, "in_flight": its.in_flight, "baseline": its.baseline}
-            for name, its in list(self._governors.items())
+            for name, its in list(self._adaptive_limits.items())
         }
 
     def names(self, kind: str) -> list[str]:
@@ -171,7 +171,7 @@ class Registry:
 
     def look_at_breakers(self) -> None:
         """Make the transitions that are due, so that ``on_change`` hears without any traffic."""
-        self._gate.attachment.heed()
+        self._gate.attachment.refresh()
         for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
             _ = breaker.state
 
@@ -187,9 +187,9 @@ class Registry:
     def _install(self, published: Published) -> None:
         self._published = published
         self._gate.install([self._compile(rule) for rule in published.rules])
-        for reference in self._seats.copy():
-            if seat := reference():
-                self._fill(seat)
+        for reference in self._view_rule_refs.copy():
+            if view_rule := reference():
+                self._fill(view_rule)
         for name, cell in list(self._limiters.items()):
             self._fill_limiter(name, cell)
         for kind, name in set(self._records) - self._names(published):
@@ -197,28 +197,32 @@ class Registry:
             if kind == "breaker":
                 del self.breakers[name]
             elif kind == "rule":
-                self._governors.pop(name, None)
+                self._adaptive_limits.pop(name, None)
 
     def _compile(self, rule: Rule) -> CompiledRule:
         breaker = None if rule._parsed.breaker is None else self._breaker(rule.name)
-        return compile_rule(rule, self._record("rule", rule.name), breaker, self._governor(rule))
+        return compile_rule(
+            rule, self._record("rule", rule.name), breaker, self._adaptive_limit(rule)
+        )
 
-    def _governor(self, rule: Rule) -> Governor | None:
+    def _adaptive_limit(self, rule: Rule) -> AdaptiveLimit | None:
         """It is kept by name, so that what it has learnt survives new rules."""
         if rule.concurrency != "auto":
-            self._governors.pop(rule.name, None)
+            self._adaptive_limits.pop(rule.name, None)
             return None
-        governor = self._governors.setdefault(rule.name, Governor(self._record("rule", rule.name)))
+        adaptive_limit = self._adaptive_limits.setdefault(
+            rule.name, AdaptiveLimit(self._record("rule", rule.name))
+        )
         overload = self._settings.overload
-        governor.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
-        return governor
+        adaptive_limit.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
+        return adaptive_limit
 
-    def _fill(self, seat: Seat) -> None:
+    def _fill(self, view_rule: ViewRule) -> None:
         published = None
         while published is not self._published:  # another thread may install others meanwhile
             published = self._published
-            rule, error = self._view_rule(published, seat.rule)
-            seat.rules = RuleSet([self._compile(rule)])
+            rule, error = self._view_rule(published, view_rule.rule)
+            view_rule.rules = RuleSet([self._compile(rule)])
             if error:
                 log_unsuited(str(error))
 
@@ -236,17 +240,17 @@ class Registry:
     def _breaker(self, name: str) -> Breaker:
         if name not in self.breakers:
             record = self._record("breaker", name)  # holding it marks the name as the user's
-            breaker = self.upstreams.get(name) or Breaker(record, self._steering.force)
-            self._steer(self.breakers.setdefault(name, breaker))
+            breaker = self.upstreams.get(name) or Breaker(record, self._publisher.force)
+            self._apply_live_config(self.breakers.setdefault(name, breaker))
         return self.breakers[name]
 
-    def _steer(self, breaker: Breaker) -> None:
+    def _apply_live_config(self, breaker: Breaker) -> None:
         followed = None
         while followed is not self._followed:  # another thread may follow new orders meanwhile
-            version, orders = followed = self._followed
+            version, config = followed = self._followed
             breaker._publish(self._published.breaker_settings(breaker.name, breaker._given))
-            order = orders.get(OVERRIDE + breaker.name)
-            if order is None or order.content is None:
+            entry = config.get(OVERRIDE + breaker.name)
+            if entry is None or entry.content is None:
                 breaker._override(False, 0, version)
             else:
-                breaker._override(order.content["state"] == "open", order.expires, version)
+                breaker._override(entry.content["state"] == "open", entry.expires, version)

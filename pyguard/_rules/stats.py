@@ -3,27 +3,27 @@
 import time
 from typing import Any
 
-from pyguard._native.gate.snapshot import Place, count_keys, count_requests, places
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.gate.snapshot import RecordView, count_keys, count_requests, find_records
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
-from pyguard._rules.live_registry import Roster
-from pyguard._state.live_config import OVERRIDE, RULES, Order, read_orders
+from pyguard._rules.live_registry import LiveRegistry
+from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.breaker import BreakerState
 
 _STATES = [state.value for state in BreakerState]
 
 
-def take_stock(
-    attachment: Attachment, roster: Roster, manifest: Manifest, *, has_zookeeper: bool
+def snapshot(
+    attachment: Attachment, registry: LiveRegistry, manifest: Manifest, *, has_zookeeper: bool
 ) -> dict[str, Any]:
     host = attachment.host
-    orders = read_orders(NoticeBoard(host))[1] or {}
+    config = read_live_config(ControlBlock(host))[1] or {}
     requests = count_requests(host)
     found: dict[str, Any] = {
         "requests": requests,
         "abandoned": requests.pop("abandoned"),
-        "published": RULES in orders and orders[RULES].content is not None,
+        "published": RULES in config and config[RULES].content is not None,
         "rules": {},
         "refusals": {},
         "limiters": {},
@@ -35,8 +35,8 @@ def take_stock(
             "evictions": host.evictions,
         },
     }
-    rules = {rule.name: rule for rule in (*roster.view_rules, *roster.rules)}
-    for name, place in places(host, "rule", roster.names("rule")).items():
+    rules = {rule.name: rule for rule in (*registry.view_rules, *registry.rules)}
+    for name, place in find_records(host, "rule", registry.names("rule")).items():
         served, refused, shadow, _ = place.counts()
         found["rules"][name] = {"served": served, "refused": refused, "shadow": shadow}
         found["refusals"][name] = {"causes": place.causes(), **place.besides()}
@@ -45,13 +45,13 @@ def take_stock(
         in_use, waiting = place.slots(limit == "auto")
         if limit or in_use or waiting or (rule and rule.wait):
             found["slots"]["rules"][name] = {"in_use": in_use, "limit": limit, "waiting": waiting}
-    for name, place in places(host, "limiter", roster.names("limiter")).items():
+    for name, place in find_records(host, "limiter", registry.names("limiter")).items():
         served, refused, _, _ = place.counts()
         found["limiters"][name] = {"served": served, "refused": refused}
     elsewhere = manifest.read().get("breakers", {})
-    for name, place in places(host, "breaker", roster.names("breaker")).items():
-        settings = roster.breaker_settings(name, elsewhere.get(name, {}))
-        entry = _breaker(place, settings, orders.get(OVERRIDE + name), attachment.now())
+    for name, place in find_records(host, "breaker", registry.names("breaker")).items():
+        settings = registry.breaker_settings(name, elsewhere.get(name, {}))
+        entry = _breaker(place, settings, config.get(OVERRIDE + name), attachment.now())
         if not has_zookeeper:
             del entry["votes"]
         found["breakers"][name] = entry
@@ -61,7 +61,7 @@ def take_stock(
 
 
 def _breaker(
-    place: Place, settings: dict[str, Any], order: Order | None, now: int
+    place: RecordView, settings: dict[str, Any], order: ConfigEntry | None, now: int
 ) -> dict[str, Any]:
     forced = (order.content if order and now < order.expires else None) or {}
     state, why, probes_at, votes = place.breaker(

@@ -11,7 +11,7 @@ from pyguard.breaker import Breaker, Force
 class UpstreamBreakers:
     """A process keeps those that still have a place on the host, which bounds them.
 
-    They are not among the guard's names. ``named`` holds those that are, and ``steer`` applies
+    They are not among the guard's names. ``named`` holds those that are, and ``apply_live_config`` applies
     the host's orders to a breaker.
     """
 
@@ -20,12 +20,12 @@ class UpstreamBreakers:
         attachment: Attachment,
         named: Mapping[str, Breaker],
         force: Force,
-        steer: Callable[[Breaker], None],
+        apply_live_config: Callable[[Breaker], None],
     ) -> None:
         self._attachment = attachment
         self._named = named
         self._force = force
-        self._steer = steer
+        self._apply_live_config = apply_live_config
         self._breakers: dict[str, Breaker] = {}
 
     def for_call(self, name: str) -> Breaker | None:
@@ -40,7 +40,7 @@ class UpstreamBreakers:
                 self._breakers.pop(other.name, None)
             new = Breaker(Record(self._attachment, "breaker", name), self._force)
             breaker = self._breakers.setdefault(name, new)
-            self._steer(breaker)
+            self._apply_live_config(breaker)
         note_use(breaker._record)
         return breaker
 

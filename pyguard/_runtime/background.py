@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
-from pyguard._native.shm.control import NoticeBoard
-from pyguard._runtime.logs import Unusable, forgiving
+from pyguard._native.shm.control import ControlBlock
+from pyguard._runtime.logs import Unusable, catch_errors
 from pyguard._runtime.threads import start_real
 
 _TICK_SECONDS = 0.25
 _STANDBY_SECONDS = 0.5
 
 
-class Duty(Protocol):
+class Task(Protocol):
     """Made when a worker is elected. None of its methods may wait for long."""
 
     def tick(self) -> None: ...
@@ -42,7 +42,7 @@ def is_uwsgi_without_threads() -> bool:
 
 def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bool]) -> None:
     """The body of a thread: ``work`` begins again, after a pause, whenever it ends or raises."""
-    attempt = forgiving(work, what, None, "it starts again")
+    attempt = catch_errors(work, what, None, "it starts again")
     while not is_over():
         attempt()
         if not is_over():
@@ -51,26 +51,30 @@ def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bo
 
 class Background:
     def __init__(
-        self, board: NoticeBoard, duties: Sequence[Callable[[], Duty]], *, is_stand_in: bool = False
+        self,
+        control: ControlBlock,
+        tasks: Sequence[Callable[[], Task]],
+        *,
+        is_stand_in: bool = False,
     ) -> None:
         """A stand-in is the elected worker only until another wants to be."""
-        self._board = board
-        self._duties = duties
+        self._control = control
+        self._tasks = tasks
         self._number = is_stand_in << 32 | int.from_bytes(os.urandom(4))
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
         # Not bound: a cycle would keep the state file open until a second collection.
-        self._try_to_start = forgiving(
+        self._try_to_start = catch_errors(
             Background._start, "background work", False, "it is tried again"
         )
 
     def start(self) -> bool:
         """Start this process's thread, unless it has one. False if that failed."""
-        return not self._duties or is_uwsgi_parent() or self._try_to_start(self)
+        return not self._tasks or is_uwsgi_parent() or self._try_to_start(self)
 
     def close(self) -> None:
         self._closed = True
-        self._board.resign(self._number)
+        self._control.resign(self._number)
 
     def _start(self) -> bool:
         turn = object()
@@ -86,29 +90,29 @@ class Background:
         return self._closed
 
     def _leads(self) -> bool:
-        return not self._closed and self._board.lead(self._number)
+        return not self._closed and self._control.lead(self._number)
 
     def _serve(self) -> None:
         """Return when this worker is not the elected one."""
         with ExitStack() as cleanup:
-            cleanup.callback(self._board.resign, self._number)
-            ticks = [_ticker(make, cleanup) for make in self._duties]
+            cleanup.callback(self._control.resign, self._number)
+            ticks = [_ticker(make, cleanup) for make in self._tasks]
             while self._leads():
                 for tick in ticks:
                     tick()
                 time.sleep(_TICK_SECONDS)
 
 
-def _ticker(make: Callable[[], Duty], cleanup: ExitStack) -> Callable[[], None]:
+def _ticker(make: Callable[[], Task], cleanup: ExitStack) -> Callable[[], None]:
     """Each call ticks the duty, and first makes it unless an earlier call could."""
-    duty: Duty | None = None
+    task: Task | None = None
 
     def tick() -> None:
-        nonlocal duty
+        nonlocal task
         with suppress(ReferenceError):  # its guard is being collected
-            if duty is None:
-                duty = make()
-                cleanup.callback(duty.stop)
-            duty.tick()
+            if task is None:
+                task = make()
+                cleanup.callback(task.stop)
+            task.tick()
 
-    return forgiving(tick, "background work", None, "it goes on")
+    return catch_errors(tick, "background work", None, "it goes on")

@@ -7,12 +7,12 @@ from typing import Any
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.breaker.calls import CallPermit, Guarded
-from pyguard._native.breaker.state_machine import Machine
+from pyguard._native.breaker.state_machine import StateMachine
 
 Function = Callable[..., Any]
 
 
-def guarded(breaker: Machine, function: Function) -> Function:
+def guarded(breaker: StateMachine, function: Function) -> Function:
     is_plain = inspect.isroutine(function) or inspect.isclass(function)
     for code in (function,) if is_plain else (function, type(function).__call__):
         if inspect.isasyncgenfunction(code):
@@ -24,14 +24,14 @@ def guarded(breaker: Machine, function: Function) -> Function:
     return _plain(breaker, function)
 
 
-def _plain(breaker: Machine, function: Function) -> Function:
+def _plain(breaker: StateMachine, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         return _plain(breaker, function)(*args, **kwargs)
 
     return Guarded(breaker, function, _finish_later, call)
 
 
-def _admit(breaker: Machine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:
+def _admit(breaker: StateMachine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:
     """A permit, or else what the fallback returns."""
     try:
         return CallPermit(breaker), None
@@ -50,7 +50,7 @@ async def _finish_later(permit: CallPermit, awaitable: Awaitable[Any]) -> Any:
         return await awaitable
 
 
-def _coroutine(breaker: Machine, function: Function) -> Function:
+def _coroutine(breaker: StateMachine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> Any:
         if first_sync := breaker._first_sync:
             await first_sync.wait_async()
@@ -63,7 +63,7 @@ def _coroutine(breaker: Machine, function: Function) -> Function:
     return call
 
 
-def _generator(breaker: Machine, function: Function) -> Function:
+def _generator(breaker: StateMachine, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         permit, instead = _admit(breaker, args, kwargs)
         if permit is None:
@@ -94,7 +94,7 @@ class _Stream(Generator[Any, Any, Any]):
         return self._items.throw(*error)
 
 
-def _async_generator(breaker: Machine, function: Function) -> Function:
+def _async_generator(breaker: StateMachine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         if first_sync := breaker._first_sync:
             await first_sync.wait_async()

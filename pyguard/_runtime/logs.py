@@ -30,7 +30,7 @@ def logger() -> logging.Logger:
     return logging.getLogger("pyguard")
 
 
-def forgiving(
+def catch_errors(
     function: Callable[..., T],
     what: str,
     instead: T,

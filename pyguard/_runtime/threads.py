@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from threading import Thread
 
-_PATIENCE_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 _LAST_GREENLET_SECONDS = 30
 
 
@@ -138,7 +138,7 @@ def _is_on_its_own_stack(thread: _Fragile) -> bool:
 
 
 def _still_running(threads: list[_Fragile]) -> list[_Fragile]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     return [
         each
         for each in threads

@@ -14,7 +14,7 @@ from typing import Any
 from pyguard._native.gate.permit import Permit
 from pyguard._native.gate.waiter import Waiter
 from pyguard._native.ratelimit.limiter import Reservation
-from pyguard._native.ratelimit.store import Ledger
+from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 
 Sleeps = Generator[float, None, None]
@@ -41,24 +41,24 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
             if not permit.waiting:
                 return
         waiter.reserve()
-        if waiter.question is not None:
-            yield from waiter.ledger.consult(waiter.question, wake)
+        if waiter.script_call is not None:
+            yield from waiter.store.await_reply(waiter.script_call, wake)
         if due := waiter.settle():
-            yield from _pause(waiter.ledger.attachment, due)
+            yield from _pause(waiter.store.attachment, due)
         while left := waiter.advance():
-            patient = waiter.ledger.attachment.is_real_time and not waiter.is_first
-            yield left / 1e9 if patient else min(left / 1e9, _POLL)
+            may_wait = waiter.store.attachment.is_real_time and not waiter.is_first
+            yield left / 1e9 if may_wait else min(left / 1e9, _POLL)
     finally:
         waiter.leave()
 
 
-def redeem(reservation: Reservation, ledger: Ledger, wake: Callable[[], object]) -> Sleeps:
+def redeem(reservation: Reservation, store: Store, wake: Callable[[], object]) -> Sleeps:
     try:
-        if reservation.question is not None:
-            yield from ledger.consult(reservation.question, wake)
+        if reservation.script_call is not None:
+            yield from store.await_reply(reservation.script_call, wake)
             reservation.settle()
         if reservation.due:
-            yield from _pause(ledger.attachment, reservation.due)
+            yield from _pause(store.attachment, reservation.due)
     except GeneratorExit:
         reservation.cancel()
         raise
@@ -73,28 +73,28 @@ def in_greenlet() -> bool:
     )
 
 
-def _new_bell() -> Any:
+def _new_event() -> Any:
     """A lock that is held: releasing it wakes the sleeper, at a tenth of an Event's cost."""
     if in_greenlet():
         import gevent.lock
 
         return gevent.lock.Semaphore(0)
-    bell = _thread.allocate_lock()
-    bell.acquire()
-    return bell
+    event = _thread.allocate_lock()
+    event.acquire()
+    return event
 
 
 def run(plan: Plan) -> None:
-    bell = _new_bell()
+    event = _new_event()
 
     def wake() -> None:
         with suppress(RuntimeError):  # it has been rung already
-            bell.release()
+            event.release()
 
     sleeps = plan(wake)
     try:
         for seconds in sleeps:
-            bell.acquire(True, seconds)
+            event.acquire(True, seconds)
     finally:
         sleeps.close()
 
@@ -106,7 +106,7 @@ def on_asyncio() -> bool:
     return asyncio._get_running_loop() is not None
 
 
-class _AsyncioBell:
+class _AsyncioEvent:
     def __init__(self) -> None:
         import asyncio
 
@@ -125,7 +125,7 @@ class _AsyncioBell:
         self._rung.clear()
 
 
-class _TrioBell:
+class _TrioEvent:
     def __init__(self) -> None:
         self._trio = sys.modules["trio"]
         self._loop, self._rung = self._trio.lowlevel.current_trio_token(), self._trio.Event()
@@ -141,10 +141,10 @@ class _TrioBell:
 
 
 async def run_async(plan: Plan) -> None:
-    bell = _AsyncioBell() if on_asyncio() else _TrioBell()
-    with closing(plan(bell.ring)) as sleeps:
+    event = _AsyncioEvent() if on_asyncio() else _TrioEvent()
+    with closing(plan(event.ring)) as sleeps:
         for seconds in sleeps:
-            await bell.sleep(seconds)
+            await event.sleep(seconds)
 
 
 def wait(permit: Permit) -> None:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host, file_size, room_needed
 from pyguard._native.shm.locks import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard._runtime.logs import logger
@@ -26,7 +26,7 @@ from pyguard._state.mapped import map_file, mapped, opening
 from pyguard._state.sweep import sweep
 from pyguard.config.errors import ConfigError, show
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 # By name and given directory. Once it has become another user, it could not open them again.
 _opened_as_root: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
@@ -89,7 +89,7 @@ def _open(name: str, given: str, max_keys: int, now: int | None) -> Host:
     directory = state_directory(given)
     path = os.path.join(directory, file_name(name))
     sweep(directory)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (host := _try_open(path, max_keys, now)) is None:
         if time.monotonic() > deadline:
             raise OSError(errno.EBUSY, "another process is stuck repairing the file", path)
@@ -111,8 +111,11 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
     except FileNotFoundError:
         if host := _rejoin(path):
             return host
-        with _draft(path, Header.new(max_keys)) as (directory, draft), suppress(FileExistsError):
-            os.link(draft, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
+        with (
+            _temporary_file(path, Header.new(max_keys)) as (directory, temporary),
+            suppress(FileExistsError),
+        ):
+            os.link(temporary, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
         return None
     with ExitStack() as cleanup:
         cleanup.callback(os.close, fd)
@@ -186,27 +189,27 @@ def _check_owner(status: os.stat_result, path: str) -> None:
 
 
 @contextmanager
-def _draft(path: str, header: Header) -> Iterator[tuple[int, str]]:
+def _temporary_file(path: str, header: Header) -> Iterator[tuple[int, str]]:
     """Its directory, and its name there. What root makes belongs to that directory's owner.
 
     That user might point the path elsewhere meanwhile, so the directory is held by a descriptor.
     """
-    draft = f"{os.path.basename(path)}.{os.urandom(8).hex()}"
+    temporary = f"{os.path.basename(path)}.{os.urandom(8).hex()}"
     directory = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
         with open(fd, "wb") as file:
             if os.geteuid() == 0 and (owner := os.fstat(directory)).st_uid != 0:
                 os.fchown(fd, owner.st_uid, owner.st_gid)
             file.write(header.pack())
-        yield directory, draft
+        yield directory, temporary
     except OSError as error:
-        if error.filename == draft:
+        if error.filename == temporary:
             error.filename = path
         raise
     finally:
         with suppress(OSError):
-            os.unlink(draft, dir_fd=directory)
+            os.unlink(temporary, dir_fd=directory)
         os.close(directory)
 
 
@@ -217,16 +220,16 @@ def _discard_damaged(fd: int, path: str) -> None:
 
 
 def _resize(old: Host, path: str, header: Header, now: int) -> Host:
-    with _draft(path, header) as (directory, draft), ExitStack() as cleanup:
-        fd = os.open(draft, os.O_RDWR | os.O_NOFOLLOW, dir_fd=directory)
+    with _temporary_file(path, header) as (directory, temporary), ExitStack() as cleanup:
+        fd = os.open(temporary, os.O_RDWR | os.O_NOFOLLOW, dir_fd=directory)
         cleanup.callback(os.close, fd)
         # In use before it has its name, or workers that want other sizes would resize it for ever.
         try_lock(fd, IN_USE_BYTE, exclusive=False)
         new = map_file(fd, header, path)
         cleanup.pop_all()
         new.inherit(old, now)
-        version, orders = NoticeBoard(old).read_orders()
+        version, config = ControlBlock(old).read_live_config()
         if version:
-            NoticeBoard(new).replace_orders(version, orders)
-        os.replace(draft, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
+            ControlBlock(new).replace_live_config(version, config)
+        os.replace(temporary, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
     return new

@@ -6,17 +6,17 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard.config.errors import ConfigError
 
 RULES = "rules"
 OVERRIDE = "overrides/"  # and then a breaker's name
 FOR_EVER = 2**64 - 1
 
-is_sender = ContextVar("is_sender", default=False)  # this thread takes orders to ZooKeeper
+in_sync_loop = ContextVar("in_sync_loop", default=False)  # this thread takes orders to ZooKeeper
 
 
-class Order(NamedTuple):
+class ConfigEntry(NamedTuple):
     """What is ordered under one of those subjects.
 
     ``content`` is the tables of the rules, or a "state" and an "until" in wall time. It is ``None``
@@ -30,38 +30,41 @@ class Order(NamedTuple):
     tree: int = 0  # the tree in ZooKeeper that has it: see recovery.py
 
 
-Orders = dict[str, Order]
+LiveConfig = dict[str, ConfigEntry]
 
 
-def read_orders(board: NoticeBoard) -> tuple[int, Orders | None]:
+def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
     """Their version; and the orders, or ``None`` if they are damaged."""
-    version, data = board.read_orders()
+    version, data = control.read_live_config()
     if not version:
         return 0, {}
     import json
     import zlib
 
     # A reader that was held up may have found its shelf in use again.
-    while (again := board.read_orders())[0] != version:
+    while (again := control.read_live_config())[0] != version:
         version, data = again
     try:
         return version, {
-            subject: Order(*order) for subject, order in json.loads(zlib.decompress(data)).items()
+            subject: ConfigEntry(*entry)
+            for subject, entry in json.loads(zlib.decompress(data)).items()
         }
     except zlib.error:
         return version, None
 
 
-def change_orders(board: NoticeBoard, change: Callable[[Orders], Orders]) -> None:
+def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], LiveConfig]) -> None:
     """``change`` is called again if another worker gets in first."""
     import json
     import zlib
 
     while True:
-        version, old = read_orders(board)
+        version, old = read_live_config(control)
         new = change(old or {})
         try:
-            if new == old or board.replace_orders(version, zlib.compress(json.dumps(new).encode())):
+            if new == old or control.replace_live_config(
+                version, zlib.compress(json.dumps(new).encode())
+            ):
                 return
         except OSError as error:
             raise ConfigError(
@@ -70,10 +73,10 @@ def change_orders(board: NoticeBoard, change: Callable[[Orders], Orders]) -> Non
             ) from error
 
 
-def renew_orders(board: NoticeBoard) -> None:
+def bump_config_version(control: ControlBlock) -> None:
     """Give them a new version, so that every worker reads them again."""
     with suppress(OSError):
-        while (seen := board.read_orders())[0] and not board.replace_orders(*seen):
+        while (seen := control.read_live_config())[0] and not control.replace_live_config(*seen):
             pass
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
-from pyguard._native.gate.snapshot import places
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.gate.snapshot import find_records
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
 from pyguard._native.shm.records import PLACES
 from pyguard._runtime.logs import logger
@@ -154,8 +154,8 @@ def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any
 
 
 class Manifest:
-    def __init__(self, board: NoticeBoard) -> None:
-        self._board = board
+    def __init__(self, control: ControlBlock) -> None:
+        self._control = control
         self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
         self._own: dict[str, Any] = {}
         self._noted: set[tuple[str, str, int]] = set()
@@ -173,7 +173,7 @@ class Manifest:
         breakers: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self._unsaved |= {("breakers", name): _without_code(its) for name, its in breakers.items()}
-        host, described = self._board.host, _describe(settings, prefix)
+        host, described = self._control.host, _describe(settings, prefix)
         own = _program(described)
         host.mark(mark := _mark_of(own))
         self._own = own | {"mark": mark}
@@ -205,8 +205,8 @@ class Manifest:
         import json
         import zlib
 
-        version, data = self._board.read_manifest()
-        while (again := self._board.read_manifest())[0] != version:  # as for orders
+        version, data = self._control.read_manifest()
+        while (again := self._control.read_manifest())[0] != version:  # as for orders
             version, data = again
         if version == (last := self._last)[0]:
             return last
@@ -218,7 +218,7 @@ class Manifest:
 
     def _only_reported(self, manifest: dict[str, Any]) -> dict[str, Any]:
         for kind in _KINDS.keys() & manifest.keys():
-            names = places(self._board.host, _KINDS[kind], ())
+            names = find_records(self._control.host, _KINDS[kind], ())
             manifest[kind] = {name: its for name, its in manifest[kind].items() if name in names}
         return manifest
 
@@ -241,7 +241,7 @@ class Manifest:
                 message = "guard %s: the pyguard command will not know all of its settings: %s"
                 logger().warning(message, show(self._own.get("name")), error)
         with suppress(OSError):
-            self._board.erase_old_manifests()
+            self._control.erase_old_manifests()
 
     def _replace(self, version: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
         import json
@@ -256,8 +256,8 @@ class Manifest:
         if len(data) > _MOST_BYTES_WITH_EARLIER:
             data = zlib.compress(json.dumps(new | {"earlier": []}).encode(), 1)
         try:
-            return self._board.replace_manifest(version, data)
+            return self._control.replace_manifest(version, data)
         except OSError:
             if old.get("redis") != _program(old)["redis"]:  # no manifest is better than a login
-                self._board.replace_manifest(version, b"")
+                self._control.replace_manifest(version, b"")
             raise

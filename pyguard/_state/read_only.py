@@ -37,7 +37,7 @@ def deleted_state_files(directory: str) -> list[str]:
     return sorted(paths)
 
 
-def visit(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
+def open_read_only(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
     """Its memory, and whether a guard is using it. Raises ``OSError``."""
     way = next(deleted_but_in_use(path), path) if is_deleted else path
     # A second descriptor would drop this process's locks.

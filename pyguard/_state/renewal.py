@@ -3,19 +3,19 @@
 import os
 from contextlib import ExitStack, suppress
 
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host
 from pyguard._native.shm.locks import IN_USE_BYTE
 from pyguard._runtime.platform import nameless_file
 from pyguard._state.header import Header
-from pyguard._state.live_config import change_orders
+from pyguard._state.live_config import update_live_config
 from pyguard._state.locks import try_lock
 from pyguard._state.mapped import map_file, mapped_at, opening, remap
 
 
 def renew(host: Host) -> None:
     """For a new test: even the slots of responses that the last one never closed come back."""
-    change_orders(NoticeBoard(host), lambda _: {})
+    update_live_config(ControlBlock(host), lambda _: {})
     host.reset()
     host.free_slots()
 

@@ -7,13 +7,13 @@ import time
 from contextlib import ExitStack, suppress
 
 from pyguard._native.gate.snapshot import is_at_rest
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host, file_size
 from pyguard._native.shm.locks import IN_USE_BYTE, is_used_elsewhere
 from pyguard._runtime.platform import clock_offset
 from pyguard._state.directory import FILE_NAME
 from pyguard._state.header import Header, keep_until
-from pyguard._state.live_config import FOR_EVER, read_orders
+from pyguard._state.live_config import FOR_EVER, read_live_config
 from pyguard._state.locks import is_still_at, try_lock
 from pyguard._state.mapped import mapped
 
@@ -64,7 +64,7 @@ def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
         host = Host(copy, header.pack(), header.max_keys, header.secret)
         on_failure.pop_all()
     cleanup.callback(host.detach)  # not sooner, since that drops the lock
-    orders = (read_orders(NoticeBoard(host))[1] or {}).values()
-    if any(its.unsent_since or (its.content is not None and its.expires > now) for its in orders):
+    config = (read_live_config(ControlBlock(host))[1] or {}).values()
+    if any(its.unsent_since or (its.content is not None and its.expires > now) for its in config):
         return False
     return is_at_rest(host, now)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import click
 
 from pyguard._runtime.logs import logger
-from pyguard.cli import changes as steer
-from pyguard.cli import check, explain, reports
+from pyguard.cli import changes, check, explain, reports
 from pyguard.cli.options import remember_target
 from pyguard.cli.text import safe
 from pyguard.config.errors import ConfigError
@@ -34,9 +33,9 @@ for _command in (
     reports.metrics,
     check.check,
     explain.explain,
-    steer.reset,
-    steer.breaker,
-    steer.rules,
+    changes.reset,
+    changes.breaker,
+    changes.rules,
 ):
     pyguard.add_command(_command)
 

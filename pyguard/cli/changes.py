@@ -9,12 +9,12 @@ from pyguard._control.stored_rules import read_changes
 from pyguard._native.gate.peek import Peek, peek_at_key
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.shm.records import Record, key_segment
-from pyguard._rules.key_forms import speller
-from pyguard._state.live_config import RULES, read_orders
+from pyguard._rules.key_forms import normalizer
+from pyguard._state.live_config import RULES, read_live_config
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
 from pyguard.cli.explain import as_wsgi, checked_address
-from pyguard.cli.target import Target, Visitor
+from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, say, span, table
 from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import ConfigError, read, show
@@ -31,14 +31,14 @@ def _key_part(key: Key, value: str) -> KeyPart:
         return KeyPart("ip", "", None)
     if key.source == "header":
         value = as_wsgi(value.strip())
-    elif key.source == "param" and (spell := speller("param")):
+    elif key.source == "param" and (spell := normalizer("param")):
         value = spell(value)
     return KeyPart("callable", "", lambda _: value)
 
 
-def _limiter_in_force(guard: Visitor, name: str, given: Table) -> Table:
+def _limiter_in_force(guard: ReadOnlyGuard, name: str, given: Table) -> Table:
     """The given settings themselves, unless something that suits them is published."""
-    if (published := guard._roster.published.limiters.get(name)) is None:
+    if (published := guard._registry.published.limiters.get(name)) is None:
         return given
     try:
         change_limiter(name, given, published)
@@ -48,7 +48,7 @@ def _limiter_in_force(guard: Visitor, name: str, given: Table) -> Table:
 
 
 def _peek(
-    guard: Visitor,
+    guard: ReadOnlyGuard,
     kind: str,
     record: Record,
     rule: Rule | None,
@@ -132,7 +132,7 @@ def reset(
 
 
 def _reset_in_redis(
-    guard: Visitor, kind: str, name: str, peek: Peek | None, url: str | None
+    guard: ReadOnlyGuard, kind: str, name: str, peek: Peek | None, url: str | None
 ) -> None:
     from pyguard.cli.servers import deployment_of, reach_redis
 
@@ -140,11 +140,11 @@ def _reset_in_redis(
         if peek is None:
             prefix = guard._attachment.prefix
             redis.delete_all(b"%b%b:%b:" % (prefix, kind.encode(), key_segment(name)))
-        elif question := peek.question():
-            redis.delete(question.keys)
+        elif script_call := peek.script_call():
+            redis.delete(script_call.keys)
 
 
-def _report(guard: Visitor, taken: bool, done: str) -> None:
+def _report(guard: ReadOnlyGuard, taken: bool, done: str) -> None:
     if not taken:
         raise click.ClickException(
             f"{done} on this host only: ZooKeeper has not taken the order. "
@@ -169,7 +169,7 @@ def breaker(target: Target, state: str, name: str, length: str | None) -> None:
         guard.find(name, "breaker")
         done = f"Breaker {show(name)} is {f'held {forced}' if forced else 'automatic'}"
         done += f" for {span(time / 1e9)}" if time else ""
-        _report(guard, guard._steering.force(name, forced, time), done)
+        _report(guard, guard._publisher.force(name, forced, time), done)
 
 
 @click.group()
@@ -224,9 +224,11 @@ def _settings(given: Table) -> str:
 def show_rules(target: Target, as_json: bool) -> None:
     """Show the rules in force, and what was published."""
     with target.attach() as guard:
-        order = (read_orders(guard._steering.board)[1] or {}).get(RULES)
+        entry = (read_live_config(guard._publisher.control)[1] or {}).get(RULES)
         all_rules = guard.all_rules
-        from_code = {id(rule) for rule in (*guard._settings.rules, *guard._roster._views.values())}
+        from_code = {
+            id(rule) for rule in (*guard._settings.rules, *guard._registry._views.values())
+        }
         limiters = {
             name: {setting: value for setting, value in found.items() if value is not None}
             for name, given in guard.manifest.get("limiters", {}).items()
@@ -234,12 +236,12 @@ def show_rules(target: Target, as_json: bool) -> None:
         }
     in_force = [describe_rule(rule) for rule in all_rules]
     sources = ["code" if id(rule) in from_code else "published" for rule in all_rules]
-    changes = read_changes((order and order.content) or {})
+    changes = read_changes((entry and entry.content) or {})
     used = {*limiters, *(rule.name for rule in all_rules if id(rule) not in from_code)}
     unused = {its["name"]: its for its in changes.rules if its["name"] not in used}
     if as_json:
         text = {"rules": changes.rules, "breakers": changes.breakers}
-        is_published = order and order.content is not None
+        is_published = entry and entry.content is not None
         published = {part: its for part, its in text.items() if its} if is_published else None
         found = {"rules": in_force, "limiters": limiters, "unused": list(unused)}
         return print_json(found | {"published": published})

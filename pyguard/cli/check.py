@@ -40,7 +40,7 @@ def check(file: str, connect: bool, as_json: bool) -> None:
         found: dict[str, Any] = {
             "name": given.get("name"),
             "rules": [rule.name for rule in guard.rules],
-            "breakers": guard._roster.names("breaker"),
+            "breakers": guard._registry.names("breaker"),
             "reached": _reach(guard) if connect else [],
         }
     if changes is not None:

@@ -13,24 +13,24 @@ from pyguard._control.zookeeper import nodes
 from pyguard._control.zookeeper.session import Session
 from pyguard._control.zookeeper.settings import Ensemble, parse_ensemble
 from pyguard._state.live_config import RULES
-from pyguard.cli.target import Visitor
+from pyguard.cli.target import ReadOnlyGuard
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read, show
 
-_PATIENCE_SECONDS = 9
+_TIMEOUT_SECONDS = 9
 
 
 @contextmanager
 def _reach(ensemble: Ensemble, guard: str) -> Iterator[Session]:
-    bell, deadline = threading.Event(), time.monotonic() + _PATIENCE_SECONDS
-    session = Session(ensemble, nodes.root_of(ensemble.chroot, guard), bell.set)
+    event, deadline = threading.Event(), time.monotonic() + _TIMEOUT_SECONDS
+    session = Session(ensemble, nodes.root_of(ensemble.chroot, guard), event.set)
     try:
         while time.monotonic() < deadline:
             with suppress(ConnectionError):
                 session.check()
                 break
-            bell.wait(0.05)
-            bell.clear()
+            event.wait(0.05)
+            event.clear()
         session.check()
         yield session
     except Exception as error:
@@ -45,7 +45,7 @@ def probe_zookeeper(ensemble: Ensemble, guard: str) -> None:
         session.get(nodes.path_of(RULES))
 
 
-def _ensemble_of(guard: Visitor) -> Ensemble:
+def _ensemble_of(guard: ReadOnlyGuard) -> Ensemble:
     owner = f"guard {show(guard.name)}"
     if not (given := guard.manifest["zookeeper"]):
         raise ClickException(f"{owner} has no ZooKeeper, which alone knows the hosts' names")
@@ -61,7 +61,7 @@ def _children(session: Session, path: str) -> list[str]:
     return session.children(path) if session.get(path) else []  # listing would make it
 
 
-def list_hosts(guard: Visitor) -> list[dict[str, Any]]:
+def list_hosts(guard: ReadOnlyGuard) -> list[dict[str, Any]]:
     """Each with the breakers that it votes to open. Nodes that workers ignore are left out."""
     own, hosts = nodes.host_node(guard._attachment.host.identity), dict[str, dict[str, Any]]()
     with _reach(_ensemble_of(guard), guard.name) as session:

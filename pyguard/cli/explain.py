@@ -12,7 +12,7 @@ from pyguard._native.gate.peek import Peek, peek_at_request
 from pyguard._native.http.request import Request
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
-from pyguard.cli.target import Target, Visitor
+from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, span, styled, table
 from pyguard.config.keys import TOKEN, Key
 from pyguard.config.rule import Rule
@@ -83,7 +83,7 @@ def _key_text(key: Key, request: Request, params: dict[str, str], ipv6_prefix: i
     return f"{setting}={'***' if re.search(_SECRET, setting) else value}"
 
 
-def _look_in_redis(guard: Visitor, peeks: list[Peek], url: str | None) -> list[str]:
+def _look_in_redis(guard: ReadOnlyGuard, peeks: list[Peek], url: str | None) -> list[str]:
     from pyguard.cli.servers import deployment_of, reach_redis
 
     try:
@@ -100,18 +100,18 @@ def _verdict(
 ) -> str:
     slots = stats["slots"]["rules"].get(rule.name, {})
     waits = [bucket["retry_after"] for bucket in buckets]
-    patience = rule._parsed.wait / 1e9
-    is_away = stats.get("redis", {}).get("in_outage")
-    is_denied = is_away and (rule.on_outage or "").strip().lower() == "deny"
+    max_delay = rule._parsed.wait / 1e9
+    is_unavailable = stats.get("redis", {}).get("in_outage")
+    is_denied = is_unavailable and (rule.on_outage or "").strip().lower() == "deny"
     meets_breaker = rule._parsed.breaker is not None and (rule._parsed.methods or not is_preflight)
     if meets_breaker and stats["breakers"][rule.name]["state"] == "open":
         verdict = "breaker"
     elif rule.rate is not None and is_denied:
         verdict = "outage"
-    elif None in waits or max(waits, default=0) > patience:
+    elif None in waits or max(waits, default=0) > max_delay:
         verdict = "rate"
     elif isinstance(slots.get("limit"), int) and slots["in_use"] >= slots["limit"]:
-        verdict = "wait" if patience else "slot"
+        verdict = "wait" if max_delay else "slot"
     elif any(waits):
         verdict = "wait"
     else:
@@ -119,7 +119,7 @@ def _verdict(
     return "shadow" if rule.shadow else verdict
 
 
-def _explain(guard: Visitor, environ: dict[str, str], url: str | None) -> dict[str, Any]:
+def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> dict[str, Any]:
     request = guard._gate.proxies.request(environ, False)
     matches = peek_at_request(guard._gate, request)
     found: dict[str, Any] = {"client": request.client, "exempt": matches is None, "notes": []}

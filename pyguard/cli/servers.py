@@ -16,7 +16,7 @@ from pyguard._state.manifest import CODE
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read
 
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
 
 class Redis:
     def __init__(self, deployment: Deployment) -> None:
-        self._topology = topology_of(deployment, _PATIENCE_SECONDS)
+        self._topology = topology_of(deployment, _TIMEOUT_SECONDS)
         self.primaries = self._topology.discover()
         self._connections: dict[Address, Any] = {}
 
@@ -55,12 +55,12 @@ class Redis:
             self._ask_owner(key, "EVAL", PROBE.source, 1, key)
 
     def look(self, peek: Peek) -> None:
-        if question := peek.question():
+        if script_call := peek.script_call():
             replies = [
-                self._ask_owner(key, "EVAL", BUCKET.source, 1, key, question.operation, shape)
-                for key, shape in zip(question.keys, question.descriptions, strict=True)
+                self._ask_owner(key, "EVAL", BUCKET.source, 1, key, script_call.operation, shape)
+                for key, shape in zip(script_call.keys, script_call.descriptions, strict=True)
             ]
-            if not peek.answer(question, b" ".join(replies)):
+            if not peek.answer(script_call, b" ".join(replies)):
                 raise RedisError("its reply is not the script's")
 
     def delete(self, keys: Iterable[bytes]) -> int:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from click import ClickException
 
-from pyguard._native.gate.snapshot import places
-from pyguard._native.ratelimit.store import Ledger
-from pyguard._native.redis.fleet_store import FleetLedger
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.gate.snapshot import find_records
+from pyguard._native.ratelimit.store import Store
+from pyguard._native.redis.fleet_store import FleetStore
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment, Host
 from pyguard._runtime.background import Background
 from pyguard._state.directory import default_directory, file_name
 from pyguard._state.manifest import CODE, Manifest, running_programs
-from pyguard._state.read_only import deleted_state_files, state_files, visit
+from pyguard._state.read_only import deleted_state_files, open_read_only, state_files
 from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
 from pyguard.config.errors import ConfigError, read, show, suggest
@@ -38,7 +38,7 @@ def _restore(value: Any, setting: str = "") -> Any:
     return [_restore(each, setting) for each in value] if isinstance(value, list) else value
 
 
-class Visitor(Guard):
+class ReadOnlyGuard(Guard):
     """It is never elected, is no host to Redis or ZooKeeper, and leaves the manifest alone."""
 
     def __init__(self, host: Host, manifest: dict[str, Any]) -> None:
@@ -49,23 +49,23 @@ class Visitor(Guard):
         # Only whether there is one matters: orders reach it through the elected worker.
         self._settings = settings._replace(zookeeper=manifest["zookeeper"] or None)
         self._assemble()
-        known = places(host, "rule", ())
+        known = find_records(host, "rule", ())
         for name, table in manifest.get("views", {}).items():
             if name in known and name not in {rule.name for rule in settings.rules}:
-                self._roster.seat(rule_from(_restore(table)))
+                self._registry.add_view_rule(rule_from(_restore(table)))
 
     @property
     def all_rules(self) -> list[Rule]:
-        return [*self.rules, *self._roster.view_rules]
+        return [*self.rules, *self._registry.view_rules]
 
     def stats(self) -> dict[str, Any]:
         """Breakers' transitions are left to the workers, whose ``on_change`` must hear of them."""
-        self._attachment.heed()
-        return self._take_stock()
+        self._attachment.refresh()
+        return self._snapshot()
 
     def find(self, name: str, *kinds: str) -> str:
         """The first of these kinds that has this name."""
-        known = {kind: places(self._host, kind, self._roster.names(kind)) for kind in kinds}
+        known = {kind: find_records(self._host, kind, self._registry.names(kind)) for kind in kinds}
         for kind, names in known.items():
             if name in names:
                 return kind
@@ -77,18 +77,18 @@ class Visitor(Guard):
     def _attach(self) -> Attachment:
         return Attachment(self._host, None, True)
 
-    def _open_ledger(self) -> Ledger:
+    def _open_store(self) -> Store:
         if self.manifest["prefix"] is None:
-            return Ledger(self._attachment)
+            return Store(self._attachment)
         prefix = self.manifest["prefix"].encode()
         self._attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
-        return FleetLedger(self._attachment, 0)
+        return FleetStore(self._attachment, 0)
 
     def _plan_background(self) -> Background:
-        return Background(self._steering.board, ())
+        return Background(self._publisher.control, ())
 
 
-def _visitor(host: Host, manifest: dict[str, Any]) -> Visitor:
+def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:
     """Like the newest running program that has rules, with the other programs' rules besides."""
     programs = running_programs(manifest, host) or [manifest]
     manifest = manifest | next((its for its in programs if its["arguments"]["rules"]), programs[0])
@@ -99,8 +99,8 @@ def _visitor(host: Host, manifest: dict[str, Any]) -> Visitor:
                 rules.setdefault(rule["name"], rule)
     arguments = manifest["arguments"] | {"rules": list(rules.values())}
     with suppress(ConfigError):  # they may be too many for one guard, or not go together
-        return Visitor(host, manifest | {"arguments": arguments})
-    return Visitor(host, manifest)
+        return ReadOnlyGuard(host, manifest | {"arguments": arguments})
+    return ReadOnlyGuard(host, manifest)
 
 
 class _Found(NamedTuple):
@@ -116,7 +116,7 @@ class Target(NamedTuple):
     state_dir: str | None = None
     stopped: bool = False
 
-    def attach(self) -> Visitor:
+    def attach(self) -> ReadOnlyGuard:
         read("option", "--guard", self.name, values.optional(values.name))
         directory = self.state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
         directory = os.path.expanduser(directory) or default_directory()
@@ -125,7 +125,7 @@ class Target(NamedTuple):
         running = running or self._look_in(directory, deleted=True)[0]
         chosen = running or (found if self.stopped else [])
         if len(chosen) == 1:
-            return _visitor(chosen[0].host, chosen[0].manifest)
+            return _read_only_guard(chosen[0].host, chosen[0].manifest)
         names = ", ".join(show(each.manifest["name"]) for each in chosen or found)
         if chosen:
             raise ClickException(f"there are several guards: {names}; choose one with --guard")
@@ -150,11 +150,11 @@ class Target(NamedTuple):
             if not os.path.basename(path).startswith(stem):
                 continue
             try:
-                host, is_running = visit(path, is_deleted=deleted)
+                host, is_running = open_read_only(path, is_deleted=deleted)
             except OSError as error:
                 problems.append(f"cannot use {path}: {error.strerror}")
                 continue
-            if "name" in (manifest := Manifest(NoticeBoard(host)).read()):
+            if "name" in (manifest := Manifest(ControlBlock(host)).read()):
                 found.append(_Found(host, manifest, is_running))
             else:
                 problems.append(f"{path} does not describe its guard; restart a worker")

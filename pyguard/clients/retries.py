@@ -23,16 +23,16 @@ def parse_retry_after(header: str | None, now: float) -> float | None:
 
 
 def pause_before_retry(
-    settings: ClientSettings, attempts: int, status: int | None, asked: float | None, luck: float
+    settings: ClientSettings, attempts: int, status: int | None, asked: float | None, jitter: float
 ) -> float | None:
     """The seconds to wait, or ``None`` for no retry.
 
     ``status`` is ``None`` if no answer came, ``asked`` is the answer's ``Retry-After``, and
-    ``luck`` is a random number from 0 to 1.
+    ``jitter`` is a random number from 0 to 1.
     """
     may_pass = status is None or status in _PASSING or (status == 429 and asked is not None)
     least = asked or 0.0
     if not may_pass or attempts > settings.retries or least > settings.max_pause:
         return None
     # The jitter is added even to the longest pause, or all who were told it would return at once.
-    return least + luck * min(settings.backoff * 2.0 ** (attempts - 1), settings.max_pause)
+    return least + jitter * min(settings.backoff * 2.0 ** (attempts - 1), settings.max_pause)

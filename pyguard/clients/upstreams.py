@@ -47,7 +47,7 @@ class Upstreams:
         name = upstream_name(url)
         if name is None:
             return None
-        upstreams = self._guard._roster.upstreams
+        upstreams = self._guard._registry.upstreams
         breaker = upstreams.for_call(name)
         if breaker is None:
             self._warn()

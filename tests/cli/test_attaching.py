@@ -128,7 +128,7 @@ def test_manifest_is_written_only_when_it_differs_and_the_newest_wins(cli, make_
         guard = make_guard(rule)
         guard.limiter("sms", "5/hour")
         guard.breaker("engine", concurrency=2, on_change=print)
-        return guard._steering.board.read_manifest()[0]
+        return guard._publisher.control.read_manifest()[0]
 
     assert start(DAILY) == start(DAILY) != start(Rule("daily", rate="3/day"))
     assert cli("rules", "show", "--json").json["rules"] == [{"name": "daily", "rate": "3/day"}]

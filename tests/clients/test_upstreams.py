@@ -84,7 +84,7 @@ def test_flood_displaces_only_its_own_and_memory_stays_bounded(guard, client, fl
     assert f"host{2 * PLACES - 1}" in kept
     assert len(kept) <= PLACES + 2
     mine = [each for each in gc.get_objects() if type(each) is Breaker and "host" in each.name]
-    assert len([each for each in mine if each._force.__self__ is guard._steering]) <= PLACES
+    assert len([each for each in mine if each._force.__self__ is guard._publisher]) <= PLACES
 
 
 def test_upstream_that_was_busy_long_ago_gives_way(guard, client, flood, clock):

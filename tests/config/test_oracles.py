@@ -237,10 +237,10 @@ def test_rules_node_is_refused_or_can_be_followed_and_written_back(data):
     with fresh() as guard:
         try:
             content = nodes.parse_rules(data)
-            expected = guard._roster.check(content).rules
+            expected = guard._registry.check(content).rules
         except ValueError:
             return
-        guard._steering.order("rules", content)
+        guard._publisher.publish("rules", content)
         assert guard.rules == expected
         assert WSGIClient(guard).get("/a").status in (200, 429)
         json.dumps(guard.stats())

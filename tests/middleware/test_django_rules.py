@@ -143,7 +143,7 @@ async def test_clients_that_give_up_on_a_hung_view_open_its_breaker(
         await wait_until_async(lambda: entered)
         clock.advance(1)
         leaving = asyncio.create_task(leave(connection, task))
-        await wait_until_async(lambda: "pyguard.visit" not in entered[0].scope)
+        await wait_until_async(lambda: "pyguard.context" not in entered[0].scope)
         assert (await call_asgi(site, make_scope())).status == 503
     finally:
         may_return.set()

@@ -201,7 +201,7 @@ async def test_sync_view_keeps_its_slot_after_its_client_has_left(configure, mak
         await wait_until_async(lambda: entered)
         connection.incoming.put_nowait({"type": "http.disconnect"})
         if django.VERSION >= (5, 0):  # it listens for that, and cancels the request
-            await wait_until_async(lambda: "pyguard.visit" not in entered[0])
+            await wait_until_async(lambda: "pyguard.context" not in entered[0])
         assert (await call_asgi(site, make_scope())).status == 503
     finally:
         may_return.set()

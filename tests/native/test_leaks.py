@@ -24,7 +24,7 @@ from pyguard._native.base import syscalls
 from pyguard._native.breaker.upstreams import make_room
 from pyguard._native.gate import waiter
 from pyguard._native.gate.snapshot import is_at_rest
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.segment import create_segment, find_segment
 from pyguard._state.file import private_host
@@ -452,7 +452,7 @@ def test_breaker_with_streams_cancellations_and_lost_calls(make_guard, clock):
 
 
 def test_upstreams_places(make_guard):
-    upstreams = make_guard()._roster.upstreams
+    upstreams = make_guard()._registry.upstreams
 
     def step():
         assert upstreams.for_call("http://engine.test:80") in upstreams.placed()
@@ -479,19 +479,19 @@ def count_mappings():
 
 
 def test_shelves():
-    board, numbers = NoticeBoard(private_host(1)), itertools.count()
+    control, numbers = ControlBlock(private_host(1)), itertools.count()
 
     def step():
-        assert board.replace_manifest(board.read_manifest()[0], b"%d" % next(numbers))
-        board.erase_old_manifests()
-        assert is_at_rest(board.host, 1)
+        assert control.replace_manifest(control.read_manifest()[0], b"%d" % next(numbers))
+        control.erase_old_manifests()
+        assert is_at_rest(control.host, 1)
 
     assert_flat(step)
 
 
 def test_tickets_and_segments_leave_no_mapping():
     def step():
-        Attachment(private_host(1), None, True).heed()
+        Attachment(private_host(1), None, True).refresh()
         segment = create_segment(b"login", os.geteuid())
         assert find_segment(segment.number, segment.size).read() == b"login"
         assert find_segment(segment.number, segment.size + 1) is None

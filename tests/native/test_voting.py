@@ -17,9 +17,9 @@ RECOVERY = 5  # the default
 class Host:
     def __init__(self, guard, settings):
         self.guard = guard
-        self.board = guard._steering.board
+        self.control = guard._publisher.control
         self.breaker = guard.breaker("engine", **{"min_calls": MIN_CALLS, **settings})
-        self.place = self.board.breakers()["engine"]
+        self.place = self.control.breakers()["engine"]
         self.refused = 0
 
     @property
@@ -28,7 +28,7 @@ class Host:
 
     @property
     def is_voting(self):
-        return self.board.is_voting(self.place, self.guard._attachment.now())
+        return self.control.is_voting(self.place, self.guard._attachment.now())
 
     def call(self, *, fails=False, times=1):
         """How many of them were let through."""
@@ -63,9 +63,9 @@ class Fleet(list):
         (self.votes.add if host.is_voting else self.votes.discard)(host)
 
     def hear(self, host):
-        host.board.report_hosts(len(self))
-        host.board.report_votes(host.place, len(self.votes - {host}))
-        host.board.note_contact(True)
+        host.control.report_hosts(len(self))
+        host.control.report_votes(host.place, len(self.votes - {host}))
+        host.control.set_connected(True)
         return host.state
 
     def relay(self):
@@ -168,13 +168,13 @@ def test_follower_probes_as_soon_as_a_voter_dies(fleet):
 
 def test_follower_probes_when_out_of_touch(fleet):
     fleet.trip(0, 1, 2)
-    fleet[4].board.note_contact(False)
+    fleet[4].control.set_connected(False)
     assert fleet[4].state == "half_open"
 
 
 def test_old_votes_are_no_alert_when_out_of_touch(fleet):
     fleet.trip(0)
-    fleet[1].board.note_contact(False)
+    fleet[1].control.set_connected(False)
     assert fleet[1].call(fails=True, times=50) == MIN_CALLS
 
 
@@ -248,7 +248,7 @@ def live_through(fleet, history, can_fail=lambda number: True):
                 fleet.relay()
             case "cut":  # its session expires
                 fleet.votes.discard(host)
-                host.board.note_contact(False)
+                host.control.set_connected(False)
             case "reboot":
                 fleet.kill(host)
                 fleet.join()

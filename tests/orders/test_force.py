@@ -4,8 +4,8 @@ from contextlib import suppress
 import pytest
 
 from pyguard import BreakerOpen, ConfigError, Rule
-from pyguard._control import publisher as steering
-from pyguard._rules import live_registry as roster
+from pyguard._control import publisher
+from pyguard._rules import live_registry as registry
 from pyguard._runtime import waiting
 from tests.support.clients import WSGIClient
 from tests.support.servers import PATIENCE
@@ -88,14 +88,18 @@ def test_worker_that_is_still_reading_an_order_does_not_undo_it(make_guard, monk
     operator.force(old)
     assert slow.state == (old or "closed")
     operator.force(new)
-    reading, go_on, read_orders = threading.Event(), threading.Event(), roster.read_orders
+    reading, go_on, read_live_config = (
+        threading.Event(),
+        threading.Event(),
+        registry.read_live_config,
+    )
 
-    def held_up(board):
+    def held_up(control):
         reading.set()
         go_on.wait()
-        return read_orders(board)
+        return read_live_config(control)
 
-    monkeypatch.setattr(roster, "read_orders", held_up)
+    monkeypatch.setattr(registry, "read_live_config", held_up)
     reader = threading.Thread(target=lambda: slow.state)
     reader.start()
     reading.wait()
@@ -136,24 +140,28 @@ def test_order_is_in_force_on_return_though_another_thread_follows_it(
     breaker, is_reading, may_read = guard.breaker("b"), threading.Event(), threading.Event()
     assert breaker.state == "closed"
     other = threading.Thread(target=lambda: breaker.state)
-    read_orders, change_orders, run = roster.read_orders, steering.change_orders, waiting.run
+    read_live_config, update_live_config, run = (
+        registry.read_live_config,
+        publisher.update_live_config,
+        waiting.run,
+    )
 
-    def held_up(board):
+    def held_up(control):
         is_reading.set()
         may_read.wait(PATIENCE)
-        return read_orders(board)
+        return read_live_config(control)
 
-    def overtaken(board, change):
-        change_orders(board, change)
+    def overtaken(control, change):
+        update_live_config(control, change)
         other.start()
         is_reading.wait(PATIENCE)
 
     def let_go_once_it_waits(plan):
         run(lambda wake: (may_read.set() or seconds for seconds in plan(wake)))
 
-    monkeypatch.setattr(roster, "read_orders", held_up)
-    monkeypatch.setattr(steering, "change_orders", overtaken)
-    monkeypatch.setattr(steering, "_PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(registry, "read_live_config", held_up)
+    monkeypatch.setattr(publisher, "update_live_config", overtaken)
+    monkeypatch.setattr(publisher, "_TIMEOUT_SECONDS", PATIENCE)
     monkeypatch.setattr(waiting, "run", let_go_once_it_waits)
     try:
         if order == "force":

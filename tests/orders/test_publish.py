@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from pyguard import ConfigError, Rule
-from pyguard._state.live_config import read_orders
+from pyguard._state.live_config import read_live_config
 from pyguard.config.breaker import BreakerSettings
 from tests.support.clients import WSGIClient
 from tests.support.processes import shared_numbers
@@ -121,10 +121,10 @@ def test_rules_that_do_not_suit_a_release_are_ignored_by_it(make_guard, caplog):
 def test_invalid_text_changes_nothing(make_guard, text, message):
     guard = make_guard(Rule("code", rate="9/day"))
     guard.publish(rule("a"))
-    before = guard.rules, read_orders(guard._steering.board)
+    before = guard.rules, read_live_config(guard._publisher.control)
     with pytest.raises(ConfigError, match=message):
         guard.publish(text)
-    assert (guard.rules, read_orders(guard._steering.board)) == before
+    assert (guard.rules, read_live_config(guard._publisher.control)) == before
 
 
 VALUES = [
@@ -151,7 +151,7 @@ def test_no_password_is_stored_or_logged(make_guard, caplog):
     guard = make_guard()
     guard.publish(f'redis = "redis://:hunter2@cache"\nzookeeper = "u:hunter2@zk"\n{rule("a")}')
     assert "redis, zookeeper cannot change" in caplog.text
-    assert "hunter2" not in caplog.text + repr(read_orders(guard._steering.board))
+    assert "hunter2" not in caplog.text + repr(read_live_config(guard._publisher.control))
     assert served(guard) == 1
 
 
@@ -199,17 +199,17 @@ def test_racing_orders_are_all_kept(make_guard, workers):
 
 
 def test_writer_that_lost_a_race_does_not_spoil_the_winner(make_guard):
-    board = make_guard()._steering.board
-    assert board.replace_orders(0, b"winner")
-    assert not any(board.replace_orders(0, b"loser!") for _ in range(20))
-    assert board.read_orders()[1] == b"winner"
+    control = make_guard()._publisher.control
+    assert control.replace_live_config(0, b"winner")
+    assert not any(control.replace_live_config(0, b"loser!") for _ in range(20))
+    assert control.read_live_config()[1] == b"winner"
 
 
 def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, caplog):
     guard = make_guard()
     guard.breaker("b").force("open")
-    board = guard._steering.board
-    board.replace_orders(board.read_orders()[0], b"junk")
+    control = guard._publisher.control
+    control.replace_live_config(control.read_live_config()[0], b"junk")
     assert [each.breaker("b").state for each in (guard, make_guard())] == ["closed"] * 2
     assert "damaged" in caplog.text
     guard.publish(rule("a"))
@@ -221,16 +221,16 @@ def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_gua
     assert parent.rules == ()
 
     def fork_first(tables):  # as if another thread forked just now
-        del parent._roster._follow_rules
+        del parent._registry._follow_rules
         if (pid := os.fork()) == 0:
             try:
                 os._exit(served(parent))
             finally:
                 os._exit(99)
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        parent._roster._follow_rules(tables)
+        parent._registry._follow_rules(tables)
 
-    parent._roster._follow_rules = fork_first
+    parent._registry._follow_rules = fork_first
     parent.publish(rule("new"))
     assert statuses == [1]
 

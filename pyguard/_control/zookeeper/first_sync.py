@@ -3,12 +3,12 @@
 import sys
 import time
 
-from pyguard._control.publisher import Steering
+from pyguard._control.publisher import Publisher
 from pyguard._native.gate.waiter import is_first_sync_over, start_first_sync
 from pyguard._native.shm.host import Attachment
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
-from pyguard._state.live_config import is_sender
+from pyguard._state.live_config import in_sync_loop
 from pyguard.config.durations import MILLISECOND, SECOND
 from pyguard.config.guard import GuardSettings
 
@@ -23,9 +23,11 @@ class FirstSync:
     The deadline is the host's: the first worker to wait sets it, and the others share it.
     """
 
-    def __init__(self, settings: GuardSettings, attachment: Attachment, steering: Steering) -> None:
+    def __init__(
+        self, settings: GuardSettings, attachment: Attachment, publisher: Publisher
+    ) -> None:
         self._attachment = attachment
-        self._steering = steering
+        self._publisher = publisher
         # Requests that wait, or queue behind those that do, must not be shed for it.
         max_waits = [rule._parsed.max_wait for rule in settings.rules]
         max_waits.append(settings.overload._parsed if settings.overload else 0)
@@ -55,16 +57,16 @@ class FirstSync:
 
     def _holds_calls(self) -> bool:
         """In a server they are made for requests, which have waited already or are exempt."""
-        return not (self._has_ended() or self._is_server or is_sender.get() or is_uwsgi_parent())
+        return not (self._has_ended() or self._is_server or in_sync_loop.get() or is_uwsgi_parent())
 
     def _has_ended(self) -> bool:
-        board = self._steering.board
-        has_heard = board.in_touch
-        self._attachment.heed()
+        control = self._publisher.control
+        has_heard = control.connected
+        self._attachment.refresh()
         # Another thread may still be putting the new orders in force.
-        has_followed = has_heard and self._steering.followed == board.read_orders()[0]
-        # Not `board.away`, which may be left from before a restart.
-        if has_followed or is_first_sync_over(board.host, _RECENT):
+        has_followed = has_heard and self._publisher.followed == control.read_live_config()[0]
+        # Not `control.unavailable`, which may be left from before a restart.
+        if has_followed or is_first_sync_over(control.host, _RECENT):
             self._attachment.first_sync = None
         return self._attachment.first_sync is None
 

@@ -11,7 +11,7 @@ from pyguard.config.text import MAX_BYTES, check_shape
 
 FORMAT = 1
 HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
-WITHDRAWN, CLAIMS = "withdrawn", "claims"
+WITHDRAWN, CANDIDATES = "withdrawn", "claims"
 RESTORED = "restored"  # a parent; and in a restored order, the key of when it was first given
 
 _LARGEST_OVERRIDE = 4096
@@ -59,12 +59,12 @@ def parse_vote(child: str) -> tuple[str, str]:
     return found[1], name_in(found[2])
 
 
-def claim_node(tree: int, change: int) -> str:
+def candidate_node(tree: int, change: int) -> str:
     """The better of two claims sorts last."""
     return f"v{FORMAT}.{tree:016x}.{change:016x}"
 
 
-def is_claim(child: str) -> bool:
+def is_candidate(child: str) -> bool:
     return re.fullmatch(rf"v{FORMAT}(\.[0-9a-f]{{16}}){{2}}", child) is not None
 
 

@@ -14,18 +14,18 @@ from kazoo.exceptions import NoAuthError, NotEmptyError
 from pyguard._control.zookeeper import nodes
 from pyguard._control.zookeeper.recovery import Recovery, is_withdrawn, older_than, tree_of
 from pyguard._control.zookeeper.session import ROOT, Node, Session
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard._runtime.logs import logger
 from pyguard._state.live_config import (
     OVERRIDE,
     RULES,
-    Order,
-    Orders,
-    change_orders,
+    ConfigEntry,
+    LiveConfig,
     expiry,
-    read_orders,
+    read_live_config,
+    update_live_config,
 )
 from pyguard.config.errors import ConfigError, show
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 _LATE_SECONDS = 10  # an order that has waited this long gives way to a newer one in ZooKeeper
 _FORGET_SECONDS = 3600  # after an override ends, allowing for wrong clocks
 _MOST_COMPLAINTS = 20  # in one pass
-_UNUSABLE = Order(None)
+_UNUSABLE = ConfigEntry(None)
 
 
 def _is_late(since: float) -> bool:
@@ -61,12 +61,12 @@ class Reconciler:
         self,
         name: str,
         attachment: Attachment,
-        board: NoticeBoard,
+        control: ControlBlock,
         check_rules: Callable[[Mapping[str, Any]], object],
     ) -> None:
         self._name = name
         self._attachment = attachment
-        self._board = board
+        self._control = control
         self._check_rules = check_rules
         self._host = nodes.host_node(attachment.host.identity)
         self._about = nodes.encode({"hostname": socket.gethostname(), "pid": os.getpid()})
@@ -76,8 +76,8 @@ class Reconciler:
         self._complaints = 0
         # Writes that got no answer, by path. A server that was frozen may make them much later.
         self._in_doubt: dict[str, bytes] = {}
-        self._written: dict[str, Order] = {}  # sent, but the state file has no room to say so
-        self._recovery = Recovery(name, attachment, board)
+        self._written: dict[str, ConfigEntry] = {}  # sent, but the state file has no room to say so
+        self._recovery = Recovery(name, attachment, control)
         self._received: object = None
 
     def run(self, session: Session) -> None:
@@ -87,10 +87,10 @@ class Reconciler:
         session.children(nodes.OVERRIDES)
         tree = tree_of(session)
         is_recovering = self._recovery.advance(session, tree)
-        self._send_orders(session, tree, is_recovering)
-        self._receive_orders(session, tree, is_recovering)
+        self._send_changes(session, tree, is_recovering)
+        self._receive_changes(session, tree, is_recovering)
         self._parsed_before = {}
-        self._attachment.heed()  # so that they are in force before the host is said to be connected
+        self._attachment.refresh()  # so that they are in force before the host is said to be connected
 
     def _parse(self, path: str, raw: Any, parse: Callable[[Any], T]) -> T | None:
         """``None`` for a node that is of no use."""
@@ -125,49 +125,51 @@ class Reconciler:
         hosts = set(self._children(session, nodes.HOSTS, nodes.parse_host))
         votes = self._children(session, nodes.VOTES, nodes.parse_vote)
         session.hold(f"{nodes.HOSTS}/{self._host}", self._about)
-        breakers, now = self._board.breakers(), self._attachment.now()
+        breakers, now = self._control.breakers(), self._attachment.now()
         others = Counter(name for host, name in votes if host in hosts and host != self._host)
-        self._board.report_hosts(len(hosts | {self._host}))
+        self._control.report_hosts(len(hosts | {self._host}))
         for name, place in breakers.items():
-            self._board.report_votes(place, others[name])
-        own = {name for name, place in breakers.items() if self._board.is_voting(place, now)}
+            self._control.report_votes(place, others[name])
+        own = {name for name, place in breakers.items() if self._control.is_voting(place, now)}
         for name in own:
             session.hold(f"{nodes.VOTES}/{nodes.vote_node(self._host, name)}", self._about)
         for host, name in votes:
             if host == self._host and name not in own:
                 session.delete(f"{nodes.VOTES}/{nodes.vote_node(host, name)}")
 
-    def _send_orders(self, session: Session, tree: int, is_recovering: bool) -> None:
-        for subject, order in (read_orders(self._board)[1] or {}).items():
-            if order.unsent_since is None:
+    def _send_changes(self, session: Session, tree: int, is_recovering: bool) -> None:
+        for subject, entry in (read_live_config(self._control)[1] or {}).items():
+            if entry.unsent_since is None:
                 continue
-            if is_recovering and _is_late(order.unsent_since):  # a later one may yet be restored
+            if is_recovering and _is_late(entry.unsent_since):  # a later one may yet be restored
                 continue
             try:
-                self._send(session, tree, subject, order, order.unsent_since)
+                self._send(session, tree, subject, entry, entry.unsent_since)
             except (NoAuthError, NotEmptyError) as error:  # it stays unsent; the rest goes on
                 why = "check its ACL" if isinstance(error, NoAuthError) else "it has children"
                 path = show(nodes.path_of(subject))
                 self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
 
-    def _send(self, session: Session, tree: int, subject: str, order: Order, since: float) -> None:
-        if self._written.get(subject) != order:
-            self._write(session, subject, order, since)
-            self._written[subject] = order
-        sent = {subject: order._replace(unsent_since=None, given=since, tree=tree)}
-        if self._change(lambda now: now | sent if now.get(subject) == order else now):
+    def _send(
+        self, session: Session, tree: int, subject: str, entry: ConfigEntry, since: float
+    ) -> None:
+        if self._written.get(subject) != entry:
+            self._write(session, subject, entry, since)
+            self._written[subject] = entry
+        sent = {subject: entry._replace(unsent_since=None, given=since, tree=tree)}
+        if self._change(lambda now: now | sent if now.get(subject) == entry else now):
             del self._written[subject]
 
-    def _change(self, change: Callable[[Orders], Orders]) -> bool:
+    def _change(self, change: Callable[[LiveConfig], LiveConfig]) -> bool:
         """False if the state file has no room. The next pass tries again."""
         try:
-            change_orders(self._board, change)
+            update_live_config(self._control, change)
         except ConfigError as error:
             self._complain_once(f"this host cannot follow ZooKeeper's changes yet: {error}")
             return False
         return True
 
-    def _write(self, session: Session, subject: str, order: Order, since: float) -> None:
+    def _write(self, session: Session, subject: str, entry: ConfigEntry, since: float) -> None:
         path, withdrawal = nodes.path_of(subject), nodes.withdrawal_of(subject)
         if _is_late(since) and any(self._is_later(session, it, since) for it in (path, withdrawal)):
             logger().warning(
@@ -175,13 +177,13 @@ class Reconciler:
                 show(self._name),
                 show(subject),
             )
-        elif order.content is None:
+        elif entry.content is None:
             session.delete(path)
             with suppress(NoAuthError):
                 session.children(nodes.WITHDRAWN)
                 self._put(session, withdrawal, self._about)
         else:
-            self._put(session, path, nodes.encode(order.content))
+            self._put(session, path, nodes.encode(entry.content))
         session.forget(nodes.OVERRIDES)
 
     def _is_later(self, session: Session, path: str, since: float) -> bool:
@@ -201,9 +203,9 @@ class Reconciler:
         self._check_rules(tables)
         return tables
 
-    def _read_order(
+    def _read_entry(
         self, session: Session, tree: int, subject: str, is_recovering: bool
-    ) -> Order | None:
+    ) -> ConfigEntry | None:
         """``None`` if there is none, and ``_UNUSABLE`` if the host is to keep what it has."""
         path = nodes.path_of(subject)
         try:
@@ -229,15 +231,15 @@ class Reconciler:
             with suppress(NoAuthError, NotEmptyError):
                 session.delete(path, node[1].version)
         expires = expiry(until, self._attachment.now())
-        return Order(content, expires, given=_given(node, restored_from), tree=tree)
+        return ConfigEntry(content, expires, given=_given(node, restored_from), tree=tree)
 
-    def _receive_orders(self, session: Session, tree: int, is_recovering: bool) -> None:
+    def _receive_changes(self, session: Session, tree: int, is_recovering: bool) -> None:
         names = sorted(self._children(session, nodes.OVERRIDES, nodes.name_in))
         subjects = [RULES, *(OVERRIDE + name for name in islice(names, MAX_NAMES))]
         change = _last_change(session, subjects)
-        found = {each: self._read_order(session, tree, each, is_recovering) for each in subjects}
+        found = {each: self._read_entry(session, tree, each, is_recovering) for each in subjects}
         if is_recovering:
-            for subject in older_than(tree, read_orders(self._board)[1] or {}):
+            for subject in older_than(tree, read_live_config(self._control)[1] or {}):
                 if found.get(subject) is None and not is_withdrawn(session, subject):
                     found[subject] = _UNUSABLE
         received = tree, change, [each for each, its in found.items() if its]
@@ -247,16 +249,16 @@ class Reconciler:
                 return
             self._received = received
 
-        def merge(held: Orders) -> Orders:
+        def merge(held: LiveConfig) -> LiveConfig:
             merged = {}
-            for subject, order in found.items():
+            for subject, entry in found.items():
                 old = held.get(subject)
-                if order is not None and old and order.content is None:
-                    order = old  # the last good one stays
-                elif order is not None and old and order.content == old.content:
-                    order = order._replace(expires=old.expires)
-                if order is not None and order.content is not None:
-                    merged[subject] = order
+                if entry is not None and old and entry.content is None:
+                    entry = old  # the last good one stays
+                elif entry is not None and old and entry.content == old.content:
+                    entry = entry._replace(expires=old.expires)
+                if entry is not None and entry.content is not None:
+                    merged[subject] = entry
             return merged | {each: its for each, its in held.items() if its.unsent_since}
 
         if self._change(merge) and not is_recovering:

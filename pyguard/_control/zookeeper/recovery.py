@@ -15,10 +15,10 @@ from kazoo.exceptions import NoAuthError, NoNodeError, NotEmptyError
 
 from pyguard._control.zookeeper import nodes
 from pyguard._control.zookeeper.session import ROOT, Session
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._runtime.logs import logger
-from pyguard._state.live_config import OVERRIDE, RULES, Order, Orders, read_orders
+from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, LiveConfig, read_live_config
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import show
 
@@ -43,24 +43,24 @@ def tree_of(session: Session) -> int:
     return int(root[1].ctime)
 
 
-def older_than(tree: int, orders: Orders) -> Orders:
-    return {each: its for each, its in orders.items() if its.tree < tree}
+def older_than(tree: int, config: LiveConfig) -> LiveConfig:
+    return {each: its for each, its in config.items() if its.tree < tree}
 
 
 def _fleet_of(session: Session) -> int:
     return zlib.crc32(session.root.encode()) + 1
 
 
-def _restore_one(session: Session, subject: str, order: Order, now: int) -> None:
+def _restore_one(session: Session, subject: str, entry: ConfigEntry, now: int) -> None:
     path, restoration = nodes.path_of(subject), nodes.restoration_of(subject)
     node = session.get(path)
     if node is None and session.get(restoration):  # an operator has deleted it since
         return
     if node is not None and nodes.restored_from(node[0]) is None:
         return
-    if order.content is not None and order.expires > now and not is_withdrawn(session, subject):
-        given = order.unsent_since or order.given or 0
-        session.swap(path, node, nodes.encode(order.content | {nodes.RESTORED: given}))
+    if entry.content is not None and entry.expires > now and not is_withdrawn(session, subject):
+        given = entry.unsent_since or entry.given or 0
+        session.swap(path, node, nodes.encode(entry.content | {nodes.RESTORED: given}))
         session.swap(restoration, None, b"")
     elif node is not None:
         session.delete(restoration)
@@ -69,28 +69,28 @@ def _restore_one(session: Session, subject: str, order: Order, now: int) -> None
 
 
 class Recovery:
-    def __init__(self, name: str, attachment: Attachment, board: NoticeBoard) -> None:
+    def __init__(self, name: str, attachment: Attachment, control: ControlBlock) -> None:
         self._name = name
         self._attachment = attachment
-        self._board = board
+        self._control = control
 
     def note(self, session: Session, tree: int, change: int) -> None:
         """The host's orders are now those of this tree."""
-        self._board.source = Source(_fleet_of(session), tree, change, self._attachment.now())
+        self._control.source = Source(_fleet_of(session), tree, change, self._attachment.now())
 
     def advance(self, session: Session, tree: int) -> bool:
         """True while the host is to keep the orders that the tree lacks."""
-        source, now = Source(*self._board.source), self._attachment.now()
+        source, now = Source(*self._control.source), self._attachment.now()
         if source.fleet != _fleet_of(session) or tree <= source.tree:
             return False
         if not source.missed_at:
-            source = self._board.source = source._replace(missed_at=now)
+            source = self._control.source = source._replace(missed_at=now)
             logger().warning(
                 "guard %s: ZooKeeper has lost its data; the best-informed host will restore the"
                 " published rules and overrides",
                 show(self._name),
             )
-        if (held := read_orders(self._board)[1]) is None:  # damaged
+        if (held := read_live_config(self._control)[1]) is None:  # damaged
             return False
         held = older_than(tree, held)
         try:
@@ -101,27 +101,27 @@ class Recovery:
         session.forget()  # news of what was restored may still be on its way
         return False
 
-    def _take_part(self, session: Session, source: Source, held: Orders, now: int) -> bool:
+    def _take_part(self, session: Session, source: Source, held: LiveConfig, now: int) -> bool:
         if now - source.heard_at > _OLDEST:
             self._give_up(session, held, "this host has been out of touch for over a day")
             return False
-        own = nodes.claim_node(source.tree, source.change)
-        claims = set(filter(nodes.is_claim, session.children(nodes.CLAIMS)))
-        if own not in claims:
-            session.swap(f"{nodes.CLAIMS}/{own}", None, b"")
-        best = max(claims | {own})
-        if (claim := session.get(f"{nodes.CLAIMS}/{best}")) and claim[0]:
+        own = nodes.candidate_node(source.tree, source.change)
+        candidates = set(filter(nodes.is_candidate, session.children(nodes.CANDIDATES)))
+        if own not in candidates:
+            session.swap(f"{nodes.CANDIDATES}/{own}", None, b"")
+        best = max(candidates | {own})
+        if (candidate := session.get(f"{nodes.CANDIDATES}/{best}")) and candidate[0]:
             return False
         if now - source.missed_at < (_WAIT if best == own else 2 * _WAIT):
             return True
         if best == own:
             self._restore(session, held, now)
-            session.put(f"{nodes.CLAIMS}/{own}", nodes.encode({}))
+            session.put(f"{nodes.CANDIDATES}/{own}", nodes.encode({}))
         else:
             self._give_up(session, held, "a host that knew later ones has not restored those")
         return False
 
-    def _restore(self, session: Session, held: Orders, now: int) -> None:
+    def _restore(self, session: Session, held: LiveConfig, now: int) -> None:
         """Over what a worse-informed host has restored, if this one came late."""
         subjects = {RULES, *held}
         for child in session.children(nodes.OVERRIDES):
@@ -129,9 +129,9 @@ class Recovery:
                 subjects.add(OVERRIDE + nodes.name_in(child))
         session.children(nodes.RESTORED)
         for subject in sorted(subjects):
-            _restore_one(session, subject, held.get(subject, Order(None)), now)
+            _restore_one(session, subject, held.get(subject, ConfigEntry(None)), now)
 
-    def _give_up(self, session: Session, held: Orders, why: str) -> None:
+    def _give_up(self, session: Session, held: LiveConfig, why: str) -> None:
         def is_lost(subject: str) -> bool:
             with suppress(NoAuthError):
                 return not held[subject].unsent_since and not session.get(nodes.path_of(subject))

@@ -13,11 +13,11 @@ from pyguard._control.zookeeper.reconciler import Reconciler
 from pyguard._control.zookeeper.session import Session
 from pyguard._control.zookeeper.settings import Ensemble
 from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
-from pyguard._native.shm.control import NoticeBoard
+from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.background import keep_running
-from pyguard._runtime.logs import forgiving, logger
+from pyguard._runtime.logs import catch_errors, logger
 from pyguard._runtime.threads import start_daemon
-from pyguard._state.live_config import is_sender
+from pyguard._state.live_config import in_sync_loop
 from pyguard.config.errors import show
 
 # Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
@@ -31,21 +31,21 @@ _GRACE = 2.0  # before a lost connection is an outage: electing a leader takes l
 _NEW_CLIENT = 8.0  # a server restored from older data refuses an old client for ever
 
 
-class Envoy:
+class SyncLoop:
     def __init__(
         self,
         name: str,
         ensemble: Ensemble,
-        board: NoticeBoard,
+        control: ControlBlock,
         reconciler: Reconciler,
         after_pass: Callable[[], object],
     ) -> None:
         self._name = name
         self._ensemble = ensemble
-        self._board = board
+        self._control = control
         self._reconciler = reconciler
-        self._after_pass = forgiving(after_pass, "background work", None, "it carries on")
-        self._bell = threading.Event()
+        self._after_pass = catch_errors(after_pass, "background work", None, "it carries on")
+        self._event = threading.Event()
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
         self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
@@ -56,19 +56,19 @@ class Envoy:
 
     def tick(self) -> None:
         self._ticked = time.monotonic()
-        if self._board.away:
-            give_up_first_sync(self._board.host)
+        if self._control.unavailable:
+            give_up_first_sync(self._control.host)
 
     def stop(self) -> None:
         self._stopped = True
-        self._bell.set()
+        self._event.set()
 
     def _run(self) -> None:
-        is_sender.set(True)
+        in_sync_loop.set(True)
         root = nodes.root_of(self._ensemble.chroot, self._name)
         while not self._stopped:
             try:
-                session = Session(self._ensemble, root, self._bell.set)
+                session = Session(self._ensemble, root, self._event.set)
             except Exception as error:
                 self._failed(error)
                 time.sleep(_PASS)
@@ -82,8 +82,8 @@ class Envoy:
         """Return when stopped, or when it is time for a new client."""
         worked = reread = time.monotonic()
         while not (self._stopped or session.is_lost) and time.monotonic() - worked < _NEW_CLIENT:
-            self._bell.clear()
-            news, now = self._board.news, time.monotonic()
+            self._event.clear()
+            changes, now = self._control.changes, time.monotonic()
             if now - reread > _REREAD:
                 reread = now
                 session.forget()
@@ -92,13 +92,13 @@ class Envoy:
                 worked = now
             elif self._reconcile(session):
                 worked = time.monotonic()
-                self._rest(news, now + _PASS)
+                self._rest(changes, now + _PASS)
             else:
-                self._bell.wait(_PASS / 2)
+                self._event.wait(_PASS / 2)
 
-    def _rest(self, news: int, until: float) -> None:
-        while self._board.news == news and time.monotonic() < until:
-            if self._bell.wait(_GLANCE):
+    def _rest(self, changes: int, until: float) -> None:
+        while self._control.changes == changes and time.monotonic() < until:
+            if self._event.wait(_GLANCE):
                 return
 
     def _reconcile(self, session: Session) -> bool:
@@ -112,8 +112,8 @@ class Envoy:
             self._failed(error)
             return False
         self._reached = time.monotonic()
-        self._board.note_contact(True)
-        end_first_sync(self._board.host)
+        self._control.set_connected(True)
+        end_first_sync(self._control.host)
         if self._complained:
             self._complained.clear()
             logger().warning("guard %s: ZooKeeper is back", show(self._name))
@@ -124,7 +124,7 @@ class Envoy:
         is_refusal = isinstance(error, NoAuthError | AuthFailedError | InvalidACLError)
         if self._stopped or (time.monotonic() - self._reached < _GRACE and not is_refusal):
             return
-        self._board.note_contact(False)
+        self._control.set_connected(False)
         if not self._complained & {True, is_refusal}:
             self._complained.add(is_refusal)
             cause = re.sub(r"[^ -~]", "?", str(error)[:200]) or type(error).__name__

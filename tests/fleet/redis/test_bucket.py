@@ -41,16 +41,18 @@ class Twins:
     def scripted(self, rate, burst=None):
         """A new host each time, which remembers nothing and so has to ask."""
         limiter = make_host(self._clock, rate, burst, self._answer)
-        limiter._ledger.consult = lambda question, _: self._consult(limiter._ledger, question)
+        limiter._store.await_reply = lambda script_call, _: self._await_reply(
+            limiter._store, script_call
+        )
         return limiter
 
-    def _consult(self, ledger, question):
-        self._answer(ledger, question)
+    def _await_reply(self, store, script_call):
+        self._answer(store, script_call)
         yield from ()
 
-    def _answer(self, ledger, question):
-        if question.operation != LEASE:
-            assert ledger.answer(question, *self._script.run([(self.now, question)]))
+    def _answer(self, store, script_call):
+        if script_call.operation != LEASE:
+            assert store.answer(script_call, *self._script.run([(self.now, script_call)]))
 
 
 def facts(decision):
@@ -59,8 +61,8 @@ def facts(decision):
 
 def reserve(limiter, cost, patience):
     reservation = limiter._reserve("", cost, patience * 1000)
-    if reservation.question is not None:
-        limiter._consult(reservation.question)
+    if reservation.script_call is not None:
+        limiter._await_reply(reservation.script_call)
         reservation.settle()
     return reservation
 
@@ -159,9 +161,9 @@ def test_clock_that_steps_back_neither_refills_nor_locks_out(client, step):
 )
 def test_reply_that_is_not_the_scripts_is_rejected(clock, reply):
     limiter = make_host(clock, "1/day", None, print)
-    question = limiter._reserve("", 1, 0).question
-    assert not limiter._ledger.answer(question, reply)
-    assert not question.answered
+    script_call = limiter._reserve("", 1, 0).script_call
+    assert not limiter._store.answer(script_call, reply)
+    assert not script_call.answered
 
 
 @pytest.fixture

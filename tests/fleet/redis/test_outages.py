@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from pyguard import Rule
-from pyguard._redis import store as ledger
+from pyguard._redis import store
 from pyguard._redis.link import Link
 from pyguard._redis.wire import HOSTS, Call
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
@@ -182,14 +182,14 @@ def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, wa
     if warm:
         connect(guard)
     redis_proxy.drop_requests = True
-    consult, sleeps = type(guard._ledger).consult, []
+    await_reply, sleeps = type(guard._store).await_reply, []
 
     def recording(*args):
-        for seconds in consult(*args):
+        for seconds in await_reply(*args):
             sleeps.append(seconds)
             yield seconds
 
-    monkeypatch.setattr(type(guard._ledger), "consult", recording)
+    monkeypatch.setattr(type(guard._store), "await_reply", recording)
     assert statuses(guard, 30) == [200] * 30
     assert sum(sleeps) <= 1
 
@@ -291,7 +291,7 @@ def test_worker_that_is_slow_to_ask_does_not_blame_redis(redis_proxy, make_host,
         send(link, call)
 
     monkeypatch.setattr(Link, "send", held_up)
-    monkeypatch.setattr(ledger, "time", clock)
+    monkeypatch.setattr(store, "time", clock)
     redis_proxy.delay = 0.05
     assert not busy.limiter("three", "3/day").allow("spent")
     assert state(busy)["outages"] == 0
@@ -301,7 +301,7 @@ def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certific
     files = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
     guard = make_host(f"rediss://127.0.0.1:{redis_tls.spare_port}?{files}")
     connect(guard)
-    link, replies = guard._ledger._own_link(), []
+    link, replies = guard._store._own_link(), []
     with link._lock:  # its thread gets no turn, and each reply comes in a TLS record of its own
         for number in range(1, 4):
             link.send(Call(HOSTS, [b"count"], [b"%d" % number], replies.append, 20))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from pyguard import Guard
-from pyguard._redis import store as ledger
+from pyguard._redis import store
 from tests.fleet.redis.hosts import connect, link_threads, logged, make_host, served, state
 from tests.support.processes import fork_without_hooks, run_python, workers
 from tests.support.waiting import wait_until
@@ -65,17 +65,17 @@ def test_thread_may_ask_while_another_is_starting_the_link(
     redis_proxy, make_host, workers, monkeypatch, used_before_fork
 ):
     guard = make_host(redis_proxy.url)
-    limiter, topology_of, answers = guard.limiter("ten", "10/day"), ledger.topology_of, []
+    limiter, topology_of, answers = guard.limiter("ten", "10/day"), store.topology_of, []
     if used_before_fork:
         connect(guard)
 
     def interrupted(*args):
-        monkeypatch.setattr(ledger, "topology_of", topology_of)
+        monkeypatch.setattr(store, "topology_of", topology_of)
         answers.append(ThreadPoolExecutor().submit(limiter.check, "key").result().remaining)
         return topology_of(*args)
 
     def worker():
-        monkeypatch.setattr(ledger, "topology_of", interrupted)
+        monkeypatch.setattr(store, "topology_of", interrupted)
         answers.append(limiter.check("key").remaining)
         return answers, state(guard)["outages"]
 
@@ -151,7 +151,7 @@ import signal, socket
 if not {patched_first}:  # as in a gevent worker of gunicorn --preload
     gevent.monkey.patch_all()
 limiter.peek("key")
-for wire in guard._ledger._own_link()._wires.values():
+for wire in guard._store._own_link()._wires.values():
     wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 os.kill({redis_tls.process.pid}, signal.SIGSTOP)
 calls = [gevent.spawn(limiter.allow, "key") for _ in range(2000)]

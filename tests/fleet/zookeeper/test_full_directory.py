@@ -12,7 +12,7 @@ def test_host_with_no_room_says_so_once_and_follows_when_there_is(fleet, logged,
         raise ConfigError("the state directory is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(reconciler, "change_orders", no_room)
+        patch.setattr(reconciler, "update_live_config", no_room)
         fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
         wait_until(lambda: len(attempts) >= 3)
         assert connected(guard)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from pyguard import Guard, Rule
-from pyguard._state.live_config import read_orders
+from pyguard._state.live_config import read_live_config
 from pyguard.middleware import ASGIMiddleware
 from tests.fleet.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.clients import WSGIClient
@@ -61,11 +61,11 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
 def test_host_is_not_connected_until_its_elected_worker_follows_the_orders(fleet, monkeypatch):
     assert fleet.host().publish(RULES.format("new"))
     guard, was_connected = fleet.enter_context(Guard("test", **fleet.options())), []
-    board = guard._steering.board
+    control = guard._publisher.control
     monkeypatch.setattr(
-        guard._roster, "_follow_rules", lambda _: was_connected.append(board.in_touch)
+        guard._registry, "_follow_rules", lambda _: was_connected.append(control.connected)
     )
-    guard._attachment.heed()  # it starts the work, and leaves the orders to that thread
+    guard._attachment.refresh()  # it starts the work, and leaves the orders to that thread
     assert wait_until(lambda: was_connected) == [False]
 
 
@@ -76,7 +76,9 @@ def test_asgi_app_has_the_orders_before_its_first_request(fleet):
     fleet.host().publish(RULES.format("new"))
     with Guard("test", **fleet.options()) as guard:
         asyncio.run(ASGIMiddleware(app, guard)({"type": "lifespan"}, None, None))
-        wait_until(lambda: read_orders(guard._steering.board)[1])  # asking the guard is a use
+        wait_until(
+            lambda: read_live_config(guard._publisher.control)[1]
+        )  # asking the guard is a use
         wait_until(lambda: rule_names(guard) == ["new"])  # another thread may be installing them
 
 
@@ -179,7 +181,7 @@ def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy)
 
 
 def test_listener_may_give_an_order(fleet, monkeypatch):
-    monkeypatch.setattr("pyguard._control.publisher._PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr("pyguard._control.publisher._TIMEOUT_SECONDS", 3600)
     guard = fleet.host()
     guard.breaker("engine", on_change=lambda *_: guard.breaker("other").force("open"))
     fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')

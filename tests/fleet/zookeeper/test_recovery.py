@@ -209,7 +209,7 @@ def test_order_that_waited_is_compared_with_when_a_restored_one_was_given(
 def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_order_with_it(fleet, monkeypatch):
     give(guard := fleet.host(), "open", "kept")
     fleet.settle(guard)
-    send, losses = Reconciler._send_orders, []
+    send, losses = Reconciler._send_changes, []
 
     def lose_once(reconciler, session, *more):
         send(reconciler, session, *more)
@@ -218,7 +218,7 @@ def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_order_with_it(fleet,
             session.forget()
             losses.append(True)
 
-    monkeypatch.setattr(Reconciler, "_send_orders", lose_once)
+    monkeypatch.setattr(Reconciler, "_send_changes", lose_once)
     wait_until(lambda: losses)
     fleet.settle(guard)
     assert seen_by(guard) == ["open", "kept"]
