@@ -32,7 +32,9 @@ test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS
 
 # Those that meet the libraries. Quart needs Flask 3. Old Starlette's BaseHTTPMiddleware erases the
 # context of an error, which is all that links it to a refusal that it quotes.
-OLDEST_TESTS := tests/clients tests/config tests/fleet tests/middleware \
+OLDEST_TESTS := tests/clients tests/config tests/control/zookeeper tests/redis tests/middleware \
+    --ignore=tests/middleware/servers --ignore=tests/middleware/conformance \
+    --ignore=tests/middleware/core/test_drain.py \
     --ignore-glob='*/test_servers.py' -k 'not quart and not fastapi_with_middleware-quoted'
 
 .PHONY: test-oldest
@@ -47,10 +49,12 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 ASAN_RUNTIME = $(shell gcc -print-file-name=libasan.so) libstdc++.so.6
 ASAN := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6:quarantine_size_mb=32
 # Not under gevent, whose copying of stacks looks like a fault.
-SANITIZE_TESTS := tests/native tests/gate tests/middleware tests/overload tests/orders \
-    $(patsubst %,tests/test_%.py,breaker changed_rates decorating guard limiter limits metrics) \
-    tests/test_reset.py tests/breakers/test_long_calls.py tests/upgrade/test_host.py \
-    $(patsubst %,tests/fleet/redis/test_%.py,api bucket leases) tests/cli/test_explain.py \
+SANITIZE_TESTS := tests/native tests/middleware tests/overload tests/control/test_*.py \
+    $(patsubst %,tests/breaker/test_%.py,breaker decorators long_calls) \
+    $(patsubst %,tests/guard/test_%.py,guard limits reset) tests/test_limiter.py tests/test_metrics.py \
+    $(patsubst %,tests/redis/test_%.py,api bucket leases) tests/cli/test_explain.py \
+    tests/upgrade/test_host.py --ignore=tests/native/shm/test_chaos.py \
+    --ignore=tests/middleware/servers --ignore=tests/middleware/conformance \
     tests/config --ignore-glob='*/test_servers.py' --ignore=tests/native/test_stubs.py \
     --ignore=tests/middleware/test_gevent.py -k 'not test_check_finds_a_lost_object and not greenlet'
 

@@ -5,8 +5,14 @@ from hypothesis import HealthCheck, settings
 
 from pyguard import Guard
 from pyguard.testing import FakeClock
+from tests.support.clients import ASGIClient, WSGIClient
 
-pytest_plugins = ["tests.support.redis", "tests.support.released", "tests.support.zookeeper"]
+pytest_plugins = [
+    "tests.support.processes",
+    "tests.support.redis",
+    "tests.support.released",
+    "tests.support.zookeeper",
+]
 
 # No test may reach the servers that a developer's own shell names.
 for variable in ("PYGUARD_REDIS", "PYGUARD_ZOOKEEPER", "PYGUARD_ENABLED"):
@@ -52,3 +58,17 @@ def make_guard(clock):
     yield make
     for guard in made:
         guard.close()
+
+
+@pytest.fixture(params=[WSGIClient, ASGIClient], ids=["wsgi", "asgi"])
+def serve(request, make_guard):
+    """Takes what ``make_guard`` takes, and returns a client of the guarded app."""
+    clients = []
+
+    def make(*rules, **options):
+        clients.append(request.param(make_guard(*rules, **options)))
+        return clients[-1]
+
+    yield make
+    for client in clients:
+        client.close()

@@ -11,9 +11,7 @@ import pytest
 from pyguard import Overload, Rule
 from pyguard.cli import pyguard
 from pyguard.cli.target import Target
-from tests.support.processes import run_python, workers
-
-__all__ = ["workers"]
+from tests.support.processes import run_python
 
 DAILY = Rule("daily", rate="2/day")
 

@@ -10,12 +10,10 @@ import pytest
 import redis
 
 from pyguard import Rule
-from tests.support.processes import workers
 from tests.support.redis import RedisServer
 from tests.support.released import ReleasedWorker
 from tests.support.servers import serve
 
-__all__ = ["workers"]
 
 ONCE = Rule("once", rate="1/day")
 

@@ -1,10 +1,8 @@
 """Programs with different rules that share a guard's name, as a web app and its jobs do."""
 
 from pyguard import Rule
-from tests.support.processes import workers
 from tests.support.released import ReleasedWorker
 
-__all__ = ["workers"]
 
 LOGIN = Rule("login", path="/login", rate="1/day")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from pyguard import Rule
-from tests.orders.test_changes import LOGIN, allowed, site, table
-from tests.orders.test_publish import rule, served
+from tests.control.test_changes import LOGIN, allowed, site, table
+from tests.control.test_publish import rule, served
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import requests
 
 from pyguard.clients.httpx import AsyncGuardedTransport, GuardedTransport
 from pyguard.clients.requests import GuardedAdapter
-from tests.support.processes import workers  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyguard import Guard, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.testing import FakeClock
-from tests.middleware.django_site import make_site
+from tests.middleware.django.django_site import make_site
 from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
 
 flask_app = flask.Flask(__name__)

@@ -8,7 +8,7 @@ import pytest
 from pyguard import Overload, Rule
 from pyguard._native.overload.scaling import write_load
 from pyguard._overload.scaler import Scaler
-from tests.fleet.redis.hosts import connect, state
+from tests.redis.hosts import connect, state
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
 

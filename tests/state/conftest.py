@@ -1,9 +1,5 @@
 import pytest
 
-from tests.support.processes import workers
-
-__all__ = ["workers"]
-
 
 @pytest.fixture
 def clock():

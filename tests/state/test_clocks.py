@@ -12,7 +12,7 @@ import pytest
 from pyguard import ConfigError
 from pyguard._runtime import platform
 from pyguard._state import header
-from pyguard._state.read_only import visit
+from pyguard._state.read_only import open_read_only
 
 FIRST, SECOND, HIDDEN = b"1" * 36, b"2" * 36, bytes(36)
 
@@ -59,7 +59,7 @@ def test_container_that_hides_or_invents_the_boot_id_joins_the_others(
     workers.hold(lambda: make_guard().limiter("daily", "1/day").allow())
     boot(*second)
     assert not spend()
-    assert visit(str(next(state_dir.iterdir())))[1]
+    assert open_read_only(str(next(state_dir.iterdir())))[1]
 
 
 @pytest.mark.parametrize("other", [(FIRST, 1000, 10**12), (SECOND, 9000)])
@@ -73,7 +73,7 @@ def test_file_in_use_on_another_clock_is_refused_and_left(
     with pytest.raises(ConfigError, match="in use on another monotonic clock"):
         spend()
     with pytest.raises(OSError, match=r"another time namespace|before the last boot"):
-        visit(str(path))
+        open_read_only(str(path))
     boot(FIRST)
     assert path.exists()
     assert not spend()

@@ -1,6 +1,6 @@
 """Starts real servers on loopback.
 
-with serve("gunicorn-sync", "tests.servers.apps:wsgi", tmp_path) as server:
+with serve("gunicorn-sync", "tests.middleware.servers.apps:wsgi", tmp_path) as server:
     assert server.get("/").status == 200
 """
 

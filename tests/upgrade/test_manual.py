@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from tests.project.test_docs import FRAMEWORKS, IS_GUARDED, examples, run
 from tests.support.released import RELEASED
-from tests.test_docs import FRAMEWORKS, IS_GUARDED, examples, run
 
 SOURCE = RELEASED / "source"
 PAGES = sorted([*SOURCE.glob("docs/*.md"), *SOURCE.glob("examples/**/*.md")])

@@ -1,1 +1,0 @@
-from tests.support.processes import workers  # noqa: F401

@@ -1,0 +1,77 @@
+"""Whom a worker and the command trust, and what they show of themselves."""
+
+import pytest
+
+from pyguard.cli import main
+from tests.control.zookeeper.fleet import connected
+from tests.support.certificates import self_signed
+from tests.support.waiting import wait_until
+from tests.support.zookeeper import HOST, ZooKeeperServer
+
+GEVENT = "import gevent.monkey; gevent.monkey.patch_all()\n"
+LOG = """
+import logging, time
+lines = []
+logging.getLogger("pyguard").addFilter(lambda record: lines.append(record.getMessage()))
+"""
+OUTCOME = "time.sleep(0.05) or guard.stats()['zookeeper']['connected'] or ' '.join(lines)"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its certificate is for 127.0.0.1 and not for localhost. It wants the same from clients."""
+    folder = tmp_path_factory.mktemp("tls")
+    own, other = (self_signed(folder, name, f"IP:{HOST}") for name in ("own", "other"))
+    with ZooKeeperServer(
+        "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
+        f"secureClientPortAddress={HOST}",
+        "secureClientPort={spare_port}",
+        f"ssl.keyStore.location={own}",
+        f"ssl.trustStore.location={own}",
+    ) as server:
+        server.own, server.other = own, other
+        yield server
+
+
+def settings(server, case, monkeypatch):
+    """The options, and what is logged if they must not connect."""
+    monkeypatch.setenv("SSL_CERT_FILE", server.own)  # the system trusts the server's CA
+    good = {"hosts": f"{HOST}:{server.spare_port}", "use_ssl": True, "ca": server.own}
+    pair = good | {"certfile": server.own, "keyfile": server.own}
+    misnamed = pair | {"hosts": f"localhost:{server.spare_port}"}
+    return {
+        "key in the certfile": (good | {"certfile": server.own}, None),
+        "another name": (misnamed, "Hostname mismatch"),
+        "another CA": (pair | {"ca": server.other}, "certificate verify failed"),
+        "the system's CAs": (pair | {"ca": None}, None),
+        "name unchecked": (misnamed | {"check_hostname": False}, None),
+        "nothing checked": (misnamed | {"ca": server.other, "verify_certs": False}, None),
+    }[case]
+
+
+CASES = ["key in the certfile", "another name", "another CA"]
+
+
+@pytest.mark.parametrize("prelude", ["", GEVENT], ids=["threads", "gevent"])
+@pytest.mark.parametrize("case", CASES)
+def test_worker_checks_the_name_and_the_ca_and_shows_its_certificate(
+    server, bare_fleet, monkeypatch, case, prelude
+):
+    options, complaint = settings(server, case, monkeypatch)
+    worker = bare_fleet.worker(prelude=prelude + LOG, **options)
+    outcome = wait_until(lambda: worker(OUTCOME))
+    assert outcome is True if complaint is None else complaint in str(outcome)
+
+
+@pytest.mark.parametrize("case", ["the system's CAs", "name unchecked", "nothing checked"])
+def test_looser_settings_are_honoured(server, bare_fleet, monkeypatch, case):
+    assert connected(bare_fleet.host(**settings(server, case, monkeypatch)[0]))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_command_does_the_same(server, make_guard, monkeypatch, capsys, case):
+    monkeypatch.setattr("pyguard.cli.ensemble._TIMEOUT_SECONDS", 2 if "another" in case else 30)
+    options, complaint = settings(server, case, monkeypatch)
+    make_guard(zookeeper=options, clock=None)
+    assert main(["status", "--hosts"]) == (1 if complaint else 0)
+    assert (complaint or "") in capsys.readouterr().err

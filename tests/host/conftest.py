@@ -1,3 +1,0 @@
-from tests.support.processes import workers
-
-__all__ = ["workers"]

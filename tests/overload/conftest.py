@@ -1,3 +1,0 @@
-from tests.gate.conftest import serve
-
-__all__ = ["serve"]
