@@ -142,7 +142,10 @@ def test_counters(figures, make_guard, counting):
         for _ in itertools.repeat(None, calls):
             app(environ, start_response)
 
-    guarded, record = WSGIMiddleware(wsgi_app, guard), guard._registry.record("rule", "address")
+    guarded, record = (
+        WSGIMiddleware(wsgi_app, guard),
+        guard._parts.registry.record("rule", "address"),
+    )
     added = median_time(lambda: serve(guarded)) - median_time(lambda: serve(wsgi_app))
     figures["counters"] = median_time(lambda: counting.count_served(record, calls)) / added
     assert guard.stats()["requests"]["served"] == 2 * ROUNDS * calls

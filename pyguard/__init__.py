@@ -18,7 +18,6 @@ except ImportError as error:
         "--single-interpreter."
     ) from error
 
-from pyguard import _pickling  # noqa: F401 (it registers itself)
 from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard.breaker import Breaker, BreakerState

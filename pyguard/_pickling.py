@@ -8,13 +8,16 @@ import _thread
 import copyreg
 import os
 import re
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pyguard._native.shm.control import ControlBlock
+from pyguard._parts import Parts
 from pyguard._runtime.logs import logger
+from pyguard._startup import directory_of, open_parts
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
 from pyguard._state.logins import with_login, without_secrets
@@ -25,23 +28,38 @@ from pyguard.config.errors import ConfigError, show
 from pyguard.config.frozen import Frozen
 from pyguard.config.guard import GuardSettings, _read
 from pyguard.config.overload import parse_overload
-from pyguard.guard import Guard
 from pyguard.limiter import Limiter
 
 _STORES = ("redis", "zookeeper")
 _SECRET = r"user|pass|credential|connect_func|auth_data|sasl"  # in the name of an option
 
-_kept: deque[Guard] = deque(maxlen=32)
+
+class _Origin(NamedTuple):
+    token: bytes  # tells the guard apart from any other with the same settings
+    directory: str | None  # of its state file
+    without_login: frozenset[str]  # the servers whose secrets the pickle that made it left out
+
+
+_origins: weakref.WeakKeyDictionary[Parts, _Origin] = weakref.WeakKeyDictionary()
+_kept: deque[Parts] = deque(maxlen=32)
 _locks: dict[int, _thread.RLock] = {}  # by process, since a fork may come while one is held
 
 
-class _Recipe(NamedTuple):
-    token: bytes  # tells the guard apart from any other with the same settings
+class Recipe(NamedTuple):
+    token: bytes
     settings: GuardSettings
     directory: str | None  # of its state file
     logins: frozenset[str]  # the stores whose secrets are left out
     has_clock: bool
     has_rules: bool
+
+
+def track(
+    guard: Parts, token: bytes | None = None, without_login: frozenset[str] = frozenset()
+) -> Parts:
+    """Make a new guard's parts known, so that they can be pickled and found again."""
+    _origins[guard] = _Origin(token or os.urandom(16), directory_of(guard.settings), without_login)
+    return guard
 
 
 def _is_secret(option: str, value: Any) -> bool:
@@ -68,15 +86,15 @@ def _without_rules(settings: GuardSettings) -> GuardSettings:
     )
 
 
-def _recipe(guard: Guard, *, has_rules: bool) -> _Recipe:
-    settings = guard._settings if has_rules else _without_rules(guard._settings)
+def recipe_of(guard: Parts, *, has_rules: bool) -> Recipe:
+    settings = guard.settings if has_rules else _without_rules(guard.settings)
     stores = {name: _without_secrets(getattr(settings, name)) for name in _STORES}
     logins = {name for name in _STORES if stores[name] != getattr(settings, name)}
-    return _Recipe(
-        guard._token,
+    return Recipe(
+        _origins[guard].token,
         settings._replace(clock=None, **stores),
-        guard._directory,
-        frozenset(logins) | guard._lacks_login,
+        _origins[guard].directory,
+        frozenset(logins) | _origins[guard].without_login,
         settings.clock is not None,
         has_rules,
     )
@@ -93,12 +111,15 @@ def _outline(value: Any) -> Any:
     return ... if callable(value) else value
 
 
-def _open_guards() -> list[Guard]:
-    guards = [reference() for reference in Guard._all.copy()]
-    return [guard for guard in guards if guard is not None and not guard._attachment.closed]
+def _guards() -> list[Parts]:
+    return [guard for reference in _origins.keyrefs() if (guard := reference())]
 
 
-def _state_dir(recipe: _Recipe) -> str | None:
+def _open_guards() -> list[Parts]:
+    return [guard for guard in _guards() if not guard.attachment.closed]
+
+
+def _state_dir(recipe: Recipe) -> str | None:
     """The sender's, if its state file is here. On another machine the setting is read anew."""
     if recipe.directory is not None:
         with suppress(OSError):
@@ -108,15 +129,15 @@ def _state_dir(recipe: _Recipe) -> str | None:
     return recipe.settings.state_dir
 
 
-def _find(recipe: _Recipe, guards: list[Guard]) -> Guard | None:
+def _find(recipe: Recipe, guards: list[Parts]) -> Parts | None:
     for guard in guards:
-        if guard._token == recipe.token:
+        if _origins[guard].token == recipe.token:
             return guard
-    directory = Guard._directory_of(recipe.settings._replace(state_dir=_state_dir(recipe)))
+    directory = directory_of(recipe.settings._replace(state_dir=_state_dir(recipe)))
     wanted = _outline(recipe.settings._replace(state_dir=None))
     # Those of this process's own code come first: they have its logins and its callables.
     for guard in sorted(guards, key=lambda each: each in _kept):
-        own = _recipe(guard, has_rules=recipe.has_rules)
+        own = recipe_of(guard, has_rules=recipe.has_rules)
         is_alike = _outline(own.settings._replace(state_dir=None)) == wanted
         if is_alike and own.directory == directory and not (own.has_clock or recipe.has_clock):
             return guard
@@ -125,7 +146,9 @@ def _find(recipe: _Recipe, guards: list[Guard]) -> Guard | None:
 
 def _own_login(store: str, wanted: object) -> Any:
     """That store's settings with their secrets, if this process has them."""
-    known = [getattr(its._settings, store) for its in _open_guards() if not its._lacks_login]
+    known = [
+        getattr(its.settings, store) for its in _open_guards() if not _origins[its].without_login
+    ]
     with suppress(ConfigError):
         known.append(_read("", store, FROM_ENVIRONMENT))
     alike = (each for each in known if _outline(_without_secrets(each)) == _outline(wanted))
@@ -152,7 +175,7 @@ def _workers_login(settings: GuardSettings) -> Any:
     return wanted._replace(options=options, sentinels=tuple(sentinels))
 
 
-def _open(recipe: _Recipe) -> Guard:
+def _open(recipe: Recipe) -> Parts:
     name = show(recipe.settings.name)
     if recipe.has_clock:
         raise ConfigError(f"guard {name} has a FakeClock, which only forked processes can share")
@@ -170,50 +193,44 @@ def _open(recipe: _Recipe) -> Guard:
             store.upper(),
         )
     stores = {store: each for store, each in found.items() if each is not None}
-    guard = Guard.__new__(Guard)
-    guard._lacks_login, guard._is_stand_in = lacking, not recipe.has_rules
-    guard._open(settings._replace(**stores))
-    if recipe.has_rules:
-        guard._token = recipe.token
-    if "name" not in guard._manifest.read():  # the service's own says more
-        guard._describe()
+    guard = open_parts(
+        settings._replace(**stores), without_login=lacking, is_stand_in=not recipe.has_rules
+    )
+    track(guard, recipe.token if recipe.has_rules else None, lacking)
+    if "name" not in guard.manifest.read():  # the service's own says more
+        guard.write_manifest()
     _kept.append(guard)
     return guard
 
 
-def _load_guard(recipe: _Recipe) -> Guard:
+def load_parts(recipe: Recipe) -> Parts:
     with _locks.setdefault(os.getpid(), _thread.RLock()):
-        guards = [guard for guard in _open_guards() if guard.name == recipe.settings.name]
+        guards = [guard for guard in _open_guards() if guard.settings.name == recipe.settings.name]
         return _find(recipe, guards) or _open(recipe)
 
 
-def _load_limiter(recipe: _Recipe, name: str, given: dict[str, Any]) -> Limiter:
-    return _load_guard(recipe).limiter(name, **given)
+def _load_limiter(recipe: Recipe, name: str, given: dict[str, Any]) -> Limiter:
+    return load_parts(recipe).limiter(name, given)
 
 
-def _load_breaker(recipe: _Recipe, name: str, given: dict[str, Any]) -> Breaker:
+def _load_breaker(recipe: Recipe, name: str, given: dict[str, Any]) -> Breaker:
     """The settings are parsed ones. Those that it has here already stand."""
-    guard = _load_guard(recipe)
-    known = guard._registry.breaker(name, {})._given
-    return guard._breaker(name, given | known)
+    guard = load_parts(recipe)
+    known = guard.registry.breaker(name, {})._given
+    return guard.breaker(name, given | known)
 
 
-def _owner(is_owner: Callable[[Guard], bool]) -> _Recipe:
-    guards = filter(None, (reference() for reference in Guard._all.copy()))
-    return _recipe(next(filter(is_owner, guards)), has_rules=False)
-
-
-def reduce_guard(guard: Guard) -> tuple[Any, ...]:
-    return _load_guard, (_recipe(guard, has_rules=True),)
+def _owner(is_owner: Callable[[Parts], bool]) -> Recipe:
+    return recipe_of(next(filter(is_owner, _guards())), has_rules=False)
 
 
 def _reduce_limiter(limiter: Limiter) -> tuple[Any, ...]:
-    recipe = _owner(lambda guard: guard._store is limiter._store)
+    recipe = _owner(lambda guard: guard.store is limiter._store)
     return _load_limiter, (recipe, limiter.name, limiter._given)
 
 
 def _reduce_breaker(breaker: Breaker) -> tuple[Any, ...]:
-    recipe = _owner(lambda guard: guard._publisher.force == breaker._force)
+    recipe = _owner(lambda guard: guard.publisher.force == breaker._force)
     return _load_breaker, (recipe, breaker.name, breaker._given)
 
 

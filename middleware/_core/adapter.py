@@ -9,7 +9,7 @@ from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import ANSWERED, EXCUSED, RAISED, VIEW_PERMITS, Permit
 from pyguard._runtime import waiting
 from pyguard.config.errors import ConfigError, show
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
@@ -29,8 +29,8 @@ class Adapter:
         if not isinstance(guard, Guard):
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard")
         self.guard = guard
-        self.gate = guard._gate
-        self._answers = Answers(guard._settings.on_refusal)
+        self.gate = parts_of(guard).gate
+        self._answers = Answers(parts_of(guard).settings.on_refusal)
 
     def admit(
         self,

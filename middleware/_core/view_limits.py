@@ -20,7 +20,7 @@ from pyguard.config import values
 from pyguard.config.errors import ConfigError
 from pyguard.config.published import VIEW, outline
 from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_suits_a_view
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.errors import excuse, watch_input
 from pyguard.middleware._core.view_keys import FindParams, route_key, user_key
 
@@ -126,7 +126,7 @@ class Limit:
     def register(self, guard: Guard) -> None:
         """At start-up: all that can be done without its views. Raises ``ConfigError``."""
         if self.named is None:
-            check_adaptive([self._rule], has_overload=guard._settings.overload is not None)
+            check_adaptive([self._rule], has_overload=parts_of(guard).settings.overload is not None)
         else:
             self.named.register(guard)
 
@@ -168,9 +168,9 @@ class ViewLimit:
 
     def register(self, guard: Guard) -> None:
         """At start-up. Raises ``ConfigError``."""
-        guard._registry.check_view(self.rule)
+        parts_of(guard).registry.check_view(self.rule)
         if guard not in self._view_rule_refs:
-            self._view_rule_refs[guard] = guard._registry.add_view_rule(self.rule)
+            self._view_rule_refs[guard] = parts_of(guard).registry.add_view_rule(self.rule)
 
     def view_rule_in(self, guard: Guard) -> ViewRule:
         """Once requests are being served, when a mistake must neither fail them nor lift it."""
@@ -179,7 +179,7 @@ class ViewLimit:
                 self.register(guard)
             except ConfigError as error:
                 logger().error("%s", error)
-                self._view_rule_refs[guard] = guard._registry.add_view_rule(self.rule)
+                self._view_rule_refs[guard] = parts_of(guard).registry.add_view_rule(self.rule)
         return self._view_rule_refs[guard]
 
     def check(self, context: RequestContext, native: object = None) -> Refused | None:

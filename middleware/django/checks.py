@@ -9,6 +9,7 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from pyguard.config.errors import ConfigError
+from pyguard.guard import parts_of
 from pyguard.middleware.django import decorators, routes
 from pyguard.middleware.django.middleware import GuardMiddleware
 from pyguard.middleware.django.setting import get_guard
@@ -43,7 +44,7 @@ def _check_settings() -> list[CheckMessage]:
     named = [limit.named for limit in decorators.limits if limit.named]
     for limit in sorted([*named, *routes.table_for().limits], key=lambda limit: limit.name):
         try:
-            guard._registry.check_view(limit.rule)
+            parts_of(guard).registry.check_view(limit.rule)
         except ConfigError as error:
             found.append(Error(str(error), id="pyguard.E003"))
     return found

@@ -11,8 +11,8 @@ from pyguard.breaker import Breaker, Force
 class UpstreamBreakers:
     """A process keeps those that still have a place on the host, which bounds them.
 
-    They are not among the guard's names. ``named`` holds those that are, and ``apply_live_config`` applies
-    the host's orders to a breaker.
+    They are not among the guard's names. ``named`` holds those that are, and ``apply_live_config``
+    applies the host's live config to a breaker.
     """
 
     def __init__(

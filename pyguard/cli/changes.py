@@ -38,7 +38,7 @@ def _key_part(key: Key, value: str) -> KeyPart:
 
 def _limiter_in_force(guard: ReadOnlyGuard, name: str, given: Table) -> Table:
     """The given settings themselves, unless something that suits them is published."""
-    if (published := guard._registry.published.limiters.get(name)) is None:
+    if (published := guard.registry.published.limiters.get(name)) is None:
         return given
     try:
         change_limiter(name, given, published)
@@ -60,7 +60,7 @@ def _peek(
     if rule is not None:
         keys = [key for key in rule._parsed.key if key.source != "global"]
         given, burst = rule.rate, rule.burst
-    elif kind == "limiter" and (table := guard.manifest.get("limiters", {}).get(record.name)):
+    elif kind == "limiter" and (table := guard.description.get("limiters", {}).get(record.name)):
         table = _limiter_in_force(guard, record.name, table)
         keys, given, burst = [Key("callable")] * len(values), table["rate"], table.get("burst")
     else:
@@ -83,9 +83,7 @@ def _peek(
     client = next((value for key, value in pairs if key.source == "ip"), client)
     if "" in values and client is None:
         raise click.ClickException(f"{owner}: a missing value counts by address; give --client")
-    request = guard._gate.proxies.request(
-        {"REMOTE_ADDR": client and checked_address(client)}, False
-    )
+    request = guard.gate.proxies.request({"REMOTE_ADDR": client and checked_address(client)}, False)
     rates = read(owner, "rate", rate or given, lambda text: parse_rates(text, record.name, burst))
     return peek_at_key(record, rates, tuple(_key_part(*pair) for pair in pairs), request)
 
@@ -118,16 +116,16 @@ def reset(
         known = next((its for its in guard.all_rules if kind == "rule" and its.name == rule), None)
         if known is not None and known.rate is None:
             raise click.ClickException(f"rule {show(rule)} has no rate, so nothing to reset")
-        record = Record(guard._attachment, kind, rule)
+        record = Record(guard.attachment, kind, rule)
         peek = _peek(guard, kind, record, known, key, client, rate) if key else None
         try:
-            if guard.manifest["redis"]:
+            if guard.description["redis"]:
                 _reset_in_redis(guard, kind, rule, peek, redis)
         except click.ClickException as error:
             raise click.ClickException(f"reset on this host only: {error.message}") from None
         finally:  # last, or an answer from Redis could drain it again
             (peek or record).refill()
-        where = "every host" if guard.manifest["redis"] else "this host"
+        where = "every host" if guard.description["redis"] else "this host"
     say(f"Reset {'that key' if key else 'every key'} of {kind} {show(rule)} on {where}.")
 
 
@@ -136,9 +134,9 @@ def _reset_in_redis(
 ) -> None:
     from pyguard.cli.servers import deployment_of, reach_redis
 
-    with reach_redis(deployment_of(guard.manifest, url)) as redis:
+    with reach_redis(deployment_of(guard.description, url)) as redis:
         if peek is None:
-            prefix = guard._attachment.prefix
+            prefix = guard.attachment.prefix
             redis.delete_all(b"%b%b:%b:" % (prefix, kind.encode(), key_segment(name)))
         elif script_call := peek.script_call():
             redis.delete(script_call.keys)
@@ -150,7 +148,7 @@ def _report(guard: ReadOnlyGuard, taken: bool, done: str) -> None:
             f"{done} on this host only: ZooKeeper has not taken the order. "
             "The elected worker will send it once it is running and connected."
         )
-    say(f"{done} on {'every host' if guard.manifest['zookeeper'] else 'this host'}.")
+    say(f"{done} on {'every host' if guard.description['zookeeper'] else 'this host'}.")
 
 
 @click.command()
@@ -169,7 +167,7 @@ def breaker(target: Target, state: str, name: str, length: str | None) -> None:
         guard.find(name, "breaker")
         done = f"Breaker {show(name)} is {f'held {forced}' if forced else 'automatic'}"
         done += f" for {span(time / 1e9)}" if time else ""
-        _report(guard, guard._publisher.force(name, forced, time), done)
+        _report(guard, guard.publisher.force(name, forced, time), done)
 
 
 @click.group()
@@ -197,7 +195,7 @@ def push(target: Target, file: BinaryIO) -> None:
         raise click.ClickException(f"{owner} has no rules; to withdraw them, use: rules clear")
     with target.attach() as guard:
         _report(guard, guard.publish(text), "The published rules apply")
-        for rule in guard.rules[len(guard._settings.rules) :]:
+        for rule in guard.rules[len(guard.settings.rules) :]:
             if rule.path is None:
                 say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
     if left := given - {"name", "rules", "breakers"}:
@@ -224,14 +222,12 @@ def _settings(given: Table) -> str:
 def show_rules(target: Target, as_json: bool) -> None:
     """Show the rules in force, and what was published."""
     with target.attach() as guard:
-        entry = (read_live_config(guard._publisher.control)[1] or {}).get(RULES)
+        entry = (read_live_config(guard.publisher.control)[1] or {}).get(RULES)
         all_rules = guard.all_rules
-        from_code = {
-            id(rule) for rule in (*guard._settings.rules, *guard._registry._views.values())
-        }
+        from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry._views.values())}
         limiters = {
             name: {setting: value for setting, value in found.items() if value is not None}
-            for name, given in guard.manifest.get("limiters", {}).items()
+            for name, given in guard.description.get("limiters", {}).items()
             if (found := _limiter_in_force(guard, name, given)) is not given
         }
     in_force = [describe_rule(rule) for rule in all_rules]

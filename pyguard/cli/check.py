@@ -1,23 +1,27 @@
 """``pyguard check``."""
 
+from contextlib import closing
 from typing import Any
 
 import click
 
 from pyguard._control.stored_rules import check_without_code
 from pyguard._native.shm.host import Attachment
+from pyguard._parts import Parts
+from pyguard._startup import open_store
 from pyguard._state.file import private_host
 from pyguard.cli import options
 from pyguard.cli.text import print_json, say
 from pyguard.config.errors import ConfigError
-from pyguard.guard import Guard
+from pyguard.config.guard import parse_guard
+from pyguard.guard import DEFAULT_ARGUMENTS, file_arguments
 
 
-class _Rehearsal(Guard):
-    """Checks all that a real guard checks, but touches no state file."""
-
-    def _attach(self) -> Attachment:
-        return Attachment(private_host(1), None, False)
+def _dry_run(file: str, **overrides: Any) -> Parts:
+    """Check all that a real guard checks, in private memory. The caller closes the result."""
+    settings = parse_guard(**DEFAULT_ARGUMENTS | file_arguments(file, overrides))
+    attachment = Attachment(private_host(1), None, False)
+    return Parts(settings, open_store(settings, attachment))
 
 
 @click.command()
@@ -30,17 +34,17 @@ def check(file: str, connect: bool, as_json: bool) -> None:
 
     given = read_file(file)
     try:
-        guard, changes = _Rehearsal.from_file(file, name=given.get("name", "unnamed")), None
+        guard, changes = _dry_run(file, name=given.get("name", "unnamed")), None
     except ConfigError as error:
         if "name" in given:
             raise
-        guard = _Rehearsal.from_file(file, name="unnamed", rules=(), breakers=None)
+        guard = _dry_run(file, name="unnamed", rules=(), breakers=None)
         changes, why = check_without_code(given), error
-    with guard:
+    with closing(guard):
         found: dict[str, Any] = {
             "name": given.get("name"),
-            "rules": [rule.name for rule in guard.rules],
-            "breakers": guard._registry.names("breaker"),
+            "rules": [rule.name for rule in guard.registry.rules],
+            "breakers": guard.registry.names("breaker"),
             "reached": _reach(guard) if connect else [],
         }
     if changes is not None:
@@ -57,16 +61,16 @@ def check(file: str, connect: bool, as_json: bool) -> None:
     return None
 
 
-def _reach(guard: Guard) -> list[str]:
+def _reach(guard: Parts) -> list[str]:
     from pyguard.cli.ensemble import probe_zookeeper
     from pyguard.cli.servers import reach_redis
 
-    settings, reached = guard._settings, []
+    settings, reached = guard.settings, []
     if settings.redis is not None:
         with reach_redis(settings.redis) as redis:
-            redis.probe(guard._attachment.prefix or b"pyguard:")
+            redis.probe(guard.attachment.prefix or b"pyguard:")
         reached.append("Redis")
     if settings.zookeeper is not None:
-        probe_zookeeper(settings.zookeeper, guard.name)
+        probe_zookeeper(settings.zookeeper, settings.name)
         reached.append("ZooKeeper")
     return reached

@@ -47,7 +47,7 @@ def probe_zookeeper(ensemble: Ensemble, guard: str) -> None:
 
 def _ensemble_of(guard: ReadOnlyGuard) -> Ensemble:
     owner = f"guard {show(guard.name)}"
-    if not (given := guard.manifest["zookeeper"]):
+    if not (given := guard.description["zookeeper"]):
         raise ClickException(f"{owner} has no ZooKeeper, which alone knows the hosts' names")
     options = dict(given["options"])
     if given["has_login"]:
@@ -63,7 +63,7 @@ def _children(session: Session, path: str) -> list[str]:
 
 def list_hosts(guard: ReadOnlyGuard) -> list[dict[str, Any]]:
     """Each with the breakers that it votes to open. Nodes that workers ignore are left out."""
-    own, hosts = nodes.host_node(guard._attachment.host.identity), dict[str, dict[str, Any]]()
+    own, hosts = nodes.host_node(guard.attachment.host.identity), dict[str, dict[str, Any]]()
     with _reach(_ensemble_of(guard), guard.name) as session:
         for child in _children(session, nodes.HOSTS):
             with suppress(ValueError):

@@ -87,7 +87,7 @@ def _look_in_redis(guard: ReadOnlyGuard, peeks: list[Peek], url: str | None) -> 
     from pyguard.cli.servers import deployment_of, reach_redis
 
     try:
-        with reach_redis(deployment_of(guard.manifest, url)) as redis:
+        with reach_redis(deployment_of(guard.description, url)) as redis:
             for peek in peeks:
                 redis.look(peek)
     except click.ClickException as error:
@@ -120,15 +120,15 @@ def _verdict(
 
 
 def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> dict[str, Any]:
-    request = guard._gate.proxies.request(environ, False)
-    matches = peek_at_request(guard._gate, request)
+    request = guard.gate.proxies.request(environ, False)
+    matches = peek_at_request(guard.gate, request)
     found: dict[str, Any] = {"client": request.client, "exempt": matches is None, "notes": []}
-    if matches is not None and CODE in guard.manifest["arguments"]["exempt"]:
+    if matches is not None and CODE in guard.description["arguments"]["exempt"]:
         found["notes"].append("Exemptions in code are taken not to apply.")
-    if guard.manifest.get("views"):
+    if guard.description.get("views"):
         found["notes"].append("Views' own limits are left out: only the app can route.")
     peeks = [peek for _, _, its in matches or () for peek in its]
-    if peeks and guard.manifest["redis"]:
+    if peeks and guard.description["redis"]:
         found["notes"] += _look_in_redis(guard, peeks, url)
     rules, stats = {rule.name: rule for rule in guard.rules}, guard.stats()
     found["rules"] = []
@@ -141,7 +141,7 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
             guesses.append("a slot is taken to be free")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
         buckets = [bucket for peek in its for bucket in peek.buckets()]
-        prefix = guard._settings.ipv6_prefix
+        prefix = guard.settings.ipv6_prefix
         found["rules"].append(
             {
                 "name": name,

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from click import ClickException
 
@@ -13,7 +13,7 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment, Host
-from pyguard._runtime.background import Background
+from pyguard._parts import Parts
 from pyguard._state.directory import default_directory, file_name
 from pyguard._state.manifest import CODE, Manifest, running_programs
 from pyguard._state.read_only import deleted_state_files, open_read_only, state_files
@@ -23,7 +23,7 @@ from pyguard.config.errors import ConfigError, read, show, suggest
 from pyguard.config.guard import parse_guard
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule
-from pyguard.guard import Guard
+from pyguard.guard import DEFAULT_ARGUMENTS
 
 # What stands in for the app's callables: the rule applies and costs 1; the rest is not known.
 _ASSUMED = {"when": True, "cost": 1}
@@ -38,34 +38,48 @@ def _restore(value: Any, setting: str = "") -> Any:
     return [_restore(each, setting) for each in value] if isinstance(value, list) else value
 
 
-class ReadOnlyGuard(Guard):
-    """It is never elected, is no host to Redis or ZooKeeper, and leaves the manifest alone."""
+class ReadOnlyGuard(Parts):
+    """A running guard, rebuilt from its description. It serves no request and is never elected."""
 
-    def __init__(self, host: Host, manifest: dict[str, Any]) -> None:
-        self._host = host
-        self.manifest = manifest
-        arguments = {"rules": (), **(Guard.__init__.__kwdefaults__ or {}), **DEFAULTS}
-        settings = parse_guard(manifest["name"], **arguments | _restore(manifest["arguments"]))
-        # Only whether there is one matters: orders reach it through the elected worker.
-        self._settings = settings._replace(zookeeper=manifest["zookeeper"] or None)
-        self._assemble()
+    def __init__(self, host: Host, description: dict[str, Any]) -> None:
+        self.name: str = description["name"]
+        self.description = description
+        arguments = DEFAULT_ARGUMENTS | DEFAULTS
+        settings = parse_guard(self.name, **arguments | _restore(description["arguments"]))
+        # Only whether there is one matters: changes reach it through the elected worker.
+        settings = settings._replace(zookeeper=description["zookeeper"] or None)
+        super().__init__(settings, _store(Attachment(host, None, True), description["prefix"]))
         known = find_records(host, "rule", ())
-        for name, table in manifest.get("views", {}).items():
+        for name, table in description.get("views", {}).items():
             if name in known and name not in {rule.name for rule in settings.rules}:
-                self._registry.add_view_rule(rule_from(_restore(table)))
+                self.registry.add_view_rule(rule_from(_restore(table)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        self.attachment.refresh()
+        return self.registry.rules
 
     @property
     def all_rules(self) -> list[Rule]:
-        return [*self.rules, *self._registry.view_rules]
+        return [*self.rules, *self.registry.view_rules]
 
     def stats(self) -> dict[str, Any]:
         """Breakers' transitions are left to the workers, whose ``on_change`` must hear of them."""
-        self._attachment.refresh()
-        return self._snapshot()
+        self.attachment.refresh()
+        return self.snapshot()
 
     def find(self, name: str, *kinds: str) -> str:
         """The first of these kinds that has this name."""
-        known = {kind: find_records(self._host, kind, self._registry.names(kind)) for kind in kinds}
+        known = {
+            kind: find_records(self.attachment.host, kind, self.registry.names(kind))
+            for kind in kinds
+        }
         for kind, names in known.items():
             if name in names:
                 return kind
@@ -74,18 +88,13 @@ class ReadOnlyGuard(Guard):
         what = " or ".join(kinds)
         raise ClickException(f"guard {show(self.name)} has no {what} {show(name)}{advice}")
 
-    def _attach(self) -> Attachment:
-        return Attachment(self._host, None, True)
 
-    def _open_store(self) -> Store:
-        if self.manifest["prefix"] is None:
-            return Store(self._attachment)
-        prefix = self.manifest["prefix"].encode()
-        self._attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
-        return FleetStore(self._attachment, 0)
-
-    def _plan_background(self) -> Background:
-        return Background(self._publisher.control, ())
+def _store(attachment: Attachment, prefix: str | None) -> Store:
+    """One that hashes keys as the workers do, and never calls Redis."""
+    if prefix is None:
+        return Store(attachment)
+    attachment.join_fleet(prefix.encode(), hashlib.sha256(prefix.encode()).digest())
+    return FleetStore(attachment, 0)
 
 
 def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:

@@ -13,7 +13,7 @@ from pyguard.clients.calls import Call, Caller, Dialect
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 
 
 class UpstreamOpen(BreakerOpen, httpx.ConnectError):
@@ -130,7 +130,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
     ) -> None:
         options = {"timeout": timeout, **settings}
         self._caller = Caller("AsyncGuardedTransport", guard, _DIALECT, options)
-        self._attachment = guard._attachment
+        self._attachment = parts_of(guard).attachment
         self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:

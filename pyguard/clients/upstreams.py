@@ -9,7 +9,7 @@ from pyguard._runtime.logs import logger
 from pyguard.breaker import Breaker
 from pyguard.config.errors import show
 from pyguard.config.values import MAX_NAME_BYTES
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 
 _FEW_UPSTREAMS = 100
 _MANY_CALLS = 100
@@ -47,7 +47,7 @@ class Upstreams:
         name = upstream_name(url)
         if name is None:
             return None
-        upstreams = self._guard._registry.upstreams
+        upstreams = parts_of(self._guard).registry.upstreams
         breaker = upstreams.for_call(name)
         if breaker is None:
             self._warn()
@@ -57,7 +57,7 @@ class Upstreams:
             breaker._adopt(self._defaults | breaker._given)
         # A note takes a millisecond once there are many, so hosts that are seldom called get none.
         if upstreams.count() <= _FEW_UPSTREAMS or breaker._admitted >= _MANY_CALLS:
-            self._guard._manifest.note("breakers", name, breaker._given)
+            parts_of(self._guard).manifest.note("breakers", name, breaker._given)
         return Upstream(breaker, Budget(breaker._record))
 
     def _warn(self) -> None:

@@ -126,7 +126,7 @@ def test_manifest_is_written_only_when_it_differs_and_the_newest_wins(cli, make_
         guard = make_guard(rule)
         guard.limiter("sms", "5/hour")
         guard.breaker("engine", concurrency=2, on_change=print)
-        return guard._publisher.control.read_manifest()[0]
+        return guard._parts.publisher.control.read_manifest()[0]
 
     assert start(DAILY) == start(DAILY) != start(Rule("daily", rate="3/day"))
     assert cli("rules", "show", "--json").json["rules"] == [{"name": "daily", "rate": "3/day"}]
@@ -135,7 +135,7 @@ def test_manifest_is_written_only_when_it_differs_and_the_newest_wins(cli, make_
 def test_workers_that_start_together_all_leave_their_limiters(make_guard, workers):
     workers.race(6, lambda number: make_guard(DAILY).limiter(f"l{number}", "1/day").allow())
     with Target(stopped=True).attach() as visitor:
-        assert sorted(visitor.manifest["limiters"]) == [f"l{number}" for number in range(6)]
+        assert sorted(visitor.description["limiters"]) == [f"l{number}" for number in range(6)]
 
 
 def test_settings_survive_the_manifest(make_guard):
@@ -148,7 +148,7 @@ def test_settings_survive_the_manifest(make_guard):
         overload=Overload(None, sampler=lambda: (0, 0)),
     )
     with Target().attach() as visitor:
-        ours, theirs = visitor._settings, guard._settings
+        ours, theirs = visitor.settings, guard._parts.settings
     assert (ours.exempt, ours.trusted_proxies) == (theirs.exempt, theirs.trusted_proxies)
     assert ours.rules[0]._parsed._replace(rates=()) == theirs.rules[0]._parsed._replace(rates=())
     assert ours.rules[1]._parsed.breaker == {"slow": 10**9}

@@ -197,7 +197,7 @@ def test_order_that_zookeeper_has_not_taken_fails(cli, make_guard, zookeeper_pro
     zookeeper_proxy.cut()
     guard = make_guard(zookeeper=f"127.0.0.1:{zookeeper_proxy.port}")
     engine = guard.breaker("engine")
-    wait_until(lambda: guard.stats() and guard._publisher.control.unavailable)
+    wait_until(lambda: guard.stats() and guard._parts.publisher.control.unavailable)
     assert "this host only: ZooKeeper has not" in cli("breaker", "open", "engine").failure
     assert engine.state == "open"
     assert cli("status").row("ZooKeeper")[1] == "DOWN,"

@@ -14,7 +14,6 @@ from tests.support.redis import RedisServer
 from tests.support.released import ReleasedWorker
 from tests.support.servers import serve
 
-
 ONCE = Rule("once", rate="1/day")
 
 

@@ -3,7 +3,6 @@
 from pyguard import Rule
 from tests.support.released import ReleasedWorker
 
-
 LOGIN = Rule("login", path="/login", rate="1/day")
 
 

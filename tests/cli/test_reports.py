@@ -143,7 +143,7 @@ def test_status_names_the_fleets_hosts_and_their_votes(
     url = f"svc:s3cret@{shared_zookeeper.hosts}/{uuid.uuid4().hex}"
     monkeypatch.setattr(socket, "gethostname", lambda: "web-1")
     here = make_guard(zookeeper=url)
-    assert "s3cret" not in repr(here._manifest.read())
+    assert "s3cret" not in repr(here._parts.manifest.read())
     assert "set PYGUARD_ZOOKEEPER" in cli("status", "--hosts").failure
     monkeypatch.setenv("PYGUARD_ZOOKEEPER", url)
     assert cli("status", "--hosts", "--json").json["fleet"] == []

@@ -84,7 +84,7 @@ def test_flood_displaces_only_its_own_and_memory_stays_bounded(guard, client, fl
     assert f"host{2 * PLACES - 1}" in kept
     assert len(kept) <= PLACES + 2
     mine = [each for each in gc.get_objects() if type(each) is Breaker and "host" in each.name]
-    assert len([each for each in mine if each._force.__self__ is guard._publisher]) <= PLACES
+    assert len([each for each in mine if each._force.__self__ is guard._parts.publisher]) <= PLACES
 
 
 def test_upstream_that_was_busy_long_ago_gives_way(guard, client, flood, clock):
@@ -129,5 +129,5 @@ def test_only_busy_upstreams_among_many_cost_a_write_of_the_manifest(guard, clie
     for name, calls in [("seldom", 3), ("busy", 101)]:
         for _ in range(calls):
             client.get(f"http://{name}.test")
-    noted = guard._manifest.read()["breakers"]
+    noted = guard._parts.manifest.read()["breakers"]
     assert ("http://seldom.test:80" in noted, "http://busy.test:80" in noted) == (False, True)

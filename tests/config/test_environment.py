@@ -25,7 +25,7 @@ def load(tmp_path):
     def load(text, **keywords):
         (path := tmp_path / "pyguard.toml").write_text(f'name = "api"\nmax_keys = 10\n{text}')
         with Guard.from_file(path, **keywords) as guard:  # never used, so it connects to nothing
-            return guard._settings
+            return guard._parts.settings
 
     return load
 
@@ -35,9 +35,9 @@ def test_order_of_precedence(load, make_guard, monkeypatch, setting):
     (in_file, in_environment, keyword), port = SOURCES[setting]
     line, variable = f'{setting} = "{in_file}"', f"PYGUARD_{setting.upper()}"
     monkeypatch.setenv(variable, " ")
-    assert (port(load(line)), port(make_guard()._settings)) == (1, None)
+    assert (port(load(line)), port(make_guard()._parts.settings)) == (1, None)
     monkeypatch.setenv(variable, in_environment + "\n")
-    assert [port(load(line)), port(load("")), port(make_guard()._settings)] == [2, 2, 2]
+    assert [port(load(line)), port(load("")), port(make_guard()._parts.settings)] == [2, 2, 2]
     assert port(load(line, **{setting: keyword})) == 3
     assert port(load(line, **{setting: None})) is None
 
@@ -80,6 +80,6 @@ def test_file_can_give_every_setting_that_is_not_code(load, make_guard):
         breakers.engine = { slow = "1s", quorum = 1 }
         rules = [{ name = "all", rate = "1/day", adaptive = true, breaker = { probes = 1 } }]
     """)
-    default = make_guard(clock=None)._settings
+    default = make_guard(clock=None)._parts.settings
     unchanged = {name for name in SETTINGS if getattr(settings, name) == getattr(default, name)}
     assert unchanged == {"on_refusal", "clock"}

@@ -120,8 +120,8 @@ def test_rate_is_read_exactly_or_refused(text):
 
 def describe_buckets(rule):
     with fresh(rule) as guard:
-        request = guard._gate.proxies.request({}, False)
-        [(_, _, [peek])] = peek_at_request(guard._gate, request)
+        request = guard._parts.gate.proxies.request({}, False)
+        [(_, _, [peek])] = peek_at_request(guard._parts.gate, request)
         return [(bucket["limit"], bucket["period"]) for bucket in peek.buckets()]
 
 
@@ -237,10 +237,10 @@ def test_rules_node_is_refused_or_can_be_followed_and_written_back(data):
     with fresh() as guard:
         try:
             content = nodes.parse_rules(data)
-            expected = guard._registry.check(content).rules
+            expected = guard._parts.registry.check(content).rules
         except ValueError:
             return
-        guard._publisher.publish("rules", content)
+        guard._parts.publisher.publish("rules", content)
         assert guard.rules == expected
         assert WSGIClient(guard).get("/a").status in (200, 429)
         json.dumps(guard.stats())

@@ -121,10 +121,10 @@ def test_rules_that_do_not_suit_a_release_are_ignored_by_it(make_guard, caplog):
 def test_invalid_text_changes_nothing(make_guard, text, message):
     guard = make_guard(Rule("code", rate="9/day"))
     guard.publish(rule("a"))
-    before = guard.rules, read_live_config(guard._publisher.control)
+    before = guard.rules, read_live_config(guard._parts.publisher.control)
     with pytest.raises(ConfigError, match=message):
         guard.publish(text)
-    assert (guard.rules, read_live_config(guard._publisher.control)) == before
+    assert (guard.rules, read_live_config(guard._parts.publisher.control)) == before
 
 
 VALUES = [
@@ -151,7 +151,7 @@ def test_no_password_is_stored_or_logged(make_guard, caplog):
     guard = make_guard()
     guard.publish(f'redis = "redis://:hunter2@cache"\nzookeeper = "u:hunter2@zk"\n{rule("a")}')
     assert "redis, zookeeper cannot change" in caplog.text
-    assert "hunter2" not in caplog.text + repr(read_live_config(guard._publisher.control))
+    assert "hunter2" not in caplog.text + repr(read_live_config(guard._parts.publisher.control))
     assert served(guard) == 1
 
 
@@ -199,7 +199,7 @@ def test_racing_orders_are_all_kept(make_guard, workers):
 
 
 def test_writer_that_lost_a_race_does_not_spoil_the_winner(make_guard):
-    control = make_guard()._publisher.control
+    control = make_guard()._parts.publisher.control
     assert control.replace_live_config(0, b"winner")
     assert not any(control.replace_live_config(0, b"loser!") for _ in range(20))
     assert control.read_live_config()[1] == b"winner"
@@ -208,7 +208,7 @@ def test_writer_that_lost_a_race_does_not_spoil_the_winner(make_guard):
 def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, caplog):
     guard = make_guard()
     guard.breaker("b").force("open")
-    control = guard._publisher.control
+    control = guard._parts.publisher.control
     control.replace_live_config(control.read_live_config()[0], b"junk")
     assert [each.breaker("b").state for each in (guard, make_guard())] == ["closed"] * 2
     assert "damaged" in caplog.text
@@ -221,16 +221,16 @@ def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_gua
     assert parent.rules == ()
 
     def fork_first(tables):  # as if another thread forked just now
-        del parent._registry._follow_rules
+        del parent._parts.registry._follow_rules
         if (pid := os.fork()) == 0:
             try:
                 os._exit(served(parent))
             finally:
                 os._exit(99)
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        parent._registry._follow_rules(tables)
+        parent._parts.registry._follow_rules(tables)
 
-    parent._registry._follow_rules = fork_first
+    parent._parts.registry._follow_rules = fork_first
     parent.publish(rule("new"))
     assert statuses == [1]
 

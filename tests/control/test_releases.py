@@ -143,7 +143,7 @@ def test_both_releases_make_the_same_rules_of_any_text():
             with suppress(ConfigError):
                 guard.publish(text)
                 assert old.eval(OUTLINE) == eval(OUTLINE, {"guard": guard})
-                as_read = {its["name"]: its for its in guard._registry._changes.rules}
+                as_read = {its["name"]: its for its in guard._parts.registry._changes.rules}
                 assert as_read == {its["name"]: its for its in tomllib.loads(text)["rules"]}
 
         check()
@@ -152,7 +152,7 @@ def test_both_releases_make_the_same_rules_of_any_text():
 def test_stored_form_is_the_one_in_the_manual(make_guard):
     guard = make_guard(Rule("login", path="/login", rate="5/minute"))
     guard.publish(rule("login", "2/minute"))
-    stored = read_live_config(guard._publisher.control)[1][RULES].content
+    stored = read_live_config(guard._parts.publisher.control)[1][RULES].content
     manual = (ROOT / "docs/live-changes.md").read_text()
     assert json.loads(manual.partition("```json")[2].partition("```")[0]) == stored
 
@@ -163,6 +163,6 @@ def test_stored_form_is_the_one_in_the_manual(make_guard):
 def test_damaged_notes_leave_the_rules_in_the_code(make_guard, caplog, notes):
     guard = make_guard(Rule("login", **LOGIN))
     tables = [{"name": "login", "rate": "1/day"}, {"name": "view:#changes", "methods": notes}]
-    guard._publisher.publish(RULES, {"rules": tables})
+    guard._parts.publisher.publish(RULES, {"rules": tables})
     assert guard.rules == (Rule("login", **LOGIN),)
     assert "published rules are ignored" in caplog.text

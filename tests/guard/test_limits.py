@@ -90,7 +90,7 @@ def forced_at_once(count):
     """The others are of breakers that only other workers have named."""
     made, order = guard(), ConfigEntry({"state": "open", "until": None})
     others = dict.fromkeys(numbered(OVERRIDE + "b{}", count - 1), order)
-    update_live_config(made._publisher.control, lambda _: others)
+    update_live_config(made._parts.publisher.control, lambda _: others)
     made.breaker("b").force("open")
     return made
 

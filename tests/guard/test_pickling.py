@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from operator import methodcaller
 
 import cloudpickle
@@ -80,9 +81,9 @@ def test_spawned_workers_share_a_limiter_and_a_breaker(guard):
 def test_breaker_arrives_with_each_kind_of_setting(guard):
     settings = {"window": "1m", "recovery": 50, "slow": 0.5, "failure_rate": 0.25, "min_calls": 3}
     engine = guard.breaker("engine", **settings, ignore=KeyError, fallback=plain, concurrency=2)
-    before = guard._manifest.read()
+    before = guard._parts.manifest.read()
     assert elsewhere(pickle.dumps(engine), "load()._given")[0] == engine._given
-    assert guard._manifest.read() == before
+    assert guard._parts.manifest.read() == before
 
 
 def test_state_is_found_where_the_environment_names_another_directory(guard, monkeypatch, tmp_path):
@@ -95,9 +96,9 @@ def test_parts_travel_without_the_guards_callables_and_leave_its_description(mak
     rule = Rule("all", rate=lambda request: "1/hour")
     guard = make_guard(rule, clock=None, exempt=[lambda request: False], on_refusal=lambda *_: None)
     parts = guard.limiter("sms", "1/hour"), guard.breaker("engine", concurrency=1)
-    before = guard._manifest.read()
+    before = guard._parts.manifest.read()
     assert elsewhere(pickle.dumps(parts), "load()[0].allow()")[0]
-    assert guard._manifest.read() == before
+    assert guard._parts.manifest.read() == before
 
 
 def plain():
@@ -206,8 +207,8 @@ def test_guard_opened_for_a_limiter_leaves_background_work_to_the_service(make_g
     guard.close()
     task = pickle.loads(data)
     assert task.allow()
-    with pickling._kept.pop() as stand_in:
-        wait_until(lambda: stand_in.stats()["overload"]["memory"])  # it has been elected
+    with closing(pickling._kept.pop()) as stand_in:
+        wait_until(lambda: stand_in.snapshot()["overload"]["memory"])  # it has been elected
         samples.clear()
         overload = Overload(None, sampler=lambda: samples.append(0))
         make_guard(clock=None, overload=overload).stats()

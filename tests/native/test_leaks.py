@@ -452,11 +452,11 @@ def test_breaker_with_streams_cancellations_and_lost_calls(make_guard, clock):
 
 
 def test_upstreams_places(make_guard):
-    upstreams = make_guard()._registry.upstreams
+    upstreams = make_guard()._parts.registry.upstreams
 
     def step():
         assert upstreams.for_call("http://engine.test:80") in upstreams.placed()
-        assert make_room(upstreams._attachment, "http://other.test:80")
+        assert make_room(upstreams._parts.attachment, "http://other.test:80")
 
     assert_flat(step)
 
@@ -513,7 +513,7 @@ class NewHost:
 
 def test_requests_that_wait_for_zookeepers_first_answer(make_guard, sender):
     guard = make_guard(Rule("r", rate=PLENTY), Rule("none", path="/none", rate=0))
-    guard._attachment.first_sync, host = NewHost(), guard._attachment.host
+    guard._parts.attachment.first_sync, host = NewHost(), guard._parts.attachment.host
     admitted, refused = sender(guard, 200), sender(guard, 429, "/none")
 
     def step():

@@ -22,7 +22,7 @@ def by_hand(monkeypatch):
 
 
 def hold(guard, capacity, refill):
-    write_load(guard._attachment.host, capacity, refill, 0, 0)
+    write_load(guard._parts.attachment.host, capacity, refill, 0, 0)
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def scales(make_guard, clock, by_hand):
     guard = make_guard(overload=OFF)
 
     def run(sampler, seconds):
-        scaler, found = Scaler(guard._attachment, OFF, sampler, lambda: True), []
+        scaler, found = Scaler(guard._parts.attachment, OFF, sampler, lambda: True), []
         for _ in range(4 * seconds):
             clock.advance(0.25)
             scaler.tick()

@@ -16,7 +16,7 @@ def test_defaults():
 
 @pytest.mark.parametrize("max_wait", [0.25, "250ms", timedelta(milliseconds=250)])
 def test_max_wait_is_a_duration(make_guard, max_wait):
-    assert make_guard(overload=Overload(max_wait))._settings.overload._parsed == 250_000_000
+    assert make_guard(overload=Overload(max_wait))._parts.settings.overload._parsed == 250_000_000
 
 
 def test_max_wait_has_no_default():
@@ -66,4 +66,4 @@ def test_file_has_an_overload_table(tmp_path, text, expected):
     path = tmp_path / "pyguard.toml"
     path.write_text(f'name = "api"\n[overload]\n{text}')
     with Guard.from_file(path) as guard:
-        assert guard._settings.overload == expected
+        assert guard._parts.settings.overload == expected

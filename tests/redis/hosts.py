@@ -26,7 +26,7 @@ def make_host(make_guard, tmp_path):
 def impatient(guard):
     """A short redis_timeout, only while Redis is meant to miss it: a busy machine could, too."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(guard._store, "_seconds", 0.1)
+        patch.setattr(guard._parts.store, "_seconds", 0.1)
         yield
 
 
@@ -41,7 +41,9 @@ def connect(*guards):
 
 
 def wait_for_redis(*guards):
-    wait_until(lambda: not any(each._store.cut_off or state(each)["in_outage"] for each in guards))
+    wait_until(
+        lambda: not any(each._parts.store.cut_off or state(each)["in_outage"] for each in guards)
+    )
 
 
 def served(*guards, key=None):

@@ -59,14 +59,14 @@ def test_frozen_server_is_given_the_default_once_and_is_used_again(
     redis_server, join, check, monkeypatch
 ):
     guard = join(redis_server.url, "host")
-    await_reply, sleeps = type(guard._store).await_reply, []
+    await_reply, sleeps = type(guard._parts.store).await_reply, []
 
     def recording(*args):
         for seconds in await_reply(*args):
             sleeps.append(seconds)
             yield seconds
 
-    monkeypatch.setattr(type(guard._store), "await_reply", recording)
+    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
     redis_server.freeze()
     limiter = guard.limiter("frozen", "3/day")
     assert [check(limiter).allowed for _ in range(5)] == [True] * 3 + [False] * 2

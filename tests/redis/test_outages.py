@@ -182,14 +182,14 @@ def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, wa
     if warm:
         connect(guard)
     redis_proxy.drop_requests = True
-    await_reply, sleeps = type(guard._store).await_reply, []
+    await_reply, sleeps = type(guard._parts.store).await_reply, []
 
     def recording(*args):
         for seconds in await_reply(*args):
             sleeps.append(seconds)
             yield seconds
 
-    monkeypatch.setattr(type(guard._store), "await_reply", recording)
+    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
     assert statuses(guard, 30) == [200] * 30
     assert sum(sleeps) <= 1
 
@@ -301,7 +301,7 @@ def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certific
     files = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
     guard = make_host(f"rediss://127.0.0.1:{redis_tls.spare_port}?{files}")
     connect(guard)
-    link, replies = guard._store._own_link(), []
+    link, replies = guard._parts.store._own_link(), []
     with link._lock:  # its thread gets no turn, and each reply comes in a TLS record of its own
         for number in range(1, 4):
             link.send(Call(HOSTS, [b"count"], [b"%d" % number], replies.append, 20))

@@ -151,7 +151,7 @@ import signal, socket
 if not {patched_first}:  # as in a gevent worker of gunicorn --preload
     gevent.monkey.patch_all()
 limiter.peek("key")
-for wire in guard._store._own_link()._wires.values():
+for wire in guard._parts.store._own_link()._wires.values():
     wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 os.kill({redis_tls.process.pid}, signal.SIGSTOP)
 calls = [gevent.spawn(limiter.allow, "key") for _ in range(2000)]

@@ -67,6 +67,6 @@ def test_url_is_read(url, options):
 def test_new_guard_connects_to_nothing_and_shows_no_password(redis_proxy, make_guard):
     before = link_threads()
     guard = make_guard(redis=redis_proxy.url.replace("//", "//:s3cret@"))
-    assert "s3cret" not in repr((guard, guard._settings, guard.stats()))
+    assert "s3cret" not in repr((guard, guard._parts.settings, guard.stats()))
     assert link_threads() <= before
     assert redis_proxy.connections == 0

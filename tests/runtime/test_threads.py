@@ -85,7 +85,7 @@ def listen(*_):
 guard.breaker("engine", on_change=listen)
 other = Guard(guard.name, {zookeeper}, max_keys=10, state_dir="{tmp_path}")
 other.breaker("engine").force("open")
-guard._attachment.refresh()  # unlike a call, it leaves the listener to the background
+guard._parts.attachment.refresh()  # unlike a call, it leaves the listener to the background
 until(lambda: entered)
 """
     run("gevent", zookeeper, then)

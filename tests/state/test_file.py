@@ -87,7 +87,7 @@ def test_guard_made_while_the_last_is_being_collected_keeps_its_slots(make_guard
     def meanwhile(_):  # as another thread may
         held.append(make_guard().breaker("engine", concurrency=1).permit())
 
-    held, _watch = [], weakref.ref(Guard("test", max_keys=1000)._attachment.host, meanwhile)
+    held, _watch = [], weakref.ref(Guard("test", max_keys=1000)._parts.attachment.host, meanwhile)
     gc.collect()
     assert held
     workers.run(is_full)
@@ -102,7 +102,7 @@ def test_guard_made_while_the_last_is_being_closed_still_shares(make_guard, spen
         last.close()  # as another thread may
         return host
 
-    monkeypatch.setattr("pyguard.guard.open_host", open_then_close)
+    monkeypatch.setattr("pyguard._startup.open_host", open_then_close)
     assert not spend()
 
 

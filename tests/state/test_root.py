@@ -88,6 +88,6 @@ def test_login_that_root_loaded_is_for_the_directorys_owner_alone(make_guard, us
         return with_login(manifest["redis"], manifest["logins"])["options"]["password"]
 
     guard = make_guard(state_dir=users_dir, redis="redis://:s3cret@127.0.0.1:1")
-    manifest = guard._manifest.read()
+    manifest = guard._parts.manifest.read()
     assert (workers.run(password, USER) == "s3cret") == USES_LINUX
     assert not IS_ROOT or workers.run(password, USER - 1) != "s3cret"

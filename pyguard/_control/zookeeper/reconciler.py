@@ -90,7 +90,7 @@ class Reconciler:
         self._send_changes(session, tree, is_recovering)
         self._receive_changes(session, tree, is_recovering)
         self._parsed_before = {}
-        self._attachment.refresh()  # so that they are in force before the host is said to be connected
+        self._attachment.refresh()  # so they are in force before the host counts as connected
 
     def _parse(self, path: str, raw: Any, parse: Callable[[Any], T]) -> T | None:
         """``None`` for a node that is of no use."""

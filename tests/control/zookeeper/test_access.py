@@ -53,7 +53,7 @@ def test_bad_login_is_logged_once_without_the_password(fleet, logged, login):
     assert calls(guard.breaker("other"), 5) == 5
     assert len(logged("check the login")) == 1
     assert logged("wr0ng") == []
-    assert "wr0ng" not in repr(guard.stats()) + repr(guard._settings)
+    assert "wr0ng" not in repr(guard.stats()) + repr(guard._parts.settings)
 
 
 def test_host_that_may_not_register_does_not_hammer_the_server(fleet, zookeeper_proxy, logged):

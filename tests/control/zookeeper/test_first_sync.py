@@ -140,7 +140,7 @@ async def test_plain_call_on_an_event_loop_does_not_wait(new_host, silent):
 
 def test_wait_is_too_short_to_get_a_request_shed(new_host):
     guard = new_host(overload=Overload(max_wait=0.1))
-    assert guard._attachment.first_sync._longest == 50_000_000
+    assert guard._parts.attachment.first_sync._longest == 50_000_000
 
 
 def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
@@ -160,7 +160,7 @@ def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
 async def test_worker_that_starts_late_in_an_outage_does_not_wait(new_host, silent):
     first = new_host("one", hosts=silent)
     wait_until(lambda: first.stats()["zookeeper"]["in_outage"])
-    wait_until(lambda: is_first_sync_over(first._attachment.host, 10**10))
+    wait_until(lambda: is_first_sync_over(first._parts.attachment.host, 10**10))
     assert not await _waits(new_host("one", hosts=silent), "/")
 
 
@@ -177,4 +177,4 @@ async def test_request_that_is_cancelled_while_it_waits_takes_nothing(fleet, sil
 
 
 def test_wait_is_a_quarter_of_a_second_at_most(new_host, silent):
-    assert new_host(hosts=silent)._attachment.first_sync._longest == 250_000_000
+    assert new_host(hosts=silent)._parts.attachment.first_sync._longest == 250_000_000

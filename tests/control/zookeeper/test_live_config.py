@@ -61,11 +61,11 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
 def test_host_is_not_connected_until_its_elected_worker_follows_the_orders(fleet, monkeypatch):
     assert fleet.host().publish(RULES.format("new"))
     guard, was_connected = fleet.enter_context(Guard("test", **fleet.options())), []
-    control = guard._publisher.control
+    control = guard._parts.publisher.control
     monkeypatch.setattr(
-        guard._registry, "_follow_rules", lambda _: was_connected.append(control.connected)
+        guard._parts.registry, "_follow_rules", lambda _: was_connected.append(control.connected)
     )
-    guard._attachment.refresh()  # it starts the work, and leaves the orders to that thread
+    guard._parts.attachment.refresh()  # it starts the work, and leaves the orders to that thread
     assert wait_until(lambda: was_connected) == [False]
 
 
@@ -77,7 +77,7 @@ def test_asgi_app_has_the_orders_before_its_first_request(fleet):
     with Guard("test", **fleet.options()) as guard:
         asyncio.run(ASGIMiddleware(app, guard)({"type": "lifespan"}, None, None))
         wait_until(
-            lambda: read_live_config(guard._publisher.control)[1]
+            lambda: read_live_config(guard._parts.publisher.control)[1]
         )  # asking the guard is a use
         wait_until(lambda: rule_names(guard) == ["new"])  # another thread may be installing them
 

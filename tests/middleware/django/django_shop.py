@@ -153,5 +153,8 @@ for target in [*views, "things/", "things/recent/", "operation", "run", "again"]
     Client().get(f"/{target}")
     counts = requests_by_limit().items()
     found[target] = sorted(name for name, count in counts if count > before.get(name, 0))
-found["rates"] = {rule.name: rule.rate for rule in guard._registry.view_rules}
+registry = (
+    guard._roster if hasattr(guard, "_roster") else guard._parts.registry
+)  # 0.1 runs this too
+found["rates"] = {rule.name: rule.rate for rule in registry.view_rules}
 print(json.dumps(found))

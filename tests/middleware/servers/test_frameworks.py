@@ -12,7 +12,8 @@ KINDS = [kind for kind in ALL_WSGI_SERVERS + ALL_ASGI_SERVERS if kind != "gunico
 
 @pytest.fixture(scope="module", params=KINDS)
 def server(request, tmp_path_factory):
-    app = f"tests.middleware.servers.framework_apps:{'asgi' if request.param in ALL_ASGI_SERVERS else 'wsgi'}"
+    interface = "asgi" if request.param in ALL_ASGI_SERVERS else "wsgi"
+    app = f"{__package__}.framework_apps:{interface}"
     directory = tmp_path_factory.mktemp("server")
     with serve(request.param, app, directory, workers=1, ready="/ok") as server:
         yield server

@@ -17,7 +17,7 @@ RECOVERY = 5  # the default
 class Host:
     def __init__(self, guard, settings):
         self.guard = guard
-        self.control = guard._publisher.control
+        self.control = guard._parts.publisher.control
         self.breaker = guard.breaker("engine", **{"min_calls": MIN_CALLS, **settings})
         self.place = self.control.breakers()["engine"]
         self.refused = 0
@@ -28,7 +28,7 @@ class Host:
 
     @property
     def is_voting(self):
-        return self.control.is_voting(self.place, self.guard._attachment.now())
+        return self.control.is_voting(self.place, self.guard._parts.attachment.now())
 
     def call(self, *, fails=False, times=1):
         """How many of them were let through."""

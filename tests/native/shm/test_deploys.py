@@ -104,7 +104,7 @@ def test_idle_worker_keeps_its_records_through_any_number_of_names(
     guard = make_guard()
     assert guard.stats()["breakers"]["engine"]["state"] == "open"
     assert counts(guard, "limiters")["sms"] == (1, 1)
-    assert guard._manifest.read()["limiters"]["sms"] == {"rate": "1/day", "burst": None}
+    assert guard._parts.manifest.read()["limiters"]["sms"] == {"rate": "1/day", "burst": None}
 
 
 def test_two_releases_with_all_the_names_they_may_have_fit_together(make_guard, workers):
@@ -181,7 +181,7 @@ def test_hundreds_of_deploys_use_nothing_up(make_guard, clock, state_dir, worker
     assert rules["kept"] == (220, 0)
     assert rules["219-0"] == (1, 1)
     assert len(rules) < 20 * 8
-    assert len(guard._manifest.read()["limiters"]) < 20
+    assert len(guard._parts.manifest.read()["limiters"]) < 20
     breaker = guard.breaker("last", slow=60, min_calls=20)
     _hung = [breaker.permit() for _ in range(20)]
     clock.advance(61)

@@ -1,0 +1,103 @@
+"""The working parts of a guard: the internal interface for adapters, clients and the command."""
+
+import weakref
+from typing import Any
+
+from pyguard._control.publisher import Publisher
+from pyguard._native.ratelimit.store import Store
+from pyguard._overload.stats import overload_stats
+from pyguard._rules.compiler import build_gate
+from pyguard._rules.live_registry import LiveRegistry
+from pyguard._rules.stats import snapshot
+from pyguard._runtime.background import Background
+from pyguard._state.live_config import RULES
+from pyguard._state.manifest import Manifest
+from pyguard.breaker import Breaker
+from pyguard.config.guard import SETTINGS, GuardSettings
+from pyguard.config.limiter import parse_limiter
+from pyguard.config.published import Table
+from pyguard.config.text import published_tables
+from pyguard.limiter import Limiter
+
+
+class Parts:
+    """One guard's gate, rule registry, publisher and manifest, built on its store of buckets.
+
+    By itself it starts no thread and does not describe itself in the state file, which is how the
+    command uses it. ``_startup.py`` adds both for a service.
+    """
+
+    def __init__(self, settings: GuardSettings, store: Store) -> None:
+        self.settings = settings
+        self.store = store
+        self.attachment = attachment = store.attachment
+        self.gate = build_gate(settings, store)
+        has_fleet = settings.zookeeper is not None
+        self.publisher = Publisher(settings.name, attachment, has_fleet=has_fleet)
+        self.manifest = Manifest(self.publisher.control)
+        self.registry = LiveRegistry(settings, self.gate, self.publisher)
+        self.guard: object = None  # the public object, which lasts as long as any part is in use
+        self._background: Background | None = None
+        attachment.on_config_change = self.registry.catch_up
+        if attachment.enabled:
+            self.registry.catch_up()
+
+    def run_in_background(self, background: Background) -> None:
+        """Start these tasks in each process, at its first decision."""
+        self._background = background
+        # Limiters, breakers and gates all hold the attachment, and through this the other parts.
+        self.attachment.on_start = self._start_background
+        weakref.finalize(self, background.close).atexit = False
+
+    def _start_background(self) -> None:
+        if self._background and not self._background.start():
+            self.attachment.start_again()
+
+    def write_manifest(self) -> None:
+        """Describe the guard in its state file, for the command."""
+        given = {name: breaker._given for name, breaker in self.registry.breakers.items()}
+        self.manifest.write(self.settings, self.attachment.prefix, given)
+        self.registry.on_view = self.manifest.note_view
+
+    def limiter(self, name: str, given: Table) -> Limiter:
+        settings = parse_limiter(name, given)
+        record = self.registry.record("limiter", name)
+        self.manifest.note("limiters", name, {"rate": given["rate"], "burst": given["burst"]})
+        return Limiter(record, self.store, *settings, given, self.registry.limiter_change(name))
+
+    def breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:
+        breaker = self.registry.breaker(name, parsed)
+        self.manifest.note("breakers", name, breaker._given)
+        return breaker
+
+    def publish(self, text: str | None) -> bool:
+        """See ``Guard.publish``."""
+        if text is None:
+            return self.publisher.publish(RULES, None)
+        tables = published_tables(text, self.settings.name, SETTINGS)
+        return self.publisher.publish(RULES, self.registry.prepare(tables))
+
+    def snapshot(self) -> dict[str, Any]:
+        """The host's counters and states. It makes no breaker change its state."""
+        control, has_zookeeper = self.publisher.control, self.settings.zookeeper is not None
+        found: dict[str, Any] = {"name": self.settings.name}
+        found |= snapshot(
+            self.attachment, self.registry, self.manifest, has_zookeeper=has_zookeeper
+        )
+        found |= self.store.stats()
+        if has_zookeeper:
+            found["zookeeper"] = {
+                "connected": control.connected,
+                "in_outage": control.unavailable,
+                "hosts": control.hosts,
+            }
+        if self.settings.overload is not None or self.gate.minds_queue_age:
+            found["overload"] = overload_stats(self.gate)
+        return found
+
+    def close(self) -> None:
+        self.attachment.first_sync = None
+        if self._background:
+            self._background.close()
+        self.store.close()
+        self.attachment.close()

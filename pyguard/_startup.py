@@ -1,0 +1,117 @@
+"""Opens a service's guard: its state file, its store of buckets, and its background tasks."""
+
+import os
+import weakref
+from collections.abc import Callable, Collection
+
+from pyguard._native.ratelimit.store import Store
+from pyguard._native.shm.host import Attachment
+from pyguard._parts import Parts
+from pyguard._runtime.background import Background, Task, is_uwsgi_without_threads
+from pyguard._runtime.logs import logger
+from pyguard._state import sandbox
+from pyguard._state.directory import default_directory, given_directory
+from pyguard._state.file import open_host, private_host
+from pyguard.config.errors import show
+from pyguard.config.guard import GuardSettings
+
+
+def open_parts(
+    settings: GuardSettings, *, without_login: Collection[str] = (), is_stand_in: bool = False
+) -> Parts:
+    """``without_login`` names the servers, "redis" or "zookeeper", that this process cannot use.
+
+    A stand-in does the host's background work only while no other worker offers to.
+    """
+    sandboxed_as = sandbox.name_inside(settings.name, settings.state_dir)
+    if sandboxed_as is not None:
+        # A fleet would remember the last run of the tests, and may have a real service in it.
+        for server in ("redis", "zookeeper"):
+            if settings.enabled and getattr(settings, server) is not None:
+                sandbox.note_ignored(settings.name, server)
+        settings = settings._replace(redis=None, zookeeper=None)
+    attachment = _attach(settings, sandboxed_as)
+    parts = Parts(settings, open_store(settings, attachment, "redis" not in without_login))
+    # If a worker without the login were elected, the whole host would be cut off from ZooKeeper.
+    tasks = [] if "zookeeper" in without_login else [*_zookeeper_task(parts), *_load_task(parts)]
+    parts.run_in_background(Background(parts.publisher.control, tasks, is_stand_in=is_stand_in))
+    needs_threads = settings.redis or settings.zookeeper or settings.overload
+    if needs_threads and settings.enabled and is_uwsgi_without_threads():
+        logger().error(
+            "guard %s: uWSGI runs no thread in an idle worker, so Redis, ZooKeeper and "
+            "adaptive rules will be unreliable; start it with --enable-threads",
+            show(settings.name),
+        )
+    return parts
+
+
+def directory_of(settings: GuardSettings) -> str | None:
+    """Where its state file is; ``None`` in a sandbox, which each process finds for itself."""
+    if sandbox.name_inside(settings.name, settings.state_dir) is not None:
+        return None
+    given = os.path.expanduser(given_directory(settings.state_dir))
+    return os.path.realpath(given or default_directory())
+
+
+def _attach(settings: GuardSettings, sandboxed_as: str | None) -> Attachment:
+    injected = settings.clock._memory if settings.clock else None
+    is_private = not settings.enabled or (injected is not None and settings.state_dir is None)
+    if is_private:
+        host = private_host(settings.max_keys if settings.enabled else 1)
+    else:
+        now = injected[0] if injected else None
+        state_dir = None if sandboxed_as else settings.state_dir
+        host = open_host(sandboxed_as or settings.name, state_dir, settings.max_keys, now)
+    sandbox.note_host(host, settings.name, is_private=is_private)
+    buffer = settings.clock._buffer if settings.clock else None
+    attachment = Attachment(host, buffer, settings.enabled)
+    # Another thread may have closed the host's last guard just before this one counted.
+    return attachment if host.attached else _attach(settings, sandboxed_as)
+
+
+def open_store(settings: GuardSettings, attachment: Attachment, has_login: bool = True) -> Store:
+    if settings.redis is None or not settings.enabled:
+        return Store(attachment)
+    from pyguard._redis.store import NoLoginStore, RedisStore
+
+    if not has_login:
+        return NoLoginStore(attachment, settings.name)
+    return RedisStore(attachment, settings.name, settings.redis, settings.redis_timeout)
+
+
+# Tasks run in threads, so they hold only weak references to the guard's parts.
+
+
+def _zookeeper_task(parts: Parts) -> list[Callable[[], Task]]:
+    if (ensemble := parts.settings.zookeeper) is None:
+        return []
+    from pyguard._control.zookeeper.first_sync import FirstSync
+    from pyguard._control.zookeeper.reconciler import Reconciler
+    from pyguard._control.zookeeper.sync_loop import SyncLoop
+
+    if parts.attachment.enabled:
+        parts.attachment.first_sync = FirstSync(parts.settings, parts.attachment, parts.publisher)
+    name, control = parts.settings.name, parts.publisher.control
+    attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
+
+    def sync_loop() -> Task:
+        reconciler = Reconciler(name, attachment, control, lambda new: registry.check(new))
+        return SyncLoop(name, ensemble, control, reconciler, lambda: registry.look_at_breakers())
+
+    return [sync_loop]
+
+
+def _load_task(parts: Parts) -> list[Callable[[], Task]]:
+    if parts.settings.overload is None:
+        return []
+    from pyguard._overload.sampler import HostSampler
+    from pyguard._overload.scaler import Scaler
+
+    attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
+    overload = weakref.proxy(parts.settings.overload)  # its sampler may hold the guard
+
+    def scaler() -> Task:
+        sampler = (lambda: overload.sampler()) if overload.sampler else HostSampler()
+        return Scaler(attachment, overload, sampler, lambda: registry.has_adaptive_rules())
+
+    return [scaler]
