@@ -20,8 +20,8 @@ static inline uint64_t pg_load(const uint64_t *word) {
     return __atomic_load_n(word, __ATOMIC_SEQ_CST);
 }
 
-/* For skimming: it orders nothing, so what it finds has to be read again. */
-static inline uint64_t pg_glance(const uint64_t *word) {
+/* An unordered load, for scans. Read the word again with pg_load before acting on it. */
+static inline uint64_t pg_load_relaxed(const uint64_t *word) {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 

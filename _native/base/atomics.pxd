@@ -9,7 +9,7 @@ cdef extern from "atomics.h" nogil:
         uint64_t tail
 
     uint64_t load "pg_load"(const uint64_t* word)
-    uint64_t load_relaxed "pg_glance"(const uint64_t* word)
+    uint64_t load_relaxed "pg_load_relaxed"(const uint64_t* word)
     void store "pg_store"(uint64_t* word, uint64_t value)
     uint64_t add "pg_add"(uint64_t* word, uint64_t amount)
     bint swap "pg_swap"(uint64_t* word, uint64_t old, uint64_t value)

@@ -25,7 +25,7 @@ cdef inline uint64_t hash_part(
 
 
 cdef inline uint64_t hash_text(Secret* secret, uint64_t before, object text) noexcept:
-    # Python stores equal strings alike, so there is nothing to encode, and nothing that can fail.
+    # Equal strings have equal bytes in CPython, so hash those: encoding them could fail.
     cdef size_t width = PyUnicode_KIND(text)
     cdef size_t size = PyUnicode_GET_LENGTH(text) * width
     return hash_part(secret, before, width, PyUnicode_DATA(text), size)

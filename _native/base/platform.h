@@ -1,6 +1,6 @@
 /* Every C call that only Linux has, each with a path for other POSIX systems.
  *
- * pyguard/_runtime/platform.py does the same for Python. PYGUARD_POSIX=1 takes the POSIX paths on Linux too.
+ * platform.py does the same for Python. PYGUARD_POSIX=1 takes the POSIX paths on Linux too.
  */
 #ifndef PYGUARD_PLATFORM_H
 #define PYGUARD_PLATFORM_H
@@ -35,7 +35,7 @@
 #define PG_MONOTONIC CLOCK_MONOTONIC
 #endif
 
-/* A signal handler may call it, once anything else in the same module has. */
+/* Whether to use Linux's calls. Safe in a signal handler after the module's first call. */
 static inline int pg_uses_linux(void) {
 #ifdef __linux__
     static int answer = -1;
@@ -49,12 +49,12 @@ static inline int pg_uses_linux(void) {
 #endif
 }
 
-/* Make room for `size` bytes from `start`, and the file long enough. Returns 0 or an errno.
+/* Allocate `size` bytes of the file from `start`, extending it if need be. Returns 0 or an errno.
  *
- * Others may be using the file, so nothing in it can change but `spare`: a byte past those that
- * holds no data. That rules out ftruncate, which would cut off what another has just appended, and
- * posix_fallocate, which glibc imitates by writing zeros where the file system lacks it.
- * The POSIX path checks that there is room, but cannot hold it.
+ * Other processes may be using the file, so the only byte that may be written is `spare`, an unused
+ * one past the range. That rules out ftruncate, which would cut off what another has just appended,
+ * and posix_fallocate, which glibc imitates by writing zeros where the file system lacks it.
+ * The POSIX path checks that the space is free, but cannot reserve it.
  */
 static inline int pg_reserve(int fd, off_t start, off_t size, off_t spare) {
     struct stat file;
@@ -69,7 +69,7 @@ static inline int pg_reserve(int fd, off_t start, off_t size, off_t spare) {
     }
 #endif
     if (fstat(fd, &file) != 0) return errno;
-    /* A file system with no bound reports no blocks. */
+    /* A file system with no size limit reports zero blocks. */
     if (fstatvfs(fd, &disk) == 0 && disk.f_blocks != 0
             && (uint64_t)disk.f_bavail * disk.f_frsize + (uint64_t)file.st_blocks * 512
                < (uint64_t)size)
@@ -77,7 +77,7 @@ static inline int pg_reserve(int fd, off_t start, off_t size, off_t spare) {
     return pwrite(fd, "", 1, spare) < 0 ? errno : 0;
 }
 
-/* Set a lock that belongs to the open file description, not to the process. Returns 0 if not. */
+/* Take an open file description (OFD) lock. Returns 0 on failure, or where there are none. */
 static inline int pg_lock_description(int fd, struct flock *lock) {
 #ifdef __linux__
     if (pg_uses_linux()) return fcntl(fd, F_OFD_SETLK, lock) == 0;
@@ -85,7 +85,7 @@ static inline int pg_lock_description(int fd, struct flock *lock) {
     return 0;
 }
 
-/* Give mapped bytes their room. Returns 0 if storing to them is known to be a bus error. */
+/* Allocate the pages of a mapped range. Returns 0 if a store to it is known to raise SIGBUS. */
 static inline int pg_make_writable(char *start, size_t size) {
 #ifdef __linux__
     enum { POPULATE_WRITE = 23 }; /* since Linux 5.14, which the headers may predate */
@@ -96,9 +96,8 @@ static inline int pg_make_writable(char *start, size_t size) {
     return 1;
 }
 
-/* When a process began, in ticks since the boot: 0 if that is not known, and -1 if it has ended.
- *
- * One that its parent has yet to reap has ended. kill() finds those, but macOS's getpgid() does not.
+/* A process's start time, in ticks since the boot: 0 if that is not known, and -1 if it has ended.
+ * A zombie counts as ended. kill() finds zombies, but macOS's getpgid() does not.
  */
 static inline int64_t pg_process_start(pid_t pid) {
     if (getpgid(pid) < 0 && errno == ESRCH) return -1;
@@ -114,7 +113,7 @@ static inline int64_t pg_process_start(pid_t pid) {
     if (fd < 0) return 0;
     fields = read(fd, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
     close(fd);
-    /* Its fields 3, 20 and 22. A process whose first thread alone has ended is a Z too. */
+    /* Fields 3, 20 and 22. The state is also Z if the main thread has ended and others run on. */
     if (fields && sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s "
                                  "%*s %lld %*s %lld", &state, &threads, &start) == 3)
         return state == 'Z' && threads == 1 ? -1 : start;

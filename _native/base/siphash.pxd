@@ -1,4 +1,4 @@
-"""SipHash-1-3. It is keyed, so clients cannot choose keys that collide or crowd one set."""
+"""SipHash-1-3. It is keyed, so clients cannot choose keys that collide or fill one set."""
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
@@ -61,6 +61,6 @@ cdef inline uint64_t siphash(
 
 
 cdef inline uint64_t rehash(uint64_t digest, uint64_t salt) noexcept nogil:
-    """Derive another secret hash from one: for each period of a rate, say."""
+    """Derive a hash from a secret hash and a salt, such as the period of a rate."""
     digest = (digest ^ salt) * 0x9E3779B97F4A7C15ULL
     return digest ^ (digest >> 32)

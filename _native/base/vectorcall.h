@@ -1,10 +1,10 @@
-/* The interpreter's cheaper ways of calling, which Cython does not give to a class. */
+/* Vectorcall (PEP 590) and specialised method calls, which Cython does not give to a class. */
 #ifndef PYGUARD_VECTORCALL_H
 #define PYGUARD_VECTORCALL_H
 
 #include <Python.h>
 
-/* Calls to `self` go to `function`, with no tuple made of their arguments. `field` is in `self`. */
+/* Make `function` the vectorcall entry point of `self`. `field`, a member of `self`, holds it. */
 static inline void pg_call_directly(PyObject *self, void **field, void *function) {
     PyTypeObject *type = Py_TYPE(self);
     *field = function;
@@ -12,8 +12,8 @@ static inline void pg_call_directly(PyObject *self, void **field, void *function
     type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
 }
 
-/* Whether a direct call has just `count` arguments, and is meant for the __call__ of `base`:
- * a subclass, or a tracer that patches one, may have put another in its place.
+/* Whether a vectorcall has exactly `count` arguments, all positional, and is meant for the __call__
+ * of `base`. A subclass, or a tracer that patches one, may have overridden that.
  */
 static inline int pg_is_plain_call(
         PyObject *self, PyObject *base, size_t nargsf, PyObject *names, Py_ssize_t count) {
@@ -21,7 +21,7 @@ static inline int pg_is_plain_call(
         && Py_TYPE(self)->tp_call == ((PyTypeObject *)base)->tp_call;
 }
 
-/* A compiled method as if `type` had defined it. Calls of inherited ones are not specialised. */
+/* Copy a compiled method to `type`: the interpreter does not specialise calls of inherited ones. */
 static inline PyObject *pg_as_own_method(PyObject *type, PyObject *method) {
     if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return Py_NewRef(method);
     return PyDescr_NewMethod((PyTypeObject *)type, ((PyMethodDescrObject *)method)->d_method);

@@ -27,9 +27,9 @@ cdef class Host:
     cdef LivenessCheck liveness_cache[LIVENESS_CACHE]
     cdef uint32_t* holders  # see `Locks`
     cdef bytes path
-    cdef readonly dict kept  # objects to let go of with the file
-    cdef dict lines
-    cdef Py_ssize_t users
+    cdef readonly dict logins  # the segments that last until `detach`: see logins.py
+    cdef dict lines  # this process's queues of requests that wait for a slot
+    cdef Py_ssize_t users  # open attachments
     cdef object __weakref__
 
     cdef uint64_t join(self) noexcept
@@ -59,7 +59,7 @@ cdef inline uint64_t own_worker_id(Host host) noexcept:
 
 
 cdef inline int refresh(Attachment attachment) except -1:
-    """Before a decision: start this process's background work, and follow any new orders."""
+    """Before a decision: start this process's background work, and apply new live config."""
     if (attachment.config_version != attachment.host.memory.control.config_version
             or attachment.started != own_worker_id(attachment.host)):
         return attachment.catch_up()

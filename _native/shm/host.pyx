@@ -82,7 +82,7 @@ cdef class Host:
                  bytes path not None=b""):
         """The path, which is absolute, is for opening the file again."""
         self.path = path
-        self.kept = {}
+        self.logins = {}
         self.holders = self.mapping.locks.holders
         self.secret = _secret(secret)
         self.lines = {}
@@ -146,7 +146,7 @@ cdef class Host:
     def detach(self):
         release_worker_id(&self.mapping)
         detach(&self.mapping)
-        self.kept = {}
+        self.logins = {}
 
     def inherit(self, Host old not None, uint64_t now):
         """Take over all that is in a file of another size. Nobody else may be using either."""

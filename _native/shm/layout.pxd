@@ -1,12 +1,13 @@
-"""The state file, byte for byte:  Memory | key sets | shelves (control.pyx) | Extension
+"""The state file, byte for byte:  Memory | key sets | regions (control.pyx) | Extension
 
 Workers of every release share one file, so an upgrade copies nothing and no limit is counted
 twice. A field that has been released keeps its place and its meaning. New fields go at the end of
 `Extension`, which a worker of an earlier release never reads.
 
-All zeros is a valid empty state. Whatever decides a request changes in one atomic instruction. A
-field marked "stored" or "plain" may be stale or half of a record, so readers check what they read:
-junk can cost a bucket or a count, never a crash or a lock-out.
+All zeros is a valid empty state. Each field's comment says who writes it, and how. A "swapped"
+field changes by one compare-and-swap, as does everything that decides a request. A "stored" field
+may be stale or half of a record, so readers check what they read: junk can cost a bucket or a
+count, never a crash or a lock-out.
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -31,7 +32,7 @@ cdef enum:
     LEASE_WAYS = 4
     BATCHES = 4
     WORKER_ID_MASK = 0xFFFFF
-    NEW_RELEASE_BIT = 0x80000  # set in every ticket; release 0.1 counts its own from 1
+    NEW_RELEASE_BIT = 0x80000  # set in every worker id; release 0.1 counts its own from 1
     REGIONS_BYTES = 8 * ((1 << 12) + 2 * (1 << 21))  # mostly holes
     EXTENSION_ROOM = 1 << 24  # the most that `Extension` may ever grow to
     INTERVALS = 16384
@@ -48,7 +49,7 @@ cdef enum Counter:
     FAILED
     COUNTERS
 
-cdef enum RequestOutcome:  # of a request
+cdef enum RequestOutcome:
     WAS_SERVED
     WAS_REFUSED
     WAS_SHED
@@ -66,10 +67,10 @@ cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUS
 
 
 cdef struct KeySet:
-    # Swapped whole by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
+    # Swapped by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
     Pair entries[WAYS]
     # The 24 bits of each hash that the entry has no room for, and when it was last refused.
-    # Plain stores by any worker. A stale one misleads eviction or a resize about one key.
+    # Stored by any worker. A stale one misleads eviction or a resize about one key.
     uint32_t hints[WAYS]
 
 
@@ -83,57 +84,57 @@ cdef struct History:
 
 
 cdef struct Circuit:
-    Pair state  # swapped whole by the worker that makes a transition: see state_machine.pyx
+    Pair state  # swapped by the worker that makes a transition: see state_machine.pyx
     uint64_t next_check  # a hint from the last worker to look for overdue calls
     uint64_t vote_until  # stored before each transition to open: when this host's vote lapses
     uint64_t votes  # stored by the elected worker: how many other hosts vote to open it
     uint64_t overruled  # how many of those this host's probes have disproved: see voting.pxd
     History history
-    Pair budget  # swapped whole by any worker: the retries that are left, see budget.pyx
+    Pair budget  # swapped by any worker: the retries that are left, see budget.pyx
 
 
 cdef struct Lease:
-    Pair batches[BATCHES]  # swapped whole by any worker: see leases.pyx
+    Pair batches[BATCHES]  # swapped by any worker: see leases.pyx
     uint64_t renewing  # swapped by the worker that renews: until when the others leave that to it
-    # Plain stores by any worker. They only size the next batch, so a lost one costs little.
+    # Stored by any worker. They only size the next batch, so a lost one costs little.
     uint64_t digest
     uint64_t since, asked, asked_before  # demand in this window and in the one before
-    uint64_t stake  # parts of a token
+    uint64_t stake  # the most that the lease may hold, in fractions of a token
     uint64_t ahead  # how far ahead the bucket was last seen to be reserved
     uint64_t _aligned
 
 
 cdef struct RedisState:
-    uint64_t reporter  # swapped: the ticket of the worker that reported an outage, or 0
+    uint64_t reporter  # swapped: the id of the worker that reported an outage, or 0
     uint64_t hosts  # stored by the worker that last counted them
     uint64_t _apart[6]
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
-    uint64_t witness  # stored: the ticket of the worker that last heard from Redis, or 0
+    uint64_t witness  # stored: the id of the worker that last heard from Redis, or 0
     uint64_t fallback_until  # stored by any worker that limits without Redis: see fallback.pyx
     uint64_t _aligned[3]
 
 
 cdef struct Control:
     # Read on every request, and seldom written.
-    uint64_t config_version  # swapped by any worker: which published rules and overrides stand
+    uint64_t config_version  # swapped by any worker: where the live config is, see control.pyx
     uint64_t _apart[7]
-    Pair leader  # swapped: the elected worker's number and ticket, and its last heartbeat
-    uint64_t changes  # added to by any worker that has something for the elected one
-    uint64_t sequence  # the last number given to new orders
-    # Stored by the elected worker. What it said of ZooKeeper holds only until `connected_until`.
+    Pair leader  # swapped: the elected worker's guard number and id, and its last heartbeat
+    uint64_t changes  # the change counter: added to by any worker, and polled by the elected one
+    uint64_t sequence  # the last sequence number given to a live config or a manifest
+    # Stored by the elected worker. Its report of ZooKeeper is valid until `connected_until`.
     uint64_t hosts, connected_until, unavailable
-    uint64_t manifest  # swapped by a guard that starts: which description of it stands
+    uint64_t manifest  # swapped by a guard that starts: where the manifest is, see control.pyx
     uint64_t announced  # swapped by the worker that logs new rules: their checksum
-    uint64_t source[5]  # stored by the elected worker: where the orders came from, see recovery.py
+    uint64_t source[5]  # stored by the elected worker: the live config's origin, see recovery.py
     uint64_t _aligned[2]
 
 
 cdef struct Load:
-    # Stored by the elected worker, in millionths. The scale holds only until `scaled_until`.
+    # Stored by the elected worker, in millionths. The scale is valid until `scaled_until`.
     uint64_t scaled_until, capacity, refill, cpu, memory
     uint64_t skew  # stored by any worker: how far all proxies' clocks are behind, see skew.pyx
-    uint64_t resets  # added to by any worker, which makes all forget what governors have learnt
+    uint64_t resets  # added to by any worker, which makes every adaptive limit start afresh
     uint64_t _aligned
     uint64_t laggards[LAGGARDS]  # stored by any worker: proxy:40 milliseconds:24, see skew.pyx
 
@@ -151,29 +152,29 @@ cdef struct Memory:
     uint64_t keep_until  # raised by any worker: after this, nothing in the file matters
 
     uint64_t _apart[7]
-    uint64_t last_worker_id  # the last ticket given to a process
+    uint64_t last_worker_id  # the last id given to a process
     uint64_t last_insert  # the last number given to an insert into the key table
     uint64_t evictions
     uint64_t _aligned[5]
 
     # The directory of rules, limiters and breakers: see records.pyx.
     uint64_t names[RECORDS]
-    uint64_t named_at[RECORDS]  # stored by any worker: when it was last known to be held
-    char labels[RECORDS][LABEL_BYTES]  # "kind:name"; believed only if it hashes to the name
+    uint64_t named_at[RECORDS]  # stored by any worker: when a process was last seen using it
+    char labels[RECORDS][LABEL_BYTES]  # "kind:name"; valid only if it hashes to the name
     Circuit circuits[RECORDS]
     # Added to by the workers of one stripe, so that workers seldom share a cache line.
     uint64_t counters[STRIPES][RECORDS][<int>COUNTERS]
-    uint64_t requests[STRIPES][8]  # by Ending
+    uint64_t requests[STRIPES][8]  # by RequestOutcome
     uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
     uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
     # Stored by any worker. A rule's is  requests in 1,000 s:32 microseconds each:32.
     uint64_t paces[RECORDS]  # a breaker's: see latency.pxd
     uint64_t in_code[RECORDS]  # the name again, while it is reported to all workers
 
-    # Each cell has one owner, a ticket. Others may clear it once that process is dead.
-    uint64_t slots[SLOT_CELLS]  # tag:28 count:16 ticket:20, see slots.pyx
-    uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: how far slots lie from their home
-    # record:11 open-ended:1 epoch:32 ticket:20  and a deadline or a start, see timers.pxd
+    # Each cell belongs to the worker whose id is in it. Others may clear it once that one is dead.
+    uint64_t slots[SLOT_CELLS]  # tag:28 count:16 worker id:20, see slots.pyx
+    uint64_t reach[SLOT_CELLS >> 3]  # raised by any worker: the probe length from 8 home cells
+    # record:11 open-ended:1 epoch:32 worker id:20  and a deadline or a start, see timers.pxd
     Pair timers[TIMER_CELLS]
 
     Queueing queueing[STRIPES]
@@ -186,8 +187,8 @@ cdef struct Memory:
 
 
 cdef struct Extension:
-    Pair intervals[INTERVALS]  # swapped whole by any worker: see intervals.pxd
-    # Plain stores by any worker, and believed only if they match their hash: see plans.pyx.
+    Pair intervals[INTERVALS]  # swapped by any worker: see intervals.pxd
+    # Stored by any worker, and valid only if they match their hash: see plans.pyx.
     uint64_t plans[PLANS][PLAN_WORDS]
     uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
     uint64_t lowest_plans[RECORDS]
@@ -196,11 +197,11 @@ cdef struct Extension:
     # one clears it, or renews it in an outage.
     uint64_t first_sync_until
     uint64_t _aligned
-    Pair workers[WORKERS]  # swapped whole by a process that takes a ticket: see liveness.pyx
+    Pair workers[WORKERS]  # swapped by a process that takes a worker id: see liveness.pyx
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:
-    """Where it begins, in a file whose key sets end at `size`."""
+    """The offset of `Extension`, in a file whose key sets end at `size`."""
     return (size + REGIONS_BYTES + 4095) // 4096 * 4096
 
 
@@ -211,6 +212,6 @@ cdef inline void raise_to(uint64_t* word, uint64_t value) noexcept nogil:
 
 
 cdef inline void keep_file(Memory* memory, uint64_t until) noexcept nogil:
-    # The slack makes this a rare write.
+    """Keep the file from being swept before `until`. The minute of slack makes writes rare."""
     if until > memory.keep_until:
         raise_to(&memory.keep_until, until + 60 * SECOND)

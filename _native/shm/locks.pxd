@@ -4,17 +4,17 @@ from .descriptor cimport File
 from .layout cimport RECORDS
 
 
-cdef enum Lock:  # as far as other processes go
+cdef enum Lock:  # whether another process holds it
     FREE
     HELD
     UNKNOWN
 
 cdef struct Locks:
     File file
-    bint is_user  # it shows that the file is in use, which the command does not
-    uint64_t worker_id  # the one that it has locked or tried to, or 0
-    void* pin  # the page that keeps that lock, or NULL
-    uint32_t holders[RECORDS]  # of each place, this process's `Record` objects
+    bint is_user  # this process locks the file as in use; the command does not
+    uint64_t worker_id  # the id that this process has locked or tried to, or 0
+    void* pin  # the mapped page that keeps that lock alive, or NULL
+    uint32_t holders[RECORDS]  # how many of this process's `Record` objects use each index
 
 
 cdef int descriptor(Locks* locks) noexcept nogil

@@ -10,10 +10,10 @@ cdef struct Mapping:
     size_t length  # of all that is mapped: up to the end of the extension
     Locks locks
     bint is_attached
-    bint is_private  # its memory is no longer the file's
-    uint64_t family  # the mark of the process that mapped it, and of those forked from that
+    bint is_private  # anonymous memory has replaced the file's pages
+    uint64_t family  # a random mark, locked by the process that mapped the file and by its forks
     uint64_t worker_id  # this process's; 0 until it needs one, and again after a fork
-    uint64_t repairs  # bus errors that this process has met in it
+    uint64_t repairs  # how many times this process has handled a SIGBUS in the mapping
     char header[HEADER_BYTES]
     Mapping* next
 
@@ -29,5 +29,5 @@ cdef bint has_older_workers(Mapping* mapping) noexcept nogil
 
 
 cdef inline bint record_is_locked(Mapping* mapping, size_t index) noexcept:
-    """By another process. In doubt it is."""
+    """Whether another process uses the record. True if that cannot be known."""
     return test_record(&mapping.locks, index) != FREE

@@ -8,18 +8,18 @@ from ..base.siphash cimport siphash
 
 
 cdef enum:
-    NAMELESS = 2  # real names are odd, and a claim is its name less one
+    NAMELESS = 2  # a vacated record. A name's digest is odd, and its placeholder is one less.
 
 
 @cython.final
-@cython.no_gc_clear  # it needs its host to the last
+@cython.no_gc_clear  # `__dealloc__` needs the host
 cdef class Record:
     cdef Attachment attachment
     cdef Host host
     cdef readonly str name
     cdef uint64_t digest
-    cdef uint64_t seed  # of the hashes of its keys
-    cdef bytes prefix  # of their names in Redis; None without it
+    cdef uint64_t seed  # for hashing its keys
+    cdef bytes prefix  # of its keys' names in Redis; None without Redis
     cdef bytes label
     cdef size_t index
     cdef bint is_holder, is_shown
@@ -42,7 +42,7 @@ cdef inline size_t index_of(Record record) noexcept:
 
 
 cdef inline uint64_t host_digest(Record record, uint64_t key) noexcept:
-    """A fleet's hashes are no secret, so the host's tables hash them again."""
+    """A key's hash in the host's tables. A fleet's hashes are no secret, so they are rehashed."""
     if record.prefix is None:
         return key
     return siphash(record.host.secret.k0, record.host.secret.k1, &key, sizeof(key))
@@ -57,10 +57,10 @@ cdef inline void tally(Record record, size_t which) noexcept:
     add(&record.host.memory.tallies[index_of(record)][which], 1)
 
 
-cdef inline void count_request(Host host, RequestOutcome ending) noexcept:
-    add(&host.memory.requests[own_worker_id(host) % STRIPES][<int>ending], 1)
+cdef inline void count_request(Host host, RequestOutcome outcome) noexcept:
+    add(&host.memory.requests[own_worker_id(host) % STRIPES][<int>outcome], 1)
 
 
 cdef inline uint64_t generation_of(Record record) noexcept:
-    """Entries of the key table do not know their rule, so a reset gives it new ones."""
+    """A salt for the record's keys. A reset changes it, since no bucket names its record."""
     return record.host.memory.generations[index_of(record)]

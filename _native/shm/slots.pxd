@@ -6,16 +6,16 @@ from ..base.siphash cimport rehash
 
 cdef struct Slot:
     uint64_t* cell  # NULL when nothing is held
-    uint64_t mark  # the cell's tag and ticket
+    uint64_t mark  # the cell's tag and worker id
 
 
 cdef inline uint64_t queue_of(uint64_t rule) noexcept nogil:
-    """The resource that a rule's waiters hold. Its requests hold the rule's own digest."""
+    """The resource that counts a rule's waiters. The rule's own digest counts its requests."""
     return rehash(rule, 2)
 
 
 cdef inline uint64_t adaptive_slots_of(uint64_t rule, uint64_t worker_id) noexcept nogil:
-    """The queue that a governor guards is inside one process, so its slots are too."""
+    """The resource of an adaptive limit. Each process has its own, as it has its own queue."""
     return rehash(rehash(rule, 3), worker_id)
 
 

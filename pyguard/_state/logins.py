@@ -46,7 +46,7 @@ def share_login(host: Host, redis: Redis | None, known: list[Address]) -> list[A
             mark = os.urandom(_MARK_BYTES)
             segment = create_segment(mark + json.dumps(redis).encode(), host.owner)
             own = [segment.number, segment.size, int.from_bytes(mark)], segment
-        address, host.kept[address[2]] = own
+        address, host.logins[address[2]] = own
         host.mark(address[2])
         return [address, *(each for each in in_use if each != address)]
     return in_use
