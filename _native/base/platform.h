@@ -24,10 +24,6 @@
 #include <sys/socket.h>
 #endif
 
-#ifndef MAP_ANONYMOUS
-#define MAP_ANONYMOUS MAP_ANON
-#endif
-
 /* The clock of Python's time.monotonic(), whose readings are compared with ours. */
 #ifdef __APPLE__
 #define PG_MONOTONIC CLOCK_UPTIME_RAW
