@@ -8,11 +8,10 @@ from posix.fcntl cimport F_UNLCK, F_WRLCK
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport NEVER, SECOND, read_clock
 from .host cimport Host, own_worker_id
-from .layout cimport RECORDS, WORKER_ID_MASK, Control, Circuit, raise_to
+from .layout cimport RECORDS, VOTING, WORKER_ID_MASK, Circuit, Control, raise_to
 from .locks cimport descriptor, lock_region
 from .mapping cimport read_at, write_at
 from .records cimport name_at
-from ..breaker.voting cimport VOTING
 
 
 cdef enum:

@@ -9,8 +9,8 @@ from posix.unistd cimport geteuid
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WORKER_ID_MASK, WAYS, Circuit,
-    KeySet, extension_at, keep_file,
+    COUNTERS, EPOCH_SHIFT, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WAYS, WORKER_ID_MASK,
+    Circuit, KeySet, extension_at, keep_file,
 )
 from .liveness cimport release_worker_id, take_worker_id, worker_lives
 from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
@@ -51,9 +51,9 @@ cdef void _refill(Table* table) noexcept:
 
 
 cdef void _close(Circuit* circuit) noexcept:
-    """A new epoch disowns its history, and the calls in flight: see state_machine.pyx."""
+    """Close a breaker in a new epoch, which discards its history and its calls in flight."""
     cdef Pair seen = load_pair(&circuit.state)
-    while not swap_pair(&circuit.state, seen, ((seen.head >> 32) + 1) << 32, 0):
+    while not swap_pair(&circuit.state, seen, ((seen.head >> EPOCH_SHIFT) + 1) << EPOCH_SHIFT, 0):
         seen = load_pair(&circuit.state)
     while not swap_pair(&circuit.budget, load_pair(&circuit.budget), 0, 0):
         pass

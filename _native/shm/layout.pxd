@@ -65,6 +65,17 @@ cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUS
     ERRORS = TRANSITIONS + 3  # of a rule's callables
     TALLIES = 16
 
+cdef enum:  # the head of `Circuit.state`:  epoch:32 successes:27 flags:5
+    CLOSED = 0
+    OPEN = 1
+    HALF_OPEN = 2
+    STATE_MASK = 3
+    VOTING = 4  # this host's own calls opened the breaker. Only such a host votes.
+    FOLLOWING = 8  # a quorum opened it, and this host has no evidence of its own yet
+    FORCED = 16  # an operator holds it in its state
+    FLAGS_MASK = 31  # includes the state
+    EPOCH_SHIFT = 32  # each transition starts a new epoch, in which earlier calls do not count
+
 
 cdef struct KeySet:
     # Swapped by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
