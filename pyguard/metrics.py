@@ -44,9 +44,9 @@ class GuardCollector(Collector):
         self._guards = guards
 
     def describe(self) -> Iterable[Metric]:
-        """Every family, with no guard read: that would start threads before a fork.
+        """List every metric family, since a registry asks only for names that were described.
 
-        A registry asks a collector only for the names that it has described.
+        It reads no guard: that would start threads before a fork.
         """
         families = list(_families(_BLANK))
         for family in families:
@@ -103,7 +103,7 @@ def _families(stats: dict[str, Any]) -> Iterator[Metric]:
     yield from _decisions(make, stats)
     yield from _breakers(make, stats["breakers"])
     yield from _capacity(make, stats["slots"], stats["keys"])
-    yield make.gauge("rules_published", "1 if published rules stand.", "", [(stats["published"],)])
+    yield make.gauge("rules_published", "1 if rules are published.", "", [(stats["published"],)])
     for part, families in ("overload", _overload), ("redis", _redis), ("zookeeper", _zookeeper):
         if part in stats:
             yield from families(make, stats[part])
@@ -112,9 +112,9 @@ def _families(stats: dict[str, Any]) -> Iterator[Metric]:
 def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
     requests, refusals = stats["requests"] | {"abandoned": stats["abandoned"]}, stats["refusals"]
     by_view = requests.pop("refused_by_view")
-    yield make.counter("requests", "Requests at the gate.", "outcome", requests.items())
+    yield make.counter("requests", "Requests, by outcome.", "outcome", requests.items())
     yield make.counter(
-        "view_refusals", "Requests let in that their view then refused.", "", [(by_view,)]
+        "view_refusals", "Admitted requests that their view refused.", "", [(by_view,)]
     )
     yield make.counter(
         "rule_decisions",
@@ -151,10 +151,12 @@ def _breakers(make: _Maker, breakers: dict[str, Any]) -> Iterator[Metric]:
     ]
     forced = [(name, entry["why"] == "forced") for name, entry in breakers.items()]
     calls, moves = _each(breakers, "served", "refused"), _within(breakers, "transitions")
-    yield make.gauge("breaker_state", "1 for a breaker's present state.", "breaker state", states)
-    yield make.gauge("breaker_forced", "1 while an operator holds a breaker.", "breaker", forced)
-    yield make.gauge("breaker_votes", "Other hosts' votes.", "breaker", _one(breakers, "votes"))
-    yield make.counter("breaker_calls", "Calls at a breaker.", "breaker outcome", calls)
+    yield make.gauge("breaker_state", "1 for a breaker's current state.", "breaker state", states)
+    yield make.gauge("breaker_forced", "1 while a breaker is forced.", "breaker", forced)
+    yield make.gauge(
+        "breaker_votes", "Other hosts voting open.", "breaker", _one(breakers, "votes")
+    )
+    yield make.counter("breaker_calls", "Calls through a breaker.", "breaker outcome", calls)
     yield make.counter("breaker_failures", "Failed calls.", "breaker", _one(breakers, "failed"))
     yield make.counter("breaker_transitions", "Changes of state.", "breaker to", moves)
 
@@ -169,7 +171,7 @@ def _capacity(make: _Maker, slots: dict[str, Any], keys: dict[str, int]) -> Iter
         ]
 
     yield make.gauge("slots_in_use", "Requests or calls running.", "kind name", of_slots("in_use"))
-    yield make.gauge("slots_limit", "The most that may run.", "kind name", of_slots("limit"))
+    yield make.gauge("slots_limit", "The concurrency limit.", "kind name", of_slots("limit"))
     yield make.gauge("waiters", "Requests waiting.", "rule", _one(slots["rules"], "waiting"))
     yield make.gauge("keys", "Buckets in the key table.", "", [(keys["in_use"],)])
     yield make.gauge("keys_limit", "The table's max_keys.", "", [(keys["max_keys"],)])
@@ -195,10 +197,10 @@ def _redis(make: _Maker, redis: dict[str, Any]) -> Iterator[Metric]:
     known = [(redis["connected"],)] if redis["connected"] or redis["in_outage"] else []
     yield make.gauge("redis_up", "1 while Redis answers, and 0 during an outage.", "", known)
     yield make.gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
-    yield make.counter("redis_calls", "Questions put to Redis.", "", [(redis["calls"],)])
+    yield make.counter("redis_calls", "Script calls sent to Redis.", "", [(redis["calls"],)])
     yield make.counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])
 
 
 def _zookeeper(make: _Maker, state: dict[str, Any]) -> Iterator[Metric]:
-    yield make.gauge("zookeeper_up", "1 while connected to it.", "", [(state["connected"],)])
+    yield make.gauge("zookeeper_up", "1 while ZooKeeper is connected.", "", [(state["connected"],)])
     yield make.gauge("zookeeper_hosts", "Hosts last seen in ZooKeeper.", "", [(state["hosts"],)])

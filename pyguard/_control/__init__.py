@@ -1,1 +1,1 @@
-"""Live configuration and votes: how they are published, and spread across a fleet."""
+"""Live config (published rules and forced breakers) and votes, for a host and its fleet."""

@@ -1,4 +1,4 @@
-"""Gives operators' orders to the host, and through the elected worker to the fleet."""
+"""Writes live config to the state file, from where the elected worker sends it to ZooKeeper."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from pyguard._state.live_config import (
 )
 from pyguard.config.errors import ConfigError, show
 
-Look = Callable[[], object]  # at a breaker: a transition is made by whoever looks first
+Look = Callable[[], object]  # reads a breaker's state, which makes any transition that is due
 
 _TIMEOUT_SECONDS = 5
 
@@ -32,7 +32,7 @@ class Publisher:
         self._attachment = attachment
         self._has_fleet = has_fleet
         self.control = ControlBlock(attachment.host)
-        self.followed = 0  # the version of the orders that this process has put in force
+        self.applied_version = 0  # the version of the live config that this process has applied
 
     def force(
         self, breaker: str, state: str | None, duration: int | None, look: Look | None = None
@@ -50,7 +50,7 @@ class Publisher:
         expires: int = FOR_EVER,
         look: Look | None = None,
     ) -> bool:
-        """It holds on this host at once. False if ZooKeeper does not have it yet."""
+        """Change one entry. It applies on this host at once; False if ZooKeeper lacks it yet."""
         if not self._attachment.enabled:
             return False
         entry = ConfigEntry(content, expires, time.time() if self._has_fleet else None)
@@ -67,7 +67,7 @@ class Publisher:
             return config
 
         update_live_config(self.control, change)
-        waiting.run(lambda _: self._until_in_force(look))
+        waiting.run(lambda _: self._until_applied(look))
         if not self._has_fleet:
             return True
         if in_sync_loop.get():  # an on_change listener, which would wait for itself
@@ -75,21 +75,24 @@ class Publisher:
         waiting.run(lambda _: self._until_sent(subject))
         if self._is_unsent(subject):
             logger().warning(
-                "guard %s: the change to %s holds on this host only, until ZooKeeper takes it",
+                "guard %s: the change to %s applies on this host only, until ZooKeeper stores it",
                 show(self._name),
                 show(subject),
             )
         return not self._is_unsent(subject)
 
-    def _until_in_force(self, look: Look | None) -> waiting.Sleeps:
-        """Another thread may be first to follow them. A look counts only under the latest."""
+    def _until_applied(self, look: Look | None) -> waiting.Sleeps:
+        """Wait for this process to apply the latest config, which another thread may be doing.
+
+        ``look`` is repeated until it has run under the latest version.
+        """
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             self._attachment.refresh()
-            if (followed := self.followed) == self.control.read_live_config()[0]:
+            if (applied := self.applied_version) == self.control.read_live_config()[0]:
                 if look:
                     look()
-                if followed == self.control.read_live_config()[0]:
+                if applied == self.control.read_live_config()[0]:
                     return
             yield 0.001
 
@@ -100,7 +103,7 @@ class Publisher:
     def _until_sent(self, subject: str) -> waiting.Sleeps:
         start = time.monotonic()
         while self._is_unsent(subject):
-            # That it is away may be old news, from before a restart.
+            # Wait a little even if it is marked unavailable: that may date from before a restart.
             if time.monotonic() - start > (0.5 if self.control.unavailable else _TIMEOUT_SECONDS):
                 return
             yield 0.005

@@ -1,10 +1,10 @@
-"""Checks a published text against the code, and turns it into its stored form and back.
+"""Checks published rules against the code, and converts them to and from their stored form.
 
-Workers of release 0.1 read the same state file and ZooKeeper node. They take each table for
-a whole rule, apply one with an unknown name to every request, and refuse a field that they do not
-know. So they are given only tables that they cannot misread, made whole from the publisher's code.
-One more table, for a view that does not exist, says how the text differed from those. They check
-it, pass it on and never apply it. docs/live-changes.md describes the form.
+Workers of release 0.1 read the same state file and ZooKeeper node. They treat each table as a
+complete rule, apply one with an unknown name to every request, and reject unknown fields. So the
+stored form has only tables that they cannot misread, completed from the publisher's code. One more
+table, named for a view that does not exist, has notes on how the text differed. Those workers
+validate it and pass it on, but never apply it. docs/live-changes.md describes the form.
 """
 
 import json
@@ -50,7 +50,7 @@ _OF_BREAKERS |= _DURATIONS
 
 
 class Code(NamedTuple):
-    """What the publisher knows of the service's code, its own and that of the host's workers."""
+    """The rules, view rules, limiters and breakers that the host's workers define in code."""
 
     rules: Mapping[str, Rule | None]  # None where only the name is known
     views: Mapping[str, Rule | None]
@@ -60,7 +60,7 @@ class Code(NamedTuple):
 
 
 def _rule_described(table: Table) -> Rule | None:
-    """From the manifest. It serves for checking only: its callables are stand-ins."""
+    """Rebuild a rule from the manifest, for validation only: its callables are placeholders."""
     with suppress(ConfigError):  # a later release may have written it
         return rule_from(
             {
@@ -79,7 +79,7 @@ def known_code(
     breakers: Mapping[str, Table],
     breaker_names: Collection[str],
 ) -> Code:
-    """The manifest and the names tell of other workers' code. This process's own comes first."""
+    """Combine this process's definitions with other workers', which come from the state file."""
     described = manifest.get("arguments", {}).get("rules", ())
     rules = dict.fromkeys(rule_names) | {its["name"]: _rule_described(its) for its in described}
     rules |= {rule.name: rule for rule in settings.rules}
@@ -97,19 +97,19 @@ def known_code(
     )
 
 
-def _check_alone(table: Table) -> Rule:
-    """Check the settings of a change to a rule that is not known, by giving it what they need."""
+def _check_without_base(table: Table) -> Rule:
+    """Validate a change to an unknown rule, against a dummy that suits every setting."""
     needs = {"rate": "1/second", "wait": 1, "breaker": True}
     return changed(Rule(name_of(table), **needs), table)  # type: ignore[arg-type]
 
 
 def check_without_code(tables: Table) -> Changes:
-    """As far as a text can be checked when the rules that it changes are not known."""
+    """Validate a text as far as is possible when the rules that it changes are unknown."""
     rules = tables.get("rules", ())
     changes = Changes(rules, tables.get("breakers", {}), dict.fromkeys(map(name_of, rules)))
     overlay((), changes, (), ())
     for table in rules:
-        _check_alone(table)
+        _check_without_base(table)
     return changes
 
 
@@ -120,7 +120,10 @@ def _is_a_rule_for_its_path(table: Table) -> bool:
 
 
 def changes_to(code: Code, tables: Table) -> Changes:
-    """Raises ``ConfigError`` for a table that is no rule by itself, and changes none."""
+    """Find which tables change something in the code, and which add a rule.
+
+    Raises ``ConfigError`` for a table that does neither.
+    """
     known, existing = {*code.rules, *code.views, *code.limiters}, set()
     by_lower_case = {name.lower(): name for name in (*code.views, *code.limiters)}
     for table in tables.get("rules", ()):
@@ -129,7 +132,7 @@ def changes_to(code: Code, tables: Table) -> Changes:
         if name in code.views or (name in known and not _is_a_rule_for_its_path(table)):
             existing.add(name)
         elif known and name not in known and not name.startswith(VIEW):
-            _check_alone(table)
+            _check_without_base(table)
             if not has_path(table) and (alike := by_lower_case.get(name.lower())):
                 raise ConfigError(
                     f"rule {show(name)}: would apply to every path; did you mean {show(alike)}?"
@@ -146,8 +149,8 @@ def _only(known: Collection[str], table: Table) -> dict[str, Any]:
     return {setting: value for setting, value in table.items() if setting in known}
 
 
-def _whole_rule(table: Table, code: Code) -> dict[str, Any] | None:
-    """The table that release 0.1 is given, if any. Raises ``ConfigError``."""
+def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
+    """The complete table to store for release 0.1, if any. Raises ``ConfigError``."""
     name = table["name"]
     base = code.rules.get(name) or code.views.get(name)
     is_view = not code.rules.get(name) and (name in code.views or name.startswith(VIEW))
@@ -155,26 +158,28 @@ def _whole_rule(table: Table, code: Code) -> dict[str, Any] | None:
         change_limiter(name, code.limiters[name], table)
         return None
     is_unknown = base is None and (is_view or name in code.rules)
-    rule = _check_alone(table) if is_unknown else changed(base, table)
+    rule = _check_without_base(table) if is_unknown else changed(base, table)
     check_adaptive([rule], has_overload=code.has_overload)
     if is_view:
         check_suits_a_view(rule)
     if is_unknown or (is_view and not name.startswith(VIEW)):
         return None
-    whole = describe_rule(rule)
-    # They keep the callables that a table omits.
-    whole = {each: whole[each] for each, value in rule._given().items() if not holds_code(value)}
+    full = describe_rule(rule)
+    # Release 0.1 keeps the callables that a table omits.
+    full = {each: full[each] for each, value in rule._given().items() if not holds_code(value)}
     for setting, value in table.items():
         if setting != "breaker":
-            whole[setting] = RULE_DEFAULTS[setting] if value is False else value
-    if isinstance(rate := whole.get("rate"), list):  # they know no pairs
-        whole["rate"] = f"{rate[0]}/{rate[1]:f}s"
-    if isinstance(breaker := whole.get("breaker"), dict):
-        whole["breaker"] = _only(_OF_BREAKERS, breaker)
-    return _only(_OF_RULES, whole)
+            full[setting] = RULE_DEFAULTS[setting] if value is False else value
+    if isinstance(
+        rate := full.get("rate"), list
+    ):  # release 0.1 cannot read a (count, seconds) pair
+        full["rate"] = f"{rate[0]}/{rate[1]:f}s"
+    if isinstance(breaker := full.get("breaker"), dict):
+        full["breaker"] = _only(_OF_BREAKERS, breaker)
+    return _only(_OF_RULES, full)
 
 
-def _whole_breaker(settings: Table, table: Table) -> dict[str, Any]:
+def _complete_breaker(settings: Table, table: Table) -> dict[str, Any]:
     found = {
         setting: value / SECOND if setting in _DURATIONS and value else value
         for setting, value in settings.items()
@@ -182,11 +187,11 @@ def _whole_breaker(settings: Table, table: Table) -> dict[str, Any]:
     return _only(_OF_BREAKERS, found | merged({}, table))
 
 
-def _differences(given: Mapping[str, Table], whole: Mapping[str, Table]) -> dict[str, Any]:
-    """By name: the settings that only the whole table has, and those that it lacks or alters."""
+def _differences(given: Mapping[str, Table], full: Mapping[str, Table]) -> dict[str, Any]:
+    """By name: the settings that were filled in, and those that the full table lacks or alters."""
     found = {}
-    for name in {**given, **whole}:
-        table, other = given.get(name, {}), whole.get(name, {})
+    for name in {**given, **full}:
+        table, other = given.get(name, {}), full.get(name, {})
         own = {
             setting: value
             for setting, value in table.items()
@@ -197,22 +202,23 @@ def _differences(given: Mapping[str, Table], whole: Mapping[str, Table]) -> dict
     return found
 
 
-def _as_given(whole: Mapping[str, Table], differences: Table) -> dict[str, Table]:
-    found = dict(whole)
+def _as_given(full: Mapping[str, Table], differences: Table) -> dict[str, Table]:
+    """Undo ``_differences``: recover the tables as they were published."""
+    found = dict(full)
     for name, (copied, own) in differences.items():
-        found[name] = {each: its for each, its in whole.get(name, {}).items() if each not in copied}
+        found[name] = {each: its for each, its in full.get(name, {}).items() if each not in copied}
         found[name] |= own
     return {name: table for name, table in found.items() if table}
 
 
 def stored_form(changes: Changes, published: Published, code: Code) -> dict[str, Any]:
-    """``published`` is what the changes come to here. Raises ``ConfigError``."""
+    """The JSON to store. ``published`` is what the changes give. Raises ``ConfigError``."""
     given = {table["name"]: table for table in changes.rules}
-    rules = {name: its for name, table in given.items() if (its := _whole_rule(table, code))}
+    rules = {name: its for name, table in given.items() if (its := _complete_rule(table, code))}
     routes = [name for name, table in rules.items() if table.get("breaker", False) is not False]
-    # They would give a breaker whose settings are not known here the defaults in their place.
+    # Leave out a breaker whose settings are unknown here: release 0.1 would reset them.
     breakers = {
-        name: _whole_breaker(
+        name: _complete_breaker(
             {**code.breakers.get(name, {}), **published.breakers.get(name, {})},
             changes.breakers.get(name, {}),
         )
@@ -235,7 +241,7 @@ def stored_form(changes: Changes, published: Published, code: Code) -> dict[str,
 
 
 def read_changes(stored: Table) -> Changes:
-    """Raises ``ConfigError``."""
+    """Recover the published tables from their stored form. Raises ``ConfigError``."""
     tables, breakers = stored.get("rules", ()), stored.get("breakers", {})
     rules = {name_of(table): table for table in tables}
     if (note := rules.pop(NOTES, None)) is None:

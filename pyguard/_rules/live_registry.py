@@ -1,4 +1,4 @@
-"""Keeps a guard's registry in step with the host's orders, and checks new ones against it."""
+"""Applies the host's live config to the rule registry, and validates rules before they are stored."""
 
 import _thread
 import os
@@ -58,7 +58,10 @@ class LiveRegistry(Registry):
             return
         control = self._publisher.control
         with suppress(OSError):  # this may be in a request
-            if name in self._mentioned or self._publisher.followed != control.read_live_config()[0]:
+            if (
+                name in self._mentioned
+                or self._publisher.applied_version != control.read_live_config()[0]
+            ):
                 self.catch_up()
         if name in self._mentioned and name not in self._changes.existing:
             bump_config_version(control)  # other workers may have added that rule
@@ -124,10 +127,10 @@ class LiveRegistry(Registry):
         if tables != self._tables or self._targets != self._find_targets(self._mentioned):
             self._tables = tables
             self._follow_rules(tables)
-        self._followed, self._has_followed = (version, config), True
+        self._config, self._has_followed = (version, config), True
         for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
             self._apply_live_config(breaker)
-        self._publisher.followed = version
+        self._publisher.applied_version = version
         return True
 
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:

@@ -1,4 +1,4 @@
-"""A guard's rules, limiters and breakers in this process, compiled with what is published."""
+"""The rule registry: one process's rules, limiters and breakers, and their compiled forms."""
 
 import weakref
 from collections.abc import Callable
@@ -24,7 +24,7 @@ TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
 
 
 class ViewRule:
-    """A view's rule in one guard. ``rules`` is what is in force: it, or what was published."""
+    """A view's rule in one guard. ``rules`` is its compiled form, with any published change."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
@@ -32,7 +32,10 @@ class ViewRule:
 
 
 class Registry:
-    """``LiveRegistry`` adds the following of the host's orders."""
+    """Holds what the code defines, and compiles it with whatever ``_install`` is given.
+
+    Any thread may add a name while another installs. ``LiveRegistry`` decides what to install.
+    """
 
     def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         self._settings = settings
@@ -41,11 +44,11 @@ class Registry:
         self._records: dict[tuple[str, str], Record] = {}
         self._adaptive_limits: dict[str, AdaptiveLimit] = {}
         self._in_code: set[tuple[str, str]] = set()
-        self._followed: tuple[int, LiveConfig] = (0, {})  # with their version
+        self._config: tuple[int, LiveConfig] = (0, {})  # with its version
         self._published = Published(settings.rules)
         self._limiters: dict[str, PublishedTable] = {}
-        self._views: dict[str, Rule] = {}  # the first of each name
-        self._met: set[str] = set()  # those of them that have had a seat
+        self._views: dict[str, Rule] = {}  # the first view rule of each name, as in the code
+        self._met: set[str] = set()  # those that have been added, and not only checked
         self.on_view: Callable[[Rule], object] = lambda rule: None
         self._view_rule_refs: set[weakref.ref[ViewRule]] = set()
         self.breakers: dict[str, Breaker] = {}
@@ -71,12 +74,12 @@ class Registry:
         return self._published
 
     def record(self, kind: str, name: str) -> Record:
-        """For a name that the code gives, which is kept whatever is published."""
+        """The shared-memory record of a name in the code, which no publish can remove."""
         if (kind, name) not in self._records and len(self._records) >= MAX_NAMES:
             raise ConfigError(f"{kind} {show(name)}: {TOO_MANY}; tell clients apart by key")
-        return self._keep(kind, name)
+        return self._pin(kind, name)
 
-    def _keep(self, kind: str, name: str) -> Record:
+    def _pin(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._in_code:
             self._in_code.add((kind, name))
             self._record(kind, name).show_to_all()
@@ -86,19 +89,19 @@ class Registry:
         self.record("breaker", name)
         breaker = self._breaker(name)
         breaker._adopt(given)
-        if given and self._published.breakers:  # they are laid over those just given
+        if given and self._published.breakers:  # published settings override those just given
             self._apply_live_config(breaker)
         return breaker
 
     def limiter_change(self, name: str) -> PublishedTable:
-        """What is published for a limiter. The manifest has its name already."""
+        """The cell with a limiter's published table. The manifest must already have its name."""
         if name not in self._limiters:
-            self._fill_limiter(name, self._limiters.setdefault(name, PublishedTable()))
+            self._update_limiter(name, self._limiters.setdefault(name, PublishedTable()))
             self._meet(name)
         return self._limiters[name]
 
     def check_view(self, rule: Rule) -> None:
-        """Raises ``ConfigError`` if a view's rule does not go with the others."""
+        """Raise ``ConfigError`` if a view's rule conflicts with the guard or with other rules."""
         check_adaptive([rule], has_overload=self._settings.overload is not None)
         check_names_differ([*self._settings.rules, rule])
         if outline(self._views.get(rule.name, rule)) != outline(rule):
@@ -109,14 +112,14 @@ class Registry:
         self._views.setdefault(rule.name, rule)
 
     def add_view_rule(self, rule: Rule) -> ViewRule:
-        """Put a view's rule in force, even one that ``check_view`` has found fault with."""
-        self._keep("rule", rule.name)
+        """Put a view's rule in force, even one that ``check_view`` has rejected."""
+        self._pin("rule", rule.name)
         if rule._parsed.breaker is not None:
-            self._keep("breaker", rule.name)
+            self._pin("breaker", rule.name)
         self.on_view(self._views.setdefault(rule.name, rule))
         view_rule = ViewRule(rule)
         self._view_rule_refs.add(weakref.ref(view_rule, self._view_rule_refs.discard))
-        self._fill(view_rule)
+        self._update_view(view_rule)
         if rule.name not in self._met and not rule.name.startswith(VIEW):
             self._met.add(rule.name)
             self._meet(rule.name)
@@ -127,14 +130,14 @@ class Registry:
 
     @property
     def view_rules(self) -> list[Rule]:
-        """Those in force, of the views that this worker has met."""
+        """The view rules in force, for the views that this worker has registered."""
         return self._view_rules(self._published)
 
     def _view_rules(self, published: Published) -> list[Rule]:
         return [self._view_rule(published, rule)[0] for rule in list(self._views.values())]
 
     def _view_rule(self, published: Published, rule: Rule) -> tuple[Rule, ConfigError | None]:
-        """The code's own, and the reason, if what is published does not suit it."""
+        """The view rule with its published change; or, if that is invalid, as it is and why."""
         try:
             found = published.view_rule(rule)
             if found is not rule:
@@ -148,7 +151,7 @@ class Registry:
         return any(rule.adaptive for rule in (*self.rules, *self.view_rules))
 
     def auto_limits(self) -> dict[str, dict[str, Any]]:
-        """By rule. They are this worker's own."""
+        """The state of this worker's adaptive limits, by rule."""
         for adaptive_limit in list(self._adaptive_limits.values()):
             adaptive_limit.refresh(self._gate.attachment.host.resets)
         return {
@@ -157,20 +160,20 @@ class Registry:
         }
 
     def names(self, kind: str) -> list[str]:
-        """Each has a place in host memory."""
+        """The names of one kind, after making sure that each has a record in host memory."""
         records = [record for (its, _), record in list(self._records.items()) if its == kind]
         for record in records:
             record.hold()
         return [record.name for record in records]
 
-    def breaker_settings(self, name: str, elsewhere: dict[str, Any]) -> dict[str, Any]:
-        """Those published, over those given in this worker, or else in another."""
+    def breaker_settings(self, name: str, described: dict[str, Any]) -> dict[str, Any]:
+        """A breaker's published settings, over this worker's or else those in the manifest."""
         own = self.breakers.get(name)
-        given = (own and own._given) or elsewhere
+        given = (own and own._given) or described
         return self._published.breaker_settings(name, given) or given
 
     def look_at_breakers(self) -> None:
-        """Make the transitions that are due, so that ``on_change`` hears without any traffic."""
+        """Make the breaker transitions that are due, so that ``on_change`` runs without traffic."""
         self._gate.attachment.refresh()
         for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
             _ = breaker.state
@@ -189,9 +192,9 @@ class Registry:
         self._gate.install([self._compile(rule) for rule in published.rules])
         for reference in self._view_rule_refs.copy():
             if view_rule := reference():
-                self._fill(view_rule)
+                self._update_view(view_rule)
         for name, cell in list(self._limiters.items()):
-            self._fill_limiter(name, cell)
+            self._update_limiter(name, cell)
         for kind, name in set(self._records) - self._names(published):
             del self._records[kind, name]
             if kind == "breaker":
@@ -206,7 +209,7 @@ class Registry:
         )
 
     def _adaptive_limit(self, rule: Rule) -> AdaptiveLimit | None:
-        """It is kept by name, so that what it has learnt survives new rules."""
+        """The rule's adaptive limit. It is kept by name, so its estimate survives a publish."""
         if rule.concurrency != "auto":
             self._adaptive_limits.pop(rule.name, None)
             return None
@@ -217,7 +220,7 @@ class Registry:
         adaptive_limit.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)
         return adaptive_limit
 
-    def _fill(self, view_rule: ViewRule) -> None:
+    def _update_view(self, view_rule: ViewRule) -> None:
         published = None
         while published is not self._published:  # another thread may install others meanwhile
             published = self._published
@@ -226,9 +229,9 @@ class Registry:
             if error:
                 log_unsuited(str(error))
 
-    def _fill_limiter(self, name: str, cell: PublishedTable) -> None:
+    def _update_limiter(self, name: str, cell: PublishedTable) -> None:
         published = None
-        while published is not self._published:  # as for a seat
+        while published is not self._published:  # as for a view
             published = self._published
             cell.table = published.limiters.get(name)
 
@@ -245,9 +248,9 @@ class Registry:
         return self.breakers[name]
 
     def _apply_live_config(self, breaker: Breaker) -> None:
-        followed = None
-        while followed is not self._followed:  # another thread may follow new orders meanwhile
-            version, config = followed = self._followed
+        seen = None
+        while seen is not self._config:  # another thread may apply a newer one meanwhile
+            version, config = seen = self._config
             breaker._publish(self._published.breaker_settings(breaker.name, breaker._given))
             entry = config.get(OVERRIDE + breaker.name)
             if entry is None or entry.content is None:

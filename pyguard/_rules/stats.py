@@ -1,4 +1,4 @@
-"""The host's requests, rules, limiters and breakers, as plain data."""
+"""A snapshot of the host's counters and breaker states, as dicts."""
 
 import time
 from typing import Any
@@ -36,39 +36,39 @@ def snapshot(
         },
     }
     rules = {rule.name: rule for rule in (*registry.view_rules, *registry.rules)}
-    for name, place in find_records(host, "rule", registry.names("rule")).items():
-        served, refused, shadow, _ = place.counts()
+    for name, record in find_records(host, "rule", registry.names("rule")).items():
+        served, refused, shadow, _ = record.counts()
         found["rules"][name] = {"served": served, "refused": refused, "shadow": shadow}
-        found["refusals"][name] = {"causes": place.causes(), **place.besides()}
+        found["refusals"][name] = {"causes": record.causes(), **record.besides()}
         rule = rules.get(name)
         limit = rule and rule.concurrency
-        in_use, waiting = place.slots(limit == "auto")
+        in_use, waiting = record.slots(limit == "auto")
         if limit or in_use or waiting or (rule and rule.wait):
             found["slots"]["rules"][name] = {"in_use": in_use, "limit": limit, "waiting": waiting}
-    for name, place in find_records(host, "limiter", registry.names("limiter")).items():
-        served, refused, _, _ = place.counts()
+    for name, record in find_records(host, "limiter", registry.names("limiter")).items():
+        served, refused, _, _ = record.counts()
         found["limiters"][name] = {"served": served, "refused": refused}
-    elsewhere = manifest.read().get("breakers", {})
-    for name, place in find_records(host, "breaker", registry.names("breaker")).items():
-        settings = registry.breaker_settings(name, elsewhere.get(name, {}))
-        entry = _breaker(place, settings, config.get(OVERRIDE + name), attachment.now())
+    described = manifest.read().get("breakers", {})
+    for name, record in find_records(host, "breaker", registry.names("breaker")).items():
+        settings = registry.breaker_settings(name, described.get(name, {}))
+        entry = _breaker(record, settings, config.get(OVERRIDE + name), attachment.now())
         if not has_zookeeper:
             del entry["votes"]
         found["breakers"][name] = entry
         if limit := settings.get("concurrency"):
-            found["slots"]["breakers"][name] = {"in_use": place.slots()[0], "limit": limit}
+            found["slots"]["breakers"][name] = {"in_use": record.slots()[0], "limit": limit}
     return found
 
 
 def _breaker(
-    place: RecordView, settings: dict[str, Any], order: ConfigEntry | None, now: int
+    record: RecordView, settings: dict[str, Any], override: ConfigEntry | None, now: int
 ) -> dict[str, Any]:
-    forced = (order.content if order and now < order.expires else None) or {}
-    state, why, probes_at, votes = place.breaker(
+    forced = (override.content if override and now < override.expires else None) or {}
+    state, why, probes_at, votes = record.breaker(
         now, settings.get("quorum") or 0, forced.get("state")
     )
     until = round(time.time() + (probes_at - now) / 1e9, 3) if probes_at else None
-    served, refused, _, failed = place.counts()
+    served, refused, _, failed = record.counts()
     return {
         "served": served,
         "refused": refused,
@@ -76,6 +76,6 @@ def _breaker(
         "state": _STATES[state],
         "why": why,
         "until": forced["until"] if forced else until,
-        "transitions": dict(zip(_STATES, place.transitions(), strict=True)),
+        "transitions": dict(zip(_STATES, record.transitions(), strict=True)),
         "votes": votes,
     }

@@ -1,4 +1,4 @@
-"""Operators' orders, published rules and overrides, as the host keeps them for its workers."""
+"""The live config, as stored in the state file: published rules and forced breakers."""
 
 import time
 from collections.abc import Callable
@@ -10,23 +10,23 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard.config.errors import ConfigError
 
 RULES = "rules"
-OVERRIDE = "overrides/"  # and then a breaker's name
+OVERRIDE = "overrides/"  # followed by a breaker's name
 FOR_EVER = 2**64 - 1
 
-in_sync_loop = ContextVar("in_sync_loop", default=False)  # this thread takes orders to ZooKeeper
+in_sync_loop = ContextVar("in_sync_loop", default=False)  # True in the ZooKeeper thread
 
 
 class ConfigEntry(NamedTuple):
-    """What is ordered under one of those subjects.
+    """The published rules (subject ``RULES``), or one breaker's override.
 
-    ``content`` is the tables of the rules, or a "state" and an "until" in wall time. It is ``None``
-    for an order that is withdrawn, of which ZooKeeper has yet to hear.
+    ``content`` is the rules' tables, or a "state" and an "until" in wall time. It is ``None`` for a
+    withdrawal that has yet to be sent to ZooKeeper.
     """
 
     content: dict[str, Any] | None
     expires: int = FOR_EVER  # on the host's clock
     unsent_since: float | None = None  # wall time
-    given: float | None = None  # when ZooKeeper first took it, on that clock
+    given: float | None = None  # when ZooKeeper first stored it, in wall time
     tree: int = 0  # the tree in ZooKeeper that has it: see recovery.py
 
 
@@ -34,14 +34,14 @@ LiveConfig = dict[str, ConfigEntry]
 
 
 def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
-    """Their version; and the orders, or ``None`` if they are damaged."""
+    """Return the config's version and its entries, which are ``None`` if they are damaged."""
     version, data = control.read_live_config()
     if not version:
         return 0, {}
     import json
     import zlib
 
-    # A reader that was held up may have found its shelf in use again.
+    # A slow reader's region may have been reused, so read until the version is stable.
     while (again := control.read_live_config())[0] != version:
         version, data = again
     try:
@@ -54,7 +54,7 @@ def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
 
 
 def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], LiveConfig]) -> None:
-    """``change`` is called again if another worker gets in first."""
+    """Replace the config atomically. ``change`` is called again if another worker writes first."""
     import json
     import zlib
 
@@ -74,14 +74,14 @@ def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], Liv
 
 
 def bump_config_version(control: ControlBlock) -> None:
-    """Give them a new version, so that every worker reads them again."""
+    """Give the config a new version, so that every worker reads it again."""
     with suppress(OSError):
         while (seen := control.read_live_config())[0] and not control.replace_live_config(*seen):
             pass
 
 
 def expiry(until: float | None, now: int) -> int:
-    """A wall time on the host's clock, which reads ``now``."""
+    """Convert a wall time to the host's clock, which reads ``now``."""
     if until is None:
         return FOR_EVER
     return min(now + int(max(until - time.time(), 0) * 1e9), FOR_EVER)

@@ -1,9 +1,9 @@
-"""What a guard says of itself in its state file, so that the command needs none of the app.
+"""The manifest: a guard's settings in its state file, so that the command need not import the app.
 
 It is JSON, and holds no login. The newest guard to start describes its program at the top level,
-and moves the descriptions of other programs that still run to "earlier". Limiters, breakers and
-views' rules are common to all: code names those at any time and in any worker, so they are added
-to. They go when the host no longer reports their names.
+and moves other programs that still run to "earlier". Limiters, breakers and view rules are shared
+by all programs, and any worker may add one at any time. They are removed once the host has retired
+their names.
 """
 
 import os
@@ -28,7 +28,7 @@ from pyguard.config.rule import Rule
 _PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
 _MOST_EARLIER = 7
 _MOST_BYTES_WITH_EARLIER = 1_000_000
-_ATTEMPTS = 200  # each that fails is, all but always, another worker's success
+_ATTEMPTS = 200  # a failed attempt almost always means that another worker's succeeded
 _KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
 _FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
@@ -36,7 +36,7 @@ _ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
 
 
 def plain(value: Any) -> Any:
-    """As JSON will give it back."""
+    """Convert a value to what JSON would give back, with ``CODE`` for what it cannot hold."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -72,7 +72,7 @@ def _without_code(settings: Mapping[str, Any]) -> Any:
 
 
 def describe_rule(rule: Rule) -> dict[str, Any]:
-    """Its settings. Lists come from what was parsed, since an iterator may have been given."""
+    """A rule's settings as JSON. Lists come from the parsed form, as an iterator may be given."""
     table, parsed = rule._given(), rule._parsed
     lists = {
         "path": [_pattern_text(pattern) for pattern in parsed.patterns],
@@ -85,19 +85,21 @@ def describe_rule(rule: Rule) -> dict[str, Any]:
     return dict(plain(table))
 
 
-def _login(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The command may be run from any directory."""
+def _with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Redis options with absolute paths, since the command may be run from any directory."""
     return {
         name: os.path.abspath(value) if name in _FILES else value for name, value in options.items()
     }
 
 
 def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
-    """How to reach ZooKeeper, without the login, which could change every host's rules."""
-    way = {name: options[name] for name in _ZOOKEEPER_FLAGS if name in options}
-    way |= {name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)}
+    """How to reach ZooKeeper. The login is left out: it could change every host's rules."""
+    found = {name: options[name] for name in _ZOOKEEPER_FLAGS if name in options}
+    found |= {
+        name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)
+    }
     return {
-        "options": plain(way | {"hosts": options["hosts"] + chroot}),
+        "options": plain(found | {"hosts": options["hosts"] + chroot}),
         "has_login": bool(options["auth_data"] or options.get("sasl_options")),
     }
 
@@ -124,19 +126,21 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
         "redis": redis
         and plain(
             redis._replace(
-                options=_login(redis.options), sentinels=tuple(map(_login, redis.sentinels))
+                options=_with_absolute_paths(redis.options),
+                sentinels=tuple(map(_with_absolute_paths, redis.sentinels)),
             )._asdict()
         ),
     }
 
 
 def _program(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The description at its top level. An earlier release wrote the login there."""
+    """The newest program's description, without the login that release 0.1 wrote there."""
     program = {name: manifest.get(name) for name in _PROGRAM}
     return program | {"redis": program["redis"] and without_secrets(program["redis"])}
 
 
 def _mark_of(program: dict[str, Any]) -> int:
+    """A hash of the description, with which a program's workers mark the host while they run."""
     import hashlib
     import json
 
@@ -144,10 +148,10 @@ def _mark_of(program: dict[str, Any]) -> int:
 
 
 def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any]]:
-    """Their descriptions, newest first."""
+    """The descriptions of the programs that are running, newest first."""
     newest = _program(manifest)
     mark = _mark_of(newest)
-    # An earlier release sets no mark, so its workers are taken to be running.
+    # Release 0.1 sets no mark, so its workers are assumed to be running.
     is_running = "name" in manifest and (manifest.get("mark") != mark or host.is_marked(mark))
     earlier = [each for each in manifest.get("earlier", ()) if host.is_marked(_mark_of(each))]
     return [newest] * is_running + earlier
@@ -159,11 +163,11 @@ class Manifest:
         self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
         self._own: dict[str, Any] = {}
         self._noted: set[tuple[str, str, int]] = set()
-        self._unsaved: dict[tuple[str, str], Any] = {}  # each change takes them along
+        self._unsaved: dict[tuple[str, str], Any] = {}  # the next write includes these
         self._has_warned = False
 
     def read(self) -> dict[str, Any]:
-        """Empty if there is none, or it is damaged."""
+        """The manifest; empty if there is none, or it is damaged."""
         return self._read()[1]
 
     def write(
@@ -172,6 +176,7 @@ class Manifest:
         prefix: bytes | None,
         breakers: Mapping[str, Mapping[str, Any]],
     ) -> None:
+        """Describe this program, as the newest."""
         self._unsaved |= {("breakers", name): _without_code(its) for name, its in breakers.items()}
         host, described = self._control.host, _describe(settings, prefix)
         own = _program(described)
@@ -184,12 +189,12 @@ class Manifest:
             new = old | self._own
             new["earlier"] = others[:_MOST_EARLIER]
             new["logins"] = share_login(host, described["redis"], old.get("logins", []))
-            return self._only_reported(new)
+            return self._drop_retired(new)
 
         self._change(start)
 
     def note(self, kind: str, name: str, settings: Mapping[str, Any]) -> None:
-        """Add a limiter or a breaker. Views may name one on every request, so a repeat is free."""
+        """Add a limiter, breaker or view rule. A repeat is free: every request may make one."""
         if settings and (kind, name, len(settings)) not in self._noted:
             if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
                 self._noted.clear()
@@ -206,7 +211,7 @@ class Manifest:
         import zlib
 
         version, data = self._control.read_manifest()
-        while (again := self._control.read_manifest())[0] != version:  # as for orders
+        while (again := self._control.read_manifest())[0] != version:  # as for the live config
             version, data = again
         if version == (last := self._last)[0]:
             return last
@@ -216,14 +221,14 @@ class Manifest:
             return version, {}
         return last
 
-    def _only_reported(self, manifest: dict[str, Any]) -> dict[str, Any]:
+    def _drop_retired(self, manifest: dict[str, Any]) -> dict[str, Any]:
         for kind in _KINDS.keys() & manifest.keys():
             names = find_records(self._control.host, _KINDS[kind], ())
             manifest[kind] = {name: its for name, its in manifest[kind].items() if name in names}
         return manifest
 
     def _change(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """It never fails: only the command needs the manifest."""
+        """Update the manifest. A failure is only logged, since workers can run without it."""
         try:
             for _ in range(_ATTEMPTS):
                 version, old = self._read()
@@ -249,7 +254,7 @@ class Manifest:
 
         new["redis"] = _program(new)["redis"]
         if any(len(new.get(kind, ())) > PLACES for kind in _KINDS):
-            self._only_reported(new)
+            self._drop_retired(new)
         if new == old:
             return True
         data = zlib.compress(json.dumps(new).encode(), 1)
@@ -258,6 +263,6 @@ class Manifest:
         try:
             return self._control.replace_manifest(version, data)
         except OSError:
-            if old.get("redis") != _program(old)["redis"]:  # no manifest is better than a login
+            if old.get("redis") != _program(old)["redis"]:  # erase it, rather than leave a login
                 self._control.replace_manifest(version, b"")
             raise

@@ -41,11 +41,11 @@ for _command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Return the exit status. A failure is one line on the standard error."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a name's letters, or bars
+    """Run the command and return its exit status. A failure is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some characters
         sys.stdout.reconfigure(errors="replace")
     level = logger().level
-    # Announcing changes is for the workers, in the service's own log.
+    # The workers log each change, in the service's own log.
     logger().setLevel(logging.ERROR)
     try:
         return pyguard.main(arguments, "pyguard", standalone_mode=False) or 0

@@ -26,18 +26,18 @@ from pyguard.config.rule import Rule
 
 
 def _key_part(key: Key, value: str) -> KeyPart:
-    """One that reads this value from any request, in the form in which the gate hashes it."""
+    """A key part that yields this value for any request, in the form that the gate hashes."""
     if key.source == "ip":
         return KeyPart("ip", "", None)
     if key.source == "header":
         value = as_wsgi(value.strip())
-    elif key.source == "param" and (spell := normalizer("param")):
-        value = spell(value)
+    elif key.source == "param" and (normalize := normalizer("param")):
+        value = normalize(value)
     return KeyPart("callable", "", lambda _: value)
 
 
 def _limiter_in_force(guard: ReadOnlyGuard, name: str, given: Table) -> Table:
-    """The given settings themselves, unless something that suits them is published."""
+    """A limiter's settings with any valid published change; otherwise ``given`` itself."""
     if (published := guard.registry.published.limiters.get(name)) is None:
         return given
     try:
@@ -56,6 +56,7 @@ def _peek(
     client: str | None,
     rate: str | None,
 ) -> Peek:
+    """Find the bucket of the key that the operator gave."""
     owner = f"{kind} {show(record.name)}"
     if rule is not None:
         keys = [key for key in rule._parsed.key if key.source != "global"]
@@ -92,7 +93,7 @@ def _peek(
 @click.argument("rule")
 @click.argument("key", nargs=-1)
 @click.option("--limiter", is_flag=True, help="RULE is a limiter, though a rule has its name.")
-@click.option("--client", metavar="ADDRESS", help='The address that stands for a KEY of "".')
+@click.option("--client", metavar="ADDRESS", help='The client address, for a KEY of "".')
 @click.option("--rate", help="The client's rate, where a callable chooses it.")
 @options.redis_url
 @options.with_target
@@ -123,7 +124,7 @@ def reset(
                 _reset_in_redis(guard, kind, rule, peek, redis)
         except click.ClickException as error:
             raise click.ClickException(f"reset on this host only: {error.message}") from None
-        finally:  # last, or an answer from Redis could drain it again
+        finally:  # last, or a reply from Redis could drain the bucket again
             (peek or record).refill()
         where = "every host" if guard.description["redis"] else "this host"
     say(f"Reset {'that key' if key else 'every key'} of {kind} {show(rule)} on {where}.")
@@ -142,10 +143,10 @@ def _reset_in_redis(
             redis.delete(script_call.keys)
 
 
-def _report(guard: ReadOnlyGuard, taken: bool, done: str) -> None:
-    if not taken:
+def _report(guard: ReadOnlyGuard, is_sent: bool, done: str) -> None:
+    if not is_sent:
         raise click.ClickException(
-            f"{done} on this host only: ZooKeeper has not taken the order. "
+            f"{done} on this host only: ZooKeeper has not stored the change. "
             "The elected worker will send it once it is running and connected."
         )
     say(f"{done} on {'every host' if guard.description['zookeeper'] else 'this host'}.")
@@ -157,7 +158,7 @@ def _report(guard: ReadOnlyGuard, taken: bool, done: str) -> None:
 @click.option("--for", "length", metavar="DURATION", help="Such as 10m. Default: until auto.")
 @options.with_target
 def breaker(target: Target, state: str, name: str, length: str | None) -> None:
-    """Hold a breaker open or closed; auto lets it go, closed."""
+    """Force a breaker open or closed; auto releases it, closed."""
     if length is not None and state == "auto":
         raise click.UsageError("--for goes with open or close.")
     parse = duration(MILLISECOND, 3650 * DAY)

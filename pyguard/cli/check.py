@@ -1,4 +1,4 @@
-"""``pyguard check``."""
+"""``pyguard check``: validates a config file."""
 
 from contextlib import closing
 from typing import Any
@@ -18,7 +18,7 @@ from pyguard.guard import DEFAULT_ARGUMENTS, file_arguments
 
 
 def _dry_run(file: str, **overrides: Any) -> Parts:
-    """Check all that a real guard checks, in private memory. The caller closes the result."""
+    """Build a guard's parts in private memory, to validate them. The caller closes the result."""
     settings = parse_guard(**DEFAULT_ARGUMENTS | file_arguments(file, overrides))
     attachment = Attachment(private_host(1), None, False)
     return Parts(settings, open_store(settings, attachment))

@@ -13,7 +13,7 @@ from pyguard.cli.text import page, span, styled, table
 
 Stats = dict[str, Any]
 
-_BESIDE_BARS = 72  # columns that the rest of a rule's row needs
+_OTHER_COLUMNS = 72  # the width of a rule's row without its sparklines
 _COLOURS = {"closed": "green", "half_open": "yellow", "open": "bold red"}
 _WHY = {"failures": "its own failures", "following": "following the fleet", "forced": "forced"}
 
@@ -25,7 +25,7 @@ class Dashboard:
         self._bars = LENGTH
 
     def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        self._bars = max(4, (options.max_width - _BESIDE_BARS) // 2)
+        self._bars = max(4, (options.max_width - _OTHER_COLUMNS) // 2)
         parts: list[RenderableType] = [Group(*self._summary())]
         for kind, make in ("rules", self._rules), ("breakers", self._breakers):
             if self._stats[kind]:
@@ -130,7 +130,7 @@ def _member(host: Stats) -> list[str]:
 
 def _health(server: Stats, details: str) -> Text:
     if not (server["connected"] or server["in_outage"]):
-        return Text("not asked yet")
+        return Text("not contacted yet")
     word = styled("up", "green") if server["connected"] else styled("DOWN", "bold red")
     return Text.assemble(word, f", {details}")
 

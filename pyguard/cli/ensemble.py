@@ -1,4 +1,4 @@
-"""The command's own short errands to ZooKeeper. They make no node, so it is taken for no host."""
+"""The command's reads from ZooKeeper. It creates no node, so it is not counted as a host."""
 
 import json
 import threading
@@ -58,11 +58,11 @@ def _ensemble_of(guard: ReadOnlyGuard) -> Ensemble:
 
 
 def _children(session: Session, path: str) -> list[str]:
-    return session.children(path) if session.get(path) else []  # listing would make it
+    return session.children(path) if session.get(path) else []  # listing would create it
 
 
 def list_hosts(guard: ReadOnlyGuard) -> list[dict[str, Any]]:
-    """Each with the breakers that it votes to open. Nodes that workers ignore are left out."""
+    """The fleet's hosts, each with the breakers that it votes to open, skipping invalid nodes."""
     own, hosts = nodes.host_node(guard.attachment.host.identity), dict[str, dict[str, Any]]()
     with _reach(_ensemble_of(guard), guard.name) as session:
         for child in _children(session, nodes.HOSTS):

@@ -1,4 +1,4 @@
-"""``pyguard explain``."""
+"""``pyguard explain``: what the rules would do with a request."""
 
 import ipaddress
 import os
@@ -103,8 +103,8 @@ def _verdict(
     max_delay = rule._parsed.wait / 1e9
     is_unavailable = stats.get("redis", {}).get("in_outage")
     is_denied = is_unavailable and (rule.on_outage or "").strip().lower() == "deny"
-    meets_breaker = rule._parsed.breaker is not None and (rule._parsed.methods or not is_preflight)
-    if meets_breaker and stats["breakers"][rule.name]["state"] == "open":
+    uses_breaker = rule._parsed.breaker is not None and (rule._parsed.methods or not is_preflight)
+    if uses_breaker and stats["breakers"][rule.name]["state"] == "open":
         verdict = "breaker"
     elif rule.rate is not None and is_denied:
         verdict = "outage"
@@ -186,7 +186,7 @@ def explain(
     redis: str | None,
     as_json: bool,
 ) -> None:
-    """Show which rules a request meets, under which key, and what remains. It spends nothing."""
+    """Show which rules match a request, under which key, and what remains. It spends nothing."""
     environ = _environ(method, path, client, headers)
     with target.attach() as guard:
         found = _explain(guard, environ, redis)

@@ -36,7 +36,7 @@ class History:
         return self._rates[path][-1] if path in self._rates else 0
 
     def sparkline(self, *path: str) -> str:
-        """Scaled to its own peak. The lowest bar is for none at all."""
+        """Recent rates as bars, scaled to their peak. The lowest bar means zero."""
         rates = self._rates.get(path, ())
         peak = max(rates, default=0)
         bars = [_BARS[max(1, round(rate / peak * 7)) if rate else 0] for rate in rates]

@@ -24,7 +24,7 @@ def _remember(context: click.Context, option: click.Parameter, value: object) ->
 
 
 def remember_target(command: Command) -> Command:
-    """These may stand before the command's name or after it."""
+    """Add the options that choose a guard. They may come before or after the command's name."""
     option = functools.partial(click.option, expose_value=False, callback=_remember)
     for add in (
         option("--stopped", is_flag=True, help="Use its state though no worker is running."),
@@ -36,7 +36,7 @@ def remember_target(command: Command) -> Command:
 
 
 def with_target(command: Command) -> Command:
-    """The command's first argument is the ``Target``."""
+    """Pass the chosen ``Target`` as the command's first argument."""
 
     @functools.wraps(command)
     def call(**arguments: Any) -> Any:

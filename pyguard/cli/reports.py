@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """Attaches anew for each reading, and so follows a service through restarts and deploys."""
+    """Reads a guard's stats. It attaches for each reading, so it survives restarts and deploys."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -55,7 +55,7 @@ def status(target: Target, hosts: bool, as_json: bool) -> None:
 
 
 def _recent(stats: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    """With the queue's ages since the reading before, in place of all since the start."""
+    """The stats, with only the queue ages measured since the previous reading."""
     if "overload" not in stats or "overload" not in before:
         return stats
     age, old = stats["overload"]["queue_age"], before["overload"]["queue_age"]
@@ -88,7 +88,7 @@ def frames(watcher: Watcher, interval: float) -> Iterator["RenderableType"]:
 @options.with_target
 def top(target: Target, interval: float, count: int | None, as_json: bool) -> None:
     """Show the same as status, live, with rates. Ctrl-C ends it."""
-    if math.isnan(interval):  # it is in every range
+    if math.isnan(interval):  # FloatRange accepts NaN
         raise click.UsageError("--interval must be a number of seconds.")
     watcher = Watcher(target)
     with suppress(KeyboardInterrupt):
@@ -114,7 +114,9 @@ def top(target: Target, interval: float, count: int | None, as_json: bool) -> No
 
 @click.command()
 @click.option("--port", type=click.IntRange(0, 65535), help="Serve them on this port until ended.")
-@click.option("--bind", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="And here.")
+@click.option(
+    "--bind", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="For --port."
+)
 @options.as_json
 @options.with_target
 def metrics(target: Target, port: int | None, bind: str, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""The command's own short errands to Redis, which does not take it for a host."""
+"""The command's calls to Redis. They do not register it as a host."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
         url = from_environment().get("redis")
         if not url:
             raise ClickException(
-                "the guard's way into Redis is in the app's code, or in workers that this user "
+                "the guard's Redis login is in the app's code, or in workers that this user "
                 "and container cannot see running; give --redis URL, or set PYGUARD_REDIS"
             )
     if url:
@@ -50,21 +50,22 @@ class Redis:
         self._connections: dict[Address, Any] = {}
 
     def probe(self, prefix: bytes) -> None:
-        """Whether every primary runs scripts and takes writes."""
+        """Raise unless every primary runs scripts and accepts writes."""
         for key in self._topology.key_on_each(prefix + b"probe"):
-            self._ask_owner(key, "EVAL", PROBE.source, 1, key)
+            self._call_owner(key, "EVAL", PROBE.source, 1, key)
 
     def look(self, peek: Peek) -> None:
+        """Read the fleet's buckets into ``peek``, spending nothing."""
         if script_call := peek.script_call():
             replies = [
-                self._ask_owner(key, "EVAL", BUCKET.source, 1, key, script_call.operation, shape)
+                self._call_owner(key, "EVAL", BUCKET.source, 1, key, script_call.operation, shape)
                 for key, shape in zip(script_call.keys, script_call.descriptions, strict=True)
             ]
             if not peek.answer(script_call, b" ".join(replies)):
                 raise RedisError("its reply is not the script's")
 
     def delete(self, keys: Iterable[bytes]) -> int:
-        return sum(self._ask_owner(key, "DEL", key) for key in keys)
+        return sum(self._call_owner(key, "DEL", key) for key in keys)
 
     def delete_all(self, prefix: bytes) -> int:
         deleted = 0
@@ -88,7 +89,7 @@ class Redis:
             self._connections[address] = self._topology.connect(address)
         return self._connections[address]
 
-    def _ask_owner(self, key: bytes, *words: object) -> Any:
+    def _call_owner(self, key: bytes, *words: object) -> Any:
         connection = self._connection(self._topology.address_of(key))
         connection.send_command(*words)
         return connection.read_response()

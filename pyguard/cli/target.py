@@ -1,4 +1,4 @@
-"""Finds a running guard, and stands beside its workers as a guard that only looks and orders."""
+"""Finds a running guard, and attaches to its state file as a read-only guard."""
 
 import hashlib
 import os
@@ -25,21 +25,21 @@ from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule
 from pyguard.guard import DEFAULT_ARGUMENTS
 
-# What stands in for the app's callables: the rule applies and costs 1; the rest is not known.
+# What the placeholders for the app's callables return. The others return None.
 _ASSUMED = {"when": True, "cost": 1}
 
 
 def _restore(value: Any, setting: str = "") -> Any:
     if value == CODE:
-        stand_in: Callable[[object], object] = lambda _: _ASSUMED.get(setting)  # noqa: E731
-        return stand_in
+        placeholder: Callable[[object], object] = lambda _: _ASSUMED.get(setting)  # noqa: E731
+        return placeholder
     if isinstance(value, dict):
         return {name: _restore(each, name) for name, each in value.items()}
     return [_restore(each, setting) for each in value] if isinstance(value, list) else value
 
 
 class ReadOnlyGuard(Parts):
-    """A running guard, rebuilt from its description. It serves no request and is never elected."""
+    """A running guard, rebuilt from its manifest. It serves no request and is never elected."""
 
     def __init__(self, host: Host, description: dict[str, Any]) -> None:
         self.name: str = description["name"]
@@ -70,12 +70,12 @@ class ReadOnlyGuard(Parts):
         return [*self.rules, *self.registry.view_rules]
 
     def stats(self) -> dict[str, Any]:
-        """Breakers' transitions are left to the workers, whose ``on_change`` must hear of them."""
+        """Read the stats. Breaker transitions are left to the workers, which run ``on_change``."""
         self.attachment.refresh()
         return self.snapshot()
 
     def find(self, name: str, *kinds: str) -> str:
-        """The first of these kinds that has this name."""
+        """The first of ``kinds`` that has this name. Raises ``ClickException`` if none has."""
         known = {
             kind: find_records(self.attachment.host, kind, self.registry.names(kind))
             for kind in kinds
@@ -90,7 +90,7 @@ class ReadOnlyGuard(Parts):
 
 
 def _store(attachment: Attachment, prefix: str | None) -> Store:
-    """One that hashes keys as the workers do, and never calls Redis."""
+    """A store that hashes keys as the workers do, and never calls Redis."""
     if prefix is None:
         return Store(attachment)
     attachment.join_fleet(prefix.encode(), hashlib.sha256(prefix.encode()).digest())
@@ -98,7 +98,7 @@ def _store(attachment: Attachment, prefix: str | None) -> Store:
 
 
 def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:
-    """Like the newest running program that has rules, with the other programs' rules besides."""
+    """Rebuild the newest running program that has rules, and add the other programs' rules."""
     programs = running_programs(manifest, host) or [manifest]
     manifest = manifest | next((its for its in programs if its["arguments"]["rules"]), programs[0])
     rules: dict[str, Any] = {}
@@ -153,7 +153,7 @@ class Target(NamedTuple):
         found, problems, paths = [], [], []
         with suppress(FileNotFoundError):
             paths = (deleted_state_files if deleted else state_files)(directory)
-        # Whatever its layout, so that another release's file gets its own message.
+        # Match any layout version, so that another release's file gets its own error.
         stem = "" if self.name is None else file_name(self.name).rsplit(".", 2)[0]
         for path in paths:
             if not os.path.basename(path).startswith(stem):

@@ -1,4 +1,4 @@
-"""Output. Names and paths are other people's text, so they are never markup or escape codes."""
+"""Terminal output. Names and paths are untrusted, so never treated as markup or escape codes."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -34,7 +34,7 @@ def styled(text: str, style: str = "") -> "Text":
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence["Cell"]]) -> "RenderableType":
-    """A heading that starts with ">" is that of a column of figures."""
+    """Build a table. A heading that starts with ">" marks a right-aligned column of figures."""
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, header_style="bold")
@@ -50,7 +50,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence["Cell"]]) -> "Rendera
 
 
 def page(parts: Iterable["RenderableType"]) -> "RenderableType":
-    """With a blank line between them."""
+    """Stack the parts, with a blank line between them."""
     from rich.console import Group
 
     return Group(*[each for part in parts for each in (styled(""), part)][1:])

@@ -93,12 +93,12 @@ def test_stopped_guard_is_used_only_when_asked_for(cli, make_client, make_guard)
     assert cli("status", "--json").json["name"] == "live"
 
 
-def test_visitor_does_not_keep_a_service_from_resizing(make_guard, workers):
+def test_read_only_guard_does_not_keep_a_service_from_resizing(make_guard, workers):
     make_guard().close()
     workers.hold(lambda: Target(stopped=True).attach())
     assert make_guard(max_keys=2000).stats()["keys"]["max_keys"] == 2000
-    with Target().attach() as visitor:
-        assert visitor.stats()["keys"]["max_keys"] == 2000
+    with Target().attach() as read_only:
+        assert read_only.stats()["keys"]["max_keys"] == 2000
 
 
 def test_damaged_file_is_reported_and_left(cli, make_guard, state_dir):
@@ -134,8 +134,8 @@ def test_manifest_is_written_only_when_it_differs_and_the_newest_wins(cli, make_
 
 def test_workers_that_start_together_all_leave_their_limiters(make_guard, workers):
     workers.race(6, lambda number: make_guard(DAILY).limiter(f"l{number}", "1/day").allow())
-    with Target(stopped=True).attach() as visitor:
-        assert sorted(visitor.description["limiters"]) == [f"l{number}" for number in range(6)]
+    with Target(stopped=True).attach() as read_only:
+        assert sorted(read_only.description["limiters"]) == [f"l{number}" for number in range(6)]
 
 
 def test_settings_survive_the_manifest(make_guard):
@@ -147,8 +147,8 @@ def test_settings_survive_the_manifest(make_guard):
         trusted_proxies=["10.0.0.0/8", "unix"],
         overload=Overload(None, sampler=lambda: (0, 0)),
     )
-    with Target().attach() as visitor:
-        ours, theirs = visitor.settings, guard._parts.settings
+    with Target().attach() as read_only:
+        ours, theirs = read_only.settings, guard._parts.settings
     assert (ours.exempt, ours.trusted_proxies) == (theirs.exempt, theirs.trusted_proxies)
     assert ours.rules[0]._parsed._replace(rates=()) == theirs.rules[0]._parsed._replace(rates=())
     assert ours.rules[1]._parsed.breaker == {"slow": 10**9}
@@ -165,10 +165,10 @@ def test_names_reach_a_terminal_as_text(cli, make_guard, monkeypatch, words):
     assert not {"\x1b", "\x07"} & set(result.out + result.err)
 
 
-def test_long_manifest_and_orders_keep_apart(cli, make_guard):
+def test_long_manifest_and_live_config_keep_apart(cli, make_guard):
     names = [hashlib.sha256(b"%d" % number).hexdigest() for number in range(500)]
     make_guard().publish('[[rules]]\nname = "published"\nrate = "1/s"')
-    for count in range(491, 501):  # enough to go round the shelves
+    for count in range(491, 501):  # enough to go round the regions
         make_guard(*(Rule(name, rate="1/s") for name in names[:count]))
     shown = cli("rules", "show", "--json").json["rules"]
     assert [rule["name"] for rule in shown] == [*names, "published"]

@@ -193,7 +193,7 @@ def test_bad_file_is_refused(cli, make_guard, tmp_path, command, content, expect
     assert guard.rules == ()
 
 
-def test_order_that_zookeeper_has_not_taken_fails(cli, make_guard, zookeeper_proxy):
+def test_change_that_zookeeper_has_not_stored_fails(cli, make_guard, zookeeper_proxy):
     zookeeper_proxy.cut()
     guard = make_guard(zookeeper=f"127.0.0.1:{zookeeper_proxy.port}")
     engine = guard.breaker("engine")

@@ -87,7 +87,7 @@ def test_worker_that_has_closed_its_descriptors_still_has_the_login(cli, url):
         assert cli("reset", "once").status == 0
 
 
-@pytest.mark.parametrize("rules", [1, 300], ids=["small-shelves", "large-shelves"])
+@pytest.mark.parametrize("rules", [1, 300], ids=["small-regions", "large-regions"])
 def test_login_that_the_release_left_is_erased(make_guard, state_dir, rules):
     with ReleasedWorker() as old:
         old.run(f"""
@@ -105,8 +105,8 @@ def test_login_that_the_release_left_is_erased(make_guard, state_dir, rules):
     for start in re.finditer(rb"\x78\x01", before):
         stream = zlib.decompressobj()
         with suppress(zlib.error):
-            if b"s3cret" in stream.decompress(shelf := before[start.start() :][: 2**21]):
-                end = start.start() + len(shelf) - len(stream.unused_data)
+            if b"s3cret" in stream.decompress(region := before[start.start() :][: 2**21]):
+                end = start.start() + len(region) - len(stream.unused_data)
                 assert before[end - 16 : end] != after[end - 16 : end]
 
 

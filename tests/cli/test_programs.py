@@ -30,7 +30,7 @@ def test_command_knows_the_rules_of_those_that_run(cli, make_guard, workers):
     assert cli("rules", "show", "--stopped").row("job")
 
 
-def test_rules_that_cannot_stand_together_give_way_to_the_newest(cli, make_guard, workers):
+def test_rules_that_conflict_leave_those_of_the_newest_program(cli, make_guard, workers):
     workers.hold(lambda: make_guard(LOGIN))
     workers.hold(lambda: make_guard(Rule("LOGIN", rate="1/s")))
     assert rule_names(cli) == ["LOGIN"]

@@ -66,7 +66,7 @@ def test_counts_are_the_clients_own_though_workers_are_killed(cli, tmp_path):
         assert served == stats["limiters"]["sms"]["served"]
 
 
-def test_orders_reach_every_worker_of_every_host(cli, tmp_path, redis_server, shared_zookeeper):
+def test_changes_reach_every_worker_of_every_host(cli, tmp_path, redis_server, shared_zookeeper):
     fleet = {"name": uuid.uuid4().hex, "redis": redis_server.url}
     fleet["zookeeper"] = shared_zookeeper.hosts
     (rules := tmp_path / "rules.toml").write_text('[[rules]]\nname = "daily"\nrate = "0/day"\n')

@@ -141,14 +141,14 @@ def test_view_limit_is_no_rule_where_the_view_is_missing(make_guard, publisher):
     assert (count("/search"), count("/free")) == (2, 20)
 
 
-def test_view_met_later_takes_its_table_from_every_worker(make_guard):
+def test_view_registered_later_takes_its_table_from_every_worker(make_guard):
     web, other = make_guard(), make_guard()
     other.publish(rule("search", "2/day"))
     count = site(web, name="search")
     assert (count("/search"), count("/free"), served(other)) == (2, 20, 20)
 
 
-def test_table_that_does_not_suit_a_view_met_later_is_ignored(make_guard, caplog):
+def test_table_that_does_not_suit_a_view_registered_later_is_ignored(make_guard, caplog):
     guard = make_guard()
     guard.publish(rule("search", "1/hour; 2/day"))
     count = site(guard, name="search", burst=3)
@@ -167,7 +167,7 @@ def test_limiter_takes_a_published_rate_and_no_rule_is_made(make_guard, named_fi
     assert allowed(sms, "another") == 5
 
 
-def test_every_call_of_a_limiter_follows_another_process(make_guard, workers):
+def test_every_call_of_a_limiter_applies_a_change_from_another_process(make_guard, workers):
     sms = make_guard().limiter("sms", "5/day", burst=3)
     for burst, call in enumerate([sms.peek, sms.check, sms.acquire], 10):
         workers.run(lambda burst=burst: make_guard().publish(table("sms", f"burst = {burst}")))

@@ -83,7 +83,7 @@ def test_each_change_is_announced_once_a_host(make_guard):
 
 
 @pytest.mark.parametrize(("old", "new"), [(None, "open"), ("open", None)])
-def test_worker_that_is_still_reading_an_order_does_not_undo_it(make_guard, monkeypatch, old, new):
+def test_worker_that_is_still_reading_a_change_does_not_undo_it(make_guard, monkeypatch, old, new):
     operator, slow = make_guard().breaker("b"), make_guard().breaker("b")
     operator.force(old)
     assert slow.state == (old or "closed")
@@ -132,9 +132,9 @@ def test_disabled_guard_takes_no_override(make_guard):
     assert (breaker.force("open"), breaker.state) == (False, "closed")
 
 
-@pytest.mark.parametrize("order", ["force", "publish"])
-def test_order_is_in_force_on_return_though_another_thread_follows_it(
-    make_guard, monkeypatch, order
+@pytest.mark.parametrize("call", ["force", "publish"])
+def test_change_is_in_force_on_return_though_another_thread_applies_it(
+    make_guard, monkeypatch, call
 ):
     guard = make_guard()
     breaker, is_reading, may_read = guard.breaker("b"), threading.Event(), threading.Event()
@@ -156,15 +156,15 @@ def test_order_is_in_force_on_return_though_another_thread_follows_it(
         other.start()
         is_reading.wait(PATIENCE)
 
-    def let_go_once_it_waits(plan):
+    def release_once_it_waits(plan):
         run(lambda wake: (may_read.set() or seconds for seconds in plan(wake)))
 
     monkeypatch.setattr(registry, "read_live_config", held_up)
     monkeypatch.setattr(publisher, "update_live_config", overtaken)
     monkeypatch.setattr(publisher, "_TIMEOUT_SECONDS", PATIENCE)
-    monkeypatch.setattr(waiting, "run", let_go_once_it_waits)
+    monkeypatch.setattr(waiting, "run", release_once_it_waits)
     try:
-        if order == "force":
+        if call == "force":
             breaker.force("open")
             assert breaker.state == "open"
         else:

@@ -166,7 +166,7 @@ def test_new_names_never_crowd_out_those_in_use(make_guard):
     assert len(guard.stats()["rules"]) == 6
 
 
-def test_request_never_meets_a_mixture(make_guard, workers):
+def test_request_never_sees_a_mixture(make_guard, workers):
     guard, published = make_guard(), shared_numbers(1)
 
     def publish():
@@ -184,15 +184,15 @@ def test_request_never_meets_a_mixture(make_guard, workers):
         seen.add(first)
 
 
-def test_racing_orders_are_all_kept(make_guard, workers):
+def test_racing_changes_are_all_kept(make_guard, workers):
     guard = make_guard()
 
-    def give_orders(worker):
+    def make_changes(worker):
         for number in range(40):
             guard.publish(rule(f"{worker}-{number}"))
             guard.breaker(f"{worker}-{number}").force("open")
 
-    workers.race(12, give_orders)
+    workers.race(12, make_changes)
     assert guard.rules[0].name.endswith("-39")
     names = [f"{worker}-{number}" for worker in range(12) for number in range(40)]
     assert [name for name in names if guard.breaker(name).state != "open"] == []
@@ -205,7 +205,7 @@ def test_writer_that_lost_a_race_does_not_spoil_the_winner(make_guard):
     assert control.read_live_config()[1] == b"winner"
 
 
-def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, caplog):
+def test_damaged_live_config_is_dropped_by_old_and_new_workers_alike(make_guard, caplog):
     guard = make_guard()
     guard.breaker("b").force("open")
     control = guard._parts.publisher.control
@@ -216,7 +216,7 @@ def test_damaged_orders_are_dropped_by_old_and_new_workers_alike(make_guard, cap
     assert served(guard) == 1
 
 
-def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_guard):
+def test_worker_that_is_forked_while_rules_are_being_applied_gets_them(make_guard):
     parent, statuses = make_guard(), []
     assert parent.rules == ()
 
@@ -235,7 +235,7 @@ def test_worker_that_is_forked_while_rules_are_being_followed_gets_them(make_gua
     assert statuses == [1]
 
 
-def test_orders_that_could_not_be_read_are_read_at_a_later_request(make_guard, caplog):
+def test_changes_that_could_not_be_read_are_read_at_a_later_request(make_guard, caplog):
     worker = make_guard()
     assert served(worker) == 20
     make_guard().publish(rule("new"))

@@ -55,7 +55,7 @@ def pair(request, tmp_path):
         assert old.eval("errors") == []
 
 
-def test_old_worker_follows_a_change_or_keeps_its_code(pair):
+def test_old_worker_applies_a_change_or_keeps_its_code(pair):
     sms, count = pair.new.limiter("sms", "5/day"), site(pair.new, name="search")
     assert pair.new.publish(TEXT)
     wait_until(lambda: len(pair.old.eval("rules()")) > 1)
@@ -65,7 +65,7 @@ def test_old_worker_follows_a_change_or_keeps_its_code(pair):
     ]
     settings = pair.old.eval("guard.breaker('engine')._published")
     assert settings == {"min_calls": 3, "window": 60 * 10**9, "recovery": 9 * 10**9}
-    # An order that goes round after it shows that the old worker has passed it on whole.
+    # A later change that arrives shows that the old worker has passed this one on intact.
     assert pair.old.eval("guard.breaker('later').force('open')")
     wait_until(lambda: pair.new.breaker("later").state == "open")
     assert (allowed(sms), count("/search"), count("/free")) == (1, 3, 20)
@@ -73,7 +73,7 @@ def test_old_worker_follows_a_change_or_keeps_its_code(pair):
         assert deployed.rules[0].path == "/in"
 
 
-def test_old_worker_follows_what_is_cleared(pair):
+def test_old_worker_applies_what_is_cleared(pair):
     assert pair.new.publish(table("login", "when = false", "key = false"))
     wait_until(lambda: pair.old.eval("rules()") == [("login", ["/login"], "ip", "5/day", False)])
 

@@ -1,4 +1,4 @@
-"""A host that starts waits once, and briefly, for the overrides and rules in ZooKeeper."""
+"""A starting host's one brief wait for the live config in ZooKeeper."""
 
 import sys
 import time
@@ -18,9 +18,10 @@ _POLL_SECONDS = 0.002
 
 
 class FirstSync:
-    """It is the attachment's ``first_sync`` until the wait is over for this process.
+    """Delays requests and guarded calls until the live config arrives, or a deadline passes.
 
-    The deadline is the host's: the first worker to wait sets it, and the others share it.
+    It is the attachment's ``first_sync`` until this process's wait is over. The first worker to
+    wait sets the deadline for the whole host.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class FirstSync:
     ) -> None:
         self._attachment = attachment
         self._publisher = publisher
-        # Requests that wait, or queue behind those that do, must not be shed for it.
+        # The wait must not get requests shed, so it is at most half of any max_wait.
         max_waits = [rule._parsed.max_wait for rule in settings.rules]
         max_waits.append(settings.overload._parsed if settings.overload else 0)
         self._longest = min([_LONGEST, *(each // 2 for each in max_waits if each)])
@@ -40,7 +41,7 @@ class FirstSync:
         return not self._has_ended()
 
     def wait(self) -> None:
-        """Before a guarded call."""
+        """Wait before a guarded call, unless that would block an event loop."""
         if self._holds_calls() and not _is_on_event_loop():
             waiting.run(lambda _: self.sleeps())
 
@@ -56,17 +57,17 @@ class FirstSync:
         self._attachment.first_sync = None
 
     def _holds_calls(self) -> bool:
-        """In a server they are made for requests, which have waited already or are exempt."""
+        """Whether a guarded call waits. In a server, its request has waited or is exempt."""
         return not (self._has_ended() or self._is_server or in_sync_loop.get() or is_uwsgi_parent())
 
     def _has_ended(self) -> bool:
         control = self._publisher.control
-        has_heard = control.connected
+        is_connected = control.connected
         self._attachment.refresh()
-        # Another thread may still be putting the new orders in force.
-        has_followed = has_heard and self._publisher.followed == control.read_live_config()[0]
+        # Another thread may still be applying the new config.
+        is_applied = self._publisher.applied_version == control.read_live_config()[0]
         # Not `control.unavailable`, which may be left from before a restart.
-        if has_followed or is_first_sync_over(control.host, _RECENT):
+        if (is_connected and is_applied) or is_first_sync_over(control.host, _RECENT):
             self._attachment.first_sync = None
         return self._attachment.first_sync is None
 

@@ -1,4 +1,4 @@
-"""kazoo's threads and sockets, made safe for the process's exit and for a daemon's start."""
+"""kazoo's threads and sockets, made safe for process exit and for daemonizing."""
 
 import errno
 import threading
@@ -23,11 +23,11 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
 
     @property
     def is_lost(self) -> bool:
-        """Whether the process has closed its descriptors. kazoo makes this pair only once."""
+        """Whether the process has closed kazoo's wake-up sockets, which are made only once."""
         return any(each.is_lost for each in self._wake_up)
 
     def queue_impl(self) -> Any:
-        """gevent's fails between real threads, and is patched in even if threads are left alone."""
+        """An unpatched queue: gevent's fails between real threads, and is always patched in."""
         return unpatched("queue", "Queue")()
 
     def create_socket_pair(self) -> list[sockets.OwnedSocket]:
@@ -54,7 +54,7 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
         return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
 
     def stop(self) -> None:
-        """kazoo also makes it an exit hook, where it would wait for threads with no limit."""
+        """Stop the threads, but not from kazoo's exit hook, which would wait with no timeout."""
         if self.closer is not None and self.closer is threading.current_thread():
-            self._running = True  # or one that could start only some of its threads would keep them
+            self._running = True  # so that a partial start is cleaned up too
             super().stop()

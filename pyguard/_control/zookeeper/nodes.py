@@ -12,14 +12,14 @@ from pyguard.config.text import MAX_BYTES, check_shape
 FORMAT = 1
 HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
 WITHDRAWN, CANDIDATES = "withdrawn", "claims"
-RESTORED = "restored"  # a parent; and in a restored order, the key of when it was first given
+RESTORED = "restored"  # a parent node; also the key of a restored entry's original time
 
 _LARGEST_OVERRIDE = 4096
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
 
 
 def segment(name: str) -> str:
-    """Any name as one part of a path: with no slash, and never "." or ".."."""
+    """Encode a name as one path segment: it has no slash, and is never "." or ".."."""
     return quote(name, safe="").replace(".", "%2E")
 
 
@@ -31,11 +31,11 @@ def name_in(child: str) -> str:
 
 
 def root_of(chroot: str, guard: str) -> str:
-    """Services share no parent, so each may have a login of its own."""
+    """The guard's root node. Services share no parent, so each may have its own login."""
     return f"{chroot}/pyguard-{segment(guard)}"
 
 
-# A host's and a vote's name says all, so that a thousand hosts need not read a thousand nodes.
+# A host's or vote's node name has all its data, so that workers only need to list the nodes.
 
 
 def host_node(identity: int) -> str:
@@ -53,14 +53,14 @@ def parse_host(child: str) -> str:
 
 
 def parse_vote(child: str) -> tuple[str, str]:
-    """The host and the breaker."""
+    """Split a vote's node name into the host and the breaker."""
     if not (found := re.fullmatch(rf"({_HOST})\.(.+)", child)):
         raise ValueError(f"it is not a vote of format {FORMAT}")
     return found[1], name_in(found[2])
 
 
 def candidate_node(tree: int, change: int) -> str:
-    """The better of two claims sorts last."""
+    """The name of a candidate for restoring lost data. The most up-to-date one sorts last."""
     return f"v{FORMAT}.{tree:016x}.{change:016x}"
 
 
@@ -73,12 +73,12 @@ def path_of(subject: str) -> str:
 
 
 def withdrawal_of(subject: str) -> str:
-    """The node that says when an order was last withdrawn, as a deleted one cannot."""
+    """The node that records when an entry was last withdrawn, which its deleted node cannot."""
     return f"{WITHDRAWN}/{segment(subject)}"
 
 
 def restoration_of(subject: str) -> str:
-    """The node that says that an order was restored, so that one who deletes it is heeded."""
+    """The node that marks an entry as restored, so that it stays deleted if someone deletes it."""
     return f"{RESTORED}/{segment(subject)}"
 
 
@@ -105,7 +105,7 @@ def _is_time(value: Any) -> bool:
 
 
 def restored_from(data: bytes | None) -> float | None:
-    """When a restored order was first given; ``None`` for any other node."""
+    """The time at which a restored entry was first published; ``None`` for any other node."""
     with suppress(ValueError):
         if _is_time(given := _decode(data, MAX_BYTES).get(RESTORED)):
             return cast(float, given)

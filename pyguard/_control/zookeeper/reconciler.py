@@ -1,4 +1,4 @@
-"""One pass that makes ZooKeeper and host memory agree."""
+"""Reconciles ZooKeeper with host memory: votes and live config, in both directions."""
 
 import os
 import socket
@@ -31,9 +31,9 @@ from pyguard.config.errors import ConfigError, show
 
 T = TypeVar("T")
 
-_LATE_SECONDS = 10  # an order that has waited this long gives way to a newer one in ZooKeeper
-_FORGET_SECONDS = 3600  # after an override ends, allowing for wrong clocks
-_MOST_COMPLAINTS = 20  # in one pass
+_LATE_SECONDS = 10  # a change that is unsent for this long loses to a newer one in ZooKeeper
+_FORGET_SECONDS = 3600  # an expired override's node is kept this long, to allow for clock skew
+_MAX_ERRORS = 20  # in one pass
 _UNUSABLE = ConfigEntry(None)
 
 
@@ -41,12 +41,12 @@ def _is_late(since: float) -> bool:
     return since + _LATE_SECONDS < time.time()
 
 
-def _given(node: Node, restored_from: float | None) -> float:
+def _published_at(node: Node, restored_from: float | None) -> float:
     return node[1].mtime / 1000 if restored_from is None else restored_from
 
 
 def _last_change(session: Session, subjects: Iterable[str]) -> int:
-    """ZooKeeper's number for it. A parent keeps that of the last time a child came or went."""
+    """The zxid of the live config's last change. A parent's pzxid covers deleted children."""
     session.children(ROOT)  # for its watch
     numbers = [node[1].pzxid for node in map(session.get, (ROOT, nodes.OVERRIDES)) if node]
     for subject in subjects:
@@ -70,10 +70,10 @@ class Reconciler:
         self._check_rules = check_rules
         self._host = nodes.host_node(attachment.host.identity)
         self._about = nodes.encode({"hostname": socket.gethostname(), "pid": os.getpid()})
-        # What each node meant in this pass and the last, so that it is parsed and logged once.
+        # Parsed nodes of this pass and the last, so that each is parsed and logged once.
         self._parsed: dict[tuple[str, object], Any] = {}
         self._parsed_before: dict[tuple[str, object], Any] = {}
-        self._complaints = 0
+        self._errors = 0
         # Writes that got no answer, by path. A server that was frozen may make them much later.
         self._in_doubt: dict[str, bytes] = {}
         self._written: dict[str, ConfigEntry] = {}  # sent, but the state file has no room to say so
@@ -82,7 +82,7 @@ class Reconciler:
 
     def run(self, session: Session) -> None:
         self._parsed_before |= self._parsed
-        self._parsed, self._complaints = {}, 0
+        self._parsed, self._errors = {}, 0
         self._exchange_votes(session)
         session.children(nodes.OVERRIDES)
         tree = tree_of(session)
@@ -90,10 +90,10 @@ class Reconciler:
         self._send_changes(session, tree, is_recovering)
         self._receive_changes(session, tree, is_recovering)
         self._parsed_before = {}
-        self._attachment.refresh()  # so they are in force before the host counts as connected
+        self._attachment.refresh()  # apply the config before the host counts as connected
 
     def _parse(self, path: str, raw: Any, parse: Callable[[Any], T]) -> T | None:
-        """``None`` for a node that is of no use."""
+        """Parse a node, with caching. An invalid one is logged and gives ``None``."""
         key = path, raw
         if key in self._parsed_before:
             self._parsed[key] = self._parsed_before[key]
@@ -102,19 +102,19 @@ class Reconciler:
                 self._parsed[key] = parse(raw)
             except Exception as error:
                 self._parsed[key] = None
-                self._complain(f"ZooKeeper node {show(path)} is ignored: {error}")
+                self._log_error(f"ZooKeeper node {show(path)} is ignored: {error}")
         found: T | None = self._parsed[key]
         return found
 
-    def _complain_once(self, message: str) -> None:
+    def _log_once(self, message: str) -> None:
         key = message, None
         if key not in self._parsed_before:
-            self._complain(message)
+            self._log_error(message)
         self._parsed[key] = None
 
-    def _complain(self, message: str) -> None:
-        self._complaints += 1
-        if self._complaints <= _MOST_COMPLAINTS:
+    def _log_error(self, message: str) -> None:
+        self._errors += 1
+        if self._errors <= _MAX_ERRORS:
             logger().error("guard %s: %s", show(self._name), message)
 
     def _children(self, session: Session, path: str, parse: Callable[[str], T]) -> list[T]:
@@ -124,7 +124,7 @@ class Reconciler:
     def _exchange_votes(self, session: Session) -> None:
         hosts = set(self._children(session, nodes.HOSTS, nodes.parse_host))
         votes = self._children(session, nodes.VOTES, nodes.parse_vote)
-        session.hold(f"{nodes.HOSTS}/{self._host}", self._about)
+        session.put_ephemeral(f"{nodes.HOSTS}/{self._host}", self._about)
         breakers, now = self._control.breakers(), self._attachment.now()
         others = Counter(name for host, name in votes if host in hosts and host != self._host)
         self._control.report_hosts(len(hosts | {self._host}))
@@ -132,7 +132,7 @@ class Reconciler:
             self._control.report_votes(place, others[name])
         own = {name for name, place in breakers.items() if self._control.is_voting(place, now)}
         for name in own:
-            session.hold(f"{nodes.VOTES}/{nodes.vote_node(self._host, name)}", self._about)
+            session.put_ephemeral(f"{nodes.VOTES}/{nodes.vote_node(self._host, name)}", self._about)
         for host, name in votes:
             if host == self._host and name not in own:
                 session.delete(f"{nodes.VOTES}/{nodes.vote_node(host, name)}")
@@ -148,7 +148,7 @@ class Reconciler:
             except (NoAuthError, NotEmptyError) as error:  # it stays unsent; the rest goes on
                 why = "check its ACL" if isinstance(error, NoAuthError) else "it has children"
                 path = show(nodes.path_of(subject))
-                self._complain_once(f"ZooKeeper refuses to change node {path}: {why}")
+                self._log_once(f"ZooKeeper refuses to change node {path}: {why}")
 
     def _send(
         self, session: Session, tree: int, subject: str, entry: ConfigEntry, since: float
@@ -161,11 +161,11 @@ class Reconciler:
             del self._written[subject]
 
     def _change(self, change: Callable[[LiveConfig], LiveConfig]) -> bool:
-        """False if the state file has no room. The next pass tries again."""
+        """Update the live config. False if the state file is full; the next pass tries again."""
         try:
             update_live_config(self._control, change)
         except ConfigError as error:
-            self._complain_once(f"this host cannot follow ZooKeeper's changes yet: {error}")
+            self._log_once(f"this host cannot apply ZooKeeper's changes yet: {error}")
             return False
         return True
 
@@ -173,7 +173,7 @@ class Reconciler:
         path, withdrawal = nodes.path_of(subject), nodes.withdrawal_of(subject)
         if _is_late(since) and any(self._is_later(session, it, since) for it in (path, withdrawal)):
             logger().warning(
-                "guard %s: this host's change to %s gives way to a later one in ZooKeeper",
+                "guard %s: this host's change to %s is superseded by a later one in ZooKeeper",
                 show(self._name),
                 show(subject),
             )
@@ -184,13 +184,13 @@ class Reconciler:
                 self._put(session, withdrawal, self._about)
         else:
             self._put(session, path, nodes.encode(entry.content))
-        session.forget(nodes.OVERRIDES)
+        session.invalidate(nodes.OVERRIDES)
 
     def _is_later(self, session: Session, path: str, since: float) -> bool:
-        """Whether somebody else has written it since then."""
+        """Whether another host has written the node since that time."""
         with suppress(NoAuthError):
             if (node := session.get(path)) and node[0] != self._in_doubt.get(path):
-                return since < _given(node, nodes.restored_from(node[0]))
+                return since < _published_at(node, nodes.restored_from(node[0]))
         return False
 
     def _put(self, session: Session, path: str, data: bytes) -> None:
@@ -206,12 +206,12 @@ class Reconciler:
     def _read_entry(
         self, session: Session, tree: int, subject: str, is_recovering: bool
     ) -> ConfigEntry | None:
-        """``None`` if there is none, and ``_UNUSABLE`` if the host is to keep what it has."""
+        """Read an entry: ``None`` if it is absent, ``_UNUSABLE`` if the host keeps its own copy."""
         path = nodes.path_of(subject)
         try:
             node = session.get(path)
         except NoAuthError:
-            self._complain_once(f"ZooKeeper node {show(path)} is ignored: its ACL forbids reading")
+            self._log_once(f"ZooKeeper node {show(path)} is ignored: its ACL forbids reading")
             return _UNUSABLE
         if node is None:
             return None
@@ -220,18 +220,18 @@ class Reconciler:
         if parsed is None:
             return _UNUSABLE
         content, restored_from = parsed
-        if restored_from is not None and is_withdrawn(session, subject):  # the two raced
+        if restored_from is not None and is_withdrawn(session, subject):  # a race
             with suppress(NoAuthError, NotEmptyError):
                 session.delete(path, node[1].version)
             return None
-        if restored_from is not None and is_recovering:  # this host may know better
+        if restored_from is not None and is_recovering:  # this host's copy may be newer
             return _UNUSABLE
         until = content.get("until")
         if until is not None and until + _FORGET_SECONDS < time.time():
             with suppress(NoAuthError, NotEmptyError):
                 session.delete(path, node[1].version)
         expires = expiry(until, self._attachment.now())
-        return ConfigEntry(content, expires, given=_given(node, restored_from), tree=tree)
+        return ConfigEntry(content, expires, given=_published_at(node, restored_from), tree=tree)
 
     def _receive_changes(self, session: Session, tree: int, is_recovering: bool) -> None:
         names = sorted(self._children(session, nodes.OVERRIDES, nodes.name_in))
@@ -244,22 +244,22 @@ class Reconciler:
                     found[subject] = _UNUSABLE
         received = tree, change, [each for each, its in found.items() if its]
         if received != self._received:
-            session.forget(ROOT)
-            if tree_of(session) != tree:  # it was lost in the middle of this pass
+            session.invalidate(ROOT)
+            if tree_of(session) != tree:  # the data was lost during this pass
                 return
             self._received = received
 
-        def merge(held: LiveConfig) -> LiveConfig:
+        def merge(stored: LiveConfig) -> LiveConfig:
             merged = {}
             for subject, entry in found.items():
-                old = held.get(subject)
+                old = stored.get(subject)
                 if entry is not None and old and entry.content is None:
                     entry = old  # the last good one stays
                 elif entry is not None and old and entry.content == old.content:
                     entry = entry._replace(expires=old.expires)
                 if entry is not None and entry.content is not None:
                     merged[subject] = entry
-            return merged | {each: its for each, its in held.items() if its.unsent_since}
+            return merged | {each: its for each, its in stored.items() if its.unsent_since}
 
         if self._change(merge) and not is_recovering:
             self._recovery.note(session, tree, change)

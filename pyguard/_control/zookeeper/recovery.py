@@ -1,10 +1,10 @@
-"""Puts orders back when ZooKeeper has lost them.
+"""Restores the live config when ZooKeeper has lost its data.
 
-A tree is known by when its root was made. A host that finds a younger tree than the one its orders
-came from keeps them, and leaves a *claim* that says how much of the old tree's history it saw. Once
-the others have had time to do so, the hosts with the best claim write their orders. What they write
-is marked as restored, and only such nodes are ever replaced: an order or a withdrawal that was
-given in the new tree is newer than all that any host remembers.
+A *tree* is the guard's root node and its children, identified by the root's creation time. A host
+that finds a newer tree than the one its config came from keeps its config, and writes a *candidate*
+node with the last change that it saw in the old tree. After a wait for the other hosts, those with
+the most up-to-date candidate write their entries back, marked as restored. Only marked nodes are
+ever overwritten: any change or withdrawal made in the new tree is newer than every host's copy.
 """
 
 import zlib
@@ -22,19 +22,19 @@ from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, LiveConfig,
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import show
 
-_WAIT = 15 * SECOND  # for other hosts' claims: a server that has lost its data needs a new client
-_OLDEST = 86_400 * SECOND  # a host out of touch for longer may be the last to remember some order
+_WAIT = 15 * SECOND  # for other candidates: hosts need a new client once the data is lost
+_OLDEST = 86_400 * SECOND  # a host disconnected for longer may have entries withdrawn long ago
 _MOST_NAMED = 20
 
 
 class Source(NamedTuple):
-    """Where a host's orders came from. It is in host memory, for the next elected worker."""
+    """Where a host's live config came from. It is in host memory, for the next elected worker."""
 
     fleet: int  # a checksum of the root's path; 0 before the first contact
     tree: int  # when the root was made
-    change: int  # the last change to the orders that the host saw, as ZooKeeper numbers them
-    heard_at: int  # on the host's clock: when it last followed that tree
-    missed_at: int = 0  # and when it found a younger one in its place
+    change: int  # the zxid of the last change that the host saw
+    synced_at: int  # when the host last synced with that tree, on the host's clock
+    lost_at: int = 0  # when it found a newer tree in its place
 
 
 def tree_of(session: Session) -> int:
@@ -75,35 +75,35 @@ class Recovery:
         self._control = control
 
     def note(self, session: Session, tree: int, change: int) -> None:
-        """The host's orders are now those of this tree."""
+        """Record that the host's live config matches this tree."""
         self._control.source = Source(_fleet_of(session), tree, change, self._attachment.now())
 
     def advance(self, session: Session, tree: int) -> bool:
-        """True while the host is to keep the orders that the tree lacks."""
+        """Run a step of any recovery. True while the host must keep entries that the tree lacks."""
         source, now = Source(*self._control.source), self._attachment.now()
         if source.fleet != _fleet_of(session) or tree <= source.tree:
             return False
-        if not source.missed_at:
-            source = self._control.source = source._replace(missed_at=now)
+        if not source.lost_at:
+            source = self._control.source = source._replace(lost_at=now)
             logger().warning(
-                "guard %s: ZooKeeper has lost its data; the best-informed host will restore the"
+                "guard %s: ZooKeeper has lost its data; the most up-to-date host will restore the"
                 " published rules and overrides",
                 show(self._name),
             )
-        if (held := read_live_config(self._control)[1]) is None:  # damaged
+        if (config := read_live_config(self._control)[1]) is None:  # damaged
             return False
-        held = older_than(tree, held)
+        config = older_than(tree, config)
         try:
-            if self._take_part(session, source, held, now):
+            if self._take_part(session, source, config, now):
                 return True
         except NoAuthError:
-            self._give_up(session, held, "an ACL forbids restoring them")
-        session.forget()  # news of what was restored may still be on its way
+            self._give_up(session, config, "an ACL forbids restoring them")
+        session.invalidate()  # the watches on restored nodes may not have fired yet
         return False
 
-    def _take_part(self, session: Session, source: Source, held: LiveConfig, now: int) -> bool:
-        if now - source.heard_at > _OLDEST:
-            self._give_up(session, held, "this host has been out of touch for over a day")
+    def _take_part(self, session: Session, source: Source, config: LiveConfig, now: int) -> bool:
+        if now - source.synced_at > _OLDEST:
+            self._give_up(session, config, "this host has been disconnected for over a day")
             return False
         own = nodes.candidate_node(source.tree, source.change)
         candidates = set(filter(nodes.is_candidate, session.children(nodes.CANDIDATES)))
@@ -112,38 +112,38 @@ class Recovery:
         best = max(candidates | {own})
         if (candidate := session.get(f"{nodes.CANDIDATES}/{best}")) and candidate[0]:
             return False
-        if now - source.missed_at < (_WAIT if best == own else 2 * _WAIT):
+        if now - source.lost_at < (_WAIT if best == own else 2 * _WAIT):
             return True
         if best == own:
-            self._restore(session, held, now)
+            self._restore(session, config, now)
             session.put(f"{nodes.CANDIDATES}/{own}", nodes.encode({}))
         else:
-            self._give_up(session, held, "a host that knew later ones has not restored those")
+            self._give_up(session, config, "a more up-to-date host has not restored its own")
         return False
 
-    def _restore(self, session: Session, held: LiveConfig, now: int) -> None:
-        """Over what a worse-informed host has restored, if this one came late."""
-        subjects = {RULES, *held}
+    def _restore(self, session: Session, config: LiveConfig, now: int) -> None:
+        """Write the entries back, over any that a less up-to-date host has restored."""
+        subjects = {RULES, *config}
         for child in session.children(nodes.OVERRIDES):
             with suppress(ValueError):
                 subjects.add(OVERRIDE + nodes.name_in(child))
         session.children(nodes.RESTORED)
         for subject in sorted(subjects):
-            _restore_one(session, subject, held.get(subject, ConfigEntry(None)), now)
+            _restore_one(session, subject, config.get(subject, ConfigEntry(None)), now)
 
-    def _give_up(self, session: Session, held: LiveConfig, why: str) -> None:
+    def _give_up(self, session: Session, config: LiveConfig, why: str) -> None:
         def is_lost(subject: str) -> bool:
             with suppress(NoAuthError):
-                return not held[subject].unsent_since and not session.get(nodes.path_of(subject))
+                return not config[subject].unsent_since and not session.get(nodes.path_of(subject))
             return False
 
-        if lost := list(filter(is_lost, held))[:_MOST_NAMED]:
+        if lost := list(filter(is_lost, config))[:_MOST_NAMED]:
             subjects = ", ".join(map(show, lost))
             logger().error("guard %s: no longer in force: %s; %s", show(self._name), subjects, why)
 
 
 def is_withdrawn(session: Session, subject: str) -> bool:
-    """Whether it has ever been, in this tree."""
+    """Whether the entry has ever been withdrawn in this tree."""
     with suppress(NoAuthError):
         return session.get(nodes.withdrawal_of(subject)) is not None
     return False

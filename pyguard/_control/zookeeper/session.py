@@ -1,4 +1,4 @@
-"""One kazoo client, and a cache of what it has read that its watches keep honest."""
+"""One kazoo client, with a read cache that its watches invalidate."""
 
 import logging
 import threading
@@ -21,8 +21,8 @@ _CALL_SECONDS = 3
 Node = tuple[bytes | None, Any]  # its data and its stat
 
 
-class _Complaints(logging.Logger):
-    """Keeps kazoo's last warning. It warns of each attempt, and its debug lines hold the login."""
+class _LastWarning(logging.Logger):
+    """Keeps only kazoo's last warning: it warns on every retry, and debug lines show the login."""
 
     last = "no server answers"
 
@@ -35,18 +35,21 @@ class _Complaints(logging.Logger):
 
 
 class Session:
-    """Paths are under ``root``. kazoo's threads only note that something changed, and ``wake``."""
+    """A connection whose paths are relative to ``root``.
+
+    kazoo's threads only mark cache entries as stale, and call ``wake``.
+    """
 
     def __init__(self, ensemble: Ensemble, root: str, wake: Callable[[], object]) -> None:
         self.root = root
         self._wake = wake
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
-        self._complaints = _Complaints()
+        self._warnings = _LastWarning()
         # Left to itself, kazoo backs off for up to an hour.
         retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
         self._client = KazooClient(
-            **ensemble.options, handler=Handler(), connection_retry=retry, logger=self._complaints
+            **ensemble.options, handler=Handler(), connection_retry=retry, logger=self._warnings
         )
         self._client.add_listener(self._on_state)
         try:
@@ -61,14 +64,14 @@ class Session:
         return bool(self._client.handler.is_lost)
 
     def check(self) -> None:
-        """Raises unless it is connected."""
+        """Raise unless the client is connected."""
         if self._client.client_state == KeeperState.AUTH_FAILED:
             raise AuthFailedError
         if not self._client.connected:
-            raise ConnectionError(self._complaints.last)
+            raise ConnectionError(self._warnings.last)
 
     def close(self) -> None:
-        """In another thread, since kazoo first waits out its attempt to connect."""
+        """Close the client in another thread, since kazoo first finishes any attempt to connect."""
         try:
             start_daemon(self._stop, "pyguard-zookeeper-close")
         except RuntimeError:  # none can be started
@@ -81,11 +84,11 @@ class Session:
         with suppress(Exception):
             self._client.close()
 
-    def forget(self, path: str | None = None) -> None:
+    def invalidate(self, path: str | None = None) -> None:
         self._stale.append(None if path is None else self._full(path))
 
     def children(self, path: str) -> list[str]:
-        """The node is made if it is missing."""
+        """List a node's children, creating the node if it is missing."""
         found: list[str] = self._cached("children", path, self._list)
         return found
 
@@ -99,24 +102,24 @@ class Session:
             self._call(self._client.set_async(full, data))
         except NoNodeError:
             self._call(self._client.create_async(full, data))
-        self.forget(path)
+        self.invalidate(path)
 
     def swap(self, path: str, old: Node | None, data: bytes) -> None:
-        """Write it, unless somebody else has since ``old`` was read."""
+        """Write a node, unless another client has written it since ``old`` was read."""
         with suppress(NodeExistsError, NoNodeError, BadVersionError):
             if old is None:
                 self._call(self._client.create_async(self._full(path), data))
             else:
                 self._call(self._client.set_async(self._full(path), data, old[1].version))
-        self.forget(path)
+        self.invalidate(path)
 
     def delete(self, path: str, version: int = -1) -> None:
         with suppress(NoNodeError, BadVersionError):
             self._call(self._client.delete_async(self._full(path), version))
-        self.forget(path)
+        self.invalidate(path)
 
-    def hold(self, path: str, data: bytes) -> None:
-        """Make it an ephemeral node of this session, with no gap if an earlier one has it."""
+    def put_ephemeral(self, path: str, data: bytes) -> None:
+        """Create an ephemeral node, or take it over atomically from an earlier session."""
         node, full = self.get(path), self._full(path)
         if node is not None and node[1].ephemeralOwner == (self._client.client_id or [0])[0]:
             return
@@ -125,7 +128,7 @@ class Session:
             change.delete(full)
         change.create(full, data, ephemeral=True)
         results = self._call(change.commit_async())
-        self.forget(path)
+        self.invalidate(path)
         if not any(isinstance(each, NoNodeError | NodeExistsError) for each in results):
             errors = [each for each in results if isinstance(each, Exception)]
             if errors:
@@ -144,7 +147,7 @@ class Session:
         self._wake()
 
     def _call(self, result: Any) -> Any:
-        return result.get(timeout=_CALL_SECONDS)  # it would wait for as long as an outage lasts
+        return result.get(timeout=_CALL_SECONDS)  # by default it blocks throughout an outage
 
     def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
         while self._stale:

@@ -1,4 +1,4 @@
-"""Where ZooKeeper is and how to log in. No message here quotes a value: it may hold a password."""
+"""Parses the ``zookeeper`` setting. No error quotes a value, since it may hold a password."""
 
 import importlib.util
 import inspect
@@ -18,14 +18,14 @@ from pyguard.config.durations import SECOND, duration
 from pyguard.config.errors import quotes_hint, suggest
 
 _FORM = 'write it as "zk1:2181,zk2:2181", with "user:password@" before or "/chroot" after'
-# In a fixed order, each new client might spend its whole life on the same silent server.
-_OURS = {"self", "kwargs", "client_id", "handler", "read_only", "logger", "randomize_hosts"}
+# Options that users cannot set. Without randomize_hosts, each client might pick one dead server.
+_RESERVED = {"self", "kwargs", "client_id", "handler", "read_only", "logger", "randomize_hosts"}
 _SERVER = r"(?:\[([0-9A-Fa-f:.]+)\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)(?::([0-9]{1,5}))?"
 _FILES = ("ca", "certfile", "keyfile")
 _OPTIONS = [
     name
     for name in inspect.signature(KazooClient.__init__).parameters
-    if name not in _OURS and not name.endswith("_retry")
+    if name not in _RESERVED and not name.endswith("_retry")
 ]
 
 
@@ -48,7 +48,7 @@ def _is_server(text: str) -> bool:
 
 
 def _split(text: str) -> tuple[str, str, str]:
-    """The login, the servers and the chroot."""
+    """Split a connection string into the login, the servers and the chroot."""
     login, _, rest = re.sub(r"(?i)^(zk|zookeeper)://", "", text.strip()).rpartition("@")
     hosts, slash, chroot = rest.partition("/")
     servers = [each.strip() for each in hosts.split(",") if each.strip()]
@@ -85,7 +85,7 @@ def _check_access(options: dict[str, Any]) -> None:
 
 
 def tls_context(options: Mapping[str, Any]) -> ssl.SSLContext:
-    """kazoo's own would trust the system's CAs beside ``ca``, and skip a lone ``certfile``."""
+    """Build the TLS context. kazoo's would trust system CAs beside ``ca``, and need a keyfile."""
     ca, certfile, keyfile = map(options.get, _FILES)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = options["check_hostname"]
@@ -109,7 +109,7 @@ def tls_context(options: Mapping[str, Any]) -> ssl.SSLContext:
     return context
 
 
-def _settle_tls(options: dict[str, Any]) -> None:
+def _check_tls(options: dict[str, Any]) -> None:
     for name in ("use_ssl", "verify_certs", "check_hostname"):
         if not isinstance(flag := options.get(name, False), bool):
             raise ValueError(f"{name} must be true or false{quotes_hint(flag, values.flag)}")
@@ -146,5 +146,5 @@ def parse_ensemble(value: object) -> Ensemble:
     except ValueError as error:
         raise ValueError(f"timeout {error}") from None
     _check_access(options)
-    _settle_tls(options)
+    _check_tls(options)
     return Ensemble(options, chroot)

@@ -1,4 +1,4 @@
-"""The elected worker's duty: keep one session, and reconcile whenever either side changes."""
+"""The elected worker's task: keep one ZooKeeper session, and reconcile when either side changes."""
 
 import importlib
 import re
@@ -24,9 +24,9 @@ from pyguard.config.errors import show
 for _module in ("encodings.idna", "pyguard._control.stored_rules", "zlib"):
     importlib.import_module(_module)
 
-_GLANCE = 0.05  # seconds between looks at one word of host memory, for other workers' news
-_PASS = 1.0  # between passes when nothing happens, for votes that lapse
-_REREAD = 60.0
+_POLL = 0.05  # seconds between reads of the host's change counter
+_PASS = 1.0  # between passes when nothing changes, so that expired votes are removed
+_REREAD = 60.0  # between full reads that bypass the cache
 _GRACE = 2.0  # before a lost connection is an outage: electing a leader takes less
 _NEW_CLIENT = 8.0  # a server restored from older data refuses an old client for ever
 
@@ -48,7 +48,7 @@ class SyncLoop:
         self._event = threading.Event()
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
-        self._complained: set[bool] = set()  # in this outage: whether of a refusal, or not
+        self._logged: set[bool] = set()  # the kinds of failure logged in this outage, by is_refusal
         start_daemon(
             lambda: keep_running(self._run, "the ZooKeeper thread", lambda: self._stopped),
             "pyguard-zookeeper",
@@ -79,26 +79,26 @@ class SyncLoop:
                 session.close()
 
     def _serve(self, session: Session) -> None:
-        """Return when stopped, or when it is time for a new client."""
+        """Reconcile until the loop is stopped, or the session needs replacing."""
         worked = reread = time.monotonic()
         while not (self._stopped or session.is_lost) and time.monotonic() - worked < _NEW_CLIENT:
             self._event.clear()
             changes, now = self._control.changes, time.monotonic()
             if now - reread > _REREAD:
                 reread = now
-                session.forget()
-            if now - self._ticked > _GRACE:  # it was frozen, and may have been replaced
-                time.sleep(_GLANCE)
+                session.invalidate()
+            if now - self._ticked > _GRACE:  # this worker froze, and another may be elected
+                time.sleep(_POLL)
                 worked = now
             elif self._reconcile(session):
                 worked = time.monotonic()
-                self._rest(changes, now + _PASS)
+                self._wait_for_change(changes, now + _PASS)
             else:
                 self._event.wait(_PASS / 2)
 
-    def _rest(self, changes: int, until: float) -> None:
+    def _wait_for_change(self, changes: int, until: float) -> None:
         while self._control.changes == changes and time.monotonic() < until:
-            if self._event.wait(_GLANCE):
+            if self._event.wait(_POLL):
                 return
 
     def _reconcile(self, session: Session) -> bool:
@@ -108,14 +108,14 @@ class SyncLoop:
         except ReferenceError:  # the guard is being collected
             return False
         except Exception as error:
-            session.forget()
+            session.invalidate()
             self._failed(error)
             return False
         self._reached = time.monotonic()
         self._control.set_connected(True)
         end_first_sync(self._control.host)
-        if self._complained:
-            self._complained.clear()
+        if self._logged:
+            self._logged.clear()
             logger().warning("guard %s: ZooKeeper is back", show(self._name))
         self._after_pass()
         return True
@@ -125,12 +125,12 @@ class SyncLoop:
         if self._stopped or (time.monotonic() - self._reached < _GRACE and not is_refusal):
             return
         self._control.set_connected(False)
-        if not self._complained & {True, is_refusal}:
-            self._complained.add(is_refusal)
+        if not self._logged & {True, is_refusal}:
+            self._logged.add(is_refusal)
             cause = re.sub(r"[^ -~]", "?", str(error)[:200]) or type(error).__name__
             log = logger().error if is_refusal else logger().warning
             log(
-                "guard %s: ZooKeeper is unavailable (%s); this host carries on alone",
+                "guard %s: ZooKeeper is unavailable (%s); this host keeps its last config",
                 show(self._name),
                 f"{cause}: check the login and the nodes' ACLs" if is_refusal else cause,
             )

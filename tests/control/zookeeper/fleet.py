@@ -67,9 +67,9 @@ class Worker:
         assert line, self.process.stderr.read()
         return json.loads(line)
 
-    def exit(self, patience=PATIENCE):
+    def exit(self, timeout=PATIENCE):
         """Let its script end. Returns what it wrote to stderr."""
-        _, errors = self.process.communicate(timeout=patience)
+        _, errors = self.process.communicate(timeout=timeout)
         assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"
         return errors
 
@@ -163,7 +163,7 @@ class Fleet(ExitStack):
 
     def settle(self, *guards):
         """Return once these hosts have acted on all that is in ZooKeeper now."""
-        # The second order is read by a pass that began after the first was.
+        # The second override is read by a pass that began after the first was.
         for _ in range(2):
             name = uuid.uuid4().hex
             self.write(f"overrides/{name}", b'{"format": 1, "state": "open"}')

@@ -66,7 +66,7 @@ def test_host_that_may_not_register_does_not_hammer_the_server(fleet, zookeeper_
     assert len(zookeeper_proxy.requests) < 30 + 30 * (time.monotonic() - began)
 
 
-def test_order_that_is_refused_holds_up_nothing_else(fleet, logged):
+def test_change_that_is_refused_holds_up_nothing_else(fleet, logged):
     admin = make_digest_acl("svc", "s3cr3t/@:", all=True)
     fleet.write("overrides")
     fleet.write("rules", b'{"format": 1}', acl=[admin, *READ_ACL_UNSAFE])

@@ -21,7 +21,7 @@ sys.addaudithook(note)
 
 
 def complaints(errors):
-    """On a slow machine, a host may for a while take ZooKeeper to be away."""
+    """On a slow machine, a host may for a while find ZooKeeper unavailable."""
     return [line for line in errors.splitlines() if "ZooKeeper is" not in line]
 
 
@@ -73,17 +73,17 @@ def test_background_work_imports_nothing(fleet, prelude):
     assert worker("imported") == []
 
 
-@pytest.mark.parametrize("is_away", [False, True])
-def test_close_ends_the_threads_and_the_session(fleet, zookeeper_proxy, is_away):
+@pytest.mark.parametrize("is_unavailable", [False, True])
+def test_close_ends_the_threads_and_the_session(fleet, zookeeper_proxy, is_unavailable):
     worker = fleet.worker(hosts=zookeeper_proxy.hosts, timeout=60)
     files = worker(FILES)
     wait_until(lambda: worker(CONNECTED))
-    if is_away:
+    if is_unavailable:
         zookeeper_proxy.cut()
     worker("guard.close()")
     wait_until(lambda: worker(THREADS) == 1)
     assert worker(FILES) < files
-    assert len(fleet.children("hosts")) == is_away
+    assert len(fleet.children("hosts")) == is_unavailable
     assert complaints(worker.exit()) == []
 
 
@@ -111,4 +111,4 @@ def test_exit_does_not_wait_for_a_silent_server(
     wait_until(lambda: (worker(CONNECTED) or is_silent_at_start) and zookeeper_proxy.requests)
     zookeeper_proxy.drop_replies = True
     worker("calls(guard.breaker('engine'), 20, fail=True)")
-    assert "Traceback" not in worker.exit(patience=30)
+    assert "Traceback" not in worker.exit(timeout=30)

@@ -38,8 +38,8 @@ def new_host(fleet):
 
 
 @pytest.fixture
-def ordered(fleet, monkeypatch):
-    """A fleet with orders, whose new hosts are patient."""
+def configured(fleet, monkeypatch):
+    """A fleet with live config, whose new hosts have a long timeout."""
     old = fleet.host(ROUTE)
     assert old.breaker("route").force("open")
     assert old.breaker("engine").force("open")
@@ -60,7 +60,7 @@ async def _app(scope, receive, send):
 
 
 async def _waits(guard, path):
-    """Whether a request gives way to other tasks before its answer."""
+    """Whether a request yields to other tasks before its answer."""
     turns, connection = [], Connection()
     asyncio.get_running_loop().call_soon(turns.append, "another task")
     await connection.run(ASGIMiddleware(_app, guard), make_scope(path))
@@ -68,9 +68,9 @@ async def _waits(guard, path):
     return bool(turns)
 
 
-@pytest.mark.usefixtures("ordered")
+@pytest.mark.usefixtures("configured")
 @pytest.mark.parametrize("kind", [WSGIClient, ASGIClient])
-def test_first_request_meets_forced_breakers_and_published_rules(fleet, new_host, kind):
+def test_first_request_obeys_forced_breakers_and_published_rules(fleet, new_host, kind):
     first, second = kind(new_host()), kind(new_host())
     fleet.callback(first.close)
     fleet.callback(second.close)
@@ -78,17 +78,17 @@ def test_first_request_meets_forced_breakers_and_published_rules(fleet, new_host
     assert second.statuses(2, "/new") == [200, 429]
 
 
-@pytest.mark.usefixtures("ordered")
-def test_first_request_under_flask_meets_a_forced_breaker(new_host):
+@pytest.mark.usefixtures("configured")
+def test_first_request_under_flask_obeys_a_forced_breaker(new_host):
     app = flask.Flask("app")
     app.add_url_rule("/route", "route", lambda: "ok")
     FlaskGuard(new_host()).init_app(app)
     assert app.test_client().get("/route").status_code == 503
 
 
-@pytest.mark.usefixtures("ordered")
+@pytest.mark.usefixtures("configured")
 @pytest.mark.parametrize("server", ["gunicorn-gevent --preload", "uwsgi", "uvicorn"])
-def test_first_request_under_django_meets_a_forced_breaker(fleet, tmp_path, server):
+def test_first_request_under_django_obeys_a_forced_breaker(fleet, tmp_path, server):
     kind, *options = server.split()
     app = "tests.control.zookeeper.starting_app:" + ("asgi" if kind == "uvicorn" else "wsgi")
     env = {"OPTIONS": json.dumps(fleet.options())}
@@ -96,7 +96,7 @@ def test_first_request_under_django_meets_a_forced_breaker(fleet, tmp_path, serv
         assert running.get("/route").status == 503
 
 
-@pytest.mark.usefixtures("ordered")
+@pytest.mark.usefixtures("configured")
 def test_every_thread_of_every_worker_waits(new_host):
     clients = [WSGIClient(new_host("one")), WSGIClient(new_host("one"))] * 4
     with ThreadPoolExecutor(len(clients)) as threads:
@@ -104,15 +104,15 @@ def test_every_thread_of_every_worker_waits(new_host):
     assert sorted(statuses) == [200] + [429] * 7
 
 
-@pytest.mark.usefixtures("ordered")
+@pytest.mark.usefixtures("configured")
 @pytest.mark.parametrize("patch", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
-def test_first_call_of_a_job_meets_a_forced_breaker(fleet, patch):
+def test_first_call_of_a_job_obeys_a_forced_breaker(fleet, patch):
     assert fleet.worker(prelude=patch + PATIENT)("calls(guard.breaker('engine'), 1)") == 0
 
 
-@pytest.mark.usefixtures("ordered")
+@pytest.mark.usefixtures("configured")
 @in_loop
-async def test_first_call_of_a_coroutine_meets_a_forced_breaker(new_host):
+async def test_first_call_of_a_coroutine_obeys_a_forced_breaker(new_host):
     with pytest.raises(BreakerOpen):
         await new_host().breaker("engine")(asyncio.sleep)(0)
 
@@ -144,7 +144,7 @@ def test_wait_is_too_short_to_get_a_request_shed(new_host):
 
 
 def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
-    fleet, ordered, zookeeper_proxy
+    fleet, configured, zookeeper_proxy
 ):
     zookeeper_proxy.cut()
     job = fleet.worker("one", hosts=zookeeper_proxy.hosts)

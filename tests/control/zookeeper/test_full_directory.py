@@ -4,7 +4,7 @@ from tests.control.zookeeper.fleet import connected
 from tests.support.waiting import wait_until
 
 
-def test_host_with_no_room_says_so_once_and_follows_when_there_is(fleet, logged, monkeypatch):
+def test_host_with_no_room_says_so_once_and_catches_up_when_there_is(fleet, logged, monkeypatch):
     guard, attempts = fleet.host(), []
 
     def no_room(*_):

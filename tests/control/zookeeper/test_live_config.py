@@ -58,18 +58,18 @@ def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     assert client.get("/").status == 200
 
 
-def test_host_is_not_connected_until_its_elected_worker_follows_the_orders(fleet, monkeypatch):
+def test_host_is_not_connected_until_its_elected_worker_applies_the_live_config(fleet, monkeypatch):
     assert fleet.host().publish(RULES.format("new"))
     guard, was_connected = fleet.enter_context(Guard("test", **fleet.options())), []
     control = guard._parts.publisher.control
     monkeypatch.setattr(
         guard._parts.registry, "_follow_rules", lambda _: was_connected.append(control.connected)
     )
-    guard._parts.attachment.refresh()  # it starts the work, and leaves the orders to that thread
+    guard._parts.attachment.refresh()  # it starts the thread that fetches the live config
     assert wait_until(lambda: was_connected) == [False]
 
 
-def test_asgi_app_has_the_orders_before_its_first_request(fleet):
+def test_asgi_app_has_the_live_config_before_its_first_request(fleet):
     async def app(*_):
         pass
 
@@ -90,65 +90,67 @@ def test_rules_of_nearly_a_megabyte_fit_in_a_node(fleet):
 
 
 @pytest.mark.parametrize("host", ["a", "elsewhere"], ids=["unelected worker", "short script"])
-def test_any_process_can_give_orders(fleet, host):
+def test_any_process_can_make_changes(fleet, host):
     guards = [fleet.host(name="a"), fleet.host(name="b")]
     script = fleet.worker(host)
-    orders = f"guard.breaker('engine').force('open'), guard.publish({RULES.format('new')!r})"
-    assert script(orders) == [True, True]
+    changes = f"guard.breaker('engine').force('open'), guard.publish({RULES.format('new')!r})"
+    assert script(changes) == [True, True]
     script.exit()
     wait_until(lambda: all(rule_names(guard) == ["new"] for guard in guards))
     wait_until(lambda: all(guard.breaker("engine").state == "open" for guard in guards))
 
 
-def test_orders_given_in_an_outage_hold_on_the_host_and_spread_later(fleet, zookeeper_proxy):
-    alone, other = fleet.host(hosts=zookeeper_proxy.hosts), fleet.host()
-    assert alone.breaker("old").force("open")
+def test_changes_made_in_an_outage_hold_on_the_host_and_spread_later(fleet, zookeeper_proxy):
+    cut_off, other = fleet.host(hosts=zookeeper_proxy.hosts), fleet.host()
+    assert cut_off.breaker("old").force("open")
     zookeeper_proxy.cut()
-    wait_until(lambda: not connected(alone))
-    assert not alone.breaker("new").force("open")
-    assert not alone.breaker("old").force(None)
-    assert not alone.publish(RULES.format("new"))
+    wait_until(lambda: not connected(cut_off))
+    assert not cut_off.breaker("new").force("open")
+    assert not cut_off.breaker("old").force(None)
+    assert not cut_off.publish(RULES.format("new"))
 
     def seen_by(guard):
         return [guard.breaker("new").state, guard.breaker("old").state, *rule_names(guard)]
 
-    assert seen_by(alone) == ["open", "closed", "new"]
+    assert seen_by(cut_off) == ["open", "closed", "new"]
     assert seen_by(other) == ["closed", "open"]
     zookeeper_proxy.restore()
     wait_until(lambda: seen_by(other) == ["open", "closed", "new"])
 
 
-def test_order_that_waited_gives_way_to_a_later_one(fleet, zookeeper_proxy, monkeypatch, logged):
+def test_change_that_waited_is_superseded_by_a_later_one(
+    fleet, zookeeper_proxy, monkeypatch, logged
+):
     monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
-    alone = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
-    assert not alone.publish(RULES.format("earlier"))
+    cut_off = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
+    assert not cut_off.publish(RULES.format("earlier"))
     assert fleet.host().publish(RULES.format("later"))
     zookeeper_proxy.restore()
-    wait_until(lambda: rule_names(alone) == ["later"])
-    assert len(logged("gives way")) == 1
+    wait_until(lambda: rule_names(cut_off) == ["later"])
+    assert len(logged("is superseded")) == 1
 
 
-def test_order_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_proxy, monkeypatch):
+def test_change_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_proxy, monkeypatch):
     monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
-    alone, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
-    assert not alone.breaker("engine").force("open")
-    assert not alone.publish(RULES.format("earlier"))
+    cut_off, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
+    assert not cut_off.breaker("engine").force("open")
+    assert not cut_off.publish(RULES.format("earlier"))
     assert other.breaker("engine").force(None)
     assert other.publish(None)
     assert fleet.children("withdrawn") == ["overrides%2Fengine", "rules"]
     assert other.breaker("again").force(None)
     time.sleep(0.002)  # ZooKeeper's times are whole milliseconds
-    assert not alone.breaker("again").force("open")
+    assert not cut_off.breaker("again").force("open")
     zookeeper_proxy.restore()
-    fleet.settle(alone, other)
-    for guard in (alone, other):
+    fleet.settle(cut_off, other)
+    for guard in (cut_off, other):
         states = [guard.breaker(name).state for name in ("engine", "again")]
         assert (states, rule_names(guard)) == (["closed", "open"], [])
 
 
-def test_order_does_not_give_way_to_the_hosts_own_earlier_one(fleet, zookeeper_proxy, monkeypatch):
+def test_change_is_not_superseded_by_the_hosts_own_earlier_one(fleet, zookeeper_proxy, monkeypatch):
     monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     unanswered = []
 
@@ -180,7 +182,7 @@ def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy)
     assert fleet.children("overrides") == ["one", "two"]
 
 
-def test_listener_may_give_an_order(fleet, monkeypatch):
+def test_listener_may_make_a_change(fleet, monkeypatch):
     monkeypatch.setattr("pyguard._control.publisher._TIMEOUT_SECONDS", 3600)
     guard = fleet.host()
     guard.breaker("engine", on_change=lambda *_: guard.breaker("other").force("open"))

@@ -4,7 +4,7 @@ from tests.state.test_shortages import no_room
 from tests.support.waiting import wait_until
 
 
-def test_orders_that_arrive_with_no_room_apply_once_there_is_some(fleet, logged):
+def test_changes_that_arrive_with_no_room_apply_once_there_is_some(fleet, logged):
     guard = fleet.host()
     with no_room():
         fleet.write("rules", nodes.encode({"rules": [{"name": "late", "rate": "1/hour"}]}))

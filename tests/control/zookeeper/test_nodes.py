@@ -103,7 +103,7 @@ JUNK_RULES = [
 @pytest.mark.parametrize(
     ("path", "junk"), [("overrides/engine", JUNK_OVERRIDES), ("rules", JUNK_RULES)]
 )
-def test_junk_is_logged_once_and_the_last_good_order_stands(fleet, logged, path, junk):
+def test_junk_is_logged_once_and_the_last_good_entry_stays(fleet, logged, path, junk):
     guard = fleet.host()
     guard.breaker("engine").force("open")
     guard.publish(RULES.format("good"))

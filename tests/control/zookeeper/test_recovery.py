@@ -1,6 +1,6 @@
-"""Orders outlive ZooKeeper's data, and stale ones stay dead.
+"""The live config survives the loss of ZooKeeper's data, and stale entries are not restored.
 
-A host that is closed is away: the next guard of its name finds its memory as it was left.
+A closed guard is a disconnected host: the next guard of its name finds its memory as it was left.
 """
 
 import json
@@ -20,7 +20,7 @@ def seen_by(guard):
 
 
 def force(guard, name, state, duration=None):
-    """On a slow machine, the call may give up before ZooKeeper has the order."""
+    """On a slow machine, the call may give up before ZooKeeper has the change."""
     wait_until(lambda: guard.breaker(name).force(state, duration=duration))
 
 
@@ -63,7 +63,7 @@ def lost(fleet):
     return fleet
 
 
-def test_orders_stay_in_force_and_are_put_back(fleet, clock, logged):
+def test_changes_stay_in_force_and_are_put_back(fleet, clock, logged):
     guards = fleet.of(2)
     give(guards[0], "open", "kept")
     force(guards[0], "timed", "open", "1h")
@@ -109,7 +109,7 @@ def test_stale_host_that_comes_last_revives_nothing(lost, clock):
     all_come_to(lost, ["closed", "new"], come_back(lost, "stale"))
 
 
-def test_host_that_never_held_an_order_knows_better_than_a_stale_one(fleet, clock):
+def test_host_that_never_held_a_change_knows_better_than_a_stale_one(fleet, clock):
     give(stale := fleet.host(name="stale"), "open", "old")
     leave(fleet, stale)
     for path in ("rules", "overrides/engine"):
@@ -132,7 +132,7 @@ def test_fresh_host_that_comes_late_puts_right_what_a_stale_one_restored(lost, c
     all_come_to(lost, ["closed", "new"], stale, fresh)
 
 
-def test_restored_order_that_an_operator_deletes_is_not_restored_again(lost, clock):
+def test_restored_change_that_an_operator_deletes_is_not_restored_again(lost, clock):
     stale = come_back(lost, "stale")
     clock.advance(WAIT)
     await_restoration(lost)
@@ -143,7 +143,7 @@ def test_restored_order_that_an_operator_deletes_is_not_restored_again(lost, clo
     all_come_to(lost, ["closed"], stale, fresh)
 
 
-def test_stale_host_drops_its_orders_if_the_better_informed_one_is_gone(lost, clock, logged):
+def test_stale_host_drops_its_changes_if_the_better_informed_one_is_gone(lost, clock, logged):
     leave(lost, come_back(lost, "fresh"))
     stale = come_back(lost, "stale")
     clock.advance(2 * WAIT)
@@ -153,14 +153,14 @@ def test_stale_host_drops_its_orders_if_the_better_informed_one_is_gone(lost, cl
     all_come_to(lost, ["closed", "new"], stale, fresh)
 
 
-def test_host_that_was_away_for_over_a_day_restores_nothing(lost, clock, logged):
+def test_host_that_was_disconnected_for_over_a_day_restores_nothing(lost, clock, logged):
     clock.advance(DAY + 1)
     all_come_to(lost, ["closed"], come_back(lost, "stale"))
-    assert logged("out of touch for over a day")
+    assert logged("disconnected for over a day")
 
 
 @pytest.mark.parametrize("is_host_there", [True, False])
-def test_what_is_ordered_in_the_new_tree_wins(lost, clock, is_host_there):
+def test_what_is_published_in_the_new_tree_wins(lost, clock, is_host_there):
     stale = come_back(lost, "stale") if is_host_there else None
     give(lost.host(), None, "newest")
     stale = stale or come_back(lost, "stale")
@@ -170,7 +170,7 @@ def test_what_is_ordered_in_the_new_tree_wins(lost, clock, is_host_there):
     all_come_to(lost, ["closed", "newest"], stale)
 
 
-def test_order_that_came_and_went_in_the_new_tree_is_not_restored(lost, clock):
+def test_change_that_came_and_went_in_the_new_tree_is_not_restored(lost, clock):
     fresh = come_back(lost, "fresh")
     force(fresh, "engine", "open")
     lost.settle(fresh)
@@ -181,32 +181,32 @@ def test_order_that_came_and_went_in_the_new_tree_is_not_restored(lost, clock):
     all_come_to(lost, ["closed", "new"], fresh)
 
 
-def test_restored_order_that_raced_its_withdrawal_is_void(fleet):
+def test_restored_change_that_raced_its_withdrawal_is_void(fleet):
     fleet.write("withdrawn/overrides%2Fengine")
     fleet.write("overrides/engine", b'{"format": 1, "state": "open", "restored": 1000}')
     assert fleet.host().breaker("engine").state == "closed"
     assert fleet.children("overrides") == []
 
 
-def test_order_that_waited_is_compared_with_when_a_restored_one_was_given(
+def test_change_that_waited_is_compared_with_when_a_restored_one_was_given(
     fleet, clock, zookeeper_proxy, monkeypatch
 ):
     monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
     zookeeper_proxy.cut()
-    alone, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
-    assert not alone.publish(RULES.format("earlier"))
+    cut_off, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
+    assert not cut_off.publish(RULES.format("earlier"))
     give(other, "open", "later")
     fleet.settle(other)
-    assert not alone.breaker("engine").force(None)
+    assert not cut_off.breaker("engine").force(None)
     fleet.lose_tree()
     fleet.settle(other)
     clock.advance(WAIT)
     await_restoration(fleet)
     zookeeper_proxy.restore()
-    all_come_to(fleet, ["closed", "later"], alone, other)
+    all_come_to(fleet, ["closed", "later"], cut_off, other)
 
 
-def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_order_with_it(fleet, monkeypatch):
+def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_change_with_it(fleet, monkeypatch):
     give(guard := fleet.host(), "open", "kept")
     fleet.settle(guard)
     send, losses = Reconciler._send_changes, []
@@ -215,7 +215,7 @@ def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_order_with_it(fleet,
         send(reconciler, session, *more)
         if session.root == fleet.root and not losses:
             fleet.lose_tree()
-            session.forget()
+            session.invalidate()
             losses.append(True)
 
     monkeypatch.setattr(Reconciler, "_send_changes", lose_once)
@@ -224,7 +224,7 @@ def test_tree_that_is_lost_in_the_middle_of_a_pass_takes_no_order_with_it(fleet,
     assert seen_by(guard) == ["open", "kept"]
 
 
-def test_orders_are_not_carried_to_another_chroot(fleet):
+def test_changes_are_not_carried_to_another_chroot(fleet):
     give(guard := fleet.host(name="a"), "open", "old")
     leave(fleet, guard)
     fleet.chroot += "/other"
@@ -232,7 +232,7 @@ def test_orders_are_not_carried_to_another_chroot(fleet):
     assert seen_by(come_back(fleet, "a")) == ["closed"]
 
 
-def test_host_that_may_not_claim_follows_the_new_tree(lost, logged):
+def test_host_that_may_not_write_a_candidate_applies_the_new_tree(lost, logged):
     lost.write("overrides")
     lost.write("claims", acl=READ_ACL_UNSAFE)
     stale = come_back(lost, "stale")
