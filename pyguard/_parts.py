@@ -23,8 +23,8 @@ from pyguard.limiter import Limiter
 class Parts:
     """One guard's gate, rule registry, publisher and manifest, built on its store of buckets.
 
-    By itself it starts no thread and does not describe itself in the state file, which is how the
-    command uses it. ``_startup.py`` adds both for a service.
+    Constructing it starts no thread and writes no manifest, so the command can use it to inspect
+    a running service. A service opens its own with ``_startup.open_parts``.
     """
 
     def __init__(self, settings: GuardSettings, store: Store) -> None:
@@ -36,16 +36,16 @@ class Parts:
         self.publisher = Publisher(settings.name, attachment, has_fleet=has_fleet)
         self.manifest = Manifest(self.publisher.control)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
-        self.guard: object = None  # the public object, which lasts as long as any part is in use
+        self.guard: object = None  # the public Guard, kept alive while any part is in use
         self._background: Background | None = None
         attachment.on_config_change = self.registry.catch_up
         if attachment.enabled:
             self.registry.catch_up()
 
     def run_in_background(self, background: Background) -> None:
-        """Start these tasks in each process, at its first decision."""
+        """Have each process start these tasks at its first decision."""
         self._background = background
-        # Limiters, breakers and gates all hold the attachment, and through this the other parts.
+        # Limiters, breakers and gates hold the attachment, so this callback keeps `self` alive.
         self.attachment.on_start = self._start_background
         weakref.finalize(self, background.close).atexit = False
 
@@ -78,7 +78,7 @@ class Parts:
         return self.publisher.publish(RULES, self.registry.prepare(tables))
 
     def snapshot(self) -> dict[str, Any]:
-        """The host's counters and states. It makes no breaker change its state."""
+        """Return the host's counters and states, without causing any breaker transition."""
         control, has_zookeeper = self.publisher.control, self.settings.zookeeper is not None
         found: dict[str, Any] = {"name": self.settings.name}
         found |= snapshot(

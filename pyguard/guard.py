@@ -86,7 +86,7 @@ class Guard:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """A guard with the settings in a TOML file. The environment wins, and keywords over both.
+        """Make a guard from a TOML file. The environment overrides it; keywords override both.
 
         guard = Guard.from_file("pyguard.toml", on_refusal=render_refusal)
         """
@@ -108,14 +108,14 @@ class Guard:
 
     @property
     def scale(self) -> float:
-        """The factor by which the refill of ``adaptive`` rules is scaled now: 1 when whole."""
+        """The factor by which the refill of ``adaptive`` rules is scaled: 1 means 100%."""
         self._parts.attachment.refresh()
         return read_load(self._parts.attachment.host)[1]
 
     def limiter(
         self, name: str, rate: str, burst: int | None = None, *, on_outage: str | None = None
     ) -> Limiter:
-        """A rate limit for use outside a request. Limiters of one name share their buckets.
+        """Return a rate limit for use outside a request. Limiters of one name share buckets.
 
         sms = guard.limiter("sms", "5/hour")
         sms.allow(phone_number)
@@ -124,10 +124,10 @@ class Guard:
         return self._parts.limiter(name, {"rate": rate, "burst": burst, "on_outage": on_outage})
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
-        """The breaker of this name. Give its settings once; elsewhere the name is enough.
+        """Return the breaker of this name. Give its settings once; elsewhere the name is enough.
 
             @guard.breaker("engine", concurrency=2)
-            def ask_engine(sample): ...
+            def call_engine(sample): ...
 
         By default it opens when over half of at least 20 calls in 10 s have failed, stays open
         for 5 s, and closes once 2 probes have succeeded.
@@ -137,18 +137,18 @@ class Guard:
         return self._parts.breaker(name, parse_breaker(owner, settings))
 
     def publish(self, text: str | None) -> bool:
-        """Make the rules and breaker settings in this TOML those of every worker on every host.
+        """Apply the rules and breaker settings in this TOML to every worker on every host.
 
             guard.publish('[[rules]]\\nname = "address"\\nrate = "50/second"')
 
-        Settings that the text omits keep the values in the code, and ``None`` returns to the rules
-        there. They hold on this host at once; False means that ZooKeeper does not have them yet.
+        Omitted settings keep their values from the code, and ``None`` restores the code's rules.
+        The change applies on this host at once. Returns False if ZooKeeper does not have it yet.
         Raises ``ConfigError``, changing nothing.
         """
         return self._parts.publish(text)
 
     def stats(self) -> dict[str, Any]:
-        """The host's counters and its breakers' states, as plain data.
+        """Return the host's counters and breaker states, as dicts, strings and numbers.
 
         guard.stats()["rules"]["address"]["refused"]
         """
@@ -160,9 +160,9 @@ class Guard:
         return found
 
     def reset(self) -> None:
-        """Start this host afresh: full buckets, closed breakers, no counts and no orders.
+        """Reset this host: refill buckets, close breakers, and clear counters and live config.
 
-        It changes nothing in Redis or ZooKeeper, so the fleet's buckets and orders still apply.
+        Redis and ZooKeeper are not changed, so the fleet's buckets and live config still apply.
         Requests in flight keep their slots.
         """
         if self._parts.attachment.closed:
@@ -172,7 +172,7 @@ class Guard:
         self._parts.attachment.host.reset()
 
     def close(self) -> None:
-        """Let go of host memory, which stays for others. A closed guard refuses nothing."""
+        """Detach from host memory, which other workers keep. A closed guard refuses nothing."""
         self._parts.close()
 
     def __enter__(self) -> Self:
@@ -195,7 +195,7 @@ DEFAULT_ARGUMENTS: dict[str, Any] = {"rules": (), **(Guard.__init__.__kwdefaults
 
 
 def file_arguments(path: str | os.PathLike[str], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A guard's arguments from a TOML file, the environment and the overrides, which win."""
+    """Merge a guard's arguments from a TOML file, the environment and overrides, which win."""
     settings = read_file(path) | dict.fromkeys(from_environment(), FROM_ENVIRONMENT) | overrides
     reject_unknown(f"file {show(os.fspath(path))}", settings, SETTINGS)
     if "name" not in settings:
@@ -204,7 +204,7 @@ def file_arguments(path: str | os.PathLike[str], overrides: dict[str, Any]) -> d
 
 
 def parts_of(guard: Guard) -> Parts:
-    """For adapters and clients. It is not public."""
+    """Return a guard's internal interface, for adapters and clients. Not public."""
     return guard._parts
 
 

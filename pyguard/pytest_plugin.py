@@ -1,6 +1,6 @@
-"""Gives each test fresh state. ``-p no:pyguard`` turns it off.
+"""The pytest plugin, which gives each test fresh state. ``-p no:pyguard`` turns it off.
 
-pytest loads this wherever pyguard is installed, so until a guard is made it only names a directory.
+pytest loads it wherever pyguard is installed, so it creates no file until a guard is made.
 """
 
 import os
@@ -45,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    """In the summary of warnings. A filter can hide them, but fails no run for them."""
+    """Report ignored servers in the warnings summary. ``-W error`` does not fail the run."""
     for message in sorted(session.config.stash[_IGNORED]):
         warning = pytest.PytestConfigWarning(message)
         try:

@@ -1,1 +1,1 @@
-"""What the rest needs of the process: threads, sockets, waiting, logging and the platform."""
+"""Process-level services: threads, sockets, waiting, logging and platform differences."""

@@ -1,7 +1,7 @@
-"""Background work, done for the whole host by one elected worker.
+"""Runs background tasks in one elected worker per host, the leader.
 
-Every worker has a thread that stands by, and takes over when the elected one dies or is frozen.
-Duties refer to their guard weakly, so that one which nobody uses is collected, and its work ends.
+Every worker has a standby thread, which takes over when the leader dies or freezes. Tasks refer to
+their guard weakly, so an unused guard is garbage-collected and its tasks end.
 """
 
 import os
@@ -20,14 +20,17 @@ _STANDBY_SECONDS = 0.5
 
 
 class Task(Protocol):
-    """Made when a worker is elected. None of its methods may wait for long."""
+    """Periodic work, created when a worker is elected. Its methods must not block for long."""
 
     def tick(self) -> None: ...
     def stop(self) -> None: ...
 
 
 def is_uwsgi_parent() -> bool:
-    """It forks without the GIL: a worker born while another thread held that would never run."""
+    """Whether this is the uWSGI process that forks workers, which must start no thread.
+
+    It forks without the GIL, so a worker forked while another thread held the GIL would hang.
+    """
     if (uwsgi := sys.modules.get("uwsgi")) is None or not hasattr(uwsgi, "masterpid"):
         return False
     if master := uwsgi.masterpid():
@@ -36,12 +39,12 @@ def is_uwsgi_parent() -> bool:
 
 
 def is_uwsgi_without_threads() -> bool:
-    """It keeps the GIL between requests, so no thread of ours runs while a worker is idle."""
+    """Whether uWSGI holds the GIL between requests, which stops our threads in an idle worker."""
     return not getattr(sys.modules.get("uwsgi"), "has_threads", True)
 
 
 def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bool]) -> None:
-    """The body of a thread: ``work`` begins again, after a pause, whenever it ends or raises."""
+    """Call ``work`` until ``is_over()``, pausing each time it returns or raises."""
     attempt = catch_errors(work, what, None, "it starts again")
     while not is_over():
         attempt()
@@ -50,6 +53,8 @@ def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bo
 
 
 class Background:
+    """One guard's background thread. A stand-in leads only until another worker is available."""
+
     def __init__(
         self,
         control: ControlBlock,
@@ -57,13 +62,12 @@ class Background:
         *,
         is_stand_in: bool = False,
     ) -> None:
-        """A stand-in is the elected worker only until another wants to be."""
         self._control = control
         self._tasks = tasks
-        self._number = is_stand_in << 32 | int.from_bytes(os.urandom(4))
+        self._candidate_id = is_stand_in << 32 | int.from_bytes(os.urandom(4))
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
-        # Not bound: a cycle would keep the state file open until a second collection.
+        # Unbound, because a reference cycle would keep the state file open for longer.
         self._try_to_start = catch_errors(
             Background._start, "background work", False, "it is tried again"
         )
@@ -74,11 +78,11 @@ class Background:
 
     def close(self) -> None:
         self._closed = True
-        self._control.resign(self._number)
+        self._control.resign(self._candidate_id)
 
     def _start(self) -> bool:
-        turn = object()
-        if self._started.setdefault(os.getpid(), turn) is turn:
+        marker = object()
+        if self._started.setdefault(os.getpid(), marker) is marker:
             try:
                 start_real(lambda: keep_running(self._serve, "background work", self._is_closed))
             except Exception as error:
@@ -90,12 +94,12 @@ class Background:
         return self._closed
 
     def _leads(self) -> bool:
-        return not self._closed and self._control.lead(self._number)
+        return not self._closed and self._control.lead(self._candidate_id)
 
     def _serve(self) -> None:
-        """Return when this worker is not the elected one."""
+        """Run the tasks for as long as this worker is the leader."""
         with ExitStack() as cleanup:
-            cleanup.callback(self._control.resign, self._number)
+            cleanup.callback(self._control.resign, self._candidate_id)
             ticks = [_ticker(make, cleanup) for make in self._tasks]
             while self._leads():
                 for tick in ticks:
@@ -104,7 +108,7 @@ class Background:
 
 
 def _ticker(make: Callable[[], Task], cleanup: ExitStack) -> Callable[[], None]:
-    """Each call ticks the duty, and first makes it unless an earlier call could."""
+    """Return a function that ticks a task, creating it first if no earlier call managed to."""
     task: Task | None = None
 
     def tick() -> None:
@@ -115,4 +119,4 @@ def _ticker(make: Callable[[], Task], cleanup: ExitStack) -> Callable[[], None]:
                 cleanup.callback(task.stop)
             task.tick()
 
-    return catch_errors(tick, "background work", None, "it goes on")
+    return catch_errors(tick, "background work", None, "it continues")

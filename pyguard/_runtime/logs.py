@@ -1,4 +1,4 @@
-"""The ``pyguard`` logger, and users' callables that must not take a request down with them."""
+"""The ``pyguard`` logger, and a wrapper that keeps a callback's errors from failing a request."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def catch_errors(
                 count()
             if time.monotonic() >= quiet_until:
                 quiet_until = time.monotonic() + _QUIET_SECONDS
-                with suppress(Exception):  # what made it fail may make this fail too
+                with suppress(Exception):  # the same fault may break logging too
                     _report(error, what, effect)
             return instead
 
@@ -61,7 +61,7 @@ def catch_errors(
 
 
 class Unusable(Exception):
-    """A callable's result is of no use. The message is ours, and safe to log."""
+    """A callback returned something unusable. pyguard wrote the message, so it is safe to log."""
 
 
 def _report(error: Exception, what: str, effect: str) -> None:

@@ -1,7 +1,7 @@
 """Sockets that are safe in a process which closes all of its descriptors, as a daemon does.
 
-The app's next files get the same numbers. So each use of a socket of ours first checks what its
-descriptor is open on, and only this module ever closes one.
+The app's next files reuse the descriptors' numbers. So each use of a socket first checks that its
+descriptor still refers to it, and only this module ever closes one.
 """
 
 import errno
@@ -15,12 +15,12 @@ from typing import Any
 from pyguard._native.base.syscalls import identity
 from pyguard._runtime.threads import at_last_exit
 
-# With what each was open on. They are held here so that the collector never closes one.
+# Each open socket's identity. The strong reference keeps the garbage collector from closing it.
 _open: dict[Any, object] = {}
 
 
 class OwnedSocket:
-    """Stands in for a socket. Once that is lost, it acts as one that its peer has reset."""
+    """A socket wrapper that raises ``ConnectionResetError`` once other code has closed it."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
@@ -29,12 +29,12 @@ class OwnedSocket:
 
     @property
     def is_lost(self) -> bool:
-        """Whether somebody else has closed it."""
+        """Whether other code has closed the descriptor."""
         fd = self._raw.fileno()
         return bool(fd >= 0 and identity(fd) != self._identity)
 
     def fileno(self) -> int:
-        """Only to wait on, which harms no other file."""
+        """Return the descriptor unchecked. Use it only to poll, which harms no other file."""
         return int(self._raw.fileno())
 
     def send(self, data: bytes | bytearray) -> int:
@@ -59,7 +59,7 @@ class OwnedSocket:
         return raw
 
     def _readable(self) -> socket.socket:
-        """A socket that blocks does its waiting here, so that the check comes after that."""
+        """Wait for data if the socket is blocking, and check the descriptor after the wait."""
         seconds = self._raw.gettimeout()
         waits = seconds and not (hasattr(self._raw, "pending") and self._raw.pending())
         if waits and not wait_for([self], [], seconds)[0]:
@@ -68,7 +68,7 @@ class OwnedSocket:
 
 
 def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
-    """Like ``socket.create_connection``, which would close a lost socket when it failed."""
+    """Like ``socket.create_connection``, but a failure never closes a reused descriptor."""
     errors: list[OSError] = []
     for family, kind, protocol, _, address in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM):
         with suppress(OSError):  # if the machine lacks that family, the others' errors say more
@@ -85,7 +85,7 @@ def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
 
 
 def start_tls(plain: OwnedSocket, context: ssl.SSLContext, name: str) -> OwnedSocket:
-    """The handshake is made in steps, each of which checks the descriptor."""
+    """Wrap a socket in TLS, checking the descriptor at each step of the handshake."""
     seconds = plain.gettimeout()
     raw = context.wrap_socket(plain._checked(), server_hostname=name, do_handshake_on_connect=False)
     sock = OwnedSocket(raw)
@@ -110,7 +110,7 @@ def start_tls(plain: OwnedSocket, context: ssl.SSLContext, name: str) -> OwnedSo
 def wait_for(
     readers: list[Any], writers: list[Any], seconds: float | None
 ) -> tuple[list[Any], list[Any]]:
-    """Like ``select.select``, for any descriptor. An epoll would be one more of our own."""
+    """Like ``select.select``, for descriptors of any number. Unlike epoll, it opens none."""
     poll = select.poll()
     for sockets, event in ((readers, select.POLLIN), (writers, select.POLLOUT)):
         for each in sockets:
@@ -132,7 +132,7 @@ def _close(raw: Any) -> None:
 
 
 def _forget_lost() -> None:
-    """Python closes the sockets that are left, perhaps before the app's files are flushed."""
+    """Detach lost sockets at exit, or Python might close an app's file before it is flushed."""
     for raw, was in _open.copy().items():
         if identity(raw.fileno()) != was:
             _close(raw)

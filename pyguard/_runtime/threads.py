@@ -1,6 +1,6 @@
-"""Our threads never keep a process alive, and must not spoil its exit either.
+"""Starts daemon threads, and keeps them from crashing the process at exit.
 
-Two kinds would end it with a segmentation fault:
+Two kinds of thread would cause a segmentation fault:
 
 - Once gevent has patched the standard library, a real thread waits in greenlets, under an event
   loop of its own, its hub. Python ends a daemon thread with ``pthread_exit``, which unwinds a stack
@@ -28,33 +28,33 @@ _TIMEOUT_SECONDS = 1
 _LAST_GREENLET_SECONDS = 30
 
 
-class _Fragile(NamedTuple):
-    """A real thread, while it is of one of those kinds."""
+class _UnsafeThread(NamedTuple):
+    """An OS thread that is running a gevent hub, or is inside OpenSSL."""
 
     pid: int
     ident: int
-    hub: Any  # None for the second kind
-    running: _thread.LockType  # held until it has halted, or is no longer fragile
+    hub: Any  # None if it is inside OpenSSL
+    running: _thread.LockType  # held until it has halted, or is safe again
 
 
-_fragile: set[_Fragile] = set()
+_unsafe_threads: set[_UnsafeThread] = set()
 _exiting = False
 _last_hooks: list[Callable[[], object]] = []
 
 
 def unpatched(module: str, name: str) -> Any:
-    """As it was before gevent. The module is one that has been imported."""
+    """Return an imported module's attribute as it was before gevent patched it."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey.get_original(module, name) if monkey else getattr(sys.modules[module], name)
 
 
 def start_real(work: Callable[[], object]) -> None:
-    """A real thread even under gevent: busy greenlets cannot starve it, and no fork copies it."""
+    """Start an OS thread, even under gevent: greenlets cannot starve it, nor a fork copy it."""
     unpatched("_thread", "start_new_thread")(_haltable(work), ())
 
 
 def start_daemon(work: Callable[[], object], name: str) -> Thread:
-    """It is a greenlet if gevent has patched threads."""
+    """Start a daemon thread, which is a greenlet if gevent has patched threads."""
     from threading import Thread
 
     thread = Thread(target=_haltable(work), name=name, daemon=True)
@@ -63,6 +63,7 @@ def start_daemon(work: Callable[[], object], name: str) -> Thread:
 
 
 def _haltable(work: Callable[[], object]) -> Callable[[], object]:
+    """Under gevent, wrap ``work`` so that its thread can be halted at exit."""
     monkey = sys.modules.get("gevent.monkey")
     if monkey is None or not monkey.is_anything_patched():
         return work
@@ -86,26 +87,26 @@ def _haltable(work: Callable[[], object]) -> Callable[[], object]:
 
 
 def using_openssl() -> AbstractContextManager[None]:
-    """For making a TLS connection in one of our threads. The exit waits a little for it."""
+    """Mark this thread as making a TLS connection. The exit waits up to a second for it."""
     return nullcontext() if _is_greenlet() else _watched(None)
 
 
 def _is_greenlet() -> bool:
-    """Whether it only has turns in the thread of its starter."""
+    """Whether the caller is a greenlet inside another thread, rather than an OS thread."""
     greenlet = sys.modules.get("greenlet")
     return greenlet is not None and greenlet.getcurrent().parent is not None
 
 
 @contextmanager
 def _watched(hub: Any) -> Iterator[None]:
-    thread = _Fragile(os.getpid(), unpatched("_thread", "get_ident")(), hub, _held_lock())
-    _fragile.add(thread)
+    thread = _UnsafeThread(os.getpid(), unpatched("_thread", "get_ident")(), hub, _held_lock())
+    _unsafe_threads.add(thread)
     try:
         if _exiting:
             _halt(thread)
         yield
     finally:
-        _fragile.discard(thread)
+        _unsafe_threads.discard(thread)
         thread.running.release()
 
 
@@ -115,14 +116,14 @@ def _held_lock() -> Any:
     return lock
 
 
-def _halt(thread: _Fragile) -> bool:
-    """In that thread. It never returns, so none of the thread's greenlets runs again."""
+def _halt(thread: _UnsafeThread) -> bool:
+    """Block the calling thread for ever, so that none of its greenlets runs again."""
     thread.running.release()
     return bool(_held_lock().acquire())
 
 
-def _interrupt(thread: _Fragile) -> None:
-    """Halt it at its next instruction of Python: something keeps it from its hub."""
+def _interrupt(thread: _UnsafeThread) -> None:
+    """Halt a thread that does not return to its hub, at its next Python instruction."""
     import ctypes
 
     class Halt(BaseException):
@@ -132,12 +133,12 @@ def _interrupt(thread: _Fragile) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Halt))
 
 
-def _is_on_its_own_stack(thread: _Fragile) -> bool:
-    """Then it may be waiting for a real lock, and never come to its hub."""
+def _is_on_its_own_stack(thread: _UnsafeThread) -> bool:
+    """Whether the thread is in its main greenlet, where it may block and never reach its hub."""
     return thread.hub is not None and thread.hub.parent.gr_frame is None
 
 
-def _still_running(threads: list[_Fragile]) -> list[_Fragile]:
+def _still_running(threads: list[_UnsafeThread]) -> list[_UnsafeThread]:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     return [
         each
@@ -150,7 +151,7 @@ def _still_running(threads: list[_Fragile]) -> list[_Fragile]:
 def _halt_all() -> None:
     global _exiting
     _exiting = True
-    threads = [each for each in _fragile.copy() if each.pid == os.getpid()]
+    threads = [each for each in _unsafe_threads.copy() if each.pid == os.getpid()]
     for thread in threads:
         if thread.hub is not None:
             with suppress(AttributeError, ValueError):  # it is ending, and its loop has gone
@@ -162,12 +163,12 @@ def _halt_all() -> None:
 
 
 def at_last_exit(hook: Callable[[], object]) -> None:
-    """Call it after all ``atexit`` hooks."""
+    """Register a hook to run after all ``atexit`` hooks."""
     _last_hooks.append(hook)
 
 
 class _LastExitHook:
-    """It acts when it is dropped, which is after all exit hooks: those may need our threads."""
+    """Halts threads when ``atexit`` drops it: after all other hooks, which may need them."""
 
     is_due = False  # multiprocessing drops the hooks of a new child, without calling them
 

@@ -22,18 +22,19 @@ Plan = Callable[[Callable[[], object]], Sleeps]  # given a function that cuts a 
 
 # Other processes free slots, and tests move a fake clock, without telling anyone.
 _POLL = 0.002
-_CHEAP_QUEUE = 100
-_COSTLY_QUEUE = 1  # where a waiter holds a worker
+_CHEAP_QUEUE = 100  # the default queue length where a waiter is a task or a greenlet
+_COSTLY_QUEUE = 1  # and where a waiter blocks a worker
 
 
 def _pause(attachment: Attachment, until: int) -> Sleeps:
-    """Under a fake clock it ends when that is moved far enough, or after as much real time."""
+    """Sleep until a time. With a fake clock, the same amount of real time also ends the sleep."""
     real_until = until - attachment.now() + time.monotonic_ns()
     while (left := min(until - attachment.now(), real_until - time.monotonic_ns())) > 0:
         yield left / 1e9 if attachment.is_real_time else _POLL
 
 
 def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps:
+    """Wait for a permit's tokens and slots, until it is admitted or refused."""
     waiter = Waiter(permit, queue, wake)
     try:
         if waiter.is_early:
@@ -53,6 +54,7 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
 
 
 def redeem(reservation: Reservation, store: Store, wake: Callable[[], object]) -> Sleeps:
+    """Wait until a limiter's reserved tokens are due. Cancelling the wait refunds them."""
     try:
         if reservation.script_call is not None:
             yield from store.await_reply(reservation.script_call, wake)
@@ -74,7 +76,7 @@ def in_greenlet() -> bool:
 
 
 def _new_event() -> Any:
-    """A lock that is held: releasing it wakes the sleeper, at a tenth of an Event's cost."""
+    """Return a held lock to use as an event: a release wakes the sleeper, at a tenth the cost."""
     if in_greenlet():
         import gevent.lock
 
@@ -88,7 +90,7 @@ def run(plan: Plan) -> None:
     event = _new_event()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # it has been rung already
+        with suppress(RuntimeError):  # it is set already
             event.release()
 
     sleeps = plan(wake)
@@ -100,7 +102,7 @@ def run(plan: Plan) -> None:
 
 
 def on_asyncio() -> bool:
-    """If not, the event loop is trio's."""
+    """Whether the running event loop is asyncio's. If not, it is trio's."""
     import asyncio
 
     return asyncio._get_running_loop() is not None
@@ -110,39 +112,39 @@ class _AsyncioEvent:
     def __init__(self) -> None:
         import asyncio
 
-        self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._rung.set)
+            self._loop.call_soon_threadsafe(self._event.set)
 
     async def sleep(self, seconds: float) -> None:
-        alarm = self._loop.call_later(seconds, self._rung.set)
+        timer = self._loop.call_later(seconds, self._event.set)
         try:
-            await self._rung.wait()
+            await self._event.wait()
         finally:
-            alarm.cancel()
-        self._rung.clear()
+            timer.cancel()
+        self._event.clear()
 
 
 class _TrioEvent:
     def __init__(self) -> None:
         self._trio = sys.modules["trio"]
-        self._loop, self._rung = self._trio.lowlevel.current_trio_token(), self._trio.Event()
+        self._loop, self._event = self._trio.lowlevel.current_trio_token(), self._trio.Event()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.run_sync_soon(lambda: self._rung.set())
+            self._loop.run_sync_soon(lambda: self._event.set())
 
     async def sleep(self, seconds: float) -> None:
         with self._trio.move_on_after(seconds):
-            await self._rung.wait()
-        self._rung = self._trio.Event()
+            await self._event.wait()
+        self._event = self._trio.Event()
 
 
 async def run_async(plan: Plan) -> None:
     event = _AsyncioEvent() if on_asyncio() else _TrioEvent()
-    with closing(plan(event.ring)) as sleeps:
+    with closing(plan(event.set)) as sleeps:
         for seconds in sleeps:
             await event.sleep(seconds)
 

@@ -1,4 +1,4 @@
-"""Makes state as new, between tests and for the workers of a parallel run."""
+"""Resets host state between tests, and gives each worker of a parallel run its own."""
 
 import os
 from contextlib import ExitStack, suppress
@@ -14,14 +14,14 @@ from pyguard._state.mapped import map_file, mapped_at, opening, remap
 
 
 def renew(host: Host) -> None:
-    """For a new test: even the slots of responses that the last one never closed come back."""
+    """Reset a host, and also free the slots of responses that the last test never closed."""
     update_live_config(ControlBlock(host), lambda _: {})
     host.reset()
     host.free_slots()
 
 
 def renew_file(path: str) -> None:
-    """Renew it for whichever processes use it, or remove it if none does."""
+    """Reset a state file that some process is using, or delete it if none is."""
     with opening(), suppress(FileNotFoundError):
         if host := mapped_at(path):
             renew(host)
@@ -44,7 +44,7 @@ def renew_file(path: str) -> None:
 
 
 def move(host: Host, path: str | None) -> None:
-    """Give this process's view of a host empty state, in a new file or with no name."""
+    """Remap a host, in this process only, onto a new empty file: anonymous if ``path`` is None."""
     with ExitStack() as cleanup:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         fd = nameless_file() if path is None else os.open(path, flags, 0o600)

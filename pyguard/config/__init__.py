@@ -1,1 +1,1 @@
-"""Settings: read from what people type, and checked once."""
+"""Parses and validates settings, whether they come from Python, TOML or the environment."""

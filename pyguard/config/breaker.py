@@ -9,11 +9,11 @@ from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import read, reject_unknown, show
 
-CODE_ONLY = ("ignore", "fallback", "on_change")  # what text cannot say
+CODE_ONLY = ("ignore", "fallback", "on_change")  # settings that TOML cannot express
 
 
 class BreakerOptions(TypedDict, total=False):
-    """The settings as users give them."""
+    """A breaker's settings as users write them."""
 
     failure_rate: float
     min_calls: int
@@ -31,7 +31,7 @@ class BreakerOptions(TypedDict, total=False):
 
 
 class BreakerSettings(NamedTuple):
-    """The settings once checked. Times are nanoseconds."""
+    """A breaker's validated settings. Durations are in nanoseconds."""
 
     failure_rate: float = 0.5
     min_calls: int = 20
@@ -73,13 +73,13 @@ _CHECKS: dict[str, Callable[[object], object]] = {
 
 
 def parse_breaker(owner: str, options: Mapping[str, object]) -> dict[str, Any]:
-    """The given settings, checked, as arguments for ``BreakerSettings``."""
+    """Validate the given options, and return them as arguments for ``BreakerSettings``."""
     reject_unknown(owner, options, _CHECKS)
     return {name: read(owner, name, value, _CHECKS[name]) for name, value in options.items()}
 
 
 def parse_breakers(tables: object) -> dict[str, dict[str, Any]]:
-    """Settings by the breaker's name."""
+    """Validate a dict that maps each breaker's name to its options."""
     if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
         raise ValueError("must be a dict of each breaker's settings, by its name")
     if len(tables) > MAX_NAMES:

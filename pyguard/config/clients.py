@@ -8,7 +8,7 @@ from pyguard.config.patterns import Pattern, parse_pattern
 
 Range = tuple[str, int]  # the first address, and the length of the prefix
 
-_MOST = 100_000  # a large cloud publishes over 10,000 ranges
+_MAX_ENTRIES = 100_000  # a large cloud publishes over 10,000 ranges
 
 
 class Trust(NamedTuple):
@@ -36,14 +36,14 @@ def _range(value: object, advice: str) -> Range:
 def parse_trust(value: object) -> Trust:
     if isinstance(value, int):
         return Trust([], False, values.whole(0, 32)(value))
-    items = [str(item).strip().lower() for item in values.several(value, _MOST)]
+    items = [str(item).strip().lower() for item in values.several(value, _MAX_ENTRIES)]
     advice = 'give ranges such as "10.0.0.0/8", "unix", or the number of proxies'
     return Trust([_range(item, advice) for item in items if item != "unix"], "unix" in items, 0)
 
 
 def parse_exemptions(value: object) -> Exemptions:
     found = Exemptions([], [], [])
-    for item in values.several(value, _MOST):
+    for item in values.several(value, _MAX_ENTRIES):
         if callable(item):
             found.tests.append(values.function("request")(item))
         elif isinstance(item, str) and item.strip().startswith("/"):

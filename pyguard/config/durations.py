@@ -42,7 +42,7 @@ _SHORT = {
 _MAX_TEXT = 100
 
 
-def _times(amount: float, unit: int) -> int:
+def _nanoseconds(amount: float, unit: int) -> int:
     if not 0 <= amount < math.inf:
         raise ValueError("must be finite, and not negative")
     numerator, denominator = amount.as_integer_ratio()
@@ -57,16 +57,16 @@ def _unit(word: str) -> int:
 
 
 def parse_span(text: str) -> int:
-    """A unit, with or without an amount before it: "30 seconds", "minute"."""
+    """Parse a unit with an optional amount, such as "30 seconds" or "minute"."""
     found = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)?\s*([a-z]+)", text.lower()[: _MAX_TEXT + 1])
     if not found or len(text) > _MAX_TEXT:
         raise ValueError('write a time such as "250ms", "30 seconds" or "1h"')
-    return _times(float(found[1] or 1), _unit(found[2]))
+    return _nanoseconds(float(found[1] or 1), _unit(found[2]))
 
 
 def parse_duration(value: object) -> int:
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return _times(value, SECOND)
+        return _nanoseconds(value, SECOND)
     if isinstance(value, str):
         text = value.strip()
         return parse_span(text + "s" if text[-1:].isdigit() else text)
@@ -74,7 +74,7 @@ def parse_duration(value: object) -> int:
 
     if not isinstance(value, timedelta):
         raise ValueError('must be seconds, a timedelta, or text such as "250ms"')
-    return _times(value // timedelta(microseconds=1), 1000)
+    return _nanoseconds(value // timedelta(microseconds=1), 1000)
 
 
 def duration(least: int, most: int) -> Callable[[object], int]:

@@ -24,7 +24,7 @@ FROM_ENVIRONMENT: Final[Any] = _FromEnvironment()
 
 
 def from_environment() -> dict[str, str]:
-    """By the setting's name. An empty variable is unset."""
+    """Return the variables that are set and not empty, keyed by the setting's name."""
     found = {setting: os.environ.get(name, "").strip() for setting, name in VARIABLES.items()}
     return {setting: text for setting, text in found.items() if text}
 

@@ -16,7 +16,7 @@ class ConfigError(ValueError):
 
 
 def show(value: object) -> str:
-    """A value as it may appear in a message or a log: short, quoted, and on one line."""
+    """Format a value for an error or a log: quoted, on one line, at most 120 characters."""
     try:
         text = repr(value)
     except (ValueError, RecursionError):  # a number with thousands of digits, or as many lists
@@ -27,7 +27,7 @@ def show(value: object) -> str:
 
 
 def brief(reason: object) -> str:
-    """A reason that may quote any amount of what was given. Its advice comes last, and is kept."""
+    """Shorten a message to 300 characters, keeping its end, where the advice is."""
     text = str(reason)
     return text if len(text) <= 300 else f"{text[:100]}...{text[-197:]}"
 
@@ -46,7 +46,7 @@ def reject_unknown(owner: str, given: Iterable[object], known: Collection[str]) 
 
 
 def quotes_hint(value: object, parse: Callable[[Any], object]) -> str:
-    """What to add to a complaint about text that would be right as a number or a boolean."""
+    """Advise removing the quotes, if the string would be valid as a number or a boolean."""
     if not isinstance(value, str):
         return ""
     word = value.strip().lower()
@@ -63,7 +63,10 @@ def quotes_hint(value: object, parse: Callable[[Any], object]) -> str:
 
 
 def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> T:
-    """Parse a setting. ``parse`` raises ``ValueError`` with the reason alone."""
+    """Parse one setting, turning the parser's ``ValueError`` into a ``ConfigError``.
+
+    ``owner`` says whose setting it is, such as ``rule "login"``.
+    """
     try:
         return parse(value)
     except ConfigError:

@@ -9,7 +9,7 @@ from pyguard.config.errors import suggest
 
 TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"  # what HTTP allows in a method or a header's name
 
-_ALONE = ("ip", "global")
+_UNNAMED = ("ip", "global")
 _NAMED = ("header", "query", "cookie", "param")
 
 
@@ -26,9 +26,9 @@ def parse_key(value: object) -> Key:
         raise ValueError('must be text such as "ip" or "header:X-Api-Key", a callable, or a list')
     source, _, name = value.partition(":")
     source, name = source.strip().lower(), name.strip()
-    if source not in _ALONE + _NAMED:
-        raise ValueError(f"unknown kind of key; {suggest(source, _ALONE + _NAMED)}")
-    if source in _ALONE and name:
+    if source not in _UNNAMED + _NAMED:
+        raise ValueError(f"unknown kind of key; {suggest(source, _UNNAMED + _NAMED)}")
+    if source in _UNNAMED and name:
         raise ValueError(f'"{source}" takes no name')
     if source in _NAMED and not name:
         raise ValueError(f'say which, as in "{source}:NAME"')

@@ -9,13 +9,13 @@ _MAX_TEXT = 2000
 
 
 class Pattern(NamedTuple):
-    segments: tuple[str | None, ...]  # None is any one segment
-    rest: bool  # anything may follow, or nothing
-    params: dict[str, int]  # where each named segment is; the rest is at len(segments)
+    segments: tuple[str | None, ...]  # None matches any one segment
+    rest: bool  # whether any number of further segments may follow
+    params: dict[str, int]  # each placeholder's index; that of the rest is len(segments)
 
 
 def _placeholder(segment: str) -> tuple[str, str] | None:
-    """The name and the converter, in Flask's and Django's spelling or in Starlette's."""
+    """Return a placeholder's name and converter, in Flask, Django or Starlette syntax."""
     if found := re.fullmatch(r"<(?:(\w+)(?:\(.*\))?:)?(\w+)>", segment):
         return found[2], found[1] or ""
     if found := re.fullmatch(r"\{(\w+)(?::(\w+))?\}", segment):
@@ -38,7 +38,11 @@ def _literal(segment: str) -> str:
 
 
 def parse_pattern(value: object, *, strict: bool = False) -> Pattern:
-    """A ``strict`` pattern, an exemption, keeps its final slash and is no wider than it reads."""
+    """Parse a path pattern.
+
+    Exemptions are ``strict``: a final slash counts, and a converter such as ``int`` is an error,
+    because the placeholder would match any segment.
+    """
     text = value.strip() if isinstance(value, str) else ""
     if not text.startswith("/") and text != "*":
         raise ValueError('a path starts with "/", as in "/users/<id>" or "/scan/*"')

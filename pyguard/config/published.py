@@ -1,4 +1,4 @@
-"""Rules that come as tables, and how published ones are laid over those in the code."""
+"""Builds rules from tables (dicts), and applies published tables over the rules in the code."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
 
 Table = Mapping[str, Any]
 
-VIEW = "view:"  # a rule with such a name is some view's, even if this process has not met it
+VIEW = "view:"  # the prefix of view rules' names, even of views this process has not loaded
 RULE_DEFAULTS: Table = Rule.__init__.__kwdefaults__ or {}
 _BREAKER_DEFAULTS = BreakerSettings()._asdict()
 _NEED_A_RATE = ("burst", "cost", "charge_when", "on_outage", "adaptive")
@@ -19,25 +19,25 @@ _MORE_SLOTS_THAN_ANY_HOST = 1_000_000
 
 
 class Changes(NamedTuple):
-    """The tables of a published text."""
+    """The rule and breaker tables of a published config."""
 
     rules: Sequence[Table] = ()
     breakers: Mapping[str, Table] = {}
     existing: Collection[str] = ()  # names that the publisher found in the code: they add no rule
-    are_whole: bool = False  # stored by release 0.1: omitted settings take their defaults
+    are_whole: bool = False  # release 0.1's format: omitted settings take their defaults
 
 
 class Published(NamedTuple):
-    """What they come to in one process."""
+    """The result of applying ``Changes`` to one process's rules."""
 
-    rules: tuple[Rule, ...]  # all that are in force, but for those of views
-    breakers: Mapping[str, dict[str, Any]] = {}  # checked settings, to lay over the code's
+    rules: tuple[Rule, ...]  # every rule in force, except view rules
+    breakers: Mapping[str, dict[str, Any]] = {}  # validated settings that override the code's
     views: Mapping[str, Table] = {}
     limiters: Mapping[str, Table] = {}
     are_whole: bool = False
 
     def view_rule(self, rule: Rule) -> Rule:
-        """Raises ``ConfigError`` if what was published for it does not suit it."""
+        """Apply the published table, if any, to a view rule. Raises ``ConfigError``."""
         if (table := _entry(self.views, rule.name)) is None:
             return rule
         rule = (_replaced if self.are_whole else changed)(rule, {**table, "name": rule.name})
@@ -45,14 +45,14 @@ class Published(NamedTuple):
         return rule
 
     def breaker_settings(self, name: str, given: Table) -> dict[str, Any] | None:
-        """All that text can say of it, or ``None`` if nothing is published for it."""
+        """Merge published settings over ``given``, without callables. None if there are none."""
         if (settings := _entry(self.breakers, name)) is None:
             return None
         return {each: its for each, its in given.items() if each not in CODE_ONLY} | dict(settings)
 
 
 def _entry(tables: Mapping[str, Table], name: str) -> Table | None:
-    """Views made from one piece of code add "@" and more to its name, and share its table."""
+    """Find a name's table. Views made by one factory are "NAME@...", and share NAME's table."""
     if name in tables or not name.startswith(VIEW):
         return tables.get(name)
     return tables.get(name.partition("@")[0])
@@ -82,14 +82,14 @@ def outline(rule: Rule) -> dict[str, Any]:
     return {name: blur(value) for name, value in rule._given().items()}
 
 
-def merged(kept: Table, table: Table) -> dict[str, Any]:
-    """The table's settings over those that are kept, less those that it clears with ``false``."""
-    found = dict(kept)
+def merged(base: Table, table: Table) -> dict[str, Any]:
+    """Return ``base`` updated by ``table``, in which ``false`` removes a setting."""
+    found = dict(base)
     for setting, value in table.items():
         if value is False:
             found.pop(setting, None)
         elif setting == "breaker" and (value is True or isinstance(value, Mapping)):
-            old = kept[setting] if isinstance(kept.get(setting), Mapping) else {}
+            old = base[setting] if isinstance(base.get(setting), Mapping) else {}
             found[setting] = merged(old, {} if value is True else value) or True
         else:
             found[setting] = value
@@ -97,7 +97,7 @@ def merged(kept: Table, table: Table) -> dict[str, Any]:
 
 
 def changed(rule: Rule | None, table: Table) -> Rule:
-    """What the table omits is kept, unless it served only a setting that the table clears."""
+    """Apply a table to a rule. Omitted settings stay, unless they depend on a removed one."""
     reject_unknown(f"rule {show(name_of(table))}", table, ("name", *RULE_DEFAULTS))
     found = merged(rule._given() if rule else {}, table)
 
@@ -121,7 +121,7 @@ def holds_code(value: object) -> bool:
 
 
 def _replaced(rule: Rule | None, table: Table) -> Rule:
-    """A whole table replaces the rule, but for those of its callables that still apply."""
+    """Replace a rule by a table in release 0.1's format, keeping callables that still apply."""
     kept = (
         {name: value for name, value in rule._given().items() if holds_code(value)} if rule else {}
     )
@@ -136,7 +136,10 @@ def has_path(table: Table) -> bool:
 
 
 def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str, dict[str, Any]]:
-    """A setting that is cleared, or that a whole table omits, has its default here."""
+    """Validate breakers' tables. A setting that is ``false`` returns to its default.
+
+    In release 0.1's format, so does one that is omitted.
+    """
     given = {name: merged({}, table) for name, table in tables.items()}
     found = read("published text", "breakers", given, parse_breakers)
     for name, table in tables.items():
@@ -150,9 +153,9 @@ def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str
 def overlay(
     code: tuple[Rule, ...], changes: Changes, views: Collection[str], limiters: Collection[str]
 ) -> Published:
-    """Each table changes the rule, view limit or limiter of its name, or else adds a rule.
+    """Apply each table to the rule, view rule or limiter of its name, or else add a rule.
 
-    A table for a view or a limiter is checked where it meets one.
+    A table for a view rule or a limiter is validated later, when it is applied to one.
     """
     if len(changes.rules) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")

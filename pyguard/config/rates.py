@@ -33,18 +33,18 @@ def _from_pair(count: object, seconds: object) -> str:
 
 
 def _public_name(name: str) -> str:
-    """The default name of a view's limit has its module and function, which are not for clients."""
+    """Return the name for response headers, hiding a view rule's module and function."""
     return f"view-{crc32(name.encode()):08x}" if re.match(r"view:.*[.@]", name) else name
 
 
 def _label(name: str) -> bytes:
-    """The name as a Structured Fields string, which holds printable ASCII only."""
+    """Encode a name as a Structured Fields string, which holds printable ASCII only."""
     escaped = re.sub(rb"[^ -$&-~]", lambda byte: b"%%%02X" % byte[0][0], name.encode())
     return b'"%b"' % escaped.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
 
 
 def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
-    if type(text) in (int, str) and text in (0, "0"):  # none at all needs no period
+    if type(text) in (int, str) and text in (0, "0"):  # a rate of zero needs no period
         text = "0/second"
     if isinstance(text, tuple | list) and len(text) == 2:
         text = _from_pair(*text)
@@ -64,7 +64,7 @@ def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
 
 
 def make_rates(rates: Sequence[tuple[int, int]], name: str, burst: int | None) -> tuple[Rate, ...]:
-    """From each one's count and its period in nanoseconds."""
+    """Build rates from pairs of a count and a period in nanoseconds."""
     name = _public_name(name)
     if len(rates) == 1:
         count, period = rates[0]

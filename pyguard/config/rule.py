@@ -27,7 +27,7 @@ parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
 
 
 class Parsed(NamedTuple):
-    """What a rule's text means."""
+    """The parsed form of a rule's settings. Durations are in nanoseconds."""
 
     patterns: tuple[Pattern, ...]
     methods: frozenset[str]
@@ -139,7 +139,7 @@ class Rule(Frozen):
         return parse_breaker(f"{self._owner}: breaker", self.breaker)
 
     def _check_together(self) -> None:
-        """Refuse settings that would silently do nothing."""
+        """Reject combinations of settings in which one would silently do nothing."""
         parsed = self._parsed
         has_slots = self.concurrency or self.concurrency_per_key
         if self.rate is None:
@@ -202,7 +202,7 @@ def _methods(value: object) -> frozenset[str]:
 
 
 def check_names_differ(rules: Iterable[Rule]) -> None:
-    """In headers too, where case is ignored and each of several rates has a name of its own."""
+    """Reject rules whose names, or rates' labels in headers, are equal when case is ignored."""
     taken: dict[object, Rule] = {}
     for rule in rules:
         for label in {rule.name.lower(), *(rate.label.lower() for rate in rule._parsed.rates)}:
@@ -212,7 +212,7 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
 
 
 def idle_key(rule: Rule) -> str | None:
-    """What to say of a key that nothing in its rule goes by."""
+    """Return a warning if the rule has a ``key`` that none of its limits uses."""
     is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
     if not is_keyed or rule.rate is not None or rule.concurrency_per_key:
         return None

@@ -1,4 +1,4 @@
-"""Settings as TOML: a guard's file, and the rules that are published."""
+"""Reads settings from TOML: a guard's config file, and published rules."""
 
 import json
 import os
@@ -17,18 +17,18 @@ _MAX_DEPTH = 16
 _TABLES = ("breaker", "overload", "zookeeper")
 # tomllib's time and memory grow with the square of a dotted name's parts, so it must not see one
 # with thousands. No host's name, nor any other text that belongs in a file, has this many.
-_ENDLESS_NAME = r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){64}"""
+_LONG_DOTTED_NAME = r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){64}"""
 
 
-def _names(table: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """The table, with its settings' names as Python spells them."""
+def _normalize_names(table: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """Return the table with its settings' names in lower case, and "_" for "-"."""
     found = {}
     for name, value in table.items():
         spelling = name.strip().lower().replace("-", "_")
         if spelling in found:
             raise ConfigError(f"{owner}: {show(spelling)} is set twice")
         found[spelling] = (
-            _names(value, owner) if spelling in _TABLES and _is_table(value) else value
+            _normalize_names(value, owner) if spelling in _TABLES and _is_table(value) else value
         )
     return found
 
@@ -38,7 +38,7 @@ def _is_table(value: object) -> bool:
 
 
 def _check_size(value: object, owner: str, depth: int) -> None:
-    """So that whatever passes can be shown, compared and written as JSON."""
+    """Reject values too large or too deep to be shown, compared or written as JSON."""
     if isinstance(value, int) and value.bit_length() > 64:
         raise ConfigError(f"{owner}: has a number of over 64 bits")
     if isinstance(value, dict | list):
@@ -57,8 +57,8 @@ def check_shape(settings: Mapping[str, Any], owner: str) -> None:
         raise ConfigError(f"{owner}: start each breaker with [breakers.NAME]")
 
 
-def _culprit(text: str, error: ValueError) -> str:
-    """Text that is pasted from a page brings spaces and quotes that look like the plain ones."""
+def _non_ascii_hint(text: str, error: ValueError) -> str:
+    """Name the character at a syntax error, if it is not ASCII: a pasted curly quote, say."""
     if not (at := re.search(r"\(at line (\d+), column (\d+)\)$", str(error))):
         return ""
     letter = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
@@ -70,10 +70,10 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     try:
         if len(text.encode()) > MAX_BYTES:
             raise ConfigError(f"{owner}: must be at most {MAX_BYTES:,} bytes")
-        if found := re.search(_ENDLESS_NAME, text):
+        if found := re.search(_LONG_DOTTED_NAME, text):
             line = text.count("\n", 0, found.start()) + 1
             raise ConfigError(f"{owner}: line {line} has over 64 parts joined by dots")
-        settings = _names(tomllib.loads(text), owner)
+        settings = _normalize_names(tomllib.loads(text), owner)
     except RecursionError:
         raise ConfigError(f"{owner}: is nested too deeply") from None
     except UnicodeError:
@@ -81,12 +81,14 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     except ConfigError:
         raise
     except ValueError as error:
-        raise ConfigError(f"{owner}: is not TOML: {brief(error)}{_culprit(text, error)}") from None
+        raise ConfigError(
+            f"{owner}: is not TOML: {brief(error)}{_non_ascii_hint(text, error)}"
+        ) from None
     check_shape(settings, owner)
     if "rules" in settings:
-        settings["rules"] = [_names(rule, owner) for rule in settings["rules"]]
+        settings["rules"] = [_normalize_names(rule, owner) for rule in settings["rules"]]
     for name, table in settings.get("breakers", {}).items():
-        settings["breakers"][name] = _names(table, owner)
+        settings["breakers"][name] = _normalize_names(table, owner)
     # In TOML, a line that is added at the end of a file belongs to the last table.
     for table in [*settings.get("rules", ()), *settings.get("breakers", {}).values()]:
         for name in table:
@@ -115,7 +117,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def published_tables(text: object, guard: str, known: Collection[str]) -> dict[str, Any]:
-    """The rules and breakers of a whole file. The rest, passwords included, is left behind."""
+    """Return the rules and breakers of a config file, and nothing else, such as passwords."""
     owner = "published text"
     if not isinstance(text, str):
         raise ConfigError(f"{owner}: must be TOML text or None, not {type(text).__name__}")

@@ -1,4 +1,4 @@
-"""Checks for plain values. Each returns the value to use, or raises ``ValueError``."""
+"""Validators for simple values. Each returns the value to use, or raises ``ValueError``."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Set, ValuesView
@@ -83,7 +83,7 @@ def any_function(value: object) -> Callable[..., Any]:
 
 
 def function(*parameters: str) -> Callable[[object], Callable[..., Any]]:
-    """A callable that the guard can call, and need not await, with these arguments."""
+    """Return a validator for a synchronous callable that takes these arguments."""
 
     def check(value: object) -> Callable[..., Any]:
         import inspect
@@ -111,7 +111,7 @@ def optional(check: Callable[[Any], T]) -> Callable[[object], T | None]:
 
 
 def several(value: object, most: int = MAX_ITEMS, what: str = "entries") -> list[Any]:
-    """One value, or a list of them."""
+    """Return a collection's items as a list. A single value gives one item, and None none."""
     # Not any iterable: text is one, and so is an address range.
     if isinstance(value, list | tuple | Set | ValuesView | deque | Iterator):
         if len(items := list(islice(value, most + 1))) > most:

@@ -207,7 +207,7 @@ def test_rule_cannot_be_changed():
 
 
 @pytest.mark.parametrize("settings", [{"concurrency": 1}, {"breaker": True}, {"priority": "low"}])
-def test_key_that_nothing_goes_by_is_warned_of(make_guard, caplog, settings):
+def test_key_that_no_limit_uses_is_warned_of(make_guard, caplog, settings):
     make_guard(Rule("a", **settings), Rule("b", key="global", **settings))
     assert not caplog.messages
     make_guard(Rule("c", key="header:K", **settings))

@@ -1,4 +1,4 @@
-"""Settings' text, sound or mangled, beside slow and obvious readings of it."""
+"""Compares the parsers with slow, obvious reference parsers, on valid and mangled text."""
 
 import json
 import tomllib
@@ -233,7 +233,7 @@ as_nodes = mangled(
 
 @given(as_nodes | st.binary())
 @example(b'{"format": 1, "rules": [{"name": %b}]}' % (b"[" * 900 + b"]" * 900))
-def test_rules_node_is_refused_or_can_be_followed_and_written_back(data):
+def test_rules_node_is_refused_or_can_be_applied_and_written_back(data):
     with fresh() as guard:
         try:
             content = nodes.parse_rules(data)

@@ -220,7 +220,7 @@ def test_more_keys_than_memory_holds_leave_nothing_in_the_way():
     assert capped(start)
 
 
-def test_most_that_one_request_can_meet_is_counted_exactly():
+def test_most_rules_that_one_request_can_match_are_counted_exactly():
     settings = {"rate": EIGHT_RATES, "key": "query:k", "concurrency_per_key": 1, "concurrency": 1}
 
     def serve():

@@ -1,4 +1,4 @@
-"""Settings, answers, guards and their parts arrive in other processes."""
+"""Settings, decisions, guards, limiters and breakers can be sent to other processes."""
 
 import copy
 import multiprocessing
@@ -24,7 +24,7 @@ COPIERS = [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(val
 
 
 def elsewhere(data, expression, *, before=""):
-    """Its value in a new interpreter, where ``load()`` unpickles the data; and what was logged."""
+    """Evaluate in a new interpreter, where ``load()`` unpickles the data. Also returns the log."""
     script = f"""
 import os, pickle, sys, pyguard
 data = sys.stdin.buffer.read()
@@ -44,7 +44,7 @@ def guard(make_guard):
 
 
 @pytest.mark.parametrize("again", COPIERS)
-def test_settings_and_answers_are_copied_whole(guard, again):
+def test_settings_decisions_and_refusals_survive_copying(guard, again):
     from_iterator = Rule("all", path=iter(["/a", "/b"]), rate="1/hour")
     for settings in (RULE, from_iterator, Overload(0.25, cpu=None)):
         assert again(settings) == settings

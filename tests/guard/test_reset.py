@@ -81,7 +81,7 @@ def test_buckets_in_redis_stay(make_guard, redis_server):
     assert not limiter.allow()
 
 
-def test_orders_in_zookeeper_stay(make_guard, shared_zookeeper, tmp_path):
+def test_live_config_in_zookeeper_stays(make_guard, shared_zookeeper, tmp_path):
     def host(name):
         options = {"zookeeper": shared_zookeeper.hosts, "state_dir": tmp_path / name}
         return make_guard(name="reset", clock=None, **options)

@@ -8,11 +8,11 @@ from tests.support.processes import run_python
 from tests.support.waiting import wait_until
 
 
-def test_duty_that_raises_ends_neither_itself_nor_another(make_guard, caplog):
+def test_task_that_raises_ends_neither_itself_nor_another(make_guard, caplog):
     events = []
     failing = SimpleNamespace(tick=lambda: 1 / 0, stop=lambda: None)
-    sound = SimpleNamespace(tick=lambda: events.append("tick"), stop=lambda: events.append("stop"))
-    background = Background(make_guard()._parts.publisher.control, [lambda: failing, lambda: sound])
+    healthy = SimpleNamespace(tick=lambda: events.append("tick"), stop=lambda: events.append("stop"))
+    background = Background(make_guard()._parts.publisher.control, [lambda: failing, lambda: healthy])
     background.start()
     wait_until(lambda: len(events) >= 2)
     assert "stop" not in events

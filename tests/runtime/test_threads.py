@@ -17,7 +17,7 @@ PATCHES = {
 }
 
 # Python ends a daemon thread only if that wakes, so the process lingers until each has done so.
-# An exit that waits out its patience is taken for a hang.
+# An exit that waits for its whole timeout is taken for a hang.
 SCRIPT = """
 import atexit, ctypes, sys, time
 libc = ctypes.CDLL(None)
@@ -118,6 +118,6 @@ def test_exit_while_tls_to_redis_is_being_set_up(redis_tls, slow_certificates):
     run("threads", f"redis='rediss://127.0.0.1:{redis_tls.spare_port}'", slow_certificates)
 
 
-def test_exit_hook_can_still_give_an_order(zookeeper):
+def test_exit_hook_can_still_force_a_breaker(zookeeper):
     early = "atexit.register(lambda: print(until(lambda: guard.breaker('e').force('open'))))"
     assert run("gevent", zookeeper, CONNECT, early) == "True\n"
