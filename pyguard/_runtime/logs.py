@@ -1,32 +1,18 @@
 """The ``pyguard`` logger, and a wrapper that keeps a callback's errors from failing a request."""
 
-from __future__ import annotations
-
+import logging
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-if TYPE_CHECKING:
-    import logging
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _QUIET_SECONDS = 60
 
 
-class _Mute:
-    """Takes any call that a logger would."""
-
-    def __getattr__(self, method: str) -> Callable[..., None]:
-        return lambda *args, **options: None
-
-
 def logger() -> logging.Logger:
-    try:
-        import logging  # it takes as long to import as the rest of pyguard
-    except (OSError, ImportError):  # no descriptor is free, or a daemon can no longer read Python
-        return cast("logging.Logger", _Mute())
     return logging.getLogger("pyguard")
 
 
@@ -65,8 +51,6 @@ class Unusable(Exception):
 
 
 def _report(error: Exception, what: str, effect: str) -> None:
-    import traceback
-
     if isinstance(error, Unusable):
         logger().error("%s %s; %s", what, error, effect)
     else:

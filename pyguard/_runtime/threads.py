@@ -9,20 +9,15 @@ Two kinds of thread would cause a segmentation fault:
   Such a thread is waited for.
 """
 
-from __future__ import annotations
-
-import _thread
 import atexit
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from threading import Thread
+from typing import Any, NamedTuple
 
 _TIMEOUT_SECONDS = 1
 _LAST_GREENLET_SECONDS = 30
@@ -34,7 +29,7 @@ class _UnsafeThread(NamedTuple):
     pid: int
     ident: int
     hub: Any  # None if it is inside OpenSSL
-    running: _thread.LockType  # held until it has halted, or is safe again
+    running: threading.Lock  # held until it has halted, or is safe again
 
 
 _unsafe_threads: set[_UnsafeThread] = set()
@@ -53,11 +48,9 @@ def start_real(work: Callable[[], object]) -> None:
     unpatched("_thread", "start_new_thread")(_haltable(work), ())
 
 
-def start_daemon(work: Callable[[], object], name: str) -> Thread:
+def start_daemon(work: Callable[[], object], name: str) -> threading.Thread:
     """Start a daemon thread, which is a greenlet if gevent has patched threads."""
-    from threading import Thread
-
-    thread = Thread(target=_haltable(work), name=name, daemon=True)
+    thread = threading.Thread(target=_haltable(work), name=name, daemon=True)
     thread.start()
     return thread
 
@@ -124,7 +117,7 @@ def _halt(thread: _UnsafeThread) -> bool:
 
 def _interrupt(thread: _UnsafeThread) -> None:
     """Halt a thread that does not return to its hub, at its next Python instruction."""
-    import ctypes
+    import ctypes  # some builds of Python lack it
 
     class Halt(BaseException):
         def __init__(self) -> None:  # it is made in the thread that raises it

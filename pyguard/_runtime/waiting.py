@@ -4,8 +4,8 @@ The logic is written once, as generators that yield how long to sleep. ``run`` d
 thread or a greenlet, and ``run_async`` on an event loop.
 """
 
-import _thread
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
@@ -81,7 +81,7 @@ def _new_event() -> Any:
         import gevent.lock
 
         return gevent.lock.Semaphore(0)
-    event = _thread.allocate_lock()
+    event = threading.Lock()
     event.acquire()
     return event
 
@@ -103,7 +103,7 @@ def run(plan: Plan) -> None:
 
 def on_asyncio() -> bool:
     """Whether the running event loop is asyncio's. If not, it is trio's."""
-    import asyncio
+    import asyncio  # it imports ssl, which must not be loaded before gevent patches it
 
     return asyncio._get_running_loop() is not None
 

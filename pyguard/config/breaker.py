@@ -22,7 +22,7 @@ class BreakerOptions(TypedDict, total=False):
     recovery: Duration
     probes: int
     successes: int
-    slow: "Duration | None"
+    slow: Duration | None
     concurrency: int | None
     quorum: int | None
     ignore: type[BaseException] | tuple[type[BaseException], ...] | list[type[BaseException]]

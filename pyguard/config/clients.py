@@ -1,5 +1,6 @@
 """Settings about who a request is from: trusted proxies and exemptions."""
 
+import ipaddress
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,8 +25,6 @@ class Exemptions(NamedTuple):
 
 
 def _range(value: object, advice: str) -> Range:
-    import ipaddress
-
     try:
         network = ipaddress.ip_network(str(value).strip())
     except ValueError as error:

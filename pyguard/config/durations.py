@@ -3,14 +3,11 @@
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from datetime import timedelta
 
 from pyguard.config.errors import suggest
 
-if TYPE_CHECKING:
-    from datetime import timedelta
-
-Duration: TypeAlias = "float | timedelta | str"
+Duration = float | timedelta | str
 
 MILLISECOND = 10**6
 SECOND = 10**9
@@ -70,8 +67,6 @@ def parse_duration(value: object) -> int:
     if isinstance(value, str):
         text = value.strip()
         return parse_span(text + "s" if text[-1:].isdigit() else text)
-    from datetime import timedelta
-
     if not isinstance(value, timedelta):
         raise ValueError('must be seconds, a timedelta, or text such as "250ms"')
     return _nanoseconds(value // timedelta(microseconds=1), 1000)

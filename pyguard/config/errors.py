@@ -1,5 +1,6 @@
 """How a bad setting is reported: where it is, what is wrong, and what would be right."""
 
+import difflib
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -33,8 +34,6 @@ def brief(reason: object) -> str:
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
-    import difflib
-
     close = difflib.get_close_matches(word.lower()[:100], choices, n=1)
     return f'did you mean "{close[0]}"?' if close else f"use one of {', '.join(choices)}"
 

@@ -26,7 +26,7 @@ class Overload(Frozen):
 
     def __init__(
         self,
-        max_wait: "Duration | None" = _NOT_GIVEN,
+        max_wait: Duration | None = _NOT_GIVEN,
         cpu: float | None = 0.8,
         memory: float | None = 0.7,
         decay: float = 0.2,

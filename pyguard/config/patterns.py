@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from pyguard._native.http.paths import MAX_SEGMENTS
 
@@ -28,10 +29,7 @@ def _literal(segment: str) -> str:
         raise ValueError("a placeholder must be a whole segment, and * the whole last one")
     if re.search(r"[?#]", segment):
         raise ValueError('a pattern has no query string; use key="query:NAME" or when=')
-    if "%" in segment:
-        from urllib.parse import unquote
-
-        segment = unquote(segment)
+    segment = unquote(segment)
     if segment in (".", "..") or "/" in segment:
         raise ValueError('a segment cannot be "." or "..", or hold an escaped slash')
     return segment

@@ -1,8 +1,8 @@
 """Rates: ``"100/minute"``, ``"5 per 30 seconds"``, ``"10/second; 1000/day"``, ``(100, 60)``."""
 
 import re
-from binascii import crc32
 from collections.abc import Sequence
+from zlib import crc32
 
 from pyguard._native.ratelimit.rate import MAX_COUNT, MAX_RATES, Rate
 from pyguard.config.durations import DAY, SECOND, parse_span

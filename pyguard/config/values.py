@@ -1,5 +1,6 @@
 """Validators for simple values. Each returns the value to use, or raises ``ValueError``."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Set, ValuesView
 from contextlib import suppress
@@ -86,8 +87,6 @@ def function(*parameters: str) -> Callable[[object], Callable[..., Any]]:
     """Return a validator for a synchronous callable that takes these arguments."""
 
     def check(value: object) -> Callable[..., Any]:
-        import inspect
-
         candidate = any_function(value)
         # What these return is always true: as an exemption, one would exempt everybody.
         for code in (candidate, type(candidate).__call__):

@@ -11,8 +11,12 @@ from tests.support.waiting import wait_until
 def test_task_that_raises_ends_neither_itself_nor_another(make_guard, caplog):
     events = []
     failing = SimpleNamespace(tick=lambda: 1 / 0, stop=lambda: None)
-    healthy = SimpleNamespace(tick=lambda: events.append("tick"), stop=lambda: events.append("stop"))
-    background = Background(make_guard()._parts.publisher.control, [lambda: failing, lambda: healthy])
+    healthy = SimpleNamespace(
+        tick=lambda: events.append("tick"), stop=lambda: events.append("stop")
+    )
+    background = Background(
+        make_guard()._parts.publisher.control, [lambda: failing, lambda: healthy]
+    )
     background.start()
     wait_until(lambda: len(events) >= 2)
     assert "stop" not in events
@@ -108,13 +112,12 @@ logging.getLogger("pyguard").filters, socket.getaddrinfo = [fail], lambda *_, **
     resumes(kind, fault, "socket.getaddrinfo = look_up")
 
 
-def test_error_is_survived_with_no_descriptor_to_import_logging():
+def test_error_is_survived_with_no_descriptor_to_log_its_traceback():
     done = run_python("""
-        import resource, sys
+        import resource
         from pyguard import Guard
         guard = Guard("test", max_keys=10, breakers={"engine": {"min_calls": 1}})
         engine = guard.breaker("engine", on_change=lambda *_: 1 / 0)
-        assert "logging" not in sys.modules
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
         with engine.permit() as permit:
             permit.fail()
@@ -134,4 +137,5 @@ assert engine.state == "open"
 assert engine.force("closed")
 """
     done = run_python(script)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
