@@ -1,6 +1,6 @@
 """Builds rules from tables (dicts), and applies published tables over the rules in the code."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyguard._native.shm.records import MAX_NAMES
@@ -10,6 +10,7 @@ from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
 
 Table = Mapping[str, Any]
+Build = Callable[[Rule | None, Table], Rule]  # applies a table to the code's rule, if there is one
 
 VIEW = "view:"  # the prefix of view rules' names, even of views this process has not loaded
 RULE_DEFAULTS: Table = Rule.__init__.__kwdefaults__ or {}
@@ -34,13 +35,13 @@ class Published(NamedTuple):
     breakers: Mapping[str, dict[str, Any]] = {}  # validated settings that override the code's
     views: Mapping[str, Table] = {}
     limiters: Mapping[str, Table] = {}
-    are_whole: bool = False
+    build: Build | None = None
 
     def view_rule(self, rule: Rule) -> Rule:
         """Apply the published table, if any, to a view rule. Raises ``ConfigError``."""
         if (table := _entry(self.views, rule.name)) is None:
             return rule
-        rule = (_replaced if self.are_whole else changed)(rule, {**table, "name": rule.name})
+        rule = (self.build or changed)(rule, {**table, "name": rule.name})
         check_suits_a_view(rule)
         return rule
 
@@ -151,7 +152,11 @@ def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str
 
 
 def overlay(
-    code: tuple[Rule, ...], changes: Changes, views: Collection[str], limiters: Collection[str]
+    code: tuple[Rule, ...],
+    changes: Changes,
+    views: Collection[str],
+    limiters: Collection[str],
+    memoize: Callable[[Build], Build] = lambda build: build,
 ) -> Published:
     """Apply each table to the rule, view rule or limiter of its name, or else add a rule.
 
@@ -160,6 +165,7 @@ def overlay(
     if len(changes.rules) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")
     rules, are_whole = {rule.name: rule for rule in code}, changes.are_whole
+    build = memoize(_replaced if are_whole else changed)
     breakers, for_views, for_limiters, seen = dict(changes.breakers), {}, {}, set()
     for table in changes.rules:
         if (name := name_of(table)) in seen:
@@ -171,9 +177,9 @@ def overlay(
             for_limiters[name] = table
             continue
         elif name in rules or name not in changes.existing:
-            rules[name] = (_replaced if are_whole else changed)(rules.get(name), table)
+            rules[name] = build(rules.get(name), table)
         if (own := table.get("breaker")) is True or isinstance(own, Mapping):
             breakers[name] = {**({} if own is True else own), **breakers.get(name, {})}
     check_names_differ(rules.values())
     settings = _parse_breakers(breakers, are_whole=are_whole)
-    return Published(tuple(rules.values()), settings, for_views, for_limiters, are_whole)
+    return Published(tuple(rules.values()), settings, for_views, for_limiters, build)
