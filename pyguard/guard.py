@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from pyguard import _pickling
 from pyguard._native.base.refusals import Refused
@@ -15,17 +15,20 @@ from pyguard._state.live_config import update_live_config
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
+from pyguard.config.clients import Exemption, Network
 from pyguard.config.durations import Duration
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
+from pyguard.config.frozen import rejects_unknown_settings
 from pyguard.config.guard import SETTINGS, parse_guard
 from pyguard.config.overload import Overload
-from pyguard.config.rule import Rule
+from pyguard.config.rule import OnOutage, Rule
 from pyguard.config.text import read_file
 from pyguard.limiter import Limiter
 from pyguard.testing import FakeClock
 
 
+@rejects_unknown_settings
 class Guard:
     """Protects one service. Guards with the same name and ``state_dir`` share their state.
 
@@ -43,8 +46,8 @@ class Guard:
         rules: Iterable[Rule | Mapping[str, Any]] = (),
         *,
         breakers: Mapping[str, BreakerOptions] | None = None,
-        exempt: object = (),
-        trusted_proxies: object = None,
+        exempt: Exemption | Iterable[Exemption] | None = (),
+        trusted_proxies: int | Network | Iterable[Network] | None = None,
         ipv6_prefix: int = 64,
         overload: Overload | Mapping[str, Any] | None = None,
         redis: object = FROM_ENVIRONMENT,
@@ -52,11 +55,10 @@ class Guard:
         zookeeper: str | Mapping[str, Any] | None = FROM_ENVIRONMENT,
         state_dir: str | os.PathLike[str] | None = None,
         max_keys: int = 500_000,
-        headers: str = "ietf",
+        headers: Literal["ietf", "legacy", "none"] = "ietf",
         on_refusal: Callable[[Request, Refused], object] | None = None,
         enabled: bool = FROM_ENVIRONMENT,
         clock: FakeClock | None = None,
-        **unknown: object,
     ) -> None:
         settings = parse_guard(
             name,
@@ -75,7 +77,6 @@ class Guard:
             on_refusal=on_refusal,
             enabled=enabled,
             clock=clock,
-            **unknown,
         )
         self._own(_pickling.track(open_parts(settings)))
         retire_names(self._parts.attachment)
@@ -113,7 +114,12 @@ class Guard:
         return read_load(self._parts.attachment.host)[1]
 
     def limiter(
-        self, name: str, rate: str, burst: int | None = None, *, on_outage: str | None = None
+        self,
+        name: str,
+        rate: str | tuple[int, float],
+        burst: int | None = None,
+        *,
+        on_outage: OnOutage | None = None,
     ) -> Limiter:
         """Return a rate limit for use outside a request. Limiters of one name share buckets.
 

@@ -1,12 +1,15 @@
 """Settings about who a request is from: trusted proxies and exemptions."""
 
-import ipaddress
 from collections.abc import Callable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 from typing import Any, NamedTuple
 
+from pyguard._native.http.request import Request
 from pyguard.config import values
 from pyguard.config.patterns import Pattern, parse_pattern
 
+Network = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
+Exemption = Network | Callable[[Request], object]  # a string may also be a path pattern
 Range = tuple[str, int]  # the first address, and the length of the prefix
 
 _MAX_ENTRIES = 100_000  # a large cloud publishes over 10,000 ranges
@@ -26,7 +29,7 @@ class Exemptions(NamedTuple):
 
 def _range(value: object, advice: str) -> Range:
     try:
-        network = ipaddress.ip_network(str(value).strip())
+        network = ip_network(str(value).strip())
     except ValueError as error:
         raise ValueError(f"{error}; {advice}") from None
     return str(network.network_address).partition("%")[0], network.prefixlen

@@ -1,56 +1,62 @@
-"""What the public classes of settings have in common."""
+"""What ``Rule``, ``Overload`` and ``Guard`` share in taking settings as keywords."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any, Self, TypeVar
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self, TypeVar
 
-from pyguard.config.errors import read
+from pyguard.config.errors import read, reject_unknown, show
 
 T = TypeVar("T")
 
-_MOST_ITEMS = 1_000_000  # more than any setting takes
 
+def rejects_unknown_settings(cls: type[T]) -> type[T]:
+    """Make an unknown keyword a ``ConfigError`` with a suggestion, instead of a ``TypeError``.
 
-class Frozen:
-    """Keeps its arguments as given, and cannot change once it has its ``_parsed``.
-
-    Not a dataclass: importing that module would take half as long again as all of pyguard.
+    A ``**unknown`` parameter would do that too, but would hide the mistake from type checkers.
     """
+    init, kind = cls.__init__, cls.__name__.lower()
+    known = list(inspect.signature(cls).parameters)
 
-    _owner: str
+    @functools.wraps(init, (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__"))
+    def checked_init(self: T, /, *args: Any, **given: Any) -> None:
+        name = args[0] if args else given.get("name")
+        reject_unknown(f"{kind} {show(name)}" if "name" in known else kind, given, known)
+        init(self, *args, **given)
 
-    def __setattr__(self, setting: str, value: object) -> None:
-        if "_parsed" in vars(self):
-            raise AttributeError(f"{self._owner} cannot be changed; make a new one")
-        if isinstance(value, Iterator) and not callable(value):  # it is read again for a pickle
-            value = tuple(islice(value, _MOST_ITEMS))
-        super().__setattr__(setting, value)
+    cls.__init__ = checked_init  # type: ignore[method-assign,assignment]
+    return cls
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Frozen:
+    """Base of the settings dataclasses. Their fields hold the arguments as the user gave them."""
+
+    _owner: ClassVar[str]  # how error messages name the object
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._given() == other._given()
 
     def __hash__(self) -> int:
-        return hash(self._owner)
+        return hash(self._owner)  # fields may be lists
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **self._given()), ()
+        return functools.partial(type(self), **self._given()), ()
 
     def __repr__(self) -> str:
         (_, first), *rest = self._given().items()
         return f"{type(self).__name__}({first!r}{''.join(f', {n}={v!r}' for n, v in rest)})"
 
     def _given(self) -> dict[str, Any]:
-        """The first argument, and the settings that differ from their defaults."""
-        defaults = type(self).__init__.__kwdefaults__ or {}
+        """Return the positional settings, and the keyword-only ones that are not at the default."""
         return {
-            setting: value
-            for setting, value in vars(self).items()
-            if not setting.startswith("_")
-            and (setting not in defaults or value != defaults[setting])
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if each.init and (not each.kw_only or getattr(self, each.name) != each.default)
         }
 
     def _read(self, setting: str, parse: Callable[[Any], T]) -> T:

@@ -1,18 +1,21 @@
 """The settings of overload control."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError, reject_unknown
-from pyguard.config.frozen import Frozen
+from pyguard.config.frozen import Frozen, rejects_unknown_settings
 
 parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
 
 _NOT_GIVEN: Any = object()
 
 
+@rejects_unknown_settings
+@dataclass(frozen=True, eq=False, repr=False)
 class Overload(Frozen):
     """Turns on shedding by queue age, and the scaling of ``adaptive`` rules by CPU and memory.
 
@@ -24,25 +27,17 @@ class Overload(Frozen):
 
     _owner = "overload"
 
-    def __init__(
-        self,
-        max_wait: Duration | None = _NOT_GIVEN,
-        cpu: float | None = 0.8,
-        memory: float | None = 0.7,
-        decay: float = 0.2,
-        floor: float = 0.1,
-        *,
-        sampler: Callable[[], tuple[float, float]] | None = None,
-        **unknown: object,
-    ) -> None:
-        self.max_wait = max_wait
-        self.cpu = cpu
-        self.memory = memory
-        self.decay = decay
-        self.floor = floor
-        self.sampler = sampler
-        reject_unknown(self._owner, unknown, vars(self))
-        if max_wait is _NOT_GIVEN:
+    max_wait: Duration | None = _NOT_GIVEN
+    cpu: float | None = 0.8
+    memory: float | None = 0.7
+    decay: float = 0.2
+    floor: float = 0.1
+    _: KW_ONLY
+    sampler: Callable[[], tuple[float, float]] | None = None
+    _parsed: int = field(init=False)  # max_wait in nanoseconds, or 0
+
+    def __post_init__(self) -> None:
+        if self.max_wait is _NOT_GIVEN:
             raise ConfigError(
                 "overload: max_wait is needed: about half of the time that clients wait for an "
                 "answer, or None (in a file, false) to shed nothing by queue age"
@@ -52,14 +47,12 @@ class Overload(Frozen):
         self._read("decay", values.share(0.1, 0.5))
         self._read("floor", values.share(0.001, 1))
         self._read("sampler", values.optional(values.function()))
-        self._parsed = self._read("max_wait", parse_max_wait) or 0
+        object.__setattr__(self, "_parsed", self._read("max_wait", parse_max_wait) or 0)
 
 
 def parse_overload(value: object) -> Overload:
     if isinstance(value, Mapping):
-        reject_unknown(
-            "overload", value, ("max_wait", "cpu", "memory", "decay", "floor", "sampler")
-        )
+        reject_unknown("overload", value, [each.name for each in fields(Overload) if each.init])
         # TOML has no None.
         given: dict[str, Any] = {n: None if each is False else each for n, each in value.items()}
         return Overload(**given)

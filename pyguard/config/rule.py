@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from pyguard._native.http.request import Request
@@ -11,8 +13,8 @@ from pyguard._native.ratelimit.rate import MAX_WAIT, Rate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration, duration
-from pyguard.config.errors import ConfigError, reject_unknown, show
-from pyguard.config.frozen import Frozen
+from pyguard.config.errors import ConfigError, show
+from pyguard.config.frozen import Frozen, rejects_unknown_settings
 from pyguard.config.keys import TOKEN, Key, parse_key
 from pyguard.config.overload import parse_max_wait
 from pyguard.config.patterns import Pattern, parse_pattern
@@ -21,6 +23,8 @@ from pyguard.config.rates import parse_rates
 KeySetting = str | Callable[[Request], object]
 Rates = str | tuple[int, float] | None  # a pair is a count and seconds
 RateSetting = Rates | Callable[[Request], Rates]
+Priority = Literal["low", "normal", "high"]
+OnOutage = Literal["local", "share", "deny"]
 
 parse_wait = duration(0, MAX_WAIT)
 parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
@@ -40,6 +44,8 @@ class Parsed(NamedTuple):
     max_wait: int
 
 
+@rejects_unknown_settings
+@dataclass(frozen=True, eq=False, repr=False)
 class Rule(Frozen):
     """A limit on the requests that it matches. Every rule that matches applies.
 
@@ -50,51 +56,34 @@ class Rule(Frozen):
     It needs a ``rate``, a concurrency, a ``breaker``, a ``priority`` or a ``max_wait``.
     """
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        path: str | Sequence[str] | None = None,
-        methods: str | Collection[str] | None = None,
-        when: Callable[[Request], object] | None = None,
-        rate: RateSetting = None,
-        burst: int | None = None,
-        key: KeySetting | Sequence[KeySetting] = "ip",
-        cost: float | Callable[[Request], float] = 1,
-        charge_when: Callable[[int], object] | None = None,
-        concurrency: int | Literal["auto"] | None = None,
-        concurrency_per_key: int | None = None,
-        wait: Duration | None = None,
-        queue: int | None = None,
-        breaker: bool | BreakerOptions | None = False,
-        priority: str | None = None,
-        max_wait: Duration | None = None,
-        adaptive: bool = False,
-        shadow: bool = False,
-        on_outage: str | None = None,
-        **unknown: object,
-    ) -> None:
-        self.name = name
-        self.path = _kept(path)
-        self.methods = _kept(methods)
-        self.when = when
-        self.rate = rate
-        self.burst = burst
-        self.key = _kept(key)
-        self.cost = cost
-        self.charge_when = charge_when
-        self.concurrency = concurrency
-        self.concurrency_per_key = concurrency_per_key
-        self.wait = wait
-        self.queue = queue
-        self.breaker = breaker
-        self.priority = priority
-        self.max_wait = max_wait
-        self.adaptive = adaptive
-        self.shadow = shadow
-        self.on_outage = on_outage
-        reject_unknown(self._owner, unknown, vars(self))
-        self._parsed = self._parse()
+    name: str
+    _: KW_ONLY
+    path: str | Sequence[str] | None = None
+    methods: str | Collection[str] | None = None
+    when: Callable[[Request], object] | None = None
+    rate: RateSetting = None
+    burst: int | None = None
+    key: KeySetting | Sequence[KeySetting] = "ip"
+    cost: float | Callable[[Request], float] = 1
+    charge_when: Callable[[int], object] | None = None
+    concurrency: int | Literal["auto"] | None = None
+    concurrency_per_key: int | None = None
+    wait: Duration | None = None
+    queue: int | None = None
+    breaker: bool | BreakerOptions | None = False
+    priority: Priority | None = None
+    max_wait: Duration | None = None
+    adaptive: bool = False
+    shadow: bool = False
+    on_outage: OnOutage | None = None
+    _parsed: Parsed = field(init=False)
+
+    def __post_init__(self) -> None:
+        for setting, value in list(vars(self).items()):
+            # An iterator can be read only once, but publishing and pickling read it again.
+            if isinstance(value, Iterator) and not callable(value):
+                object.__setattr__(self, setting, list(islice(value, values.MAX_ITEMS + 1)))
+        object.__setattr__(self, "_parsed", self._parse())
         self._check_together()
 
     def _parse(self) -> Parsed:
@@ -162,11 +151,6 @@ class Rule(Frozen):
 
     def _fail(self, setting: str, reason: str) -> NoReturn:
         raise ConfigError(f"{self._owner}: {setting} {show(getattr(self, setting))}: {reason}")
-
-
-def _kept(value: Any) -> Any:
-    """An iterator could be read only once, and settings are read again to publish or pickle."""
-    return values.several(value) if isinstance(value, Iterator) else value
 
 
 def _patterns(value: object) -> tuple[Pattern, ...]:

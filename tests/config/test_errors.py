@@ -1,6 +1,7 @@
 """A bad setting fails at start-up, and the message says where it is and what is wrong."""
 
 import functools
+import itertools
 import math
 from collections import deque
 from datetime import timedelta
@@ -199,9 +200,14 @@ def test_rules_come_in_any_collection(collect):
     assert Guard("api", collect(rules), enabled=False).rules == rules
 
 
+def test_endless_iterator_is_a_config_error():
+    make = functools.partial(Rule, "r", rate="1/s", path=itertools.repeat("/a"))
+    assert_rejected(make, 'rule "r": path ', "at most 1,000")
+
+
 def test_rule_cannot_be_changed():
     rule = Rule("r", rate="1/s", path="/a")
-    with pytest.raises(AttributeError, match="cannot be changed"):
+    with pytest.raises(AttributeError, match="cannot assign to field 'rate'"):
         rule.rate = "2/s"
     assert repr(rule) == "Rule('r', path='/a', rate='1/s')"
 
