@@ -18,6 +18,7 @@ except ImportError as error:
         "--single-interpreter."
     ) from error
 
+from pyguard import testing as testing  # `import pyguard` is enough for pyguard.testing.isolate()
 from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard.breaker import Breaker, BreakerState

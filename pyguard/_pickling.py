@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from pyguard._native.shm.control import ControlBlock
 from pyguard._parts import Parts
 from pyguard._runtime.logs import logger
-from pyguard._startup import directory_of, open_parts
+from pyguard._startup import SERVER_PARSERS, directory_of, open_parts
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
 from pyguard._state.logins import with_login, without_secrets
@@ -26,7 +26,7 @@ from pyguard.breaker import Breaker
 from pyguard.config.environment import FROM_ENVIRONMENT
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.frozen import Frozen
-from pyguard.config.guard import GuardSettings, _read
+from pyguard.config.guard import GuardSettings, read_setting
 from pyguard.config.overload import parse_overload
 from pyguard.limiter import Limiter
 
@@ -150,7 +150,7 @@ def _own_login(store: str, wanted: object) -> Any:
         getattr(its.settings, store) for its in _open_guards() if not _origins[its].without_login
     ]
     with suppress(ConfigError):
-        known.append(_read("", store, FROM_ENVIRONMENT))
+        known.append(read_setting("", store, FROM_ENVIRONMENT, SERVER_PARSERS[store]))
     alike = (each for each in known if _outline(_without_secrets(each)) == _outline(wanted))
     return next(alike, None)
 

@@ -16,6 +16,22 @@ from pyguard.config.errors import show
 from pyguard.config.guard import GuardSettings
 
 
+def _parse_redis(value: object) -> object:
+    from pyguard._redis.settings import parse_deployment
+
+    return parse_deployment(value)
+
+
+def _parse_zookeeper(value: object) -> object:
+    from pyguard._control.zookeeper.settings import parse_ensemble
+
+    return parse_ensemble(value)
+
+
+# Each imports its client library only if the guard uses it, and at start-up, not in a request.
+SERVER_PARSERS = {"redis": _parse_redis, "zookeeper": _parse_zookeeper}
+
+
 def open_parts(
     settings: GuardSettings, *, without_login: Collection[str] = (), is_stand_in: bool = False
 ) -> Parts:

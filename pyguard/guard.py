@@ -10,22 +10,22 @@ from pyguard._native.http.request import Request
 from pyguard._native.overload.scaling import read_load
 from pyguard._native.shm.records import retire_names
 from pyguard._parts import Parts
-from pyguard._startup import open_parts
+from pyguard._startup import SERVER_PARSERS, open_parts
 from pyguard._state.live_config import update_live_config
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.clients import Exemption, Network
+from pyguard.config.clock import FakeClock
 from pyguard.config.durations import Duration
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.frozen import rejects_unknown_settings
-from pyguard.config.guard import SETTINGS, parse_guard
+from pyguard.config.guard import SETTINGS, GuardSettings, parse_settings
 from pyguard.config.overload import Overload
 from pyguard.config.rule import OnOutage, Rule
 from pyguard.config.text import read_file
 from pyguard.limiter import Limiter
-from pyguard.testing import FakeClock
 
 
 @rejects_unknown_settings
@@ -60,24 +60,8 @@ class Guard:
         enabled: bool = FROM_ENVIRONMENT,
         clock: FakeClock | None = None,
     ) -> None:
-        settings = parse_guard(
-            name,
-            rules=rules,
-            breakers=breakers,
-            exempt=exempt,
-            trusted_proxies=trusted_proxies,
-            ipv6_prefix=ipv6_prefix,
-            overload=overload,
-            redis=redis,
-            redis_timeout=redis_timeout,
-            zookeeper=zookeeper,
-            state_dir=state_dir,
-            max_keys=max_keys,
-            headers=headers,
-            on_refusal=on_refusal,
-            enabled=enabled,
-            clock=clock,
-        )
+        arguments = locals()
+        settings = parse_guard(**{setting: arguments[setting] for setting in SETTINGS})
         self._own(_pickling.track(open_parts(settings)))
         retire_names(self._parts.attachment)
         self._parts.write_manifest()
@@ -198,6 +182,11 @@ class Guard:
 
 
 DEFAULT_ARGUMENTS: dict[str, Any] = {"rules": (), **(Guard.__init__.__kwdefaults__ or {})}
+
+
+def parse_guard(name: object, **given: object) -> GuardSettings:
+    """Validate a guard's arguments. Those that are omitted take their defaults."""
+    return parse_settings(DEFAULT_ARGUMENTS | given | {"name": name}, SERVER_PARSERS)
 
 
 def file_arguments(path: str | os.PathLike[str], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pyguard._native.http.headers import STYLES
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import parse_breakers
 from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
+from pyguard.config.clock import FakeClock
 from pyguard.config.durations import MILLISECOND, SECOND, duration
 from pyguard.config.environment import (
     DEFAULTS,
@@ -21,13 +22,10 @@ from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.overload import Overload, parse_overload
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
-from pyguard.testing import FakeClock
-
-if TYPE_CHECKING:
-    from pyguard._control.zookeeper.settings import Ensemble
-    from pyguard._redis.settings import Deployment
 
 MAX_KEYS = 100_000_000
+
+Parser = Callable[[object], Any]
 
 
 class GuardSettings(NamedTuple):
@@ -40,10 +38,10 @@ class GuardSettings(NamedTuple):
     state_dir: str | None
     max_keys: int
     headers: str
-    redis: "Deployment | None"
+    redis: Any  # a Deployment from pyguard._redis, or None
     redis_timeout: int
     overload: Overload | None
-    zookeeper: "Ensemble | None"
+    zookeeper: Any  # an Ensemble from pyguard._control, or None
     on_refusal: Callable[..., object] | None
     enabled: bool
     clock: FakeClock | None
@@ -63,26 +61,13 @@ def _state_dir(value: object) -> str:
     return path
 
 
-def _redis(value: object) -> "Deployment":
-    # Now, and not in a first request that has only redis_timeout to spend.
-    from pyguard._redis.settings import parse_deployment
-
-    return parse_deployment(value)
-
-
-def _zookeeper(value: object) -> "Ensemble":
-    from pyguard._control.zookeeper.settings import parse_ensemble
-
-    return parse_ensemble(value)
-
-
 def _clock(value: object) -> FakeClock:
     if not isinstance(value, FakeClock):
         raise ValueError("must be a pyguard.testing.FakeClock")
     return value
 
 
-_CHECKS: dict[str, Callable[[object], Any]] = {
+_CHECKS: dict[str, Parser] = {
     "name": values.name,
     "rules": _rules,
     "breakers": lambda tables: parse_breakers({} if tables is None else tables),
@@ -92,38 +77,42 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
     "state_dir": values.optional(_state_dir),
     "max_keys": values.whole(1, MAX_KEYS),
     "headers": values.one_of(STYLES),
-    "redis": values.optional(_redis),
     "redis_timeout": duration(MILLISECOND, 60 * SECOND),
-    "zookeeper": values.optional(_zookeeper),
     "overload": values.optional(parse_overload),
     "on_refusal": values.optional(values.function("request", "refusal")),
     "enabled": values.flag,
     "clock": values.optional(_clock),
 }
+SETTINGS = GuardSettings._fields
 
 
-SETTINGS = tuple(_CHECKS)
-
-
-def _read(owner: str, setting: str, value: object) -> Any:
+def read_setting(owner: str, setting: str, value: object, parse: Parser) -> Any:
+    """Parse one of a guard's settings, taking it from the environment if it was not given."""
     if value is not FROM_ENVIRONMENT or setting not in VARIABLES:
-        return read(owner, setting, value, _CHECKS[setting])
+        return read(owner, setting, value, parse)
     text = from_environment().get(setting)
     if text is None:
         return DEFAULTS[setting]
     try:
-        return parse_flag(text) if setting == "enabled" else _CHECKS[setting](text)
+        return parse_flag(text) if setting == "enabled" else parse(text)
     except ValueError as error:
         reason = str(error)
     # Raised out here, so that it does not carry the first error, which may quote a secret.
     raise ConfigError(f"{owner}: {VARIABLES[setting]}: {reason}")
 
 
-def parse_guard(name: object, **given: object) -> GuardSettings:
-    owner = f"guard {show(name)}"
-    reject_unknown(owner, given, _CHECKS)
-    given["name"] = name
-    settings = GuardSettings(**{key: _read(owner, key, given[key]) for key in _CHECKS})
+def parse_settings(given: Mapping[str, object], servers: Mapping[str, Parser]) -> GuardSettings:
+    """Validate all of a guard's settings. ``servers`` has the parsers of redis and zookeeper."""
+    owner = f"guard {show(given['name'])}"
+    reject_unknown(owner, given, SETTINGS)
+    parsers = _CHECKS | {name: values.optional(parse) for name, parse in servers.items()}
+    settings = GuardSettings(*(read_setting(owner, n, given[n], parsers[n]) for n in SETTINGS))
     check_names_differ(settings.rules)
     check_adaptive(settings.rules, has_overload=settings.overload is not None)
     return settings
+
+
+def parse_guard(name: object, **given: object) -> GuardSettings:
+    from pyguard import guard
+
+    return guard.parse_guard(name, **given)

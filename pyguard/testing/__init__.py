@@ -5,29 +5,11 @@ import mmap
 from typing import Any
 
 from pyguard._state.sandbox import Sandbox, guards_outside
+from pyguard.config.clock import FakeClock
 from pyguard.config.durations import Duration, parse_duration
 from pyguard.config.errors import ConfigError, show
 
-# Far from zero and a round number, so that windows begin when the test does.
-_START = 10**18
-
-
-class FakeClock:
-    """A clock that stands still until it is told to move. Forked workers share it.
-
-    clock = FakeClock()
-    guard = Guard("api", rules=[Rule("all", rate="1/minute")], clock=clock)
-    clock.advance(60)
-    """
-
-    def __init__(self) -> None:
-        # Guards borrow this, not the view: collecting a borrowed memoryview crashes CPython.
-        self._buffer: Any = mmap.mmap(-1, 8)
-        self._memory = memoryview(self._buffer).cast("Q")
-        self._memory[0] = _START
-
-    def advance(self, seconds: Duration) -> None:
-        self._memory[0] += parse_duration(seconds)
+__all__ = ["FakeClock", "isolate"]
 
 
 @functools.cache
