@@ -1,5 +1,6 @@
 """The working parts of a guard: the internal interface for adapters, clients and the command."""
 
+import os
 import weakref
 from typing import Any
 
@@ -37,6 +38,10 @@ class Parts:
         self.manifest = Manifest(self.publisher.control)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.guard: object = None  # the public Guard, kept alive while any part is in use
+        # For pickling: a unique id, the state file's directory, and servers whose login is missing.
+        self.token = os.urandom(16)
+        self.directory: str | None = None
+        self.without_login: frozenset[str] = frozenset()
         self._background: Background | None = None
         attachment.on_config_change = self.registry.catch_up
         if attachment.enabled:

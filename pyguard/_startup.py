@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
@@ -31,13 +31,19 @@ def _parse_zookeeper(value: object) -> object:
 # Each imports its client library only if the guard uses it, and at start-up, not in a request.
 SERVER_PARSERS = {"redis": _parse_redis, "zookeeper": _parse_zookeeper}
 
+_opened: weakref.WeakValueDictionary[int, Parts] = weakref.WeakValueDictionary()
+
 
 def open_parts(
-    settings: GuardSettings, *, without_login: Collection[str] = (), is_stand_in: bool = False
+    settings: GuardSettings,
+    *,
+    without_login: frozenset[str] = frozenset(),
+    is_stand_in: bool = False,
 ) -> Parts:
-    """``without_login`` names the servers, "redis" or "zookeeper", that this process cannot use.
+    """Open a guard's state file and store, and set up its background tasks.
 
-    A stand-in does the host's background work only while no other worker offers to.
+    ``without_login`` names the servers, "redis" or "zookeeper", that this process cannot log in to.
+    A stand-in runs the host's background tasks only while no other worker is available.
     """
     sandboxed_as = sandbox.name_inside(settings.name, settings.state_dir)
     if sandboxed_as is not None:
@@ -48,6 +54,7 @@ def open_parts(
         settings = settings._replace(redis=None, zookeeper=None)
     attachment = _attach(settings, sandboxed_as)
     parts = Parts(settings, open_store(settings, attachment, "redis" not in without_login))
+    parts.directory, parts.without_login = directory_of(settings), without_login
     # If a worker without the login were elected, the whole host would be cut off from ZooKeeper.
     tasks = [] if "zookeeper" in without_login else [*_zookeeper_task(parts), *_load_task(parts)]
     parts.run_in_background(Background(parts.publisher.control, tasks, is_stand_in=is_stand_in))
@@ -58,11 +65,17 @@ def open_parts(
             "adaptive rules will be unreliable; start it with --enable-threads",
             show(settings.name),
         )
+    _opened[id(parts)] = parts
     return parts
 
 
+def opened_parts() -> list[Parts]:
+    """Return the parts of every guard in this process, closed ones included."""
+    return [parts for reference in _opened.valuerefs() if (parts := reference())]
+
+
 def directory_of(settings: GuardSettings) -> str | None:
-    """Where its state file is; ``None`` in a sandbox, which each process finds for itself."""
+    """Return the state file's directory, or None in a test sandbox, which each process finds."""
     if sandbox.name_inside(settings.name, settings.state_dir) is not None:
         return None
     given = os.path.expanduser(given_directory(settings.state_dir))

@@ -62,7 +62,7 @@ class Guard:
     ) -> None:
         arguments = locals()
         settings = parse_guard(**{setting: arguments[setting] for setting in SETTINGS})
-        self._own(_pickling.track(open_parts(settings)))
+        self._own(open_parts(settings))
         retire_names(self._parts.attachment)
         self._parts.write_manifest()
 

@@ -7,6 +7,7 @@ from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
+from pyguard.config.frozen import Frozen
 from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
 
 Table = Mapping[str, Any]
@@ -70,17 +71,18 @@ def rule_from(table: Table) -> Rule:
     return Rule(**table)
 
 
-def outline(rule: Rule) -> dict[str, Any]:
-    """Its settings, for comparing. An app factory makes its lambdas anew, so all count as one."""
+def outline(value: object) -> Any:
+    """Return settings in a form for comparing, in which all callables are equal.
 
-    def blur(value: object) -> object:
-        if isinstance(value, Mapping):
-            return {name: blur(each) for name, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [blur(each) for each in value]
-        return callable if callable(value) else value
-
-    return {name: blur(value) for name, value in rule._given().items()}
+    An app factory makes new lambdas at each call, and so does unpickling.
+    """
+    if isinstance(value, Frozen):
+        value = value._given()
+    if isinstance(value, Mapping):
+        return {name: outline(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [outline(each) for each in value]
+    return callable if callable(value) else value
 
 
 def merged(base: Table, table: Table) -> dict[str, Any]:

@@ -207,7 +207,7 @@ def test_guard_opened_for_a_limiter_leaves_background_work_to_the_service(make_g
     guard.close()
     task = pickle.loads(data)
     assert task.allow()
-    with closing(pickling._kept.pop()) as stand_in:
+    with closing(pickling._cache.pop()) as stand_in:
         wait_until(lambda: stand_in.snapshot()["overload"]["memory"])  # it has been elected
         samples.clear()
         overload = Overload(None, sampler=lambda: samples.append(0))
