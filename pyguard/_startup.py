@@ -2,14 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 from pyguard._parts import Parts
 from pyguard._runtime.background import Background, Task, is_uwsgi_without_threads
 from pyguard._runtime.logs import logger
-from pyguard._state import sandbox
 from pyguard._state.directory import default_directory, given_directory
 from pyguard._state.file import open_host, private_host
 from pyguard.config.errors import show
@@ -31,6 +30,10 @@ def _parse_zookeeper(value: object) -> object:
 # Each imports its client library only if the guard uses it, and at start-up, not in a request.
 SERVER_PARSERS = {"redis": _parse_redis, "zookeeper": _parse_zookeeper}
 
+# The hook for test isolation, which pyguard.testing replaces. Given a guard's name, its state_dir
+# and the servers it would use, it returns the guard's name in the sandbox, or None outside one.
+sandbox_name: Callable[[str, str | None, Collection[str]], str | None] = lambda *_: None  # noqa: E731
+
 _opened: weakref.WeakValueDictionary[int, Parts] = weakref.WeakValueDictionary()
 
 
@@ -45,12 +48,8 @@ def open_parts(
     ``without_login`` names the servers, "redis" or "zookeeper", that this process cannot log in to.
     A stand-in runs the host's background tasks only while no other worker is available.
     """
-    sandboxed_as = sandbox.name_inside(settings.name, settings.state_dir)
-    if sandboxed_as is not None:
-        # A fleet would remember the last run of the tests, and may have a real service in it.
-        for server in ("redis", "zookeeper"):
-            if settings.enabled and getattr(settings, server) is not None:
-                sandbox.note_ignored(settings.name, server)
+    servers = [name for name in SERVER_PARSERS if settings.enabled and getattr(settings, name)]
+    if sandboxed_as := sandbox_name(settings.name, settings.state_dir, servers):
         settings = settings._replace(redis=None, zookeeper=None)
     attachment = _attach(settings, sandboxed_as)
     parts = Parts(settings, open_store(settings, attachment, "redis" not in without_login))
@@ -76,25 +75,27 @@ def opened_parts() -> list[Parts]:
 
 def directory_of(settings: GuardSettings) -> str | None:
     """Return the state file's directory, or None in a test sandbox, which each process finds."""
-    if sandbox.name_inside(settings.name, settings.state_dir) is not None:
+    if sandbox_name(settings.name, settings.state_dir, ()):
         return None
     given = os.path.expanduser(given_directory(settings.state_dir))
     return os.path.realpath(given or default_directory())
 
 
+def has_private_memory(settings: GuardSettings) -> bool:
+    """Whether the guard uses anonymous memory in place of a state file."""
+    return not settings.enabled or (settings.clock is not None and settings.state_dir is None)
+
+
 def _attach(settings: GuardSettings, sandboxed_as: str | None) -> Attachment:
-    injected = settings.clock._memory if settings.clock else None
-    is_private = not settings.enabled or (injected is not None and settings.state_dir is None)
-    if is_private:
+    clock = settings.clock
+    if has_private_memory(settings):
         host = private_host(settings.max_keys if settings.enabled else 1)
     else:
-        now = injected[0] if injected else None
+        now = clock._memory[0] if clock else None
         state_dir = None if sandboxed_as else settings.state_dir
         host = open_host(sandboxed_as or settings.name, state_dir, settings.max_keys, now)
-    sandbox.note_host(host, settings.name, is_private=is_private)
-    buffer = settings.clock._buffer if settings.clock else None
-    attachment = Attachment(host, buffer, settings.enabled)
-    # Another thread may have closed the host's last guard just before this one counted.
+    attachment = Attachment(host, clock._buffer if clock else None, settings.enabled)
+    # Another thread may have closed the host's last guard just before this one attached.
     return attachment if host.attached else _attach(settings, sandboxed_as)
 
 

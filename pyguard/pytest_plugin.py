@@ -9,7 +9,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pyguard._state.sandbox import Sandbox, guards_outside
+from pyguard.testing._sandbox import Sandbox, guards_outside
 
 _SANDBOX = pytest.StashKey[Sandbox]()
 _EARLY = pytest.StashKey[list[str]]()

@@ -1,13 +1,11 @@
-"""Help for the tests of services that use pyguard."""
+"""Helpers for testing a service that uses pyguard."""
 
+import atexit
 import functools
-import mmap
-from typing import Any
 
-from pyguard._state.sandbox import Sandbox, guards_outside
 from pyguard.config.clock import FakeClock
-from pyguard.config.durations import Duration, parse_duration
 from pyguard.config.errors import ConfigError, show
+from pyguard.testing._sandbox import Sandbox, guards_outside
 
 __all__ = ["FakeClock", "isolate"]
 
@@ -20,8 +18,7 @@ def isolate() -> None:
 
     Never call it in a process that serves: guards then ignore Redis and ZooKeeper.
     """
-    import atexit
-    import unittest
+    import unittest  # not at the top, since every service imports this module
 
     if early := guards_outside():
         raise ConfigError(f"guard {show(early[0])} exists already; call isolate() before making it")

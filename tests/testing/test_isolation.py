@@ -130,7 +130,7 @@ def test_basetemp_is_the_tests_own_wherever_it_is(run):
         from pyguard import Guard
 
         def test_own(tmp_path, monkeypatch):
-            monkeypatch.setattr("pyguard._state.sandbox._TEMPORARY", ())
+            monkeypatch.setattr("pyguard.testing._sandbox._TEMPORARY", ())
             Guard("shop", state_dir=tmp_path, max_keys=10)
             assert list(tmp_path.iterdir())
     """
@@ -191,6 +191,17 @@ def test_runner_that_forks_for_each_test_does_not_fill_the_disk(run):
         print(len(glob.glob(f"{os.environ['PYGUARD_STATE_DIR']}/*/*.pyguard")))
     """
     assert run("runner.py", runner=runner).splitlines()[0] == "1"
+
+
+def test_process_that_a_test_starts_ignores_its_servers(run):
+    suite = """
+        import subprocess, sys
+
+        def test_child():
+            command = [sys.executable, "-c", "import fleet; fleet.make()"]
+            assert b"redis= is ignored" in subprocess.run(command, capture_output=True).stderr
+    """
+    run("-m pytest", fleet=FLEET, test_shop=suite)
 
 
 def test_marker_keeps_state(run):
