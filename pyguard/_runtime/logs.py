@@ -13,6 +13,10 @@ _QUIET_SECONDS = 60
 
 
 def logger() -> logging.Logger:
+    """Return the ``pyguard`` logger. Do not call this at import time.
+
+    By default ``logging.config.dictConfig`` disables the loggers that already exist.
+    """
     return logging.getLogger("pyguard")
 
 
