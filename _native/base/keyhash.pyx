@@ -1,7 +1,7 @@
 """Hashes the keys that users' code supplies."""
 
 
-cdef object _plain_part(object part):
+cdef object _convert_part(object part):
     kind = type(part)
     if kind is str or kind is bytes:
         return part
@@ -11,8 +11,8 @@ cdef object _plain_part(object part):
         return bytes(part)
     if kind is int and not -1e300 < part < 1e300:
         return hex(part)  # str() refuses very long numbers
-    # The default text holds the object's address, which would give each request its own bucket.
-    # A set's text is in another order in each process.
+    # The default str() includes the object's address, which would give each request its own
+    # bucket. A set's str() has a different order in each process.
     if part is None or isinstance(part, (set, frozenset)) or (
             kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):
         raise TypeError(f"a key must be text, bytes, a number or a tuple, not {kind.__name__}")
@@ -20,10 +20,10 @@ cdef object _plain_part(object part):
 
 
 cpdef object plain_key(object key):
-    """The key as text, bytes or a tuple of these, which can be hashed with no user code run."""
+    """Convert a key to str, bytes or a tuple of those, so that hashing it runs no user code."""
     if isinstance(key, (tuple, list)):
-        return tuple(["" if part is None else _plain_part(part) for part in key])
-    return _plain_part(key)
+        return tuple(["" if part is None else _convert_part(part) for part in key])
+    return _convert_part(key)
 
 
 cdef uint64_t hash_plain(Secret* secret, uint64_t before, object key) noexcept:

@@ -1,4 +1,4 @@
-"""The ways in which a guard says no."""
+"""The exceptions by which a guard refuses, and how to find one inside another exception."""
 
 import sys
 from contextvars import ContextVar
@@ -7,7 +7,7 @@ from typing import Any
 
 CURRENT_REFUSAL_LOG: ContextVar[Any] = ContextVar("pyguard.raised")  # see refusal_log.pyx
 
-CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # for which a rule may refuse
+CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # why a rule may refuse
 
 
 class Refused(Exception):
@@ -33,8 +33,8 @@ class Refused(Exception):
             refusal_log.note(self)
 
     def __str__(self) -> str:
-        # A framework logs what it has caught. That may be an SDK's error that wraps this one, or
-        # this one from another thread, and nothing else would tell the request of those.
+        # A framework calls this to log what it has caught: perhaps an SDK's error that wraps this
+        # refusal, or a refusal from another thread. The request learns of those in no other way.
         if (refusal_log := CURRENT_REFUSAL_LOG.get(None)) and (error := sys.exception()):
             refusal_log.note(error)
         return super().__str__()
@@ -61,16 +61,16 @@ class Overloaded(Refused):
     __module__ = "pyguard"
 
 
-_MOST_WRAPPERS = 32  # a chain of causes can be a loop
+_MAX_DEPTH = 32  # a chain of causes can be a loop
 _RAISE_FROM = bytes([opmap["RAISE_VARARGS"], 2])
 
 
 def find_refusal(error: BaseException | None) -> Refused | None:
     """The refusal that an error is, or that it wraps. A group must hold nothing but refusals."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_DEPTH):
         if error is None or isinstance(error, Refused):
             return error
-        if not isinstance(error, Exception):  # a cancellation stays one, whatever it interrupted
+        if not isinstance(error, Exception):  # a cancellation is never a refusal
             break
         if isinstance(error, ExceptionGroup):
             found = [find_refusal(each) for each in error.exceptions]
@@ -80,10 +80,10 @@ def find_refusal(error: BaseException | None) -> Refused | None:
 
 
 def _wrapped_by(error: Exception) -> BaseException | None:
-    """Not every wrapper says ``raise ... from``: some only hold or quote what they wrap.
+    """The exception that ``error`` wraps: its cause, or a context that it holds or quotes.
 
-    But a bug in an ``except`` block has that as its context too. Starlette makes the context the
-    cause when it raises an error again, so then it matters how the error was first raised.
+    A context alone proves nothing, since a bug in an ``except`` block has one too. Starlette makes
+    the context the cause when it raises an error again, so then the first ``raise`` decides.
     """
     cause, context = error.__cause__, error.__context__
     if cause is not None and (context is None or context is cause or _was_raised_from(error)):
@@ -99,6 +99,7 @@ def _wrapped_by(error: Exception) -> BaseException | None:
 
 
 def _was_raised_from(error: Exception) -> bool:
+    """Whether the instruction that first raised ``error`` was a ``raise ... from``."""
     if (entry := error.__traceback__) is None:
         return True
     while entry.tb_next is not None:
@@ -132,7 +133,7 @@ def scaled_down(name: str, retry_after: float) -> Overloaded:
 
 
 def unverifiable(name: str) -> Overloaded:
-    refusal = Overloaded(f"limit {name!r} needs Redis, which is away", retry_after=_SOON, name=name)
+    refusal = Overloaded(f"limit {name!r} cannot reach Redis", retry_after=_SOON, name=name)
     refusal.cause = "outage"
     return refusal
 

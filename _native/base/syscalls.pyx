@@ -13,13 +13,13 @@ cdef extern from "<fcntl.h>":
 
 
 def identity(int fd):
-    """What a descriptor is open on, or None if it is not open."""
+    """The device and inode of a descriptor, or None if it is not open."""
     cdef struct_stat status
     return (status.st_dev, status.st_ino) if fstat(fd, &status) == 0 else None
 
 
 def read_file(path):
-    """For the kernel's own small files, which never wait for a disk."""
+    """Read a small file of /proc or /sys. Any other file could wait for a disk, holding the GIL."""
     cdef char[16384] chunk
     cdef Py_ssize_t size = 1
     cdef bytes name = os.fsencode(path)

@@ -1,4 +1,9 @@
-"""What workers leave for each other in host memory: orders, a manifest, the election, votes."""
+"""The control block, where a host's workers share live config, the manifest, a leader and votes.
+
+The live config and the manifest vary in length, so each has 8 regions past the key sets. Its
+version word,  sequence number:40 length:24,  says which one is current. A writer locks and fills
+another region, then swaps that word.
+"""
 
 cimport cython
 from libc.errno cimport EFBIG
@@ -17,10 +22,10 @@ from .records cimport name_at
 cdef enum:
     REGIONS = 8
     REGION_BYTES = 1 << 21
-    SMALL_REGION_BYTES = 1 << 12  # every file has a manifest, and a usual one should not stretch it
+    SMALL_REGION_BYTES = 1 << 12  # for a manifest that fits, so that it does not lengthen the file
 
-cdef uint64_t SILENCE = 3 * SECOND  # after which a leader that lives is taken to be frozen
-cdef uint64_t STAND_IN = 1ULL << 32
+cdef uint64_t LEADER_TIMEOUT = 3 * SECOND  # with no heartbeat, a live leader counts as frozen
+cdef uint64_t LOW_PRIORITY = 1ULL << 32
 
 
 @cython.final
@@ -32,11 +37,8 @@ cdef class ControlBlock:
         self.host = host
         self.control = &host.memory.control
 
-    # Orders and the manifest are too long for memory that is mapped. Each lies on one of a few
-    # shelves of its own past the end, and  number:40 length:24  says where: a writer fills a free
-    # shelf, then swaps that word.
-
     cdef uint64_t _region(self, uint64_t* word, uint64_t version) noexcept:
+        """The file offset of this version of the live config or the manifest."""
         cdef uint64_t number = (version >> 24) % REGIONS
         if word == &self.control.manifest:
             if version % REGION_BYTES < SMALL_REGION_BYTES:
@@ -52,7 +54,6 @@ cdef class ControlBlock:
             &self.host.mapping, self._region(word, version), version % REGION_BYTES)
 
     cdef bint _lock_region(self, uint64_t version, short kind) noexcept:
-        """False only if another process has it."""
         return lock_region(&self.host.mapping.locks, (version >> 24) % REGIONS, kind)
 
     cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
@@ -62,7 +63,7 @@ cdef class ControlBlock:
             raise OSError(EFBIG, "there is no room for over 2 MB")
         while self._region(word, version) == self._region(word, old):
             version = add(&self.control.sequence, 1) << 24 | <uint64_t>size
-        # Only a shelf's holder can put it in use. The GIL keeps out this process's other threads.
+        # Only the lock's holder may make a region current. The GIL excludes our other threads.
         if not self._lock_region(version, F_WRLCK):
             return False
         try:
@@ -76,13 +77,13 @@ cdef class ControlBlock:
             self._lock_region(version, F_UNLCK)
 
     def read_live_config(self):
-        """Their version, and their bytes."""
+        """The live config's version and bytes."""
         return self._read(&self.control.config_version)
 
     def replace_live_config(self, uint64_t old, bytes data not None):
-        """False if they are no longer that version, or another writer is in the way.
+        """Replace version `old`. False if it is not current, or another writer has the region.
 
-        Raises ``OSError``, changing nothing, if there is no room.
+        Raises ``OSError``, changing nothing, if the file system is full.
         """
         if not self._replace(&self.control.config_version, old, data):
             return False
@@ -96,9 +97,9 @@ cdef class ControlBlock:
         return self._replace(&self.control.manifest, old, data)
 
     def erase_old_manifests(self):
-        """Zero all of their shelves but the manifest that stands: they may hold a login."""
+        """Zero every manifest but the current one: those of release 0.1 may hold a login."""
         cdef uint64_t number
-        if descriptor(&self.host.mapping.locks) < 0:  # with no lock, it might erase another's draft
+        if descriptor(&self.host.mapping.locks) < 0:  # unlocked, it might erase a write in progress
             return
         for number in range(REGIONS):
             if self._lock_region(number << 24, F_WRLCK):
@@ -113,7 +114,7 @@ cdef class ControlBlock:
         cdef size_t start = self._region(&self.control.manifest, version), end = start + capacity
         if start == self._region(&self.control.manifest, current):
             start += current % REGION_BYTES
-        # Compressed data has no long run of zeros. Holes are left alone, so this needs no room.
+        # Compressed data has no long run of zeros. Holes are not written, so this takes no space.
         while start < end:
             data = read_at(&self.host.mapping, start, min(end - start, 4096)).rstrip(b"\0")
             if not data:
@@ -130,19 +131,19 @@ cdef class ControlBlock:
     def lead(self, uint64_t number):
         """Become the host's elected worker, or stay so; False if another is.
 
-        The number tells apart the guards of one process. One of 2 ** 32 or more is a stand-in's,
-        which gives way to any that is not.
+        The number tells apart the guards of one process. A candidate whose number is 2 ** 32 or
+        more has low priority: any with a smaller one takes over from it.
         """
         cdef uint64_t own = number << 20 | own_worker_id(self.host)
         cdef Pair seen = load_pair(&self.control.leader)
         cdef uint64_t now = read_clock(NULL)
-        cdef bint outranks = number < STAND_IN <= seen.head >> 20
-        if seen.head != own and not outranks and now - seen.tail < SILENCE and self.host.is_alive(
-                seen.head & WORKER_ID_MASK):
+        cdef bint outranks = number < LOW_PRIORITY <= seen.head >> 20
+        if (seen.head != own and not outranks and now - seen.tail < LEADER_TIMEOUT
+                and self.host.is_alive(seen.head & WORKER_ID_MASK)):
             return False
         if not swap_pair(&self.control.leader, seen, own, now):
             return False
-        if seen.head != own:  # what the last one found may be long out of date
+        if seen.head != own:  # the previous leader's report may be long out of date
             store(&self.control.unavailable, 0)
         return True
 
@@ -153,7 +154,7 @@ cdef class ControlBlock:
 
     @property
     def changes(self):
-        """It changes with each new name, transition and order."""
+        """The change counter: it rises with each new name, breaker transition and live config."""
         return load(&self.control.changes)
 
     @property
@@ -171,7 +172,7 @@ cdef class ControlBlock:
 
     @property
     def source(self):
-        """Five words, of which the elected worker alone knows the meaning."""
+        """The ZooKeeper root and version that the live config came from: see recovery.py."""
         cdef size_t i
         return [load(&self.control.source[i]) for i in range(5)]
 
@@ -184,10 +185,11 @@ cdef class ControlBlock:
 
     def set_connected(self, bint reached):
         store(&self.control.unavailable, not reached)
-        store(&self.control.connected_until, read_clock(NULL) + 2 * SILENCE if reached else 0)
+        store(&self.control.connected_until,
+              read_clock(NULL) + 2 * LEADER_TIMEOUT if reached else 0)
 
     def breakers(self):
-        """The place of each breaker that any worker has named."""
+        """The record index of each breaker on the host, by name."""
         cdef size_t index
         found = {}
         for index in range(RECORDS):
@@ -205,7 +207,7 @@ cdef class ControlBlock:
         store(&self.control.hosts, hosts)
 
     def report_votes(self, size_t index, uint64_t votes):
-        """How many other hosts vote to open a breaker."""
+        """Store how many other hosts vote to open a breaker."""
         cdef Circuit* circuit = &self.host.memory.circuits[index % RECORDS]
         if load(&circuit.votes) != votes:
             store(&circuit.votes, votes)

@@ -1,8 +1,8 @@
 """A descriptor that the application may close, or replace with its own, at any time.
 
 A daemon closes every descriptor, and the next file that it opens gets the same number. So ours is
-checked before each use: it must lead to the same file, at a position that nobody else would choose.
-We never move that position, and it tells our descriptor from the application's own of that file.
+checked before each use: it must refer to the same file, at a seek position that nobody else would
+choose. We never move that position, so it tells ours from one that the application has of the file.
 
 A signal handler or a fork hook may call all of these but `open_another`.
 """
@@ -48,7 +48,7 @@ cdef bint is_open(File* file) noexcept nogil:
 cdef int _open_if_same(File* file, const char* path) noexcept nogil:
     cdef struct_stat status
     cdef int fd = -1
-    # Asked first too, since closing another state file would drop this process's locks on it.
+    # Checked before opening too: closing another state file would drop our locks on it.
     if stat(path, &status) == 0 and _is_same(file, &status):
         fd = open(path, O_RDWR | O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
     if fd >= 0 and not (fstat(fd, &status) == 0 and _is_same(file, &status)):
@@ -58,7 +58,7 @@ cdef int _open_if_same(File* file, const char* path) noexcept nogil:
 
 
 cdef int open_another(File* file) noexcept nogil:
-    """A descriptor that shares no open file description with ours, or -1."""
+    """Open the file again, with an open file description of its own. Returns -1 on failure."""
     cdef char link[32]
     cdef int fd = _open_if_same(file, file.path)
     snprintf(link, sizeof(link), b"/proc/self/fd/%d", file.fd)
@@ -66,7 +66,7 @@ cdef int open_another(File* file) noexcept nogil:
 
 
 cdef bint reopen(File* file) noexcept nogil:
-    """False if the file has no name, this user may not open it, or no descriptor is free."""
+    """Replace a lost descriptor. False if the file has no path or access, or none is free."""
     cdef int fd = _open_if_same(file, file.path), low = fd
     if 0 <= low < FIRST_FREE:
         fd = fcntl(low, F_DUPFD_CLOEXEC, FIRST_FREE)

@@ -1,4 +1,4 @@
-"""A process's view of host memory, and who else is alive in it."""
+"""`Host` is a process's mapping of a state file, and `Attachment` is one guard's use of a host."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
@@ -23,7 +23,7 @@ HEADER_SIZE = HEADER_BYTES
 
 
 cdef uint64_t _sets_per_half(uint64_t max_keys) noexcept:
-    # Three entries for two keys: at that load a key all but never finds both of its sets full.
+    # Three entries for two keys: at that load a key almost never finds both of its sets full.
     return max(<uint64_t>2, max_keys * 3 // (4 * WAYS))
 
 
@@ -35,7 +35,7 @@ cdef Secret _secret(bytes data) except *:
 
 
 cdef void _refill(Table* table) noexcept:
-    """Entries keep their keys, since a search stops at the first blank one."""
+    """Refill every bucket. Entries keep their keys, since a search stops at the first blank one."""
     cdef Pair* entry
     cdef Pair seen
     cdef size_t i, way
@@ -60,12 +60,12 @@ cdef void _close(Circuit* circuit) noexcept:
 
 
 def file_size(uint64_t max_keys):
-    """Up to the end of the key sets."""
+    """The bytes up to the end of the key sets."""
     return sizeof(Memory) + 2 * _sets_per_half(max_keys) * sizeof(KeySet)
 
 
 def file_length(uint64_t max_keys):
-    """Up to the end of the extension."""
+    """The bytes up to the end of the extension, holes included."""
     return extension_at(file_size(max_keys)) + sizeof(Extension)
 
 
@@ -80,7 +80,7 @@ cdef class Host:
 
     def __init__(self, int fd, bytes header not None, uint64_t max_keys, bytes secret not None,
                  bytes path not None=b""):
-        """The path, which is absolute, is for opening the file again."""
+        """On success the host owns `fd`. `path` is absolute, and serves to reopen the file."""
         self.path = path
         self.logins = {}
         self.holders = self.mapping.locks.holders
@@ -98,8 +98,8 @@ cdef class Host:
         keep_file(self.memory, read_clock(NULL))
 
     def __del__(self):
-        # Before weak references go. Another thread may then open the file, and closing it any
-        # later would drop that thread's locks.
+        # This runs before weak references are cleared. After that another thread may open the
+        # file again, and closing our descriptor would drop that thread's locks.
         self.detach()
 
     def __dealloc__(self):
@@ -119,7 +119,7 @@ cdef class Host:
 
     @property
     def identity(self):
-        """What the fleet knows this host by. It lasts as long as the file."""
+        """This host's id in the fleet. It lasts as long as the file."""
         return siphash(self.secret.k0, ~self.secret.k1, NULL, 0)
 
     @property
@@ -128,7 +128,7 @@ cdef class Host:
 
     @property
     def owner(self):
-        """The user whom the file belongs to."""
+        """The uid of the file's owner."""
         cdef struct_stat status
         return status.st_uid if fstat(descriptor(&self.mapping.locks), &status) == 0 else geteuid()
 
@@ -137,7 +137,7 @@ cdef class Host:
         use_file(&self.mapping.locks)
 
     def mark(self, uint64_t number):
-        """Show a number of up to 56 bits until this process and its forks have left the file."""
+        """Lock a number of up to 56 bits, until this process and its forks have detached."""
         set_mark(&self.mapping.locks, number)
 
     def is_marked(self, uint64_t number):
@@ -149,14 +149,14 @@ cdef class Host:
         self.logins = {}
 
     def inherit(self, Host old not None, uint64_t now):
-        """Take over all that is in a file of another size. Nobody else may be using either."""
+        """Copy all state from a file of another size. No other process may be using either."""
         memcpy(<char*>self.memory + HEADER_BYTES, <char*>old.memory + HEADER_BYTES,
                sizeof(Memory) - HEADER_BYTES)
         memcpy(self.extension, old.extension, sizeof(Extension))
         copy_entries(&self.table, &old.table, now)
 
     def reset(self):
-        """Refill the buckets, close the breakers and zero the counters. Others may be at work."""
+        """Refill the buckets, close the breakers and zero the counters. Safe under load."""
         cdef size_t index, stripe
         if load(&self.memory.last_insert):
             _refill(&self.table)
@@ -180,28 +180,28 @@ cdef class Host:
         add(&self.memory.control.changes, 1)
 
     def free_slots(self):
-        """Even those of requests in flight, so a cap may be exceeded until they have ended."""
+        """Free every slot, even of requests in flight: until they end, a cap may be exceeded."""
         cdef size_t i
         for i in range(SLOT_CELLS):
             if self.memory.slots[i]:
                 store(&self.memory.slots[i], 0)
 
     def move(self, int fd, bytes path not None):
-        """Leave the file for an empty one of its size. On success the host owns the descriptor.
+        """Switch to an empty file of the same size. On success the host owns the descriptor.
 
-        The addresses stay, so everything that was built on this host follows.
+        The addresses do not change, so every object that uses this host switches too.
         """
         cdef uint64_t last_worker_id = load(&self.memory.last_worker_id)
         move_to(&self.mapping, fd, path)
         self.path = path
-        store(&self.memory.last_worker_id, last_worker_id)  # a new ticket is how a guard knows a new process
+        # The next worker id must differ from ours: that is how `refresh` knows to start again.
+        store(&self.memory.last_worker_id, last_worker_id)
 
     cdef uint64_t join(self) noexcept:
-        """Clear what dead processes left, one of which may have had its ticket, and take that."""
+        """Take a worker id. Dead workers' slots are reaped first: one may have had the same id."""
         self.reap_slots()
         self.mapping.worker_id = take_worker_id(&self.mapping)
-        # Whoever was waiting in line did so in the parent process.
-        self.lines = {}
+        self.lines = {}  # any waiters are the parent process's
         return self.mapping.worker_id
 
     cdef void reap_slots(self) noexcept:
@@ -214,7 +214,7 @@ cdef class Host:
                 swap(&self.memory.slots[i], cell, 0)
 
     cdef bint is_alive(self, uint64_t worker_id) noexcept:
-        """Asking is a system call, so a yes stands for 50 ms. Death is always in real time."""
+        """Whether a worker lives. That takes a system call, so a yes is cached for 50 real ms."""
         cdef LivenessCheck* check = &self.liveness_cache[worker_id % LIVENESS_CACHE]
         cdef uint64_t now
         if worker_id == self.mapping.worker_id:
@@ -231,7 +231,7 @@ cdef class Host:
 
 @cython.final
 cdef class Attachment:
-    """What the parts of one guard have in common: its host, its clock and its switch."""
+    """What the parts of one guard share: its host, its clock and whether it is enabled."""
 
     def __init__(self, Host host not None, injected, bint enabled):
         self.host = host
@@ -247,9 +247,10 @@ cdef class Attachment:
             PyBuffer_Release(&self.injected)
 
     cdef int catch_up(self) except -1:
-        # Noted first, so that other threads go on as they were while this one does the work.
+        """Call the hooks that are due. Other threads carry on meanwhile, with the old config."""
         cdef uint64_t config_version = load(&self.host.memory.control.config_version)
-        cdef bint is_new = self.started != own_worker_id(self.host), changed = self.config_version != config_version
+        cdef bint is_new = self.started != own_worker_id(self.host)
+        cdef bint changed = self.config_version != config_version
         self.started, self.config_version = own_worker_id(self.host), config_version
         if (changed or is_new) and self.on_config_change is not None and self.enabled:
             self.on_config_change()
@@ -261,7 +262,7 @@ cdef class Attachment:
         refresh(self)
 
     def start_again(self):
-        """Have the next decision call `on_config_change` and `on_start` again: one of them failed."""
+        """Make the next decision call `on_config_change` and `on_start` again, after a failure."""
         self.started = 0
 
     def join_fleet(self, bytes prefix not None, bytes secret not None):

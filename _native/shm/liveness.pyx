@@ -1,14 +1,14 @@
-"""Gives each process a ticket, and tells whether the holder of a ticket lives.
+"""Gives each process a worker id, and tells whether the process with a given id is alive.
 
-The usual proof is a lock that no `close` can drop: see `lock_worker_id` in locks.pyx. A process that
-cannot open the file again, as after it has become another user, has a weaker lock or none. Its
-process id is the witness then, with the time of its start, since ids are used again. Another
-container's ids mean nothing here, so there it is taken to live while its *family* does: the process
-that mapped the file, and those forked from it.
+The usual proof is a lock that no `close` can drop: see `lock_worker_id` in locks.pyx. A process
+that cannot reopen the file, as after it has changed user, has a weaker lock or none. Then its pid
+is checked, with its start time, since pids are reused. Another container's pids mean nothing here,
+so such a process counts as alive while its *family* is: the process that mapped the file, and its
+forks.
 
-Each process notes itself in a cell of `Extension.workers`, and chooses a ticket whose cell is free:
+Each process registers in a cell of `Extension.workers`, and chooses an id whose cell is free:
 
-    head  pid:22 start:21 pinned:1 ticket:20        tail  family:32 pid namespace:32
+    head  pid:22 start:21 pinned:1 worker id:20        tail  family:32 pid namespace:32
 """
 
 from libc.stdint cimport int64_t
@@ -26,7 +26,7 @@ cdef enum:
     START_SHIFT = 21
     START_MASK = (1 << 21) - 1
     PID_SHIFT = 42
-    ATTEMPTS = 64  # at a free cell; after that, a process goes without
+    ATTEMPTS = 64  # to find a free cell; after that, a process does not register
 
 
 cdef Pair* _cell(Mapping* mapping, uint64_t worker_id) noexcept:
@@ -47,7 +47,7 @@ cdef bint _is_running(uint64_t head) noexcept:
 
 
 cdef bint worker_lives(Mapping* mapping, uint64_t worker_id) noexcept:
-    """By another process. In doubt it is, so that no limit is exceeded."""
+    """Whether another process has this id. True if in doubt, so that no limit is exceeded."""
     cdef Lock lock = test_worker_ids(&mapping.locks, worker_id, 1)
     if lock == HELD:
         return True
@@ -79,7 +79,7 @@ cdef uint64_t take_worker_id(Mapping* mapping) noexcept:
 
 
 cdef void release_worker_id(Mapping* mapping) noexcept:
-    """Before the file is let go, since the process lives on."""
+    """Unregister before detaching, or our pid would still prove that the worker is alive."""
     cdef Pair seen
     if mapping.worker_id and mapping.is_attached:
         seen = load_pair(_cell(mapping, mapping.worker_id))

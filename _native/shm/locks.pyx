@@ -1,20 +1,20 @@
-"""The locks by which a process shows that it lives, and what it uses. None is ever waited for.
+"""The file locks by which a process shows that it is alive, and what it uses. None ever blocks.
 
 They are on single bytes of the state file. The kernel drops them when the process dies, and they
-mean the same in every container. There are two kinds, which see each other:
+mean the same in every container. There are two kinds, which conflict with each other:
 
-- A POSIX lock is the process's own, and goes when it closes *any* descriptor of the file. These are
-  taken again when the descriptor is found to be gone.
-- A *lasting* lock, which only Linux has, belongs to an open file description. It stays for as long
-  as that is mapped, whatever is closed, and forked children share it.
+- A POSIX lock belongs to the process, and is dropped when it closes *any* descriptor of the file.
+  These are taken again when our descriptor is found to be closed.
+- An OFD lock, which only Linux has, belongs to an open file description. It lasts for as long as
+  that is mapped, whatever is closed, and forked children share it.
 
     byte            shows                          kind
-    0               the file is in use             both: /proc/locks names the holders of the first
+    0               the file is in use             both: /proc/locks gives pids only for POSIX locks
     1               it is being repaired           POSIX
-    2 to 9          a shelf is being written       POSIX
-    from 16         a ticket's holder lives        lasting, and not shared with children; else POSIX
+    2 to 9          a region is being written      POSIX
+    from 16         a worker is alive              OFD, and not shared with children; else POSIX
     from 2 ** 21    a record is in use             POSIX
-    from 2 ** 32    a mark's holders live          lasting; else POSIX
+    from 2 ** 32    a mark has a live holder       OFD; else POSIX
 """
 
 from libc.errno cimport EACCES, EAGAIN, errno
@@ -51,12 +51,12 @@ cdef flock _range(short kind, off_t first, off_t count) noexcept nogil:
 
 
 cdef bint _try_lock(int fd, short kind, off_t byte) noexcept nogil:
-    """False only if another process has it: where locks fail, the service still has to answer."""
+    """False only if another process holds the lock: where locks fail, the service must go on."""
     cdef flock lock = _range(kind, byte, 1)
     return fd < 0 or fcntl(fd, F_SETLK, &lock) == 0 or errno not in (EAGAIN, EACCES)
 
 
-cdef bint _try_lasting_lock(int fd, short kind, off_t byte) noexcept nogil:
+cdef bint _try_ofd_lock(int fd, short kind, off_t byte) noexcept nogil:
     cdef flock lock = _range(kind, byte, 1)
     return fd >= 0 and lock_description(fd, &lock)
 
@@ -69,7 +69,7 @@ cdef Lock _test(int fd, off_t first, off_t count) noexcept nogil:
 
 
 def is_used_elsewhere(int fd):
-    """Whether a guard in another process has this state file open, and not just to remove it."""
+    """Whether a guard in another process uses this file. A lock to remove it does not count."""
     cdef flock lock = _range(F_WRLCK, _IN_USE, 1)
     return fcntl(fd, F_GETLK, &lock) != 0 or lock.l_type == F_RDLCK
 
@@ -87,16 +87,16 @@ cdef void _restore(Locks* locks, int fd) noexcept nogil:
 
 
 cdef int descriptor(Locks* locks) noexcept nogil:
-    """For use at once, with the GIL held. It is -1 if ours is gone and no other can be had."""
+    """Our descriptor, reopened if need be, or -1. Use it at once, without releasing the GIL."""
     if not is_open(&locks.file) and reopen(&locks.file):
         _restore(locks, locks.file.fd)
     return locks.file.fd
 
 
 cdef void use_file(Locks* locks) noexcept nogil:
-    """The caller has the POSIX lock."""
+    """Lock the file as in use with an OFD lock. The caller has taken the POSIX lock."""
     locks.is_user = True
-    _try_lasting_lock(descriptor(locks), F_RDLCK, _IN_USE)
+    _try_ofd_lock(descriptor(locks), F_RDLCK, _IN_USE)
 
 
 cdef void _unpin(Locks* locks) noexcept nogil:
@@ -106,7 +106,7 @@ cdef void _unpin(Locks* locks) noexcept nogil:
 
 
 cdef void forget_parent(Locks* locks) noexcept nogil:
-    """In a forked child, which locks its records when it takes a ticket."""
+    """Give up the parent's worker id after a fork. `lock_worker_id` locks the child's records."""
     _unpin(locks)
     if locks.is_user:
         _try_lock(descriptor(locks), F_RDLCK, _IN_USE)
@@ -118,15 +118,15 @@ cdef void drop_locks(Locks* locks) noexcept nogil:
 
 
 cdef bint lock_worker_id(Locks* locks, uint64_t worker_id) noexcept nogil:
-    """False only if another process has it.
+    """Lock a worker id for as long as this process lives. False only if another process has it.
 
-    The lock is on a description of its own, which only a mapped page keeps open. So there is no
-    descriptor that the application could close, or that a child could keep.
+    The lock is on an open file description of its own, which only a mapped page keeps open. So
+    there is no descriptor that the application could close, or that a child could keep.
     """
     cdef int fd = descriptor(locks)
     cdef int own = open_another(&locks.file) if fd >= 0 and uses_linux() else -1
     cdef void* pin = MAP_FAILED
-    if _try_lasting_lock(own, F_WRLCK, _FIRST_WORKER_ID + worker_id):
+    if _try_ofd_lock(own, F_WRLCK, _FIRST_WORKER_ID + worker_id):
         pin = mmap(NULL, 1, PROT_NONE, MAP_SHARED, own, 0)
     if own >= 0:
         close(own)
@@ -156,9 +156,9 @@ cdef bint lock_region(Locks* locks, size_t number, short kind) noexcept nogil:
 
 
 cdef void set_mark(Locks* locks, uint64_t mark) noexcept nogil:
-    """A mark is any number of up to 56 bits. Many processes may hold the same."""
+    """Take a shared lock on a mark: any number of up to 56 bits, which others can then test."""
     cdef int fd = descriptor(locks)
-    if not _try_lasting_lock(fd, F_RDLCK, _FIRST_MARK + mark):
+    if not _try_ofd_lock(fd, F_RDLCK, _FIRST_MARK + mark):
         _try_lock(fd, F_RDLCK, _FIRST_MARK + mark)
 
 

@@ -1,4 +1,4 @@
-"""Maps state files, and keeps the mappings sound through forks and truncation."""
+"""Maps state files, and keeps the mappings valid through forks and truncation."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetFromErrno
@@ -26,11 +26,11 @@ cdef extern from "<pthread.h>" nogil:
                        void (*child)() noexcept nogil)
 
 ctypedef void (*InfoHandler)(int, siginfo_t*, void*) noexcept nogil
-ctypedef void (*PlainHandler)(int) noexcept nogil
+ctypedef void (*SimpleHandler)(int) noexcept nogil
 
 cdef enum:
-    _SPARE = (1 << 12) - 1  # past the mapping: the first shelf's last byte, which is never used
-    _MOST_REPAIRS = 1000
+    _SPARE = (1 << 12) - 1  # past the key sets: the first region's last byte, which is never used
+    _MAX_REPAIRS = 1000
 
 USES_LINUX = uses_linux()
 
@@ -46,7 +46,7 @@ cdef int _reserve(int fd, off_t size) noexcept nogil:
 
 
 def reserve(int fd, off_t size):
-    """Make room for a mapping of this size and its extension, and change nothing in them."""
+    """Allocate a file's first `size` bytes and its extension, without changing their contents."""
     cdef int error
     with nogil:
         error = _reserve(fd, size)
@@ -55,7 +55,7 @@ def reserve(int fd, off_t size):
 
 
 cdef bytes read_at(Mapping* mapping, size_t offset, size_t size):
-    """From the shelves; less if the file ends first. Reading a hole by the mapping takes room."""
+    """Read a region, up to the end of the file. Unlike the mapping, `pread` allocates no hole."""
     cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
     cdef int fd = descriptor(&mapping.locks)
     cdef ssize_t count = size
@@ -69,7 +69,7 @@ cdef bytes read_at(Mapping* mapping, size_t offset, size_t size):
 
 
 cdef int write_at(Mapping* mapping, size_t offset, bytes data) except -1:
-    """To the shelves. Raises ``OSError`` if there is no room, which a store could not report."""
+    """Write a region. A full file system is an ``OSError``, where a store would be a SIGBUS."""
     cdef int fd = descriptor(&mapping.locks)
     cdef size_t done = 0, size = len(data)
     cdef ssize_t count
@@ -110,7 +110,7 @@ cdef bint _regrow(Mapping* mapping) noexcept nogil:
     cdef int fd = descriptor(&mapping.locks)
     # A fault that growing does not cure, such as a disk's error or quota, would recur for ever.
     mapping.repairs += 1
-    if (mapping.repairs <= _MOST_REPAIRS and fd >= 0
+    if (mapping.repairs <= _MAX_REPAIRS and fd >= 0
             and pwrite(fd, mapping.header, HEADER_BYTES, 0) == HEADER_BYTES
             and _reserve(fd, mapping.size) == 0):
         return True
@@ -118,11 +118,11 @@ cdef bint _regrow(Mapping* mapping) noexcept nogil:
 
 
 cdef void _on_bus_error(int number, siginfo_t* info, void* context) noexcept nogil:
-    """Touching a file that someone has truncated is a bus error: regrow it and carry on.
+    """Handle the SIGBUS that comes of touching a truncated state file: regrow it and carry on.
 
-    A later handler, such as faulthandler's, puts this one back and raises the signal anew, which
-    loses the address. Returning then runs the instruction again: if it still faults, the signal
-    comes straight here.
+    A handler installed later, such as faulthandler's, restores this one and raises the signal
+    again, without the address. Returning then retries the instruction: if it still faults, the
+    signal comes straight here. A fault in other memory goes to the handler installed before ours.
     """
     cdef Mapping* mapping = attached
     if mapping != NULL and was_raised(info):
@@ -138,7 +138,7 @@ cdef void _on_bus_error(int number, siginfo_t* info, void* context) noexcept nog
         sigaction(SIGBUS, &earlier_handler, NULL)
         raise_(SIGBUS)
     else:
-        (<PlainHandler><void*>earlier_handler.sa_handler)(number)
+        (<SimpleHandler><void*>earlier_handler.sa_handler)(number)
 
 
 cdef void _hook_process() noexcept:
@@ -161,7 +161,7 @@ cdef void _adopt(Mapping* mapping, int fd, const char* path) noexcept:
 
 cdef int attach(Mapping* mapping, int fd, const char* path, size_t size,
                 const char* header) except -1:
-    """Map the file. On success the descriptor belongs to the mapping. The caller keeps the path."""
+    """Map the file. On success the descriptor belongs to the mapping. `path` must outlive it."""
     global attached
     cdef size_t length = extension_at(size) + sizeof(Extension)
     mapping.family = int.from_bytes(os.urandom(4))
@@ -195,7 +195,7 @@ cdef int move_to(Mapping* mapping, int fd, const char* path) except -1:
 
 
 cdef void detach(Mapping* mapping) noexcept:
-    """Let go of the file. The addresses stay valid, for requests that are still in flight."""
+    """Close the file. The addresses stay valid, for requests that are still in flight."""
     cdef Mapping** link = &attached
     if not mapping.is_attached:
         return

@@ -1,12 +1,12 @@
-"""Gives each rule, limiter and breaker a place in host memory, for its counters and its state.
+"""Gives each rule, limiter and breaker a record in host memory, for its counters and its state.
 
-Places are found by name, so workers agree however their rules are ordered. A process holds a
-shared lock on each place that it uses. When all are taken, the name that has been out of use for
-longest gives way, so deploys never use them up. Only if every one is held does a living worker
-lose its own, so every use checks for that. Slots do not depend on it, nor do buckets until a reset.
+Records are found by name, so workers agree however their rules are ordered. A process holds a
+shared lock on each record that it uses. When all are taken, the one unused for longest is evicted,
+so deploys never use them up. A live worker's is evicted only if every record is locked, and every
+use checks for that. Slots do not depend on the record, nor do buckets until a reset.
 
-Two workers may clear places for one name at once. So each writes a *claim* first, as for a key in
-table.pyx: it gives way to the name, and cancels another's claim.
+Two workers may evict records for one name at once. So each writes a placeholder first, as for a
+key in table.pyx. It then cancels any other placeholder, or its own if the name has a record.
 """
 
 cimport cython
@@ -27,11 +27,11 @@ MAX_NAMES = 1000
 PLACES = RECORDS
 cdef dict CAUSE_NUMBERS = {cause: number for number, cause in enumerate(CAUSES)}
 cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
-cdef uint64_t REPORTED_FOR = 3600 * SECOND  # after it was last known to be held
+cdef uint64_t REPORTED_FOR = 3600 * SECOND  # after a process was last seen using the name
 
 
 cdef size_t _find(Memory* memory, uint64_t digest) noexcept:
-    """The name's place, or RECORDS."""
+    """The index of the name's record, or RECORDS."""
     cdef size_t i
     for i in range(RECORDS):
         if load(&memory.names[i]) == digest:
@@ -44,8 +44,8 @@ cdef uint64_t _age(Memory* memory, size_t index, uint64_t now) noexcept:
     return now - then if then <= now else NEVER if then > 2 * now else 0
 
 
-cdef bint _is_held(Host host, size_t index, uint64_t now) noexcept:
-    """Asking is a system call, so a yes is noted: such a place is the last to be asked again."""
+cdef bint _is_in_use(Host host, size_t index, uint64_t now) noexcept:
+    """Whether any process uses a record. A yes resets its age, to save system calls next time."""
     if not (host.holders[index] or record_is_locked(&host.mapping, index)):
         return False
     store(&host.memory.named_at[index], now)
@@ -53,12 +53,12 @@ cdef bint _is_held(Host host, size_t index, uint64_t now) noexcept:
 
 
 cdef size_t _longest_unused(Host host, uint64_t now) noexcept:
-    """RECORDS if all are held."""
+    """The index of the record to evict, or RECORDS if all are in use."""
     cdef size_t i, found = RECORDS
     cdef uint64_t age, most = 0
     for i in range(RECORDS):
         age = _age(host.memory, i, now)
-        if (found == RECORDS or age > most) and not _is_held(host, i, now):
+        if (found == RECORDS or age > most) and not _is_in_use(host, i, now):
             found, most = i, age
     return found
 
@@ -89,9 +89,9 @@ def retire_names(Attachment attachment not None):
     cdef size_t i
     for i in range(RECORDS):
         name = load(&host.memory.in_code[i])
-        if name and _age(host.memory, i, now) > REPORTED_FOR and not _is_held(host, i, now):
-            # One that took it up meanwhile has stored the name already, or is yet to.
-            if swap(&host.memory.in_code[i], name, 0) and _is_held(host, i, now):
+        if name and _age(host.memory, i, now) > REPORTED_FOR and not _is_in_use(host, i, now):
+            # A process that began to use it meanwhile may have stored the name before our swap.
+            if swap(&host.memory.in_code[i], name, 0) and _is_in_use(host, i, now):
                 swap(&host.memory.in_code[i], 0, name)
 
 
@@ -104,7 +104,7 @@ cdef uint64_t name_digest(Host host, str kind, str name) noexcept:
 
 
 cdef str name_at(Host host, size_t index, str kind):
-    """The name that has this place, if it is one of this kind."""
+    """The name of the record at `index`, or None if it is not of this kind."""
     cdef bytes label = host.memory.labels[index][:LABEL_BYTES]
     cdef str name = label.partition(END)[0].decode("utf-8", "replace").partition(":")[2]
     return name if name_digest(host, kind, name) == host.memory.names[index] else None
@@ -117,7 +117,7 @@ cdef int count_refusal(Record record, object refusal) except -1:
 
 
 def key_segment(name):
-    """A name as it stands in a Redis key: with no separator, hash tag or wildcard."""
+    """Quote a name for a Redis key, so that it has no separator, hash tag or wildcard."""
     from urllib.parse import quote
 
     return quote(name, safe="").encode()
@@ -126,6 +126,7 @@ def key_segment(name):
 @cython.final
 @cython.no_gc_clear
 cdef class Record:
+    """This process's handle on a named record."""
     def __init__(self, Attachment attachment not None, str kind not None, name):
         self.attachment = attachment
         self.host = attachment.host
@@ -148,7 +149,7 @@ cdef class Record:
             index = _find(memory, self.digest)
             if index == RECORDS:
                 self._place(now)
-            elif not self._lock(index, F_RDLCK):  # another is about to clear it, and may be stopped
+            elif not self._lock(index, F_RDLCK):  # another process is evicting it, and may stall
                 swap(&memory.names[index], self.digest, NAMELESS)
         store(&memory.named_at[self.index], now)
         memcpy(memory.labels[self.index], <const char*>self.label, len(self.label))
@@ -171,18 +172,18 @@ cdef class Record:
                 lock_record(&self.host.mapping.locks, self.index, F_UNLCK)
 
     cdef void _place(self, uint64_t now) noexcept:
-        """One try at giving the name a place."""
+        """Try once to give the name a record: an empty one, or else one that is evicted."""
         cdef Memory* memory = self.host.memory
         cdef uint64_t name, placeholder = self.digest - 1
         cdef size_t index
-        cdef short kind = F_WRLCK  # which shows that nobody holds it, and keeps it so
+        cdef short kind = F_WRLCK  # proves that no other process uses it, and keeps them out
         for index in range(RECORDS):
             if load(&memory.names[index]) == 0 and swap(&memory.names[index], 0, self.digest):
                 store(&memory.named_at[index], now)
             if load(&memory.names[index]) == self.digest:
                 return
         index = _longest_unused(self.host, now)
-        if index == RECORDS:  # at random, so that the busy names come to rest
+        if index == RECORDS:  # evict at random, so that busy names stop evicting each other
             index, kind = rehash(self.digest, read_clock(NULL)) % RECORDS, F_RDLCK
         if not self._lock(index, kind):
             return
@@ -194,11 +195,11 @@ cdef class Record:
              self.digest if _is_only_placeholder(memory, self.digest, index) else NAMELESS)
 
     def hold(self):
-        """Take a place again, if it has lost its own."""
+        """Register again if this name has been evicted."""
         index_of(self)
 
     def show_to_all(self):
-        """Other workers report it from now on, though their own code may never name it."""
+        """Make every worker report this name, even one whose own code never uses it."""
         self.is_shown = True
         store(&self.host.memory.in_code[index_of(self)], self.digest)
 

@@ -1,4 +1,4 @@
-"""Bytes that a user's other processes can read for as long as some process keeps them.
+"""Shared memory that a user's other processes can read, for as long as any process is attached.
 
 It is a System V segment that is marked for removal before anything is written to it. So it is in no
 file system, and the kernel frees it when its last holder ends, however that happens. A forked child
@@ -38,7 +38,7 @@ cdef Segment _attach(int number, size_t size, int flags):
 
 
 def create_segment(bytes data not None, uid_t owner):
-    """Only this process's user and the owner can read it. Raises ``OSError``."""
+    """Make a segment that only this process's user and `owner` can read. Raises ``OSError``."""
     cdef Segment segment
     cdef shmid_ds status
     cdef int number = shmget(IPC_PRIVATE, len(data), 0o600)
@@ -56,7 +56,7 @@ def create_segment(bytes data not None, uid_t owner):
 
 
 def find_segment(int number, size_t size):
-    """``None`` if there is none of this number and size that this user may read."""
+    """Attach the segment of this number and size. ``None`` if this user can read no such one."""
     cdef shmid_ds status
     if shmctl(number, IPC_STAT, &status) != 0 or status.shm_segsz != size:
         return None

@@ -1,11 +1,11 @@
 """Counts what is in flight on the host: requests of a rule or a key, waiters, calls and probes.
 
 There is no shared total, which a killed worker would leave too high for ever. Each process counts
-its own holds on a resource in a cell that bears its ticket, and the total is the sum of the cells
-whose owners live. A process adds to its count first and then checks the total, so two that race
+its own slots of a resource in a cell that has its worker id, and the total is the sum of the cells
+of live workers. A process adds to its count first and then checks the total, so two that race
 for the last slot cannot both have it; both back off, and try again.
 
-A resource's cells lie at or after its home, within the reach noted there.
+Cells are found by linear probing from the resource's home cell. `Memory.reach` bounds the probe.
 """
 
 from ..base.atomics cimport load, swap
@@ -19,7 +19,7 @@ cdef extern from *:
     const uint64_t TAG_MASK "(~0ULL << 36)"
 
 cdef enum:
-    FURTHEST = 4096
+    MAX_PROBE = 4096
     ATTEMPTS = 100
 
 
@@ -34,7 +34,7 @@ cdef inline uint64_t* _reach(Memory* memory, uint64_t resource) noexcept:
 cdef uint64_t _total(Host host, uint64_t resource, bint reap) noexcept:
     cdef uint64_t total = 0, seen, distance
     cdef uint64_t* cell
-    for distance in range(min(load(_reach(host.memory, resource)), <uint64_t>FURTHEST)):
+    for distance in range(min(load(_reach(host.memory, resource)), <uint64_t>MAX_PROBE)):
         cell = _cell(host.memory, resource, distance)
         seen = load(cell)
         if seen and (seen ^ resource) & TAG_MASK == 0:
@@ -45,10 +45,10 @@ cdef uint64_t _total(Host host, uint64_t resource, bint reap) noexcept:
     return total
 
 
-cdef uint64_t* _add_hold(Memory* memory, uint64_t resource, uint64_t mark) noexcept:
+cdef uint64_t* _increment(Memory* memory, uint64_t resource, uint64_t mark) noexcept:
     cdef uint64_t seen, distance
     cdef uint64_t* cell
-    for distance in range(FURTHEST):
+    for distance in range(MAX_PROBE):
         cell = _cell(memory, resource, distance)
         seen = load(cell)
         if seen == 0 or seen & ~COUNT_MASK == mark and seen & COUNT_MASK != COUNT_MASK:
@@ -63,10 +63,10 @@ cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) no
     for _ in range(ATTEMPTS):
         if _total(host, resource, False) >= limit and _total(host, resource, True) >= limit:
             break
-        slot.cell = _add_hold(host.memory, resource, slot.mark)
-        if slot.cell == NULL:  # perhaps for junk, or for what the dead held of other resources
+        slot.cell = _increment(host.memory, resource, slot.mark)
+        if slot.cell == NULL:  # the cells may be full of junk, or of dead workers' slots
             host.reap_slots()
-            slot.cell = _add_hold(host.memory, resource, slot.mark)
+            slot.cell = _increment(host.memory, resource, slot.mark)
         if slot.cell == NULL:
             break
         if _total(host, resource, False) <= limit:
@@ -76,7 +76,7 @@ cdef bint take_slot(Host host, uint64_t resource, uint64_t limit, Slot* slot) no
 
 
 cdef void release_slot(Host host, Slot* slot) noexcept:
-    """Safe to repeat; and in a forked child it leaves the parent's slot alone."""
+    """Give a slot back. Does nothing a second time, or to a parent's slot in a forked child."""
     cdef uint64_t seen
     if slot.cell != NULL and slot.mark & WORKER_ID_MASK == host.mapping.worker_id:
         seen = load(slot.cell)

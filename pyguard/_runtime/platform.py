@@ -12,7 +12,7 @@ _BOOT_ID_BYTES = 36
 
 
 def scratch_directory() -> str:
-    """Memory-backed, where there is such a place."""
+    """A directory for temporary files: in memory, where the system has one."""
     if USES_LINUX and os.access("/dev/shm", os.W_OK | os.X_OK):
         return "/dev/shm"
     import tempfile
@@ -21,7 +21,7 @@ def scratch_directory() -> str:
 
 
 def nameless_file() -> int:
-    """The descriptor of an empty file that goes when it is closed."""
+    """The descriptor of an empty file that is deleted when it is closed."""
     # A Python that was built on an old glibc lacks it.
     if USES_LINUX and hasattr(os, "memfd_create"):
         return os.memfd_create("pyguard")
@@ -32,7 +32,7 @@ def nameless_file() -> int:
 
 
 def boot_id() -> bytes:
-    """36 bytes that last until the machine restarts; zeros if it does not say."""
+    """36 bytes that identify this boot of the machine; zeros if they cannot be read."""
     found = b""
     with suppress(OSError):
         found = _linux_boot() if USES_LINUX else _session_uuid() or _boot_time()
@@ -45,7 +45,7 @@ def _linux_boot() -> bytes:
 
 
 def _session_uuid() -> bytes:
-    """macOS has one. Unlike the time of the boot, it stays the same when the clock is set."""
+    """macOS's boot id. Unlike the time of the boot, it stays the same when the clock is set."""
     import ctypes
 
     uuid = ctypes.create_string_buffer(_BOOT_ID_BYTES + 1)

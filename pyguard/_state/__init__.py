@@ -1,1 +1,1 @@
-"""The files that hold host memory."""
+"""The state file: finding, opening and removing it, and the documents that are stored in it."""

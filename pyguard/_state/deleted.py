@@ -1,6 +1,6 @@
 """Finds a state file that was deleted while in use, so that a new worker joins the running ones.
 
-systemd's RemoveIPC does that at a logout. Such a file cannot be given its name back, but Linux can
+systemd's RemoveIPC deletes it at a logout. Such a file cannot be given its name back, but Linux can
 open it through the descriptor of a process that has it. Where /proc does not show that process, as
 from another container, nothing is found.
 """

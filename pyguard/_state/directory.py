@@ -8,7 +8,7 @@ from pyguard._native.shm.host import LAYOUT
 from pyguard._runtime.platform import scratch_directory
 from pyguard.config.errors import ConfigError, show
 
-# A guard's file; with the last part, one that is still being made.
+# A state file's name. With the optional suffix, it is the temporary file that will become one.
 FILE_NAME = r"[\w-]*\.[0-9a-f]{16}\.v[0-9]+\.pyguard(\.[0-9a-f]{16})?"
 
 
@@ -24,12 +24,12 @@ def default_directory() -> str:
 
 
 def given_directory(state_dir: str | None) -> str:
-    """Empty for the default one."""
+    """The directory that the argument or the environment sets; empty if neither does."""
     return state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
 
 
 def state_directory(given: str) -> str:
-    """The directory to use, made if need be. Nobody else may be able to swap a file in it.
+    """Make the directory if need be, and check that no other user could replace a file in it.
 
     Root may be given the directory of the user whom it is about to become.
     """
@@ -58,7 +58,7 @@ def state_directory(given: str) -> str:
 
 
 def _anyone_could_make(path: str) -> bool:
-    """Whether a part of it that is not root's lies in a directory that all can write."""
+    """Whether a component of the path that root does not own is in a world-writable directory."""
     for part in (os.path.abspath(path), os.path.realpath(path)):
         while part != (parent := os.path.dirname(part)):
             if os.lstat(part).st_uid != 0 and os.stat(parent).st_mode & stat.S_IWOTH:

@@ -28,18 +28,18 @@ from pyguard.config.errors import ConfigError, show
 
 _TIMEOUT_SECONDS = 10
 
-# By name and given directory. Once it has become another user, it could not open them again.
+# By name and given directory. A process that has since changed user could not open them again.
 _opened_as_root: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
 
 
 def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) -> Host:
-    """``now`` is the time on an injected clock."""
+    """Open the state file of the guard ``name``. ``now`` is the time on an injected clock."""
     given = given_directory(state_dir)
     with _explained(name, max_keys), opening():
         if os.geteuid() == 0:
             host = _opened_as_root[name, given] = _open(name, given, max_keys, now)
-        elif (kept := _opened_as_root.get((name, given))) and kept.attached:
-            host = kept
+        elif (earlier := _opened_as_root.get((name, given))) and earlier.attached:
+            host = earlier
         else:
             host = _open(name, given, max_keys, now)
     if host.max_keys != max_keys:
@@ -52,7 +52,7 @@ def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) 
 
 
 def private_host(max_keys: int) -> Host:
-    """State with no name, shared only with forked children."""
+    """Make a host in an anonymous file, which only forked children share."""
     try:
         with ExitStack() as cleanup:
             fd = nameless_file()
@@ -67,6 +67,7 @@ def private_host(max_keys: int) -> Host:
 
 @contextmanager
 def _explained(name: str, max_keys: int) -> Iterator[None]:
+    """Turn an ``OSError`` into a ``ConfigError`` that says what to do."""
     try:
         yield
     except OSError as error:
@@ -98,7 +99,7 @@ def _open(name: str, given: str, max_keys: int, now: int | None) -> Host:
 
 
 def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
-    """``None`` if something changed, or another process is changing it: try again."""
+    """Try once to open the file. ``None`` if it changed or another process is changing it."""
     try:
         status = os.lstat(path)
         if host := mapped(status):
@@ -132,7 +133,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
         if not (resize or try_lock(fd, IN_USE_BYTE, exclusive=False)) or not is_still_at(fd, path):
             return None
         if resize and (not keep_until(fd) or os.fstat(fd).st_size < file_size(header.max_keys)):
-            os.unlink(path)  # nobody has had room to use it, and less may be asked for now
+            os.unlink(path)  # never used, for lack of space: the new size may fit
             return None
         host = map_file(fd, header, path)
         cleanup.pop_all()
@@ -145,7 +146,7 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
 
 
 def _rejoin(path: str) -> Host | None:
-    """Beside workers that still use a deleted file, a new one would double every limit."""
+    """Open the deleted file that other workers still use. A new file would double every limit."""
     for link in deleted_but_in_use(path):
         with suppress(OSError), ExitStack() as cleanup:
             if host := mapped(os.stat(link)):
@@ -154,7 +155,7 @@ def _rejoin(path: str) -> Host | None:
             cleanup.callback(os.close, fd)
             _check_owner(os.fstat(fd), path)
             header = Header.read(fd)
-            # That process may have reused the number meanwhile.
+            # That process may have reused the descriptor's number meanwhile.
             is_same = os.readlink(f"/proc/self/fd/{fd}").endswith(
                 f"/{os.path.basename(path)} (deleted)"
             )
@@ -190,9 +191,10 @@ def _check_owner(status: os.stat_result, path: str) -> None:
 
 @contextmanager
 def _temporary_file(path: str, header: Header) -> Iterator[tuple[int, str]]:
-    """Its directory, and its name there. What root makes belongs to that directory's owner.
+    """Write a header to a new file beside ``path``. Yields the directory's descriptor and the name.
 
-    That user might point the path elsewhere meanwhile, so the directory is held by a descriptor.
+    A file that root makes is given to the directory's owner. That user could redirect the path
+    meanwhile, hence the descriptor.
     """
     temporary = f"{os.path.basename(path)}.{os.urandom(8).hex()}"
     directory = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
@@ -223,7 +225,7 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
     with _temporary_file(path, header) as (directory, temporary), ExitStack() as cleanup:
         fd = os.open(temporary, os.O_RDWR | os.O_NOFOLLOW, dir_fd=directory)
         cleanup.callback(os.close, fd)
-        # In use before it has its name, or workers that want other sizes would resize it for ever.
+        # Locked before the rename, or workers that want different sizes would resize it for ever.
         try_lock(fd, IN_USE_BYTE, exclusive=False)
         new = map_file(fd, header, path)
         cleanup.pop_all()

@@ -11,7 +11,7 @@ from pyguard._runtime.platform import boot_id, clock_offset
 
 _MAGIC = b"pyguard\0"
 # Every layout keeps these fields, and `keep_until` after the header, so that any release can tell
-# whether another's file is still wanted.
+# whether another release's file may be removed.
 _FIELDS = struct.Struct("<8sI36sqqqQ16s")
 _CHECKSUM = struct.Struct("<I")
 _KEEP_UNTIL = struct.Struct("=Q")
@@ -38,16 +38,16 @@ class Header(NamedTuple):
 
     @classmethod
     def read(cls, fd: int) -> Self | None:
-        """``None`` if it is damaged."""
+        """Read a file's header. ``None`` if it is damaged."""
         data = os.pread(fd, HEADER_SIZE, 0)
         header = cls(*_FIELDS.unpack_from(data.ljust(HEADER_SIZE))[1:])
         return header if header.pack() == data else None
 
     def is_of_this_boot(self, *, is_in_use: bool) -> bool:
-        """The monotonic clock starts again at each boot, so earlier times mean nothing.
+        """Whether the file was made since the boot. If not, its monotonic times mean nothing.
 
-        A sandbox may hide the boot's id, and some containers make up their own. The time of the
-        boot is the second witness, though it moves when the wall clock is set.
+        A sandbox may hide the boot's id, and some containers make up their own. So the time of the
+        boot is checked too, though it moves when the wall clock is set.
         """
         boot, is_near = boot_id(), abs(self.booted_at - _booted_at()) <= _SAME_START_SECONDS
         if any(self.boot) and any(boot):

@@ -1,4 +1,4 @@
-"""Locks on single bytes of a state file. None of them is ever waited for."""
+"""Locks on single bytes of a state file. None of them ever blocks."""
 
 import errno
 import fcntl
@@ -16,7 +16,7 @@ def try_lock(fd: int, byte: int, *, exclusive: bool) -> bool:
 
 
 def is_still_at(fd: int, path: str) -> bool:
-    """A lock proves nothing if the file was removed or replaced before it was granted."""
+    """Whether ``path`` still names this file: it may have been replaced before we got a lock."""
     try:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     except FileNotFoundError:

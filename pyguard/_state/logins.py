@@ -1,6 +1,6 @@
 """Hands Redis's login from running workers to the command, without writing it to a file.
 
-Workers keep it in a segment of shared memory that ends with the last of them. The manifest has only
+Workers keep it in a shared memory segment that is freed when the last ends. The manifest has only
 the addresses of such segments: a number, a size, and a random mark. A segment begins with its mark,
 since the number may be another program's by now, or in another container.
 """
@@ -15,7 +15,7 @@ from pyguard._native.shm.host import Host
 from pyguard._native.shm.mapping import USES_LINUX
 from pyguard._native.shm.segment import Segment, create_segment, find_segment
 
-CODE = {"$": "code"}  # in a manifest, stands for a callable, a secret, or any other object
+CODE = {"$": "code"}  # in a manifest, replaces a callable, a secret, or any other object
 _SECRET = r"user|pass|secret|token|credential"  # in the name of a connection's option
 _MARK_BYTES = 7
 
@@ -32,7 +32,7 @@ def without_secrets(redis: Redis) -> Redis:
 
 
 def share_login(host: Host, redis: Redis | None, known: list[Address]) -> list[Address]:
-    """Keep it for as long as the host is attached. Returns the addresses in use, newest first."""
+    """Share the login while the host is attached. Returns the addresses in use, newest first."""
     import json
 
     found = list(_logins(known))
@@ -40,7 +40,7 @@ def share_login(host: Host, redis: Redis | None, known: list[Address]) -> list[A
     in_use = [each for each in known if each in visible or host.is_marked(each[2])]
     if not USES_LINUX or redis is None or redis == without_secrets(redis):
         return in_use
-    own = next(((address, segment) for address, segment, its in found if its == redis), None)
+    own = next(((address, segment) for address, segment, login in found if login == redis), None)
     with suppress(OSError):  # the command will ask for a URL
         if own is None:
             mark = os.urandom(_MARK_BYTES)
@@ -53,8 +53,8 @@ def share_login(host: Host, redis: Redis | None, known: list[Address]) -> list[A
 
 
 def with_login(redis: Redis, known: list[Address]) -> Redis:
-    """Unchanged if no running worker that this process can see has it."""
-    return next((its for _, _, its in _logins(known) if without_secrets(its) == redis), redis)
+    """Put the login back into a manifest's settings, if a worker that we can see shares it."""
+    return next((full for _, _, full in _logins(known) if without_secrets(full) == redis), redis)
 
 
 def _logins(known: list[Address]) -> Iterator[tuple[Address, Segment, Redis]]:

@@ -1,7 +1,7 @@
 """The state files that this process has mapped.
 
-Its POSIX locks on a file go when it closes any descriptor of that file. So it maps each once, and
-whoever is about to open one asks here first, inside ``opening()``.
+A process loses its POSIX locks on a file when it closes any descriptor of that file. So it maps
+each file once, and code that is about to open one looks here first, inside ``opening()``.
 """
 
 import _thread
@@ -14,7 +14,7 @@ from pyguard._native.shm.mapping import reserve
 from pyguard._state.header import Header
 
 _hosts: weakref.WeakValueDictionary[tuple[int, int], Host] = weakref.WeakValueDictionary()
-# By process, since a fork may come while another thread holds it.
+# A lock for each pid, since a fork may come while another thread holds the parent's.
 _opening: dict[int, _thread.RLock] = {}
 
 
@@ -35,13 +35,13 @@ def mapped_at(path: str) -> Host | None:
 
 
 def _absolute(path: str | None) -> bytes:
-    """The way to a file from any working directory; empty for one with no name."""
+    """The absolute path, or empty for an anonymous file."""
     return os.fsencode(os.path.realpath(path)) if path else b""
 
 
 def map_file(fd: int, header: Header, path: str | None = None) -> Host:
-    """On success the host owns the descriptor."""
-    # A file that was filled and could not be mapped would stay, and could never be resized.
+    """Allocate and map a state file. On success the host owns the descriptor."""
+    # A trial mapping: an allocated file that is too big to map could never be resized.
     mmap.mmap(-1, file_size(header.max_keys), mmap.MAP_PRIVATE, prot=0).close()
     reserve(fd, file_size(header.max_keys))
     status = os.fstat(fd)

@@ -1,6 +1,6 @@
-"""Opens a state file as a visitor, who makes, repairs and resizes nothing.
+"""Opens a state file for the command's read-only guard, which makes, repairs and resizes no file.
 
-A visitor does not lock the file as in use either, so a service can always resize or remove it.
+Nor does it lock the file as in use, so a service can always resize or remove it.
 """
 
 import errno
@@ -28,7 +28,7 @@ def state_files(directory: str) -> list[str]:
 
 
 def deleted_state_files(directory: str) -> list[str]:
-    """Those that are gone from it, but that workers still have."""
+    """The state files that were deleted from the directory, but that workers still use."""
     pattern = rf"(?m) ({re.escape(os.path.realpath(directory))}/{FILE_NAME}) \(deleted\)$"
     paths = set()
     for pid in other_users():
@@ -38,13 +38,13 @@ def deleted_state_files(directory: str) -> list[str]:
 
 
 def open_read_only(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
-    """Its memory, and whether a guard is using it. Raises ``OSError``."""
-    way = next(deleted_but_in_use(path), path) if is_deleted else path
+    """Returns the file's host, and whether a guard is using it. Raises ``OSError``."""
+    source = next(deleted_but_in_use(path), path) if is_deleted else path
     # A second descriptor would drop this process's locks.
-    if host := mapped(os.stat(way, follow_symlinks=is_deleted)):
+    if host := mapped(os.stat(source, follow_symlinks=is_deleted)):
         return host, True
     with ExitStack() as cleanup:
-        fd = os.open(way, os.O_RDWR | os.O_NONBLOCK | (0 if is_deleted else os.O_NOFOLLOW))
+        fd = os.open(source, os.O_RDWR | os.O_NONBLOCK | (0 if is_deleted else os.O_NOFOLLOW))
         cleanup.callback(os.close, fd)
         status = os.fstat(fd)
         if os.geteuid() not in (0, status.st_uid):

@@ -17,7 +17,7 @@ from pyguard._state.live_config import FOR_EVER, read_live_config
 from pyguard._state.locks import is_still_at, try_lock
 from pyguard._state.mapped import mapped
 
-_GRACE_SECONDS = 60  # for a file whose maker has yet to lock it
+_GRACE_SECONDS = 60  # for a new file that its creator has yet to lock
 
 
 def sweep(directory: str) -> None:
@@ -25,10 +25,10 @@ def sweep(directory: str) -> None:
     for name in os.listdir(directory):
         if re.fullmatch(FILE_NAME, name):
             with suppress(OSError):
-                _remove_if_spent(os.path.join(directory, name))
+                _remove_if_expired(os.path.join(directory, name))
 
 
-def _remove_if_spent(path: str) -> None:
+def _remove_if_expired(path: str) -> None:
     status = os.lstat(path)
     # Closing a second descriptor of a file that this process has mapped would drop its locks.
     if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode) or mapped(status):
@@ -38,13 +38,13 @@ def _remove_if_spent(path: str) -> None:
     with ExitStack() as cleanup:
         fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
         cleanup.callback(os.close, fd)
-        # Asked first too, so that a guard that is starting is not held up by the lock.
-        is_ours = _is_spent(fd, path, cleanup) and try_lock(fd, IN_USE_BYTE, exclusive=True)
-        if is_ours and _is_spent(fd, path, cleanup) and is_still_at(fd, path):
+        # Checked before locking too, so that a guard that is starting is not held up by the lock.
+        is_locked = _is_expired(fd, path, cleanup) and try_lock(fd, IN_USE_BYTE, exclusive=True)
+        if is_locked and _is_expired(fd, path, cleanup) and is_still_at(fd, path):
             os.unlink(path)
 
 
-def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
+def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     header = Header.read(fd)
     if (
         header is None
@@ -56,8 +56,8 @@ def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
     if (until := keep_until(fd)) != FOR_EVER:
         return until < now
     # It has held published rules or an override, so only its contents can tell.
-    is_whole = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
-    if not is_whole or is_used_elsewhere(fd):
+    is_complete = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
+    if not is_complete or is_used_elsewhere(fd):
         return False
     with ExitStack() as on_failure:
         on_failure.callback(os.close, copy := os.dup(fd))
@@ -65,6 +65,7 @@ def _is_spent(fd: int, path: str, cleanup: ExitStack) -> bool:
         on_failure.pop_all()
     cleanup.callback(host.detach)  # not sooner, since that drops the lock
     config = (read_live_config(ControlBlock(host))[1] or {}).values()
-    if any(its.unsent_since or (its.content is not None and its.expires > now) for its in config):
-        return False
+    for entry in config:
+        if entry.unsent_since or (entry.content is not None and entry.expires > now):
+            return False
     return is_at_rest(host, now)

@@ -40,7 +40,7 @@ def output(code, start=""):
 
 def test_state_files_behave_the_same_on_the_posix_path(posix):
     # These two need to tell a signal that faulthandler raised anew from one that was sent.
-    skipped = "not (no_bus_error and faulthandler-last) and not another_worker_has_mended"
+    skipped = "not (no_bus_error and faulthandler-last) and not another_worker_has_repaired"
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/state", "-k"]
     result = subprocess.run([*command, skipped], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
@@ -103,21 +103,21 @@ def test_reserving_changes_nothing_that_is_written(either, written):
     output(code, OPEN_A_FILE)
 
 
-def test_starting_worker_spares_the_longest_orders_on_every_shelf(either):
+def test_starting_worker_spares_the_longest_live_config_in_every_region(either):
     code = """
     from pyguard._native.shm.control import ControlBlock
     from pyguard._native.shm.host import Host, file_size
     from pyguard._state.header import Header
 
-    fd, header, orders = platform.nameless_file(), Header.new(10), b"x" * (2**21 - 1)
+    fd, header, config = platform.nameless_file(), Header.new(10), b"x" * (2**21 - 1)
     mapping.reserve(fd, file_size(10))
-    board = ControlBlock(Host(fd, header.pack(), 10, header.secret))
+    control = ControlBlock(Host(fd, header.pack(), 10, header.secret))
     with pytest.raises(OSError, match="no room"):
-        board.replace_live_config(0, orders + b"x")
+        control.replace_live_config(0, config + b"x")
     for _ in range(20):
-        assert board.replace_live_config(board.read_live_config()[0], orders)
+        assert control.replace_live_config(control.read_live_config()[0], config)
         mapping.reserve(fd, file_size(10))
-        assert board.read_live_config()[1] == orders
+        assert control.read_live_config()[1] == config
     """
     output(code)
 

@@ -31,11 +31,11 @@ def test_file_with_a_damaged_header_is_replaced(spend, state_file, caplog, offse
 
 
 @pytest.mark.parametrize("size", [0, 50, HEADER_SIZE, 5000])
-def test_truncated_file_is_made_whole(spend, state_file, size):
-    whole = state_file.stat().st_size
+def test_truncated_file_is_regrown(spend, state_file, size):
+    full_size = state_file.stat().st_size
     os.truncate(state_file, size)
     assert [spend(), spend()] == [True, False]
-    assert state_file.stat().st_size == whole
+    assert state_file.stat().st_size == full_size
 
 
 @pytest.mark.parametrize("when", ["before-opening", "while-mapped"])
@@ -107,8 +107,8 @@ def test_file_that_was_truncated_while_mapped_is_still_the_hosts(spend):
     assert not spend()
 
 
-def test_bus_error_that_another_worker_has_mended_is_survived():
-    # faulthandler passes it on without its address, and by then the file is whole again.
+def test_bus_error_that_another_worker_has_repaired_is_survived():
+    # faulthandler passes it on without its address, and by then the file is regrown.
     code = """
 import time
 reader, writer = os.pipe()
@@ -128,7 +128,7 @@ if os.fork() == 0:
     while os.read(reader, 65536):
         pass
     os._exit(0)
-faulthandler.enable(writer)  # it blocks on the full pipe until the child has mended the file
+faulthandler.enable(writer)  # it blocks on the full pipe until the child has repaired the file
 print(limiter.allow(), limiter.allow())
 """
     result = _run(code)

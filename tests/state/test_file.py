@@ -157,7 +157,7 @@ def test_file_in_use_is_not_swept(make_guard, state_file, workers, user):
     assert not state_file.exists()
 
 
-def test_sweep_takes_abandoned_drafts_and_nothing_that_is_not_ours(make_guard, state_file):
+def test_sweep_takes_abandoned_temporary_files_and_nothing_that_is_not_ours(make_guard, state_file):
     old_draft, new_draft, notes = (
         state_file.with_name(f"{state_file.name}.{end}") for end in ("0" * 16, "1" * 16, "txt")
     )

@@ -1,4 +1,4 @@
-"""Running short of room or descriptors. A limit on the size of files stands for a full disk."""
+"""Running short of room or descriptors. A limit on the size of files simulates a full disk."""
 
 import errno
 import fcntl
@@ -37,25 +37,25 @@ def no_descriptors():
         yield
 
 
-@pytest.mark.parametrize("order", ["force", "publish", "withdraw"])
-def test_order_with_no_room_is_a_clear_error_and_changes_nothing(make_guard, order):
+@pytest.mark.parametrize("change", ["force", "publish", "withdraw"])
+def test_live_change_with_no_room_is_a_clear_error_and_changes_nothing(make_guard, change):
     guard = make_guard()
     engine = guard.breaker("engine")
     guard.publish(RULES)
-    give = {
+    make_change = {
         "force": lambda: engine.force("open"),
         "publish": lambda: guard.publish(RULES.replace("published", "other")),
         "withdraw": lambda: guard.publish(None),
-    }[order]
+    }[change]
     with no_room(), pytest.raises(ConfigError, match=r"state file.*too large.*nothing has changed"):
-        give()
+        make_change()
     for each in guard, make_guard():
         assert [rule.name for rule in each.rules] == ["published"]
         assert each.breaker("engine").state == "closed"
-    assert give()
+    assert make_change()
 
 
-def test_command_with_no_room_reports_and_says_why_it_cannot_order(make_guard, capsys):
+def test_command_with_no_room_reports_and_says_why_it_cannot_force(make_guard, capsys):
     engine = make_guard().breaker("engine")
     with no_room():
         assert [main(["status"]), main(["breaker", "open", "engine"])] == [0, 1]

@@ -1,4 +1,4 @@
-"""A file is kept for its published rules and overrides only while they stand."""
+"""A file is kept for its published rules and overrides only while they apply."""
 
 import os
 

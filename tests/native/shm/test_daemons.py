@@ -119,7 +119,7 @@ def is_full(engine):
 
 
 @EVERY_WAY
-def test_daemon_keeps_its_files_its_slots_and_its_orders(make_guard, start, way):
+def test_daemon_keeps_its_files_its_slots_and_its_live_config(make_guard, start, way):
     guard = make_guard()
     engine = guard.breaker("engine", concurrency=1)
     daemon = start((WAYS | WITHOUT_LOCKS)[way])

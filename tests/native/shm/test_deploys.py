@@ -24,7 +24,7 @@ def make_guard(make_guard, state_dir):
 
 @pytest.fixture
 def churn(make_guard, workers):
-    """Releases that come and go, until their names have been through every place."""
+    """Releases that come and go, until their names have been through every record."""
 
     def release():
         make_guard(*(Rule(os.urandom(8).hex(), concurrency=1) for _ in range(MAX_NAMES)))
@@ -126,7 +126,7 @@ def test_two_releases_with_all_the_names_they_may_have_fit_together(make_guard, 
         running.pop(0).kill()
 
 
-def test_limits_hold_with_more_names_in_use_than_places(make_guard, workers):
+def test_limits_hold_with_more_names_in_use_than_records(make_guard, workers):
     def release(number):
         rules = [Rule(f"{number}-{each}", concurrency=1) for each in range(MAX_NAMES)]
         return make_guard(*rules)
@@ -138,7 +138,7 @@ def test_limits_hold_with_more_names_in_use_than_places(make_guard, workers):
     assert [sum(each.allow() for each in limiters) for _ in range(3)] == [len(limiters)] * 2 + [0]
 
 
-def test_workers_that_start_together_in_a_full_table_agree_on_places(make_guard, workers, churn):
+def test_workers_that_start_together_in_a_full_table_agree_on_records(make_guard, workers, churn):
     churn()
     names = [f"new-{number}" for number in range(100)]
     everyone = forking.Barrier(4, timeout=PATIENCE)
@@ -207,11 +207,11 @@ def test_name_that_nobody_uses_is_reported_for_an_hour_and_keeps_its_counts(
     assert reported() == {"nightly": (1, 1)}
 
 
-def test_tickets_come_round_again_past_the_living_and_over_the_dead(make_guard, state_dir, workers):
+def test_worker_ids_wrap_around_and_skip_only_live_workers(make_guard, state_dir, workers):
     def take():
         return make_guard().breaker("engine", concurrency=2).permit()
 
-    def wind_to_the_last_ticket():
+    def wind_to_the_last_worker_id():
         with next(state_dir.iterdir()).open("r+b") as file:
             file.seek(HEADER_SIZE + 64)
             assert struct.unpack("=Q", file.read(8)) == (2,)
@@ -220,7 +220,7 @@ def test_tickets_come_round_again_past_the_living_and_over_the_dead(make_guard, 
 
     workers.hold(take)
     workers.hold(take).kill()
-    wind_to_the_last_ticket()
+    wind_to_the_last_worker_id()
     _own = take()
     with pytest.raises(Overloaded):
         take()
@@ -243,8 +243,8 @@ app = WSGIMiddleware(view, guard)
 
 def test_limit_is_exact_through_gunicorns_reloads(tmp_path):
     def write(number):
-        (tmp_path / "draft").write_text(APP.format(number))
-        (tmp_path / "draft").replace(tmp_path / "release.py")
+        (tmp_path / "temporary").write_text(APP.format(number))
+        (tmp_path / "temporary").replace(tmp_path / "release.py")
 
     write(0)
     env, statuses = {"PYTHONDONTWRITEBYTECODE": "1"}, []
