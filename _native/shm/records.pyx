@@ -21,6 +21,8 @@ from .locks cimport lock_record
 from .mapping cimport record_is_locked
 from ..base.siphash cimport Secret, rehash
 
+from urllib.parse import quote
+
 from ..base.refusals import CAUSES
 
 MAX_NAMES = 1000
@@ -118,8 +120,6 @@ cdef int count_refusal(Record record, object refusal) except -1:
 
 def key_segment(name):
     """Quote a name for a Redis key, so that it has no separator, hash tag or wildcard."""
-    from urllib.parse import quote
-
     return quote(name, safe="").encode()
 
 

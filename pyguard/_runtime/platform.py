@@ -4,6 +4,7 @@
 """
 
 import os
+import tempfile
 from contextlib import suppress
 
 from pyguard._native.shm.mapping import USES_LINUX
@@ -15,8 +16,6 @@ def scratch_directory() -> str:
     """A directory for temporary files: in memory, where the system has one."""
     if USES_LINUX and os.access("/dev/shm", os.W_OK | os.X_OK):
         return "/dev/shm"
-    import tempfile
-
     return tempfile.gettempdir()
 
 
@@ -25,8 +24,6 @@ def nameless_file() -> int:
     # A Python that was built on an old glibc lacks it.
     if USES_LINUX and hasattr(os, "memfd_create"):
         return os.memfd_create("pyguard")
-    import tempfile
-
     with tempfile.TemporaryFile(dir=scratch_directory()) as file:
         return os.dup(file.fileno())
 
@@ -46,7 +43,7 @@ def _linux_boot() -> bytes:
 
 def _session_uuid() -> bytes:
     """macOS's boot id. Unlike the time of the boot, it stays the same when the clock is set."""
-    import ctypes
+    import ctypes  # some builds of Python lack it
 
     uuid = ctypes.create_string_buffer(_BOOT_ID_BYTES + 1)
     size = ctypes.c_size_t(len(uuid))

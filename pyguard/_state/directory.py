@@ -1,5 +1,6 @@
 """Where state files live, and what they are called."""
 
+import hashlib
 import os
 import re
 import stat
@@ -13,8 +14,6 @@ FILE_NAME = r"[\w-]*\.[0-9a-f]{16}\.v[0-9]+\.pyguard(\.[0-9a-f]{16})?"
 
 
 def file_name(guard: str) -> str:
-    import hashlib
-
     readable = re.sub(r"[^A-Za-z0-9_-]+", "-", guard)[:40].strip("-") or "guard"
     return f"{readable}.{hashlib.sha256(guard.encode()).hexdigest()[:16]}.v{LAYOUT}.pyguard"
 

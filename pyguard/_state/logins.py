@@ -5,6 +5,7 @@ the addresses of such segments: a number, a size, and a random mark. A segment b
 since the number may be another program's by now, or in another container.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -33,8 +34,6 @@ def without_secrets(redis: Redis) -> Redis:
 
 def share_login(host: Host, redis: Redis | None, known: list[Address]) -> list[Address]:
     """Share the login while the host is attached. Returns the addresses in use, newest first."""
-    import json
-
     found = list(_logins(known))
     visible = [address for address, _, _ in found]
     in_use = [each for each in known if each in visible or host.is_marked(each[2])]
@@ -58,8 +57,6 @@ def with_login(redis: Redis, known: list[Address]) -> Redis:
 
 
 def _logins(known: list[Address]) -> Iterator[tuple[Address, Segment, Redis]]:
-    import json
-
     for address in known:
         number, size, mark = address
         segment = find_segment(number, size)

@@ -4,9 +4,9 @@ A process loses its POSIX locks on a file when it closes any descriptor of that 
 each file once, and code that is about to open one looks here first, inside ``opening()``.
 """
 
-import _thread
 import mmap
 import os
+import threading
 import weakref
 
 from pyguard._native.shm.host import Host, file_size
@@ -15,11 +15,11 @@ from pyguard._state.header import Header
 
 _hosts: weakref.WeakValueDictionary[tuple[int, int], Host] = weakref.WeakValueDictionary()
 # A lock for each pid, since a fork may come while another thread holds the parent's.
-_opening: dict[int, _thread.RLock] = {}
+_opening: dict[int, threading.RLock] = {}
 
 
-def opening() -> _thread.RLock:
-    return _opening.setdefault(os.getpid(), _thread.RLock())
+def opening() -> threading.RLock:
+    return _opening.setdefault(os.getpid(), threading.RLock())
 
 
 def mapped(status: os.stat_result) -> Host | None:
