@@ -1,15 +1,11 @@
 """System calls that keep the GIL, so that no thread of the app can reuse a descriptor meanwhile."""
 
 from cpython.exc cimport PyErr_SetFromErrno
-from posix.fcntl cimport O_RDONLY, open
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, read
 
 import os
-
-
-cdef extern from "<fcntl.h>":
-    int O_CLOEXEC
 
 
 def identity(int fd):

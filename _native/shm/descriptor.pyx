@@ -8,14 +8,12 @@ A signal handler or a fork hook may call all of these but `open_another`.
 """
 
 from libc.stdio cimport snprintf
-from posix.fcntl cimport O_RDWR, SEEK_CUR, SEEK_SET, fcntl, open
+from posix.fcntl cimport (
+    F_DUPFD_CLOEXEC, O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDWR, SEEK_CUR, SEEK_SET, fcntl, open,
+)
 from posix.stat cimport fstat, stat, struct_stat
 from posix.unistd cimport close, lseek
 
-
-cdef extern from "<fcntl.h>" nogil:
-    enum:
-        F_DUPFD_CLOEXEC, O_CLOEXEC, O_NOCTTY, O_NONBLOCK
 
 cdef enum:
     FIRST_FREE = 3  # a daemon expects the standard streams' numbers for its own next files
