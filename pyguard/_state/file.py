@@ -18,7 +18,7 @@ from pyguard._native.shm.host import LAYOUT, Host, file_size, room_needed
 from pyguard._native.shm.locks import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard._runtime.logs import logger
 from pyguard._runtime.platform import nameless_file
-from pyguard._state.deleted import deleted_but_in_use
+from pyguard._state.deleted import links_to_deleted
 from pyguard._state.directory import file_name, given_directory, state_directory
 from pyguard._state.header import Header, keep_until
 from pyguard._state.locks import is_still_at, try_lock
@@ -147,20 +147,20 @@ def _try_open(path: str, max_keys: int, now: int | None) -> Host | None:
 
 def _rejoin(path: str) -> Host | None:
     """Open the deleted file that other workers still use. A new file would double every limit."""
-    for link in deleted_but_in_use(path):
+    for link in links_to_deleted(path):
         with suppress(OSError), ExitStack() as cleanup:
             if host := mapped(os.stat(link)):
                 return host
             fd = os.open(link, os.O_RDWR)
             cleanup.callback(os.close, fd)
             _check_owner(os.fstat(fd), path)
-            header = Header.read(fd)
             # That process may have reused the descriptor's number meanwhile.
-            is_same = os.readlink(f"/proc/self/fd/{fd}").endswith(
-                f"/{os.path.basename(path)} (deleted)"
-            )
-            is_usable = header and is_same and _can_read_times(fd, header, path)
-            if header and is_usable and try_lock(fd, IN_USE_BYTE, exclusive=False):
+            if (
+                os.readlink(f"/proc/self/fd/{fd}").endswith(f"/{os.path.basename(path)} (deleted)")
+                and (header := Header.read(fd))
+                and _can_read_times(fd, header, path)
+                and try_lock(fd, IN_USE_BYTE, exclusive=False)
+            ):
                 host = map_file(fd, header)
                 cleanup.pop_all()
                 logger().warning(

@@ -7,39 +7,30 @@ import errno
 import os
 import re
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from pyguard._native.shm.host import LAYOUT, Host, file_length, file_size
 from pyguard._native.shm.locks import is_used_elsewhere
 from pyguard._native.shm.mapping import reserve
-from pyguard._state.deleted import deleted_but_in_use, other_users
+from pyguard._state.deleted import deleted_files, links_to_deleted
 from pyguard._state.directory import FILE_NAME
 from pyguard._state.header import Header
 from pyguard._state.mapped import mapped
 
 
 def state_files(directory: str) -> list[str]:
-    names = sorted(os.listdir(directory))
-    return [
-        os.path.join(directory, name)
-        for name in names
-        if re.fullmatch(FILE_NAME, name) and name.endswith(".pyguard")
-    ]
+    names = [name for name in sorted(os.listdir(directory)) if re.fullmatch(FILE_NAME, name)]
+    return [os.path.join(directory, name) for name in names if name.endswith(".pyguard")]
 
 
 def deleted_state_files(directory: str) -> list[str]:
     """The state files that were deleted from the directory, but that workers still use."""
-    pattern = rf"(?m) ({re.escape(os.path.realpath(directory))}/{FILE_NAME}) \(deleted\)$"
-    paths = set()
-    for pid in other_users():
-        with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-            paths |= {found[1] for found in re.finditer(pattern, os.fsdecode(maps.read()))}
-    return sorted(paths)
+    return sorted({path for path, _ in deleted_files(directory)})
 
 
 def open_read_only(path: str, *, is_deleted: bool = False) -> tuple[Host, bool]:
     """Returns the file's host, and whether a guard is using it. Raises ``OSError``."""
-    source = next(deleted_but_in_use(path), path) if is_deleted else path
+    source = next(links_to_deleted(path), path) if is_deleted else path
     # A second descriptor would drop this process's locks.
     if host := mapped(os.stat(source, follow_symlinks=is_deleted)):
         return host, True
