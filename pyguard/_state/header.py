@@ -14,7 +14,6 @@ _MAGIC = b"pyguard\0"
 # whether another release's file may be removed.
 _FIELDS = struct.Struct("<8sI36sqqqQ16s")
 _CHECKSUM = struct.Struct("<I")
-_KEEP_UNTIL = struct.Struct("=Q")
 _SAME_START_SECONDS = 5
 
 
@@ -64,5 +63,4 @@ class Header(NamedTuple):
 
 def keep_until(fd: int) -> int:
     """The monotonic time after which nothing in the file matters."""
-    data = os.pread(fd, _KEEP_UNTIL.size, HEADER_SIZE).ljust(_KEEP_UNTIL.size, b"\0")
-    return int(_KEEP_UNTIL.unpack(data)[0])
+    return int.from_bytes(os.pread(fd, 8, HEADER_SIZE), "little")
