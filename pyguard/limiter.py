@@ -65,7 +65,7 @@ class Limiter(Buckets):
             call_partner()
 
         Raises ``RateLimited`` at once if they would come later than that, and ``Overloaded`` if
-        Redis is away and ``on_outage`` is ``"deny"``. By default it does not wait.
+        Redis is unavailable and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
         reservation = self._reserve(key, cost, self._max_delay(wait))
         self._redeem(reservation)
@@ -82,7 +82,7 @@ class Limiter(Buckets):
         return self._granted(reservation)
 
     async def check_async(self, key: object = "", cost: float = 1) -> Decision:
-        """Like ``check``, without blocking the event loop while Redis is asked."""
+        """Like ``check``, without blocking the event loop while Redis replies."""
         if first_sync := self._store.attachment.first_sync:
             await first_sync.wait_async()
         reservation = self._reserve(key, cost, 0)

@@ -9,8 +9,8 @@ An entry's head is  tag:40 span:14 ticks:10.  Its tail is that time in nanosecon
 takes to fill, to about three digits. It gives eviction the share in use, and it tells which setting
 wrote the entry (intervals.pxd). A span of 0 means "no bucket here".
 
-When the count or the burst changes, a bucket keeps the tokens used. They drain at the rate of the
-setting that last took one.
+A *setting* is one count and burst of a limit. When it changes, a bucket keeps the tokens used. They
+drain at the rate of the setting that last took one.
 """
 
 from libc.math cimport floor, llround
@@ -37,7 +37,7 @@ cdef enum:
     TICKS_MASK = 0x3FF
 
 
-cdef struct Shape:
+cdef struct Shape:  # a setting, as the constants of the arithmetic
     uint64_t period  # nanoseconds
     uint64_t burst  # tokens
     uint64_t ticks_per_ns
@@ -45,15 +45,15 @@ cdef struct Shape:
     uint64_t capacity  # ticks
     uint64_t deepest  # nanoseconds: the most debt that spending and reserving can reach
     uint64_t span
-    # Ticks: a token of the setting itself, though a host may charge itself more (fallback.pyx).
-    # 0 for a bucket whose shape keeps changing. That keeps the share used instead.
+    # Ticks between two tokens; unlike `token`, never scaled to a host's share (fallback.pyx). 0 for
+    # a bucket whose shape keeps changing, which preserves the share used instead of the tokens.
     uint64_t interval
-    uint64_t code  # a hint: what the setting last wrote as its span
+    uint64_t code  # a cache of the span code that this setting last wrote
 
 
 cdef struct Drain:
-    # A debt in the ticks of the setting that last took a token, when that is not the reader's.
-    uint64_t interval  # 0 if it is the reader's
+    # A debt, in the ticks of the setting that last took a token.
+    uint64_t interval  # in a Charge, 0 if that setting is the charge's own
     uint64_t ticks_per_ns
     uint64_t span
     uint64_t debt
@@ -81,7 +81,7 @@ cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
 
 
 cdef inline uint64_t convert(uint64_t ticks, uint64_t interval, uint64_t new) noexcept nogil:
-    """The same tokens in the ticks of another interval, rounded up; NEVER if that is too many."""
+    """Convert ticks to the same tokens at another interval, rounding up; NEVER on overflow."""
     cdef Wide result = (<Wide>ticks * new + interval - 1) // interval
     return NEVER if result > NEVER else <uint64_t>result
 
@@ -94,7 +94,7 @@ cdef inline uint64_t same_share(const Shape* shape, Pair entry, uint64_t now) no
 
 
 cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
-    """The ticks that a cost takes, to a billionth of a token; NEVER if no bucket holds them."""
+    """A cost in ticks, to a billionth of a token; NEVER if it exceeds the burst."""
     cdef uint64_t billionths
     if shape.burst == 0 or cost > shape.burst:
         return NEVER
@@ -127,6 +127,6 @@ cdef inline uint64_t time_to_fill(const Shape* shape, uint64_t debt) noexcept no
 cdef inline uint64_t delay_in(
     const Shape* shape, const Drain* drain, uint64_t price
 ) noexcept nogil:
-    """Nanoseconds until a bucket that another setting drains can pay. The price must fit."""
+    """Like `delay_for`, for a debt that drains at another setting's rate. The price must fit."""
     cdef Wide room = <Wide>(shape.capacity - price) * drain.interval // shape.interval
     return divide_up(drain.debt - <uint64_t>room, drain.ticks_per_ns) if drain.debt > room else 0

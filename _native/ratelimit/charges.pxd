@@ -12,7 +12,7 @@ from ..base.siphash cimport rehash
 from ..shm.table cimport Spot, Table, find, insert, note_refusal
 
 
-cdef enum Source:
+cdef enum Source:  # where a charge is decided
     HOST
     LEASED
     PENDING  # Redis has yet to answer
@@ -30,19 +30,19 @@ cdef enum OnOutage:
 
 
 cdef struct Charge:
-    # What is asked of one bucket.
+    # The request to one bucket.
     PyObject* record  # borrowed
     PyObject* rate  # borrowed
     const Shape* shape
     uint64_t key
     uint64_t digest
-    uint64_t limit  # stands for its name and period: see intervals.pxd
+    uint64_t limit  # the hash of the name and period: see intervals.pxd
     double cost
     uint64_t price  # ticks
     uint64_t max_delay  # nanoseconds: how far ahead tokens may be reserved
     bint shadow  # it may fail without failing the others
     bint listed  # it is shown in headers
-    # What came of it.
+    # The result.
     bint taken
     uint64_t delay  # nanoseconds until the tokens are there
     uint64_t debt  # ticks, with the price if it was taken
@@ -67,7 +67,7 @@ cdef inline bint write_debt(
     Table* table, uint64_t limit, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt,
     uint64_t now
 ) noexcept nogil:
-    """False if another worker has changed the entry since it was seen."""
+    """Store a debt. False if another worker has changed the entry since it was read."""
     cdef uint64_t ns = time_to_fill(shape, debt) if shape.ticks_per_ns > 1 else debt
     cdef uint64_t ticks = ns * shape.ticks_per_ns - debt
     cdef Pair entry, seen
@@ -90,7 +90,7 @@ cdef inline bint write_debt(
 cdef inline Attempt try_one_token(
     Table* table, uint64_t limit, const Shape* shape, uint64_t digest, uint64_t now
 ) noexcept nogil:
-    """The commonest cases of `take_all`: a known key has a token, or is far from having one.
+    """The fast path of `take_all`: a known key has a token, or is far from having one.
 
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
@@ -150,7 +150,7 @@ cdef inline uint64_t longest_delay(const Charge* charges, size_t count) noexcept
 
 
 cdef inline uint64_t latest_due(const Charge* charges, size_t count) noexcept nogil:
-    """When the last of the tokens that were reserved come; 0 if none was."""
+    """The time at which the last reserved token is due; 0 if none was reserved."""
     cdef uint64_t latest = 0
     cdef size_t i
     for i in range(count):

@@ -11,7 +11,7 @@ ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
 cdef enum Found:
     NOTHING
     ENTRY
-    STALE_ENTRY  # it was not taken at its word, so even a refusal writes it again
+    STALE_ENTRY  # its debt was corrected on reading, so even a refusal rewrites it
 
 
 cdef void adopt_drain(Charge* charge) noexcept nogil:
@@ -20,12 +20,12 @@ cdef void adopt_drain(Charge* charge) noexcept nogil:
     charge.debt = min(convert(charge.drain.debt, charge.drain.interval, shape.interval),
                       shape.deepest * shape.ticks_per_ns)
     charge.delay = delay_for(shape, charge.debt, charge.price)
-    if is_short(charge) and charge.delay != NEVER:  # it takes nothing, so they drain as before
+    if is_short(charge) and charge.delay != NEVER:  # refused, so the old drain rate holds
         charge.delay = max(delay_in(shape, &charge.drain, charge.price), charge.max_delay + 1)
 
 
 cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil:
-    """Fill in the debt of an entry that has yet to refill; or its drain, if that is another's."""
+    """Read an unrefilled entry into `charge.debt`; or `.drain`, if another setting wrote it."""
     cdef const Shape* shape = charge.shape
     cdef uint64_t ns = entry.tail - charge.at, ticks = ~entry.head & TICKS_MASK
     cdef Drain drain
@@ -52,7 +52,7 @@ cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil
 
 
 cdef inline Found _look(Table* table, Clock clock, Charge* charge, Spot* spot) noexcept nogil:
-    """Fill in the debt and the delay."""
+    """Find the bucket, and fill in the charge's debt and delay."""
     cdef Found found = ENTRY if find(table, charge.digest, spot) else NOTHING
     # Read after the entry: a time from before another worker's charge would overstate the debt.
     charge.at = read_clock(clock)
@@ -69,7 +69,7 @@ cdef inline Found _look(Table* table, Clock clock, Charge* charge, Spot* spot) n
 cdef inline bint _write(
     Table* table, Charge* charge, Spot* spot, Found found, uint64_t debt
 ) noexcept nogil:
-    """From now the bucket drains at this charge's rate."""
+    """Store a debt, which from then on drains at this charge's rate."""
     if not write_debt(table, charge.limit, charge.shape, charge.digest, spot if found else NULL,
                       debt, charge.at):
         return False
@@ -154,7 +154,7 @@ cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t de
 
 
 cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept nogil:
-    """Make the host's bucket as the charge found it elsewhere."""
+    """Overwrite the host's bucket with the debt that Redis reported for the charge."""
     cdef Charge copy = charge[0]
     cdef Spot spot
     if charge.drain.interval == 0:
@@ -165,7 +165,7 @@ cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept
 
 
 cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil:
-    """What the debt would be now, had nobody come after this charge."""
+    """What the debt would be now, if nothing had been taken since this charge."""
     cdef uint64_t elapsed = now - charge.at
     if elapsed > charge.debt // charge.shape.ticks_per_ns:
         return 0
@@ -175,8 +175,8 @@ cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil:
 cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
     """The part of a charge that can be undone without ever admitting one too many.
 
-    Not what has refilled since, which a full bucket would have spilled. And not what later
-    waiters have been placed behind: their turns are fixed, and would be given out twice.
+    It excludes what has refilled since, which a full bucket would have spilled. It also excludes
+    tokens that later waiters are queued behind: their turns are fixed, and would be given twice.
     """
     cdef uint64_t owed = debt_since(then, now.at)
     if now.debt > max(owed, now.shape.capacity):
@@ -184,7 +184,7 @@ cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
     return min(owed, now.price)
 
 
-cdef void _lower(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
+cdef void _credit(Table* table, Clock clock, Charge* charge, const Charge* then) noexcept nogil:
     cdef Spot spot
     cdef uint64_t back
     while _look(table, clock, charge, &spot):
@@ -207,10 +207,10 @@ cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noe
     for i in range(count):
         if charges[i].taken:
             then = charges[i]
-            _lower(table, clock, &charges[i], &then)
+            _credit(table, clock, &charges[i], &then)
             charges[i].delay = 0
 
 
 cdef void give_back(Table* table, Clock clock, Charge* charge) noexcept nogil:
     """Put the whole price back, up to a full bucket."""
-    _lower(table, clock, charge, NULL)
+    _credit(table, clock, charge, NULL)

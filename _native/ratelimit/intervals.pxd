@@ -1,16 +1,16 @@
-"""Which setting last took a token from a bucket, so that another setting keeps the tokens used.
+"""Records which setting last wrote a bucket, so that a change of rate preserves the tokens used.
 
 An entry has no room for that setting's *interval*, the time between two of its tokens. So the
-entry's span doubles as a code, and `Extension.intervals` gives the interval of each code of each
-*limit* (a name and a period). A setting takes the code of its own span, or else one nearby.
+entry's span doubles as a *code*, and `Extension.intervals` maps each code of each *limit* (a name
+and a period) to an interval. A setting takes the code equal to its span, or else one nearby.
 
-A cell is  tag:30 expiry:24 ticks_per_ns-1:10 | the interval in ticks.  It is swapped whole, and
-may go to another setting once every bucket that has its code has refilled.
+A cell of that map is  tag:30 expiry:24 ticks_per_ns-1:10 | the interval in ticks.  It is swapped
+atomically, and may be reused once every bucket that has its code has refilled.
 
-An entry with such a code stores its ticks inverted. One that does not is *plain*, and each reader
-drains it at its own rate. Release 0.1 writes only plain entries, and rescales one whose span is not
-its own. So while its workers run, an entry keeps the span that they expect, and a plain one stays
-plain: a bucket that went back and forth between the two forms would refill on each round.
+A coded entry stores its ticks inverted. Any other is *uncoded*, and each reader drains it at its
+own rate. Release 0.1 writes only uncoded entries, and rescales one whose span is not its own. So
+while its workers run, an entry keeps the span that they expect, and an uncoded one stays uncoded: a
+bucket that alternated between the two forms would refill each time.
 """
 
 from libc.stdint cimport uint64_t
@@ -45,7 +45,7 @@ cdef inline bint is_cell_of(Pair cell, uint64_t digest, const Shape* shape) noex
 cdef inline bint read_drain(
     Table* table, uint64_t limit, uint64_t head, Drain* drain
 ) noexcept nogil:
-    """Fill in the interval of an entry. False, and nothing is filled in, if it is plain."""
+    """Look up an entry's interval. False, with `drain` untouched, if the entry is uncoded."""
     cdef uint64_t digest = rehash(limit, span_of(head))
     cdef Pair cell = load_pair(cell_at(table, digest))
     if ((cell.head ^ digest) >> CELL_TAG_SHIFT or cell.tail == 0
@@ -59,7 +59,7 @@ cdef inline bint read_drain(
 cdef inline bint has_own_code(
     Table* table, uint64_t limit, const Shape* shape, uint64_t tail
 ) noexcept nogil:
-    """Whether `shape.code` will stand for this setting until `tail`, and may be written."""
+    """Whether the code is registered to this setting until `tail`, and may be written."""
     cdef uint64_t digest = rehash(limit, shape.code)
     cdef Pair cell = cell_at(table, digest)[0]
     return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
@@ -74,7 +74,7 @@ cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:
 cdef inline bint is_too_short(const Shape* shape, uint64_t span) noexcept nogil:
     """Whether release 0.1, with this span, would cut a debt of this shape down to its own burst.
 
-    A plain entry with such a span gives only the share used, as it does to that release.
+    An uncoded entry with such a span is read as the share used, as that release reads it.
     """
     return decode_span(span) + LONGEST_WAIT < decode_span(shape.span)
 

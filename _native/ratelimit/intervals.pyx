@@ -5,11 +5,11 @@ from ..shm.mapping cimport has_older_workers
 
 
 cdef enum:
-    # A worker of release 0.1 takes a lower code for a little more debt, so those come first.
-    # Eviction takes a bucket for junk at twice its span, so there are few of them.
+    # Lower codes are tried first, since release 0.1 reads one as slightly more debt. There are few
+    # of them, since eviction treats a debt of twice the span as junk.
     LOWER_CODES = 32
-    MOST_CODES = 512  # settings of one limit in use at once; further ones write plain entries
-    # Plain entries of every count may have a setting's own span. With more ticks than this in a
+    MOST_CODES = 512  # settings of one limit in use at once; further ones write uncoded entries
+    # Uncoded entries of any count may have a setting's own span. Above this many ticks a
     # nanosecond, its inverted ticks would look like theirs, so it takes another code.
     FEW_TICKS = 512
 
@@ -51,10 +51,10 @@ cdef uint64_t _register(
     return 0
 
 
-cdef bint _is_beside_older_workers(Table* table, bint has_sign) noexcept nogil:
-    """Asking is a system call, so a no stands until a worker starts, or leaves a sign."""
+cdef bint _older_workers_run(Table* table, bint saw_uncoded) noexcept nogil:
+    """Checking is a system call, so a no is cached until a worker starts or `saw_uncoded`."""
     cdef uint64_t last_worker_id = load(&table.memory.last_worker_id)
-    if last_worker_id == table.last_worker_id and not has_sign:
+    if last_worker_id == table.last_worker_id and not saw_uncoded:
         return False
     table.last_worker_id = 0 if has_older_workers(table.mapping) else last_worker_id
     return table.last_worker_id != last_worker_id
@@ -66,17 +66,17 @@ cdef uint64_t choose_code(
 ) noexcept nogil:
     """The head, less its tag, of the entry that is to replace `seen`."""
     cdef Drain drain
-    cdef bint was_plain
+    cdef bint was_uncoded
     cdef uint64_t code, span = shape.span
     if shape.interval == 0:
         return span << SPAN_SHIFT | ticks
-    was_plain = seen.tail > now and not read_drain(table, limit, seen.head, &drain)
-    if not _is_beside_older_workers(table, was_plain):
+    was_uncoded = seen.tail > now and not read_drain(table, limit, seen.head, &drain)
+    if not _older_workers_run(table, was_uncoded):
         code = _register(table, limit, shape, tail, now)
         if code:
             return coded(code, ticks)
-    elif was_plain and not is_too_short(shape, span_of(seen.head)):
+    elif was_uncoded and not is_too_short(shape, span_of(seen.head)):
         span = span_of(seen.head)
     if read_drain(table, limit, span << SPAN_SHIFT | ticks, &drain):
-        ticks = 0  # it owes under a nanosecond more, so as not to pass for another setting's
+        ticks = 0  # adds under a nanosecond of debt, so that the entry does not look coded
     return span << SPAN_SHIFT | ticks

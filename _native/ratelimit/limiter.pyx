@@ -1,4 +1,4 @@
-"""Rate limits for use outside a request."""
+"""The compiled part of limiters: rate limits for use outside a request."""
 
 cimport cython
 from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
@@ -25,7 +25,7 @@ from .charges import ON_OUTAGE
 cdef object ONE = 1
 
 
-cdef inline object _plain(key):
+cdef inline object _normalize(key):
     return key if PyUnicode_CheckExact(key) else plain_key(key)
 
 
@@ -70,30 +70,30 @@ def _decision(allowed, remaining, delay, fill):
 
 @cython.final
 cdef class PublishedTable:
-    """What is published for the limiters of one name, or None. They all look at it."""
+    """The live config's settings for a limiter name, or None. Limiters of that name share it."""
 
     cdef public object table
 
 
 @cython.final
 cdef class Quota:
-    """A limiter's rates. It never changes: a call keeps its own while others are published."""
+    """A limiter's rates. Immutable, so a call in progress is safe from a live change."""
 
     cdef tuple rates
     cdef size_t size
-    cdef const Shape* only_shape  # if it has one rate, which the host alone decides
+    cdef const Shape* only_shape  # set if there is one rate and no Redis: the fast path
     cdef OnOutage on_outage, keyless_on_outage
 
 
 cdef class Buckets:
-    """The compiled part of ``Limiter``, which waits for Redis and reads what is published."""
+    """The compiled base class of ``Limiter``."""
 
     cdef readonly Record _record
     cdef readonly Store _store
     cdef Attachment attachment
     cdef Quota quota
     cdef PublishedTable published
-    cdef object followed  # the table that the quota was made from
+    cdef object applied_table  # the table that the quota was made from
 
     def __init__(self, Record record not None, Store store not None, rates, on_outage,
                  PublishedTable published not None):
@@ -115,32 +115,32 @@ cdef class Buckets:
         return quota
 
     @cython.final
-    cdef inline int _follow(self) except -1:
-        """Before each call, so that it meets the latest published settings."""
+    cdef inline int _refresh(self) except -1:
+        """Apply the latest published settings. Every call starts with this."""
         if self.attachment.enabled:
             refresh(self.attachment)
             if self.attachment.first_sync is not None:
                 self.attachment.first_sync.wait()
-        return 0 if self.followed is self.published.table else self._change()
+        return 0 if self.applied_table is self.published.table else self._apply_published()
 
     @cython.final
-    cdef int _change(self) except -1:
+    cdef int _apply_published(self) except -1:
         table = self.published.table
         rates, on_outage = self._settings_under(table)
-        self.quota, self.followed = self._new_quota(rates, on_outage), table
+        self.quota, self.applied_table = self._new_quota(rates, on_outage), table
         return 0
 
     @cython.final
-    cdef inline uint64_t _hash(self, plain) noexcept:
-        return hash_plain(&self.attachment.secret, self._record.seed, plain)
+    cdef inline uint64_t _hash(self, normal) noexcept:
+        return hash_plain(&self.attachment.secret, self._record.seed, normal)
 
     @cython.final
     @cython.boundscheck(False)
     cdef inline int _fill(
-        self, Quota quota, Charge* charges, plain, uint64_t digest, cost
+        self, Quota quota, Charge* charges, normal, uint64_t digest, cost
     ) except -1:
         cdef double tokens = 1 if cost is ONE else checked_cost(cost)
-        cdef bint is_keyless = PyUnicode_CheckExact(plain) and PyUnicode_GET_LENGTH(plain) == 0
+        cdef bint is_keyless = PyUnicode_CheckExact(normal) and PyUnicode_GET_LENGTH(normal) == 0
         cdef OnOutage on_outage = quota.keyless_on_outage if is_keyless else quota.on_outage
         cdef size_t i
         for i in range(quota.size):
@@ -149,19 +149,19 @@ cdef class Buckets:
 
     @cython.final
     cdef inline Quota _prepare(self, Charge* charges, key, cost):
-        """The charges borrow their rates from the result."""
-        self._follow()
+        """Fill in the charges. They borrow their rates from the result, so the caller holds it."""
+        self._refresh()
         cdef Quota quota = self.quota
-        key = _plain(key)
+        key = _normalize(key)
         self._fill(quota, charges, key, self._hash(key), cost)
         return quota
 
     @cython.final
-    cdef object _allow(self, plain, uint64_t digest, cost):
+    cdef object _allow(self, normal, uint64_t digest, cost):
         cdef Charge[MOST_RATES] charges
         cdef Quota quota = self.quota
         cdef int result
-        self._fill(quota, charges, plain, digest, cost)
+        self._fill(quota, charges, normal, digest, cost)
         result = self._take(charges, quota.size)
         if result == NEEDS_REDIS:
             return self._decide_in_redis(quota, charges).allowed
@@ -203,7 +203,7 @@ cdef class Buckets:
 
     @cython.final
     cdef bint _try_in_redis(self, Operation operation, Charge* charges, size_t size) except -1:
-        """Whether Redis has carried the operation out."""
+        """Run an operation in Redis and wait. False if there is no Redis, or no reply."""
         cdef ScriptCall script_call = self._store.script_call(operation, charges, size)
         if script_call is None:
             return False
@@ -220,12 +220,12 @@ cdef class Buckets:
         """
         cdef uint64_t now, digest
         cdef Attempt attempt
-        self._follow()
+        self._refresh()
         cdef const Shape* shape = self.quota.only_shape  # no Python runs while it is in use
         if not (shape != NULL and cost is ONE and PyUnicode_CheckExact(key)
                 and self.attachment.enabled):
-            plain = _plain(key)
-            return self._allow(plain, self._hash(plain), cost)
+            normal = _normalize(key)
+            return self._allow(normal, self._hash(normal), cost)
         # First, so that the processor hashes the key while it waits for the time.
         now = glance_at_clock(self.attachment.clock)
         digest = hash_text(&self.attachment.secret, self._record.seed, key)
@@ -250,7 +250,7 @@ cdef class Buckets:
         return self._decide(charges, quota.size, result == TAKEN)
 
     def peek(self, key="", cost=1):
-        """The ``Decision`` for this cost as the bucket stands, taking nothing."""
+        """Return the ``Decision`` that ``check`` would give, without taking any tokens."""
         cdef Charge[MOST_RATES] charges
         cdef Quota quota = self._prepare(charges, key, cost)
         if not self.attachment.enabled:
@@ -285,7 +285,7 @@ cdef class Buckets:
 
 
 def called_directly(subclass):
-    """A decorator for a subclass of ``Buckets``, whose calls would take the slow way round."""
+    """Decorate a ``Buckets`` subclass, so that CPython's fast method calls work on it too."""
     subclass.allow = as_own_method(subclass, subclass.allow)
     subclass.check = as_own_method(subclass, subclass.check)
     return subclass
@@ -295,7 +295,7 @@ def called_directly(subclass):
 cdef class Reservation:
     """Tokens that are taken now, and may be used at the time ``due``, or at once if that is 0.
 
-    If it has a ``script_call``, there is no ``decision`` until that is asked and settled.
+    If it has a ``script_call``, there is no ``decision`` until that is sent and settled.
     """
 
     cdef Buckets buckets

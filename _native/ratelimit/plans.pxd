@@ -10,7 +10,7 @@ cdef class Plan:
     cdef tuple rates
     cdef uint64_t words[PLAN_WORDS]  # the count and the period of each rate, and then zeros
     cdef uint64_t digest  # 32 bits
-    cdef uint64_t compared  # the lowest plan's word, as it stood when this was found no lower
+    cdef uint64_t compared  # the rule's lowest-plan word when this plan last proved no lower
 
 
 @cython.final

@@ -1,8 +1,8 @@
-"""What a rule's `rate` callable has given on this host, to go on from when it fails.
+"""Caches the results of a rule's `rate` callable on the host, to fall back on when it fails.
 
-A *plan* is the rates of one answer. Host memory has the last plan of each recent key, and each
-rule's lowest, as  tag:32 digest:32.  It has each plan's rates under that digest. All are plain
-stores: one that is torn or overwritten does not match its hash, and counts as unknown.
+A *plan* is the rates of one result. Host memory has the last plan of each recent key, and each
+rule's lowest, as  tag:32 digest:32.  It has each plan's rates under that digest. Writes take no
+lock: one that is torn or overwritten does not match its hash, and counts as unknown.
 """
 
 cimport cython
@@ -39,8 +39,8 @@ cdef bint _is_lowest(Extension* extension, const uint64_t* words) noexcept:
     return False
 
 
-cdef void _keep(Extension* extension, Plan plan) noexcept:
-    """In a free way; or else in place of a plan that is no rule's lowest."""
+cdef void _save(Extension* extension, Plan plan) noexcept:
+    """Store a plan's rates in a free way, or else over a plan that is no rule's lowest."""
     cdef size_t way, free = PLAN_WAYS
     for way in range(PLAN_WAYS):
         if memcmp(_way(extension, plan.digest, way), plan.words, SIZE) == 0:
@@ -64,19 +64,19 @@ cdef bint _fetch(Extension* extension, uint64_t digest, uint64_t* words) noexcep
     return False
 
 
-cdef double _pace(const uint64_t* words) noexcept:
+cdef double _sustained_rate(const uint64_t* words) noexcept:
     """Tokens a nanosecond, in the long run. 0 if it is unlimited, or admits nothing."""
-    cdef double least = 0, pace
+    cdef double least = 0, rate
     cdef size_t i
     for i in range(PLAN_WORDS // 2):
         if words[2 * i + 1]:
-            pace = <double>words[2 * i] / words[2 * i + 1]
-            least = min(least, pace) if i else pace
+            rate = <double>words[2 * i] / words[2 * i + 1]
+            least = min(least, rate) if i else rate
     return least
 
 
 cdef uint64_t* _cell_of(Extension* extension, uint64_t key) noexcept:
-    """The key's own; or else the one that it is to take."""
+    """The cell with the key's last plan, or else the cell to overwrite with it."""
     cdef uint64_t* cells = extension.last_plans[key % PLAN_SETS]
     cdef size_t way
     for way in range(PLAN_WAYS):
@@ -87,7 +87,7 @@ cdef uint64_t* _cell_of(Extension* extension, uint64_t key) noexcept:
 
 @cython.final
 cdef class Plan:
-    """With no rates it is unlimited."""
+    """The rates that a `rate` callable returned. No rates means unlimited."""
 
     def __init__(self, rates):
         cdef size_t i
@@ -116,7 +116,7 @@ cdef class Plans:
         self.build = build
 
     cdef tuple rates_for(self, Plan plan, uint64_t* key):
-        """What to charge, given what `find` has said. It may move the key to other buckets."""
+        """The rates to charge, given `find`'s result. May change `key` to separate buckets."""
         cdef Extension* extension = self.record.host.extension
         cdef uint64_t digest = rehash(host_digest(self.record, key[0]), 0), word
         if plan is not None:
@@ -126,7 +126,7 @@ cdef class Plans:
         rates = self.recall(word) if (word ^ digest) >> 32 == 0 else None
         if rates is not None:
             return rates
-        # Its real plan may be larger, and must not pay for this later.
+        # Use separate buckets: the key's real plan may be larger, and must not inherit this debt.
         key[0] = rehash(key[0], FALLBACK_BUCKET)
         word = load(&extension.lowest_plans[index_of(self.record)])
         return (self.recall(word) if (word ^ self.record.digest) >> 32 == 0 else None) or ()
@@ -139,13 +139,13 @@ cdef class Plans:
         if load(cell) == key & ~DIGEST_MASK | plan.digest:
             return
         if plan.rates:
-            _keep(extension, plan)
+            _save(extension, plan)
         store(cell, key & ~DIGEST_MASK | plan.digest)
         cell = &extension.lowest_plans[index_of(self.record)]
         seen = load(cell)
-        while seen != plan.compared and _pace(plan.words):
+        while seen != plan.compared and _sustained_rate(plan.words):
             if (seen & ~DIGEST_MASK == tag and _fetch(extension, seen & DIGEST_MASK, words)
-                    and _pace(words) <= _pace(plan.words)):
+                    and _sustained_rate(words) <= _sustained_rate(plan.words)):
                 plan.compared = seen
             elif swap(cell, seen, tag | plan.digest):
                 return

@@ -14,7 +14,7 @@ cdef class Rate:
     cdef uint64_t count
     cdef readonly bytes label
     cdef bytes policy
-    cdef tuple text_header, binary_header  # of the policy, once they have been sent
+    cdef tuple text_header, binary_header  # the policy header, cached on first use
 
 
 cdef double checked_cost(object cost) except -1

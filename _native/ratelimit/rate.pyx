@@ -14,7 +14,7 @@ cdef object LONGEST_FILL = 50 * 365 * 86400 * SECOND
 
 
 cdef object _ticks_per_ns(count, period, finest):
-    """If it can be had, a tick that makes a cost of four decimals exact; failing that, a token."""
+    """Choose a tick in which costs of four decimals are exact, or failing that, whole tokens."""
     for_parts = count * 10_000 // gcd(count * 10_000, period)
     if for_parts <= finest:
         return for_parts

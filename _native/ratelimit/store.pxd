@@ -4,10 +4,10 @@ from ..redis.script_call cimport Operation, ScriptCall
 
 
 cdef enum Result:
-    SHORT
+    SHORT  # a bucket has too few tokens
     TAKEN
     NEEDS_REDIS  # only Redis can say: send the `script_call`, then `settle`
-    DENIED  # Redis is away, and a rule says to refuse
+    DENIED  # Redis is unavailable, and a rule says to refuse
 
 
 cdef class Store:

@@ -1,16 +1,16 @@
-"""Where limiters and the gate get their tokens. This one is the host's; see also fleet_store.pyx."""
+"""The interface through which limiters and the gate take tokens."""
 
 from .charges cimport give_back, look_all, take_all, undo_all
 
 
 cdef class Store:
-    """None of its methods ever waits."""
+    """Buckets in host memory; `FleetStore` keeps them in Redis. No method of a store blocks."""
 
     def __init__(self, Attachment attachment not None):
         self.attachment = attachment
 
     def await_reply(self, script_call, wake):
-        """Send a question, and yield the seconds to sleep until it is answered or given up."""
+        """Send a call, and yield the seconds to sleep until it is answered or times out."""
         return ()
 
     def stats(self):
@@ -20,19 +20,19 @@ cdef class Store:
         pass
 
     cdef int take(self, Charge* charges, size_t count) except -1:
-        """All of the charges or none. Return a Result; after NEEDS_REDIS, `undo` what is held."""
+        """Take every charge or none, and return a Result. NEEDS_REDIS may leave some to `undo`."""
         return take_all(&self.attachment.host.table, self.attachment.clock, charges, count)
 
     cdef ScriptCall script_call(self, Operation operation, Charge* charges, size_t count):
-        """What to ask Redis, or None if the answer is at hand."""
+        """Build the call to send to Redis; None if no call is needed."""
         return None
 
     cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
-        """Finish what a question was about, whether or not it was answered. Return a Result."""
+        """Apply a call's reply, or its lack of one, to the charges. Return a Result."""
         return TAKEN
 
     cdef int abandon(self, ScriptCall script_call) except -1:
-        """Nobody will settle the question, so give back whatever it takes."""
+        """Give back whatever a call takes, because its caller will never `settle` it."""
         return 0
 
     cdef int look(self, Charge* charges, size_t count) except -1:

@@ -1,4 +1,4 @@
-"""Whether a host has Redis, as its workers agree; and how it limits while it has not."""
+"""The outage state that a host's workers share, and the local fallback during an outage."""
 
 from ..base.atomics cimport add, load, store, swap
 from ..ratelimit.bucket cimport Shape, price_of
@@ -8,7 +8,8 @@ from ..shm.host cimport Attachment, own_worker_id
 from ..ratelimit.store cimport DENIED
 from ..ratelimit.rate cimport Rate
 
-cdef uint64_t FALLBACK_MEMORY = 60 * SECOND  # for how long a charge without Redis keeps mirrors from falling
+# For this long after a charge in the local fallback, Redis's replies cannot lower a local debt.
+cdef uint64_t FALLBACK_MEMORY = 60 * SECOND
 
 
 cdef class FallbackStore(Store):
@@ -41,7 +42,7 @@ cdef class FallbackStore(Store):
 
     @property
     def connected(self):
-        """Whether a worker that still lives has heard from Redis since the last outage began."""
+        """Whether a live worker has heard from Redis since the last outage began."""
         cdef uint64_t witness = load(&self.state.witness)
         return witness != 0 and self.host.is_alive(witness) and not self.host_in_outage()
 
@@ -60,7 +61,7 @@ cdef class FallbackStore(Store):
         self.started = 0
 
     def begin_outage(self):
-        """True for the one worker that should report it."""
+        """Mark the host as in an outage. True for the one worker that should log it."""
         if self.host_in_outage() or not swap(&self.state.reporter, 0, own_worker_id(self.host)):
             return False
         store(&self.state.witness, 0)
@@ -68,7 +69,7 @@ cdef class FallbackStore(Store):
         return True
 
     def end_outage(self):
-        """True for the one worker that should report it."""
+        """Clear the host's outage. True for the one worker that should log it."""
         cdef uint64_t reporter = load(&self.state.reporter)
         return reporter != 0 and swap(&self.state.reporter, reporter, 0)
 
@@ -116,7 +117,7 @@ cdef class FallbackStore(Store):
 
 
 cdef void share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
-    """Charge one host's share of the rate. The span stays, and so does the share in use."""
+    """Scale `share` charges to 1/hosts of their rate. The span and the share used are the same."""
     cdef Charge* charge
     cdef Shape* share
     cdef uint64_t times
@@ -133,7 +134,7 @@ cdef void share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
         times = min(hosts, (1ULL << 61) // max(share.token, charge.price) + 1)
         share.token *= times
         charge.price *= times
-        if charge.price > share.capacity:  # a share under one request: each comes that much later
+        if charge.price > share.capacity:  # the share is under one request: space them out
             share.deepest += (charge.price - share.capacity) // share.ticks_per_ns + 1
             share.capacity = charge.price
         charge.shape = share

@@ -1,9 +1,9 @@
-"""The ledger of a host in a fleet: Redis has the buckets, and host memory stands in front of it.
+"""The store of a host in a fleet: Redis has the buckets, and host memory caches them.
 
-A charge is met by the first of these that can: its lease (leases.pyx), a remembered refusal, and
-a question to Redis (script_call.pyx). Each answer is copied into the key's own bucket in host memory.
-That *mirror* says when a remembered refusal ends, and is what the host goes on from in an outage.
-While some workers go on from it and others still ask, answers may add to its debt but not lower it.
+A charge is decided by the first of these that can: its lease (leases.pyx), a cached refusal, or a
+script call (script_call.pyx). Each reply is copied into the key's bucket in host memory. That
+*local copy* says when a cached refusal ends, and is where the local fallback starts in an outage.
+While some workers use the fallback and others Redis, replies may raise its debt but not lower it.
 """
 
 cimport cython
@@ -22,10 +22,10 @@ from .script_call cimport LEASE, REFUND, TAKE, UNDO, Operation, ScriptCall, new_
 from ..ratelimit.rate cimport Rate
 from ..base.siphash cimport rehash
 
-# A refusal is remembered as a drained bucket of its own, which refills in two seconds. At first
-# the mirror may refuse the key. The rest only tells `expect` that it is being refused.
-cdef Rate MEMORY_OF_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
-MEMORY_OF_REFUSAL.shape.interval = 0  # it is no setting of the limit
+# A refusal is cached as a separate drained bucket, which refills in two seconds. For the first
+# TRUSTED of those, the local copy may refuse the key. After that only `precharge` reads it.
+cdef Rate CACHED_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
+CACHED_REFUSAL.shape.interval = 0  # it is no setting of the limit
 # Short enough for an operator's reset, start-up and all, to be in force within a second.
 cdef uint64_t TRUSTED = 7 * SECOND // 10
 
@@ -42,61 +42,61 @@ cdef class FleetStore(FallbackStore):
         self.timeout = timeout
 
     def answer(self, ScriptCall script_call not None, bytes reply not None):
-        """False if the reply makes no sense."""
+        """Apply Redis's reply to a call. False if the reply is malformed."""
         cdef Charge* charge
         cdef size_t i
         if not script_call.read(reply, read_clock(self.attachment.clock)):
             return False
         for i in range(script_call.size):
             charge = &script_call.charges[i]
-            self.mirror(charge)
+            self.update_copy(charge)
             if script_call.operation == LEASE:
                 install(self.host.memory, charge, script_call.sent_at)
                 if charge.debt > charge.shape.capacity:
-                    self.remember(charge)
+                    self.cache_refusal(charge)
             elif script_call.operation == TAKE and is_short(charge):
-                self.remember(charge)
+                self.cache_refusal(charge)
         if script_call.abandoned:
             self.undo(script_call.charges, script_call.size)
         return True
 
     @cython.final
-    cdef int mirror(self, const Charge* charge) except -1:
+    cdef int update_copy(self, const Charge* charge) except -1:
         cdef Charge known = charge[0]
         if self.used_fallback_lately(charge.at):
             Store.look(self, &known, 1)
             if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
                 if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
-                    known = self.memory_of(charge)  # or the mirror would go on refusing the key
+                    known = self.refusal_of(charge)  # or the copy would keep refusing the key
                     overwrite(&self.host.table, self.attachment.clock, &known, 0)
                 return 0
         copy_to_host(&self.host.table, self.attachment.clock, charge)
         return 0
 
     @cython.final
-    cdef Charge memory_of(self, const Charge* charge) noexcept:
-        cdef Charge memory = charge[0]
-        memory.digest = rehash(charge.digest, 1)
-        memory.shape = &MEMORY_OF_REFUSAL.shape
-        return memory
+    cdef Charge refusal_of(self, const Charge* charge) noexcept:
+        cdef Charge refusal = charge[0]
+        refusal.digest = rehash(charge.digest, 1)
+        refusal.shape = &CACHED_REFUSAL.shape
+        return refusal
 
     @cython.final
-    cdef void remember(self, const Charge* charge) noexcept:
-        cdef Charge memory = self.memory_of(charge)
-        overwrite(&self.host.table, self.attachment.clock, &memory, memory.shape.capacity)
+    cdef void cache_refusal(self, const Charge* charge) noexcept:
+        cdef Charge refusal = self.refusal_of(charge)
+        overwrite(&self.host.table, self.attachment.clock, &refusal, refusal.shape.capacity)
 
     @cython.final
     cdef bint was_refused(self, const Charge* charge, uint64_t within) except -1:
-        cdef Charge memory = self.memory_of(charge)
-        Store.look(self, &memory, 1)
-        return memory.debt + within * memory.shape.ticks_per_ns > memory.shape.capacity
+        cdef Charge refusal = self.refusal_of(charge)
+        Store.look(self, &refusal, 1)
+        return refusal.debt + within * refusal.shape.ticks_per_ns > refusal.shape.capacity
 
     @cython.final
-    cdef int expect(self, const Charge* charge) except -1:
-        """A refused key's next token is asked for once, not by all who come before the answer."""
+    cdef int precharge(self, const Charge* charge) except -1:
+        """Debit a refused key's local copy early, so that only one request calls for its token."""
         cdef uint64_t debt = charge.debt + charge.price
         if debt + charge.price > charge.shape.capacity and self.was_refused(charge, 2 * SECOND):
-            self.remember(charge)
+            self.cache_refusal(charge)
             if not is_short(charge):
                 overwrite(&self.host.table, self.attachment.clock, charge, debt)
         return 0
@@ -111,8 +111,7 @@ cdef class FleetStore(FallbackStore):
         return script_call
 
     @cython.final
-    cdef int tell(self, Operation operation, Charge* charges, size_t count) except -1:
-        """Send a question whose answer nobody waits for."""
+    cdef int send_and_forget(self, Operation operation, Charge* charges, size_t count) except -1:
         cdef size_t i
         script_call = None if self.uses_fallback() else self.new_counted_call(operation, charges, count)
         for i in range(count):
@@ -163,7 +162,7 @@ cdef class FleetStore(FallbackStore):
                     renewal = charge[0]
                     renewal.source = PENDING
                     renewal.extra = wanted
-                    self.tell(LEASE, &renewal, 1)
+                    self.send_and_forget(LEASE, &renewal, 1)
             self.count_unspent(charge)
         if result == SHORT:
             self.undo(charges, count)
@@ -171,7 +170,7 @@ cdef class FleetStore(FallbackStore):
 
     @cython.final
     cdef void count_unspent(self, Charge* charge) noexcept:
-        """Redis counts a lease as spent, but the client can still have it."""
+        """Take the lease's unspent tokens off the debt: Redis counts them as spent."""
         cdef Lease* lease = find_lease(self.host.memory, charge)
         if lease != NULL and charge.debt <= charge.shape.capacity:
             charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
@@ -187,12 +186,12 @@ cdef class FleetStore(FallbackStore):
             elif charges[i].source == PENDING:
                 charges[i].extra = charges[i].max_delay // 1000
                 charges[i].max_delay = charges[i].extra * 1000
-                self.expect(&charges[i])
+                self.precharge(&charges[i])
         return self.new_counted_call(operation, charges, count)
 
     cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
         cdef int result = TAKEN
-        cdef size_t i, asked = 0
+        cdef size_t i, replied = 0
         if not script_call.answered:
             self.abandon(script_call)
             if script_call.operation != TAKE:
@@ -201,8 +200,8 @@ cdef class FleetStore(FallbackStore):
             return self.take_locally(charges, count)
         for i in range(count):
             if charges[i].source == PENDING:
-                charges[i] = script_call.charges[asked]
-                asked += 1
+                charges[i] = script_call.charges[replied]
+                replied += 1
             if is_short(&charges[i]) and not charges[i].shadow:
                 result = SHORT
         if script_call.operation == TAKE:
@@ -245,7 +244,7 @@ cdef class FleetStore(FallbackStore):
                 charge.extra = debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
                 charge.source = PENDING
                 owed = True
-        return self.tell(operation, charges, count) if owed else 0
+        return self.send_and_forget(operation, charges, count) if owed else 0
 
     cdef int undo(self, Charge* charges, size_t count) except -1:
         self.give_back(UNDO, charges, count)

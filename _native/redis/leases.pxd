@@ -6,7 +6,7 @@ from ..shm.layout cimport Lease, Memory
 
 cdef enum Spending:
     SPENT
-    NOT_YET  # the lease has the tokens, but not within the charge's patience
+    NOT_YET  # the lease has the tokens, but not within the charge's max_delay
     EMPTY
 
 

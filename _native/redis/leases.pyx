@@ -2,8 +2,8 @@
 
 A lease holds a few *batches*,  tag:20 tokens:26 lead:18 | expiry.  A batch from a drained bucket
 is a reservation: its tokens come due one by one, the last `lead` microseconds into the batch's
-life. Due times count from the answer and the expiry from the question, so no token is spent early,
-or over 250 ms late. That is the whole of the fleet's bound. The rest only decides how much to ask.
+life. Due times count from the reply and the expiry from the call, so no token is spent early, or
+over 250 ms late. The fleet's bound rests on that alone. The rest only decides how much to lease.
 
 Tokens that expire are lost to other hosts, so a lease may hold only its *stake*: what its requests
 have earned (see `_earned`), less the tokens that expired. While the bucket is nearly full nobody
@@ -34,7 +34,7 @@ cdef enum:
 
 
 cdef inline uint64_t _cost(const Charge* charge) noexcept nogil:
-    """The charge in whole tokens; or 0 if it is never leased, as under 100 a second."""
+    """The charge in whole tokens; 0 if it is never leased, as for rates under 100 a second."""
     cdef const Shape* shape = charge.shape
     cdef uint64_t tick_rate = shape.ticks_per_ns * MILLISECOND
     if shape.token > 10 * tick_rate or charge.price > 50 * tick_rate:
@@ -134,7 +134,7 @@ cdef uint64_t unspent(Lease* lease, uint64_t now) noexcept nogil:
 
 
 cdef inline uint64_t _time_left(Lease* lease, uint64_t now) noexcept nogil:
-    """Until the last batch expires."""
+    """Nanoseconds until the last batch expires."""
     cdef uint64_t last = now
     cdef Pair seen
     cdef size_t i
@@ -150,8 +150,8 @@ cdef inline uint64_t _demand(Lease* lease, uint64_t now) noexcept nogil:
     return max(lease.asked, lease.asked_before) if now - lease.since + WINDOW < 3 * WINDOW else 0
 
 
-cdef Lease* _adopt(Memory* memory, const Charge* charge) noexcept nogil:
-    """Take the place of the idlest key, so that a flood of new keys displaces only its own."""
+cdef Lease* _allocate(Memory* memory, const Charge* charge) noexcept nogil:
+    """Give a key the idlest key's lease, so that a flood of new keys evicts no busy one."""
     cdef Lease* ways = _ways(memory, charge)
     cdef Lease* lease = ways
     cdef size_t way
@@ -167,7 +167,7 @@ cdef Lease* _adopt(Memory* memory, const Charge* charge) noexcept nogil:
 
 
 cdef inline bint _has_room(Lease* lease, uint64_t now) noexcept nogil:
-    """Clear away what has expired. There is no room while a batch has yet to begin."""
+    """Clear expired batches, and say whether a new one fits. None does until all have begun."""
     cdef bint room = False
     cdef Pair seen
     cdef size_t i
@@ -207,7 +207,7 @@ cdef inline uint64_t _earned(
 cdef inline uint64_t _allowance(
     Memory* memory, Lease* lease, const Charge* charge, uint64_t demand
 ) noexcept nogil:
-    """The most that the lease may hold."""
+    """The most tokens that the lease may hold."""
     cdef uint64_t left = tokens_left(charge.shape, charge.debt), spare = 0
     cdef uint64_t reserve = charge.shape.burst - charge.shape.burst // 4
     if demand >= BUSY * _cost(charge) and left > reserve:
@@ -222,13 +222,13 @@ cdef uint64_t note_demand(
 
     The amount is in multiples of the charge's price.
     """
-    cdef uint64_t cost = _cost(charge), now = charge.at, demand, low, high, chance, stock, renewing
+    cdef uint64_t cost = _cost(charge), now = charge.at, demand, low, high, margin, stock, renewing
     cdef Lease* lease
     if cost == 0:
         return 0
     lease = find_lease(memory, charge)
     if lease == NULL:
-        lease = _adopt(memory, charge)
+        lease = _allocate(memory, charge)
         if lease == NULL:
             return 0
     if now - lease.since + WINDOW >= 2 * WINDOW:
@@ -240,10 +240,10 @@ cdef uint64_t note_demand(
     # Renew when the stock would just last until the next batch begins; then buy 125 ms more.
     low = demand * (min(lease.ahead, SECOND) + 60 * MILLISECOND) // WINDOW
     high = low + demand * 5 // 8
-    if lease.ahead:  # running out now means being refused, so allow for chance
-        chance = min(demand // 2, 2 * <uint64_t>sqrt(low * cost))
-        low += chance
-        high += chance + cost
+    if lease.ahead:  # running out now means being refused, so allow for random bursts
+        margin = min(demand // 2, 2 * <uint64_t>sqrt(low * cost))
+        low += margin
+        high += margin + cost
     lease.stake = min(
         lease.stake + cost * _earned(memory, lease, charge, demand, served),
         (high + 2 * cost) * PARTS * (2 if lease.ahead else 1))
@@ -262,7 +262,7 @@ cdef uint64_t note_demand(
 
 
 cdef void install(Memory* memory, const Charge* charge, uint64_t sent_at) noexcept nogil:
-    """Keep what Redis granted: `extra` times the charge's price."""
+    """Store what Redis granted as a batch: `extra` times the charge's price."""
     cdef Lease* lease = find_lease(memory, charge)
     cdef const Shape* shape = charge.shape
     cdef uint64_t owed = charge.debt - min(charge.debt, shape.capacity)

@@ -14,13 +14,13 @@ from ..shm.records cimport Record
 
 @cython.final
 cdef class ScriptCall:
-    """It has its own copy of the charges, since the reply may outlive the request."""
+    """A call's keys and arguments. It copies the charges, as the reply may outlive the request."""
 
     def __dealloc__(self):
         PyMem_Free(self.charges)
 
     cdef bint read(self, bytes reply, uint64_t now) except -1:
-        """Take in the reply, unless it is not what the script would say."""
+        """Parse the reply into the charges. False if it is malformed."""
         cdef const char* cursor = reply
         cdef const char* end = cursor + len(reply)
         cdef uint64_t granted, us, ticks, count
@@ -100,7 +100,7 @@ cdef bytes _describe(const Charge* charge, uint64_t hosts):
 cdef ScriptCall new_script_call(
     Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
 ):
-    """The question about those of the charges that are marked PENDING."""
+    """Build the call for the charges that are marked PENDING."""
     cdef ScriptCall script_call = ScriptCall.__new__(ScriptCall)
     cdef Charge* charge
     cdef size_t i

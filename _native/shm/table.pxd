@@ -15,13 +15,13 @@ cdef struct Table:
     Memory* memory
     Extension* extension
     Mapping* mapping
-    uint64_t last_worker_id  # as they stood when no worker of release 0.1 was last found
+    uint64_t last_worker_id  # its value when a check last found no worker of release 0.1
     KeySet* sets
     uint64_t half  # sets in each half of the table
     uint64_t max_keys
 
 
-cdef struct Spot:
+cdef struct Spot:  # where an entry is, and what it held when it was read
     KeySet* keys
     size_t way
     Pair seen

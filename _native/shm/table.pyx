@@ -1,13 +1,13 @@
 """The key table: a fixed number of buckets, found by the keyed hash of their key, with no locks.
 
-A key may live in any of the 16 entries of two sets, one in each half of the table. They are tried
-in turns, left first, which puts a new key in the emptier set. An entry is never blank again once
-used, so a search can stop at the first blank one.
+A key may live in any of the 16 entries of two sets, one in each half of the table. A search
+alternates between the sets, left first, which puts a new key in the emptier one. An entry is never
+zero again once used, so a search can stop at the first zero.
 
-Two workers may insert one key at once, in different entries. So each first writes a *claim* (the
-tag, no span, and a number of its own), then looks at the other 15. One of the two must see the
-other. It gives way to a bucket and cancels a claim; and a claim that is still there becomes the
-bucket. A claim left by a dead worker is simply a free entry.
+Two workers may insert one key at once, in different entries. So each first writes a *placeholder*
+(the tag, no span, and a unique number), then scans the other 15. At least one sees the other. If it
+finds a bucket it withdraws; if it finds a placeholder it cancels that. A placeholder that survives
+becomes the bucket. One left by a dead worker counts as a free entry.
 """
 
 from libc.stdint cimport uint32_t
@@ -18,7 +18,7 @@ from .layout cimport WAYS
 
 
 cdef enum:
-    VACANT = 1  # the head of an entry that is free, but not blank
+    VACANT = 1  # the head of an entry that is free, but has been used
     STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
     SPARED_STEPS = 4
     MOST_COUNTED = 100000  # sets of each half: all of them, up to a million keys
@@ -38,8 +38,8 @@ cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil
         spot.keys.hints[spot.way] = hint
 
 
-cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
-    """What dropping an entry would forgive: the share of its burst in use; more if just refused."""
+cdef inline float _eviction_cost(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
+    """The share of the burst in use, which eviction would forgive; plus 4 if refused lately."""
     cdef uint64_t span = span_of(entry.head)
     cdef uint32_t stamp = hint & 0xFF
     cdef float share
@@ -51,8 +51,8 @@ cdef inline float _worth(Pair entry, uint32_t hint, uint64_t now) noexcept nogil
     return share
 
 
-cdef inline float _choose(KeySet** sets, uint64_t now, Spot* spot) noexcept nogil:
-    cdef float least = 100, worth
+cdef inline float _choose_victim(KeySet** sets, uint64_t now, Spot* spot) noexcept nogil:
+    cdef float least = 100, cost
     cdef KeySet* keys
     cdef Pair seen
     cdef size_t turn, best = 0
@@ -60,12 +60,12 @@ cdef inline float _choose(KeySet** sets, uint64_t now, Spot* spot) noexcept nogi
     for turn in range(CHOICES):
         keys = sets[turn & 1]
         seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
-        worth = _worth(seen, keys.hints[turn >> 1], now) if seen.head else 0
-        if worth < least:
-            least = worth
+        cost = _eviction_cost(seen, keys.hints[turn >> 1], now) if seen.head else 0
+        if cost < least:
+            least = cost
             best = turn
             spot.seen = seen
-            if worth == 0:
+            if cost == 0:
                 break
     spot.keys = sets[best & 1]
     spot.way = best >> 1
@@ -87,14 +87,14 @@ cdef inline bint _is_only_placeholder(KeySet** sets, uint64_t digest, Pair* own)
 
 
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil:
-    """Add a key that `find` did not find. False if another worker got in the way: look again."""
+    """Add a key that `find` did not find. False on a race with another worker: find again."""
     cdef KeySet* sets[2]
     cdef Spot spot
     cdef Pair placeholder
     cdef Pair* own
-    cdef float worth
+    cdef float cost
     locate(table, digest, sets)
-    worth = _choose(sets, now, &spot)
+    cost = _choose_victim(sets, now, &spot)
     if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
         return False
     own = &spot.keys.entries[spot.way]
@@ -102,7 +102,7 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     placeholder.tail = add(&table.memory.last_insert, 1)
     if not swap_pair(own, spot.seen, placeholder.head, placeholder.tail):
         return False
-    if worth > 0:
+    if cost > 0:
         add(&table.memory.evictions, 1)
     if not _is_only_placeholder(sets, digest, own):
         swap_pair(own, placeholder, VACANT, 0)
@@ -112,7 +112,7 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
 
 
 cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil:
-    """The buckets that are not full. Keys spread evenly, so of a huge table a part is enough."""
+    """Count the buckets that are not full. Keys spread evenly, so a huge table is sampled."""
     cdef uint64_t part = min(table.half, <uint64_t>MOST_COUNTED), found = 0, half, i
     cdef Pair* entry
     cdef size_t way
@@ -133,6 +133,6 @@ cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil:
         for way in range(WAYS):
             entry = old.sets[i].entries[way]
             hint = old.sets[i].hints[way]
-            if _worth(entry, hint, now) > 0:
+            if _eviction_cost(entry, hint, now) > 0:
                 digest = <uint64_t>(hint >> 8) << 40 | entry.head >> TAG_SHIFT
                 insert(table, digest, entry, now)

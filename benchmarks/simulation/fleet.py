@@ -44,24 +44,24 @@ class TimedScript:
         self._client = client
         self._sha = client.script_load(_SHIM + BUCKET.source)
 
-    def run(self, timed_questions):
+    def run(self, timed_calls):
         pipeline = self._client.pipeline(transaction=False)
-        for at, script_call in timed_questions:
+        for at, script_call in timed_calls:
             arguments = script_call.operation, *script_call.descriptions, EPOCH + at
             pipeline.evalsha(self._sha, len(script_call.keys), *script_call.keys, *arguments)
         return pipeline.execute()
 
 
-class _Ledger(FleetStore):
+class _SimulatedStore(FleetStore):
     def _start(self):
         pass
 
 
 def make_host(clock, rate, burst, send, hosts=1):
-    """A limiter with host memory of its own. ``send(ledger, question)`` stands for its socket."""
+    """A limiter with host memory of its own. ``send(store, script_call)`` replaces its socket."""
     attachment = Attachment(private_host(64), clock._buffer, True)
     attachment.join_fleet(b"simulation:", bytes(32))
-    store = _Ledger(attachment, _TIMEOUT_NS)
+    store = _SimulatedStore(attachment, _TIMEOUT_NS)
     store.hosts = hosts
     store._send = partial(send, store)
     rates = parse_rates(rate, "limit", burst)
@@ -83,14 +83,14 @@ class Fleet:
         self._outbound, self._inbound, self._replies = [], [], {}
         self._hosts = [make_host(self._clock, rate, burst, self._send, hosts) for _ in range(hosts)]
 
-    def run(self, requests, patience=0):
-        """``requests`` are (time, host, cost), in order. Each may wait ``patience`` seconds."""
+    def run(self, requests, max_delay=0):
+        """``requests`` are (time, host, cost), in order. Each may wait ``max_delay`` seconds."""
         for at, host, cost in requests:
             self._deliver(at)
             self._move_to(at)
             self.asked[host] += 1
             limiter = self._hosts[host]
-            reservation = limiter._reserve("", cost, int(patience * 1e9))
+            reservation = limiter._reserve("", cost, int(max_delay * 1e9))
             if reservation.script_call is None:
                 self._decide(reservation, host, cost)
             else:

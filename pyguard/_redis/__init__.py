@@ -1,1 +1,1 @@
-"""Fleet-wide limits. The decisions are in the compiled core; this is the shell that talks."""
+"""The network side of fleet-wide limits. The decisions are in ``_native/redis``."""

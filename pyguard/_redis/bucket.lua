@@ -105,7 +105,7 @@ local function lease(b) -- `extra` is how many times the price it wants
   if b.granted > 0 then add(b, 0, b.granted * price) end
 end
 
--- What the bucket now holds: a count, microseconds, parts and a span.
+-- The value to store: a count, microseconds, parts and a span.
 local function stored(b)
   local other = b.other
   if not other then return b.count, b.us, floor(b.ticks * PARTS / b.per_us + 0.5), b.span end

@@ -1,4 +1,4 @@
-"""redis-py's connections, on sockets that this process may lose: see ``sockets.py``."""
+"""redis-py connections whose sockets notice if the process closes them: see ``sockets.py``."""
 
 import socket
 from typing import Any

@@ -1,4 +1,4 @@
--- Notes that the host ARGV[1] is alive, and replies with the number of hosts that are.
+-- Records that the host ARGV[1] is alive, and replies with the number of hosts that are.
 -- It writes before it deletes, so it fails on a server that is read-only or out of memory.
 
 local LIFE = 10000 -- milliseconds

@@ -20,17 +20,17 @@ from pyguard._runtime.background import keep_running
 from pyguard._runtime.threads import start_daemon
 
 _TICK = 0.1
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
-_STEADY = 10  # seconds of good service, after which the pause starts short again
-_MOST_REDIRECTS = 5
+_MIN_BACKOFF, _MAX_BACKOFF = 0.25, 2.0
+_STEADY = 10  # seconds of good service, after which the backoff starts short again
+_MAX_REDIRECTS = 5
 
 
 class Owner(Protocol):
     def tick(self, *, fresh: bool) -> None:
-        """Called often while connected; ``fresh`` the first time on new connections."""
+        """Called every 0.1 s while connected; ``fresh`` the first time on new connections."""
 
-    def held_up(self) -> None:
-        """A caller could not wait for the connections to be made."""
+    def connect_is_slow(self) -> None:
+        """Called when a caller times out while the connections are still being made."""
 
     def failed(self, error: Exception) -> None: ...
 
@@ -47,7 +47,7 @@ class Link:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._wires: dict[Address, Wire] = {}
-        self._unplaced: list[tuple[Call, Address]] = []  # until their server is connected
+        self._queued: list[tuple[Call, Address]] = []  # until their server is connected
         self._threads: list[threading.Thread] = []
         self._connected = False
         self._broken = False  # it has failed, and the thread has yet to start again
@@ -59,7 +59,7 @@ class Link:
 
     @property
     def is_lost(self) -> bool:
-        """Whether the process has closed its descriptors. One socket stands for all."""
+        """Whether the process has closed our descriptors. Checking one socket is enough."""
         wires = [*self._wires.values()]
         return bool(wires and wires[0].socket.is_lost)
 
@@ -69,12 +69,12 @@ class Link:
             self._drop()
 
     def join(self) -> None:
-        """After ``close``. A thread may first have to finish an attempt to connect."""
+        """Wait for the threads after ``close``. One may first finish an attempt to connect."""
         for thread in self._threads:
             thread.join()
 
     def disown(self) -> None:
-        """In a forked child: close its copies of the sockets, saying nothing on them."""
+        """In a forked child: close its copies of the sockets, sending nothing on them."""
         for wire in self._wires.values():
             wire.socket.close()
 
@@ -82,17 +82,17 @@ class Link:
         with self._lock:
             try:
                 call.asking = False
-                self._place(call, self.topology.address_of(call.keys[0]))
+                self._route(call, self.topology.address_of(call.keys[0]))
             except OSError as error:
                 self.fail(error)
 
     def give_up(self, is_done: Callable[[], bool]) -> None:
-        """A caller's time is up. It may be this process that was held up, so look once more."""
+        """Handle a timeout. Read pending replies first: the delay may be this process's own."""
         with self._lock:  # so no calls are added, and the replies come to an end
             if not (is_done() or self._connected or self._broken):
-                # Connecting may well take longer. Whether it fails is for the thread to find out.
-                self._owner.held_up()
-                self._drop_unplaced()
+                # Connecting may take longer than redis_timeout. Only the thread says it failed.
+                self._owner.connect_is_slow()
+                self._drop_queued()
             while not is_done():
                 if not self._receive():  # under TLS it reads one record at a time
                     self.fail(TimeoutError("no answer within redis_timeout"))
@@ -108,37 +108,37 @@ class Link:
             self._drop()
 
     def _is_inherited(self) -> bool:
-        """A forked child runs finalizers, and under gevent our threads, on its parent's sockets."""
+        """Whether this is a forked child, where finalizers and gevent's threads still run."""
         return os.getpid() != self._pid
 
-    def _is_over(self) -> bool:
+    def _should_stop(self) -> bool:
         return self._is_inherited() or self._closed.is_set()
 
     def _spawn(self, work: Callable[[], None]) -> None:
         def run() -> None:
-            keep_running(work, "the Redis thread", self._is_over)
+            keep_running(work, "the Redis thread", self._should_stop)
             if self._is_inherited():  # threading has forgotten it, and would print an error
                 threading.Event().wait()
 
         self._threads.append(start_daemon(run, "pyguard-redis"))
 
-    def _place(self, call: Call, address: Address) -> None:
+    def _route(self, call: Call, address: Address) -> None:
         if self._broken:
             call.done(None)
         elif self._connected and address in self._wires:
             self._wires[address].send(call)
         else:
-            self._unplaced.append((call, address))
+            self._queued.append((call, address))
 
-    def _drop_unplaced(self) -> None:
-        unplaced, self._unplaced = self._unplaced, []
-        for call, _ in unplaced:
+    def _drop_queued(self) -> None:
+        queued, self._queued = self._queued, []
+        for call, _ in queued:
             call.done(None)
 
     def _drop(self) -> None:
         with self._lock:
             self._broken, self._connected = True, False
-            self._drop_unplaced()
+            self._drop_queued()
             calls: list[Call] = []
             for wire in self._wires.values():
                 calls += filter(None, wire.pending)
@@ -149,8 +149,8 @@ class Link:
                 call.done(None)
 
     def _run(self) -> None:
-        pause = _FIRST_PAUSE
-        while not self._is_over():
+        backoff = _MIN_BACKOFF
+        while not self._should_stop():
             began = time.monotonic()
             try:
                 self._serve()
@@ -161,20 +161,20 @@ class Link:
                     self.disown()
                     self._wires = {}
             if time.monotonic() - began > _STEADY:
-                pause = _FIRST_PAUSE
+                backoff = _MIN_BACKOFF
             if self._broken:
-                self._closed.wait(pause)
-                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                self._closed.wait(backoff)
+                backoff = min(backoff * 1.5, _MAX_BACKOFF)
 
     def _serve(self) -> None:
-        """Return when the connections have failed, or are merely to be made again."""
+        """Connect and read replies, until the connections fail or the server closes one."""
         self._connect()
-        while self._connected and not self._is_over():
+        while self._connected and not self._should_stop():
             poll = select.poll()
             for wire in self._wires.values():
                 poll.register(wire.socket, select.POLLIN)
             tick = time.monotonic() + _TICK
-            while self._connected and not self._unplaced and (left := tick - time.monotonic()) > 0:
+            while self._connected and not self._queued and (left := tick - time.monotonic()) > 0:
                 poll.poll(left * 1000)
                 if self._is_inherited():
                     return
@@ -191,30 +191,30 @@ class Link:
         with self._lock:
             # A caller may have given up meanwhile, which is no fault of these connections.
             self._broken, self._connected = False, True
-            waiting, self._unplaced = self._unplaced, []
+            waiting, self._queued = self._queued, []
             self._owner.tick(fresh=True)
             for call, _ in waiting:
                 self.send(call)
 
     def _add_wire(self, address: Address) -> None:
         wire = Wire(self.topology.connect(address))
-        if self._is_over():
+        if self._should_stop():
             raise ConnectionAbortedError
         with self._lock:
             self._wires[address] = wire
 
     def _follow_redirects(self) -> None:
-        while unplaced := self._unplaced[:1] if self._connected else []:
-            call, address = unplaced[0]
+        while queued := self._queued[:1] if self._connected else []:
+            call, address = queued[0]
             if address not in self._wires:
                 self._add_wire(address)
             with self._lock:
-                if self._unplaced[:1] == unplaced:
-                    del self._unplaced[0]
-                    self._place(call, address)
+                if self._queued[:1] == queued:
+                    del self._queued[0]
+                    self._route(call, address)
 
     def _watch_deadlines(self) -> None:
-        """For the calls that nobody waits for."""
+        """Time out the calls that no caller waits for."""
         now = time.monotonic()
 
         def are_on_time() -> bool:
@@ -226,15 +226,15 @@ class Link:
             self.give_up(are_on_time)
 
     def _receive(self) -> bool:
-        """Whether there were any replies."""
-        heard = False
+        """Handle the replies that have arrived, and return whether there were any."""
+        received = False
         with self._lock:
             try:
                 for wire in self._wires.values() if self._connected else ():
                     wire.flush()
                     for line in wire.receive():
                         if self._connected:
-                            heard = True
+                            received = True
                             self._handle(wire, line)
             except ConnectionResetError as error:
                 if any(wire.pending for wire in self._wires.values()):
@@ -242,11 +242,11 @@ class Link:
                 self._connected = False  # servers close idle connections: that is no outage
             except Exception as error:
                 self.fail(error)
-        return heard
+        return received
 
     def _handle(self, wire: Wire, line: bytes) -> None:
         call = wire.pending[0]
-        again = call is not None and call.redirects < _MOST_REDIRECTS
+        again = call is not None and call.redirects < _MAX_REDIRECTS
         if line.startswith(b"+"):
             wire.pending.popleft()
             if call is not None:
@@ -261,12 +261,12 @@ class Link:
             address = self.topology.redirect(line)
             wire.pending.popleft()
             call.asking = line.startswith(b"-ASK")
-            self._place(call, address)
+            self._route(call, address)
         else:
             raise ServerError(line[:200].removeprefix(b"-").decode("ascii", "replace"))
 
     def _follow_primary(self, sentinel: Sentinel) -> None:
-        """An old primary goes on taking writes until the sentinels reach it, if they ever do."""
+        """Reconnect on a failover: an old primary takes writes until the sentinels reach it."""
         with closing(sentinel.watch()) as has_moved:
             while not self._closed.wait(1) and not self._is_inherited():
                 if next(has_moved):

@@ -14,7 +14,7 @@ from pyguard._redis.tls import TLS_OPTIONS
 Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
 
 IN_QUERY = {"db", "username", "password", "client_name"}
-_KEPT = IN_QUERY | {"host", "port", "path", "credential_provider"}
+_COPIED = IN_QUERY | {"host", "port", "path", "credential_provider"}
 _LIBRARIES = ("redis", "valkey")
 # The methods that open a connection's socket, or log in on it.
 _STEPS = {"_connect", "_connection_arguments", "_wrap_socket_with_ssl", "_build_ssl_context"}
@@ -22,11 +22,12 @@ _STEPS |= {"connect", "connect_check_health", "on_connect", "on_connect_check_he
 _ADVICE = "give a URL, or a client with redis-py's own connections"
 
 
-def kept_options(given: Options, *, is_tls: bool) -> Options:
-    options = {name: given[name] for name in _KEPT if given.get(name) is not None}
+def copied_options(given: Options, *, is_tls: bool) -> Options:
+    options = {name: given[name] for name in _COPIED if given.get(name) is not None}
     if not is_tls:
         return options
-    tls = {name: its for name, its in given.items() if name.startswith("ssl_") and its is not None}
+    tls = {name: given[name] for name in given if name.startswith("ssl_")}
+    tls = {name: value for name, value in tls.items() if value is not None}
     if unknown := sorted(name for name in tls.keys() - TLS_OPTIONS if tls[name]):
         raise ValueError(f"the client's {unknown[0]} cannot be copied; {_ADVICE}")
     if given.get("ssl_cert_reqs", "") is None:  # redis-py's way to say "none"
@@ -44,8 +45,8 @@ def _is_tls(kind: type) -> bool:
 
 
 def _settings_of(connection: Any) -> Options:
-    """What a subclass has made of its arguments. An asyncio one keeps those for TLS apart."""
-    found = {name: getattr(connection, name, None) for name in (*_KEPT, "redis_connect_func")}
+    """Read the settings off a connection. An asyncio one has those for TLS in ``ssl_context``."""
+    found = {name: getattr(connection, name, None) for name in (*_COPIED, "redis_connect_func")}
     tls = getattr(connection, "ssl_context", connection)
     for name in TLS_OPTIONS:
         found[name] = getattr(tls, name, getattr(tls, name.removeprefix("ssl_"), None))
@@ -55,7 +56,7 @@ def _settings_of(connection: Any) -> Options:
 
 
 def _inspect(factory: Callable[..., Any], given: Options) -> tuple[type, Options]:
-    """The class and the settings of a connection of the user's own making. It is not opened."""
+    """Build a custom connection without opening it, and return its class and settings."""
     try:
         connection = factory(**given)
     except Exception:
@@ -78,11 +79,11 @@ def _log_in_then(function: Callable[[Any], object], connection: Any) -> None:
 
 
 def pool_options(pool: Any, cluster: Any = None) -> Options:
-    """``pool`` is anything with a ``connection_class`` and ``connection_kwargs``."""
+    """Copy the options of anything with a ``connection_class`` and ``connection_kwargs``."""
     kind, given = pool.connection_class, pool.connection_kwargs
     if not _is_stock(kind):
         kind, given = _inspect(kind, given)
-    options = kept_options(given, is_tls=_is_tls(kind))
+    options = copied_options(given, is_tls=_is_tls(kind))
     log_in = given.get("redis_connect_func")
     if cluster is not None and log_in == cluster.on_connect:
         function = getattr(cluster, "user_on_connect_func", None)

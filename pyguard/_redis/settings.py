@@ -14,7 +14,7 @@ from redis.exceptions import AuthenticationError, RedisError
 from redis.retry import Retry
 
 from pyguard._redis.connections import TCPConnection, UnixConnection
-from pyguard._redis.pools import IN_QUERY, Options, kept_options, pool_options
+from pyguard._redis.pools import IN_QUERY, Options, copied_options, pool_options
 from pyguard._redis.tls import TLS_OPTIONS, TLSConnection
 
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
@@ -39,7 +39,7 @@ class Deployment(NamedTuple):
         return [os.fsdecode(each) for each in found if each and isinstance(each, str | bytes)]
 
     def describe(self, error: Exception) -> str:
-        """On one line, and with no password."""
+        """Describe an error for the log, on one line and with no password."""
         cause = str(error) or type(error).__name__
         # A server that does not know a command quotes the start of its arguments.
         cause = cause.partition(", with args beginning with")[0]
@@ -54,7 +54,7 @@ class Deployment(NamedTuple):
 
 
 def new_connection(options: Options, timeout: float) -> Any:
-    """Not yet connected. redis-py's defaults change between releases, so none is relied on."""
+    """Build an unopened connection. It relies on no redis-py default: releases change them."""
     arguments = dict(options)
     kind: Any = TLSConnection if arguments.pop("ssl", False) else TCPConnection
     if "path" in arguments:
@@ -93,7 +93,7 @@ def _query_options(scheme: str, query: Options) -> Options:
         raise ValueError("the URL has an option with a bad value")
     if scheme == "rediss":  # before 6.0, redis-py takes a certificate for any name
         given.setdefault("ssl_check_hostname", given.get("ssl_cert_reqs") != "none")
-    return kept_options(given, is_tls=scheme == "rediss")
+    return copied_options(given, is_tls=scheme == "rediss")
 
 
 def _from_url(text: str) -> Deployment:
@@ -150,13 +150,13 @@ def _from_cluster(client: Any) -> Deployment:
         pool = getattr(getattr(node, "redis_connection", None), "connection_pool", node)
         if hasattr(pool, "connection_class"):
             options = pool_options(pool, client)
-            options = {name: its for name, its in options.items() if name not in ("host", "port")}
+            options = {k: v for k, v in options.items() if k not in ("host", "port")}
             return Deployment(options, seeds=seeds, remap=nodes.address_remap)
     raise ValueError("the cluster's client has no node whose settings can be read; give a URL")
 
 
 def _from_client(client: Any) -> Deployment:
-    """Only its settings are read. Its connections, time-outs and retries stay its own."""
+    """Copy a client's settings. Its connections, timeouts and retries are not used."""
     if getattr(client, "nodes_manager", None):
         return _from_cluster(client)
     pool = getattr(client, "connection_pool", client)
@@ -168,7 +168,7 @@ def _from_client(client: Any) -> Deployment:
     return Deployment(pool_options(pool))
 
 
-def _settle(options: Options) -> None:
+def _validate(options: Options) -> None:
     if options.get("ssl") and "path" in options:
         raise ValueError("TLS is not spoken on a Unix socket; use unix:// or rediss://")
     try:
@@ -184,5 +184,5 @@ def _settle(options: Options) -> None:
 def parse_deployment(value: object) -> Deployment:
     deployment = _from_url(value) if isinstance(value, str) else _from_client(value)
     for options in (deployment.options, *deployment.sentinels):
-        _settle(options)
+        _validate(options)
     return deployment

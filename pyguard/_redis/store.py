@@ -1,4 +1,4 @@
-"""Carries the compiled core's questions to Redis, and tells it when Redis is away."""
+"""Sends the compiled store's script calls to Redis, and detects outages and recoveries."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ from pyguard.config.errors import show
 _FORMAT = 1  # of keys and values
 _CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
 _IDLE_SECONDS = 10  # a connection is used at least this often, so that no firewall forgets it
-_OUR_FAULT = (
+_MISCONFIGURED = (
     r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|use redis\+"
     r"|know no service|DB index"
 )
@@ -38,7 +38,7 @@ def _join_fleet(attachment: Attachment, name: str) -> None:
 
 
 class NoLoginStore(FleetStore):
-    """For a process without the login. It follows ``on_outage``, and leaves other workers be."""
+    """The store of a process without Redis's login: always in the local fallback, by itself."""
 
     def __init__(self, attachment: Attachment, name: str) -> None:
         super().__init__(attachment, 0)
@@ -63,7 +63,7 @@ class RedisStore(FleetStore):
         self._links: dict[int, Link] = {}  # by process id
         weakref.finalize(self, _close_all, self._links).atexit = False
         self._last_heartbeat = 0.0
-        self._unproven: set[bytes] = set()  # a key for each server that has yet to pass its probe
+        self._unprobed: set[bytes] = set()  # a key for each server that has yet to pass its probe
         self._has_failed = False  # since this process last heard from Redis
         self._has_warned = False  # this process reported the outage, as one that may pass
 
@@ -74,19 +74,19 @@ class RedisStore(FleetStore):
             self.end_outage()
 
     def await_reply(self, script_call: ScriptCall, wake: Callable[[], object]) -> Sleeps:
-        """Ask, and sleep until there is an answer or there will be none."""
+        """Send a call, and yield the seconds to sleep until it is answered, fails or times out."""
         pending = self._send(script_call, wake)
-        # Only now: among busy threads, getting to send can take longer than Redis is given.
+        # The timeout starts after sending: among busy threads, that alone can take longer.
         deadline = time.monotonic() + self._seconds
         while pending.unanswered and (left := deadline - time.monotonic()) > 0:
             yield left
         if pending.unanswered:
             self._own_link().give_up(lambda: not pending.unanswered)
         if is_uwsgi_parent():
-            self._hang_up()
+            self._disconnect()
 
-    def _hang_up(self) -> None:
-        """A process that is about to fork like that must keep no thread: it connects each time."""
+    def _disconnect(self) -> None:
+        """Stop the thread. uWSGI's parent must fork without one, so it connects for each call."""
         self.close()
         if link := self._links.get(os.getpid()):
             link.join()
@@ -98,7 +98,7 @@ class RedisStore(FleetStore):
             self._own_link()
 
     def _own_link(self) -> Link:
-        """This process's. Several threads may come for it at once, and a fork can break a lock."""
+        """This process's link, made on first use. It takes no lock, which a fork could break."""
         pid = os.getpid()
         if link := self._links.get(pid):
             if not link.is_lost:
@@ -128,11 +128,11 @@ class RedisStore(FleetStore):
     def _send(
         self, script_call: ScriptCall, wake: Callable[[], object] | None = None
     ) -> "_PendingReplies":
-        if wake is None and is_uwsgi_parent():  # nobody would stay to hang up
+        if wake is None and is_uwsgi_parent():  # no caller would stay to disconnect
             return _PendingReplies(self, script_call, 0, None)
         link = self._own_link()
         keys, descriptions = script_call.keys, script_call.descriptions
-        if len(keys) == 1:  # as most are: it is worth not sorting them into groups
+        if len(keys) == 1:  # the usual case, which needs no grouping by slot
             pending = _PendingReplies(self, script_call, 1, wake)
             arguments = [b"%d" % script_call.operation, descriptions[0]]
             link.send(Call(BUCKET, keys, arguments, partial(pending.done, (0,)), self._seconds))
@@ -146,13 +146,13 @@ class RedisStore(FleetStore):
         return pending
 
     def tick(self, *, fresh: bool) -> None:
-        """Count the hosts, which also shows whether Redis takes writes in time."""
+        """Send the heartbeat, which counts the hosts and shows whether Redis takes writes."""
         link, now = self._own_link(), time.monotonic()
         if fresh:
             # While any server would refuse buckets, the outage has not ended.
-            self._unproven = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
-            for key in list(self._unproven):
-                link.send(Call(PROBE, [key], [], partial(self._proven, key), self._seconds))
+            self._unprobed = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
+            for key in list(self._unprobed):
+                link.send(Call(PROBE, [key], [], partial(self._on_probe, key), self._seconds))
         quiet = now - self._last_heartbeat
         interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
         urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
@@ -160,38 +160,40 @@ class RedisStore(FleetStore):
             self._last_heartbeat = now
             attachment = self.attachment
             key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
-            link.send(Call(HOSTS, [key], [host], self._heard, self._seconds))
+            link.send(Call(HOSTS, [key], [host], self._on_heartbeat, self._seconds))
 
-    def _proven(self, key: bytes, reply: bytes | None) -> None:
+    def _on_probe(self, key: bytes, reply: bytes | None) -> None:
         if reply is not None:
-            self._unproven.discard(key)
+            self._unprobed.discard(key)
 
-    def _heard(self, reply: bytes | None) -> None:
+    def _on_heartbeat(self, reply: bytes | None) -> None:
         if reply is None:
             return
         self.hosts = int(reply)
-        if self._unproven:
+        if self._unprobed:
             return
         self.set_connected(True)
         self.cut_off = self._has_failed = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
 
-    def held_up(self) -> None:
-        """Only this process goes on alone: the others' connections may be fine."""
+    def connect_is_slow(self) -> None:
+        """Put only this process in the local fallback: other workers may be connected."""
         self.cut_off = True
 
     def failed(self, error: Exception) -> None:
         had_failed = self._has_failed
         self._has_failed = self.cut_off = True
         cause = self._deployment.describe(error)
-        needs_a_person = isinstance(error, AuthenticationError) or re.search(_OUR_FAULT, str(error))
+        is_misconfigured = isinstance(error, AuthenticationError) or re.search(
+            _MISCONFIGURED, str(error)
+        )
         # An outage ends with its reporter. Unless some worker gets through, it begins again.
-        is_news = not (had_failed and self.connected) and self.begin_outage()
-        if not is_news and not (needs_a_person and self._has_warned):
+        is_new = not (had_failed and self.connected) and self.begin_outage()
+        if not is_new and not (is_misconfigured and self._has_warned):
             return
-        self._has_warned = not needs_a_person
-        log = logger().error if needs_a_person else logger().warning
+        self._has_warned = not is_misconfigured
+        log = logger().error if is_misconfigured else logger().warning
         log(
             "guard %s: Redis is unavailable (%s); limits follow on_outage until it is back",
             show(self._name),
@@ -205,7 +207,7 @@ def _close_all(links: dict[int, Link]) -> None:
 
 
 class _PendingReplies:
-    """Gathers the replies to one question, which on a cluster may come from several servers."""
+    """Gathers the replies to one script call, which on a cluster may come from several servers."""
 
     __slots__ = ("_replies", "_script_call", "_store", "_wake", "unanswered")
 
@@ -229,8 +231,8 @@ class _PendingReplies:
                 words = reply.split()
                 for i, position in enumerate(group):
                     self._replies[position] = b" ".join(words[4 * i : 4 * i + 4])
-                whole = len(self._replies) == size
-                reply = b" ".join(self._replies[i] for i in range(size)) if whole else None
+                is_complete = len(self._replies) == size
+                reply = b" ".join(self._replies[i] for i in range(size)) if is_complete else None
             if reply is not None and not self._store.answer(self._script_call, reply):
                 raise ServerError("its reply is not the script's")
         finally:

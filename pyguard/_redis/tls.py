@@ -1,4 +1,4 @@
-"""TLS to Redis that trusts the given CA alone. redis-py adds it to all of the system's."""
+"""TLS connections that trust only the given CA. redis-py would trust the system's as well."""
 
 import inspect
 import ssl
@@ -25,7 +25,7 @@ class TLSConnection(SSLConnection):
         return secure
 
     def _context(self) -> ssl.SSLContext:
-        """Older versions of redis-py lack the last four settings."""
+        """Build the TLS context. Older versions of redis-py lack the last four settings."""
         context = ssl.create_default_context(
             cafile=self.ca_certs or None, capath=self.ca_path or None, cadata=self.ca_data or None
         )
@@ -44,7 +44,7 @@ class TLSConnection(SSLConnection):
         return context
 
     def _unrevoked_certificate(self) -> bytes | None:
-        """redis-py asks OCSP only about a connection that it has made itself."""
+        """The certificate that passed OCSP, if enabled. redis-py checks only its own sockets."""
         if not (self.ssl_validate_ocsp or self.ssl_validate_ocsp_stapled):
             return None
         checked: ssl.SSLSocket

@@ -1,4 +1,4 @@
-"""Which server holds which key, and connections to them. Only the link's threads wait in here."""
+"""Finds the server that holds a key, and connects to it. Only the link's threads block here."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -35,7 +35,7 @@ class Topology:
         return None
 
     def split(self, keys: Sequence[bytes]) -> Iterable[Sequence[int]]:
-        """The positions of the keys that one script call can take together."""
+        """Group the positions of the keys that one script call can take together."""
         return [range(len(keys))]
 
     def redirect(self, error: bytes) -> Address:
@@ -55,7 +55,7 @@ class Topology:
         return connection
 
     def _ask_any(self, servers: list[Options], ask: Callable[[Any], T]) -> T:
-        """The first answer. A server that fails goes to the back, for the next time."""
+        """Return the first server's answer. One that fails moves to the end of ``servers``."""
         for attempts_left in reversed(range(len(servers))):
             options = servers[0]
             try:
@@ -86,9 +86,9 @@ class Sentinel(Topology):
         return {self._primary}
 
     def watch(self) -> Generator[bool, None, None]:
-        """Each time, whether the primary is no longer the one that was discovered.
+        """Yield, for each poll of a sentinel, whether the primary has changed since ``discover``.
 
-        Every worker of the fleet asks, so each keeps its connection.
+        Every worker of the fleet polls, so the connection stays open between polls.
         """
         for options in cycle(self._deployment.sentinels):
             with suppress(RedisError, OSError):
@@ -132,7 +132,7 @@ class Cluster(Topology):
 
     def key_on_each(self, prefix: bytes) -> Iterable[bytes]:
         servers, keys = len(set(self._owners)), {}
-        for number in range(10 * REDIS_CLUSTER_HASH_SLOTS):  # enough to come upon every slot
+        for number in range(10 * REDIS_CLUSTER_HASH_SLOTS):  # enough to hit every slot
             key = b"%b%d" % (prefix, number)
             keys[self.address_of(key)] = key
             if len(keys) == servers:

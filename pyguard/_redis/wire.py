@@ -30,7 +30,7 @@ PROBE = Script("probe.lua")
 
 
 class Call:
-    """``done`` gets the reply, or ``None`` if there will be none.
+    """One script invocation. ``done`` gets the reply, or ``None`` if there will be none.
 
     Its ``timeout`` runs from when it is written: a busy process's own delays are not Redis's.
     """
@@ -69,7 +69,7 @@ def _pack(*words: bytes) -> bytes:
 
 
 class Wire:
-    """Its user holds a lock."""
+    """One connection and its calls in flight. Not thread-safe: the link holds a lock."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection  # it closes its socket when it is collected
@@ -103,7 +103,7 @@ class Wire:
             pass
 
     def receive(self) -> list[bytes]:
-        """The lines that have arrived, each the reply to the first of ``pending``."""
+        """Return the lines that have arrived: the replies to ``pending``, in order."""
         try:
             # More than a TLS record, so that none of one is left where poll cannot see it.
             data: bytes = self.socket.recv(65536)

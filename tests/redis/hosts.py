@@ -1,4 +1,4 @@
-"""What the tests of the connection layer share: hosts, and ways to tell whom they obey."""
+"""Helpers for the Redis tests: hosts, and checks of whether Redis or the fallback decides."""
 
 import itertools
 import threading
@@ -13,7 +13,7 @@ _names = itertools.count()
 
 @pytest.fixture
 def make_host(make_guard, tmp_path):
-    """Each is another host of one service. No test that takes this time-out means to reach it."""
+    """Make another host of one service. The default timeout is too long for a test to reach."""
 
     def make(redis, *rules, redis_timeout=20):
         options = {"redis": redis, "redis_timeout": redis_timeout, "clock": None}
@@ -23,7 +23,7 @@ def make_host(make_guard, tmp_path):
 
 
 @contextmanager
-def impatient(guard):
+def short_timeout(guard):
     """A short redis_timeout, only while Redis is meant to miss it: a busy machine could, too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(guard._parts.store, "_seconds", 0.1)
@@ -47,7 +47,7 @@ def wait_for_redis(*guards):
 
 
 def served(*guards, key=None):
-    """Of a limit of 3, on a new key by default: 3 if the hosts share it, or 3 each."""
+    """Count what a limit of 3 serves, on a new key by default: 3 if shared, or 3 for each host."""
     key = key or f"{{key}}{next(_names)}"
     return sum(guard.limiter("three", "3/day").allow(key) for guard in guards * 4)
 

@@ -39,7 +39,7 @@ class Twins:
             assume(False)
 
     def scripted(self, rate, burst=None):
-        """A new host each time, which remembers nothing and so has to ask."""
+        """A new host each time, which has nothing cached and so calls the script."""
         limiter = make_host(self._clock, rate, burst, self._answer)
         limiter._store.await_reply = lambda script_call, _: self._await_reply(
             limiter._store, script_call
@@ -59,8 +59,8 @@ def facts(decision):
     return decision.allowed, decision.remaining, decision.retry_after, decision.reset_after
 
 
-def reserve(limiter, cost, patience):
-    reservation = limiter._reserve("", cost, patience * 1000)
+def reserve(limiter, cost, max_delay):
+    reservation = limiter._reserve("", cost, max_delay * 1000)
     if reservation.script_call is not None:
         limiter._await_reply(reservation.script_call)
         reservation.settle()
@@ -76,7 +76,7 @@ shares = st.sampled_from([0.001, 0.1, 1 / 3, 0.5, 1]) | st.floats(1e-9, 1)
 steps = st.tuples(
     st.sampled_from(["take", "take", "take", "cancel", "refund", "peek"]),
     st.just(1) | shares.map(lambda share: (share,)),  # a token, or a share of the bucket
-    st.just(0) | magnitudes(11),  # patience
+    st.just(0) | magnitudes(11),  # max_delay
     st.just(0) | magnitudes(13),  # idle time after it
 )
 
@@ -88,14 +88,14 @@ steps = st.tuples(
 def test_script_agrees_with_the_compiled_bucket(client, count, period, burst, steps):
     twins, rate = Twins(client), f"{count} per {period}"
     compiled = twins.compiled(rate, burst)
-    for action, size, patience, idle in steps:
+    for action, size, max_delay, idle in steps:
         cost = 1 if size == 1 else size[0] * (burst or count)
         pair = compiled, twins.scripted(rate, burst)
         if action == "refund":
             for limiter in pair:
                 limiter.refund(cost=cost)
         elif action != "peek":
-            ours, theirs = (reserve(limiter, cost, patience) for limiter in pair)
+            ours, theirs = (reserve(limiter, cost, max_delay) for limiter in pair)
             assert (facts(theirs.decision), theirs.due) == (facts(ours.decision), ours.due)
             if action == "cancel":
                 ours.cancel()
@@ -112,7 +112,7 @@ def test_script_agrees_with_the_compiled_bucket(client, count, period, burst, st
 )
 def test_script_keeps_the_tokens_used_as_the_compiled_bucket_does(client, numbers, period, steps):
     twins = Twins(client)
-    for which, (action, size, patience, idle) in steps:
+    for which, (action, size, max_delay, idle) in steps:
         count, burst = numbers[which % len(numbers)]
         cost = 1 if size == 1 else size[0] * burst * 0.987  # off the edge, where they round apart
         pair = [side(f"{count} per {period}", burst) for side in (twins.compiled, twins.scripted)]
@@ -123,7 +123,7 @@ def test_script_keeps_the_tokens_used_as_the_compiled_bucket_does(client, number
         assert theirs.reset_after == pytest.approx(ours.reset_after, rel=1e-4, abs=1e-5)
         assert theirs.retry_after == pytest.approx(ours.retry_after, rel=1e-4, abs=1e-5)
         if action == "take" and theirs.allowed == ours.allowed:
-            ours, theirs = (reserve(limiter, cost, patience).decision for limiter in pair)
+            ours, theirs = (reserve(limiter, cost, max_delay).decision for limiter in pair)
             assert theirs.allowed == ours.allowed
         twins.advance(idle)
 

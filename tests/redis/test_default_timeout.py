@@ -50,7 +50,7 @@ def test_healthy_server_decides(request, join, check, kind):
     assert_fleet_is_exact(request.getfixturevalue(kind).url, join, check)
 
 
-def test_server_20_ms_away_decides(redis_proxy, join, check):
+def test_server_with_20_ms_latency_decides(redis_proxy, join, check):
     redis_proxy.delay = 0.02
     assert_fleet_is_exact(redis_proxy.url, join, check)
 
@@ -70,7 +70,7 @@ def test_frozen_server_is_given_the_default_once_and_is_used_again(
     redis_server.freeze()
     limiter = guard.limiter("frozen", "3/day")
     assert [check(limiter).allowed for _ in range(5)] == [True] * 3 + [False] * 2
-    assert len(sleeps) <= 2  # a timer may ring a little early
+    assert len(sleeps) <= 2  # a timer may fire a little early
     assert all(seconds <= DEFAULT for seconds in sleeps)
     redis_server.thaw()
     assert_fleet_is_exact(redis_server.url, join, check)

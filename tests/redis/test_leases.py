@@ -21,9 +21,9 @@ BOUND = 0.25 + 1e-9
 
 @pytest.fixture(scope="module")
 def simulate():
-    def run(hosts, rate, requests, burst=None, round_trip=0.001, patience=0):
+    def run(hosts, rate, requests, burst=None, round_trip=0.001, max_delay=0):
         fleet = Fleet(server.client, hosts, f"{rate}/second", burst, round_trip)
-        fleet.run(requests, patience)
+        fleet.run(requests, max_delay)
         fleet.overshoot = overshoot(fleet.served, rate, burst or rate)
         assert fleet.overshoot <= BOUND
         tokens = sum(cost for _, cost in fleet.served)
@@ -106,7 +106,7 @@ def test_abusive_client_costs_each_host_a_call_for_a_token(simulate, rate, round
     assert fleet.calls <= 3 * 1.2 * (len(fleet.served) + 10) + before_the_first_refusal
 
 
-def test_refused_key_is_asked_about_once_a_second(simulate):
+def test_refused_key_costs_one_call_a_second(simulate):
     requests = [(0, 0, 1000), *((at + 5000, 0, 100) for at, _, _ in arrivals(500, 10, even(1)))]
     fleet = simulate(1, 1, requests, burst=1000)
     assert fleet.calls == 17  # the grant, the first refusal, and one in each 0.7 s of the rest
@@ -142,9 +142,9 @@ phases = st.tuples(
     st.sampled_from([0, 0, 0.05, 2]),
     st.lists(phases, min_size=3, max_size=10),
 )
-def test_bound_is_never_passed(simulate, rate, burst, round_trip, patience, phases):
+def test_bound_is_never_passed(simulate, rate, burst, round_trip, max_delay, phases):
     at, requests = 0, []
     for host, count, gap, cost, pause in phases:
         requests += [(at + i * gap, i % 3 if host == 3 else host, cost) for i in range(count)]
         at += count * gap + pause
-    assert simulate(3, rate, requests, burst, round_trip, patience).overshoot <= BOUND
+    assert simulate(3, rate, requests, burst, round_trip, max_delay).overshoot <= BOUND

@@ -14,11 +14,11 @@ from pyguard._redis.wire import HOSTS, Call
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.redis.hosts import (
     connect,
-    impatient,
     logged,
     make_host,
     only_line,
     served,
+    short_timeout,
     state,
     wait_for_redis,
 )
@@ -91,15 +91,15 @@ def test_outage_is_logged_twice_and_gives_no_fresh_burst(redis_server, make_host
     connect(guard)
     assert statuses(guard, 4) == [200] * 4
     begin(redis_server)
-    with impatient(guard) if fault == "frozen" else nullcontext():
+    with short_timeout(guard) if fault == "frozen" else nullcontext():
         assert statuses(guard, 20) == [200] * 6 + [429] * 14
     time.sleep(0.7)  # it tries again meanwhile, which must not be taken for recovery
     assert state(guard)["in_outage"]
     end(redis_server)
     wait_until(lambda: "Redis is back" in caplog.text)
     assert served(guard, make_host(redis_server.url)) == 3
-    (_, away), (_, back) = logged(caplog)
-    assert "Redis is unavailable" in away
+    (_, unavailable), (_, back) = logged(caplog)
+    assert "Redis is unavailable" in unavailable
     assert "Redis is back" in back
     assert state(guard)["outages"] == 1
 
@@ -278,19 +278,19 @@ async def test_event_loop_serves_others_while_redis_is_slow(redis_proxy, make_ho
     assert state(guard)["outages"] == 0
 
 
-def test_worker_that_is_slow_to_ask_does_not_blame_redis(redis_proxy, make_host, monkeypatch):
+def test_worker_that_is_slow_to_send_does_not_blame_redis(redis_proxy, make_host, monkeypatch):
     other, busy = make_host(redis_proxy.url), make_host(redis_proxy.url)
     connect(other, busy)
     assert served(other, key="spent") == 3
     send, delays = Link.send, []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(delays))
 
-    def held_up(link, call):  # as by other threads that have the interpreter
+    def delayed(link, call):  # as by other threads that have the interpreter
         if b":limiter:" in call.keys[0]:
             delays.append(21)
         send(link, call)
 
-    monkeypatch.setattr(Link, "send", held_up)
+    monkeypatch.setattr(Link, "send", delayed)
     monkeypatch.setattr(store, "time", clock)
     redis_proxy.delay = 0.05
     assert not busy.limiter("three", "3/day").allow("spent")
@@ -317,7 +317,7 @@ def test_worker_that_is_slow_to_connect_does_not_cut_its_host_off(
     may_connect, add_wire = threading.Event(), Link._add_wire
     monkeypatch.setattr(Link, "_add_wire", lambda *args: may_connect.wait(20) and add_wire(*args))
     guard = make_host(redis_server.url, *THREE_RULES)
-    with impatient(guard):
+    with short_timeout(guard):
         assert statuses(guard, 3) == [200] * 3
     assert guard.stats()["redis"]["calls"] == 1
     may_connect.set()

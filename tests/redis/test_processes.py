@@ -61,7 +61,7 @@ def test_forked_worker_connects_anew(redis_proxy, make_host, workers):
 
 
 @pytest.mark.parametrize("used_before_fork", [False, True])
-def test_thread_may_ask_while_another_is_starting_the_link(
+def test_thread_may_call_while_another_is_starting_the_link(
     redis_proxy, make_host, workers, monkeypatch, used_before_fork
 ):
     guard = make_host(redis_proxy.url)
@@ -84,7 +84,7 @@ def test_thread_may_ask_while_another_is_starting_the_link(
 
 
 @pytest.mark.parametrize("how", ["closes", "drops"])
-def test_worker_that_lets_go_of_the_guard_leaves_its_parent_connected(redis_proxy, workers, how):
+def test_worker_that_releases_the_guard_leaves_its_parent_connected(redis_proxy, workers, how):
     guards = [Guard("test", redis=redis_proxy.url, redis_timeout=20, max_keys=100)]
     connect(*guards)
     served(*guards)
@@ -124,12 +124,12 @@ print(early, sum(call.get() for call in calls))
     assert (done.stdout, done.stderr) == ("0 20\n", "")
 
 
-@pytest.mark.parametrize("child_asks", [False, True])
-def test_greenlet_that_outlives_a_fork_leaves_the_connection_alone(redis_proxy, child_asks):
+@pytest.mark.parametrize("child_calls", [False, True])
+def test_greenlet_that_outlives_a_fork_leaves_the_connection_alone(redis_proxy, child_calls):
     code = f"""
 limiter.allow("key")
 if not (pid := os.fork()):
-    if {child_asks}:
+    if {child_calls}:
         limiter.peek("key")
     gevent.sleep(1)
     os._exit(0)
@@ -139,7 +139,7 @@ print(guard.stats()["redis"]["outages"])
 """
     done = run_python(GEVENT.format(patched=True, url=redis_proxy.url) + code, "-P")
     assert (done.stdout, done.stderr) == ("0\n", "")
-    assert redis_proxy.connections == 1 + child_asks
+    assert redis_proxy.connections == 1 + child_calls
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

@@ -1,4 +1,4 @@
-"""Workers of one host, each with its own luck in reaching Redis."""
+"""Workers of one host, of which only some can reach Redis."""
 
 import pytest
 
@@ -36,17 +36,17 @@ def test_worker_that_is_cut_off_gets_no_fresh_burst_from_the_others_answers(
 ):
     redis_proxy.cut()
     guards = make_worker(redis_proxy.url), make_worker(redis_server.url)
-    alone, connected = (guard.limiter("ten", "10/day") for guard in guards)
-    assert alone.allow("key")
+    cut_off, connected = (guard.limiter("ten", "10/day") for guard in guards)
+    assert cut_off.allow("key")
     wait_until(lambda: state(guards[0])["outages"])
     connect(guards[1])
     served = [
-        sum(alone.allow("key") for _ in range(10)) + connected.allow("key") for _ in range(12)
+        sum(cut_off.allow("key") for _ in range(10)) + connected.allow("key") for _ in range(12)
     ]
     assert served == [10] + [1] * 9 + [0, 0]
 
 
-def test_reset_elsewhere_is_heeded_just_after_an_outage(redis_server, make_host):
+def test_reset_elsewhere_applies_just_after_an_outage(redis_server, make_host):
     redis_server.stop()
     guard = make_host(redis_server.url)
     limiter = guard.limiter("daily", "1000/day")
