@@ -1,10 +1,11 @@
+"""The monotonic clock, in nanoseconds."""
+
 from libc.stdint cimport uint64_t
+from posix.time cimport clock_gettime, timespec
 
 
-cdef extern from "clock.h" nogil:
-    uint64_t _monotonic "pg_monotonic"()
-    uint64_t _quick_monotonic "pg_quick_monotonic"()
-
+cdef extern from "platform.h" nogil:
+    const int _MONOTONIC "PG_MONOTONIC"
     const uint64_t MILLISECOND "1000000ULL"
     const uint64_t SECOND "1000000000ULL"
     const uint64_t NEVER "UINT64_MAX"
@@ -14,12 +15,11 @@ ctypedef const uint64_t* Clock
 
 
 cdef inline uint64_t read_clock(Clock clock) noexcept nogil:
-    return _monotonic() if clock == NULL else clock[0]
-
-
-cdef inline uint64_t glance_at_clock(Clock clock) noexcept nogil:
-    """Cheaper, and up to two microseconds behind."""
-    return _quick_monotonic() if clock == NULL else clock[0]
+    cdef timespec now
+    if clock != NULL:
+        return clock[0]
+    clock_gettime(_MONOTONIC, &now)
+    return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
 
 
 cdef inline uint64_t divide_up(uint64_t amount, uint64_t unit) noexcept nogil:

@@ -11,7 +11,7 @@ from .charges cimport (
     LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
-from ..base.clock cimport NEVER, as_seconds, glance_at_clock
+from ..base.clock cimport NEVER, as_seconds, read_clock
 from ..shm.host cimport Attachment, refresh
 from ..base.keyhash cimport hash_plain, hash_text, plain_key
 from ..shm.layout cimport REFUSED, SERVED
@@ -227,7 +227,7 @@ cdef class Buckets:
             normal = _normalize(key)
             return self._allow(normal, self._hash(normal), cost)
         # First, so that the processor hashes the key while it waits for the time.
-        now = glance_at_clock(self.attachment.clock)
+        now = read_clock(self.attachment.clock)
         digest = hash_text(&self.attachment.secret, self._record.seed, key)
         attempt = try_one_token(&self.attachment.host.table, limit_digest(self._record, shape),
                                 shape, bucket_digest(self._record, shape, digest), now)
