@@ -2,12 +2,8 @@
 
 A bucket is stored as the time at which it will be full again (GCRA). Its *debt* is how far away
 that is. Debts are counted in *ticks*, a fraction of a nanosecond chosen for each rate so that a
-token is a whole number of them: sums are then exact and nothing drifts.
-
-An entry's head is  tag:40 span:14 ticks:10.  Its tail is that time in nanoseconds, rounded up by
-`ticks`, so that a reader of the tail alone forgives nothing. The span is the time that the bucket
-takes to fill, to about three digits. It gives eviction the share in use, and it tells which setting
-wrote the entry (intervals.pxd). A span of 0 means "no bucket here".
+token is a whole number of them: sums are then exact and nothing drifts. shm/entry.pxd has
+the stored form.
 
 A *setting* is one count and burst of a limit. When it changes, a bucket keeps the tokens used. They
 drain at the rate of the setting that last took one.
@@ -18,23 +14,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, Wide
 from ..base.clock cimport NEVER, divide_up
-
-
-cdef extern from *:
-    """
-    static const uint64_t pg_powers_of_ten[19] = {
-        1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000, 10000000000,
-        100000000000, 1000000000000, 10000000000000, 100000000000000, 1000000000000000,
-        10000000000000000, 1, 1};
-    """
-    const uint64_t[19] _POWERS "pg_powers_of_ten"
-    const uint64_t LONGEST_WAIT "86400000000000ULL"
-
-cdef enum:
-    TAG_SHIFT = 24
-    SPAN_SHIFT = 10
-    SPAN_MASK = 0x3FFF
-    TICKS_MASK = 0x3FF
+from ..shm.entry cimport LONGEST_WAIT, decode_span, encode_span, span_of  # no-cython-lint
 
 
 cdef struct Shape:  # a setting, as the constants of the arithmetic
@@ -57,27 +37,6 @@ cdef struct Drain:
     uint64_t ticks_per_ns
     uint64_t span
     uint64_t debt
-
-
-cdef inline uint64_t encode_span(uint64_t ns) noexcept nogil:
-    cdef uint64_t exponent = 0
-    while ns >= 1000:
-        ns //= 10
-        exponent += 1
-    return 1 + exponent * 900 + (max(ns, <uint64_t>100) - 100)
-
-
-cdef inline uint64_t decode_span(uint64_t span) noexcept nogil:
-    return (100 + (span - 1) % 900) * _POWERS[(span - 1) // 900]
-
-
-cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
-    return (head >> SPAN_SHIFT) & SPAN_MASK
-
-
-cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
-    """Whether an entry that has yet to refill owes more than any setting could have left in it."""
-    return entry.tail - now > 2 * (decode_span(span_of(entry.head)) + LONGEST_WAIT)
 
 
 cdef inline uint64_t convert(uint64_t ticks, uint64_t interval, uint64_t new) noexcept nogil:

@@ -2,14 +2,15 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, swap_pair
-from .bucket cimport TAG_SHIFT, TICKS_MASK, Drain, Shape, price_of, time_to_fill
 from ..base.clock cimport SECOND, Clock, divide_up
-from .intervals cimport choose_code, coded, has_own_code, looks_own
-from ..shm.layout cimport keep_file
-from .rate cimport Rate
-from ..shm.records cimport Record, generation_of, host_digest
 from ..base.siphash cimport rehash
+from ..shm.entry cimport TAG_SHIFT, TICKS_MASK
+from ..shm.layout cimport keep_file
+from ..shm.records cimport Record, generation_of, host_digest
 from ..shm.table cimport Spot, Table, find, insert, note_refusal
+from .bucket cimport Drain, Shape, price_of, time_to_fill
+from .intervals cimport choose_code, coded, has_own_code, looks_own
+from .rate cimport Rate
 
 
 cdef enum Source:  # where a charge is decided

@@ -1,9 +1,9 @@
 """Takes tokens from several buckets, from all of them or from none, and gives them back."""
 
-from .bucket cimport convert, delay_for, delay_in, is_junk, same_share, span_of
 from ..base.clock cimport NEVER, read_clock
+from ..shm.entry cimport is_junk, span_of
+from .bucket cimport convert, delay_for, delay_in, same_share
 from .intervals cimport is_too_short, read_drain
-from ..shm.table cimport Spot, find, note_refusal
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
 

@@ -16,10 +16,11 @@ bucket that alternated between the two forms would refill each time.
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, load_pair
-from .bucket cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, Drain, Shape, decode_span, span_of
-from ..shm.layout cimport INTERVALS
 from ..base.siphash cimport rehash
+from ..shm.entry cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, decode_span, span_of
+from ..shm.layout cimport INTERVALS
 from ..shm.table cimport Table
+from .bucket cimport Drain, Shape
 
 
 cdef enum:

@@ -5,20 +5,21 @@ from cpython.unicode cimport PyUnicode_CheckExact, PyUnicode_GET_LENGTH
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from .bucket cimport LONGEST_WAIT, Shape, tokens_left
+from ..base.clock cimport NEVER, as_seconds, read_clock
+from ..base.keyhash cimport hash_plain, hash_text, plain_key
 from ..base.vectorcall cimport as_own_method
+from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, ScriptCall
+from ..shm.entry cimport LONGEST_WAIT
+from ..shm.host cimport Attachment, refresh
+from ..shm.layout cimport REFUSED, SERVED
+from ..shm.records cimport Record, count
+from .bucket cimport Shape, tokens_left
 from .charges cimport (
     LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
-from ..base.clock cimport NEVER, as_seconds, read_clock
-from ..shm.host cimport Attachment, refresh
-from ..base.keyhash cimport hash_plain, hash_text, plain_key
-from ..shm.layout cimport REFUSED, SERVED
-from .store cimport NEEDS_REDIS, DENIED, TAKEN, Store
-from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, ScriptCall
 from .rate cimport MOST_RATES, Rate, checked_cost
-from ..shm.records cimport Record, count
+from .store cimport DENIED, NEEDS_REDIS, TAKEN, Store
 
 from .charges import ON_OUTAGE
 

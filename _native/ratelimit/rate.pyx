@@ -4,8 +4,8 @@ cimport cython
 
 from math import gcd
 
-from .bucket cimport LONGEST_WAIT, TICKS_MASK, encode_span
 from ..base.clock cimport SECOND
+from ..shm.entry cimport LONGEST_WAIT, TICKS_MASK, encode_span
 
 MAX_RATES = MOST_RATES
 MAX_WAIT = LONGEST_WAIT

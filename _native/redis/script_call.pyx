@@ -5,10 +5,11 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 from ..base.atomics cimport Wide
-from ..ratelimit.bucket cimport Drain, Shape, decode_span, delay_for, encode_span
-from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, is_short
 from ..base.clock cimport NEVER
+from ..ratelimit.bucket cimport Drain, Shape, delay_for
+from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, is_short
 from ..ratelimit.rate cimport Rate
+from ..shm.entry cimport decode_span, encode_span
 from ..shm.records cimport Record
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, load_relaxed, load_pair
-from ..ratelimit.bucket cimport TAG_SHIFT, span_of
+from .entry cimport TAG_SHIFT, span_of
 from .layout cimport WAYS, Extension, KeySet, Memory
 from .mapping cimport Mapping
 from ..base.siphash cimport rehash

@@ -13,7 +13,7 @@ becomes the bucket. One left by a dead worker counts as a free entry.
 from libc.stdint cimport uint32_t
 
 from ..base.atomics cimport add, load, load_pair, swap_pair
-from ..ratelimit.bucket cimport TAG_SHIFT, decode_span, is_junk, span_of
+from .entry cimport TAG_SHIFT, decode_span, is_junk, span_of
 from .layout cimport WAYS
 
 

@@ -1,0 +1,49 @@
+"""How a bucket is encoded in an entry of the key table.
+
+The head is  tag:40 span:14 ticks:10.  The tail is the time at which the bucket is full again, in
+nanoseconds, rounded up by `ticks` so that a reader of the tail alone forgives nothing. The span is
+the time that an empty bucket takes to fill, to about three digits. It gives eviction the share in
+use, and says which setting wrote the entry (ratelimit/intervals.pxd). A span of 0 means no bucket.
+"""
+
+from libc.stdint cimport uint64_t
+
+from ..base.atomics cimport Pair
+
+
+cdef extern from *:
+    """
+    static const uint64_t pg_powers_of_ten[19] = {
+        1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000, 10000000000,
+        100000000000, 1000000000000, 10000000000000, 100000000000000, 1000000000000000,
+        10000000000000000, 1, 1};
+    """
+    const uint64_t[19] _POWERS "pg_powers_of_ten"
+    const uint64_t LONGEST_WAIT "86400000000000ULL"
+
+cdef enum:
+    TAG_SHIFT = 24
+    SPAN_SHIFT = 10
+    SPAN_MASK = 0x3FFF
+    TICKS_MASK = 0x3FF
+
+
+cdef inline uint64_t encode_span(uint64_t ns) noexcept nogil:
+    cdef uint64_t exponent = 0
+    while ns >= 1000:
+        ns //= 10
+        exponent += 1
+    return 1 + exponent * 900 + (max(ns, <uint64_t>100) - 100)
+
+
+cdef inline uint64_t decode_span(uint64_t span) noexcept nogil:
+    return (100 + (span - 1) % 900) * _POWERS[(span - 1) // 900]
+
+
+cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
+    return (head >> SPAN_SHIFT) & SPAN_MASK
+
+
+cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
+    """Whether an entry that has yet to refill owes more than any setting could have left in it."""
+    return entry.tail - now > 2 * (decode_span(span_of(entry.head)) + LONGEST_WAIT)
