@@ -12,8 +12,7 @@ from pyguard._native.ratelimit.limiter import (
     called_directly,
 )
 from pyguard._native.ratelimit.rate import Rate
-from pyguard._native.ratelimit.store import Store
-from pyguard._native.redis.script_call import ScriptCall
+from pyguard._native.ratelimit.store import PendingCall, Store
 from pyguard._native.shm.records import Record
 from pyguard._runtime import waiting
 from pyguard._runtime.logs import logger
@@ -107,7 +106,7 @@ class Limiter(Buckets):
         if reservation.script_call or reservation.due:
             await waiting.run_async(partial(waiting.redeem, reservation, self._store))
 
-    def _await_reply(self, script_call: ScriptCall) -> None:
+    def _await_reply(self, script_call: PendingCall) -> None:
         waiting.run(partial(self._store.await_reply, script_call))
 
     def _granted(self, reservation: Reservation) -> Decision:

@@ -2,8 +2,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, final
 
 from pyguard._native.ratelimit.rate import Rate
-from pyguard._native.ratelimit.store import Store
-from pyguard._native.redis.script_call import ScriptCall
+from pyguard._native.ratelimit.store import PendingCall, Store
 from pyguard._native.shm.records import Record
 
 _Subclass = TypeVar("_Subclass", bound=type[Buckets])
@@ -56,7 +55,7 @@ class Reservation:
     @property
     def due(self) -> int: ...
     @property
-    def script_call(self) -> ScriptCall | None: ...
+    def script_call(self) -> PendingCall | None: ...
     @property
     def denied(self) -> bool: ...
     def settle(self) -> None: ...

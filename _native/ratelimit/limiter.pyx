@@ -8,7 +8,6 @@ from libc.string cimport memcpy
 from ..base.clock cimport NEVER, as_seconds, read_clock
 from ..base.keyhash cimport hash_plain, hash_text, plain_key
 from ..base.vectorcall cimport as_own_method
-from ..redis.script_call cimport LOOK, REFUND, TAKE, Operation, ScriptCall
 from ..shm.entry cimport LONGEST_WAIT
 from ..shm.host cimport Attachment, refresh
 from ..shm.layout cimport REFUSED, SERVED
@@ -19,7 +18,7 @@ from .charges cimport (
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
 from .rate cimport MOST_RATES, Rate, checked_cost
-from .store cimport DENIED, NEEDS_REDIS, TAKEN, Store
+from .store cimport DENIED, LOOK, NEEDS_REDIS, REFUND, TAKE, TAKEN, Operation, PendingCall, Store
 
 from .charges import ON_OUTAGE
 
@@ -205,7 +204,7 @@ cdef class Buckets:
     @cython.final
     cdef bint _try_in_redis(self, Operation operation, Charge* charges, size_t size) except -1:
         """Run an operation in Redis and wait. False if there is no Redis, or no reply."""
-        cdef ScriptCall script_call = self._store.script_call(operation, charges, size)
+        cdef PendingCall script_call = self._store.script_call(operation, charges, size)
         if script_call is None:
             return False
         self._await_reply(script_call)
@@ -302,7 +301,7 @@ cdef class Reservation:
     cdef Buckets buckets
     cdef Quota quota
     cdef Charge[MOST_RATES] charges
-    cdef readonly ScriptCall script_call
+    cdef readonly PendingCall script_call
     cdef readonly Decision decision
     cdef readonly uint64_t due
     cdef readonly bint denied
@@ -317,7 +316,7 @@ cdef class Reservation:
         return 0
 
     def settle(self):
-        cdef ScriptCall script_call = self.script_call
+        cdef PendingCall script_call = self.script_call
         cdef int result
         self.script_call = None
         result = self.buckets._store.settle(script_call, self.charges, self.quota.size)

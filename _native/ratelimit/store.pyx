@@ -3,6 +3,10 @@
 from .charges cimport give_back, look_all, take_all, undo_all
 
 
+cdef class PendingCall:
+    """A call to a remote store. Callers only hand it back to the store that made it."""
+
+
 cdef class Store:
     """Buckets in host memory; `FleetStore` keeps them in Redis. No method of a store blocks."""
 
@@ -23,15 +27,15 @@ cdef class Store:
         """Take every charge or none, and return a Result. NEEDS_REDIS may leave some to `undo`."""
         return take_all(&self.attachment.host.table, self.attachment.clock, charges, count)
 
-    cdef ScriptCall script_call(self, Operation operation, Charge* charges, size_t count):
+    cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count):
         """Build the call to send to Redis; None if no call is needed."""
         return None
 
-    cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
+    cdef int settle(self, PendingCall call, Charge* charges, size_t count) except -1:
         """Apply a call's reply, or its lack of one, to the charges. Return a Result."""
         return TAKEN
 
-    cdef int abandon(self, ScriptCall script_call) except -1:
+    cdef int abandon(self, PendingCall call) except -1:
         """Give back whatever a call takes, because its caller will never `settle` it."""
         return 0
 

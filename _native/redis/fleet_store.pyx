@@ -10,17 +10,21 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport add, load
-from ..ratelimit.bucket cimport delay_for
-from ..ratelimit.charges cimport PENDING, HOST, LEASED, Charge, copy_to_host, debt_since, is_short, overwrite
 from ..base.clock cimport NEVER, SECOND, read_clock
+from ..base.siphash cimport rehash
+from ..ratelimit.bucket cimport delay_for
+from ..ratelimit.charges cimport (
+    HOST, LEASED, PENDING, Charge, copy_to_host, debt_since, is_short, overwrite,
+)
+from ..ratelimit.rate cimport Rate
+from ..ratelimit.store cimport (
+    LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
+)
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
-from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
-from ..ratelimit.store cimport NEEDS_REDIS, SHORT, TAKEN, Store
 from .fallback cimport FallbackStore, share_out
-from .script_call cimport LEASE, REFUND, TAKE, UNDO, Operation, ScriptCall, new_script_call
-from ..ratelimit.rate cimport Rate
-from ..base.siphash cimport rehash
+from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
+from .script_call cimport ScriptCall, new_script_call
 
 # A refusal is cached as a separate drained bucket, which refills in two seconds. For the first
 # TRUSTED of those, the local copy may refuse the key. After that only `precharge` reads it.
@@ -175,7 +179,7 @@ cdef class FleetStore(FallbackStore):
         if lease != NULL and charge.debt <= charge.shape.capacity:
             charge.debt -= min(charge.debt, unspent(lease, charge.at) * charge.shape.token)
 
-    cdef ScriptCall script_call(self, Operation operation, Charge* charges, size_t count):
+    cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count):
         cdef size_t i
         if operation != TAKE and self.uses_fallback():
             return None
@@ -189,7 +193,8 @@ cdef class FleetStore(FallbackStore):
                 self.precharge(&charges[i])
         return self.new_counted_call(operation, charges, count)
 
-    cdef int settle(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
+    cdef int settle(self, PendingCall call, Charge* charges, size_t count) except -1:
+        cdef ScriptCall script_call = <ScriptCall?>call
         cdef int result = TAKEN
         cdef size_t i, replied = 0
         if not script_call.answered:
@@ -208,7 +213,8 @@ cdef class FleetStore(FallbackStore):
             return self.conclude(result, charges, count)
         return TAKEN
 
-    cdef int abandon(self, ScriptCall script_call) except -1:
+    cdef int abandon(self, PendingCall call) except -1:
+        cdef ScriptCall script_call = <ScriptCall?>call
         script_call.abandoned = True
         return self.undo(script_call.charges, script_call.size) if script_call.answered else 0
 

@@ -2,18 +2,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
-
-
-cdef enum Operation:  # as numbered in bucket.lua
-    TAKE
-    LOOK
-    REFUND
-    UNDO
-    LEASE
+from ..ratelimit.store cimport LOOK, TAKE, Operation, PendingCall  # no-cython-lint
 
 
 @cython.final
-cdef class ScriptCall:
+cdef class ScriptCall(PendingCall):
     cdef readonly Operation operation
     cdef readonly list keys
     cdef readonly list descriptions

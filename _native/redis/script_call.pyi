@@ -1,7 +1,9 @@
 from typing import final
 
+from pyguard._native.ratelimit.store import PendingCall
+
 @final
-class ScriptCall:
+class ScriptCall(PendingCall):
     @property
     def operation(self) -> int: ...
     @property

@@ -9,12 +9,13 @@ from ..base.clock cimport NEVER
 from ..ratelimit.bucket cimport Drain, Shape, delay_for
 from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, is_short
 from ..ratelimit.rate cimport Rate
+from ..ratelimit.store cimport TAKE
 from ..shm.entry cimport decode_span, encode_span
 from ..shm.records cimport Record
 
 
 @cython.final
-cdef class ScriptCall:
+cdef class ScriptCall(PendingCall):
     """A call's keys and arguments. It copies the charges, as the reply may outlive the request."""
 
     def __dealloc__(self):
