@@ -28,6 +28,23 @@ def log_unsuited(reason: str) -> None:
     logger().error("published settings are ignored: %s", reason)
 
 
+def _settings_for(name: str, given: Table, published: Table | None) -> LimiterSettings:
+    try:
+        return change_limiter(name, given, published or {})
+    except ConfigError as error:
+        log_unsuited(str(error))
+        return change_limiter(name, given, {})
+
+
+def _redeem(store: Store, reservation: Reservation) -> None:
+    if reservation.script_call or reservation.due:
+        waiting.run(partial(waiting.redeem, reservation, store))
+
+
+def _await_reply(store: Store, call: PendingCall) -> None:
+    waiting.run(partial(store.await_reply, call))
+
+
 @called_directly
 class Limiter(Buckets):
     """A bucket for each key, shared by the host or the fleet. Get one from ``Guard.limiter``.
@@ -50,8 +67,10 @@ class Limiter(Buckets):
         given: Table | None = None,
         published: PublishedTable | None = None,
     ) -> None:
-        super().__init__(record, store, rates, on_outage, published or PublishedTable())
         self._given = given or {}
+        published = published or PublishedTable()
+        resolve = partial(_settings_for, record.name, self._given)
+        super().__init__(record, store, rates, on_outage, published, resolve, _redeem, _await_reply)
 
     @property
     def name(self) -> str:
@@ -67,47 +86,29 @@ class Limiter(Buckets):
         Redis is unavailable and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
         reservation = self._reserve(key, cost, self._max_delay(wait))
-        self._redeem(reservation)
+        _redeem(self._store, reservation)
         return self._granted(reservation)
 
     async def acquire_async(
         self, key: object = "", cost: float = 1, *, wait: Duration = 0
     ) -> Decision:
         """Like ``acquire``, without blocking the event loop."""
-        if first_sync := self._store.attachment.first_sync:
-            await first_sync.wait_async()
-        reservation = self._reserve(key, cost, self._max_delay(wait))
-        await self._redeem_async(reservation)
-        return self._granted(reservation)
+        return self._granted(await self._reserve_async(key, cost, self._max_delay(wait)))
 
     async def check_async(self, key: object = "", cost: float = 1) -> Decision:
         """Like ``check``, without blocking the event loop while Redis replies."""
-        if first_sync := self._store.attachment.first_sync:
-            await first_sync.wait_async()
-        reservation = self._reserve(key, cost, 0)
-        await self._redeem_async(reservation)
-        return reservation.decision
-
-    def _settings_under(self, published: Table | None) -> LimiterSettings:
-        try:
-            return change_limiter(self.name, self._given, published or {})
-        except ConfigError as error:
-            log_unsuited(str(error))
-            return change_limiter(self.name, self._given, {})
+        return (await self._reserve_async(key, cost, 0)).decision
 
     def _max_delay(self, wait: Duration) -> int:
         return read(f"limiter {show(self.name)}", "wait", wait, parse_wait) if wait else 0
 
-    def _redeem(self, reservation: Reservation) -> None:
-        if reservation.script_call or reservation.due:
-            waiting.run(partial(waiting.redeem, reservation, self._store))
-
-    async def _redeem_async(self, reservation: Reservation) -> None:
+    async def _reserve_async(self, key: object, cost: float, max_delay: int) -> Reservation:
+        if first_sync := self._store.attachment.first_sync:
+            await first_sync.wait_async()
+        reservation = self._reserve(key, cost, max_delay)
         if reservation.script_call or reservation.due:
             await waiting.run_async(partial(waiting.redeem, reservation, self._store))
-
-    def _await_reply(self, script_call: PendingCall) -> None:
-        waiting.run(partial(self._store.await_reply, script_call))
+        return reservation
 
     def _granted(self, reservation: Reservation) -> Decision:
         if reservation.denied:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, final
 
 from pyguard._native.ratelimit.rate import Rate
@@ -34,6 +34,9 @@ class Buckets:
         rates: Sequence[Rate],
         on_outage: str | None,
         published: PublishedTable,
+        settings_for: Callable[[Mapping[str, Any] | None], tuple[Sequence[Rate], str | None]],
+        redeem: Callable[[Store, Reservation], None],
+        await_reply: Callable[[Store, PendingCall], None],
     ) -> None: ...
     @property
     def _store(self) -> Store: ...

@@ -86,7 +86,11 @@ cdef class Quota:
 
 
 cdef class Buckets:
-    """The compiled base class of ``Limiter``."""
+    """The compiled base class of ``Limiter``, which supplies the three callables.
+
+    ``settings_for(table)`` returns the rates and ``on_outage`` under a published table.
+    ``redeem(store, reservation)`` and ``await_reply(store, call)`` block until Redis has replied.
+    """
 
     cdef readonly Record _record
     cdef readonly Store _store
@@ -94,13 +98,15 @@ cdef class Buckets:
     cdef Quota quota
     cdef PublishedTable published
     cdef object applied_table  # the table that the quota was made from
+    cdef object settings_for, redeem, await_reply
 
     def __init__(self, Record record not None, Store store not None, rates, on_outage,
-                 PublishedTable published not None):
+                 PublishedTable published not None, settings_for, redeem, await_reply):
         self._record = record
         self._store = store
         self.attachment = record.attachment
         self.published = published
+        self.settings_for, self.redeem, self.await_reply = settings_for, redeem, await_reply
         self.quota = self._new_quota(rates, on_outage)
 
     @cython.final
@@ -126,7 +132,7 @@ cdef class Buckets:
     @cython.final
     cdef int _apply_published(self) except -1:
         table = self.published.table
-        rates, on_outage = self._settings_under(table)
+        rates, on_outage = self.settings_for(table)
         self.quota, self.applied_table = self._new_quota(rates, on_outage), table
         return 0
 
@@ -198,7 +204,7 @@ cdef class Buckets:
         memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
         reservation.buckets, reservation.quota = self, quota
         reservation.begin(NEEDS_REDIS)
-        self._redeem(reservation)
+        self.redeem(self._store, reservation)
         return reservation.decision
 
     @cython.final
@@ -207,7 +213,7 @@ cdef class Buckets:
         cdef PendingCall script_call = self._store.script_call(operation, charges, size)
         if script_call is None:
             return False
-        self._await_reply(script_call)
+        self.await_reply(self._store, script_call)
         return self._store.settle(script_call, charges, size) == TAKEN
 
     def allow(self, key="", cost=1):

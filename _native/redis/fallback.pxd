@@ -9,12 +9,14 @@ from ..ratelimit.store cimport Store
 cdef class FallbackStore(Store):
     cdef Host host
     cdef RedisState* state
-    cdef uint64_t started
+    cdef object start, send
+    cdef uint64_t started  # the worker id for which `start` was last called
     cdef public bint cut_off  # this process has no connection, whatever others have
 
     cdef bint host_in_outage(self) noexcept
     cdef bint uses_fallback(self) except -1
     cdef bint used_fallback_lately(self, uint64_t now) noexcept
+    cdef int debit(self, Charge charge) except -1
     cdef int take_locally(self, Charge* charges, size_t count) except -1
 
 

@@ -1,12 +1,12 @@
 """The outage state that a host's workers share, and the local fallback during an outage."""
 
 from ..base.atomics cimport add, load, store, swap
-from ..ratelimit.bucket cimport Shape, price_of
-from ..ratelimit.charges cimport DENY, HOST, SHARE
 from ..base.clock cimport NEVER, SECOND, read_clock
-from ..shm.host cimport Attachment, own_worker_id
-from ..ratelimit.store cimport DENIED
+from ..ratelimit.bucket cimport Shape, price_of
+from ..ratelimit.charges cimport DENY, HOST, PENDING, SHARE
 from ..ratelimit.rate cimport Rate
+from ..ratelimit.store cimport DENIED, TAKE
+from ..shm.host cimport Attachment, own_worker_id
 
 # For this long after a charge in the local fallback, Redis's replies cannot lower a local debt.
 cdef uint64_t FALLBACK_MEMORY = 60 * SECOND
@@ -15,8 +15,9 @@ cdef uint64_t FALLBACK_MEMORY = 60 * SECOND
 cdef class FallbackStore(Store):
     """The part of ``FleetStore`` that needs no answer from Redis."""
 
-    def __init__(self, Attachment attachment not None):
+    def __init__(self, Attachment attachment not None, start, send):
         Store.__init__(self, attachment)
+        self.start, self.send = start, send
         self.host = attachment.host
         self.state = &self.host.memory.redis
 
@@ -57,7 +58,7 @@ cdef class FallbackStore(Store):
             swap(&self.state.witness, self.host.mapping.worker_id, 0)
 
     def start_again(self):
-        """Have the next decision call `_start` again, since it failed."""
+        """Have the next decision call `start` again, since it failed."""
         self.started = 0
 
     def begin_outage(self):
@@ -89,13 +90,21 @@ cdef class FallbackStore(Store):
     cdef bint uses_fallback(self) except -1:
         if self.started != own_worker_id(self.host):
             self.started = own_worker_id(self.host)
-            self.cut_off = False
-            self._start()
+            self.cut_off = self.send is None
+            if self.start is not None:
+                self.start(self)
         return self.cut_off or self.host_in_outage()
 
     cdef bint used_fallback_lately(self, uint64_t now) noexcept:
         """Whether some worker of the host has spent tokens that Redis knows nothing of."""
         return load(&self.state.fallback_until) - now <= 2 * FALLBACK_MEMORY
+
+    cdef int debit(self, Charge charge) except -1:
+        """Take from Redis what was already taken in host memory, without waiting for the reply."""
+        if not self.uses_fallback():
+            charge.source, charge.taken = PENDING, False
+            self.send(self, self.script_call(TAKE, &charge, 1))
+        return 0
 
     cdef int take_locally(self, Charge* charges, size_t count) except -1:
         cdef bint denied = False

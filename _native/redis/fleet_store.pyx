@@ -9,6 +9,8 @@ While some workers use the fallback and others Redis, replies may raise its debt
 cimport cython
 from libc.stdint cimport uint64_t
 
+from hashlib import sha256
+
 from ..base.atomics cimport add, load
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..base.siphash cimport rehash
@@ -35,15 +37,22 @@ cdef uint64_t TRUSTED = 7 * SECOND // 10
 
 
 cdef class FleetStore(FallbackStore):
-    """A subclass does the talking. It has `_start()`, called on first use in each process, and
-    `_send(question)`, which must not wait; and it passes each reply to `answer`.
+    """Decides what to send to Redis, and leaves the network to two callables.
+
+    ``start(store)`` is called on first use in each process. ``send(store, script_call)`` must not
+    block, and passes the reply to `answer`. Without ``send``, the store stays in the local
+    fallback. ``prefix`` starts every Redis key, and gives the secret with which all hosts hash
+    clients' keys.
     """
 
     cdef uint64_t timeout
 
-    def __init__(self, Attachment attachment not None, uint64_t timeout):
-        FallbackStore.__init__(self, attachment)
+    def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix=None,
+                 start=None, send=None):
+        FallbackStore.__init__(self, attachment, start, send)
         self.timeout = timeout
+        if prefix is not None:
+            attachment.join_fleet(prefix, sha256(prefix).digest())
 
     def answer(self, ScriptCall script_call not None, bytes reply not None):
         """Apply Redis's reply to a call. False if the reply is malformed."""
@@ -117,12 +126,12 @@ cdef class FleetStore(FallbackStore):
     @cython.final
     cdef int send_and_forget(self, Operation operation, Charge* charges, size_t count) except -1:
         cdef size_t i
-        script_call = None if self.uses_fallback() else self.new_counted_call(operation, charges, count)
+        call = None if self.uses_fallback() else self.new_counted_call(operation, charges, count)
         for i in range(count):
             if charges[i].source == PENDING:
                 charges[i].source = HOST
-        if script_call is not None:
-            self._send(script_call)
+        if call is not None:
+            self.send(self, call)
         return 0
 
     cdef int take(self, Charge* charges, size_t count) except -1:

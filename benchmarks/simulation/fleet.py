@@ -53,17 +53,21 @@ class TimedScript:
 
 
 class _SimulatedStore(FleetStore):
-    def _start(self):
-        pass
+    def __init__(self, attachment, send):
+        super().__init__(attachment, _TIMEOUT_NS, b"simulation:", send=send)
+        self._send = send
+
+    def await_reply(self, script_call, wake):
+        """For a ``send`` that answers before it returns."""
+        self._send(self, script_call)
+        yield from ()
 
 
 def make_host(clock, rate, burst, send, hosts=1):
     """A limiter with host memory of its own. ``send(store, script_call)`` replaces its socket."""
     attachment = Attachment(private_host(64), clock._buffer, True)
-    attachment.join_fleet(b"simulation:", bytes(32))
-    store = _SimulatedStore(attachment, _TIMEOUT_NS)
+    store = _SimulatedStore(attachment, send)
     store.hosts = hosts
-    store._send = partial(send, store)
     rates = parse_rates(rate, "limit", burst)
     return Limiter(Record(attachment, "limiter", "limit"), store, rates, None)
 

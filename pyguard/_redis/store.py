@@ -1,6 +1,5 @@
 """Sends the compiled store's script calls to Redis, and detects outages and recoveries."""
 
-import hashlib
 import os
 import re
 import time
@@ -32,31 +31,24 @@ _MISCONFIGURED = (
 )
 
 
-def _join_fleet(attachment: Attachment, name: str) -> None:
-    prefix = b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
-    attachment.join_fleet(prefix, hashlib.sha256(prefix).digest())
+def _key_prefix(name: str) -> bytes:
+    return b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
 
 
 class NoLoginStore(FleetStore):
     """The store of a process without Redis's login: always in the local fallback, by itself."""
 
     def __init__(self, attachment: Attachment, name: str) -> None:
-        super().__init__(attachment, 0)
-        _join_fleet(attachment, name)
-
-    def _start(self) -> None:
-        self.cut_off = True
-
-    def _send(self, script_call: ScriptCall) -> None:
-        pass
+        super().__init__(attachment, 0, _key_prefix(name))
 
 
 class RedisStore(FleetStore):
     def __init__(
         self, attachment: Attachment, name: str, deployment: Deployment, timeout: int
     ) -> None:
-        super().__init__(attachment, timeout)
-        _join_fleet(attachment, name)
+        # Bound methods would make a cycle, and keep the connections until the collector runs.
+        start, send = RedisStore._start, RedisStore._send
+        super().__init__(attachment, timeout, _key_prefix(name), start, send)
         self._name = name
         self._deployment = deployment
         self._seconds = timeout / 1e9

@@ -40,15 +40,7 @@ class Twins:
 
     def scripted(self, rate, burst=None):
         """A new host each time, which has nothing cached and so calls the script."""
-        limiter = make_host(self._clock, rate, burst, self._answer)
-        limiter._store.await_reply = lambda script_call, _: self._await_reply(
-            limiter._store, script_call
-        )
-        return limiter
-
-    def _await_reply(self, store, script_call):
-        self._answer(store, script_call)
-        yield from ()
+        return make_host(self._clock, rate, burst, self._answer)
 
     def _answer(self, store, script_call):
         if script_call.operation != LEASE:
@@ -62,7 +54,7 @@ def facts(decision):
 def reserve(limiter, cost, max_delay):
     reservation = limiter._reserve("", cost, max_delay * 1000)
     if reservation.script_call is not None:
-        limiter._await_reply(reservation.script_call)
+        list(limiter._store.await_reply(reservation.script_call, None))
         reservation.settle()
     return reservation
 
