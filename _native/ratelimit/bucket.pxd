@@ -39,6 +39,10 @@ cdef struct Drain:
     uint64_t debt
 
 
+cdef inline Drain drain_of(const Shape* shape, uint64_t debt) noexcept nogil:
+    return Drain(shape.interval, shape.ticks_per_ns, shape.span, debt)
+
+
 cdef inline uint64_t convert(uint64_t ticks, uint64_t interval, uint64_t new) noexcept nogil:
     """Convert ticks to the same tokens at another interval, rounding up; NEVER on overflow."""
     cdef Wide result = (<Wide>ticks * new + interval - 1) // interval

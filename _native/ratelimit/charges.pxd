@@ -8,7 +8,7 @@ from ..shm.entry cimport TAG_SHIFT, TICKS_MASK
 from ..shm.layout cimport keep_file
 from ..shm.records cimport Record, generation_of, host_digest
 from ..shm.table cimport Spot, Table, find, insert, note_refusal
-from .bucket cimport Drain, Shape, price_of, time_to_fill
+from .bucket cimport Drain, Shape, drain_of, price_of, time_to_fill
 from .intervals cimport choose_code, coded, has_own_code, looks_own
 from .rate cimport Rate
 
@@ -65,22 +65,26 @@ cdef inline uint64_t limit_digest(Record record, const Shape* shape) noexcept:
 
 
 cdef inline bint write_debt(
-    Table* table, uint64_t limit, const Shape* shape, uint64_t digest, Spot* spot, uint64_t debt,
+    Table* table, uint64_t limit, Drain drain, uint64_t* code, uint64_t digest, Spot* spot,
     uint64_t now
 ) noexcept nogil:
-    """Store a debt. False if another worker has changed the entry since it was read."""
-    cdef uint64_t ns = time_to_fill(shape, debt) if shape.ticks_per_ns > 1 else debt
-    cdef uint64_t ticks = ns * shape.ticks_per_ns - debt
+    """Store a debt. False if another worker has changed the entry since it was read.
+
+    `code` caches the setting's code (intervals.pxd). `spot` is NULL for a new key.
+    """
+    cdef uint64_t per_ns = drain.ticks_per_ns
+    cdef uint64_t ns = divide_up(drain.debt, per_ns) if per_ns > 1 else drain.debt
+    cdef uint64_t ticks = ns * per_ns - drain.debt
     cdef Pair entry, seen
     seen.head = seen.tail = 0
     if spot != NULL:
         seen = spot.seen
     entry.tail = now + ns
-    if (seen.tail <= now or looks_own(shape, seen.head)) and shape.interval and has_own_code(
-            table, limit, shape, entry.tail):
-        entry.head = coded(shape.code, ticks)
+    if (seen.tail <= now or looks_own(drain, code[0], seen.head)) and drain.interval and (
+            has_own_code(table, limit, drain, code[0], entry.tail)):
+        entry.head = coded(code[0], ticks)
     else:
-        entry.head = choose_code(table, limit, shape, seen, ticks, entry.tail, now)
+        entry.head = choose_code(table, limit, drain, code, seen, ticks, entry.tail, now)
     entry.head |= digest << TAG_SHIFT
     keep_file(table.memory, entry.tail)
     if spot == NULL:
@@ -96,17 +100,18 @@ cdef inline Attempt try_one_token(
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
     cdef Spot spot
-    cdef uint64_t debt = shape.token
+    cdef Drain drain = drain_of(shape, shape.token)
+    cdef uint64_t* code = <uint64_t*>&shape.code
     if not find(table, digest, &spot) or shape.burst == 0:
         return UNDECIDED
     if spot.seen.tail > now:
-        if not (looks_own(shape, spot.seen.head) and spot.seen.tail - now <= shape.deepest
-                and has_own_code(table, limit, shape, 0)):
+        if not (looks_own(drain, code[0], spot.seen.head) and spot.seen.tail - now <= shape.deepest
+                and has_own_code(table, limit, drain, code[0], 0)):
             return UNDECIDED
-        debt += (spot.seen.tail - now) * shape.ticks_per_ns - (~spot.seen.head & TICKS_MASK)
-    if debt <= shape.capacity:
-        return PAID if write_debt(table, limit, shape, digest, &spot, debt, now) else UNDECIDED
-    if debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
+        drain.debt += (spot.seen.tail - now) * shape.ticks_per_ns - (~spot.seen.head & TICKS_MASK)
+    if drain.debt <= shape.capacity:
+        return PAID if write_debt(table, limit, drain, code, digest, &spot, now) else UNDECIDED
+    if drain.debt - shape.capacity < SECOND // 2 * shape.ticks_per_ns:
         return UNDECIDED
     note_refusal(&spot, digest, now)
     return DRAINED

@@ -2,7 +2,7 @@
 
 from ..base.clock cimport NEVER, read_clock
 from ..shm.entry cimport is_junk, span_of
-from .bucket cimport convert, delay_for, delay_in, same_share
+from .bucket cimport convert, delay_for, delay_in, drain_of, same_share
 from .intervals cimport is_too_short, read_drain
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
@@ -33,7 +33,7 @@ cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil
         charge.debt = same_share(shape, entry, charge.at)
         return STALE_ENTRY
     if shape.interval == 0 or not read_drain(table, charge.limit, entry.head, &drain):
-        if is_too_short(shape, span_of(entry.head)):
+        if is_too_short(shape.span, span_of(entry.head)):
             charge.debt = same_share(shape, entry, charge.at)
             return ENTRY
         drain.interval, drain.ticks_per_ns = shape.interval, shape.ticks_per_ns
@@ -70,8 +70,9 @@ cdef inline bint _write(
     Table* table, Charge* charge, Spot* spot, Found found, uint64_t debt
 ) noexcept nogil:
     """Store a debt, which from then on drains at this charge's rate."""
-    if not write_debt(table, charge.limit, charge.shape, charge.digest, spot if found else NULL,
-                      debt, charge.at):
+    cdef uint64_t* code = <uint64_t*>&charge.shape.code
+    if not write_debt(table, charge.limit, drain_of(charge.shape, debt), code, charge.digest,
+                      spot if found else NULL, charge.at):
         return False
     charge.debt = debt
     charge.drain.interval = 0
@@ -81,11 +82,10 @@ cdef inline bint _write(
 cdef bint _write_drain(
     Table* table, Charge* charge, Spot* spot, Found found, Drain drain
 ) noexcept nogil:
-    cdef Shape other
-    other.interval, other.ticks_per_ns = drain.interval, drain.ticks_per_ns
-    other.span = other.code = drain.span
+    """Store a debt that keeps draining at another setting's rate."""
+    cdef uint64_t code = drain.span
     return write_debt(
-        table, charge.limit, &other, charge.digest, spot if found else NULL, drain.debt, charge.at)
+        table, charge.limit, drain, &code, charge.digest, spot if found else NULL, charge.at)
 
 
 cdef inline bint _can_pay(

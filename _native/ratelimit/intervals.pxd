@@ -20,7 +20,7 @@ from ..base.siphash cimport rehash
 from ..shm.entry cimport LONGEST_WAIT, SPAN_SHIFT, TICKS_MASK, decode_span, span_of
 from ..shm.layout cimport INTERVALS
 from ..shm.table cimport Table
-from .bucket cimport Drain, Shape
+from .bucket cimport Drain
 
 
 cdef enum:
@@ -38,9 +38,9 @@ cdef inline uint64_t expiry_of(Pair cell) noexcept nogil:
     return cell.head >> EXPIRY_SHIFT & EXPIRY_MASK
 
 
-cdef inline bint is_cell_of(Pair cell, uint64_t digest, const Shape* shape) noexcept nogil:
-    return ((cell.head ^ digest) >> CELL_TAG_SHIFT == 0 and cell.tail == shape.interval
-            and (cell.head & TICKS_MASK) + 1 == shape.ticks_per_ns)
+cdef inline bint is_cell_of(Pair cell, uint64_t digest, Drain drain) noexcept nogil:
+    return ((cell.head ^ digest) >> CELL_TAG_SHIFT == 0 and cell.tail == drain.interval
+            and (cell.head & TICKS_MASK) + 1 == drain.ticks_per_ns)
 
 
 cdef inline bint read_drain(
@@ -58,26 +58,26 @@ cdef inline bint read_drain(
 
 
 cdef inline bint has_own_code(
-    Table* table, uint64_t limit, const Shape* shape, uint64_t tail
+    Table* table, uint64_t limit, Drain drain, uint64_t code, uint64_t tail
 ) noexcept nogil:
     """Whether the code is registered to this setting until `tail`, and may be written."""
-    cdef uint64_t digest = rehash(limit, shape.code)
+    cdef uint64_t digest = rehash(limit, code)
     cdef Pair cell = cell_at(table, digest)[0]
-    return (is_cell_of(cell, digest, shape) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
-            and (shape.code == shape.span or table.last_worker_id == table.memory.last_worker_id))
+    return (is_cell_of(cell, digest, drain) and expiry_of(cell) > tail >> EXPIRY_UNIT_SHIFT
+            and (code == drain.span or table.last_worker_id == table.memory.last_worker_id))
 
 
-cdef inline bint looks_own(const Shape* shape, uint64_t head) noexcept nogil:
+cdef inline bint looks_own(Drain drain, uint64_t code, uint64_t head) noexcept nogil:
     """Whether this setting wrote the entry, provided that it `has_own_code`."""
-    return span_of(head) == shape.code and ~head & TICKS_MASK < shape.ticks_per_ns
+    return span_of(head) == code and ~head & TICKS_MASK < drain.ticks_per_ns
 
 
-cdef inline bint is_too_short(const Shape* shape, uint64_t span) noexcept nogil:
-    """Whether release 0.1, with this span, would cut a debt of this shape down to its own burst.
+cdef inline bint is_too_short(uint64_t own_span, uint64_t span) noexcept nogil:
+    """Whether release 0.1, with `span`, would cut a debt of `own_span` down to its own burst.
 
     An uncoded entry with such a span is read as the share used, as that release reads it.
     """
-    return decode_span(span) + LONGEST_WAIT < decode_span(shape.span)
+    return decode_span(span) + LONGEST_WAIT < decode_span(own_span)
 
 
 cdef inline uint64_t coded(uint64_t code, uint64_t ticks) noexcept nogil:
@@ -86,6 +86,6 @@ cdef inline uint64_t coded(uint64_t code, uint64_t ticks) noexcept nogil:
 
 
 cdef uint64_t choose_code(
-    Table* table, uint64_t limit, const Shape* shape, Pair seen, uint64_t ticks, uint64_t tail,
-    uint64_t now
+    Table* table, uint64_t limit, Drain drain, uint64_t* last_code, Pair seen, uint64_t ticks,
+    uint64_t tail, uint64_t now
 ) noexcept nogil

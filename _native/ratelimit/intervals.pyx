@@ -15,38 +15,37 @@ cdef enum:
 
 
 cdef bint _take_code(
-    Table* table, uint64_t limit, const Shape* shape, uint64_t code, uint64_t tail, uint64_t now
+    Table* table, uint64_t limit, Drain drain, uint64_t code, uint64_t tail, uint64_t now
 ) noexcept nogil:
     cdef uint64_t digest = rehash(limit, code)
     cdef uint64_t expiry = min((tail >> EXPIRY_UNIT_SHIFT) + 2, <uint64_t>EXPIRY_MASK)
     cdef uint64_t head = (
         digest >> CELL_TAG_SHIFT << CELL_TAG_SHIFT | expiry << EXPIRY_SHIFT
-        | shape.ticks_per_ns - 1)
+        | drain.ticks_per_ns - 1)
     cdef Pair seen
     while True:
         seen = load_pair(cell_at(table, digest))
-        if is_cell_of(seen, digest, shape):
+        if is_cell_of(seen, digest, drain):
             if expiry_of(seen) >= expiry:
                 return True
         elif seen.head and expiry_of(seen) >= now >> EXPIRY_UNIT_SHIFT:
             return False
-        if swap_pair(cell_at(table, digest), seen, head, shape.interval):
+        if swap_pair(cell_at(table, digest), seen, head, drain.interval):
             return True
 
 
 cdef uint64_t _register(
-    Table* table, uint64_t limit, const Shape* shape, uint64_t tail, uint64_t now
+    Table* table, uint64_t limit, Drain drain, uint64_t code, uint64_t tail, uint64_t now
 ) noexcept nogil:
-    """The setting's code, or 0 if none is free."""
-    cdef uint64_t code = shape.code, turn
-    if is_cell_of(cell_at(table, rehash(limit, code))[0], rehash(limit, code), shape) and _take_code(
-            table, limit, shape, code, tail, now):
+    """Return the setting's code, trying `code` first; 0 if none is free."""
+    cdef uint64_t digest = rehash(limit, code), turn
+    if is_cell_of(cell_at(table, digest)[0], digest, drain) and _take_code(
+            table, limit, drain, code, tail, now):
         return code
-    for turn in range(shape.ticks_per_ns > FEW_TICKS, MOST_CODES):
-        code = shape.span + turn - LOWER_CODES if turn > LOWER_CODES else shape.span - turn
-        if (turn < shape.span or turn > LOWER_CODES) and _take_code(
-                table, limit, shape, code, tail, now):
-            (<Shape*>shape).code = code
+    for turn in range(drain.ticks_per_ns > FEW_TICKS, MOST_CODES):
+        code = drain.span + turn - LOWER_CODES if turn > LOWER_CODES else drain.span - turn
+        if (turn < drain.span or turn > LOWER_CODES) and _take_code(
+                table, limit, drain, code, tail, now):
             return code
     return 0
 
@@ -61,22 +60,23 @@ cdef bint _older_workers_run(Table* table, bint saw_uncoded) noexcept nogil:
 
 
 cdef uint64_t choose_code(
-    Table* table, uint64_t limit, const Shape* shape, Pair seen, uint64_t ticks, uint64_t tail,
-    uint64_t now
+    Table* table, uint64_t limit, Drain drain, uint64_t* last_code, Pair seen, uint64_t ticks,
+    uint64_t tail, uint64_t now
 ) noexcept nogil:
     """The head, less its tag, of the entry that is to replace `seen`."""
-    cdef Drain drain
+    cdef Drain other
     cdef bint was_uncoded
-    cdef uint64_t code, span = shape.span
-    if shape.interval == 0:
+    cdef uint64_t code, span = drain.span
+    if drain.interval == 0:
         return span << SPAN_SHIFT | ticks
-    was_uncoded = seen.tail > now and not read_drain(table, limit, seen.head, &drain)
+    was_uncoded = seen.tail > now and not read_drain(table, limit, seen.head, &other)
     if not _older_workers_run(table, was_uncoded):
-        code = _register(table, limit, shape, tail, now)
+        code = _register(table, limit, drain, last_code[0], tail, now)
         if code:
+            last_code[0] = code
             return coded(code, ticks)
-    elif was_uncoded and not is_too_short(shape, span_of(seen.head)):
+    elif was_uncoded and not is_too_short(span, span_of(seen.head)):
         span = span_of(seen.head)
-    if read_drain(table, limit, span << SPAN_SHIFT | ticks, &drain):
+    if read_drain(table, limit, span << SPAN_SHIFT | ticks, &other):
         ticks = 0  # adds under a nanosecond of debt, so that the entry does not look coded
     return span << SPAN_SHIFT | ticks
