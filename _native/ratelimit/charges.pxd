@@ -29,6 +29,15 @@ cdef enum OnOutage:
     SHARE
     DENY
 
+cdef enum Salt:  # for `rehash`, to derive a key's extra buckets. The values are a stored format.
+    # Applied to a charge's key:
+    PREFLIGHT_COUNT_SALT = 1
+    PREFLIGHT_DEPOSIT_SALT = 2
+    UNKNOWN_PLAN_SALT = 3
+    # Applied to a charge's digest:
+    REFUSAL_SALT = 1
+    SCALED_SALT = 2
+
 
 cdef struct Charge:
     # The request to one bucket.

@@ -9,15 +9,15 @@ cimport cython
 from libc.string cimport memcmp, memcpy
 
 from ..base.atomics cimport load, store, swap
-from ..shm.layout cimport RECORDS, PLAN_SETS, PLAN_WAYS, PLANS, Extension
-from .rate cimport Rate
+from ..base.siphash cimport rehash, siphash
+from ..shm.layout cimport PLAN_SETS, PLAN_WAYS, PLANS, RECORDS, Extension
 from ..shm.records cimport host_digest, index_of
-from ..base.siphash cimport siphash, rehash
+from .charges cimport UNKNOWN_PLAN_SALT
+from .rate cimport Rate
 
 
 cdef enum:
     SIZE = PLAN_WORDS * 8
-    FALLBACK_BUCKET = 3  # see preflight.pyx for 1 and 2
 
 cdef uint64_t DIGEST_MASK = 0xFFFFFFFFULL
 
@@ -127,7 +127,7 @@ cdef class Plans:
         if rates is not None:
             return rates
         # Use separate buckets: the key's real plan may be larger, and must not inherit this debt.
-        key[0] = rehash(key[0], FALLBACK_BUCKET)
+        key[0] = rehash(key[0], UNKNOWN_PLAN_SALT)
         word = load(&extension.lowest_plans[index_of(self.record)])
         return (self.recall(word) if (word ^ self.record.digest) >> 32 == 0 else None) or ()
 

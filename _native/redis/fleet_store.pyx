@@ -16,7 +16,7 @@ from ..base.clock cimport NEVER, SECOND, read_clock
 from ..base.siphash cimport rehash
 from ..ratelimit.bucket cimport delay_for
 from ..ratelimit.charges cimport (
-    HOST, LEASED, PENDING, Charge, copy_to_host, debt_since, is_short, overwrite,
+    HOST, LEASED, PENDING, REFUSAL_SALT, Charge, copy_to_host, debt_since, is_short, overwrite,
 )
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
@@ -89,7 +89,7 @@ cdef class FleetStore(FallbackStore):
     @cython.final
     cdef Charge refusal_of(self, const Charge* charge) noexcept:
         cdef Charge refusal = charge[0]
-        refusal.digest = rehash(charge.digest, 1)
+        refusal.digest = rehash(charge.digest, REFUSAL_SALT)
         refusal.shape = &CACHED_REFUSAL.shape
         return refusal
 
