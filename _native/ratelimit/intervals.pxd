@@ -76,6 +76,7 @@ cdef inline bint is_too_short(uint64_t own_span, uint64_t span) noexcept nogil:
     """Whether release 0.1, with `span`, would cut a debt of `own_span` down to its own burst.
 
     An uncoded entry with such a span is read as the share used, as that release reads it.
+    bucket.lua repeats this test, since only the script sees the stored span.
     """
     return decode_span(span) + LONGEST_WAIT < decode_span(own_span)
 

@@ -45,5 +45,9 @@ cdef inline uint64_t span_of(uint64_t head) noexcept nogil:
 
 
 cdef inline bint is_junk(Pair entry, uint64_t now) noexcept nogil:
-    """Whether an entry that has yet to refill owes more than any setting could have left in it."""
+    """Whether an unrefilled entry owes more than any setting could have left in it.
+
+    A real debt is at most the span plus LONGEST_WAIT; the rest is a margin. bucket.lua applies the
+    same rule to Redis's values, with a margin of its own.
+    """
     return entry.tail - now > 2 * (decode_span(span_of(entry.head)) + LONGEST_WAIT)

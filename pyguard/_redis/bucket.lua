@@ -48,12 +48,12 @@ local function load(key, description)
   at, span = tonumber(at), tonumber(span)
   us = us - max(0, now - at)
   if us < 0 then return b end
-  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes with the count.
-  -- But it would cut a debt that is a day over that span down to its own burst: see is_too_short.
+  -- Release 0.1 rescales a bucket whose span is not its own, so the span changes only with the
+  -- count, or if it is too short. is_too_short in ratelimit/intervals.pxd states that rule.
   local is_too_short = span + LONGEST_WAIT * 1e3 < own_span
   if is_too_short and #rest <= 7 then us = ceil(us * (own_span / span)) end
   if us > max(full_us, min(span * 1.02e-3, LONGEST_FILL)) + 2.02 * LONGEST_WAIT then
-    b.us, b.ticks = full_us, full_ticks -- junk too
+    b.us, b.ticks = full_us, full_ticks -- junk too: is_junk in shm/entry.pxd states the rule
     return b
   end
   b.dirty = now < at
