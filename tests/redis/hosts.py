@@ -30,6 +30,19 @@ def short_timeout(guard):
         yield
 
 
+def record_sleeps(guard, monkeypatch):
+    """Return a list that collects the seconds for which callers are told to sleep for Redis."""
+    await_reply, sleeps = type(guard._parts.store).await_reply, []
+
+    def recording(*args):
+        for seconds in await_reply(*args):
+            sleeps.append(seconds)
+            yield seconds
+
+    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
+    return sleeps
+
+
 def state(guard):
     return guard.stats()["redis"]
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.redis.hosts import connect, state, wait_for_redis
+from tests.redis.hosts import connect, record_sleeps, state, wait_for_redis
 
 DEFAULT = 0.1
 CALLS = {
@@ -59,14 +59,7 @@ def test_frozen_server_is_given_the_default_once_and_is_used_again(
     redis_server, join, check, monkeypatch
 ):
     guard = join(redis_server.url, "host")
-    await_reply, sleeps = type(guard._parts.store).await_reply, []
-
-    def recording(*args):
-        for seconds in await_reply(*args):
-            sleeps.append(seconds)
-            yield seconds
-
-    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
+    sleeps = record_sleeps(guard, monkeypatch)
     redis_server.freeze()
     limiter = guard.limiter("frozen", "3/day")
     assert [check(limiter).allowed for _ in range(5)] == [True] * 3 + [False] * 2

@@ -17,6 +17,7 @@ from tests.redis.hosts import (
     logged,
     make_host,
     only_line,
+    record_sleeps,
     served,
     short_timeout,
     state,
@@ -182,14 +183,7 @@ def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, wa
     if warm:
         connect(guard)
     redis_proxy.drop_requests = True
-    await_reply, sleeps = type(guard._parts.store).await_reply, []
-
-    def recording(*args):
-        for seconds in await_reply(*args):
-            sleeps.append(seconds)
-            yield seconds
-
-    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
+    sleeps = record_sleeps(guard, monkeypatch)
     assert statuses(guard, 30) == [200] * 30
     assert sum(sleeps) <= 1
 
