@@ -30,14 +30,6 @@ cdef class FallbackStore(Store):
         store(&self.state.hosts, count)
 
     @property
-    def calls(self):
-        return load(&self.state.calls)
-
-    @property
-    def outages(self):
-        return load(&self.state.outages)
-
-    @property
     def in_outage(self):
         return self.host_in_outage()
 
@@ -48,7 +40,8 @@ cdef class FallbackStore(Store):
         return witness != 0 and self.host.is_alive(witness) and not self.host_in_outage()
 
     def stats(self):
-        counts = {"hosts": self.hosts, "calls": self.calls, "outages": self.outages}
+        counts = {"hosts": self.hosts, "calls": load(&self.state.calls),
+                  "outages": load(&self.state.outages)}
         return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
 
     def set_connected(self, bint reached):

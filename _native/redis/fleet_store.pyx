@@ -25,7 +25,7 @@ from ..ratelimit.store cimport (
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
 from .fallback cimport FallbackStore, share_out
-from .leases cimport EMPTY, find_lease, install, note_demand, put_back, spend, unspent
+from .leases cimport find_lease, install, note_demand, put_back, spend, unspent
 from .script_call cimport ScriptCall, new_script_call
 
 # A refusal is cached as a separate drained bucket, which refills in two seconds. For the first
@@ -150,7 +150,7 @@ cdef class FleetStore(FallbackStore):
             charge.source = HOST
             lease = find_lease(self.host.memory, charge)
             if not (charge.price == 0 or charge.price == NEVER
-                    or lease != NULL and spend(lease, charge) != EMPTY
+                    or lease != NULL and spend(lease, charge)
                     or is_short(charge) and self.was_refused(charge, TRUSTED)):
                 charge.source = PENDING
                 result = result and NEEDS_REDIS

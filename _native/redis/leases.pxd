@@ -4,14 +4,8 @@ from ..ratelimit.charges cimport Charge
 from ..shm.layout cimport Lease, Memory
 
 
-cdef enum Spending:
-    SPENT
-    NOT_YET  # the lease has the tokens, but not within the charge's max_delay
-    EMPTY
-
-
 cdef Lease* find_lease(Memory* memory, const Charge* charge) noexcept nogil
-cdef Spending spend(Lease* lease, Charge* charge) noexcept nogil
+cdef bint spend(Lease* lease, Charge* charge) noexcept nogil
 cdef bint put_back(Memory* memory, const Charge* charge) noexcept nogil
 cdef uint64_t unspent(Lease* lease, uint64_t now) noexcept nogil
 cdef uint64_t note_demand(

@@ -14,7 +14,7 @@ from libc.math cimport sqrt
 
 from ..base.atomics cimport Pair, load, load_pair, store, swap, swap_pair
 from ..ratelimit.bucket cimport Shape, tokens_left
-from ..ratelimit.charges cimport LEASED
+from ..ratelimit.charges cimport LEASED, is_short
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, divide_up
 from ..shm.layout cimport BATCHES, LEASE_WAYS, LEASES
 
@@ -83,9 +83,9 @@ cdef inline uint64_t _until_due(
     return last - now - min(last - now, (_tokens(batch) - cost) * shape.token // shape.ticks_per_ns)
 
 
-cdef Spending spend(Lease* lease, Charge* charge) noexcept nogil:
-    """Take from the batch that expires first."""
-    cdef uint64_t cost = _cost(charge), delay
+cdef bint spend(Lease* lease, Charge* charge) noexcept nogil:
+    """Take from the batch that expires first, if due in time. False if none has the tokens."""
+    cdef uint64_t cost = _cost(charge)
     cdef Pair seen, first
     cdef size_t i, best
     while True:
@@ -96,16 +96,15 @@ cdef Spending spend(Lease* lease, Charge* charge) noexcept nogil:
             if _live_tokens(seen, charge.digest, charge.at) >= cost and seen.tail < first.tail:
                 best, first = i, seen
         if best == BATCHES:
-            return EMPTY
-        delay = _until_due(charge.shape, first, cost, charge.at)
-        charge.delay = delay
-        if delay > charge.max_delay:
-            return NOT_YET
+            return False
+        charge.delay = _until_due(charge.shape, first, cost, charge.at)
+        if is_short(charge):
+            return True
         if swap_pair(&lease.batches[best], first, first.head - (cost << TOKENS_SHIFT), first.tail):
             charge.taken = True
             charge.source = LEASED
             charge.extra = first.tail
-            return SPENT
+            return True
 
 
 cdef bint put_back(Memory* memory, const Charge* charge) noexcept nogil:

@@ -5,6 +5,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from redis.exceptions import AuthenticationError
@@ -198,36 +199,28 @@ def _close_all(links: dict[int, Link]) -> None:
         link.close()
 
 
+@dataclass(slots=True, eq=False)
 class _PendingReplies:
     """Gathers the replies to one script call, which on a cluster may come from several servers."""
 
-    __slots__ = ("_replies", "_script_call", "_store", "_wake", "unanswered")
-
-    def __init__(
-        self,
-        store: RedisStore,
-        script_call: ScriptCall,
-        calls: int,
-        wake: Callable[[], object] | None,
-    ) -> None:
-        self._store = store
-        self._script_call = script_call
-        self._wake = wake
-        self._replies: dict[int, bytes] = {}
-        self.unanswered = calls
+    store: RedisStore
+    script_call: ScriptCall
+    unanswered: int
+    wake: Callable[[], object] | None
+    replies: dict[int, bytes] = field(default_factory=dict)  # by the position of the key
 
     def done(self, group: Sequence[int], reply: bytes | None) -> None:
-        size = len(self._script_call.keys)
+        size = len(self.script_call.keys)
         try:
             if reply is not None and len(group) < size:
                 words = reply.split()
                 for i, position in enumerate(group):
-                    self._replies[position] = b" ".join(words[4 * i : 4 * i + 4])
-                is_complete = len(self._replies) == size
-                reply = b" ".join(self._replies[i] for i in range(size)) if is_complete else None
-            if reply is not None and not self._store.answer(self._script_call, reply):
+                    self.replies[position] = b" ".join(words[4 * i : 4 * i + 4])
+                is_complete = len(self.replies) == size
+                reply = b" ".join(self.replies[i] for i in range(size)) if is_complete else None
+            if reply is not None and not self.store.answer(self.script_call, reply):
                 raise ServerError("its reply is not the script's")
         finally:
             self.unanswered -= 1
-            if self._wake and not self.unanswered:
-                self._wake()
+            if self.wake and not self.unanswered:
+                self.wake()

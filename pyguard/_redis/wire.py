@@ -11,6 +11,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
@@ -29,39 +30,21 @@ HOSTS = Script("hosts.lua")
 PROBE = Script("probe.lua")
 
 
+@dataclass(slots=True, eq=False)
 class Call:
     """One script invocation. ``done`` gets the reply, or ``None`` if there will be none.
 
     Its ``timeout`` runs from when it is written: a busy process's own delays are not Redis's.
     """
 
-    __slots__ = (
-        "arguments",
-        "asking",
-        "deadline",
-        "done",
-        "keys",
-        "redirects",
-        "script",
-        "timeout",
-    )
-
-    def __init__(
-        self,
-        script: Script,
-        keys: Sequence[bytes],
-        arguments: Sequence[bytes],
-        done: Callable[[bytes | None], object],
-        timeout: float,
-    ) -> None:
-        self.script = script
-        self.keys = keys
-        self.arguments = arguments
-        self.done = done
-        self.timeout = timeout
-        self.deadline = math.inf
-        self.redirects = 0
-        self.asking = False  # it follows an ASK, to a server that does not own the slot yet
+    script: Script
+    keys: Sequence[bytes]
+    arguments: Sequence[bytes]
+    done: Callable[[bytes | None], object]
+    timeout: float
+    deadline: float = math.inf
+    redirects: int = 0
+    asking: bool = False  # it follows an ASK, to a server that does not own the slot yet
 
 
 def _pack(*words: bytes) -> bytes:
