@@ -1,11 +1,11 @@
-"""The WSGI adapter. Admitted requests stay in compiled code; here are the slow paths."""
+"""The WSGI adapter's slow paths. An admitted request stays in compiled code."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication
 
-from pyguard._native.adapters.wsgi import Application
+from pyguard._native.adapters.wsgi import WSGIFastPath
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
@@ -18,7 +18,7 @@ from pyguard.middleware._core.drain import refusal_body
 from pyguard.middleware._core.errors import Raw, watch_input
 
 
-class WSGIMiddleware(Application):
+class WSGIMiddleware(WSGIFastPath):
     """Guards a WSGI app.
 
     app.wsgi_app = WSGIMiddleware(app.wsgi_app, guard)
@@ -73,7 +73,7 @@ class WSGIMiddleware(Application):
     def _review(
         self, permit: Permit, status: int, headers: HeaderList, errors: Any, exc_info: Any
     ) -> Answer | None:
-        """An error response is starting. Returns the answer to send instead, if there is one."""
+        """Check an error response for a refusal. Returns the answer to send instead, if any."""
         adapter = self._adapter
         refusal = adapter.refusal_behind(permit, status, errors, exc_info and exc_info[1])
         if refusal is None:
@@ -85,7 +85,7 @@ class WSGIMiddleware(Application):
         return None
 
     def _forget_headers(self, *parts_of_server: object) -> None:
-        """A second ``start_response`` should replace the headers, but gunicorn adds to them."""
+        """Clear gunicorn's headers, which a second ``start_response`` would add to."""
         for part in parts_of_server:
             response: Any = getattr(part, "__self__", None)
             if type(response).__module__.startswith("gunicorn.") and not response.headers_sent:

@@ -9,7 +9,7 @@ from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_cal
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport RefusalLog, leave, open_refusal_log
+from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
 
 from asyncio import _get_running_loop
 
@@ -24,11 +24,11 @@ cdef frozenset STARTS = frozenset(
 
 
 cdef class SendWrapper:
-    """Stands in for ``send``. Its subclass `Exchange` supplies the methods for slow paths.
+    """Wraps the server's ``send`` for one request, to add headers and see the response end.
 
-    The start of a successful response is `held` back until the next message, since a stream can
-    still be refused before its first chunk. A `HoldTimer` sends it if that takes long. Other
-    messages get the server's own awaitable.
+    The start of a successful response is `held` until the next message, since a stream can still be
+    refused before its first chunk. A `HoldTimer` sends it if that takes too long. For other
+    messages the wrapper returns the server's own awaitable.
     """
 
     cdef readonly Permit _permit
@@ -36,15 +36,15 @@ cdef class SendWrapper:
     cdef readonly object _adapter, _receive, _send
     cdef public object status, read_ahead
     cdef public list held  # None when a message can go straight to the server
-    cdef readonly bint is_releasing  # the server has been given what is held, and has not returned
+    cdef readonly bint is_releasing  # the server's send has the held messages, and has not returned
     cdef readonly object context  # of the app, when it started its response
     cdef object timer
     cdef public int ticks  # of that timer
     cdef public object cancel_release, release_error  # of the task that the timer has started
     cdef public int readers  # calls of receive that have not returned
     cdef public bint has_open_socket, has_read_body
-    cdef public bint drains  # the app's response answers a refusal, and the upload is unread
-    cdef public bint is_replaced  # a refusal's answer has been sent in place of that response
+    cdef public bint drains  # the response is to a refusal, and the request body is unread
+    cdef public bint is_replaced  # a refusal's answer has replaced the app's response
     cdef void* direct_call
 
     def __init__(self, adapter, Permit permit not None, receive, send):
@@ -57,19 +57,19 @@ cdef class SendWrapper:
         call_directly(self, &self.direct_call, <void*>_call_send_wrapper)
 
     def begin(self):
-        """The app is about to run. Returns the ``receive`` to give it."""
+        """Prepare for the app to run, and return the ``receive`` to give it."""
         self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
                 or self._permit.request.method_name() != "GET"):
             return self.receive
-        self.has_read_body = True  # there is no telling, and hardly ever a body
+        self.has_read_body = True  # assumed: a GET hardly ever has a body
         return self._receive
 
     def end(self):
         self._permit.request.drop(CONTEXT_KEY)
         if self.status >= 500:
-            self._permit.request.drop(RAISED)  # its frames lead back to the scope
-        leave(self._refusal_log)
+            self._permit.request.drop(RAISED)  # its traceback would make a cycle with the scope
+        close_refusal_log(self._refusal_log)
         self.drop_held()
         if self.cancel_release is not None:
             self.cancel_release()
@@ -87,7 +87,7 @@ cdef class SendWrapper:
         return 0
 
     async def release(self, message):
-        """Send what is held, and then the app's next message unless that is None."""
+        """Send the held messages, then the app's next message unless that is None."""
         if self.is_releasing or self.release_error is not None:
             await self._wait_for_release()
         if self.held is not None:

@@ -1,6 +1,6 @@
-"""The path of a served request through middleware that maps a request to a response.
+"""The Django request path, for requests that are admitted.
 
-Its requests have Django's ``META`` and ``path_info``, and its responses Django's ``headers``.
+It imports no Django: it needs only a request's ``META`` and ``path_info``, and a response.
 """
 
 cimport cython
@@ -10,24 +10,24 @@ from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_cal
 from ..gate.gate cimport Gate, RequestContext
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport RefusalLog, leave, open_refusal_log
+from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
 from ..http.request cimport Request, new_request
 
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import VIEW_PERMITS
 
-# Set in the environ or scope of a request that was let past the gate before its view was known.
+# Set in the environ or scope of a request that skipped the gate because its view may be exempt.
 UNCHECKED = "pyguard.unchecked"
 
 cdef str CONTEXT_KEY = _CONTEXT_KEY
-cdef dict LOWER = {}  # the few names of our headers
+cdef dict LOWER = {}  # caches the lower case of our few header names
 
 
-cdef class Layer:
-    """The compiled part of ``GuardMiddleware``, which supplies the methods for slow paths."""
+cdef class DjangoFastPath:
+    """The base of ``GuardMiddleware``. It serves an admitted WSGI request in compiled code."""
 
     cdef public object get_response
-    cdef public object _plain_kind  # the class of request that needs no more than this, or None
+    cdef public object _fast_class  # requests of other classes take the slow path
     cdef object adapter, may_be_exempt
     cdef list exemptions
     cdef Gate gate
@@ -40,7 +40,7 @@ cdef class Layer:
         self.gate = <Gate?>adapter.gate
         self.exemptions = exemptions
         self.may_be_exempt = may_be_exempt
-        call_directly(self, &self.direct_call, <void*>_call_layer)
+        call_directly(self, &self.direct_call, <void*>_call_fast_path)
 
     def __call__(self, request):
         return self.serve(request)
@@ -51,16 +51,16 @@ cdef class Layer:
 
     @cython.final
     cdef object serve(self, request):
-        cdef Request ours
+        cdef Request gate_request
         cdef Permit permit
         cdef RefusalLog refusal_log
         cdef bint is_exempt
-        if type(request) is not self._plain_kind:
+        if type(request) is not self._fast_class:
             return self._call(request)
-        ours = new_request(request.META, False, self.gate.proxies)
-        ours._path = request.path_info
+        gate_request = new_request(request.META, False, self.gate.proxies)
+        gate_request._path = request.path_info
         is_exempt = self.exemptions and self.may_be_exempt(request)
-        permit = self.gate.receive(ours, self.adapter, is_exempt)
+        permit = self.gate.receive(gate_request, self.adapter, is_exempt)
         if is_exempt:
             note_unchecked(permit)
         if permit.waiting or permit.refusal is not None:
@@ -68,27 +68,27 @@ cdef class Layer:
         refusal_log = open_refusal_log(True)
         try:
             response = self.get_response(request)
-            if is_plain(response):
-                return conclude(permit, response)
-            return self.adapter.follow(permit, request, response, refusal_log.errors)
+            if hides_no_refusal(response):
+                return finish_response(permit, response)
+            return self.adapter.review(permit, request, response, refusal_log.errors)
         except BaseException as error:
             self.adapter.fail(permit, error)
             raise
         finally:
-            leave(refusal_log)
-            ours.drop(CONTEXT_KEY)
+            close_refusal_log(refusal_log)
+            gate_request.drop(CONTEXT_KEY)
 
 
-cdef object _call_layer(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, Layer, nargsf, names, 1):
-        return (<Layer>self).serve(<object>args[0])
+cdef object _call_fast_path(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, DjangoFastPath, nargsf, names, 1):
+        return (<DjangoFastPath>self).serve(<object>args[0])
     return call_with(self.__call__, args, nargsf, names)
 
 
 @cython.final
 @cython.freelist(8)
-cdef class Notes:
-    """Within it, the refusals that are made are kept in `errors`."""
+cdef class RefusalScope:
+    """A context manager that collects the refusals created inside it."""
 
     cdef RefusalLog refusal_log
 
@@ -97,30 +97,30 @@ cdef class Notes:
         return self.refusal_log
 
     def __exit__(self, kind, error, traceback):
-        leave(self.refusal_log)
+        close_refusal_log(self.refusal_log)
 
 
 cpdef note_unchecked(Permit permit):
-    """For a request that the adapter has called exempt, unless the gate knew better."""
+    """Mark a request that may be exempt as UNCHECKED, unless the gate checked it anyway."""
     if not (permit.is_for_view or permit.request.other_methods()):
         permit.request.put(UNCHECKED, True)
 
 
 def admit_late(RequestContext context not None):
-    """Pass an unchecked request through the gate. Its first permit takes this one over."""
+    """Pass an unchecked request through the gate. Its first permit absorbs the new one."""
     context.request.drop(CONTEXT_KEY)
     permit = context.gate.receive(context.request, context.adapter, False)
     context.request.raw.setdefault(VIEW_PERMITS, []).append(permit)
     return permit
 
 
-cpdef bint is_plain(response) except -1:
-    """Whether a response is whole, and cannot stand for a refusal."""
+cpdef bint hides_no_refusal(response) except -1:
+    """Whether a response can hide no refusal: it is neither a stream nor a 500."""
     return not getattr(response, "streaming", True) and response.status_code != 500
 
 
-cpdef conclude(Permit permit, response):
-    """Give a response the permit's headers. Unless it streams, the request is then finished."""
+cpdef finish_response(Permit permit, response):
+    """Add the rate-limit headers to a response, and finish the permit unless it streams."""
     if permit.request._has_deposit:
         size = [] if response.streaming else [("Content-Length", str(len(response.content)))]
         settle_preflight(permit, response.status_code, [*response.items(), *size])
@@ -131,11 +131,11 @@ cpdef conclude(Permit permit, response):
 
 
 cdef int _add_limits(Permit permit, given) except -1:
-    """Ours are sound, and the checks of ``setdefault`` would cost more than the rest."""
+    """Add the headers without the validation of ``setdefault``, which is slow and not needed."""
     cdef list headers = []
     cdef tuple header
     permit.add_headers_to(headers, False)
-    store = getattr(given, "_store", None)  # private, so all must work without it
+    store = getattr(given, "_store", None)  # private to Django, hence the fallback
     for header in headers:
         if type(store) is dict:
             lower = LOWER.get(header[0]) or LOWER.setdefault(header[0], header[0].lower())

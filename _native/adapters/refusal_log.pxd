@@ -5,10 +5,10 @@ cimport cython
 cdef class RefusalLog:
     cdef readonly list errors  # the latest last; None if there are none
     cdef bint is_open
-    cdef object token  # restores the list of an adapter further out
+    cdef object token  # restores the log of an outer adapter
 
     cpdef close(self)
 
 
 cdef RefusalLog open_refusal_log(bint reuse)
-cdef int leave(RefusalLog refusal_log) except -1
+cdef int close_refusal_log(RefusalLog refusal_log) except -1

@@ -1,8 +1,8 @@
-"""The refusals that are made while an app works on a request, until its response begins.
+"""A log of the refusals created while an app handles a request, until its response starts.
 
-A framework catches what a view raises, and shows an adapter only its 500. This list is how the
-adapter learns of the refusal behind that. It is in a context variable, so threads, greenlets and
-tasks each have their own, and those that a request starts with its context share the request's.
+A framework catches what a view raises, and shows the adapter only a 500. This log tells the adapter
+of the refusal behind that 500. It is in a context variable, so each thread, greenlet and task has
+its own, and those that inherit a request's context share the request's log.
 """
 
 cimport cython
@@ -14,7 +14,7 @@ cdef object CURRENT = CURRENT_REFUSAL_LOG
 
 
 cdef enum:
-    MOST_ERRORS = 8  # each keeps its frames alive
+    MAX_ERRORS = 8  # each keeps its frames alive
 
 
 @cython.final
@@ -25,7 +25,7 @@ cdef class RefusalLog:
         if self.errors is None:
             self.errors = [error]
         elif self.errors[-1] is not error:
-            self.errors = [*self.errors[1 - MOST_ERRORS:], error]
+            self.errors = [*self.errors[1 - MAX_ERRORS:], error]
 
     cpdef close(self):
         self.is_open = False
@@ -33,7 +33,7 @@ cdef class RefusalLog:
 
 
 cdef RefusalLog open_refusal_log(bint reuse):
-    """Setting the variable is slow, so a thread that serves one request at a time may `reuse`."""
+    """Start a log. A WSGI thread may `reuse` its closed one: setting the variable is slow."""
     cdef RefusalLog refusal_log = get_value(CURRENT), outer = refusal_log
     if not reuse or refusal_log is None or refusal_log.is_open:
         refusal_log = RefusalLog.__new__(RefusalLog)
@@ -44,8 +44,8 @@ cdef RefusalLog open_refusal_log(bint reuse):
     return refusal_log
 
 
-cdef int leave(RefusalLog refusal_log) except -1:
-    """The app has returned."""
+cdef int close_refusal_log(RefusalLog refusal_log) except -1:
+    """Close a log after the app has returned, and restore the log of any outer adapter."""
     refusal_log.close()
     if refusal_log.token is not None:
         token, refusal_log.token = refusal_log.token, None

@@ -3,7 +3,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from pyguard._native.gate.gate import Gate
 
-class Application:
+class WSGIFastPath:
     app: WSGIApplication
     _is_exempt: Callable[[WSGIEnvironment], bool] | None
     def __init__(self, app: WSGIApplication, gate: Gate, adapter: object) -> None: ...

@@ -8,7 +8,7 @@ from ..gate.gate cimport Gate
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit, is_event_stream
 from ..gate.preflight cimport settle_preflight
-from .refusal_log cimport RefusalLog, leave, open_refusal_log
+from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
 from ..http.request cimport new_request
 
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
@@ -24,8 +24,8 @@ cdef enum:
     SMALL_CHUNK = 65536
 
 
-cdef class Application:
-    """The compiled part of ``WSGIMiddleware``, which supplies the methods for slow paths."""
+cdef class WSGIFastPath:
+    """The base of ``WSGIMiddleware``. It serves an admitted request in compiled code."""
 
     cdef public object app
     cdef public object _is_exempt  # None, or a test of the environ
@@ -37,7 +37,7 @@ cdef class Application:
         self.app = app
         self.gate = gate
         self.adapter = adapter
-        call_directly(self, &self.direct_call, <void*>_call_application)
+        call_directly(self, &self.direct_call, <void*>_call_fast_path)
 
     def __call__(self, environ, start_response):
         return self.serve(environ, start_response)
@@ -47,7 +47,7 @@ cdef class Application:
         cdef Permit permit = self.gate.receive(
             new_request(environ, False, self.gate.proxies), self.adapter,
             self._is_exempt is not None and self._is_exempt(environ))
-        cdef Exchange exchange
+        cdef StartResponse response
         cdef RefusalLog refusal_log
         if permit.waiting:
             self.adapter.wait(permit)
@@ -55,32 +55,32 @@ cdef class Application:
             return self._refuse(permit, permit.refusal, start_response, None)
         if permit.has_breaker:
             self._watch_input(environ)
-        exchange = Exchange.__new__(Exchange)
-        exchange.application = self
-        exchange.permit = permit
-        exchange.server = start_response
-        exchange.unsent = -1
-        exchange.refusal_log = refusal_log = open_refusal_log(True)
-        call_directly(exchange, &exchange.direct_call, <void*>_call_exchange)
+        response = StartResponse.__new__(StartResponse)
+        response.application = self
+        response.permit = permit
+        response.server = start_response
+        response.unsent = -1
+        response.refusal_log = refusal_log = open_refusal_log(True)
+        call_directly(response, &response.direct_call, <void*>_call_start_response)
         try:
-            return exchange.wrap(self.app(environ, exchange), environ)
+            return response.wrap(self.app(environ, response), environ)
         except BaseException as error:
-            body = exchange.fail(error)
+            body = response.fail(error)
             if body is None:
                 raise
             return body
         finally:
-            exchange.refusal_log = None
-            leave(refusal_log)
+            response.refusal_log = None
+            close_refusal_log(refusal_log)
             permit.request.drop(CONTEXT_KEY)
 
 
 @cython.final
 @cython.freelist(8)
-cdef class Exchange:
-    """Stands in for ``start_response``."""
+cdef class StartResponse:
+    """Wraps the server's ``start_response`` for one request, and tracks the response."""
 
-    cdef Application application
+    cdef WSGIFastPath application
     cdef Permit permit
     cdef RefusalLog refusal_log  # None once the server has the body
     cdef object server
@@ -110,9 +110,9 @@ cdef class Exchange:
             self.write = self.server(status, all_headers, exc_info)
         self.status = 200
         if permit.watches:
-            self.note(status, all_headers)
+            self.read_headers(status, all_headers)
         elif is_error and self.refusal_log is not None and self.refusal_log.token is None:
-            # No adapter is further out to want the error, and its frames lead back to the environ.
+            # No outer adapter needs the error, and its traceback makes a cycle with the environ.
             permit.request.drop(RAISED)
         if not permit.has_breaker:
             return self.write
@@ -126,7 +126,7 @@ cdef class Exchange:
                 self.permit, status, headers, self.refusal_log.errors, exc_info)
         return self.answer is not None
 
-    cdef int note(self, status, list headers) except -1:
+    cdef int read_headers(self, status, list headers) except -1:
         self.status = _number(status[:3])
         self.unsent = 0 if self.status in (204, 304) else -1
         for name, value in headers:
@@ -135,7 +135,7 @@ cdef class Exchange:
         return 0
 
     cdef object fail(self, error):
-        """The body that answers the refusal in an error; None if there is none, or too late."""
+        """Finish a request that raised. Returns a refusal's body, or None to raise the error."""
         adapter = self.application.adapter
         refusal = adapter.fail(self.permit, error, self.status if self.sent else 0)
         if refusal is None or self.sent:
@@ -143,7 +143,7 @@ cdef class Exchange:
         return self.send(self.answer or adapter.refuse(self.permit, refusal), error)
 
     cdef object send(self, answer, error):
-        """A server that has sent the app's headers raises the error."""
+        """Send a refusal's answer. The server raises `error` if it has sent the app's headers."""
         exc_info = None
         if self.status:
             self.application._forget_headers(self.server, self.write)
@@ -165,21 +165,21 @@ cdef class Exchange:
             wrapped.begin(self, body)
             if is_list and self.unsent < 0 and len(body) == 1:
                 self.unsent = len(body[0])
-            if self.answer is None:  # a generator has only now begun its response
+            if self.answer is None:  # a generator calls start_response only in begin()
                 return wrapped
         _close(body)
         return self.send(self.answer, Refused())
 
 
-cdef object _call_application(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, Application, nargsf, names, 2):
-        return (<Application>self).serve(<object>args[0], <object>args[1])
+cdef object _call_fast_path(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, WSGIFastPath, nargsf, names, 2):
+        return (<WSGIFastPath>self).serve(<object>args[0], <object>args[1])
     return call_with(self.__call__, args, nargsf, names)
 
 
-cdef object _call_exchange(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, Exchange, nargsf, names, 2):
-        return (<Exchange>self).start(<object>args[0], <object>args[1], None)
+cdef object _call_start_response(self, Arguments* args, size_t nargsf, PyObject* names):
+    if is_plain_call(self, StartResponse, nargsf, names, 2):
+        return (<StartResponse>self).start(<object>args[0], <object>args[1], None)
     return call_with(self.__call__, args, nargsf, names)
 
 
@@ -208,7 +208,7 @@ cdef bint _is_file(body, file_wrapper) except -1:
 
 
 cdef object _finish_on_close(body, Permit permit, int status):
-    """The server must get its own wrapper back, or it will not use sendfile."""
+    """Patch ``close`` in place: the server uses sendfile only for its own file wrapper."""
     close_file = getattr(body, "close", None)
 
     def close():
@@ -225,15 +225,15 @@ cdef object _finish_on_close(body, Permit permit, int status):
 
 
 cdef class Body:
-    """The app's iterable, watched to its end."""
+    """Wraps the app's iterable, to finish the permit when the response ends."""
 
-    cdef Exchange exchange
+    cdef StartResponse response
     cdef object body, chunks, first
     cdef bint has_first, closed
 
-    cdef int begin(self, Exchange exchange, body) except -1:
+    cdef int begin(self, StartResponse response, body) except -1:
         """Get the first chunk at once: granian sends the status as soon as it has the iterable."""
-        self.exchange = exchange
+        self.response = response
         self.body = body
         try:
             self.chunks = iter(body)
@@ -248,8 +248,8 @@ cdef class Body:
         return self
 
     def __next__(self):
-        cdef Exchange exchange = self.exchange
-        cdef Permit permit = exchange.permit
+        cdef StartResponse response = self.response
+        cdef Permit permit = response.permit
         if self.has_first:
             chunk, self.first, self.has_first = self.first, None, False
         else:
@@ -257,25 +257,25 @@ cdef class Body:
                 chunk = next(self.chunks, END)
             except BaseException as error:
                 # Other servers can still replace a response of which all chunks were empty.
-                exchange.sent |= permit.request.raw.get("SERVER_SOFTWARE") == "Granian"
-                answer = exchange.fail(error)
+                response.sent |= permit.request.raw.get("SERVER_SOFTWARE") == "Granian"
+                answer = response.fail(error)
                 if answer is None:
                     raise
                 _close(self.body)
                 self.body, self.chunks = answer, iter(answer)
                 return next(self.chunks)
         if chunk is END:
-            permit.finish(exchange.status, None, True)
+            permit.finish(response.status, None, True)
             raise StopIteration
-        if exchange.unsent >= 0:  # with no body, the headers are the last of it
-            exchange.unsent -= len(chunk)
-            # Once the client has this it may ask again at once, and its slot should be free.
-            if exchange.unsent == 0 and len(chunk) <= SMALL_CHUNK:
-                permit.finish(exchange.status, None, True)
+        if response.unsent >= 0:  # with no body, the headers are the last of it
+            response.unsent -= len(chunk)
+            # The client may send its next request as soon as it has this, so free the slot first.
+            if response.unsent == 0 and len(chunk) <= SMALL_CHUNK:
+                permit.finish(response.status, None, True)
         if chunk:
-            exchange.sent = True
+            response.sent = True
             if permit.has_breaker:
-                permit.answered(exchange.status)
+                permit.answered(response.status)
         return chunk
 
     def close(self):
@@ -285,12 +285,12 @@ cdef class Body:
         try:
             _close(self.body)
         finally:
-            self.exchange.permit.finish(self.exchange.status, None, False)
+            self.response.permit.finish(self.response.status, None, False)
 
 
 @cython.final
 cdef class SizedBody(Body):
-    """Servers work out a Content-Length from a body of length 1."""
+    """A body with a length, since servers work out a Content-Length if that length is 1."""
 
     def __len__(self):
         return len(self.body)

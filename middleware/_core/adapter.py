@@ -19,7 +19,7 @@ Response = TypeVar("Response")
 
 
 class Adapter:
-    """One guard, as a middleware uses it. A request's ``RequestContext`` has it as ``adapter``.
+    """What a middleware calls to take a request through one guard.
 
     A request is admitted, may wait, and is then refused or run. One that is run ends with
     ``permit.finish``, or with ``fail`` if it raises.
@@ -40,7 +40,7 @@ class Adapter:
         receive: object = None,
         is_exempt: bool = False,
     ) -> Permit:
-        """An ASGI framework that has no ``receive`` to give has already read the body with it."""
+        """Pass a request through the gate. Under ASGI, no ``receive`` means the body is read."""
         request = self.gate.proxies.request(raw, asgi, path)
         request._receive = receive
         if asgi and self.gate.minds_queue_age:
@@ -48,22 +48,22 @@ class Adapter:
         return self.gate.receive(request, self, is_exempt)
 
     def wait(self, permit: Permit) -> None:
-        """Return once a permit that is ``waiting`` is admitted or refused."""
+        """Block until a ``waiting`` permit is admitted or refused."""
         waiting.wait(permit)
 
     async def wait_async(self, permit: Permit) -> None:
         await waiting.wait_async(permit)
 
     def refuse(self, permit: Permit, refusal: Refused) -> Answer:
-        """The whole answer, with the request's rate-limit headers."""
+        """Build the answer to a refusal, with the request's rate-limit headers."""
         raw = permit.request.raw
-        raw[EXCUSED] = raw[ANSWERED] = True  # for an adapter further out
+        raw[EXCUSED] = raw[ANSWERED] = True  # tells any outer adapter
         return self._answers.to(permit.request, refusal, permit.headers())
 
     def fail(self, permit: Permit, error: BaseException, status: int = 0) -> Refused | None:
         """Finish a request that has raised, and return the refusal behind the error, if any.
 
-        ``status`` is the one that the client has been sent, if it has.
+        ``status`` is the status already sent to the client, or 0.
         """
         refusal = note_error(permit.request.raw, error)
         permit.request.raw.pop(RAISED, None)
@@ -78,10 +78,10 @@ class Adapter:
         error: BaseException | None = None,
         framework: str | None = None,
     ) -> Refused | None:
-        """The refusal of which a framework has made its error response, if it has.
+        """The refusal that a framework has turned into this error response, if there is one.
 
-        ``errors`` are those noted on the request, and ``error`` is one that the framework names.
-        Its package must be given, unless this is called from ``start_response`` or ``send``.
+        ``errors`` come from the refusal log, and ``error`` from the framework. ``framework`` names
+        its package, and may be left out only inside ``start_response`` or ``send``.
         """
         raw = permit.request.raw
         if ANSWERED in raw:
@@ -93,12 +93,12 @@ class Adapter:
         return escaped_refusal(errors, framework) if errors else None
 
     def replace(self, permit: Permit, refusal: Refused, headers: HeaderList) -> Answer:
-        """Finish a request whose 500 stood for a refusal. ``headers`` are those of the 500."""
+        """Finish a request whose 500 hid a refusal, and build the answer that replaces the 500."""
         self.fail(permit, refusal)
         return self.refuse(permit, refusal).in_place_of(headers)
 
     def answer_from_view(self, raw: Raw, refusal: Refused, *, asgi: bool) -> Answer:
-        """For a framework's error handler. The answer passes the adapter again on its way out."""
+        """Build the answer to a refusal inside the app. Rate-limit headers are added on exit."""
         ours = original(raw)
         ours.pop(RAISED, None)
         ours[EXCUSED] = ours[ANSWERED] = True
@@ -147,7 +147,7 @@ class Adapter:
 
 
 def handle_error(raw: Raw, error: BaseException) -> Answer | None:
-    """For a framework's error hook: the answer if the error is a refusal, else it is noted."""
+    """For a framework's error hook: return the answer to a refusal, or record any other error."""
     if (context := raw.get(CONTEXT_KEY)) is None or (refusal := note_error(raw, error)) is None:
         return None
     adapter: Adapter = context.adapter

@@ -1,4 +1,4 @@
-"""The HTTP answer to a refusal, the same under every adapter."""
+"""Builds the answer to a refusal: its HTTP status, headers and body, under every adapter."""
 
 import json
 import math
@@ -24,8 +24,8 @@ _EXPOSED = (
 )
 _NO_CONTENT = (204, 304)
 _STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_CODES.items()}
-# The app's own CORS layer never sees a refusal. "*" shows it to no page that sent cookies, so it
-# gives nothing away.
+# The app's CORS middleware never sees a refusal. "*" is safe: browsers do not accept it for a
+# request with cookies.
 _CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", _EXPOSED))
 _ESSENTIAL = {
     "access-control-allow-origin",
@@ -39,7 +39,7 @@ _ESSENTIAL = {
     "x-ratelimit-reset",
 }
 _REPEATABLE = {"access-control-expose-headers", "ratelimit", "ratelimit-policy", "set-cookie"}
-_OF_THE_500 = re.compile(
+_DESCRIBES_THE_500 = re.compile(
     "(?i)content-(?!security).*|cache-control|etag|expires|last-modified|retry-after"
     "|transfer-encoding"
 )
@@ -49,20 +49,20 @@ class Answer(NamedTuple):
     status: int
     headers: HeaderList
     body: bytes
-    is_usual: bool = False  # on_refusal did not give it
+    is_default: bool = False  # False if on_refusal built it
 
     @property
     def status_line(self) -> str:
         return _STATUS_LINES.get(self.status) or f"{self.status} Refused"
 
     def essential_headers(self, given: Iterable[tuple[str, str]]) -> HeaderList:
-        """What an error handler's response to the refusal needs, beyond the headers ``given``."""
+        """The headers that a refusal must have, and that are missing from those ``given``."""
         missing = _ESSENTIAL - {name.lower() for name, _ in given}
         return [header for header in self.headers if header[0].lower() in missing]
 
     def in_place_of(self, replaced: HeaderList) -> "Answer":
-        """With what the app's middleware has added to a 500, such as cookies and CORS headers."""
-        kept = [header for header in replaced if not _OF_THE_500.fullmatch(header[0])]
+        """This answer, plus the cookies, CORS headers and the like of the 500 it replaces."""
+        kept = [header for header in replaced if not _DESCRIBES_THE_500.fullmatch(header[0])]
         taken = {name.lower() for name, _ in kept} - _REPEATABLE
         ours = [header for header in self.headers if header[0].lower() not in taken]
         return self._replace(headers=ours + kept)
@@ -75,14 +75,14 @@ def _retry_after(refusal: Refused) -> int | None:
     seconds = math.ceil(exact) if exact > 1 else 1
     if refusal.status == 429:
         return seconds
-    # Everyone is refused at once here, and must not come back at once. Not the random module:
-    # forked workers may share its state.
+    # Add jitter, or all clients refused together would return together. Forked workers may share
+    # the state of the random module, so it is not used.
     spread = 2 if seconds < 2 else 60 if seconds > 60 else seconds
     return seconds + os.urandom(1)[0] % (spread + 1)
 
 
 def _detail(kind: type, retry_after: int | None) -> str:
-    """It names nothing: a client has no business knowing the service's dependencies."""
+    """The message for the client. It names no rule or breaker: those reveal dependencies."""
     if issubclass(kind, RateLimited):
         if retry_after is None:
             return "This request is over a rate limit, and waiting will not help."
@@ -92,14 +92,14 @@ def _detail(kind: type, retry_after: int | None) -> str:
     return "The service is busy."
 
 
-def _usual_headers(retry_after: int | None) -> HeaderList:
+def _default_headers(retry_after: int | None) -> HeaderList:
     headers = [("Cache-Control", "no-store")]
     return headers if retry_after is None else [*headers, ("Retry-After", str(retry_after))]
 
 
 @lru_cache(1024)
 def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderList, bytes]:
-    """Kept, since an overloaded service gives the same few answers over and over."""
+    """The default headers and body. Cached: an overloaded service repeats a few answers."""
     problem: dict[str, object] = {
         "type": "about:blank",
         "title": HTTP_STATUS_CODES.get(status),
@@ -110,7 +110,7 @@ def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderLi
         problem["retry_after"] = retry_after
     body = json.dumps(problem).encode()
     content = [("Content-Type", "application/problem+json"), ("Content-Length", str(len(body)))]
-    return content + _usual_headers(retry_after), body
+    return content + _default_headers(retry_after), body
 
 
 def _from_user(result: Any) -> Answer:
@@ -137,10 +137,10 @@ def _latin1(value: object) -> str:
     return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
 
 
-def _completed(custom: Answer, usual: HeaderList) -> Answer:
+def _with_defaults(custom: Answer, defaults: HeaderList) -> Answer:
     status, headers, body, _ = custom
     given = {name.lower() for name, _ in headers}
-    headers += [(name, value) for name, value in usual if name.lower() not in given]
+    headers += [(name, value) for name, value in defaults if name.lower() not in given]
     if status in _NO_CONTENT:
         return Answer(status, headers, b"")
     return Answer(status, [*headers, ("Content-Length", str(len(body)))], body)
@@ -152,11 +152,11 @@ class Answers:
             result = on_refusal(request, refusal) if on_refusal else None
             return None if result is None else _from_user(result)
 
-        effect = "the usual answer is sent"
+        effect = "the default answer is sent"
         self._custom = catch_errors(custom, "on_refusal", None, effect) if on_refusal else None
 
     def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:
-        """``limits`` are the request's rate-limit headers. ``on_refusal``'s own headers win."""
+        """Build an answer with these rate-limit headers. Headers from ``on_refusal`` win."""
         retry_after = _retry_after(refusal)
         headers = [*limits]
         environ = request.environ
@@ -166,17 +166,17 @@ class Answers:
             # The worker waits for this client to hang up, and uWSGI would not tell it to.
             headers.append(("Connection", "close"))
         if self._custom and (custom := self._custom(request, refusal)):
-            status, headers, body, is_usual = _completed(
-                custom, headers + _usual_headers(retry_after)
+            status, headers, body, is_default = _with_defaults(
+                custom, headers + _default_headers(retry_after)
             )
         else:
             kind: type = type(refusal)
-            status, is_usual = refusal.status, True
-            usual, body = _problem(kind, status, retry_after)
-            headers += usual
+            status, is_default = refusal.status, True
+            defaults, body = _problem(kind, status, retry_after)
+            headers += defaults
         body = b"" if request.method == "HEAD" else body
         # Answer(...) would run a Python function to do the same.
-        return tuple.__new__(Answer, (status, headers, body, is_usual))
+        return tuple.__new__(Answer, (status, headers, body, is_default))
 
 
 def has_body(environ: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Finds an app's guard in its settings, and the app among its layers."""
+"""Builds a guard from an app's settings, and finds an app behind its middleware."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from pyguard.guard import Guard
 
 
 def guard_from(setting: object, where: str, **defaults: Any) -> Guard:
-    """What a framework's ``PYGUARD`` setting describes."""
+    """The guard that a framework's ``PYGUARD`` setting describes."""
     if isinstance(setting, Guard):
         return setting
     if isinstance(setting, str | os.PathLike):

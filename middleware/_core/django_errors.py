@@ -1,4 +1,4 @@
-"""Learns of the error behind Django's 500, and keeps a refusal out of its log and the admins' mail.
+"""Finds the error behind Django's 500, and keeps refusals out of its log and the admins' mail.
 
 Django announces the error with ``got_request_exception``, and then logs it. Error trackers listen
 to that signal, so a view's refusal is answered before it where possible. This imports no Django.
@@ -19,13 +19,13 @@ _IS_ANSWERED = "_pyguard_is_answered"  # an attribute of an error whose 500 the 
 
 
 def hook_django(app: object = None) -> None:
-    """``app`` is guarded from outside. Does nothing without Django, or for a second time."""
+    """Install the hooks once, if Django is loaded. ``app`` is a WSGI or ASGI app that we wrap."""
     if not (signals := sys.modules.get("django.core.signals")):
         return
     signals.got_request_exception.connect(_note, weak=False)  # each weak one adds a finalizer
     logging.getLogger("django.request").addFilter(_is_not_answered)
     for layer in _layers_and_routes(app):
-        # Django's private list of ``process_exception`` hooks. Without it, the signal serves.
+        # Django's private list of ``process_exception`` hooks. The signal is the fallback.
         if isinstance(hooks := getattr(layer, "_exception_middleware", None), list):
             from pyguard.middleware.django.answering import process_exception
 

@@ -1,4 +1,4 @@
-"""Ends the connection of a refused request, without losing the answer or holding the worker.
+"""Drains a refused request's body, so that the client gets its answer, within time limits.
 
 Closing a socket with unread data in it sends a reset, which can destroy the answer before the
 client has read it. Servers either do that, or wait for seconds on a client that is slow.
@@ -26,7 +26,7 @@ from pyguard.middleware._core.loops import run_for
 MOST_BYTES = 8 << 20
 _MOST_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
 _MOST_ASYNC_SECONDS = 2
-_SERVERS_OWN = 65536  # gunicorn's keep-alive workers discard this much themselves
+_SERVER_DISCARDS = 65536  # gunicorn's keep-alive workers discard this much themselves
 _LAST_CHUNK = b"0\r\n\r\n"
 _PAUSE = 0.002
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -46,7 +46,7 @@ def refusal_body(environ: Raw, body: bytes) -> list[bytes]:
 
 
 def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
-    """What to call, if anything, when the server closes the answer's iterable."""
+    """The callable that drains the body when the server closes the response, if one is needed."""
     connection = environ.get("gunicorn.socket")
     if connection is None and "uwsgi.version" not in environ:
         return None  # granian shows no socket, and a read of its input can stall the worker
@@ -65,14 +65,14 @@ def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
 def _keeps_alive(environ: Raw) -> bool:
     if "gunicorn.socket" not in environ or not environ.get("wsgi.multithread"):
         return False
-    wish = environ.get("HTTP_CONNECTION", "").lower()
-    return "close" not in wish and (environ["SERVER_PROTOCOL"] != "HTTP/1.0" or "keep-" in wish)
+    header = environ.get("HTTP_CONNECTION", "").lower()
+    return "close" not in header and (environ["SERVER_PROTOCOL"] != "HTTP/1.0" or "keep-" in header)
 
 
 def _progress(environ: Raw) -> tuple[int | None, bytes]:
-    """The bytes that the app has not read (None if chunked), and what the server holds of them.
+    """The count of unread body bytes (None if chunked), and those in the server's buffer.
 
-    Only gunicorn can say. Too high a count means waiting for the client to hang up.
+    Only gunicorn exposes these. Too high a count means waiting for the client to hang up.
     """
     reader = getattr(environ.get("wsgi.input"), "reader", None)
     try:
@@ -91,8 +91,8 @@ def _progress(environ: Raw) -> tuple[int | None, bytes]:
 def _drain(environ: Raw, *, is_sent: bool) -> None:
     unread, held = _progress(environ)
     deadline = time.monotonic() + (_MOST_ASYNC_SECONDS if in_greenlet() else _MOST_SECONDS)
-    with suppress(OSError), _borrowed(descriptor_of(environ)) as connection:
-        is_small = unread is not None and unread <= _SERVERS_OWN
+    with suppress(OSError), _duplicate(descriptor_of(environ)) as connection:
+        is_small = unread is not None and unread <= _SERVER_DISCARDS
         if _keeps_alive(environ) and (
             _arrives(connection, (unread or 0) - len(held), deadline)
             if is_small
@@ -104,8 +104,8 @@ def _drain(environ: Raw, *, is_sent: bool) -> None:
         try:
             _discard(connection, unread, held, deadline)
         finally:
-            # The server must find nothing more to wait for. Nor to parse: from the middle of a
-            # body, it could take the client's data for a request.
+            # Leave the server nothing to wait for or to parse: it could mistake the rest of the
+            # body for a new request.
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
             while is_sent and _receive(connection):
@@ -113,8 +113,8 @@ def _drain(environ: Raw, *, is_sent: bool) -> None:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
 
-def _borrowed(fd: int) -> "closing[_socket.socket]":
-    """A copy, which is ours to close. Of the raw type, since gevent's would wait in ``recv``."""
+def _duplicate(fd: int) -> "closing[_socket.socket]":
+    """A duplicate of the socket, for us to close. It is raw, since gevent's ``recv`` waits."""
     # With a default time-out set, a new socket would otherwise make the original non-blocking.
     blocks = os.get_blocking(fd)
     connection = _socket.socket(fileno=os.dup(fd))
@@ -123,7 +123,7 @@ def _borrowed(fd: int) -> "closing[_socket.socket]":
 
 
 def _receive(connection: _socket.socket, flags: int = 0) -> bytes | None:
-    """None if nothing has come yet, and empty if nothing will."""
+    """Read without blocking. Returns None if no data has come yet, and b"" at the end."""
     try:
         return connection.recv(1 << 17, flags | socket.MSG_DONTWAIT)
     except BlockingIOError:
@@ -131,7 +131,7 @@ def _receive(connection: _socket.socket, flags: int = 0) -> bytes | None:
 
 
 def _arrives(connection: _socket.socket, size: int, deadline: float) -> bool:
-    """Leaves the bytes for the server, so that the connection can be used again."""
+    """Wait for ``size`` bytes but leave them to the server, so the connection stays usable."""
     sleep = import_module("gevent").sleep if in_greenlet() else time.sleep
     while size > 0 and len((data := _receive(connection, socket.MSG_PEEK)) or b"") < size:
         if data == b"" or time.monotonic() >= deadline:
@@ -141,10 +141,10 @@ def _arrives(connection: _socket.socket, size: int, deadline: float) -> bool:
 
 
 def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline: float) -> None:
-    """Until the body ends, the client hangs up, or it has taken too much."""
+    """Read until the body ends, the client hangs up, or the time or size limit is reached."""
     poll = import_module("gevent.select").poll() if in_greenlet() else select.poll()
     poll.register(connection.fileno(), select.POLLIN)
-    most = MOST_BYTES + _SERVERS_OWN  # room for the framing of chunks
+    most = MOST_BYTES + _SERVER_DISCARDS  # room for the framing of chunks
     left, tail = (most if size is None else min(size, most)) - len(held), held
     while left > 0 and not (size is None and tail.endswith(_LAST_CHUNK)):
         seconds = deadline - time.monotonic()
@@ -155,7 +155,7 @@ def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline
 
 
 def may_have_body(scope: Raw) -> bool:
-    """HTTP/2 needs no header for one."""
+    """Whether an ASGI request may have a body. Under HTTP/2 no header need announce one."""
     headers = dict(scope.get("headers") or ())
     if (length := headers.get(b"content-length")) is not None:
         return bool(length != b"0")
@@ -163,24 +163,24 @@ def may_have_body(scope: Raw) -> bool:
 
 
 def server_drains(scope: Raw, receive: object) -> bool:
-    """uvicorn reads a body away itself, on a connection that it keeps. Other servers hang up."""
+    """Whether the server discards an unread body. Only uvicorn does, and only on keep-alive."""
     if descriptor_behind(receive) < 0 or scope.get("http_version") != "1.1":
         return False
     return b"close" not in dict(scope["headers"]).get(b"connection", b"").lower()
 
 
 def hangs_up_at_once(scope: Raw) -> bool:
-    """granian may, at a response's Content-Length. A layer cannot hide this extension of its."""
+    """Whether the server may close once the Content-Length is sent: granian, known by this key."""
     return "http.response.pathsend" in (scope.get("extensions") or ())
 
 
 async def drain_async(read: Callable[[], Awaitable[int | None]]) -> None:
-    """``read`` gives the size of the next part of the body, and None at its end."""
+    """Discard an ASGI body. ``read`` returns the size of its next part, or None at its end."""
 
     async def discard() -> None:
         left = MOST_BYTES
         while left >= 0 and (size := await read()) is not None:
             left -= size or 1
 
-    with suppress(Exception):  # a layer further out objects to the body, but the answer is sent
+    with suppress(Exception):  # outer middleware rejects the body, but the answer is sent
         await run_for(_MOST_ASYNC_SECONDS, discard)

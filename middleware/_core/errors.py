@@ -1,4 +1,4 @@
-"""Whose fault an error is: the route's, the client's, or nobody's because it is a refusal."""
+"""Classifies an error as the route's failure, the client's mistake, or a refusal."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -9,9 +9,9 @@ from pyguard._native.gate.permit import EXCUSED, RAISED
 
 Raw = MutableMapping[str, Any]  # an environ or a scope
 
-# The errors that frameworks turn into responses, by package and class so that none is imported.
-# Each has its status, or the attribute that holds it. An HTTP client's errors have a status too,
-# but an upstream's 404 that escapes a view is a 500.
+# The errors that frameworks turn into responses, by package and class name so that none is
+# imported. The value is the status, or the attribute that holds it. An HTTP client's errors are not
+# listed: an upstream's 404 that escapes a view is a 500.
 _STATUSES: dict[tuple[str, str], int | str] = {
     ("bottle", "HTTPResponse"): "status_code",
     ("django", "BadRequest"): 400,
@@ -39,30 +39,30 @@ def _status_of(error: BaseException) -> int | None:
 
 
 def is_client_error(error: BaseException) -> bool:
-    """Whether a layer further out will answer this error with a status below 500."""
+    """Whether the framework will answer this error with a status below 500."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_client_error, error.exceptions))
     return (_status_of(error) or 500) < 500
 
 
 def refusal_in(error: BaseException) -> Refused | None:
-    """An HTTP error is the app's own answer, even if the app has made it of a refusal."""
+    """The refusal that an error is or wraps. An HTTP error has none: it is the app's response."""
     return find_refusal(error) if _status_of(error) is None else None
 
 
 def original(raw: Raw) -> Raw:
-    """The environ or scope that the adapter has, of which a router may have made a copy."""
+    """The environ or scope that the adapter saw. ``raw`` may be a router's copy of it."""
     context = raw.get(CONTEXT_KEY)
     return raw if context is None else context.request.raw
 
 
 def excuse(raw: Raw) -> None:
-    """Tell the route's breaker that however this request ends, the route is not to blame."""
+    """Keep this request from counting as a failure for the route's breaker."""
     original(raw)[EXCUSED] = True
 
 
 def note_error(raw: Raw, error: BaseException | None) -> Refused | None:
-    """Tell the adapter of the error behind a 500. Returns the refusal in it, if there is one."""
+    """Record the error behind a 500 for the adapter. Returns the refusal in it, if any."""
     if not isinstance(error, Exception):
         return None
     if is_client_error(error):
@@ -78,7 +78,7 @@ def watch_input(environ: Raw) -> None:
 
 
 class _WatchedInput:
-    """``wsgi.input``, for noticing a client that leaves or sends rubbish half-way through its body.
+    """Wraps ``wsgi.input``, to notice a client that disconnects or sends a malformed body.
 
     Frameworks turn that into a 500, with which one client could open a breaker for all.
     """

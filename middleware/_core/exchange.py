@@ -1,4 +1,4 @@
-"""One ASGI request, between the app and the server: the slow paths of ``SendWrapper``."""
+"""The slow paths of an ASGI request: waiting, refusing, and watching the response."""
 
 import asyncio
 import inspect
@@ -21,7 +21,12 @@ from pyguard.middleware._core.drain import (
     server_drains,
 )
 from pyguard.middleware._core.errors import Raw, excuse
-from pyguard.middleware._core.messages import TRY_AGAIN_LATER, completed, headers_of, send_answer
+from pyguard.middleware._core.messages import (
+    TRY_AGAIN_LATER,
+    headers_of,
+    send_answer,
+    with_refusal_headers,
+)
 from pyguard.middleware._core.starlette import has_own_handler, response_to
 
 _BODIES = {
@@ -30,20 +35,20 @@ _BODIES = {
     "http.response.zerocopysend",
     "websocket.http.response.body",
 }
-_SMALL = 65536  # a last chunk of this size is sent at once; and a waiter reads no further ahead
+_SMALL = 65536  # the most bytes in a last chunk that is sent at once, or that a waiter reads
 _TICK = 0.1
 _LONG_HOLD = 10  # ticks for which a stream's headers wait for its first chunk
 _SHORT_HOLD = 2  # for an event stream, and for a response that has ended
 _POLL = 0.01
 
 
-class HoldTimer(set["Exchange"]):
-    """The exchanges of one loop that hold back the start of a response. It runs while it has any.
+class HoldTimer(set["GuardedSend"]):
+    """One timer for all requests on a loop that hold their response start. It stops when empty.
 
-    A timer for each would cost more than all the rest of a request.
+    A timer for each request would cost more than the rest of the request.
     """
 
-    loop: object = False  # the one that it runs on; None would stand for "no loop"
+    loop: object = False  # the loop that it runs on, or False if stopped; None means "no loop"
 
     def start(self, loop: object) -> None:
         self.loop = loop
@@ -51,7 +56,7 @@ class HoldTimer(set["Exchange"]):
             loops.call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
-        self -= {exchange for exchange in self if exchange.tick()}
+        self -= {wrapper for wrapper in self if wrapper.tick()}
         if self:
             loops.call_later(_TICK, self._tick)
         else:
@@ -70,8 +75,8 @@ class ASGIAdapter(Adapter):
         return timer
 
 
-class Exchange(SendWrapper):
-    """Stands in for ``send``, and has the stand-in for ``receive``."""
+class GuardedSend(SendWrapper):
+    """One request's wrapper of ``send`` and ``receive``."""
 
     __slots__ = ()
 
@@ -109,7 +114,7 @@ class Exchange(SendWrapper):
         self.readers += 1
         try:
             message: Raw = self.read_ahead.popleft() if self.read_ahead else await self._receive()
-        except Exception:  # a layer further out objects to the body
+        except Exception:  # outer middleware rejects the body
             excuse(permit.request.raw)
             raise
         finally:
@@ -132,7 +137,7 @@ class Exchange(SendWrapper):
         is_last = kind in ("websocket.accept", "websocket.close") or (
             kind in _BODIES and not message.get("more_body")
         )
-        # Once the client has the end it may ask again at once, and its slot should be free.
+        # The client may send its next request as soon as it has the end, so free the slot first.
         if is_last and kind != "http.response.pathsend" and len(message.get("body", b"")) <= _SMALL:
             permit.finish(self.status, None, True)
         elif kind in _BODIES:
@@ -142,14 +147,14 @@ class Exchange(SendWrapper):
         except OSError:
             permit.abandoned()
             raise
-        except Exception:  # a layer further out has answered in the app's place
+        except Exception:  # outer middleware has responded in the app's place
             excuse(permit.request.raw)
             raise
         if is_last:
             permit.finish(self.status, None, True)
 
     def tick(self) -> bool:
-        """A stream may have nothing to say for long. True if its client has waited long enough."""
+        """Count a timer tick. Once the start has been held long enough, send it and return True."""
         self.ticks += 1
         if self.ticks < _SHORT_HOLD:
             return False
@@ -170,7 +175,7 @@ class Exchange(SendWrapper):
             self.release_error, self.held = error, []
 
     async def _wait_for_release(self) -> None:
-        """Another task is sending the start, which no message may overtake."""
+        """Wait while another task sends the held start, which no message may overtake."""
         while self.is_releasing:
             await loops.sleep(_POLL)
         if (error := self.release_error) is not None:
@@ -178,14 +183,14 @@ class Exchange(SendWrapper):
             raise error
 
     def _holds_back(self, message: Raw | None) -> bool:
-        """Starlette's BaseHTTPMiddleware ends a stream that has failed, and only then raises."""
+        """Hold an empty last chunk too: BaseHTTPMiddleware ends a failed stream, then raises."""
         if not self.held or message is None or not _is_empty_end(message):
             return False
         self.held.append(message)
         return True
 
     def _review(self, start: Raw) -> Any:
-        """The start of an error response: the message to send, or an awaitable that replaces it."""
+        """Check an error response. Returns its start, or an awaitable that replaces it."""
         permit, scope = self._permit, self._permit.request.raw
         refusal = self._adapter.refusal_behind(permit, self.status, self._refusal_log.errors)
         if refusal is None:
@@ -197,14 +202,14 @@ class Exchange(SendWrapper):
             return self._replace(refusal, headers_of(start))
         self.drains = self._must_drain()
         answer = self._adapter.answer_from_view(scope, refusal, asgi=True)
-        return completed(start, answer)
+        return with_refusal_headers(start, answer)
 
     async def _replace(self, refusal: Refused, replaced: HeaderList) -> None:
         self.is_replaced = True
         await self.refuse(refusal, self._adapter.replace(self._permit, refusal, replaced))
 
     async def fail(self, error: BaseException) -> bool:
-        """The app has raised. True if that was a refusal, and the client has been told."""
+        """Finish a request that raised. True if the error was a refusal and the client was told."""
         status = 0 if self.held and not self.is_releasing else self.status
         self.drop_held()
         refusal = self._adapter.fail(self._permit, error, status)
@@ -222,7 +227,7 @@ class Exchange(SendWrapper):
         answer = answer or self._adapter.refuse(self._permit, refusal)
         apps = [scope.get("app"), self._adapter.starlette_app]
         send = self._send_refusal if self._must_drain() else self._send
-        # A service that sheds has no time for handlers.
+        # A shed request skips the app's handlers: the service has no time for them.
         if apps == [None, None] or (refusal.shed and refusal is self._permit.refusal):
             return await send_answer(scope, send, answer)
         response = await response_to(refusal, answer, apps, scope, self.receive)
@@ -235,19 +240,19 @@ class Exchange(SendWrapper):
         return not server_drains(scope, self._receive)
 
     async def _send_refusal(self, message: Raw) -> None:
-        """The response does not end until the upload has, or the server would reset the client."""
+        """Send a refusal, but end it only after the upload, or the server resets the connection."""
         scope, kind = self._permit.request.raw, message["type"]
         if hangs_up_at_once(scope):
             if kind == "http.response.start":
-                await drain_async(self._read_away)
+                await drain_async(self._discard_part)
         elif kind == "http.response.body" and not message.get("more_body"):
             await self._send({**message, "more_body": True})
-            await drain_async(self._read_away)
+            await drain_async(self._discard_part)
             message = {"type": kind, "body": b""}
         return await self._send(message)
 
-    async def _read_away(self) -> int | None:
-        """The size of what has come; None at the end."""
+    async def _discard_part(self) -> int | None:
+        """Discard the next part of the request body. Returns its size, or None at the end."""
         if self.readers:  # the app is reading in another task, and would get some of the messages
             await loops.sleep(_POLL)
             return None if self.has_read_body else 0
@@ -269,6 +274,6 @@ def _is_empty_end(message: Raw) -> bool:
 
 # Some apps ask whether ``send`` is a coroutine function, as asgiref's WsgiToAsgi does.
 if sys.version_info >= (3, 12):
-    inspect.markcoroutinefunction(Exchange)
+    inspect.markcoroutinefunction(GuardedSend)
 else:
-    Exchange._is_coroutine = asyncio.coroutines._is_coroutine  # type: ignore[attr-defined]
+    GuardedSend._is_coroutine = asyncio.coroutines._is_coroutine  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Gets at a view's errors in Flask, which makes its 500 inside ``wsgi_app``.
+"""Intercepts a view's errors in Flask, which turns them into a 500 inside ``wsgi_app``.
 
 Import it only once Flask is in use.
 """
@@ -21,7 +21,8 @@ _ANSWER = "pyguard.answer"  # in app.extensions
 def catch_refusals(app: Flask, answer: Callable[[Refused], Any], *, replace: bool = False) -> None:
     """Have ``answer`` make the response to each refusal that the app raises, wrapped or not.
 
-    The first layer to ask is the nearest to the views, and keeps the app unless one replaces it.
+    The first caller is nearest to the views, so its ``answer`` stays unless a later one passes
+    ``replace``.
     """
     is_new = _ANSWER not in app.extensions
     if is_new or replace:
@@ -41,7 +42,7 @@ def catch_refusals(app: Flask, answer: Callable[[Refused], Any], *, replace: boo
 
 
 def intercept(app: Flask) -> None:
-    """Go ahead of whatever would take a refusal for a fault. It may be called again."""
+    """Wrap each error handler that would treat a refusal as a failure. Safe to call again."""
     # Not register_error_handler, which an app that has served a request refuses.
     app.error_handler_spec[None][None].setdefault(Exception, _Interceptor(app, None))
     for by_status in list(app.error_handler_spec.values()):
@@ -58,7 +59,7 @@ def intercept(app: Flask) -> None:
 def own_handlers(
     app: Flask, scope: str | None, error: type, status: int | None
 ) -> Iterator[Handler]:
-    """Those of the app (``None``) or a blueprint for this class, but not one for ``Exception``."""
+    """The handlers of the app (``None``) or a blueprint for ``error``, except for ``Exception``."""
     handlers = app.error_handler_spec.get(scope, {}).get(status, {})
     for kind in error.__mro__:
         if kind is not Exception and (handler := handlers.get(kind)) is not None:
@@ -70,7 +71,7 @@ def _note(app: Flask, exception: BaseException, **_: object) -> None:
 
 
 class _Interceptor:
-    """An error handler that answers refusals, and leaves all else as it would be without it."""
+    """An error handler that answers refusals, and leaves other errors to the app or to Flask."""
 
     def __init__(self, app: Flask, own: Handler | None) -> None:
         self._app = app

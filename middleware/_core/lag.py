@@ -1,4 +1,4 @@
-"""What an ASGI request can tell of its wait: its socket, or else the event loop's lag."""
+"""The two sources of an ASGI request's queue delay: its socket, and the event loop's lag."""
 
 import asyncio
 import time
@@ -7,8 +7,8 @@ from typing import Any
 
 _PERIOD = 0.02
 _LATE = 0.005
-# A connection takes several turns of the loop from its accept to its app, so what arrived during
-# a long turn is still on its way for this many more.
+# A connection takes several loop iterations from accept to the app, so one that arrived during a
+# long iteration is still on its way for this many more.
 _TURNS = 5
 
 
@@ -21,31 +21,31 @@ def descriptor_behind(receive: Any) -> int:
     return -1 if connection is None else int(connection.fileno())
 
 
-class _Watch:
-    """A timer on one loop. How overdue it is, is how long the loop has not kept up."""
+class _LagTimer:
+    """A repeating timer on one loop. The time by which it is overdue is the loop's lag."""
 
     def __init__(self) -> None:
         self._arm()
 
     def _arm(self) -> None:
         self.due = time.monotonic() + _PERIOD
-        asyncio.get_running_loop().call_later(_PERIOD, self._ring, _TURNS)
+        asyncio.get_running_loop().call_later(_PERIOD, self._fire, _TURNS)
 
-    def _ring(self, turns: int) -> None:
+    def _fire(self, turns: int) -> None:
         if turns and time.monotonic() - self.due > _LATE:
-            asyncio.get_running_loop().call_soon(self._ring, turns - 1)
+            asyncio.get_running_loop().call_soon(self._fire, turns - 1)
         else:
             self._arm()
 
 
-_watches: weakref.WeakKeyDictionary[object, _Watch] = weakref.WeakKeyDictionary()
+_watches: weakref.WeakKeyDictionary[object, _LagTimer] = weakref.WeakKeyDictionary()
 
 
 def loop_lag() -> int | None:
-    """In nanoseconds; ``None`` off an asyncio loop."""
+    """The running loop's lag in nanoseconds, or ``None`` outside asyncio."""
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         return None
-    watch = _watches.get(loop) or _watches.setdefault(loop, _Watch())
+    watch = _watches.get(loop) or _watches.setdefault(loop, _LagTimer())
     return int(max(0, time.monotonic() - watch.due) * 1e9)

@@ -17,7 +17,7 @@ async def sleep(seconds: float) -> None:
 
 
 async def run_for(seconds: float, job: Job) -> None:
-    """Cancels the job when the time is up."""
+    """Run a job, and cancel it after ``seconds``."""
     if on_asyncio():
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -28,14 +28,14 @@ async def run_for(seconds: float, job: Job) -> None:
 
 
 def running_loop() -> object:
-    """None where the app is driven with no loop."""
+    """The asyncio loop or trio token, or None if the app is driven without a loop."""
     with suppress(KeyError, RuntimeError):
         return asyncio._get_running_loop() or sys.modules["trio"].lowlevel.current_trio_token()
     return None
 
 
 def start_task(job: Job, context: Context) -> Callable[[], object]:
-    """Returns what cancels the task. The job must not raise: under trio that ends the loop."""
+    """Start a task and return its canceller. The job must not raise: that ends trio's loop."""
     if on_asyncio():
         return asyncio.create_task(job(), context=context).cancel
     trio = sys.modules["trio"]
@@ -50,7 +50,7 @@ def start_task(job: Job, context: Context) -> Callable[[], object]:
 
 
 def call_later(seconds: float, callback: Callable[[], None]) -> None:
-    """The callback has an empty context, so that it keeps nothing of a request alive."""
+    """Schedule a callback in an empty context, so that it keeps no request alive."""
 
     async def sleep_and_call() -> None:
         await sleep(seconds)

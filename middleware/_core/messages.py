@@ -30,7 +30,7 @@ def headers_of(message: Raw) -> HeaderList:
     return [(str(name, "latin-1"), str(value, "latin-1")) for name, value in pairs]
 
 
-def completed(start: Raw, answer: Answer) -> Raw:
-    """The start of an error handler's response, with the headers that a refusal must have."""
+def with_refusal_headers(start: Raw, answer: Answer) -> Raw:
+    """Add the headers that a refusal must have to the start of an error handler's response."""
     headers = headers_of(start)
     return {**start, "headers": _encoded(headers + answer.essential_headers(headers))}

@@ -11,16 +11,16 @@ from pyguard._runtime.logs import catch_errors
 from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.errors import Raw
-from pyguard.middleware._core.messages import App, Receive, Send, completed, send_answer
+from pyguard.middleware._core.messages import App, Receive, Send, send_answer, with_refusal_headers
 
-_DEEPEST = 100  # a proxy object can make up attributes without end
+_MAX_DEPTH = 100  # a proxy object can make up attributes without end
 
 
 def hook_starlette(wrapped: object) -> Any:
-    """Returns the app that ``wrapped`` leads to, if it does before any router."""
+    """Add our handler to every Starlette app in ``wrapped``. Returns the unmounted one, if any."""
     root = None
     for app, is_mounted in _apps(wrapped):
-        # Each would treat a refusal as an error, and call its handler for those.
+        # Without this, each app would pass a refusal to its handler for server errors.
         if Refused not in app.exception_handlers:
             app.add_exception_handler(Refused, _handle)
         root = root if is_mounted else app
@@ -34,7 +34,7 @@ def _apps(outermost: object) -> Iterator[tuple[Any, bool]]:
     ahead = [(outermost, False, 0)]
     while starlette and ahead:
         app, is_mounted, depth = ahead.pop()
-        if app is None or id(app) in seen or depth > _DEEPEST:
+        if app is None or id(app) in seen or depth > _MAX_DEPTH:
             continue
         seen[id(app)] = app
         if isinstance(app, starlette.Starlette):
@@ -46,7 +46,7 @@ def _apps(outermost: object) -> Iterator[tuple[Any, bool]]:
 
 async def _handle(connection: Any, refusal: Refused) -> App:
     scope = connection.scope
-    # For a WebSocket there is no 500 to forestall, and it may be too late for an answer.
+    # A WebSocket has no 500 to prevent, and it may be too late for an HTTP answer.
     if scope["type"] == "websocket" or (answer := handle_error(scope, refusal)) is None:
         raise refusal
     apps = [scope["app"], getattr(scope[CONTEXT_KEY].adapter, "starlette_app", None)]
@@ -61,7 +61,7 @@ def has_own_handler(scope: Raw, refusal: Refused) -> bool:
 async def response_to(
     refusal: Refused, answer: Answer, apps: list[Any], scope: Raw, receive: Receive
 ) -> App:
-    """That of the first of the ``apps`` with a handler for the refusal, or else the ``answer``."""
+    """The response from the first of ``apps`` that handles the refusal, or else ``answer``."""
     for app in apps if scope["type"] == "http" else ():
         if found := _find_handler(_handlers(app), refusal, answer):
             try:
@@ -78,7 +78,7 @@ def _handlers(app: Any) -> dict[Any, Callable[..., Any]]:
 
 
 def _handler_of_class(handlers: dict[Any, Any], refusal: Refused) -> Any:
-    """Not one for every ``Exception``: that would log the refusal, and make it a 500."""
+    """The app's handler for the refusal's class. One for ``Exception`` would make it a 500."""
     for base in type(refusal).__mro__:
         if issubclass(base, Refused) and handlers.get(base, _handle) is not _handle:
             return handlers[base]
@@ -94,7 +94,7 @@ def _find_handler(
         return handler, refusal
     kind = (sys.modules.get("fastapi") or sys.modules["starlette.exceptions"]).HTTPException
     handler = handlers.get(refusal.status)
-    if handler is None and answer.is_usual:
+    if handler is None and answer.is_default:
         bases = kind.__mro__[: kind.__mro__.index(Exception)]
         handler = next((handlers[base] for base in bases if base in handlers), None)
     if handler is None or getattr(handler, "__module__", "") == "fastapi.exception_handlers":
@@ -122,7 +122,7 @@ def _with_headers_of(response: App, answer: Answer) -> App:
     async def respond(scope: Raw, receive: Receive, send: Send) -> None:
         async def complete(message: Raw) -> None:
             is_start = message["type"] == "http.response.start"
-            await send(completed(message, answer) if is_start else message)
+            await send(with_refusal_headers(message, answer) if is_start else message)
 
         await response(scope, receive, complete)
 
@@ -134,5 +134,5 @@ def _raise(error: Exception) -> None:
 
 
 _log_failure = catch_errors(
-    _raise, "an exception handler of the app, given a refusal,", None, "the usual answer is sent"
+    _raise, "an exception handler of the app, given a refusal,", None, "the default answer is sent"
 )

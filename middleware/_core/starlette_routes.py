@@ -20,17 +20,17 @@ from pyguard.guard import Guard
 from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, label_of
-from pyguard.middleware._core.view_names import LimitTable, Numbers, Route
+from pyguard.middleware._core.view_names import LimitTable, NameAllocator, Route
 
-_ROUTES = "_pyguard_routes"  # an attribute of the outermost router, so that it goes with its app
-_NO_ROUTE = "pyguard.middleware.fastapi.limit.<locals>.check"  # the label in a middleware
-_MOST_CHOICES = 100  # looked at in a dict, such as one with a limit for each plan
-_numbers: weakref.WeakKeyDictionary[Guard, Numbers] = weakref.WeakKeyDictionary()
+_ROUTES = "_pyguard_routes"  # an attribute of the outermost router, so it is freed with the app
+_NO_ROUTE = "pyguard.middleware.fastapi.limit.<locals>.check"  # a stored name: never change it
+_MAX_CHOICES = 100  # values searched in a dict, such as one with a limit for each plan
+_allocators: weakref.WeakKeyDictionary[Guard, NameAllocator] = weakref.WeakKeyDictionary()
 _unrouted: weakref.WeakKeyDictionary[Guard, LimitTable] = weakref.WeakKeyDictionary()
 
 
 class Dependency(partial[Awaitable[None]]):
-    """FastAPI sees through a partial to the coroutine function, and awaits what this returns."""
+    """A limit as a dependency. FastAPI unwraps a partial to see that it must await the call."""
 
     limit: Limit
 
@@ -54,11 +54,11 @@ class _Entry(NamedTuple):
     app: object  # the mounted app that it is in, if any
     route: Any
     label: str
-    declared: list[Limit]  # as dependencies. Every request meets these, unlike an awaited one.
+    declared: list[Limit]  # dependencies, which apply to every request, unlike awaited limits
 
 
 def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit | None:
-    """What a limit is on this request's route; ``None`` for a default that is overridden."""
+    """The named limit for this request's route, or ``None`` for an overridden default."""
     if limit.named and not limit.is_default:
         return limit.named
     table, entry = _find_route(scope, context.adapter.guard)
@@ -75,21 +75,23 @@ def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
     roots = [root for root in (scope.get("router"), scope.get("app")) if hasattr(root, "routes")]
     for is_fresh in (False, True) if endpoint else (False,):  # routes may be added at any time
         for root in roots:
-            routes: _Routes | None = getattr(root, _ROUTES, None)
+            routes: _RouteIndex | None = getattr(root, _ROUTES, None)
             if routes is None or (is_fresh and not routes.is_current(root)):
-                setattr(root, _ROUTES, routes := _Routes(root, _numbers_of(guard)))
+                setattr(root, _ROUTES, routes := _RouteIndex(root, _allocator_of(guard)))
             if entries := routes.by_endpoint.get(id(endpoint)):
                 return routes.table, entries[0] if len(entries) == 1 else _match(entries, scope)
-    table = _unrouted.get(guard) or _unrouted.setdefault(guard, LimitTable((), _numbers_of(guard)))
+    table = _unrouted.get(guard) or _unrouted.setdefault(
+        guard, LimitTable((), _allocator_of(guard))
+    )
     return table, _Entry(None, None, None, label_of(endpoint) if endpoint else _NO_ROUTE, [])
 
 
-def _numbers_of(guard: Guard) -> Numbers:
-    return _numbers.setdefault(guard, Numbers())
+def _allocator_of(guard: Guard) -> NameAllocator:
+    return _allocators.setdefault(guard, NameAllocator())
 
 
 def _match(entries: list[_Entry], scope: Raw) -> _Entry:
-    """One function may serve several routes, and a router may be included more than once."""
+    """Pick the request's route, for a function with several or a router included twice."""
     mounted = [entry for entry in entries if entry.app is scope.get("app")]
     entries = mounted or [entry for entry in entries if entry.app is None] or entries
     return next((it for it in entries if it.route.matches(scope)[0] is Match.FULL), entries[0])
@@ -101,10 +103,10 @@ def _place(limit: Limit, entry: _Entry) -> Placement:
     )
 
 
-class _Routes:
-    """Those under one router, with its mounts."""
+class _RouteIndex:
+    """The routes under one router and its mounts, by endpoint, with their limits."""
 
-    def __init__(self, root: Any, numbers: Numbers) -> None:
+    def __init__(self, root: Any, allocator: NameAllocator) -> None:
         self.by_endpoint: defaultdict[int, list[_Entry]] = defaultdict(list)
         routes = []
         for number, (app, address, route) in enumerate(_walk(root, None, "")):
@@ -115,14 +117,14 @@ class _Routes:
             self.by_endpoint[id(route.endpoint)].append(entry)
             routes.append(Route(number, address, entry.label, [_place(it, entry) for it in limits]))
         self._size = len(routes)
-        self.table = LimitTable(routes, numbers)
+        self.table = LimitTable(routes, allocator)
 
     def is_current(self, root: Any) -> bool:
         return self._size == sum(1 for _ in _walk(root, None, ""))
 
 
 def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, Any]]:
-    """Each route with an endpoint, after the mounted app that it is in and its address."""
+    """Yield the mounted app, the address and the route, for each route with an endpoint."""
     flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
     for route in flatten(router.routes):
         path = prefix + (getattr(route, "path", None) or getattr(route, "host", ""))
@@ -137,7 +139,7 @@ def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, 
 
 
 def _dependencies(dependant: Any) -> Iterator[Any]:
-    """In the order in which FastAPI runs them."""
+    """Yield a route's dependencies in the order in which FastAPI runs them."""
     for each in getattr(dependant, "dependencies", ()):
         yield from _dependencies(each)
         yield each.call
@@ -148,7 +150,7 @@ def _limits_of(call: Any) -> Iterable[Limit]:
 
 
 def _awaited(endpoint: Any) -> Iterator[Limit]:
-    """The limits that a function's code names, in that order: a request may await only some."""
+    """The limits that an endpoint's code refers to, in order. A request may await only some."""
     for each in vars(endpoint).values() if isinstance(endpoint, type) else [endpoint]:
         with suppress(AttributeError, ValueError):  # it is no function, or has an empty variable
             if not inspect.iscoroutinefunction(each):
@@ -165,5 +167,5 @@ def _awaited(endpoint: Any) -> Iterator[Limit]:
 
 
 def _limits_in(value: Any) -> list[Limit]:
-    items = list(islice(value.values(), _MOST_CHOICES)) if type(value) is dict else [value]
+    items = list(islice(value.values(), _MAX_CHOICES)) if type(value) is dict else [value]
     return [item.limit for item in items if type(item) is Dependency]

@@ -1,4 +1,4 @@
-"""What the limit of a view can count by, and a rule cannot: the user and the route's parameters."""
+"""The keys that only a view's limit can have: the user, and the route's parameters."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -27,7 +27,7 @@ def native_request(request: Request) -> Any:
 
 
 def user_key(request: Request) -> object:
-    """``None``, and so the address, for somebody who is not logged in."""
+    """The key for ``"user"``. An anonymous user gives ``None``, and is limited by address."""
     user = request.raw[CONTEXT_KEY].user
     found = user_id(user)
     if found is None and user is not None and getattr(user, "is_authenticated", True):
@@ -36,7 +36,7 @@ def user_key(request: Request) -> object:
 
 
 def user_id(user: Any) -> object:
-    """``None`` for a stranger, and for something that has no id."""
+    """The id of a user object, or ``None`` if the user is anonymous or has no id."""
     if isinstance(user, bool):  # it says that somebody is logged in, and not who
         return None
     if user is None or isinstance(user, str | bytes | int | UUID):
@@ -56,7 +56,7 @@ def user_id(user: Any) -> object:
 
 
 def route_key(key: object, find_params: FindParams) -> object:
-    """A ``"param:N"`` as a callable, since a view has its route's parameters and no pattern."""
+    """Turn ``"param:N"`` into a callable that reads the route's parameter. Other keys pass."""
     try:
         source, name, _ = parse_key(key)
     except ValueError:  # the rule will explain

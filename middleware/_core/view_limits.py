@@ -39,10 +39,10 @@ def wrapped_views(view: object) -> Iterator[Any]:
 
 
 def identity_of(view: object) -> Hashable:
-    """Equal for a view's wrappers. Each partial, and each object's method, is a view of its own."""
+    """A key that a view shares with its wrappers. Each partial or bound method has its own."""
     each = view
     for each in wrapped_views(view):
-        if isinstance(each, MethodType):  # it is made anew each time that it is named
+        if isinstance(each, MethodType):  # each attribute access creates a new object
             return id(each.__self__), id(each.__func__)
         if isinstance(each, partial):
             break
@@ -60,7 +60,7 @@ def label_of(view: Any) -> str:
 
 
 def _comparable(value: object) -> object:
-    """A function that holds no values does what any other with its code does."""
+    """A setting in comparable form: a function without closure or defaults is just its code."""
     if isinstance(value, list | tuple):
         return [_comparable(each) for each in value]
     if isinstance(value, FunctionType) and not (
@@ -79,9 +79,9 @@ def _wrapped(value: Any, wrap: Callable[[View], View]) -> object:
 class Limit:
     """A rule's settings, before it is known which views they are for. Raises ``ConfigError``.
 
-    It ``is_late`` if it has callables, which may need what authentication has found. Limits with
-    one ``outline`` differ at most in their callables; those with one ``effect`` do not differ.
-    ``wrap`` is applied to each callable of the request among the settings.
+    A limit ``is_late`` if it has callables, which may need to run after authentication. Limits with
+    equal ``outline`` differ at most in their callables; those with equal ``effect`` are the same.
+    ``wrap`` is applied to each setting that is a callable of the request.
     """
 
     is_default = False  # it is for the views that have no limit of their own
@@ -118,20 +118,20 @@ class Limit:
         return Rule(name, **self._settings)
 
     def overrides(self, method: str) -> bool:
-        """Whether it takes the place of default limits, for a request with this method."""
+        """Whether this limit replaces the default limits, for a request with this method."""
         methods = self._rule._parsed.methods
         is_enforced = not self._rule.shadow and (not methods or method in methods)
         return self.overrides_defaults and is_enforced
 
     def register(self, guard: Guard) -> None:
-        """At start-up: all that can be done without its views. Raises ``ConfigError``."""
+        """Check the limit at start-up, and register it if it has a name. Raises ``ConfigError``."""
         if self.named is None:
             check_adaptive([self._rule], has_overload=parts_of(guard).settings.overload is not None)
         else:
             self.named.register(guard)
 
     def on(self, view: object, label: str | None = None) -> "Placement":
-        """The same for each view of one label, so it may be called for every request."""
+        """This limit's placement on a view. Cached by label, so each request may call it."""
         label = label_of(view) if label is None else label
         if label not in self._placements:
             self._placements.setdefault(label, Placement(self, label, view))
@@ -152,14 +152,14 @@ class Placement:
 
 
 class ViewLimit:
-    """A limit with its name. It answers to the guard that its request came through."""
+    """A limit with its final name. It applies through whichever guard admitted the request."""
 
     def __init__(self, limit: Limit, name: str) -> None:
         self.name = name
         self.rule = limit.rule(name)
         self.needs_user = limit.needs_user
         self.is_late = limit.is_late
-        # A request meets each once. The name alone would let one limit hide a different one.
+        # A request is checked once for each identity. The name alone could hide a different limit.
         self.identity = (name, limit.effect)
         self._view_rule_refs: weakref.WeakKeyDictionary[Guard, ViewRule] = (
             weakref.WeakKeyDictionary()
@@ -167,13 +167,13 @@ class ViewLimit:
         self._latest: tuple[Gate | None, Any] = (None, None)
 
     def register(self, guard: Guard) -> None:
-        """At start-up. Raises ``ConfigError``."""
+        """Add the limit to a guard's registry at start-up. Raises ``ConfigError``."""
         parts_of(guard).registry.check_view(self.rule)
         if guard not in self._view_rule_refs:
             self._view_rule_refs[guard] = parts_of(guard).registry.add_view_rule(self.rule)
 
     def view_rule_in(self, guard: Guard) -> ViewRule:
-        """Once requests are being served, when a mistake must neither fail them nor lift it."""
+        """Register while serving. A mistake is logged, and the limit still applies."""
         if guard not in self._view_rule_refs:
             try:
                 self.register(guard)
@@ -188,7 +188,7 @@ class ViewLimit:
             return None
         if permit.waiting:
             context.adapter.wait(permit)
-        return _verdict(permit) if permit.has_breaker or permit.refusal else None
+        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
     async def check_async(self, context: RequestContext, native: object = None) -> Refused | None:
         permit = self._enter(context, native)
@@ -196,7 +196,7 @@ class ViewLimit:
             return None
         if permit.waiting:
             await context.adapter.wait_async(permit)
-        return _verdict(permit) if permit.has_breaker or permit.refusal else None
+        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
     def _enter(self, context: RequestContext, native: object) -> Permit | None:
         gate, view_rule = self._latest
@@ -207,7 +207,7 @@ class ViewLimit:
         return context.meet(self.identity, view_rule.rules)
 
 
-def _verdict(permit: Permit) -> Refused | None:
+def _refusal_of(permit: Permit) -> Refused | None:
     if permit.refusal is None:
         watch_input(permit.request.raw)
     else:

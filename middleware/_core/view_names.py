@@ -31,14 +31,14 @@ class Route(NamedTuple):
     placements: Sequence[Placement]
 
 
-class Numbers:
-    """The numbers given out under each label. Apps may share one, but only for like settings."""
+class NameAllocator:
+    """Gives out each label's ``#N`` names. Apps share a name only for equal settings."""
 
     def __init__(self) -> None:
         self._outlines: defaultdict[str, list[object]] = defaultdict(list)
 
     def free_name(self, placement: Placement, taken: set[str]) -> str:
-        """The first for these settings that is not ``taken``."""
+        """The first name that suits the placement's settings and is not ``taken``."""
         label = placement.label.encode()[-_LONGEST_LABEL:].decode(errors="ignore")
         outlines, wanted, index = self._outlines[label], placement.limit.outline, 0
         while True:
@@ -53,8 +53,8 @@ class Numbers:
 class LimitTable:
     """The limits of one app's views, named from all of its routes."""
 
-    def __init__(self, routes: Iterable[Route], numbers: Numbers) -> None:
-        self._numbers = numbers
+    def __init__(self, routes: Iterable[Route], allocator: NameAllocator) -> None:
+        self._allocator = allocator
         self._addresses: dict[Hashable, str] = {}
         self._limits: dict[tuple[Placement, Hashable], ViewLimit] = {}
         self._firsts: dict[Placement, ViewLimit] = {}
@@ -76,28 +76,28 @@ class LimitTable:
 
     @property
     def limits(self) -> list[ViewLimit]:
-        """Those that it has named from the routes, but for defaults, which may be very many."""
+        """The limits named from the routes, without default limits, which may be very many."""
         return [limit for (its, _), limit in self._limits.items() if not its.limit.is_default]
 
     def listed(self, placement: Placement, view: Hashable) -> ViewLimit | None:
-        """A view that calls another view meets that one's limits."""
+        """The limit that the routes give a placement. A view that calls another gets its limit."""
         limit = placement.limit.named or self._limits.get((placement, view))
         return limit or self._firsts.get(placement)
 
     def find(self, placement: Placement, view: Hashable, context: RequestContext) -> ViewLimit:
-        """The limit that a request for ``view`` meets, even if no route showed the placement."""
+        """The limit for a request to ``view``, even if no route showed the placement."""
         return self.listed(placement, view) or self._find_unlisted(placement, view, context)
 
     def _name_family(self, family: dict[Hashable, Placement]) -> None:
         first = next(iter(family.values()))
-        shared = self._numbers.free_name(first, self._names)
+        shared = self._allocator.free_name(first, self._names)
         if first.limit.is_default:  # so that a new route takes over no other's name
             self._names.add(shared)
 
         def rank(view: Hashable) -> tuple[bool, str]:
             """The class that the limit is written on comes before its subclasses."""
-            is_heir = not f"{first.label}.".startswith(f"{self._labels[view]}.")
-            return is_heir, self._addresses[view]
+            is_subclass = not f"{first.label}.".startswith(f"{self._labels[view]}.")
+            return is_subclass, self._addresses[view]
 
         for view in sorted(family, key=rank):
             name, address = shared, self._addresses[view]
@@ -110,9 +110,9 @@ class LimitTable:
     def _find_unlisted(
         self, placement: Placement, view: Hashable, context: RequestContext
     ) -> ViewLimit:
-        """One that a decorator hides, or that the view itself calls or even makes.
+        """Name a limit that no route shows: a decorator hides it, or the view calls or creates it.
 
-        It is known by its settings and by its place among those that the request has met.
+        The name depends on its settings, and on which limits the request has already passed.
         """
         label = self._labels.get(view)
         has_lookalikes = self._views_by_label[label] > 1 and (
@@ -123,7 +123,7 @@ class LimitTable:
         if address not in known:
             taken = set(self._names)
             while True:
-                taken.add(name := self._numbers.free_name(placement, taken))
+                taken.add(name := self._allocator.free_name(placement, taken))
                 name = name if address is None else with_address(name, address)
                 if not context.has_met(self._latest_unlisted.get(name)):
                     break
@@ -135,28 +135,28 @@ class LimitTable:
 def _families(
     covered: dict[Placement, dict[Hashable, None]],
 ) -> list[dict[Hashable, Placement]]:
-    """Each family takes one number. It is one placement, or its like on each copy of a function."""
+    """Group the placements that share a ``#N``: equal limits on copies of one function."""
     families: list[dict[Hashable, Placement]] = []
     by_code: defaultdict[object, list[tuple[Placement, dict[Hashable, Placement]]]] = defaultdict(
         list
     )
     for placement in sorted(covered, key=lambda each: each.serial):
         views = covered[placement]
-        kin = by_code[placement.label, id(placement.code or placement)]
-        for first, family in kin:
+        candidates = by_code[placement.label, id(placement.code or placement)]
+        for first, family in candidates:
             is_copy = first.function != placement.function and family.keys().isdisjoint(views)
             if is_copy and first.limit.effect == placement.limit.effect:
                 break
         else:
             families.append(family := {})
-            kin.append((placement, family))
+            candidates.append((placement, family))
         family.update(dict.fromkeys(views, placement))
     return families
 
 
 def with_address(name: str, address: str) -> str:
-    """A published rule for what comes before the last ``@`` applies too."""
-    whole = f"{name}@{address.replace('@', '%40')}".encode(errors="backslashreplace")
-    if len(whole) <= values.MAX_NAME_BYTES:
-        return whole.decode()
-    return f"{whole[: values.MAX_NAME_BYTES - 9].decode(errors='ignore')}~{zlib.crc32(whole):08x}"
+    """Add ``@address`` to a name. A rule published for the name before the ``@`` still applies."""
+    full = f"{name}@{address.replace('@', '%40')}".encode(errors="backslashreplace")
+    if len(full) <= values.MAX_NAME_BYTES:
+        return full.decode()
+    return f"{full[: values.MAX_NAME_BYTES - 9].decode(errors='ignore')}~{zlib.crc32(full):08x}"

@@ -17,16 +17,16 @@ from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.errors import Raw, original
 
 
-class Refusal(HttpResponse):
+class RefusalResponse(HttpResponse):
     """The answer to a refusal. ``on_close`` is called when the server has sent it."""
 
     on_close: tuple[Callable[[], object], ...] = ()
-    # A private shortcut of Django's. It saves making a log record for the filter below to drop.
+    # Private to Django. It saves creating a log record that the filter below would drop.
     _has_been_logged = True
     _close_stream: Callable[[], None] | None = None
 
     def close_in_place_of(self, stream: Any, request: HttpRequest) -> None:
-        """Closing a response sends ``request_finished``, so only the replaced one is closed."""
+        """Close the replaced stream and not this response: each close sends request_finished."""
         self.on_close += (request.close,)
         self._close_stream = stream.close
 
@@ -43,20 +43,20 @@ def raw_of(request: HttpRequest) -> Raw:
     return getattr(request, "scope", None) or request.META
 
 
-def process_exception(request: HttpRequest, error: Exception) -> Refusal | None:
+def process_exception(request: HttpRequest, error: Exception) -> RefusalResponse | None:
     answer = handle_error(raw_of(request), error)
     return answer and respond(request, answer)
 
 
-def refuse_in_view(request: HttpRequest, refusal: Refused) -> Refusal:
+def refuse_in_view(request: HttpRequest, refusal: Refused) -> RefusalResponse:
     raw = raw_of(request)
     context = raw[CONTEXT_KEY]
     asgi = context.request.scope is not None
     return respond(request, context.adapter.answer_from_view(raw, refusal, asgi=asgi))
 
 
-def respond(request: HttpRequest, answer: Answer) -> Refusal:
-    response = Refusal(answer.body, status=answer.status)
+def respond(request: HttpRequest, answer: Answer) -> RefusalResponse:
+    response = RefusalResponse(answer.body, status=answer.status)
     del response["Content-Type"]
     for name, value in answer.headers:  # Django keeps one line for each name, but for cookies
         if name.lower() == "set-cookie" and name in response:
@@ -64,7 +64,7 @@ def respond(request: HttpRequest, answer: Answer) -> Refusal:
                 response.cookies.load(value)
         else:
             response[name] = f"{response[name]}, {value}" if name in response else value
-    # Without this attribute of Django's, a body that was read would only be waited for in vain.
+    # If Django drops this private attribute, the drain only waits in vain for a body.
     is_unread = not hasattr(request, "scope") and not getattr(request, "_read_started", False)
     if is_unread and (drain := after_refusal(request.META, is_empty=not answer.body)):
         response.on_close = (drain,)
@@ -77,7 +77,7 @@ def headers_of(response: Any) -> HeaderList:
 
 
 def _is_not_a_refusal(record: logging.LogRecord) -> bool:
-    """Django logs each 4xx and 5xx, and mails the admins about the latter: a flood under load."""
+    """Filter refusals out of Django's log, which has each 4xx and mails the admins each 5xx."""
     request = getattr(record, "request", None)
     if record.exc_info or not isinstance(request, HttpRequest):
         return True

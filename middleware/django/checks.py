@@ -15,7 +15,7 @@ from pyguard.middleware.django.middleware import GuardMiddleware
 from pyguard.middleware.django.setting import get_guard
 
 _PATH = "pyguard.middleware.django.GuardMiddleware"
-# A refusal is better for passing through these, and they do little work before it.
+# These may come first: they add useful headers to a refusal, and do little work.
 _MAY_COME_FIRST = ("CorsMiddleware", "SecurityMiddleware", "WhiteNoiseMiddleware")
 
 

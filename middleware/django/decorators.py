@@ -24,11 +24,11 @@ from pyguard.middleware._core.view_limits import (
 )
 from pyguard.middleware.django import exemptions, ninja, rest_framework, routes, users
 from pyguard.middleware.django.answering import raw_of, refuse_in_view
-from pyguard.middleware.django.serving import admit_alone, context_of_stream
+from pyguard.middleware.django.serving import admit_without_middleware, context_of_stream
 
 T = TypeVar("T")
 
-_MOST_ROUTES = 1024
+_MAX_ROUTES = 1024
 
 limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
 
@@ -63,7 +63,7 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
 
 
 def exempt(target: T) -> T:
-    """Spare a view, a class or a method the guard's rules and shedding, but not its own limits.
+    """Exempt a view, class or method from the guard's rules and shedding, not its own limits.
 
     @exempt
     def health(request): ...
@@ -93,7 +93,7 @@ def _exempted(view: Any) -> Any:
 
 
 def _like(view: View, call: View, call_async: View, stream_async: View) -> View:
-    """The wrapper of the view's own kind, by which Django and Ninja know how to call it."""
+    """Pick the wrapper of the view's kind, which tells Django and Ninja how to call it."""
     if inspect.isasyncgenfunction(view):
         return functools.wraps(view)(stream_async)
     return functools.wraps(view)(call_async if iscoroutinefunction(view) else call)
@@ -117,7 +117,7 @@ def _on_function(wanted: Limit, function: View) -> View:
 
 
 def _method_under(target: object) -> Any:
-    """``method_decorator`` decorates a partial of the bound method, anew for each request."""
+    """The bound method, if ``target`` is the partial that ``method_decorator`` makes of it."""
     for layer in wrapped_views(target):
         if isinstance(layer, functools.partial):
             is_named = inspect.ismethod(layer.func) and hasattr(layer, "__name__")
@@ -134,7 +134,7 @@ def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
 
 
 def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
-    """A decorator that calls ``limit`` makes one for each request. Routes list its first."""
+    """The limit that the routes list, for a decorator that calls ``limit`` on each request."""
     used = [getattr(mark, "limit", mark) for mark in routes.marks_of(target)]
     for base in type(method.__self__).__mro__:
         for layer in wrapped_views(vars(base).get(target.__name__)):
@@ -147,7 +147,7 @@ def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
 
 
 def _limited(view: View, placement: Placement, owner: Any = None) -> View:
-    """``owner`` is the class-based view's instance or its ``as_view()``, unless it is passed."""
+    """Wrap a view in a limit. ``owner`` is its instance or ``as_view()``, if not an argument."""
     needs_user, is_late = placement.limit.needs_user, placement.limit.is_late
     owner_class: Any = None if owner is None else routes.class_of(owner) or type(owner)
     is_generator = inspect.isgeneratorfunction(view)
@@ -157,7 +157,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
         callback = getattr(request.resolver_match, "func", None)
         known = found.get(callback)
         if known is None or known[0] != routes.generation:
-            if len(found) >= _MOST_ROUTES:  # a custom resolver may make a view for each request
+            if len(found) >= _MAX_ROUTES:  # a custom resolver may make a view for each request
                 found.clear()
             limit = routes.table_for(request).find(placement, view, callback, context)
             known = found[callback] = routes.generation, limit
@@ -191,7 +191,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             return call_async(*args, **kwargs)
         context = raw_of(request).get(CONTEXT_KEY)
         if context is None:
-            adapter, permit = admit_alone(request)
+            adapter, permit = admit_without_middleware(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
             with rest_framework.after_authentication(
@@ -209,7 +209,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             self, request, view_class = args[0], args[1], type(args[0])
         context = raw_of(request).get(CONTEXT_KEY)
         if context is None:
-            adapter, permit = admit_alone(request)
+            adapter, permit = admit_without_middleware(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
             with rest_framework.after_authentication(
@@ -233,19 +233,19 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
 
 
 def _preflight_refusal(request: Any, context: RequestContext) -> Refused | None:
-    """As in ``process_view``, which a project that is guarded from outside does not have."""
+    """Check a preflight as ``process_view`` does, for projects without ``GuardMiddleware``."""
     return routes.preflight_refusal(request, getattr(request.resolver_match, "func", None), context)
 
 
 def _raising(refusal: Refused) -> Iterator[Any]:
-    """For an operation of Ninja's that streams, and so cannot return a response."""
+    """A stream that raises the refusal, for a Ninja operation that cannot return a response."""
     yield from ()
     raise refusal
 
 
 @functools.lru_cache(1024)
 def _is_async(view_class: Any) -> bool:
-    """Such a class's ``dispatch`` is a plain function that returns a coroutine."""
+    """Whether a view class is async. Its ``dispatch`` is a ``def`` that returns a coroutine."""
     return bool(getattr(view_class, "view_is_async", False))
 
 

@@ -1,7 +1,7 @@
 """Which requests lead to exempt views.
 
-The gate comes before the middleware that chooses a request's language and URLconf. So a request
-is let past it if it *may* lead to an exempt view, and goes through it later if it does not.
+The gate runs before the middleware that chooses a request's language and URLconf. So a request
+skips the gate if it *may* lead to an exempt view, and passes it later if it does not.
 """
 
 import functools
@@ -18,7 +18,7 @@ from django.utils import translation
 from pyguard.middleware._core.exemptions import EXEMPT, ExemptViews
 from pyguard.middleware.django import ninja, rest_framework, routes
 
-_MOST_URLCONFS = _MOST_HOSTS = 64
+_MAX_URLCONFS = _MAX_HOSTS = 64
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE")
 
 
@@ -44,11 +44,11 @@ def is_exempt(view: object, method: str) -> bool:
 
 
 class Exemptions:
-    """What one middleware has learnt of the project's URLconfs."""
+    """Predicts whether a request is exempt, from the URLconfs that one middleware has seen."""
 
     def __init__(self) -> None:
         self._views = ExemptViews()
-        self._others: tuple[Any, ...] = ()  # those that middleware has chosen
+        self._others: tuple[Any, ...] = ()  # URLconfs that other middleware has chosen
         self._hosts: set[int] = set()
 
     def may_apply(self, request: HttpRequest) -> bool:
@@ -67,23 +67,23 @@ class Exemptions:
         return known or (bool(_unrouted) and urlconf is None and self._is_new_host(request))
 
     def learn(self, request: HttpRequest) -> None:
-        """From a request that has been routed."""
+        """Remember the URLconf of a request that has been routed."""
         urlconf = getattr(request, "urlconf", None)
-        if urlconf and urlconf not in self._others and len(self._others) < _MOST_URLCONFS:
+        if urlconf and urlconf not in self._others and len(self._others) < _MAX_URLCONFS:
             self._others += (urlconf,)
             self._views = ExemptViews()
             _note_routes(get_resolver(urlconf))
 
     def _is_new_host(self, request: HttpRequest) -> bool:
-        """Its URLconf may be the one with the exempt views that no other leads to."""
+        """Whether the host is new. Its URLconf may hold the exempt views not yet found."""
         host = hash((request.META.get("HTTP_HOST"), request.META.get("HTTP_X_FORWARDED_HOST")))
-        if host in self._hosts or len(self._hosts) >= _MOST_HOSTS:
+        if host in self._hosts or len(self._hosts) >= _MAX_HOSTS:
             return False
         self._hosts.add(host)
         return True
 
 
-@functools.lru_cache(_MOST_URLCONFS + 1)
+@functools.lru_cache(_MAX_URLCONFS + 1)
 def _note_routes(resolver: URLResolver) -> None:
     with suppress(Exception):  # an included URLconf is broken
         for _, view, _ in routes.callbacks_of(resolver):
@@ -100,10 +100,10 @@ def _leads_to_exempt(resolver: URLResolver, request: HttpRequest) -> bool:
 
 
 def _exemptions_of(view: object, method: str) -> Iterator[_Exemption]:
-    return filter(None, (getattr(part, EXEMPT, None) for part in _parts(view, method)))
+    return filter(None, (getattr(part, EXEMPT, None) for part in _handlers_of(view, method)))
 
 
-def _parts(view: Any, method: str) -> Iterator[object]:
+def _handlers_of(view: Any, method: str) -> Iterator[object]:
     """The view, and whatever behind it answers this method."""
     yield view
     for operation in ninja.operations_of(view):

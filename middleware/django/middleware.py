@@ -12,7 +12,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
-from pyguard._native.adapters.django import UNCHECKED, Layer, admit_late, note_unchecked
+from pyguard._native.adapters.django import UNCHECKED, DjangoFastPath, admit_late, note_unchecked
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
 from pyguard.middleware._core.django_errors import hook_django
@@ -23,7 +23,7 @@ from pyguard.middleware.django.serving import DjangoAdapter
 from pyguard.middleware.django.setting import get_guard
 
 
-class GuardMiddleware(Layer):
+class GuardMiddleware(DjangoFastPath):
     """Guards a Django project, under WSGI or ASGI. It belongs at the top of the list.
 
     MIDDLEWARE.insert(0, "pyguard.middleware.django.GuardMiddleware")
@@ -38,7 +38,7 @@ class GuardMiddleware(Layer):
         self._adapter = DjangoAdapter(self.guard)
         self._exemptions = exemptions.Exemptions()
         super().__init__(get_response, self._adapter, exemptions.in_use, self._exemptions.may_apply)
-        self._has_met_views = False
+        self._has_views = False
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
@@ -51,9 +51,9 @@ class GuardMiddleware(Layer):
         return process_exception(request, error)
 
     def _call(self, request: HttpRequest) -> Any:
-        """The first request, and any that is not a plain WSGI one."""
-        if not self._has_met_views:
-            self._meet_views()
+        """Serve the first request, and any that is not a synchronous ``WSGIRequest``."""
+        if not self._has_views:
+            self._load_views()
         is_exempt = bool(exemptions.in_use) and self._exemptions.may_apply(request)
         scope, path = getattr(request, "scope", None), request.path_info
         permit = self._adapter.admit(scope or request.META, bool(scope), path, None, is_exempt)
@@ -62,15 +62,15 @@ class GuardMiddleware(Layer):
         call = self._adapter.call_async if self._is_async else self._adapter.call
         return call(permit, request, self.get_response)
 
-    def _meet_views(self) -> None:
-        """Django imports them only when it first routes a request, which is after the gate."""
+    def _load_views(self) -> None:
+        """Import the views and register their limits. Django would import them after the gate."""
         with suppress(Exception):  # it will fail again then, and be reported
             _ = get_resolver().url_patterns
         for limit in list(decorators.limits):
             if limit.named is not None:  # or a published rule would be on every path
                 limit.named.view_rule_in(self.guard)
-        self._has_met_views = True
-        self._plain_kind = None if self._is_async else WSGIRequest
+        self._has_views = True
+        self._fast_class = None if self._is_async else WSGIRequest
 
     def _process_view(self, request: HttpRequest, view: object) -> HttpResponse | None:
         """``process_view``, for an ``OPTIONS`` request or in a project with exempt views."""
@@ -90,7 +90,7 @@ class GuardMiddleware(Layer):
         return _refusal_before(request, view, permit)
 
     def _permit_for(self, request: HttpRequest, view: object) -> Permit | None:
-        """Only now is it certain whether a request that was let past the gate is exempt."""
+        """Pass an unchecked request through the gate if its view turns out not to be exempt."""
         self._exemptions.learn(request)
         raw = raw_of(request)
         if raw.pop(UNCHECKED, False) and not exemptions.is_exempt(view, request.method):
@@ -112,9 +112,9 @@ def _is_all_async(middleware: list[str]) -> bool:
 
 
 def _is_handler_async(default: bool) -> bool:
-    """A ``process_view`` of the other kind would cost each request a thread hop.
+    """Whether Django's handler is async. A mismatched ``process_view`` costs a thread hop.
 
-    Middleware is given the kind of its neighbour, and only its caller knows the handler's.
+    Middleware is told only its neighbour's kind, so this reads the frame of ``load_middleware``.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "load_middleware":

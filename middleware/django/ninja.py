@@ -1,6 +1,6 @@
 """What limits and exemptions need to know of Django Ninja, which is never imported.
 
-It has no public way to its operations. If the private ones change, an error is logged.
+Ninja has no public API for its operations. If the private one changes, an error is logged.
 """
 
 import functools
@@ -35,12 +35,12 @@ def operations_of(view: object) -> list[Any]:
 
 
 def operation_made_of(function: object) -> Any:
-    """``@api.get`` keeps the function that it is given, and returns it."""
+    """The operation that ``@api.get`` has made of a function, or None."""
     return getattr(function, "_ninja_operation", None)
 
 
 def limit_operation_made_of(function: Any, limited: Callable[[View], View]) -> None:
-    """For a limit above ``@api.get``, which has already taken the function."""
+    """Apply a limit written above ``@api.get``, which has already stored the function."""
     if router_class := getattr(sys.modules.get("ninja"), "Router", None):
         _check_version(router_class)
     if hasattr(operation := operation_made_of(function), "view_func"):
@@ -49,7 +49,7 @@ def limit_operation_made_of(function: Any, limited: Callable[[View], View]) -> N
 
 
 def check_is_limited(operation: Any) -> None:
-    """A function knows only the last operation that was made of it."""
+    """Log an error if a limit missed this operation: a function records only its last one."""
     function = operation.view_func
     if getattr(function, _LIMITED, None) is function:
         logger().error(

@@ -1,9 +1,9 @@
 """What limits and exemptions need to know of REST framework, which is never imported.
 
-It finds its user in ``initial``, inside ``dispatch``. A limit that is written outside that, and may
-need the user, is left with the request. The instance of the view that serves the request gets an
-``initial`` that meets it, so no class is changed. A throttle would not do: ``get_throttles`` and
-``@action`` replace a view's throttles, and their refusals go to ``EXCEPTION_HANDLER``.
+REST framework authenticates in ``initial``, inside ``dispatch``. A limit that is written outside
+that, and may need the user, is stored on the request. The view's instance gets an ``initial`` that
+checks it, so no class is changed. A throttle would not do: ``get_throttles`` and ``@action``
+replace a view's throttles, and their refusals go to ``EXCEPTION_HANDLER``.
 
 If a view authenticates without that ``initial``, its limit has been skipped, and that is logged.
 """
@@ -39,7 +39,7 @@ def function_under(handler: object) -> object:
 def after_authentication(
     view: Any, view_class: type, request: HttpRequest, check: Check
 ) -> Iterator[None]:
-    """``view`` is an instance that is about to dispatch, or what ``as_view`` has made."""
+    """Run ``check`` after ``view`` authenticates. It is an instance, or made by ``as_view``."""
     if hasattr(view, "dispatch"):
         view.initial = _initial
     else:
@@ -50,8 +50,8 @@ def after_authentication(
     try:
         yield
     finally:
-        is_unmet = request.META.pop(_PENDING, None)
-        if is_unmet and hasattr(request, "auth") and not was_authenticated:
+        is_pending = request.META.pop(_PENDING, None)
+        if is_pending and hasattr(request, "auth") and not was_authenticated:
             _report_skipped(label_of(view_class))
 
 
@@ -69,7 +69,7 @@ def _initial(request: Any, *args: Any, **kwargs: Any) -> None:
     type(view).initial(view, request, *args, **kwargs)
     refusals = (check(request) for check in checks)
     if refusal := next(filter(None, refusals), None):
-        # As a view set binds its actions. ``dispatch`` looks for the handler next.
+        # Replace the method's handler, which ``dispatch`` looks up next. View sets do the same.
         method = request.method.lower()
         handler = method if method in view.http_method_names else "http_method_not_allowed"
         setattr(view, handler, lambda *args, **kwargs: refusal)

@@ -22,13 +22,13 @@ from pyguard.middleware._core.view_limits import (
     label_of,
     wrapped_views,
 )
-from pyguard.middleware._core.view_names import LimitTable, Numbers, Route, with_address
+from pyguard.middleware._core.view_names import LimitTable, NameAllocator, Route, with_address
 from pyguard.middleware.django import ninja, rest_framework
 
 _MARK = "_pyguard_limit_"
 
-generation = 0  # of the tables, for those who keep what they have found in them
-_tables: dict[object, "Table"] = {}  # by URLconf
+generation = 0  # goes up when the tables are dropped, to invalidate caches
+_tables: dict[object, "URLConfLimits"] = {}  # by URLconf
 
 
 @receiver(setting_changed)
@@ -40,7 +40,7 @@ def _forget_tables(setting: str, **kwargs: Any) -> None:
 
 
 def mark(view: object, limit: Placement | Limit) -> None:
-    """A ``Limit`` stands for one that ``method_decorator`` will place on each request.
+    """Record a limit on a view. A bare ``Limit`` is one that ``method_decorator`` will place.
 
     Each has an attribute of its own, so that ``functools.wraps`` carries all of them outwards.
     """
@@ -63,7 +63,7 @@ def class_of(view: object) -> Any:
 def preflight_refusal(
     request: HttpRequest, view: object, context: RequestContext
 ) -> Refused | None:
-    """A function runs for any method, so a request like a preflight pays for it in full.
+    """Charge an apparent preflight in full if its view is a function, which runs for any method.
 
     Classes and Ninja answer ``OPTIONS`` themselves, and the gate judges by that answer.
     """
@@ -73,7 +73,7 @@ def preflight_refusal(
 
 
 def _identity(view: Any) -> Hashable:
-    """The same for a view under any decorators, and for the routes of one registered view set."""
+    """A key that a view shares with its wrappers, and with the routes of its view set."""
     if not (view_class := class_of(view)):
         return identity_of(view)
     if basename := getattr(view, "initkwargs", {}).get("basename"):
@@ -85,7 +85,7 @@ def _identity(view: Any) -> Hashable:
 def callbacks_of(
     resolver: URLResolver, prefix: str = "", module: str = ""
 ) -> Iterator[tuple[str, Any, str]]:
-    """Each route's whole pattern, its view, and the name of the module that lists it."""
+    """Each route's full pattern, its view, and the name of the module that lists it."""
     module = getattr(resolver.urlconf_module, "__name__", module)
     for entry in resolver.url_patterns:
         address = f"{prefix}{entry.pattern}"
@@ -95,10 +95,10 @@ def callbacks_of(
             yield address, entry.callback, module
 
 
-class Table:
+class URLConfLimits:
     """The limits of the views in one URLconf. ``root`` is the table of ``ROOT_URLCONF``."""
 
-    def __init__(self, urlconf: Any, root: "Table | None") -> None:
+    def __init__(self, urlconf: Any, root: "URLConfLimits | None") -> None:
         callbacks = []
         # Django reports a broken URLconf, and a view's own test may have none.
         with suppress(Exception), translation.override(None):  # patterns can be translated
@@ -110,7 +110,7 @@ class Table:
                 routes.append(route)
                 self._origins.setdefault(route.view, (route.label, module))
         self._root = root
-        self._limits = LimitTable(routes, Numbers())
+        self._limits = LimitTable(routes, NameAllocator())
         self._names = {limit.name for limit in self.limits}
         self._covered = {(each, route.view) for route in routes for each in route.placements}
         self._renamed: dict[tuple[ViewLimit, str], ViewLimit] = {}
@@ -122,7 +122,7 @@ class Table:
     def find(
         self, placement: Placement, decorated: object, callback: object, context: RequestContext
     ) -> ViewLimit:
-        """``callback`` is the route's view. It may hold several that are ``decorated``."""
+        """The limit for a ``decorated`` function, which the route's ``callback`` is or calls."""
         root, view = self._root, _identity(decorated)
         routed = None if callback is None else _identity(callback)
         if root and (routed in root._origins or (placement, view) in root._covered):
@@ -132,13 +132,13 @@ class Table:
         limit = self._limits.find(placement, view, context)
         if root is None or placement.limit.named or view not in self._origins:
             return limit
-        # Which URLconfs there are shows only as requests come, and a name must not depend on
-        # that. So one that a view elsewhere may have too gets the module of its route.
+        # Other URLconfs are discovered only as requests come, and names must not depend on that
+        # order. So a name that another URLconf could also use gets its route's module added.
         label, module = self._origins[view]
-        is_made = "<" in placement.label  # <locals> or <lambda>
+        is_generated = "<" in placement.label  # <locals> or <lambda>
         is_own = f"{placement.label}.".startswith(f"{label}.")
         is_inherited = not is_own and (placement, view) in self._covered
-        if not (is_made or is_inherited or limit.name in root._names):
+        if not (is_generated or is_inherited or limit.name in root._names):
             return limit
         if (limit, module) not in self._renamed:
             name, _, address = limit.name.partition("@")
@@ -147,13 +147,13 @@ class Table:
         return self._renamed[limit, module]
 
 
-def table_for(request: HttpRequest | None = None) -> Table:
+def table_for(request: HttpRequest | None = None) -> URLConfLimits:
     urlconf = getattr(request, "urlconf", None)
     if urlconf is not None and urlconf == getattr(settings, "ROOT_URLCONF", None):
         urlconf = None
     if (table := _tables.get(urlconf)) is None:
         root = None if urlconf is None else table_for()
-        table = _tables.setdefault(urlconf, Table(urlconf, root))
+        table = _tables.setdefault(urlconf, URLConfLimits(urlconf, root))
     return table
 
 
@@ -181,7 +181,7 @@ def _placements_on(view: object) -> list[Placement]:
 
 
 def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
-    """On these methods and on those that they name, inherited ones included."""
+    """The placements on these methods and those that they refer to, inherited ones included."""
     for name in names:
         for base in view_class.__mro__:
             if name not in vars(base):

@@ -1,4 +1,4 @@
-"""A request from its permit to its response, where ``Layer`` does not take it all the way."""
+"""The Django adapter's slow paths: waiting, refusals, streams and async requests."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 from asgiref.sync import async_to_sync, sync_to_async
 from django.http import HttpRequest, HttpResponseBase
 
-from pyguard._native.adapters.django import Notes, conclude, is_plain
+from pyguard._native.adapters.django import RefusalScope, finish_response, hides_no_refusal
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard._native.gate.permit import VIEW_PERMITS, Permit
@@ -25,14 +25,14 @@ _finishing: set[asyncio.Task[None]] = set()  # the event loop keeps only weak re
 
 
 class DjangoAdapter(Adapter):
-    # Whether the middleware runs in the task that sends the response. Sync middleware comes
-    # between the two, and a task that outlived it could no longer query the database.
+    # Whether the middleware runs in the task that sends the response. Sync middleware separates the
+    # two, and a task that outlived it could not query the database.
     shares_task_with_server = False
 
     def call(self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]) -> Any:
         def run() -> Any:
-            with Notes() as notes:
-                return self.follow(permit, request, get_response(request), notes.errors)
+            with RefusalScope() as log:
+                return self.review(permit, request, get_response(request), log.errors)
 
         return self.serve(permit, run, partial(respond, request))
 
@@ -40,16 +40,16 @@ class DjangoAdapter(Adapter):
         self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]
     ) -> Awaitable[Any]:
         async def run() -> Any:
-            with Notes() as notes:
+            with RefusalScope() as log:
                 response = await get_response(request)
-                if is_plain(response):
-                    return conclude(permit, response)
-                return await self._follow_async(permit, request, response, notes.errors)
+                if hides_no_refusal(response):
+                    return finish_response(permit, response)
+                return await self._follow_async(permit, request, response, log.errors)
 
         return self.serve_async(permit, run, partial(respond, request), _finish_after_view)
 
-    def follow(self, permit: Permit, request: HttpRequest, response: Any, errors: Errors) -> Any:
-        """The response, with the permit's headers, or else the refusal that it stands for."""
+    def review(self, permit: Permit, request: HttpRequest, response: Any, errors: Errors) -> Any:
+        """Return the response with rate-limit headers, or the answer to the refusal it hides."""
         if not isinstance(response, HttpResponseBase):  # data, which Ninja has yet to render
             permit.finish(200, None, True)
             return response
@@ -60,7 +60,7 @@ class DjangoAdapter(Adapter):
             )
             return self._or_refusal(permit, request, response, refusal)
         error = None
-        content = _watch(permit, response)
+        content = _wrap_content(permit, response)
         if type(content) is Chunks and hasattr(request, "scope"):
             error = content.begin_in_own_context()
         elif type(content) is Chunks:
@@ -68,21 +68,21 @@ class DjangoAdapter(Adapter):
             if _is_from_wsgi_server(request) or not _is_event_stream(response):
                 error = content.begin()
         elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
-            error = async_to_sync(content.read_whole)()
+            error = async_to_sync(content.read_all)()
         return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
 
     async def _follow_async(
         self, permit: Permit, request: HttpRequest, response: Any, errors: Errors
     ) -> Any:
         if not getattr(response, "streaming", False):
-            return self.follow(permit, request, response, errors)
+            return self.review(permit, request, response, errors)
         error = None
-        content = _watch(permit, response)
+        content = _wrap_content(permit, response)
         try:
             if type(content) is Chunks:
                 error = await sync_to_async(content.begin_in_own_context)()
             elif isinstance(content, AsyncChunks) and _is_from_wsgi_server(request):
-                error = await content.read_whole()
+                error = await content.read_all()
             elif isinstance(content, AsyncChunks) and self.shares_task_with_server:
                 error = await content.begin()
         except asyncio.CancelledError:  # the client has left, and Django will not see the response
@@ -95,14 +95,14 @@ class DjangoAdapter(Adapter):
         self, permit: Permit, request: HttpRequest, response: Any, refusal: Refused | None
     ) -> Any:
         if refusal is None:
-            return conclude(permit, response)
+            return finish_response(permit, response)
         replacement = respond(request, self.replace(permit, refusal, headers_of(response)))
         if response.streaming:
             replacement.close_in_place_of(response, request)
         return replacement
 
 
-def _watch(permit: Permit, response: Any) -> Chunks | AsyncChunks:
+def _wrap_content(permit: Permit, response: Any) -> Chunks | AsyncChunks:
     file = getattr(response, "file_to_stream", None)
     kind = FileChunks if file is not None else AsyncChunks if response.is_async else Chunks
     response.streaming_content = content = kind(
@@ -120,13 +120,13 @@ def _is_event_stream(response: Any) -> bool:
 
 
 def _is_from_wsgi_server(request: HttpRequest) -> bool:
-    """Django's test client leaves the content to the test, which may never read it to its end."""
+    """Whether a real server sent the request. A test may never read a stream to its end."""
     stream = request.META.get("wsgi.input")
     return stream is not None and not type(stream).__module__.startswith("django.test")
 
 
 def _finish_after_view(permit: Permit, error: BaseException) -> None:
-    """Django cancels a request whose client has left, but a sync view runs on, and needs its slot.
+    """Finish a cancelled request after its sync view, which runs on and still needs its slot.
 
     A request has one thread, so whatever is sent there next runs when the view has returned.
     """
@@ -146,20 +146,20 @@ def _finish_after_view(permit: Permit, error: BaseException) -> None:
     return task.add_done_callback(_finishing.discard)
 
 
-def admit_alone(request: HttpRequest) -> tuple[DjangoAdapter, Permit]:
-    """For a view that is called with no middleware before it, as by a test's RequestFactory."""
+def admit_without_middleware(request: HttpRequest) -> tuple[DjangoAdapter, Permit]:
+    """Admit a request that reached its view without middleware, as from a RequestFactory."""
     adapter = DjangoAdapter(get_guard())
     return adapter, adapter.admit(raw_of(request), hasattr(request, "scope"), is_exempt=True)
 
 
 @contextmanager
 def context_of_stream(request: HttpRequest) -> Iterator[RequestContext]:
-    """A stream may begin only after the request's adapter has returned."""
+    """The request context, or a new one if the stream begins after the adapter has returned."""
     raw = raw_of(request)
     if CONTEXT_KEY in raw:
         yield raw[CONTEXT_KEY]
         return
-    adapter, permit = admit_alone(request)
+    adapter, permit = admit_without_middleware(request)
     try:
         yield raw[CONTEXT_KEY]
     except BaseException as error:

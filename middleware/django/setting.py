@@ -7,7 +7,7 @@ from django.conf import settings
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import guard_from
 
-# Each test client loads the middleware anew. A setting is kept, so that its id stays its own.
+# Each test client reloads the middleware. The setting is stored so that its id is not reused.
 _built: dict[object, tuple[Guard, object]] = {}
 
 

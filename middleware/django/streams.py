@@ -1,4 +1,4 @@
-"""The content of streaming responses, watched to its end.
+"""Wrappers of a streaming response's content, which finish the permit when it ends.
 
 Django sends a response's headers before it asks for any content, and then a refusal can only cut
 the connection. So ``begin`` reads the first chunk while the response can still be replaced, and
@@ -21,7 +21,7 @@ _HOLD_SECONDS = 1.0  # the headers of an async stream wait this long for its fir
 
 
 class _Content:
-    """Django calls ``close`` when the response is closed."""
+    """The base of the wrappers. Django calls ``close`` when the response is closed."""
 
     def __init__(self, permit: Permit, status: int) -> None:
         self._permit = permit
@@ -36,7 +36,7 @@ class _Content:
         return first if isinstance(first, Exception) else None
 
     def _pass_on(self, item: Any, stop: type[Exception]) -> Any:
-        """``item`` is a chunk, an error or the end."""
+        """Return a chunk, or finish the permit and raise if ``item`` is an error or the end."""
         if item is _END:
             self._permit.finish(self._status, None, True)
             raise stop
@@ -59,7 +59,7 @@ class Chunks(_Content):
             return self._keep(error)
 
     def begin_in_own_context(self) -> Exception | None:
-        """Each hop to a thread has a new context, and a variable must be reset where it was set."""
+        """``begin``, with one context for all reads: a variable must be reset where it was set."""
         self._read = partial(contextvars.copy_context().run, self._read)
         return self.begin()
 
@@ -77,7 +77,7 @@ class Chunks(_Content):
 
 
 class FileChunks(Chunks):
-    """The server may send the file itself, and then all that shows is that it was closed."""
+    """A file's content. The server may use sendfile, so a close counts as completion."""
 
     def close(self) -> None:
         self._permit.finish(self._status, None, True)
@@ -89,12 +89,12 @@ class AsyncChunks(_Content):
         self._chunks = chunks
 
     async def begin(self) -> Exception | None:
-        """A stream may have nothing to say for long, while its client waits for the headers."""
+        """Read the first chunk, but for 1 s at most: the client is waiting for the headers."""
         self._chunks = chunks = _InOwnTask(self._chunks)
         return self._keep(await chunks.read(_HOLD_SECONDS))
 
-    async def read_whole(self) -> Exception | None:
-        """In place of ``begin`` under WSGI, where Django reads it whole in a loop of its own."""
+    async def read_all(self) -> Exception | None:
+        """Read all chunks. This replaces ``begin`` under WSGI, where Django buffers them too."""
         try:
             self._chunks = _replay([chunk async for chunk in self._chunks])
         except Exception as error:

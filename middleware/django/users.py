@@ -18,7 +18,7 @@ _ON_LOOP = "pyguard.on_loop"  # in the environ or scope, while a check can move 
 
 
 class _NeedsThread(BaseException):
-    """Not an ``Exception``, which the gate would log as the callable's mistake."""
+    """Moves a check to a thread. The gate would log an ``Exception`` as the callable's bug."""
 
 
 def user_of(request: Any) -> object:
@@ -31,7 +31,7 @@ def user_of(request: Any) -> object:
 
 
 def may_query(function: View) -> View:
-    """Wraps a limit's callable. Django lets nothing query the database from an event loop."""
+    """Wrap a limit's callable to be retried in a thread if it queries from the event loop."""
 
     @functools.wraps(function)
     def call(request: Request) -> object:
@@ -46,7 +46,7 @@ def may_query(function: View) -> View:
 
 
 async def check_async(limit: ViewLimit, context: RequestContext, request: Any) -> Refused | None:
-    """On the event loop, unless the user has to be loaded or a callable queries the database."""
+    """Check a limit on the loop. Loading the user or querying the database takes a thread."""
     if limit.needs_user:
         await _load_user(request)
         context.user = user_of(request)
@@ -62,7 +62,7 @@ async def check_async(limit: ViewLimit, context: RequestContext, request: Any) -
 
 
 async def _load_user(request: Any) -> None:
-    """Without a try on the loop first, which a session in a cache would block."""
+    """Load a lazy user in a thread. Trying on the loop could block on a cached session."""
     auth, user = ninja.auth_of(request), getattr(request, "user", None)
     if issubclass(type(user), LazyObject) and (auth is user or user_id(auth) is None):
         await sync_to_async(hasattr)(user, "pk")

@@ -33,7 +33,7 @@ class FlaskMiddleware(WSGIMiddleware):
         super().__init__(inner, guard)
         self._flask = flask_app
         what = "an error handler or hook of the app, given a refusal,"
-        self._report = catch_errors(_raise, what, None, "the usual answer is sent")
+        self._report = catch_errors(_raise, what, None, "the default answer is sent")
         catch_refusals(flask_app, self._handle, replace=True)
         with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
             got_request_exception.connect(self._keep_refusal, flask_app)
@@ -42,7 +42,7 @@ class FlaskMiddleware(WSGIMiddleware):
         """It has its own answers, with the app's handlers."""
 
     def _keep_refusal(self, app: Flask, exception: BaseException, **_: object) -> None:
-        """Hooks may count on a ``before_request``, which a refused request never gets to."""
+        """Keep the refusal if a hook fails: it may rely on a ``before_request`` that never ran."""
         if (refusal := vars(request).get(_REFUSED_EARLY)) is not None:
             request.environ[_REFUSED_EARLY] = refusal  # it has been through the app
             if exception is not refusal:
@@ -67,7 +67,7 @@ class FlaskMiddleware(WSGIMiddleware):
         return super()._refuse(permit, refusal, start_response, exc_info)
 
     def _through_app(self, environ: Any, refusal: Refused) -> Response:
-        """Only the end of a request: the error handler, and the hooks that follow a view."""
+        """Run only the end of a Flask request: the error handler and ``after_request`` hooks."""
         context = self._flask.request_context(environ)
         finalize: Any = self._flask.finalize_request
         try:
@@ -80,7 +80,7 @@ class FlaskMiddleware(WSGIMiddleware):
 
     def _handle(self, refusal: Refused) -> Response:
         answer = self._adapter.answer_from_view(request.environ, refusal, asgi=False)
-        # It is for the app's CORS layer to say, and Flask-CORS leaves alone an answer that has.
+        # The app's CORS policy decides, and Flask-CORS skips a response that has this header.
         headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
         answer = answer._replace(headers=headers)
         if found := self._find_handler(refusal, answer):
@@ -96,7 +96,7 @@ class FlaskMiddleware(WSGIMiddleware):
         return response
 
     def _find_handler(self, refusal: Refused, answer: Answer) -> tuple[Handler, Exception] | None:
-        """Not one for every ``Exception``: that would log the refusal, and make it a 500."""
+        """The app's handler, and the error to give it. One for ``Exception`` would make a 500."""
         app, scopes = self._flask, (*request.blueprints, None)
         kind = default_exceptions.get(refusal.status) or default_exceptions[503]
         for scope in scopes:
@@ -105,7 +105,7 @@ class FlaskMiddleware(WSGIMiddleware):
             for handler in own_handlers(app, scope, kind, kind.code):
                 return handler, _as_http_error(kind, refusal, answer)
         # on_refusal is about refusals alone, and so comes before a handler of all HTTP errors.
-        for scope in scopes if answer.is_usual else ():
+        for scope in scopes if answer.is_default else ():
             for handler in own_handlers(app, scope, kind, None):
                 return handler, _as_http_error(kind, refusal, answer)
         return None

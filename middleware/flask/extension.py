@@ -18,7 +18,7 @@ from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, id
 from pyguard.middleware.flask.answering import FlaskMiddleware
 from pyguard.middleware.flask.marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
 from pyguard.middleware.flask.naming import with_name
-from pyguard.middleware.flask.site import Site, current_site
+from pyguard.middleware.flask.site import AppHooks, current_hooks
 from pyguard.middleware.flask.wrappers import wrap_class, wrap_view
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class FlaskGuard:
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard; an app goes in app=")
         self._given = self._latest = guard
         self._marks = Marks(user or _current_user)
-        self._find_site = partial(current_site, self._marks)
+        self._find_hooks = partial(current_hooks, self._marks)
         self._guards: weakref.WeakKeyDictionary[Flask, Guard] = weakref.WeakKeyDictionary()
         self._limits: weakref.WeakSet[Limit] = weakref.WeakSet()
         self._first_views: dict[str, tuple[Hashable, dict[Placement, ViewLimit]]] = {}  # by label
@@ -53,7 +53,7 @@ class FlaskGuard:
 
     @property
     def guard(self) -> Guard:
-        """That of the current app; outside an app's context, of the latest."""
+        """The current app's guard; outside an app context, that of the app added last."""
         app: Any = current_app
         guard = self._guards.get(app._get_current_object()) if has_app_context() else None
         if (guard := guard or self._latest) is None:
@@ -71,11 +71,11 @@ class FlaskGuard:
         limits += [limit for _, its in self._first_views.values() for limit in its.values()]
         for limit in limits:
             limit.register(guard)
-        site = Site.of(app)
-        if all(middleware.guard is not guard for middleware in site.middlewares):
-            site.attach(_wrap(app, guard))
+        hooks = AppHooks.of(app)
+        if all(middleware.guard is not guard for middleware in hooks.middlewares):
+            hooks.attach(_wrap(app, guard))
         self._marks.add_app(app)
-        site.follow(self._marks)
+        hooks.follow(self._marks)
         self._guards[app] = self._latest = guard
         app.extensions["pyguard"] = self
 
@@ -120,7 +120,7 @@ class FlaskGuard:
         self._mark(scope, self._place(limit, scope, f"{label}-default"))
 
     def exempt(self, target: T) -> T:
-        """Spare a view or a blueprint the guard's rules and shedding, but not its own limits.
+        """Exempt a view or blueprint from the guard's rules and shedding, not its own limits.
 
         @app.get("/healthz")
         @fg.exempt
@@ -135,21 +135,21 @@ class FlaskGuard:
     def _place(self, limit: Limit, target: object, label: str | None) -> Placement:
         placement = limit.on(target, label)
         if not _is_serving():
-            foreseen = self._foresee(placement, target)
+            named = self._name_early(placement, target)
             for guard in {self._given, *self._guards.values()}:
                 if guard is not None:
-                    (foreseen or limit).register(guard)
+                    (named or limit).register(guard)
             self._limits.add(limit)
         return placement
 
-    def _foresee(self, placement: Placement, target: object) -> ViewLimit | None:
-        """The first view of a label has its names whatever follows, so the guard hears at once."""
+    def _name_early(self, placement: Placement, target: object) -> ViewLimit | None:
+        """Name a limit early, to register it at once. Only a label's first view has sure names."""
         view = (identity_of(target), self._marks.apps)  # a factory's next run decorates it anew
         first, limits = self._first_views.setdefault(placement.label, (view, {}))
         if placement.limit.named or first != view:
             return None
         if placement not in limits:
-            name = self._marks.numbers.free_name(placement, {it.name for it in limits.values()})
+            name = self._marks.allocator.free_name(placement, {it.name for it in limits.values()})
             limits[placement] = ViewLimit(placement.limit, name)
         return limits[placement]
 
@@ -159,12 +159,12 @@ class FlaskGuard:
         if not (is_function and _is_serving()):
             self._marks.add(target, mark)
             for app in list(self._guards):
-                Site.of(app).refresh()
+                AppHooks.of(app).refresh()
         if isinstance(target, type):
             setattr(target, MARKED_BY, self._marks)
             if mark is not None:
-                wrap_class(target, self._find_site)
-        return wrap_view(target, mark, self._find_site) if is_function else target
+                wrap_class(target, self._find_hooks)
+        return wrap_view(target, mark, self._find_hooks) if is_function else target
 
 
 def _check_is_target(target: object) -> None:

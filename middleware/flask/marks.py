@@ -1,4 +1,4 @@
-"""What the decorators have said of views, classes, blueprints and apps.
+"""Marks: the limits and exemptions that decorators put on views, classes, blueprints and apps.
 
 A decorator above ``@app.route`` wraps a function that has been registered already, so wrapping
 cannot be all that it does. It also leaves a mark, and marks are looked up by endpoint.
@@ -19,10 +19,10 @@ from pyguard.config import values
 from pyguard.config.errors import read
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_limits import Limit, Placement, wrapped_views
-from pyguard.middleware._core.view_names import Numbers
+from pyguard.middleware._core.view_names import NameAllocator
 
 CARRIED = "_pyguard_marks"  # an attribute of a wrapper, which functools.wraps carries outwards
-MARKED_BY = "_pyguard_marked_by"  # an attribute of a class: the Marks that last had it
+MARKED_BY = "_pyguard_marked_by"  # an attribute of a class: the Marks that last marked it
 PLACES = "_pyguard_places"  # an attribute of a decorator: gives the mark that it leaves on a view
 
 Mark = Placement | None  # None is an exemption
@@ -39,11 +39,11 @@ class FlaskLimit(Limit):
 
 
 class Marks:
-    """Those of one extension."""
+    """The marks of one ``FlaskGuard``, by their target."""
 
     def __init__(self, find_user: Callable[[], object]) -> None:
         self.find_user = find_user
-        self.numbers = Numbers()
+        self.allocator = NameAllocator()
         self.apps = 0  # how many the extension has been given
         self._unnamed: list[weakref.ref[Flask]] = []  # apps that have yet to name their limits
         self._on: dict[object, tuple[object, list[Mark]]] = {}  # a view need not be hashable
@@ -53,7 +53,7 @@ class Marks:
         self._unnamed = [*(each for each in self._unnamed if each()), weakref.ref(app)]
 
     def take_apps_before(self, app: Flask) -> list[Flask]:
-        """Those that were added earlier, if nobody has taken them yet."""
+        """Remove and return the apps added before this one whose limits are not yet named."""
         apps = [each() for each in self._unnamed]
         if app not in apps:
             return []
@@ -69,13 +69,13 @@ class Marks:
                 return
 
     def of(self, target: object) -> list[Mark]:
-        """The latest first, without those that an app factory has since made again."""
+        """A target's marks, latest first, without those that an app factory has repeated since."""
         marks = self._on.get(_key(target), (None, []))[1]
-        remade = set(self._remade([mark for mark in marks if mark is not None]))
-        return [mark for mark in marks if mark not in remade]
+        outdated = set(self._outdated([mark for mark in marks if mark is not None]))
+        return [mark for mark in marks if mark not in outdated]
 
-    def _remade(self, marks: list[Any]) -> Iterator[Mark]:
-        """A factory that limits a module's blueprint or class adds a like limit for each app."""
+    def _outdated(self, marks: list[Any]) -> Iterator[Mark]:
+        """The outdated marks. A factory that limits a shared blueprint or class adds one a run."""
         while marks:
             kind = _kind(marks[0])
             runs: defaultdict[int, list[Mark]] = defaultdict(list)
@@ -88,7 +88,7 @@ class Marks:
                 yield from runs[run][: len(runs[latest])]
 
     def _watch(self, target: object) -> object:
-        """Marks go with their target, whose id another object may then get."""
+        """Drop a target's marks when it is freed, since another object may then get its id."""
         key, owner = _key(target), target.__self__ if isinstance(target, MethodType) else target
         with suppress(TypeError):
             return weakref.ref(owner, lambda _: self._on.pop(key, None))
@@ -107,5 +107,5 @@ def _kind(mark: Placement) -> object:
 
 
 def _key(view: object) -> object:
-    """A bound method is made anew each time that it is named."""
+    """An id for a view. Each access to a bound method creates a new object."""
     return (id(view.__self__), id(view.__func__)) if isinstance(view, MethodType) else id(view)

@@ -24,8 +24,8 @@ _COMMON_NAMES = re.compile(
     "__init__|__main__|api|app|application|apps|backend|core|factory|flask_app|flaskapp|flaskr|"
     "index|main|manage|myapp|project|run|server|service|src|web|webapp|website|wsgi"
 )
-# What changes from one deploy to the next. In doubt it matches, since a service that is taken for
-# another loses its buckets and its published rules.
+# The parts of a path that change between deploys. It errs towards matching, since a service that is
+# mistaken for a new one loses its buckets and its published rules.
 _RELEASE = re.compile(
     r"""
     (?:(?<=/releases/)|(?<=/deploys/)|(?<=/deployments/)|(?<=/versions/)|(?<=/builds/))[^/]+
@@ -40,11 +40,11 @@ _RELEASE = re.compile(
     """,
     re.VERBOSE,
 )
-_RUN_OF_THEM = re.compile(r"\*(?:[_.:+-]\*)+")  # a version and a commit, say
+_WILDCARD_RUN = re.compile(r"\*(?:[_.:+-]\*)+")  # a version and a commit, say
 
 
 def with_name(setting: Any, app: Flask) -> object:
-    """Raises ``ConfigError`` where only the user can tell this service from others."""
+    """Add a name to a dict of settings. Raises ``ConfigError`` if the user must choose it."""
     if not isinstance(setting, Mapping) or "name" in setting:
         return setting
     if not all(map(_COMMON_NAMES.fullmatch, app.name.lower().split("."))) or _is_off(setting):
@@ -61,7 +61,7 @@ def with_name(setting: Any, app: Flask) -> object:
 
 
 def _is_off(setting: Mapping[str, Any]) -> bool:
-    """Such a guard stores nothing, and must start whatever else is set."""
+    """Whether the guard is disabled. It then stores nothing, and must always start."""
     if (given := setting.get("enabled", FROM_ENVIRONMENT)) is not FROM_ENVIRONMENT:
         return given is False
     with suppress(ValueError):  # the guard will say what is wrong
@@ -72,13 +72,13 @@ def _is_off(setting: Mapping[str, Any]) -> bool:
 def _name_on_this_host(app: Flask, state_dir: Any) -> str:
     # One process may come to the code through a link such as "current", and another not.
     paths = (os.path.realpath(app.root_path), os.path.abspath(app.root_path))
-    ours = [_RUN_OF_THEM.sub("*", _RELEASE.sub("*", path)) for path in paths]
+    ours = [_WILDCARD_RUN.sub("*", _RELEASE.sub("*", path)) for path in paths]
     try:
         state_dir = state_dir and os.fspath(state_dir)
         if sandbox.name_inside(app.name, state_dir) is not None:
             return app.name  # a test must not take the name from the service on its machine
         directory = state_directory(given_directory(state_dir))
-        owner = _claim(os.path.join(directory, f"{file_name(app.name)}.owner"), "\n".join(ours))
+        owner = _owner(os.path.join(directory, f"{file_name(app.name)}.owner"), "\n".join(ours))
     except (OSError, TypeError, ConfigError):  # the guard will say what is wrong, or do without
         return app.name
     if set(owner.split("\n")) & set(ours):
@@ -91,8 +91,8 @@ def _name_on_this_host(app: Flask, state_dir: Any) -> str:
     return name
 
 
-def _claim(path: str, text: str) -> str:
-    """The text of whoever came first. A link is made whole or not at all."""
+def _owner(path: str, text: str) -> str:
+    """Record ``text`` in a symlink, which is atomic, unless one exists. Returns the owner's."""
     try:
         os.symlink(text, path)
     except FileExistsError:

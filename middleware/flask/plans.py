@@ -1,4 +1,4 @@
-"""Which limits and exemptions a request meets, by its endpoint and method."""
+"""Plans: the limits and exemptions that apply to each endpoint and method."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -10,14 +10,14 @@ from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_
 from pyguard.middleware._core.view_names import LimitTable, Route
 from pyguard.middleware.flask.marks import MARKED_BY, PLACES, Mark, Marks, carried_by
 
-_MOST_PLANS = 10_000  # a route may accept any method that a client makes up
+_MAX_PLANS = 10_000  # a route may accept any method that a client makes up
 
 
 class Plan(NamedTuple):
     view: Hashable
     is_exempt: bool = False
     early: Mapping[Placement, ViewLimit] = {}  # before any hook of the app
-    late: tuple[tuple[Placement, ViewLimit], ...] = ()  # after the hooks: no wrapper sees to them
+    late: tuple[tuple[Placement, ViewLimit], ...] = ()  # after the hooks, if no wrapper checks them
 
 
 class Scope(NamedTuple):
@@ -28,7 +28,7 @@ class Scope(NamedTuple):
 
 
 class Plans:
-    """Those of one app, as its routes and marks stood when this was made."""
+    """The plans of one app, from its routes and marks at the time of construction."""
 
     def __init__(self, app: Flask, marks: list[Marks]) -> None:
         self._app = app
@@ -44,7 +44,7 @@ class Plans:
             if "OPTIONS" in methods and not getattr(rule, "provide_automatic_options", False):
                 self.late_scopes.add(rule.endpoint.rpartition(".")[0] or None)
         routes = list(self._routes())
-        self.table = LimitTable(routes, marks[0].numbers)
+        self.table = LimitTable(routes, marks[0].allocator)
         self.has_early_limits = any(not it.limit.is_late for *_, its in routes for it in its)
         self.known: dict[tuple[str | None, str], Plan] = {}
         self.has_exemptions = False
@@ -62,12 +62,12 @@ class Plans:
         plan = self.known.get((endpoint, method))
         if plan is None:
             plan = Plan(None) if endpoint is None else self._plan(endpoint, method)
-            if len(self.known) < _MOST_PLANS:
+            if len(self.known) < _MAX_PLANS:
                 self.known[endpoint, method] = plan
         return plan
 
     def on_class(self, view_class: type | None) -> list[Mark]:
-        """Its own marks and those that it inherits."""
+        """A view class's own marks and those that it inherits."""
         if view_class not in self._on_classes:
             classes = getattr(view_class, "__mro__", ())
             # Like a function's wrapper, a class keeps its marks in another extension's app.
@@ -89,19 +89,19 @@ class Plans:
                 yield Route(("endpoint", endpoint), endpoint, "", _limits(marks, defaults=True))
 
     def _view(self, endpoint: str) -> Hashable:
-        """A function is one view in each registration of its blueprint."""
+        """An endpoint's view. A function is a separate view in each registered blueprint."""
         return endpoint.rpartition(".")[0], identity_of(self._app.view_functions.get(endpoint))
 
     def _plan(self, endpoint: str, method: str) -> Plan:
         view, scopes = self._app.view_functions.get(endpoint), self._scopes(endpoint)
         identity, own = self._view(endpoint), self._own(view, method)
         is_exempt = None in own or any(None in marks for _, marks in scopes)
-        is_spared = is_exempt or endpoint.rpartition(".")[2] == "static"
+        skips_defaults = is_exempt or endpoint.rpartition(".")[2] == "static"
         placed: dict[Placement, Hashable] = {}
         for name, marks in scopes:
-            if name or not is_spared:
+            if name or not skips_defaults:
                 placed |= dict.fromkeys(_limits(marks, defaults=False), ("scope", name))
-        if not is_spared:
+        if not skips_defaults:
             placed |= dict.fromkeys(_defaults(own, scopes, method), ("endpoint", endpoint))
         placed |= dict.fromkeys(_limits(own), identity)
         limits = [(each, self.table.listed(each, its)) for each, its in placed.items()]
@@ -116,7 +116,7 @@ class Plans:
         )
 
     def _scopes(self, endpoint: str) -> list[Scope]:
-        """From the outside in."""
+        """The app and the blueprints around an endpoint, outermost first."""
         parts = endpoint.split(".")[:-1]
         names = [".".join(parts[: count + 1]) for count in range(len(parts))]
         blueprints = [Scope(name, self._in_scopes.get(name, [])) for name in names]
@@ -140,7 +140,7 @@ def _limits(marks: list[Mark], *, defaults: bool = False) -> list[Placement]:
 
 
 def _defaults(own: list[Mark], scopes: list[Scope], method: str) -> Iterator[Placement]:
-    """From the view outwards, until a limit for this method overrides the rest."""
+    """The default limits that apply, from the view outwards until one overrides the rest."""
     nearer: list[Any] = _limits(own)
     for _, marks in reversed(scopes):
         if any(each.limit.overrides(method) for each in nearer):

@@ -1,4 +1,4 @@
-"""One app's hooks, which make each request meet its plan."""
+"""The hooks that apply each request's plan in a Flask app."""
 
 import functools
 import threading
@@ -17,16 +17,16 @@ from pyguard.middleware._core.view_limits import ViewLimit
 from pyguard.middleware.flask.answering import FlaskMiddleware, raise_early
 from pyguard.middleware.flask.marks import Marks
 from pyguard.middleware.flask.plans import Plan, Plans
-from pyguard.middleware.flask.wrappers import MET_EARLY, wrap_class
+from pyguard.middleware.flask.wrappers import CHECKED_EARLY, wrap_class
 
-_SITE = "pyguard.site"  # in app.extensions
+_HOOKS = "pyguard.hooks"  # in app.extensions
 _ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")
 _request = request._get_current_object  # type: ignore[attr-defined]
 _app = current_app._get_current_object  # type: ignore[attr-defined]
 
 
-class Site:
-    """One app. It is planned at its first request, when it has all of its routes and hooks."""
+class AppHooks:
+    """The hooks of one app. Plans are made at its first request, when all routes exist."""
 
     def __init__(self, app: Flask) -> None:
         self.app = app
@@ -37,9 +37,9 @@ class Site:
         self._exempt = ExemptViews()
 
     @classmethod
-    def of(cls, app: Flask) -> "Site":
-        site: Site = app.extensions.get(_SITE) or app.extensions.setdefault(_SITE, cls(app))
-        return site
+    def of(cls, app: Flask) -> "AppHooks":
+        hooks: AppHooks = app.extensions.get(_HOOKS) or app.extensions.setdefault(_HOOKS, cls(app))
+        return hooks
 
     def attach(self, middleware: FlaskMiddleware) -> None:
         self.middlewares.append(middleware)
@@ -67,14 +67,14 @@ class Site:
         return plans
 
     def _plan_all(self) -> Plans:
-        # Apps that share an extension share its numbers, whichever of them is asked first.
+        # Apps of one extension share ``#N`` names, so name the earlier apps' limits first.
         for earlier in self.marks[0].take_apps_before(self.app):
-            Plans(earlier, Site.of(earlier).marks)
+            Plans(earlier, AppHooks.of(earlier).marks)
         plans = Plans(self.app, self.marks)
         for view in list(self.app.view_functions.values()):
             view_class = getattr(view, "view_class", None)
             if any(plans.on_class(view_class)):  # a subclass may have its own dispatch_request
-                wrap_class(view_class, functools.partial(current_site, self.marks[0]))
+                wrap_class(view_class, functools.partial(current_hooks, self.marks[0]))
         self._exempt.known.clear()
         if self.middlewares:
             for limit in plans.table.limits:
@@ -89,7 +89,7 @@ class Site:
         return has_exemptions and self._is_exempt(environ)
 
     def _add_hooks(self, plans: Plans) -> None:
-        """Into the lists themselves, since their places matter and the app may have served."""
+        """Edit Flask's hook lists directly: order matters, and the app may already be serving."""
         intercept(self.app)
         self._set_first_hook(is_needed=plans.has_early_limits)
         last = self.app.before_request_funcs
@@ -100,7 +100,7 @@ class Site:
             last[scope] = [*others, functools.partial(self._after_hooks, scope)]
 
     def _set_first_hook(self, *, is_needed: bool) -> None:
-        """Flask spends microseconds on any hook, even one that does nothing."""
+        """Add or remove the first hook. Flask spends microseconds even on one that is idle."""
         first = self.app.url_value_preprocessors
         others = [hook for hook in first[None] if hook != self._before_hooks]
         first[None] = [self._before_hooks, *others] if is_needed else others
@@ -114,21 +114,21 @@ class Site:
                 environ.get(CONTEXT_KEY) or self._context_from_outside(environ)
             ):
                 raise_early(refusal)
-        setattr(current, MET_EARLY, early)
+        setattr(current, CHECKED_EARLY, early)
 
     def _after_hooks(self, scope: str | None) -> None:
-        """The last of the app's or a blueprint's. The innermost's comes just before the view."""
+        """Check late limits. Each scope has this as its last hook, and the innermost acts."""
         current = _request()
         if current.url_rule is None or current.blueprint != scope:
             return
         if current.method == "OPTIONS" and self._runs_view_for_options(current.url_rule):
             _raise(self._context(current).before_view())
         for placement, limit in self._plan(current.endpoint, current.method).late:
-            if found := self.unmet(placement, limit):
+            if found := self.pending(placement, limit):
                 _raise(found[0].check(found[1]))
 
     def _runs_view_for_options(self, rule: Any) -> bool:
-        """Flask-CORS's ``@cross_origin`` requires the method, and answers it for the view."""
+        """Whether OPTIONS reaches the view, and not Flask or Flask-CORS's ``@cross_origin``."""
         required = getattr(self.app.view_functions.get(rule.endpoint), "required_methods", ())
         return not getattr(rule, "provide_automatic_options", False) and "OPTIONS" not in required
 
@@ -136,10 +136,10 @@ class Site:
         plans = self._plans
         return (plans and plans.known.get((endpoint, method))) or self.plans.of(endpoint, method)
 
-    def unmet(
+    def pending(
         self, placement: Any, limit: ViewLimit | None = None
     ) -> tuple[ViewLimit, RequestContext] | None:
-        """The limit that a placement has for this request, unless it has been met."""
+        """A placement's limit and the request context, or None if it was already checked."""
         current = _request()
         context = self._context(current)
         if limit is None:
@@ -156,7 +156,7 @@ class Site:
         return current.environ.get(CONTEXT_KEY) or self._context_from_outside(current.environ)
 
     def _context_from_outside(self, environ: Any) -> RequestContext:
-        """For a test that calls a view in a request context of its own making."""
+        """Create the request context for a test that calls a view without the middleware."""
         if not self.middlewares:
             raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
         self.middlewares[0]._adapter.admit(environ, False, is_exempt=True)
@@ -172,17 +172,17 @@ class Site:
             endpoint, _ = self.app.create_url_adapter(early).match()  # type: ignore[union-attr]
         except (NotFound, MethodNotAllowed, RequestRedirect):
             return self._exempt.remember(key, False)
-        except Exception:  # a bad Host, or a converter that needs a context: Flask will see to it
+        except Exception:  # a bad Host, or a converter that needs a context: left to Flask
             return False
         return self._exempt.remember(key, self._plan(endpoint, early.method).is_exempt)
 
 
-def current_site(marks: Marks) -> Site:
-    """An app that has only ``WSGIMiddleware`` around it gets one too."""
-    site: Site = _app().extensions.get(_SITE) or Site.of(_app())
-    if not site.marks:
-        site.follow(marks)
-    return site
+def current_hooks(marks: Marks) -> AppHooks:
+    """The current app's hooks. An app with only ``WSGIMiddleware`` gets them too."""
+    hooks: AppHooks = _app().extensions.get(_HOOKS) or AppHooks.of(_app())
+    if not hooks.marks:
+        hooks.follow(marks)
+    return hooks
 
 
 def _raise(refusal: Refused | None) -> None:

@@ -1,4 +1,4 @@
-"""What the decorators put around a view, so that a late limit runs where it is written."""
+"""The wrappers of views, which check a late limit at its place among the decorators."""
 
 import functools
 import inspect
@@ -12,47 +12,47 @@ from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware.flask.marks import CARRIED, Mark
 
 if TYPE_CHECKING:
-    from pyguard.middleware.flask.site import Site
+    from pyguard.middleware.flask.site import AppHooks
 
-MET_EARLY = "_pyguard_met_early"  # an attribute of a request: placements that need no second look
-_IS_WRAPPED = "_pyguard_meets_class_limits"  # an attribute of a dispatch_request
+CHECKED_EARLY = "_pyguard_checked_early"  # an attribute of a request: placements already checked
+_IS_WRAPPED = "_pyguard_checks_class_limits"  # an attribute of a dispatch_request
 _request = request._get_current_object  # type: ignore[attr-defined]
 
-Unmet = tuple[ViewLimit, RequestContext] | None
+Pending = tuple[ViewLimit, RequestContext] | None
 
 
-def wrap_view(view: View, mark: Mark, find_site: Callable[[], "Site"]) -> View:
-    def unmet(args: tuple[Any, ...]) -> tuple[Unmet, ...]:
-        if mark is None or mark in getattr(_request(), MET_EARLY, ()):
+def wrap_view(view: View, mark: Mark, find_hooks: Callable[[], "AppHooks"]) -> View:
+    def pending(args: tuple[Any, ...]) -> tuple[Pending, ...]:
+        if mark is None or mark in getattr(_request(), CHECKED_EARLY, ()):
             return ()
-        return (find_site().unmet(mark),)
+        return (find_hooks().pending(mark),)
 
-    wrapper = _wrap(view, unmet)
+    wrapper = _wrap(view, pending)
     setattr(wrapper, CARRIED, (mark, *getattr(view, CARRIED, ())))
     return wrapper
 
 
-def wrap_class(view_class: Any, find_site: Callable[[], "Site"]) -> None:
-    """One wrapper meets all of a class's limits, inside its ``decorators``."""
+def wrap_class(view_class: Any, find_hooks: Callable[[], "AppHooks"]) -> None:
+    """Wrap ``dispatch_request`` once, to check all the class's limits inside ``decorators``."""
 
-    def unmet(args: tuple[Any, ...]) -> Iterator[Unmet]:
-        site = find_site()
-        return (site.unmet(mark) for mark in site.plans.on_class(type(args[0])) if mark)
+    def pending(args: tuple[Any, ...]) -> Iterator[Pending]:
+        hooks = find_hooks()
+        return (hooks.pending(mark) for mark in hooks.plans.on_class(type(args[0])) if mark)
 
     if not hasattr(view_class.dispatch_request, _IS_WRAPPED):
-        view_class.dispatch_request = _wrap(view_class.dispatch_request, unmet)
+        view_class.dispatch_request = _wrap(view_class.dispatch_request, pending)
         setattr(view_class.dispatch_request, _IS_WRAPPED, True)
 
 
-def _wrap(view: View, unmet: Callable[[tuple[Any, ...]], Any]) -> View:
+def _wrap(view: View, pending: Callable[[tuple[Any, ...]], Any]) -> View:
     def call(*args: Any, **kwargs: Any) -> Any:
-        for found in unmet(args):
+        for found in pending(args):
             if found and (refusal := found[0].check(found[1])):
                 raise refusal
         return view(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        for found in unmet(args):
+        for found in pending(args):
             if found and (refusal := await found[0].check_async(found[1])):
                 raise refusal
         return await view(*args, **kwargs)

@@ -194,7 +194,7 @@ async def test_handler_gets_each_refusal_and_keeps_the_headers(
 @pytest.mark.parametrize("target", ["/rule", "/dependency"])
 @pytest.mark.parametrize("handlers", [{}, {Exception: describe}, {429: lambda *_: 1 / 0}])
 @in_loop
-async def test_usual_answer_is_sent_without_a_handler_that_works(second_answer, target, handlers):
+async def test_default_answer_is_sent_without_a_handler_that_works(second_answer, target, handlers):
     assert (await second_answer(target, handlers)).json["retry_after"] == 60
 
 

@@ -135,6 +135,6 @@ def test_on_refusal_replaces_the_answer(serve, status, headers, body):
         (400, {}, "\ud800"),
     ],
 )
-def test_on_refusal_without_a_usable_answer_gets_the_usual_one(serve, caplog, result):
+def test_on_refusal_without_a_usable_answer_gets_the_default_one(serve, caplog, result):
     assert serve(NONE, on_refusal=lambda request, refusal: result).get().json["status"] == 429
     assert len(caplog.records) == (result is not None)

@@ -64,7 +64,7 @@ def test_first_request_of_a_host_is_no_free_one(connect_hosts):
     assert get("api", "/page", "/health") == [429, 200]
 
 
-def test_path_that_is_exempt_on_another_host_meets_the_rules(connect_hosts):
+def test_path_that_is_exempt_on_another_host_is_checked_by_the_rules(connect_hosts):
     rule = Rule("all", rate="2/day", concurrency=1)
     get = connect_hosts([path("page", exempt(ok))], rule, api=[path("page", ok)])
     assert get("api", "/page", "/page", "/page") == [200, 200, 429]

@@ -144,7 +144,7 @@ def test_refusal_in_ninjas_authentication(connect, caplog):
 
 
 @pytest.mark.parametrize("make", [rest_view, ninja_urls])
-def test_handlers_own_answer_to_a_refusal_stands(connect, make):
+def test_handlers_own_answer_to_a_refusal_is_sent(connect, make):
     assert connect(make(refuse, 418))().status == 418
 
 
@@ -189,7 +189,7 @@ def test_streams_beside_sync_middleware(connect, caplog):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_stream_that_is_not_refused_arrives_whole(connect, is_async):
+def test_stream_that_is_not_refused_arrives_complete(connect, is_async):
     assert connect(stream(dict, is_async=is_async))().body == b"ab"
 
 

@@ -88,7 +88,7 @@ def test_limit_by_user(connect, caplog, place):
 
 @inside_only
 @pytest.mark.parametrize("place", PLACES)
-def test_exempt_view_is_spared_the_rules(connect, place):
+def test_exempt_view_skips_rules(connect, place):
     get = connect(PLACES[place](exempt), NOTHING)
     assert [get(target).status for target in ("/", "/", "/ok", "/no")] == [200, 200, 429, 429]
 
@@ -101,7 +101,7 @@ def test_exemption_of_a_method_or_a_route_is_no_wider(connect):
     assert connect(ok, NOTHING)().status == 429
 
 
-def test_limit_by_address_counts_requests_that_rest_framework_turns_away(connect):
+def test_limit_by_address_counts_requests_that_rest_framework_rejects(connect):
     from rest_framework.permissions import IsAuthenticated
 
     view = type("Private", (api(),), {"permission_classes": [IsAuthenticated]})

@@ -113,7 +113,7 @@ def test_common_name_in_a_fleet_fails_at_start_up(
 
 
 @pytest.mark.parametrize("from_environment", [False, True])
-def test_guard_that_is_off_always_starts_and_claims_no_name(
+def test_guard_that_is_off_always_starts_and_owns_no_name(
     start, monkeypatch, tmp_path, from_environment
 ):
     off = {} if from_environment else {"enabled": False}

@@ -96,7 +96,7 @@ def test_limit_below_authentication_sees_its_user(app, protect):
 
 
 @pytest.mark.parametrize("source", ["Flask-Login", "g.user", "callable"])
-def test_user_is_found_and_strangers_count_by_address(app, make_guard, source):
+def test_user_is_found_and_anonymous_users_count_by_address(app, make_guard, source):
     class User(flask_login.UserMixin):
         def __init__(self, id):
             self.id = id
@@ -356,7 +356,7 @@ def refusing(request, app, protect):
 
 
 @pytest.mark.parametrize("handled", [Refused, RateLimited, 429])
-def test_refusal_meets_the_apps_handler_and_hooks(app, refusing, handled):
+def test_refusal_reaches_the_apps_handler_and_hooks(app, refusing, handled):
     app.register_error_handler(Exception, lambda error: ("caught", 500))
     app.register_error_handler(handled, lambda error: ({"wait": error.retry_after}, 429))
     app.after_request(lambda response: response.headers.add("Hook", "ran") or response)
@@ -412,7 +412,7 @@ def test_shed_request_never_reaches_flask(app, protect):
 
 
 @pytest.mark.parametrize("place", ["above", "below", "class", "method", "blueprint"])
-def test_exempt_view_is_spared_rules_and_shedding(app, protect, place):
+def test_exempt_view_skips_rules_and_shedding(app, protect, place):
     fg, blueprint = protect(NOTHING, **SHEDDING), Blueprint("health", __name__)
 
     class Health(MethodView):
@@ -438,9 +438,9 @@ def test_exempt_view_keeps_its_own_limit_and_made_up_paths_are_forgotten(app, pr
     decorate("route exempt limit", route=app.get("/"), exempt=fg.exempt, limit=fg.limit("1/day"))
     assert statuses(app, "/", "/") == [200, 429]
     statuses(app, *(f"/{number}" for number in range(2100)), "/" + "x" * 1000)
-    site = app.extensions["pyguard.site"]
-    assert 0 < len(site._exempt.known) < 100
-    assert len(str(site._exempt.known)) < 100 * len(site._exempt.known)
+    hooks = app.extensions["pyguard.hooks"]
+    assert 0 < len(hooks._exempt.known) < 100
+    assert len(str(hooks._exempt.known)) < 100 * len(hooks._exempt.known)
 
 
 @pytest.mark.parametrize("fix_first", [False, True])

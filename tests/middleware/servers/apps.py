@@ -1,4 +1,4 @@
-"""One service, for WSGI and for ASGI. A test steers it through files in its working directory.
+"""One service, for WSGI and for ASGI. A test controls it through files in its working directory.
 
 A path is /RULE/ACTION/NAME. Every answer, a refusal too, names its worker in X-Worker.
 """
