@@ -3,9 +3,9 @@
 from pyguard.guard import Guard
 from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware._core.errors import Raw
+from pyguard.middleware._core.exchange import ASGIAdapter, GuardedSend
 from pyguard.middleware._core.messages import App, Receive, Send
 from pyguard.middleware._core.starlette import hook_starlette
-from pyguard.middleware._core.exchange import ASGIAdapter, GuardedSend
 
 
 class ASGIMiddleware:
@@ -18,6 +18,7 @@ class ASGIMiddleware:
         self.app = app
         self.guard = guard
         self._adapter = ASGIAdapter(guard)
+        self._hooks = GuardedSend.hooks_for(self._adapter)
         self._gate = self._adapter.gate
         self._is_hooked = False
         self._root_path = ""
@@ -30,12 +31,12 @@ class ASGIMiddleware:
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        gate, adapter = self._gate, self._adapter
+        gate = self._gate
         if gate.minds_queue_age:
-            permit = adapter.admit(scope, True, None, receive)
+            permit = self._adapter.admit(scope, True, None, receive)
         else:
-            permit = gate.admit(scope, True, adapter, receive)
-        wrapper = GuardedSend(adapter, permit, receive, send)
+            permit = gate.admit(scope, True, self._adapter, receive)
+        wrapper = GuardedSend(self._hooks, permit, receive, send)
         try:
             if permit.waiting and not await wrapper.wait():
                 return None

@@ -1,11 +1,23 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import Context
-from typing import Any
+from typing import Any, final
 
 from pyguard._native.adapters.refusal_log import RefusalLog
 from pyguard._native.gate.permit import Permit
 
 _Raw = MutableMapping[str, Any]
+
+@final
+class SendHooks:
+    def __init__(
+        self,
+        adapter: object,
+        *,
+        receive: Callable[[Any], Awaitable[_Raw]],
+        send_watched: Callable[[Any, _Raw], Awaitable[None]],
+        review: Callable[[Any, _Raw], _Raw | Awaitable[None]],
+        wait_for_release: Callable[[Any], Awaitable[None]],
+    ) -> None: ...
 
 class SendWrapper:
     status: int
@@ -21,7 +33,7 @@ class SendWrapper:
     is_replaced: bool
     def __init__(
         self,
-        adapter: object,
+        hooks: SendHooks,
         permit: Permit,
         receive: Callable[[], Awaitable[_Raw]],
         send: Callable[[_Raw], Awaitable[None]],

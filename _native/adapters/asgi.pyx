@@ -16,11 +16,30 @@ from asyncio import _get_running_loop
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import RAISED
 
+
+cdef extern from "Python.h":
+    object PyMethod_New(object function, object self)  # cpython.method has Python 2's
+
+
 cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object running_loop = _get_running_loop
 cdef RefusalLog NOT_BEGUN = RefusalLog()
 cdef frozenset STARTS = frozenset(
     {"http.response.start", "websocket.http.response.start", "websocket.accept"})
+
+
+@cython.final
+cdef class SendHooks:
+    """An adapter, and the Python functions for its slow paths. Each takes the wrapper first."""
+
+    cdef object adapter, receive, send_watched, review, wait_for_release
+
+    def __init__(self, adapter, *, receive, send_watched, review, wait_for_release):
+        self.adapter = adapter
+        self.receive = receive
+        self.send_watched = send_watched
+        self.review = review
+        self.wait_for_release = wait_for_release
 
 
 cdef class SendWrapper:
@@ -31,6 +50,7 @@ cdef class SendWrapper:
     messages the wrapper returns the server's own awaitable.
     """
 
+    cdef SendHooks hooks
     cdef readonly Permit _permit
     cdef readonly RefusalLog _refusal_log
     cdef readonly object _adapter, _receive, _send
@@ -47,8 +67,9 @@ cdef class SendWrapper:
     cdef public bint is_replaced  # a refusal's answer has replaced the app's response
     cdef void* direct_call
 
-    def __init__(self, adapter, Permit permit not None, receive, send):
-        self._adapter = adapter
+    def __init__(self, SendHooks hooks not None, Permit permit not None, receive, send):
+        self.hooks = hooks
+        self._adapter = hooks.adapter
         self._permit = permit
         self._receive = receive
         self._send = send
@@ -61,7 +82,7 @@ cdef class SendWrapper:
         self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
                 or self._permit.request.method_name() != "GET"):
-            return self.receive
+            return PyMethod_New(self.hooks.receive, self)
         self.has_read_body = True  # assumed: a GET hardly ever has a body
         return self._receive
 
@@ -89,9 +110,11 @@ cdef class SendWrapper:
     async def release(self, message):
         """Send the held messages, then the app's next message unless that is None."""
         if self.is_releasing or self.release_error is not None:
-            await self._wait_for_release()
+            await self.hooks.wait_for_release(self)
         if self.held is not None:
-            if self._refusal_log.errors is not None and self._holds_back(message):
+            if self._refusal_log.errors is not None and self.held and _is_empty_end(message):
+                # Starlette's BaseHTTPMiddleware ends a failed stream, and only then raises.
+                self.held.append(message)
                 return
             self.stop_timer()
             self._refusal_log.close()
@@ -125,7 +148,7 @@ cdef class SendWrapper:
     @cython.final
     cdef object pass_on(self, message):
         if self._permit.watches or self.drains:
-            return self._send_watched(message)
+            return self.hooks.send_watched(self, message)
         return self._send(message)
 
     @cython.final
@@ -134,7 +157,7 @@ cdef class SendWrapper:
         self.status = message.get("status", 101)
         self.has_open_socket = kind == "websocket.accept"
         if self.status >= 500 or self.status >= 400 and self._refusal_log.errors is not None:
-            reviewed = self._review(message)
+            reviewed = self.hooks.review(self, message)
             if hasattr(reviewed, "__await__"):
                 return reviewed
             message = reviewed
@@ -154,6 +177,11 @@ cdef class SendWrapper:
             self.timer = self._adapter.timer_of_this_loop()
         PySet_Add(self.timer, self)
         return _nothing()
+
+
+cdef bint _is_empty_end(message) except -1:
+    return (message is not None and message["type"] == "http.response.body"
+            and not (message.get("body") or message.get("more_body")))
 
 
 async def _nothing():

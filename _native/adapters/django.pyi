@@ -1,11 +1,17 @@
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, Protocol, final
 
 from pyguard._native.adapters.refusal_log import RefusalLog
-from pyguard._native.gate.gate import RequestContext
+from pyguard._native.gate.gate import Gate, RequestContext
 from pyguard._native.gate.permit import Permit
 
 UNCHECKED: str
+
+class _Adapter(Protocol):
+    gate: Gate
+    def call(self, permit: Permit, request: Any, get_response: Callable[[Any], Any]) -> Any: ...
+    def review(self, permit: Permit, request: Any, response: Any, errors: Any) -> Any: ...
+    def fail(self, permit: Permit, error: BaseException) -> object: ...
 
 class DjangoFastPath:
     get_response: Callable[[Any], Any]
@@ -13,9 +19,11 @@ class DjangoFastPath:
     def __init__(
         self,
         get_response: Callable[[Any], Any],
-        adapter: object,
+        adapter: _Adapter,
         exemptions: list[bool],
         may_be_exempt: Callable[[Any], bool],
+        serve_slowly: Callable[[Any], Any],
+        before_view: Callable[[Any, Any], Any],
     ) -> None: ...
     def __call__(self, request: Any) -> Any: ...
     def process_view(self, request: Any, view: Any, args: Any, kwargs: Any, /) -> Any: ...

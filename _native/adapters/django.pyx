@@ -28,18 +28,21 @@ cdef class DjangoFastPath:
 
     cdef public object get_response
     cdef public object _fast_class  # requests of other classes take the slow path
-    cdef object adapter, may_be_exempt
+    cdef object adapter, may_be_exempt, serve_slowly, before_view
     cdef list exemptions
     cdef Gate gate
     cdef void* direct_call
 
-    def __init__(self, get_response, adapter, list exemptions not None, may_be_exempt):
-        """`exemptions` is empty until some view is exempt. `may_be_exempt` tests a request."""
+    def __init__(self, get_response, adapter, list exemptions not None, may_be_exempt,
+                 serve_slowly, before_view):
+        """`exemptions` is empty until some view is exempt. The callables take a request."""
         self.get_response = get_response
         self.adapter = adapter
         self.gate = <Gate?>adapter.gate
         self.exemptions = exemptions
         self.may_be_exempt = may_be_exempt
+        self.serve_slowly = serve_slowly
+        self.before_view = before_view
         call_directly(self, &self.direct_call, <void*>_call_fast_path)
 
     def __call__(self, request):
@@ -47,7 +50,7 @@ cdef class DjangoFastPath:
 
     def process_view(self, request, view, args, kwargs, /):
         if self.exemptions or request.method == "OPTIONS":
-            return self._process_view(request, view)
+            return self.before_view(request, view)
 
     @cython.final
     cdef object serve(self, request):
@@ -56,7 +59,7 @@ cdef class DjangoFastPath:
         cdef RefusalLog refusal_log
         cdef bint is_exempt
         if type(request) is not self._fast_class:
-            return self._call(request)
+            return self.serve_slowly(request)
         gate_request = new_request(request.META, False, self.gate.proxies)
         gate_request._path = request.path_info
         is_exempt = self.exemptions and self.may_be_exempt(request)

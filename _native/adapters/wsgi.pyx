@@ -25,7 +25,7 @@ cdef enum:
 
 
 cdef class WSGIFastPath:
-    """The base of ``WSGIMiddleware``. It serves an admitted request in compiled code."""
+    """The base of ``WSGIMiddleware``. It leaves refusals and errors to its `adapter`."""
 
     cdef public object app
     cdef public object _is_exempt  # None, or a test of the environ
@@ -33,9 +33,9 @@ cdef class WSGIFastPath:
     cdef Gate gate
     cdef void* direct_call
 
-    def __init__(self, app, Gate gate not None, adapter):
+    def __init__(self, app, adapter):
         self.app = app
-        self.gate = gate
+        self.gate = <Gate?>adapter.gate
         self.adapter = adapter
         call_directly(self, &self.direct_call, <void*>_call_fast_path)
 
@@ -52,11 +52,11 @@ cdef class WSGIFastPath:
         if permit.waiting:
             self.adapter.wait(permit)
         if permit.refusal is not None:
-            return self._refuse(permit, permit.refusal, start_response, None)
+            return self.adapter.send_refusal(permit, start_response)
         if permit.has_breaker:
-            self._watch_input(environ)
+            self.adapter.watch_input(environ)
         response = StartResponse.__new__(StartResponse)
-        response.application = self
+        response.adapter = self.adapter
         response.permit = permit
         response.server = start_response
         response.unsent = -1
@@ -80,7 +80,7 @@ cdef class WSGIFastPath:
 cdef class StartResponse:
     """Wraps the server's ``start_response`` for one request, and tracks the response."""
 
-    cdef WSGIFastPath application
+    cdef object adapter
     cdef Permit permit
     cdef RefusalLog refusal_log  # None once the server has the body
     cdef object server
@@ -106,7 +106,7 @@ cdef class StartResponse:
         if exc_info is None:
             self.write = self.server(status, all_headers)
         else:
-            self.application._forget_headers(self.server, self.write)
+            self.adapter.forget_headers(self.server, self.write)
             self.write = self.server(status, all_headers, exc_info)
         self.status = 200
         if permit.watches:
@@ -118,11 +118,11 @@ cdef class StartResponse:
             return self.write
         if is_event_stream(all_headers):
             permit.answered(self.status)
-        return self.application._watch_write(permit, self.status, self.write)
+        return self.adapter.watch_write(permit, self.status, self.write)
 
     cdef bint is_replaced(self, int status, list headers, exc_info) except -1:
         if self.refusal_log is not None and (status == 500 or self.refusal_log.errors is not None):
-            self.answer = self.answer or self.application._review(
+            self.answer = self.answer or self.adapter.review(
                 self.permit, status, headers, self.refusal_log.errors, exc_info)
         return self.answer is not None
 
@@ -136,19 +136,18 @@ cdef class StartResponse:
 
     cdef object fail(self, error):
         """Finish a request that raised. Returns a refusal's body, or None to raise the error."""
-        adapter = self.application.adapter
-        refusal = adapter.fail(self.permit, error, self.status if self.sent else 0)
+        refusal = self.adapter.fail(self.permit, error, self.status if self.sent else 0)
         if refusal is None or self.sent:
             return None
-        return self.send(self.answer or adapter.refuse(self.permit, refusal), error)
+        return self.send(self.answer or self.adapter.refuse(self.permit, refusal), error)
 
     cdef object send(self, answer, error):
         """Send a refusal's answer. The server raises `error` if it has sent the app's headers."""
         exc_info = None
         if self.status:
-            self.application._forget_headers(self.server, self.write)
+            self.adapter.forget_headers(self.server, self.write)
             exc_info = type(error), error, error.__traceback__
-        return self.application._send(self.permit, answer, self.server, exc_info)
+        return self.adapter.send(self.permit, answer, self.server, exc_info)
 
     cdef object wrap(self, body, environ):
         cdef Body wrapped

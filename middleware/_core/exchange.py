@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pyguard._native.adapters.asgi import SendWrapper
+from pyguard._native.adapters.asgi import SendHooks, SendWrapper
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
@@ -79,6 +79,16 @@ class GuardedSend(SendWrapper):
     """One request's wrapper of ``send`` and ``receive``."""
 
     __slots__ = ()
+
+    @classmethod
+    def hooks_for(cls, adapter: ASGIAdapter) -> SendHooks:
+        return SendHooks(
+            adapter,
+            receive=cls.receive,
+            send_watched=cls._send_watched,
+            review=cls._review,
+            wait_for_release=cls._wait_for_release,
+        )
 
     async def wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
@@ -182,13 +192,6 @@ class GuardedSend(SendWrapper):
             self.held = self.release_error = None
             raise error
 
-    def _holds_back(self, message: Raw | None) -> bool:
-        """Hold an empty last chunk too: BaseHTTPMiddleware ends a failed stream, then raises."""
-        if not self.held or message is None or not _is_empty_end(message):
-            return False
-        self.held.append(message)
-        return True
-
     def _review(self, start: Raw) -> Any:
         """Check an error response. Returns its start, or an awaitable that replaces it."""
         permit, scope = self._permit, self._permit.request.raw
@@ -264,12 +267,6 @@ def _is_event_stream(start: Raw) -> bool:
     with suppress(TypeError, ValueError):  # it is for the server to object to bad headers
         return is_event_stream(headers_of(start))
     return False
-
-
-def _is_empty_end(message: Raw) -> bool:
-    return message["type"] == "http.response.body" and not (
-        message.get("body") or message.get("more_body")
-    )
 
 
 # Some apps ask whether ``send`` is a coroutine function, as asgiref's WsgiToAsgi does.

@@ -37,7 +37,14 @@ class GuardMiddleware(DjangoFastPath):
         self.guard = get_guard()
         self._adapter = DjangoAdapter(self.guard)
         self._exemptions = exemptions.Exemptions()
-        super().__init__(get_response, self._adapter, exemptions.in_use, self._exemptions.may_apply)
+        super().__init__(
+            get_response,
+            self._adapter,
+            exemptions.in_use,
+            self._exemptions.may_apply,
+            self._call,
+            self._process_view,
+        )
         self._has_views = False
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:

@@ -1,6 +1,7 @@
 """Sends refusals through a Flask app's error handlers and ``after_request`` hooks."""
 
 import inspect
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 from wsgiref.types import StartResponse
@@ -9,16 +10,19 @@ from flask import Flask, Response, got_request_exception, request
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import HTTPException, default_exceptions
 
+from pyguard._native.adapters.wsgi import WSGIFastPath
 from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
 from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
 from pyguard.middleware._core.answers import Answer
+from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
-from pyguard.middleware.wsgi import WSGIMiddleware
+from pyguard.middleware._core.wsgi_adapter import WSGIAdapter
 
-_REFUSED_EARLY = "pyguard.refused"  # on Flask's request, and in the environ if its answer fails
+_REFUSED_EARLY = "pyguard.refused"  # an attribute of Flask's request
 _TAKES_CONTEXT = "ctx" in inspect.signature(Flask.finalize_request).parameters  # from Flask 3.2
 
 
@@ -28,9 +32,19 @@ def raise_early(refusal: Refused) -> NoReturn:
     raise refusal
 
 
-class FlaskMiddleware(WSGIMiddleware):
+class FlaskMiddleware(WSGIFastPath):
+    """Guards ``inner``, which is a Flask app's ``wsgi_app`` or a middleware around that."""
+
     def __init__(self, inner: Any, guard: Guard, flask_app: Flask) -> None:
-        super().__init__(inner, guard)
+        self.guard = guard
+        self.adapter = _FlaskAdapter(guard, flask_app)
+        super().__init__(inner, self.adapter)
+        hook_django(inner)
+
+
+class _FlaskAdapter(WSGIAdapter):
+    def __init__(self, guard: Guard, flask_app: Flask) -> None:
+        super().__init__(guard)
         self._flask = flask_app
         what = "an error handler or hook of the app, given a refusal,"
         self._report = catch_errors(_raise, what, None, "the default answer is sent")
@@ -38,33 +52,26 @@ class FlaskMiddleware(WSGIMiddleware):
         with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
             got_request_exception.connect(self._keep_refusal, flask_app)
 
-    def _catch_refusals(self, flask_app: Any) -> None:
-        """It has its own answers, with the app's handlers."""
-
     def _keep_refusal(self, app: Flask, exception: BaseException, **_: object) -> None:
         """Keep the refusal if a hook fails: it may rely on a ``before_request`` that never ran."""
         if (refusal := vars(request).get(_REFUSED_EARLY)) is not None:
-            request.environ[_REFUSED_EARLY] = refusal  # it has been through the app
             if exception is not refusal:
                 self._report(exception)
             raise refusal from None
 
-    def _refuse(
-        self, permit: Permit, refusal: Refused, start_response: StartResponse, exc_info: Any
-    ) -> Any:
+    def send_refusal(self, permit: Permit, start_response: StartResponse) -> Iterable[bytes]:
         environ: Any = permit.request.raw
-        is_new = environ.pop(_REFUSED_EARLY, None) is None
-        if is_new and refusal is permit.refusal and not refusal.shed:
+        if (refusal := permit.refusal) is not None and not refusal.shed:
             try:
                 response = self._through_app(environ, refusal)
             except Exception as error:
                 self._report(error)
             else:
-                self._leave(environ)
+                environ.pop(CONTEXT_KEY, None)
                 for name, value in permit.headers():
                     response.headers.setdefault(name, value)
                 return response(environ, start_response)
-        return super()._refuse(permit, refusal, start_response, exc_info)
+        return super().send_refusal(permit, start_response)
 
     def _through_app(self, environ: Any, refusal: Refused) -> Response:
         """Run only the end of a Flask request: the error handler and ``after_request`` hooks."""
@@ -79,7 +86,7 @@ class FlaskMiddleware(WSGIMiddleware):
             context.pop()
 
     def _handle(self, refusal: Refused) -> Response:
-        answer = self._adapter.answer_from_view(request.environ, refusal, asgi=False)
+        answer = self.answer_from_view(request.environ, refusal, asgi=False)
         # The app's CORS policy decides, and Flask-CORS skips a response that has this header.
         headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
         answer = answer._replace(headers=headers)

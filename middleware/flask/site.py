@@ -159,7 +159,7 @@ class AppHooks:
         """Create the request context for a test that calls a view without the middleware."""
         if not self.middlewares:
             raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
-        self.middlewares[0]._adapter.admit(environ, False, is_exempt=True)
+        self.middlewares[0].adapter.admit(environ, False, is_exempt=True)
         context: RequestContext = environ[CONTEXT_KEY]
         return context
 
