@@ -1,11 +1,11 @@
 """The ASGI adapter."""
 
 from pyguard.guard import Guard
-from pyguard.middleware._core.django_errors import hook_django
+from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend
 from pyguard.middleware._core.errors import Raw
-from pyguard.middleware._core.exchange import ASGIAdapter, GuardedSend
 from pyguard.middleware._core.messages import App, Receive, Send
-from pyguard.middleware._core.starlette import hook_starlette
+from pyguard.middleware._frameworks.django_errors import hook_django
+from pyguard.middleware._frameworks.starlette_errors import hook_starlette
 
 
 class ASGIMiddleware:

@@ -10,9 +10,9 @@ from pyguard.config import values
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
-from pyguard.middleware._core.starlette_routes import Dependency, find_limit
 from pyguard.middleware._core.view_keys import native_request
 from pyguard.middleware._core.view_limits import Limit
+from pyguard.middleware._frameworks.starlette_routes import Dependency, find_limit
 
 __all__ = ["default_limit", "limit", "native_request"]
 

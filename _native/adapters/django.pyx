@@ -88,21 +88,6 @@ cdef object _call_fast_path(self, Arguments* args, size_t nargsf, PyObject* name
     return call_with(self.__call__, args, nargsf, names)
 
 
-@cython.final
-@cython.freelist(8)
-cdef class RefusalScope:
-    """A context manager that collects the refusals created inside it."""
-
-    cdef RefusalLog refusal_log
-
-    def __enter__(self):
-        self.refusal_log = open_refusal_log(False)
-        return self.refusal_log
-
-    def __exit__(self, kind, error, traceback):
-        close_refusal_log(self.refusal_log)
-
-
 cpdef note_unchecked(Permit permit):
     """Mark a request that may be exempt as UNCHECKED, unless the gate checked it anyway."""
     if not (permit.is_for_view or permit.request.other_methods()):

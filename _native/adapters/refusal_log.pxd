@@ -10,5 +10,5 @@ cdef class RefusalLog:
     cpdef close(self)
 
 
-cdef RefusalLog open_refusal_log(bint reuse)
+cpdef RefusalLog open_refusal_log(bint reuse)
 cdef int close_refusal_log(RefusalLog refusal_log) except -1

@@ -27,12 +27,18 @@ cdef class RefusalLog:
         elif self.errors[-1] is not error:
             self.errors = [*self.errors[1 - MAX_ERRORS:], error]
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        close_refusal_log(self)
+
     cpdef close(self):
         self.is_open = False
         self.errors = None
 
 
-cdef RefusalLog open_refusal_log(bint reuse):
+cpdef RefusalLog open_refusal_log(bint reuse):
     """Start a log. A WSGI thread may `reuse` its closed one: setting the variable is slow."""
     cdef RefusalLog refusal_log = get_value(CURRENT), outer = refusal_log
     if not reuse or refusal_log is None or refusal_log.is_open:

@@ -1,8 +1,7 @@
 """The steps of a request under every adapter: admit, wait, refuse and finish."""
 
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
@@ -14,8 +13,6 @@ from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
 from pyguard.middleware._core.lag import descriptor_behind, loop_lag
-
-Response = TypeVar("Response")
 
 
 class Adapter:
@@ -104,46 +101,6 @@ class Adapter:
         ours[EXCUSED] = ours[ANSWERED] = True
         ours.setdefault(VIEW_PERMITS, []).append(None)
         return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
-
-    def serve(
-        self, permit: Permit, run: Callable[[], Response], respond: Callable[[Answer], Response]
-    ) -> Response:
-        """All steps after ``admit``, where a framework maps a request to a response.
-
-        ``run`` gets the app's response, and sees to it that the permit is finished when that ends.
-        ``respond`` makes a response of a refusal's answer.
-        """
-        try:
-            if permit.waiting:
-                self.wait(permit)
-            return respond(self.refuse(permit, permit.refusal)) if permit.refusal else run()
-        except BaseException as error:
-            if refusal := self.fail(permit, error):
-                return respond(self.refuse(permit, refusal))
-            raise
-        finally:
-            permit.request.raw.pop(CONTEXT_KEY, None)
-
-    async def serve_async(
-        self,
-        permit: Permit,
-        run: Callable[[], Awaitable[Response]],
-        respond: Callable[[Answer], Response],
-        on_cancel: Callable[[Permit, BaseException], object] | None = None,
-    ) -> Response:
-        """``on_cancel`` takes the place of ``fail`` where a cancelled request's work runs on."""
-        try:
-            if permit.waiting:
-                await self.wait_async(permit)
-            return respond(self.refuse(permit, permit.refusal)) if permit.refusal else await run()
-        except BaseException as error:
-            if on_cancel and not isinstance(error, Exception):
-                on_cancel(permit, error)
-            elif refusal := self.fail(permit, error):
-                return respond(self.refuse(permit, refusal))
-            raise
-        finally:
-            permit.request.raw.pop(CONTEXT_KEY, None)
 
 
 def handle_error(raw: Raw, error: BaseException) -> Answer | None:

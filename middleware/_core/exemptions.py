@@ -1,7 +1,5 @@
 """A cache for exempt views. The gate runs before the router, so adapters route ahead of time."""
 
-EXEMPT = "_pyguard_exempt"  # an attribute of a view, which functools.wraps carries outwards
-
 
 class ExemptViews:
     """Remembers which requests lead to exempt views. Clients choose the keys, so it is bounded."""

@@ -22,8 +22,8 @@ from pyguard.middleware._core.view_limits import (
     label_of,
     wrapped_views,
 )
+from pyguard.middleware._frameworks.django_answers import raw_of, refuse_in_view
 from pyguard.middleware.django import exemptions, ninja, rest_framework, routes, users
-from pyguard.middleware.django.answering import raw_of, refuse_in_view
 from pyguard.middleware.django.serving import admit_without_middleware, context_of_stream
 
 T = TypeVar("T")

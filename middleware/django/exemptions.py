@@ -15,9 +15,10 @@ from django.http import HttpRequest
 from django.urls import Resolver404, URLResolver, get_resolver
 from django.utils import translation
 
-from pyguard.middleware._core.exemptions import EXEMPT, ExemptViews
+from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware.django import ninja, rest_framework, routes
 
+EXEMPT = "_pyguard_exempt"  # an attribute of a view, which functools.wraps carries outwards
 _MAX_URLCONFS = _MAX_HOSTS = 64
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE")
 

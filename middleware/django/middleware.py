@@ -15,9 +15,9 @@ from django.utils.module_loading import import_string
 from pyguard._native.adapters.django import UNCHECKED, DjangoFastPath, admit_late, note_unchecked
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
-from pyguard.middleware._core.django_errors import hook_django
+from pyguard.middleware._frameworks.django_answers import process_exception, raw_of, refuse_in_view
+from pyguard.middleware._frameworks.django_errors import hook_django
 from pyguard.middleware.django import decorators, exemptions
-from pyguard.middleware.django.answering import process_exception, raw_of, refuse_in_view
 from pyguard.middleware.django.routes import preflight_refusal
 from pyguard.middleware.django.serving import DjangoAdapter
 from pyguard.middleware.django.setting import get_guard

@@ -1,21 +1,22 @@
 """The Django adapter's slow paths: waiting, refusals, streams and async requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.http import HttpRequest, HttpResponseBase
 
-from pyguard._native.adapters.django import RefusalScope, finish_response, hides_no_refusal
+from pyguard._native.adapters.django import finish_response, hides_no_refusal
+from pyguard._native.adapters.refusal_log import open_refusal_log
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard._native.gate.permit import VIEW_PERMITS, Permit
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.errors import refusal_in
-from pyguard.middleware.django.answering import headers_of, raw_of, respond
+from pyguard.middleware._core.view_limits import View
+from pyguard.middleware._frameworks.django_answers import headers_of, raw_of, respond
 from pyguard.middleware.django.setting import get_guard
 from pyguard.middleware.django.streams import AsyncChunks, Chunks, FileChunks
 
@@ -29,24 +30,41 @@ class DjangoAdapter(Adapter):
     # two, and a task that outlived it could not query the database.
     shares_task_with_server = False
 
-    def call(self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]) -> Any:
-        def run() -> Any:
-            with RefusalScope() as log:
+    def call(self, permit: Permit, request: HttpRequest, get_response: View) -> Any:
+        """Take a request from its permit to its response: wait, then refuse it or run it."""
+        try:
+            if permit.waiting:
+                self.wait(permit)
+            if permit.refusal:
+                return respond(request, self.refuse(permit, permit.refusal))
+            with open_refusal_log(False) as log:
                 return self.review(permit, request, get_response(request), log.errors)
+        except BaseException as error:
+            if refusal := self.fail(permit, error):
+                return respond(request, self.refuse(permit, refusal))
+            raise
+        finally:
+            permit.request.raw.pop(CONTEXT_KEY, None)
 
-        return self.serve(permit, run, partial(respond, request))
-
-    def call_async(
-        self, permit: Permit, request: HttpRequest, get_response: Callable[[Any], Any]
-    ) -> Awaitable[Any]:
-        async def run() -> Any:
-            with RefusalScope() as log:
+    async def call_async(self, permit: Permit, request: HttpRequest, get_response: View) -> Any:
+        try:
+            if permit.waiting:
+                await self.wait_async(permit)
+            if permit.refusal:
+                return respond(request, self.refuse(permit, permit.refusal))
+            with open_refusal_log(False) as log:
                 response = await get_response(request)
                 if hides_no_refusal(response):
                     return finish_response(permit, response)
-                return await self._follow_async(permit, request, response, log.errors)
-
-        return self.serve_async(permit, run, partial(respond, request), _finish_after_view)
+                return await self._review_async(permit, request, response, log.errors)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                _finish_after_view(permit, error)
+            elif refusal := self.fail(permit, error):
+                return respond(request, self.refuse(permit, refusal))
+            raise
+        finally:
+            permit.request.raw.pop(CONTEXT_KEY, None)
 
     def review(self, permit: Permit, request: HttpRequest, response: Any, errors: Errors) -> Any:
         """Return the response with rate-limit headers, or the answer to the refusal it hides."""
@@ -71,7 +89,7 @@ class DjangoAdapter(Adapter):
             error = async_to_sync(content.read_all)()
         return self._or_refusal(permit, request, response, refusal_in(error) if error else None)
 
-    async def _follow_async(
+    async def _review_async(
         self, permit: Permit, request: HttpRequest, response: Any, errors: Errors
     ) -> Any:
         if not getattr(response, "streaming", False):

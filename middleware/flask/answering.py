@@ -17,10 +17,15 @@ from pyguard._native.gate.permit import Permit
 from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
 from pyguard.middleware._core.answers import Answer
-from pyguard.middleware._core.django_errors import hook_django
 from pyguard.middleware._core.drain import after_refusal
-from pyguard.middleware._core.flask_errors import Handler, catch_refusals, own_handlers
 from pyguard.middleware._core.wsgi_adapter import WSGIAdapter
+from pyguard.middleware._frameworks.django_errors import hook_django
+from pyguard.middleware._frameworks.flask_errors import (
+    Handler,
+    catch_refusals,
+    make_response,
+    own_handlers,
+)
 
 _REFUSED_EARLY = "pyguard.refused"  # an attribute of Flask's request
 _TAKES_CONTEXT = "ctx" in inspect.signature(Flask.finalize_request).parameters  # from Flask 3.2
@@ -90,12 +95,7 @@ class _FlaskAdapter(WSGIAdapter):
         # The app's CORS policy decides, and Flask-CORS skips a response that has this header.
         headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
         answer = answer._replace(headers=headers)
-        if found := self._find_handler(refusal, answer):
-            handler, error = found
-            response = self._flask.make_response(self._flask.ensure_sync(handler)(error))
-            response.headers.extend(answer.essential_headers(response.headers))
-        else:
-            response = self._flask.response_class([answer.body], answer.status, headers)
+        response = make_response(self._flask, answer, self._find_handler(refusal, answer))
         if "stream" not in vars(request):  # nothing has begun to read the body
             is_empty = request.method == "HEAD" or response.content_length == 0
             if close := after_refusal(request.environ, is_empty=is_empty):

@@ -12,8 +12,8 @@ from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
-from pyguard.middleware._core.flask_errors import intercept
 from pyguard.middleware._core.view_limits import ViewLimit
+from pyguard.middleware._frameworks.flask_errors import intercept
 from pyguard.middleware.flask.answering import FlaskMiddleware, raise_early
 from pyguard.middleware.flask.marks import Marks
 from pyguard.middleware.flask.plans import Plan, Plans

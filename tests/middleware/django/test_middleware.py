@@ -43,7 +43,9 @@ def test_limit_applies_under_a_mount_and_is_not_logged(connect, make_guard, capl
 def test_refusal_is_not_logged_without_djangos_private_shortcut(
     connect, make_guard, caplog, monkeypatch
 ):
-    monkeypatch.delattr("pyguard.middleware.django.answering.RefusalResponse._has_been_logged")
+    monkeypatch.delattr(
+        "pyguard.middleware._frameworks.django_answers.RefusalResponse._has_been_logged"
+    )
     get = connect(make_guard(Rule("none", path="/ok", rate="0/day")))
     assert [get("/ok").status, get("/missing").status] == [429, 404]
     assert [each.status_code for each in caplog.records if each.name == "django.request"] == [404]

@@ -27,7 +27,7 @@ from pyguard.middleware._core.messages import (
     send_answer,
     with_refusal_headers,
 )
-from pyguard.middleware._core.starlette import has_own_handler, response_to
+from pyguard.middleware._frameworks.starlette_errors import has_own_handler, response_to
 
 _BODIES = {
     "http.response.body",

@@ -27,7 +27,7 @@ def hook_django(app: object = None) -> None:
     for layer in _layers_and_routes(app):
         # Django's private list of ``process_exception`` hooks. The signal is the fallback.
         if isinstance(hooks := getattr(layer, "_exception_middleware", None), list):
-            from pyguard.middleware.django.answering import process_exception
+            from pyguard.middleware._frameworks.django_answers import process_exception
 
             if process_exception not in hooks:
                 hooks.append(process_exception)

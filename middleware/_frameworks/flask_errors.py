@@ -5,17 +5,46 @@ Import it only once Flask is in use.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from flask import Flask, got_request_exception, request
+from flask import Flask, Response, got_request_exception, request
 from werkzeug.exceptions import HTTPException
 
 from pyguard._native.base.refusals import Refused, find_refusal
+from pyguard.middleware._core.adapter import Adapter
+from pyguard.middleware._core.answers import Answer
+from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import note_error
 
 Handler = Callable[[Any], Any]
 
 _ANSWER = "pyguard.answer"  # in app.extensions
+
+
+def hook_flask(wrapped: object, adapter: Adapter) -> None:
+    """Answer the refusals of each Flask app in ``wrapped``, which would log them as errors."""
+    for layer in layers(wrapped):
+        if isinstance(layer, Flask):
+            catch_refusals(layer, partial(_respond, layer, adapter))
+
+
+def _respond(app: Flask, adapter: Adapter, refusal: Refused) -> Response:
+    answer = adapter.answer_from_view(request.environ, refusal, asgi=False)
+    for scope in (*request.blueprints, None):
+        for handler in own_handlers(app, scope, type(refusal), None):
+            return make_response(app, answer, (handler, refusal))
+    return make_response(app, answer, None)
+
+
+def make_response(app: Flask, answer: Answer, found: tuple[Handler, Exception] | None) -> Response:
+    """The response of the handler that was ``found`` to its error, or else the ``answer``."""
+    if found is None:
+        return app.response_class([answer.body], answer.status, answer.headers)
+    handler, error = found
+    response = app.make_response(app.ensure_sync(handler)(error))
+    response.headers.extend(answer.essential_headers(response.headers))
+    return response
 
 
 def catch_refusals(app: Flask, answer: Callable[[Refused], Any], *, replace: bool = False) -> None:
