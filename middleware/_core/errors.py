@@ -31,10 +31,11 @@ _STATUSES: dict[tuple[str, str], int | str] = {
 
 
 def _status_of(error: BaseException) -> int | None:
+    """The status of a framework's HTTP error, or 500 if it has none. None for other errors."""
     for kind in type(error).__mro__:
         if found := _STATUSES.get((str(kind.__module__).partition(".")[0], kind.__name__)):
             status = getattr(error, found, None) if isinstance(found, str) else found
-            return status if isinstance(status, int) else None
+            return status if isinstance(status, int) else 500
     return None
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from flask import Flask, Response, got_request_exception, request
 from werkzeug.exceptions import HTTPException
 
-from pyguard._native.base.refusals import Refused, find_refusal
+from pyguard._native.base.refusals import Refused
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer
 from pyguard.middleware._core.apps import layers
-from pyguard.middleware._core.errors import note_error
+from pyguard.middleware._core.errors import note_error, refusal_in
 
 Handler = Callable[[Any], Any]
 
@@ -108,14 +108,12 @@ class _Interceptor:
 
     def __call__(self, error: Exception) -> Any:
         app = self._app
-        # An HTTP error is the app's own answer, even if it has made that of a refusal.
-        is_http = isinstance(error, HTTPException)
-        if not is_http and (refusal := find_refusal(error)) is not None:
+        if (refusal := refusal_in(error)) is not None:
             return app.extensions[_ANSWER](refusal)
         if self.own is not None:
             return app.ensure_sync(self.own)(error)
         is_the_500 = getattr(error, "original_exception", None) is not None
-        if is_http and (is_the_500 or not app.trap_http_exception(error)):
+        if isinstance(error, HTTPException) and (is_the_500 or not app.trap_http_exception(error)):
             return error
         raise error
 
@@ -131,7 +129,6 @@ class _Bypass:
         self._replaced = replaced
 
     def __call__(self, *args: Any) -> Any:
-        error = args[-1]
-        if isinstance(error, HTTPException) or find_refusal(error) is None:
+        if refusal_in(args[-1]) is None:
             return self._replaced(*args)
         return type(self._app).handle_user_exception(self._app, *args)
