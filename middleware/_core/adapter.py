@@ -22,6 +22,10 @@ class Adapter:
     ``permit.finish``, or with ``fail`` if it raises.
     """
 
+    # Both return once a permit that is ``waiting`` is admitted or refused.
+    wait = staticmethod(waiting.wait)
+    wait_async = staticmethod(waiting.wait_async)
+
     def __init__(self, guard: Guard) -> None:
         if not isinstance(guard, Guard):
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard")
@@ -43,13 +47,6 @@ class Adapter:
         if asgi and self.gate.minds_queue_age:
             request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
         return self.gate.receive(request, self, is_exempt)
-
-    def wait(self, permit: Permit) -> None:
-        """Block until a ``waiting`` permit is admitted or refused."""
-        waiting.wait(permit)
-
-    async def wait_async(self, permit: Permit) -> None:
-        await waiting.wait_async(permit)
 
     def refuse(self, permit: Permit, refusal: Refused) -> Answer:
         """Build the answer to a refusal, with the request's rate-limit headers."""

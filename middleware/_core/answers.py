@@ -22,6 +22,7 @@ _EXPOSED = (
     "Retry-After, RateLimit, RateLimit-Policy, "
     "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 )
+_SENDS_DEFAULT = "the default answer is sent"
 _NO_CONTENT = (204, 304)
 _STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_CODES.items()}
 # The app's CORS middleware never sees a refusal. "*" is safe: browsers do not accept it for a
@@ -46,6 +47,8 @@ _DESCRIBES_THE_500 = re.compile(
 
 
 class Answer(NamedTuple):
+    """The HTTP response to a refusal, in a form that belongs to no framework."""
+
     status: int
     headers: HeaderList
     body: bytes
@@ -146,14 +149,26 @@ def _with_defaults(custom: Answer, defaults: HeaderList) -> Answer:
     return Answer(status, [*headers, ("Content-Length", str(len(body)))], body)
 
 
+def failure_logger(what: str) -> Callable[[BaseException], None]:
+    """A function that logs, once a minute, an error of the app's code in answering a refusal."""
+
+    def reraise(error: BaseException) -> None:
+        raise error
+
+    return catch_errors(reraise, f"{what} of the app, given a refusal,", None, _SENDS_DEFAULT)
+
+
 class Answers:
+    """Builds a guard's answers, through its ``on_refusal`` if it has one."""
+
     def __init__(self, on_refusal: Callable[[Request, Refused], object] | None) -> None:
         def custom(request: Request, refusal: Refused) -> Answer | None:
             result = on_refusal(request, refusal) if on_refusal else None
             return None if result is None else _from_user(result)
 
-        effect = "the default answer is sent"
-        self._custom = catch_errors(custom, "on_refusal", None, effect) if on_refusal else None
+        self._custom = (
+            catch_errors(custom, "on_refusal", None, _SENDS_DEFAULT) if on_refusal else None
+        )
 
     def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:
         """Build an answer with these rate-limit headers. Headers from ``on_refusal`` win."""

@@ -5,11 +5,11 @@ app's routes are known, ``view_names.py`` names it for each view that it covers:
 """
 
 import itertools
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import Gate, RequestContext
@@ -161,26 +161,24 @@ class ViewLimit:
         self.is_late = limit.is_late
         # A request is checked once for each identity. The name alone could hide a different limit.
         self.identity = (name, limit.effect)
-        self._view_rule_refs: weakref.WeakKeyDictionary[Guard, ViewRule] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._view_rules: WeakKeyDictionary[Guard, ViewRule] = WeakKeyDictionary()
         self._latest: tuple[Gate | None, Any] = (None, None)
 
     def register(self, guard: Guard) -> None:
         """Add the limit to a guard's registry at start-up. Raises ``ConfigError``."""
         parts_of(guard).registry.check_view(self.rule)
-        if guard not in self._view_rule_refs:
-            self._view_rule_refs[guard] = parts_of(guard).registry.add_view_rule(self.rule)
+        if guard not in self._view_rules:
+            self._view_rules[guard] = parts_of(guard).registry.add_view_rule(self.rule)
 
     def view_rule_in(self, guard: Guard) -> ViewRule:
         """Register while serving. A mistake is logged, and the limit still applies."""
-        if guard not in self._view_rule_refs:
+        if guard not in self._view_rules:
             try:
                 self.register(guard)
             except ConfigError as error:
                 logger().error("%s", error)
-                self._view_rule_refs[guard] = parts_of(guard).registry.add_view_rule(self.rule)
-        return self._view_rule_refs[guard]
+                self._view_rules[guard] = parts_of(guard).registry.add_view_rule(self.rule)
+        return self._view_rules[guard]
 
     def check(self, context: RequestContext, native: object = None) -> Refused | None:
         permit = self._enter(context, native)

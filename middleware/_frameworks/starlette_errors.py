@@ -7,13 +7,13 @@ from typing import Any
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
-from pyguard._runtime.logs import catch_errors
 from pyguard.middleware._core.adapter import handle_error
-from pyguard.middleware._core.answers import Answer
+from pyguard.middleware._core.answers import Answer, failure_logger
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send, send_answer, with_refusal_headers
 
 _MAX_DEPTH = 100  # a proxy object can make up attributes without end
+_log_failure = failure_logger("an exception handler")
 
 
 def hook_starlette(wrapped: object) -> Any:
@@ -127,12 +127,3 @@ def _with_headers_of(response: App, answer: Answer) -> App:
         await response(scope, receive, complete)
 
     return respond
-
-
-def _raise(error: Exception) -> None:
-    raise error
-
-
-_log_failure = catch_errors(
-    _raise, "an exception handler of the app, given a refusal,", None, "the default answer is sent"
-)

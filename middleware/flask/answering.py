@@ -14,9 +14,8 @@ from pyguard._native.adapters.wsgi import WSGIFastPath
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
-from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
-from pyguard.middleware._core.answers import Answer
+from pyguard.middleware._core.answers import Answer, failure_logger
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.wsgi_adapter import WSGIAdapter
 from pyguard.middleware._frameworks.django_errors import hook_django
@@ -51,8 +50,7 @@ class _FlaskAdapter(WSGIAdapter):
     def __init__(self, guard: Guard, flask_app: Flask) -> None:
         super().__init__(guard)
         self._flask = flask_app
-        what = "an error handler or hook of the app, given a refusal,"
-        self._report = catch_errors(_raise, what, None, "the default answer is sent")
+        self._report = failure_logger("an error handler or hook")
         catch_refusals(flask_app, self._handle, replace=True)
         with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
             got_request_exception.connect(self._keep_refusal, flask_app)
@@ -124,7 +122,3 @@ def _as_http_error(kind: type[HTTPException], refusal: Refused, answer: Answer) 
     error.retry_after = retry_after  # type: ignore[attr-defined]
     error.__cause__ = refusal
     return error
-
-
-def _raise(error: BaseException) -> None:
-    raise error

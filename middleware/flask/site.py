@@ -8,7 +8,6 @@ from flask import Flask, current_app, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import RequestRedirect
 
-from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
@@ -107,12 +106,9 @@ class AppHooks:
 
     def _before_hooks(self, endpoint: str | None, values: object) -> None:
         current = _request()
-        environ = current.environ
         early = self._plan(endpoint, current.method).early
         for limit in early.values():
-            if refusal := limit.check(
-                environ.get(CONTEXT_KEY) or self._context_from_outside(environ)
-            ):
+            if refusal := limit.check(current.environ.get(CONTEXT_KEY) or self._context(current)):
                 raise_early(refusal)
         setattr(current, CHECKED_EARLY, early)
 
@@ -121,11 +117,12 @@ class AppHooks:
         current = _request()
         if current.url_rule is None or current.blueprint != scope:
             return
-        if current.method == "OPTIONS" and self._runs_view_for_options(current.url_rule):
-            _raise(self._context(current).before_view())
+        is_options = current.method == "OPTIONS" and self._runs_view_for_options(current.url_rule)
+        if is_options and (refusal := self._context(current).before_view()):
+            raise refusal
         for placement, limit in self._plan(current.endpoint, current.method).late:
-            if found := self.pending(placement, limit):
-                _raise(found[0].check(found[1]))
+            if (found := self.pending(placement, limit)) and (refusal := limit.check(found[1])):
+                raise refusal
 
     def _runs_view_for_options(self, rule: Any) -> bool:
         """Whether OPTIONS reaches the view, and not Flask or Flask-CORS's ``@cross_origin``."""
@@ -153,15 +150,14 @@ class AppHooks:
         return limit, context
 
     def _context(self, current: Any) -> RequestContext:
-        return current.environ.get(CONTEXT_KEY) or self._context_from_outside(current.environ)
-
-    def _context_from_outside(self, environ: Any) -> RequestContext:
-        """Create the request context for a test that calls a view without the middleware."""
+        """The request's context. One is created for a test that calls a view directly."""
+        environ = current.environ
+        if (context := environ.get(CONTEXT_KEY)) is not None:
+            return context  # type: ignore[no-any-return]
         if not self.middlewares:
             raise ConfigError("a view has a limit, but FlaskGuard.init_app was not given its app")
         self.middlewares[0].adapter.admit(environ, False, is_exempt=True)
-        context: RequestContext = environ[CONTEXT_KEY]
-        return context
+        return environ[CONTEXT_KEY]  # type: ignore[no-any-return]
 
     def _is_exempt(self, environ: Any) -> bool:
         key = tuple(map(environ.get, _ROUTED_BY))
@@ -183,8 +179,3 @@ def current_hooks(marks: Marks) -> AppHooks:
     if not hooks.marks:
         hooks.follow(marks)
     return hooks
-
-
-def _raise(refusal: Refused | None) -> None:
-    if refusal is not None:
-        raise refusal
