@@ -1,5 +1,5 @@
 """The Flask extension."""
 
-from pyguard.middleware.flask.extension import FlaskGuard
+from pyguard.middleware.flask._extension import FlaskGuard
 
 __all__ = ["FlaskGuard"]

@@ -14,7 +14,7 @@ from django.urls import path
 from django.utils.decorators import method_decorator
 
 from pyguard import ConfigError, Rule
-from pyguard.middleware.django import decorators, exempt, get_guard, limit, native_request
+from pyguard.middleware.django import _decorators, exempt, get_guard, limit, native_request
 from tests.middleware.django import django_project, django_site
 from tests.middleware.django.django_project import (
     NOTHING,
@@ -280,7 +280,7 @@ COMMON = "django.middleware.common.CommonMiddleware"
     ],
 )
 def test_system_checks(configure, monkeypatch, clock, middleware, setting, settings, found):
-    monkeypatch.setattr(decorators, "limits", weakref.WeakSet())  # without other tests' limits
+    monkeypatch.setattr(_decorators, "limits", weakref.WeakSet())  # without other tests' limits
     given = {"name": "shop", "clock": clock, "max_keys": 1000, **setting}
     configure(limit("1/day", **settings)(ok), MIDDLEWARE=middleware, PYGUARD=given)
     assert [message.id[-4:] for message in checks.run_checks(tags=["pyguard"])] == found

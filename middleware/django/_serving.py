@@ -17,8 +17,8 @@ from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.errors import refusal_in
 from pyguard.middleware._core.view_limits import View
 from pyguard.middleware._frameworks.django_answers import headers_of, raw_of, respond
-from pyguard.middleware.django.setting import get_guard
-from pyguard.middleware.django.streams import AsyncChunks, Chunks, FileChunks
+from pyguard.middleware.django._setting import get_guard
+from pyguard.middleware.django._streams import AsyncChunks, Chunks, FileChunks
 
 Errors = list[BaseException] | None  # the refusals that were made while the view ran
 

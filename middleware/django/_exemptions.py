@@ -16,7 +16,7 @@ from django.urls import Resolver404, URLResolver, get_resolver
 from django.utils import translation
 
 from pyguard.middleware._core.exemptions import ExemptViews
-from pyguard.middleware.django import ninja, rest_framework, routes
+from pyguard.middleware.django import _ninja, _rest_framework, _routes
 
 EXEMPT = "_pyguard_exempt"  # an attribute of a view, which functools.wraps carries outwards
 _MAX_URLCONFS = _MAX_HOSTS = 64
@@ -87,7 +87,7 @@ class Exemptions:
 @functools.lru_cache(_MAX_URLCONFS + 1)
 def _note_routes(resolver: URLResolver) -> None:
     with suppress(Exception):  # an included URLconf is broken
-        for _, view, _ in routes.callbacks_of(resolver):
+        for _, view, _ in _routes.callbacks_of(resolver):
             for method in _METHODS:
                 _unrouted.difference_update(list(_exemptions_of(view, method)))
 
@@ -107,11 +107,11 @@ def _exemptions_of(view: object, method: str) -> Iterator[_Exemption]:
 def _handlers_of(view: Any, method: str) -> Iterator[object]:
     """The view, and whatever behind it answers this method."""
     yield view
-    for operation in ninja.operations_of(view):
+    for operation in _ninja.operations_of(view):
         if method in operation.methods:
             yield from (operation.run, operation.view_func)
-    if view_class := routes.class_of(view):
+    if view_class := _routes.class_of(view):
         name = "get" if method == "HEAD" and not hasattr(view_class, "head") else method.lower()
         handler = getattr(view_class, (getattr(view, "actions", None) or {}).get(name, name), None)
         yield from (view_class, getattr(view_class, "dispatch", None), handler)
-        yield rest_framework.function_under(handler)
+        yield _rest_framework.function_under(handler)

@@ -8,7 +8,7 @@ from flask import Flask
 
 from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_of, label_of
 from pyguard.middleware._core.view_names import LimitTable, Route
-from pyguard.middleware.flask.marks import MARKED_BY, PLACES, Mark, Marks, carried_by
+from pyguard.middleware.flask._marks import MARKED_BY, PLACES, Mark, Marks, carried_by
 
 _MAX_PLANS = 10_000  # a route may accept any method that a client makes up
 

@@ -23,8 +23,8 @@ from pyguard.middleware._core.view_limits import (
     wrapped_views,
 )
 from pyguard.middleware._frameworks.django_answers import raw_of, refuse_in_view
-from pyguard.middleware.django import exemptions, ninja, rest_framework, routes, users
-from pyguard.middleware.django.serving import admit_without_middleware, context_of_stream
+from pyguard.middleware.django import _exemptions, _ninja, _rest_framework, _routes, _users
+from pyguard.middleware.django._serving import admit_without_middleware, context_of_stream
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
     It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
     """
     wanted = Limit(
-        rate, settings, lambda r: native_request(r).resolver_match.kwargs, users.may_query
+        rate, settings, lambda r: native_request(r).resolver_match.kwargs, _users.may_query
     )
 
     def decorate(target: Any) -> Any:
@@ -52,7 +52,7 @@ def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
             return _on_this_call(wanted, target, method)
         limits.add(wanted)
         if getattr(target, "__module__", None) == "django.utils.decorators":
-            routes.mark(target, wanted)  # method_decorator's trial run, whose attributes it copies
+            _routes.mark(target, wanted)  # method_decorator's trial run, whose attributes it copies
             return target
         if isinstance(target, type):
             target.dispatch = _limited(target.dispatch, wanted.on(target))  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def exempt(target: T) -> T:
     def health(request): ...
     """
     _check_is_view(target)
-    if hasattr(operation := ninja.operation_made_of(target), "view_func"):
+    if hasattr(operation := _ninja.operation_made_of(target), "view_func"):
         operation.view_func = _exempted(operation.view_func)
     return _exempted(target)  # type: ignore[no-any-return]
 
@@ -88,7 +88,7 @@ def _exempted(view: Any) -> Any:
     # Not the function itself, which another route may lead to.
     marked = view if isinstance(view, type) else _like(view, call, call_async, stream_async)
     if _method_under(view) is None:
-        exemptions.mark(marked)
+        _exemptions.mark(marked)
     return marked
 
 
@@ -105,15 +105,15 @@ def _check_is_view(target: object) -> None:
 
 
 def _on_function(wanted: Limit, function: View) -> View:
-    operations = ninja.operations_of(function)
+    operations = _ninja.operations_of(function)
     # Ninja's operations all run one method, but are not copies of one function.
     placement = wanted.on(operations[0] if operations else function, label_of(function))
     if operations and wanted.needs_user:  # it authenticates, and then calls ``view_func``
         for operation in operations:
             operation.view_func = _limited(operation.view_func, placement)
         return function
-    ninja.limit_operation_made_of(function, lambda view: _limited(view, placement))
-    return _limited(function, placement, function if routes.class_of(function) else None)
+    _ninja.limit_operation_made_of(function, lambda view: _limited(view, placement))
+    return _limited(function, placement, function if _routes.class_of(function) else None)
 
 
 def _method_under(target: object) -> Any:
@@ -129,17 +129,17 @@ def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
     view_class = type(method.__self__)
     if wanted not in limits:
         wanted = _from_trial_run(wanted, target, method)
-    placement = wanted.on(view_class, routes.method_label(view_class, target))
+    placement = wanted.on(view_class, _routes.method_label(view_class, target))
     return _limited(target, placement, method.__self__)
 
 
 def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
     """The limit that the routes list, for a decorator that calls ``limit`` on each request."""
-    used = [getattr(mark, "limit", mark) for mark in routes.marks_of(target)]
+    used = [getattr(mark, "limit", mark) for mark in _routes.marks_of(target)]
     for base in type(method.__self__).__mro__:
         for layer in wrapped_views(vars(base).get(target.__name__)):
             if getattr(layer, "__wrapped__", None) is method.__func__:
-                for mark in routes.marks_of(layer):
+                for mark in _routes.marks_of(layer):
                     is_free = isinstance(mark, Limit) and mark not in used
                     if is_free and mark.outline == wanted.outline:
                         return mark  # type: ignore[no-any-return]
@@ -149,25 +149,25 @@ def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
 def _limited(view: View, placement: Placement, owner: Any = None) -> View:
     """Wrap a view in a limit. ``owner`` is its instance or ``as_view()``, if not an argument."""
     needs_user, is_late = placement.limit.needs_user, placement.limit.is_late
-    owner_class: Any = None if owner is None else routes.class_of(owner) or type(owner)
+    owner_class: Any = None if owner is None else _routes.class_of(owner) or type(owner)
     is_generator = inspect.isgeneratorfunction(view)
     found: dict[object, tuple[int, ViewLimit]] = {}  # by the route's view, with its generation
 
     def find(request: Any, context: RequestContext) -> ViewLimit:
         callback = getattr(request.resolver_match, "func", None)
         known = found.get(callback)
-        if known is None or known[0] != routes.generation:
+        if known is None or known[0] != _routes.generation:
             if len(found) >= _MAX_ROUTES:  # a custom resolver may make a view for each request
                 found.clear()
-            limit = routes.table_for(request).find(placement, view, callback, context)
-            known = found[callback] = routes.generation, limit
+            limit = _routes.table_for(request).find(placement, view, callback, context)
+            known = found[callback] = _routes.generation, limit
         return known[1]
 
     def check(request: Any, context: RequestContext) -> Refused | None:
         if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, context)):
             return refusal
         if needs_user:
-            context.user = users.user_of(request)
+            context.user = _users.user_of(request)
         return find(request, context).check(context, request)
 
     async def check_async(request: Any, context: RequestContext) -> Refused | None:
@@ -175,7 +175,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             return refusal
         limit = find(request, context)
         if is_late:
-            return await users.check_async(limit, context, request)
+            return await _users.check_async(limit, context, request)
         return await limit.check_async(context, request)
 
     def check_authenticated(request: Any) -> HttpResponse | None:
@@ -194,7 +194,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with rest_framework.after_authentication(
+            with _rest_framework.after_authentication(
                 self, view_class, request, check_authenticated
             ):
                 return view(*args, **kwargs)
@@ -212,7 +212,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with rest_framework.after_authentication(
+            with _rest_framework.after_authentication(
                 self, view_class, request, check_authenticated
             ):
                 return await view(*args, **kwargs)
@@ -228,13 +228,15 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
                 yield item
 
     wrapper = _like(view, call, call_async, stream_async)
-    routes.mark(wrapper, placement)
+    _routes.mark(wrapper, placement)
     return wrapper
 
 
 def _preflight_refusal(request: Any, context: RequestContext) -> Refused | None:
     """Check a preflight as ``process_view`` does, for projects without ``GuardMiddleware``."""
-    return routes.preflight_refusal(request, getattr(request.resolver_match, "func", None), context)
+    return _routes.preflight_refusal(
+        request, getattr(request.resolver_match, "func", None), context
+    )
 
 
 def _raising(refusal: Refused) -> Iterator[Any]:
@@ -250,4 +252,4 @@ def _is_async(view_class: Any) -> bool:
 
 
 def _has_yet_to_authenticate(request: object, view_class: object) -> bool:
-    return isinstance(request, HttpRequest) and rest_framework.is_view_class(view_class)
+    return isinstance(request, HttpRequest) and _rest_framework.is_view_class(view_class)

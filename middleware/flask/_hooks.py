@@ -13,10 +13,10 @@ from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.view_limits import ViewLimit
 from pyguard.middleware._frameworks.flask_errors import intercept
-from pyguard.middleware.flask.answering import FlaskMiddleware, raise_early
-from pyguard.middleware.flask.marks import Marks
-from pyguard.middleware.flask.plans import Plan, Plans
-from pyguard.middleware.flask.wrappers import CHECKED_EARLY, wrap_class
+from pyguard.middleware.flask._answering import FlaskMiddleware, raise_early
+from pyguard.middleware.flask._marks import Marks
+from pyguard.middleware.flask._plans import Plan, Plans
+from pyguard.middleware.flask._wrappers import CHECKED_EARLY, wrap_class
 
 _HOOKS = "pyguard.hooks"  # in app.extensions
 _ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")

@@ -15,11 +15,11 @@ from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import guard_from, layers
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
-from pyguard.middleware.flask.answering import FlaskMiddleware
-from pyguard.middleware.flask.marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
-from pyguard.middleware.flask.naming import with_name
-from pyguard.middleware.flask.site import AppHooks, current_hooks
-from pyguard.middleware.flask.wrappers import wrap_class, wrap_view
+from pyguard.middleware.flask._answering import FlaskMiddleware
+from pyguard.middleware.flask._hooks import AppHooks, current_hooks
+from pyguard.middleware.flask._marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
+from pyguard.middleware.flask._naming import with_name
+from pyguard.middleware.flask._wrappers import wrap_class, wrap_view
 
 T = TypeVar("T")
 

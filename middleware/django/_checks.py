@@ -10,9 +10,9 @@ from django.utils.module_loading import import_string
 
 from pyguard.config.errors import ConfigError
 from pyguard.guard import parts_of
-from pyguard.middleware.django import decorators, routes
-from pyguard.middleware.django.middleware import GuardMiddleware
-from pyguard.middleware.django.setting import get_guard
+from pyguard.middleware.django import _decorators, _routes
+from pyguard.middleware.django._middleware import GuardMiddleware
+from pyguard.middleware.django._setting import get_guard
 
 _PATH = "pyguard.middleware.django.GuardMiddleware"
 # These may come first: they add useful headers to a refusal, and do little work.
@@ -41,8 +41,8 @@ def _check_settings() -> list[CheckMessage]:
     if getattr(settings, "ROOT_URLCONF", None):
         _ = get_resolver().url_patterns  # imports the views
     found: list[CheckMessage] = []
-    named = [limit.named for limit in decorators.limits if limit.named]
-    for limit in sorted([*named, *routes.table_for().limits], key=lambda limit: limit.name):
+    named = [limit.named for limit in _decorators.limits if limit.named]
+    for limit in sorted([*named, *_routes.table_for().limits], key=lambda limit: limit.name):
         try:
             parts_of(guard).registry.check_view(limit.rule)
         except ConfigError as error:

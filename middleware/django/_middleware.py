@@ -17,10 +17,10 @@ from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
 from pyguard.middleware._frameworks.django_answers import process_exception, raw_of, refuse_in_view
 from pyguard.middleware._frameworks.django_errors import hook_django
-from pyguard.middleware.django import decorators, exemptions
-from pyguard.middleware.django.routes import preflight_refusal
-from pyguard.middleware.django.serving import DjangoAdapter
-from pyguard.middleware.django.setting import get_guard
+from pyguard.middleware.django import _decorators, _exemptions
+from pyguard.middleware.django._routes import preflight_refusal
+from pyguard.middleware.django._serving import DjangoAdapter
+from pyguard.middleware.django._setting import get_guard
 
 
 class GuardMiddleware(DjangoFastPath):
@@ -36,11 +36,11 @@ class GuardMiddleware(DjangoFastPath):
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.guard = get_guard()
         self._adapter = DjangoAdapter(self.guard)
-        self._exemptions = exemptions.Exemptions()
+        self._exemptions = _exemptions.Exemptions()
         super().__init__(
             get_response,
             self._adapter,
-            exemptions.in_use,
+            _exemptions.in_use,
             self._exemptions.may_apply,
             self._call,
             self._process_view,
@@ -61,7 +61,7 @@ class GuardMiddleware(DjangoFastPath):
         """Serve the first request, and any that is not a synchronous ``WSGIRequest``."""
         if not self._has_views:
             self._load_views()
-        is_exempt = bool(exemptions.in_use) and self._exemptions.may_apply(request)
+        is_exempt = bool(_exemptions.in_use) and self._exemptions.may_apply(request)
         scope, path = getattr(request, "scope", None), request.path_info
         permit = self._adapter.admit(scope or request.META, bool(scope), path, None, is_exempt)
         if is_exempt:
@@ -73,7 +73,7 @@ class GuardMiddleware(DjangoFastPath):
         """Import the views and register their limits. Django would import them after the gate."""
         with suppress(Exception):  # it will fail again then, and be reported
             _ = get_resolver().url_patterns
-        for limit in list(decorators.limits):
+        for limit in list(_decorators.limits):
             if limit.named is not None:  # or a published rule would be on every path
                 limit.named.view_rule_in(self.guard)
         self._has_views = True
@@ -89,7 +89,7 @@ class GuardMiddleware(DjangoFastPath):
     async def _process_view_async(
         self, request: HttpRequest, view: object, args: object, kwargs: object
     ) -> HttpResponse | None:
-        if not exemptions.in_use and request.method != "OPTIONS":
+        if not _exemptions.in_use and request.method != "OPTIONS":
             return None
         permit = self._permit_for(request, view)
         if permit is not None and permit.waiting:
@@ -100,7 +100,7 @@ class GuardMiddleware(DjangoFastPath):
         """Pass an unchecked request through the gate if its view turns out not to be exempt."""
         self._exemptions.learn(request)
         raw = raw_of(request)
-        if raw.pop(UNCHECKED, False) and not exemptions.is_exempt(view, request.method):
+        if raw.pop(UNCHECKED, False) and not _exemptions.is_exempt(view, request.method):
             return admit_late(raw[CONTEXT_KEY])
         return None
 

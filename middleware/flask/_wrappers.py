@@ -9,10 +9,10 @@ from flask import request
 
 from pyguard._native.gate.gate import RequestContext
 from pyguard.middleware._core.view_limits import View, ViewLimit
-from pyguard.middleware.flask.marks import CARRIED, Mark
+from pyguard.middleware.flask._marks import CARRIED, Mark
 
 if TYPE_CHECKING:
-    from pyguard.middleware.flask.site import AppHooks
+    from pyguard.middleware.flask._hooks import AppHooks
 
 CHECKED_EARLY = "_pyguard_checked_early"  # an attribute of a request: placements already checked
 _IS_WRAPPED = "_pyguard_checks_class_limits"  # an attribute of a dispatch_request

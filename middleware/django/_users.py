@@ -12,7 +12,7 @@ from pyguard._native.gate.gate import RequestContext
 from pyguard._native.http.request import Request
 from pyguard.middleware._core.view_keys import user_id
 from pyguard.middleware._core.view_limits import View, ViewLimit
-from pyguard.middleware.django import ninja
+from pyguard.middleware.django import _ninja
 
 _ON_LOOP = "pyguard.on_loop"  # in the environ or scope, while a check can move to a thread
 
@@ -23,7 +23,7 @@ class _NeedsThread(BaseException):
 
 def user_of(request: Any) -> object:
     """Who ``key="user"`` counts: Ninja's ``request.auth`` if that has an id, else the user."""
-    auth, user = ninja.auth_of(request), getattr(request, "user", None)
+    auth, user = _ninja.auth_of(request), getattr(request, "user", None)
     if auth is None:
         return user
     # If neither has an id, the gate logs what ``auth`` is.
@@ -63,6 +63,6 @@ async def check_async(limit: ViewLimit, context: RequestContext, request: Any) -
 
 async def _load_user(request: Any) -> None:
     """Load a lazy user in a thread. Trying on the loop could block on a cached session."""
-    auth, user = ninja.auth_of(request), getattr(request, "user", None)
+    auth, user = _ninja.auth_of(request), getattr(request, "user", None)
     if issubclass(type(user), LazyObject) and (auth is user or user_id(auth) is None):
         await sync_to_async(hasattr)(user, "pk")

@@ -23,7 +23,7 @@ from pyguard.middleware._core.view_limits import (
     wrapped_views,
 )
 from pyguard.middleware._core.view_names import LimitTable, NameAllocator, Route, with_address
-from pyguard.middleware.django import ninja, rest_framework
+from pyguard.middleware.django import _ninja, _rest_framework
 
 _MARK = "_pyguard_limit_"
 
@@ -67,7 +67,7 @@ def preflight_refusal(
 
     Classes and Ninja answer ``OPTIONS`` themselves, and the gate judges by that answer.
     """
-    if request.method != "OPTIONS" or class_of(view) or ninja.operations_of(view):
+    if request.method != "OPTIONS" or class_of(view) or _ninja.operations_of(view):
         return None
     return context.before_view()
 
@@ -164,9 +164,9 @@ def _routes_of(address: str, callback: Any) -> Iterator[Route]:
         handlers = actions.values() or getattr(view_class, "http_method_names", ())
         placements += _placements_in(view_class, ["dispatch", *sorted(handlers)])
     yield Route(_identity(callback), address, label_of(callback), placements)
-    for operation in ninja.operations_of(callback):
+    for operation in _ninja.operations_of(callback):
         function = operation.view_func
-        ninja.check_is_limited(operation)
+        _ninja.check_is_limited(operation)
         yield Route(
             _identity(function),
             f"{address} {'|'.join(operation.methods)}",
@@ -189,7 +189,7 @@ def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
             method = vars(base)[name]
             if not isinstance(method, FunctionType):
                 break
-            for mark in (*marks_of(method), *marks_of(rest_framework.function_under(method))):
+            for mark in (*marks_of(method), *marks_of(_rest_framework.function_under(method))):
                 is_placed = isinstance(mark, Placement)
                 yield mark if is_placed else mark.on(view_class, method_label(view_class, method))
             named = _names_in(method)
