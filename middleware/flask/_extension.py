@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any, TypeVar
 
 import flask.views
@@ -16,10 +15,9 @@ from pyguard.guard import Guard
 from pyguard.middleware._core.apps import guard_from, layers
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
 from pyguard.middleware.flask._answering import FlaskMiddleware
-from pyguard.middleware.flask._hooks import AppHooks, current_hooks
+from pyguard.middleware.flask._hooks import AppHooks, wrap_class, wrap_view
 from pyguard.middleware.flask._marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
 from pyguard.middleware.flask._naming import with_name
-from pyguard.middleware.flask._wrappers import wrap_class, wrap_view
 
 T = TypeVar("T")
 
@@ -44,7 +42,6 @@ class FlaskGuard:
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard; an app goes in app=")
         self._given = self._latest = guard
         self._marks = Marks(user or _current_user)
-        self._find_hooks = partial(current_hooks, self._marks)
         self._guards: weakref.WeakKeyDictionary[Flask, Guard] = weakref.WeakKeyDictionary()
         self._limits: weakref.WeakSet[Limit] = weakref.WeakSet()
         self._first_views: dict[str, tuple[Hashable, dict[Placement, ViewLimit]]] = {}  # by label
@@ -163,8 +160,8 @@ class FlaskGuard:
         if isinstance(target, type):
             setattr(target, MARKED_BY, self._marks)
             if mark is not None:
-                wrap_class(target, self._find_hooks)
-        return wrap_view(target, mark, self._find_hooks) if is_function else target
+                wrap_class(target, self._marks)
+        return wrap_view(target, mark, self._marks) if is_function else target
 
 
 def _check_is_target(target: object) -> None:

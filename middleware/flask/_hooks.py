@@ -1,7 +1,9 @@
-"""The hooks that apply each request's plan in a Flask app."""
+"""The hooks and view wrappers that apply each request's plan in a Flask app."""
 
 import functools
+import inspect
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flask import Flask, current_app, request
@@ -11,17 +13,20 @@ from werkzeug.routing import RequestRedirect
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
-from pyguard.middleware._core.view_limits import ViewLimit
+from pyguard.middleware._core.view_limits import View, ViewLimit
 from pyguard.middleware._frameworks.flask_errors import intercept
 from pyguard.middleware.flask._answering import FlaskMiddleware, raise_early
-from pyguard.middleware.flask._marks import Marks
+from pyguard.middleware.flask._marks import CARRIED, Mark, Marks
 from pyguard.middleware.flask._plans import Plan, Plans
-from pyguard.middleware.flask._wrappers import CHECKED_EARLY, wrap_class
 
 _HOOKS = "pyguard.hooks"  # in app.extensions
+_CHECKED_EARLY = "_pyguard_checked_early"  # an attribute of a request: placements already checked
+_IS_WRAPPED = "_pyguard_checks_class_limits"  # an attribute of a dispatch_request
 _ROUTED_BY = ("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "SERVER_NAME", "HTTP_UPGRADE")
 _request = request._get_current_object  # type: ignore[attr-defined]
 _app = current_app._get_current_object  # type: ignore[attr-defined]
+
+Pending = tuple[ViewLimit, RequestContext] | None
 
 
 class AppHooks:
@@ -73,7 +78,7 @@ class AppHooks:
         for view in list(self.app.view_functions.values()):
             view_class = getattr(view, "view_class", None)
             if any(plans.on_class(view_class)):  # a subclass may have its own dispatch_request
-                wrap_class(view_class, functools.partial(current_hooks, self.marks[0]))
+                wrap_class(view_class, self.marks[0])
         self._exempt.known.clear()
         if self.middlewares:
             for limit in plans.table.limits:
@@ -110,7 +115,7 @@ class AppHooks:
         for limit in early.values():
             if refusal := limit.check(current.environ.get(CONTEXT_KEY) or self._context(current)):
                 raise_early(refusal)
-        setattr(current, CHECKED_EARLY, early)
+        setattr(current, _CHECKED_EARLY, early)
 
     def _after_hooks(self, scope: str | None) -> None:
         """Check late limits. Each scope has this as its last hook, and the innermost acts."""
@@ -133,9 +138,7 @@ class AppHooks:
         plans = self._plans
         return (plans and plans.known.get((endpoint, method))) or self.plans.of(endpoint, method)
 
-    def pending(
-        self, placement: Any, limit: ViewLimit | None = None
-    ) -> tuple[ViewLimit, RequestContext] | None:
+    def pending(self, placement: Any, limit: ViewLimit | None = None) -> Pending:
         """A placement's limit and the request context, or None if it was already checked."""
         current = _request()
         context = self._context(current)
@@ -173,9 +176,50 @@ class AppHooks:
         return self._exempt.remember(key, self._plan(endpoint, early.method).is_exempt)
 
 
-def current_hooks(marks: Marks) -> AppHooks:
+def _current_hooks(marks: Marks) -> AppHooks:
     """The current app's hooks. An app with only ``WSGIMiddleware`` gets them too."""
     hooks: AppHooks = _app().extensions.get(_HOOKS) or AppHooks.of(_app())
     if not hooks.marks:
         hooks.follow(marks)
     return hooks
+
+
+def wrap_view(view: View, mark: Mark, marks: Marks) -> View:
+    """Wrap a view, so that a late limit is checked at its place among the decorators."""
+
+    def pending(args: tuple[Any, ...]) -> tuple[Pending, ...]:
+        if mark is None or mark in getattr(_request(), _CHECKED_EARLY, ()):
+            return ()
+        return (_current_hooks(marks).pending(mark),)
+
+    wrapper = _wrap(view, pending)
+    setattr(wrapper, CARRIED, (mark, *getattr(view, CARRIED, ())))
+    return wrapper
+
+
+def wrap_class(view_class: Any, marks: Marks) -> None:
+    """Wrap ``dispatch_request`` once, to check all the class's limits inside ``decorators``."""
+
+    def pending(args: tuple[Any, ...]) -> Iterator[Pending]:
+        hooks = _current_hooks(marks)
+        return (hooks.pending(mark) for mark in hooks.plans.on_class(type(args[0])) if mark)
+
+    if not hasattr(view_class.dispatch_request, _IS_WRAPPED):
+        view_class.dispatch_request = _wrap(view_class.dispatch_request, pending)
+        setattr(view_class.dispatch_request, _IS_WRAPPED, True)
+
+
+def _wrap(view: View, pending: Callable[[tuple[Any, ...]], Any]) -> View:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for found in pending(args):
+            if found and (refusal := found[0].check(found[1])):
+                raise refusal
+        return view(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        for found in pending(args):
+            if found and (refusal := await found[0].check_async(found[1])):
+                raise refusal
+        return await view(*args, **kwargs)
+
+    return functools.wraps(view)(call_async if inspect.iscoroutinefunction(view) else call)

@@ -10,6 +10,8 @@ from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_
 from pyguard.middleware._core.view_names import LimitTable, Route
 from pyguard.middleware.flask._marks import MARKED_BY, PLACES, Mark, Marks, carried_by
 
+Scope = tuple[str, list[Mark]]  # the app ("") or a registered blueprint: its name and its marks
+
 _MAX_PLANS = 10_000  # a route may accept any method that a client makes up
 
 
@@ -18,13 +20,6 @@ class Plan(NamedTuple):
     is_exempt: bool = False
     early: Mapping[Placement, ViewLimit] = {}  # before any hook of the app
     late: tuple[tuple[Placement, ViewLimit], ...] = ()  # after the hooks, if no wrapper checks them
-
-
-class Scope(NamedTuple):
-    """The app, or one registration of a blueprint."""
-
-    name: str
-    marks: list[Mark]
 
 
 class Plans:
@@ -119,8 +114,8 @@ class Plans:
         """The app and the blueprints around an endpoint, outermost first."""
         parts = endpoint.split(".")[:-1]
         names = [".".join(parts[: count + 1]) for count in range(len(parts))]
-        blueprints = [Scope(name, self._in_scopes.get(name, [])) for name in names]
-        return [Scope("", self._on(self._app)), *blueprints]
+        blueprints = [(name, self._in_scopes.get(name, [])) for name in names]
+        return [("", self._on(self._app)), *blueprints]
 
     def _own(self, view: object, method: str) -> list[Mark]:
         """The marks of a view, its class and the class's handler of this method."""
