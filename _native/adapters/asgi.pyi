@@ -1,6 +1,6 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import Context
-from typing import Any, final
+from typing import Any, Final, final
 
 from pyguard._native.adapters.refusal_log import RefusalLog
 from pyguard._native.gate.permit import Permit
@@ -20,6 +20,13 @@ class SendHooks:
     ) -> None: ...
 
 class SendWrapper:
+    _adapter: Final[Any]
+    _permit: Final[Permit]
+    _refusal_log: Final[RefusalLog]
+    _receive: Final[Callable[[], Awaitable[_Raw]]]
+    _send: Final[Callable[[_Raw], Awaitable[None]]]
+    is_releasing: Final[bool]
+    context: Final[Context]
     status: int
     read_ahead: Any
     held: list[_Raw] | None
@@ -38,20 +45,6 @@ class SendWrapper:
         receive: Callable[[], Awaitable[_Raw]],
         send: Callable[[_Raw], Awaitable[None]],
     ) -> None: ...
-    @property
-    def _adapter(self) -> Any: ...
-    @property
-    def _permit(self) -> Permit: ...
-    @property
-    def _refusal_log(self) -> RefusalLog: ...
-    @property
-    def _receive(self) -> Callable[[], Awaitable[_Raw]]: ...
-    @property
-    def _send(self) -> Callable[[_Raw], Awaitable[None]]: ...
-    @property
-    def is_releasing(self) -> bool: ...
-    @property
-    def context(self) -> Context: ...
     def drop_held(self) -> None: ...
     async def release(self, message: _Raw | None) -> None: ...
     def begin(self) -> Callable[[], Awaitable[_Raw]]: ...

@@ -116,7 +116,9 @@ def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderLi
     return content + _default_headers(retry_after), body
 
 
-def _from_user(result: Any) -> Answer:
+def _from_user(result: Any) -> Answer | None:
+    if result is None:
+        return None
     try:
         status, headers, body = result
         code = int(status.split()[0] if isinstance(status, str) else status)
@@ -162,12 +164,8 @@ class Answers:
     """Builds a guard's answers, through its ``on_refusal`` if it has one."""
 
     def __init__(self, on_refusal: Callable[[Request, Refused], object] | None) -> None:
-        def custom(request: Request, refusal: Refused) -> Answer | None:
-            result = on_refusal(request, refusal) if on_refusal else None
-            return None if result is None else _from_user(result)
-
-        self._custom = (
-            catch_errors(custom, "on_refusal", None, _SENDS_DEFAULT) if on_refusal else None
+        self._custom = on_refusal and catch_errors(
+            lambda *args: _from_user(on_refusal(*args)), "on_refusal", None, _SENDS_DEFAULT
         )
 
     def to(self, request: Request, refusal: Refused, limits: Iterable[tuple[str, str]]) -> Answer:

@@ -8,14 +8,14 @@ from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 
 
-def guard_from(setting: object, where: str, **defaults: Any) -> Guard:
+def guard_from(setting: object, where: str) -> Guard:
     """The guard that a framework's ``PYGUARD`` setting describes."""
     if isinstance(setting, Guard):
         return setting
     if isinstance(setting, str | os.PathLike):
         return Guard.from_file(setting)
-    if isinstance(setting, Mapping) and "name" in (arguments := {**defaults, **setting}):
-        return Guard(**arguments)
+    if isinstance(setting, Mapping) and "name" in setting:
+        return Guard(**setting)
     raise ConfigError(
         f'{where} must be a Guard, a dict of its arguments with a "name", or the path of a file'
     )

@@ -19,6 +19,8 @@ from pyguard.config import values
 from pyguard.config.published import VIEW
 from pyguard.middleware._core.view_limits import Placement, ViewLimit
 
+Family = dict[Hashable, Placement]  # the placements that share one number, by view
+
 _LONGEST_LABEL = values.MAX_NAME_BYTES - len(VIEW) - len("#1000")
 
 
@@ -88,7 +90,7 @@ class LimitTable:
         """The limit for a request to ``view``, even if no route showed the placement."""
         return self.listed(placement, view) or self._find_unlisted(placement, view, context)
 
-    def _name_family(self, family: dict[Hashable, Placement]) -> None:
+    def _name_family(self, family: Family) -> None:
         first = next(iter(family.values()))
         shared = self._allocator.free_name(first, self._names)
         if first.limit.is_default:  # so that a new route takes over no other's name
@@ -132,14 +134,10 @@ class LimitTable:
         return known[address]
 
 
-def _families(
-    covered: dict[Placement, dict[Hashable, None]],
-) -> list[dict[Hashable, Placement]]:
+def _families(covered: dict[Placement, dict[Hashable, None]]) -> list[Family]:
     """Group the placements that share a ``#N``: equal limits on copies of one function."""
-    families: list[dict[Hashable, Placement]] = []
-    by_code: defaultdict[object, list[tuple[Placement, dict[Hashable, Placement]]]] = defaultdict(
-        list
-    )
+    families: list[Family] = []
+    by_code: defaultdict[object, list[tuple[Placement, Family]]] = defaultdict(list)
     for placement in sorted(covered, key=lambda each: each.serial):
         views = covered[placement]
         candidates = by_code[placement.label, id(placement.code or placement)]

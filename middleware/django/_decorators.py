@@ -24,6 +24,7 @@ from pyguard.middleware._core.view_limits import (
 )
 from pyguard.middleware._frameworks.django_answers import raw_of, refuse_in_view
 from pyguard.middleware.django import _exemptions, _ninja, _rest_framework, _routes, _users
+from pyguard.middleware.django._routes import preflight_refusal
 from pyguard.middleware.django._serving import admit_without_middleware, context_of_stream
 
 T = TypeVar("T")
@@ -164,14 +165,14 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
         return known[1]
 
     def check(request: Any, context: RequestContext) -> Refused | None:
-        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, context)):
+        if request.method == "OPTIONS" and (refusal := preflight_refusal(request, context)):
             return refusal
         if needs_user:
             context.user = _users.user_of(request)
         return find(request, context).check(context, request)
 
     async def check_async(request: Any, context: RequestContext) -> Refused | None:
-        if request.method == "OPTIONS" and (refusal := _preflight_refusal(request, context)):
+        if request.method == "OPTIONS" and (refusal := preflight_refusal(request, context)):
             return refusal
         limit = find(request, context)
         if is_late:
@@ -230,13 +231,6 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
     wrapper = _like(view, call, call_async, stream_async)
     _routes.mark(wrapper, placement)
     return wrapper
-
-
-def _preflight_refusal(request: Any, context: RequestContext) -> Refused | None:
-    """Check a preflight as ``process_view`` does, for projects without ``GuardMiddleware``."""
-    return _routes.preflight_refusal(
-        request, getattr(request.resolver_match, "func", None), context
-    )
 
 
 def _raising(refusal: Refused) -> Iterator[Any]:

@@ -84,7 +84,7 @@ class GuardMiddleware(DjangoFastPath):
         permit = self._permit_for(request, view)
         if permit is not None and permit.waiting:
             self._adapter.wait(permit)
-        return _refusal_before(request, view, permit)
+        return _refusal_before(request, permit)
 
     async def _process_view_async(
         self, request: HttpRequest, view: object, args: object, kwargs: object
@@ -94,7 +94,7 @@ class GuardMiddleware(DjangoFastPath):
         permit = self._permit_for(request, view)
         if permit is not None and permit.waiting:
             await self._adapter.wait_async(permit)
-        return _refusal_before(request, view, permit)
+        return _refusal_before(request, permit)
 
     def _permit_for(self, request: HttpRequest, view: object) -> Permit | None:
         """Pass an unchecked request through the gate if its view turns out not to be exempt."""
@@ -105,12 +105,10 @@ class GuardMiddleware(DjangoFastPath):
         return None
 
 
-def _refusal_before(
-    request: HttpRequest, view: object, permit: Permit | None
-) -> HttpResponse | None:
+def _refusal_before(request: HttpRequest, permit: Permit | None) -> HttpResponse | None:
     refusal = None if permit is None else permit.refusal
     if refusal is None and (context := raw_of(request).get(CONTEXT_KEY)):
-        refusal = preflight_refusal(request, view, context)
+        refusal = preflight_refusal(request, context)
     return refuse_in_view(request, refusal) if refusal else None
 
 

@@ -60,13 +60,12 @@ def class_of(view: object) -> Any:
     return getattr(view, "view_class", None) or getattr(view, "cls", None)
 
 
-def preflight_refusal(
-    request: HttpRequest, view: object, context: RequestContext
-) -> Refused | None:
+def preflight_refusal(request: HttpRequest, context: RequestContext) -> Refused | None:
     """Charge an apparent preflight in full if its view is a function, which runs for any method.
 
     Classes and Ninja answer ``OPTIONS`` themselves, and the gate judges by that answer.
     """
+    view = getattr(request.resolver_match, "func", None)
     if request.method != "OPTIONS" or class_of(view) or _ninja.operations_of(view):
         return None
     return context.before_view()

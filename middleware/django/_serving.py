@@ -72,10 +72,9 @@ class DjangoAdapter(Adapter):
             permit.finish(200, None, True)
             return response
         if not response.streaming:
-            is_500 = response.status_code == 500
-            refusal = (
-                self.refusal_behind(permit, 500, errors, framework="django") if is_500 else None
-            )
+            if response.status_code != 500:
+                return finish_response(permit, response)
+            refusal = self.refusal_behind(permit, 500, errors, framework="django")
             return self._or_refusal(permit, request, response, refusal)
         error = None
         content = _wrap_content(permit, response)
@@ -123,9 +122,8 @@ class DjangoAdapter(Adapter):
 def _wrap_content(permit: Permit, response: Any) -> Chunks | AsyncChunks:
     file = getattr(response, "file_to_stream", None)
     kind = FileChunks if file is not None else AsyncChunks if response.is_async else Chunks
-    response.streaming_content = content = kind(
-        permit, response.status_code, response.streaming_content
-    )
+    content = kind(permit, response.status_code, response.streaming_content)
+    response.streaming_content = content
     if file is not None:
         response.file_to_stream = file  # new content has turned sendfile off
     if file is not None or _is_event_stream(response):
