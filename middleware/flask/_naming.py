@@ -14,8 +14,8 @@ from typing import Any
 
 from flask import Flask
 
+from pyguard import _startup
 from pyguard._runtime.logs import logger
-from pyguard._state import sandbox
 from pyguard._state.directory import file_name, given_directory, state_directory
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment, parse_flag
 from pyguard.config.errors import ConfigError, show
@@ -75,7 +75,7 @@ def _name_on_this_host(app: Flask, state_dir: Any) -> str:
     ours = [_WILDCARD_RUN.sub("*", _RELEASE.sub("*", path)) for path in paths]
     try:
         state_dir = state_dir and os.fspath(state_dir)
-        if sandbox.name_inside(app.name, state_dir) is not None:
+        if _startup.sandbox_name(app.name, state_dir, ()) is not None:
             return app.name  # a test must not take the name from the service on its machine
         directory = state_directory(given_directory(state_dir))
         owner = _owner(os.path.join(directory, f"{file_name(app.name)}.owner"), "\n".join(ours))
