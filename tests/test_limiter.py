@@ -240,7 +240,9 @@ def test_waiters_are_served_in_order_of_arrival(limit, clock):
 
 
 @pytest.mark.parametrize(("cancelled", "next_turn"), [([1], 120), ([1, 0], 60), ([0], 180)])
-def test_cancelled_waiter_returns_its_token_unless_others_stand_behind(limit, cancelled, next_turn):
+def test_cancelled_waiter_returns_its_token_unless_others_are_queued_behind(
+    limit, cancelled, next_turn
+):
     async def main():
         limiter = limit("1/minute")
         tasks = await line_up(limiter, 2)

@@ -25,7 +25,7 @@ def test_cluster_keeps_the_tokens_of_each_rate(make_host, redis_cluster):
     assert drain(limiter) == 5
 
 
-def test_outage_goes_on_from_the_tokens_that_another_count_used(make_host, redis_server):
+def test_fallback_starts_from_the_tokens_that_another_count_used(make_host, redis_server):
     assert make_host(redis_server.url).limiter("l", "100/day").allow("k", cost=60)
     guard = make_host(redis_server.url)
     small, large = guard.limiter("l", "10/day"), guard.limiter("l", "70/day")

@@ -70,7 +70,9 @@ def test_redis_is_up_only_once_it_has_answered(redis_server, make_worker):
 
 
 @pytest.mark.parametrize("how", ["dies", "closes"])
-def test_what_a_worker_found_goes_with_it(redis_server, make_worker, workers, how):
+def test_connection_state_ends_with_the_worker_that_reported_it(
+    redis_server, make_worker, workers, how
+):
     onlooker = make_worker(redis_server.url)
     if how == "dies":
         leave = workers.hold(lambda: connected_worker(redis_server.url)).kill

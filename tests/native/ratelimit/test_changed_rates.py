@@ -134,7 +134,7 @@ def test_more_counts_than_a_limit_can_tell_apart_are_each_still_exact(make_guard
         assert [limiter.allow(count, cost=count), limiter.allow(count)] == [True, False]
 
 
-def test_counts_that_are_out_of_use_give_way(make_guard, clock):
+def test_codes_of_unused_counts_are_reused(make_guard, clock):
     guard = make_guard()
     for count in range(100, 700):
         assert guard.limiter("plan", f"{count}/day").allow(count)
