@@ -22,25 +22,21 @@ cdef class ScriptCall(PendingCall):
         PyMem_Free(self.charges)
 
     cdef bint read(self, bytes reply, uint64_t now) except -1:
-        """Parse the reply into the charges. False if it is malformed."""
+        """Parse the reply into the charges. If it is malformed, return False: they are garbage."""
         cdef const char* cursor = reply
         cdef const char* end = cursor + len(reply)
         cdef uint64_t granted, us, ticks, count
         cdef bint is_explained = self.operation != TAKE
         cdef Charge* charge
         cdef size_t i
-        for _ in range(4 * self.size):
-            if _next_number(&cursor) == NEVER:
-                return False
-        if cursor != end:
-            return False
-        cursor = reply
         for i in range(self.size):
             charge = &self.charges[i]
             granted = _next_number(&cursor)
             us = _next_number(&cursor)
             ticks = _next_number(&cursor)
             count = _next_number(&cursor)
+            if max(granted, us, ticks, count) == NEVER:
+                return False
             charge.at = now
             charge.source = REDIS
             charge.taken = self.operation == TAKE and granted
@@ -60,8 +56,8 @@ cdef class ScriptCall(PendingCall):
             charge = &self.charges[i]
             if charge.drain.interval:  # the script rounds another setting's tokens differently
                 charge.delay = max(charge.delay, charge.max_delay + 1)
-        self.answered = True
-        return True
+        self.answered = cursor == end
+        return self.answered
 
 
 cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t parts) noexcept:
