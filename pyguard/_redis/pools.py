@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pyguard._redis.tls import TLS_OPTIONS
+from pyguard._redis.connections import TLS_OPTIONS
 
 Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
 

@@ -13,9 +13,8 @@ from redis.connection import parse_url
 from redis.exceptions import AuthenticationError, RedisError
 from redis.retry import Retry
 
-from pyguard._redis.connections import TCPConnection, UnixConnection
+from pyguard._redis.connections import TLS_OPTIONS, TCPConnection, TLSConnection, UnixConnection
 from pyguard._redis.pools import IN_QUERY, Options, copied_options, pool_options
-from pyguard._redis.tls import TLS_OPTIONS, TLSConnection
 
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _ESCAPE = "percent-encode any @ / ? # or % in the password"
@@ -33,11 +32,6 @@ class Deployment(NamedTuple):
     seeds: tuple[tuple[str, int], ...] = ()  # of a cluster
     remap: Any = None  # a cluster client's address_remap
 
-    @property
-    def secrets(self) -> list[str]:
-        found = [each.get("password") for each in (self.options, *self.sentinels)]
-        return [os.fsdecode(each) for each in found if each and isinstance(each, str | bytes)]
-
     def describe(self, error: Exception) -> str:
         """Describe an error for the log, on one line and with no password."""
         cause = str(error) or type(error).__name__
@@ -45,8 +39,9 @@ class Deployment(NamedTuple):
         cause = cause.partition(", with args beginning with")[0]
         if isinstance(error, AuthenticationError):
             cause = f"authentication failed: {cause}"
-        for secret in self.secrets:
-            cause = cause.replace(secret, "***")
+        for options in (self.options, *self.sentinels):
+            if (password := options.get("password")) and isinstance(password, str | bytes):
+                cause = cause.replace(os.fsdecode(password), "***")
         return re.sub(r"[^ -~]", "?", cause)
 
     def __repr__(self) -> str:
