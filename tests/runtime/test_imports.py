@@ -13,5 +13,5 @@ def test_logging_configured_after_the_import_does_not_disable_the_logger():
 
 
 def test_ssl_is_not_imported_before_gevent_can_patch_it():
-    done = run_python("import sys, pyguard.middleware.wsgi; print('ssl' in sys.modules)")
+    done = run_python("import sys, pyguard; print('ssl' in sys.modules)")
     assert done.stdout == "False\n", done.stderr
