@@ -1,4 +1,4 @@
-"""Applies the host's live config to the rule registry, and validates rules before they are stored."""
+"""Applies the host's live config to the rule registry, and validates rules to be published."""
 
 import _thread
 import os
@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from pyguard._control.publisher import Publisher
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
+from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES
-from pyguard._rules.registry import TOO_MANY, Registry
+from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import Changes, Published, Table, name_of, overlay
-from pyguard.config.rule import check_adaptive
+from pyguard.config.published import VIEW, Changes, Published, Table, name_of, overlay
+from pyguard.config.rule import Rule, check_adaptive
 
 _UNKNOWN = {"rules": ()}  # equal to no stored tables, so that the next are put in force
 
@@ -50,9 +51,23 @@ class LiveRegistry(Registry):
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
         self._targets = _Targets(frozenset(), frozenset())  # of those changes, when last followed
-        self._manifest = Manifest(publisher.control)
+        self.manifest = Manifest(publisher.control)
+        self._checked_views: set[str] = set()
 
-    def _meet(self, name: str) -> None:
+    def limiter_change(self, name: str) -> PublishedTable:
+        is_new, cell = name not in self._limiters, super().limiter_change(name)
+        if is_new:
+            self._retarget(name)
+        return cell
+
+    def add_view_rule(self, rule: Rule) -> ViewRule:
+        view_rule = super().add_view_rule(rule)
+        if rule.name not in self._checked_views and not rule.name.startswith(VIEW):
+            self._checked_views.add(rule.name)
+            self._retarget(rule.name)
+        return view_rule
+
+    def _retarget(self, name: str) -> None:
         """The name proves to be a view's or a limiter's, so its table adds no rule after all."""
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
@@ -72,9 +87,9 @@ class LiveRegistry(Registry):
 
         code = publishing.known_code(
             self._settings,
-            self._manifest.read(),
+            self.manifest.read(),
             find_records(self._gate.attachment.host, "rule", ()),
-            dict(self._views),
+            dict(self.views),
             {name: breaker._given for name, breaker in list(self.breakers.items())},
             find_records(self._gate.attachment.host, "breaker", ()),
         )
@@ -95,9 +110,9 @@ class LiveRegistry(Registry):
         return published
 
     def _find_targets(self, names: Collection[str]) -> _Targets:
-        manifest = self._manifest.read() if names else {}
+        manifest = self.manifest.read() if names else {}
         return _Targets(
-            frozenset(n for n in names if n in self._views or n in manifest.get("views", ())),
+            frozenset(n for n in names if n in self.views or n in manifest.get("views", ())),
             frozenset(n for n in names if n in self._limiters or n in manifest.get("limiters", ())),
         )
 

@@ -45,10 +45,9 @@ class Registry:
         self._adaptive_limits: dict[str, AdaptiveLimit] = {}
         self._in_code: set[tuple[str, str]] = set()
         self._config: tuple[int, LiveConfig] = (0, {})  # with its version
-        self._published = Published(settings.rules)
+        self.published = Published(settings.rules)
         self._limiters: dict[str, PublishedTable] = {}
-        self._views: dict[str, Rule] = {}  # the first view rule of each name, as in the code
-        self._met: set[str] = set()  # those that have been added, and not only checked
+        self.views: dict[str, Rule] = {}  # the first view rule of each name, as in the code
         self.on_view: Callable[[Rule], object] = lambda rule: None
         self._view_rule_refs: set[weakref.ref[ViewRule]] = set()
         self.breakers: dict[str, Breaker] = {}
@@ -63,15 +62,11 @@ class Registry:
             self.record("rule", rule.name)
             if rule._parsed.breaker is not None:
                 self.breaker(rule.name, rule._parsed.breaker)
-        self._install(self._published)
+        self._install(self.published)
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return self._published.rules
-
-    @property
-    def published(self) -> Published:
-        return self._published
+        return self.published.rules
 
     def record(self, kind: str, name: str) -> Record:
         """The shared-memory record of a name in the code, which no publish can remove."""
@@ -89,7 +84,7 @@ class Registry:
         self.record("breaker", name)
         breaker = self._breaker(name)
         breaker._adopt(given)
-        if given and self._published.breakers:  # published settings override those just given
+        if given and self.published.breakers:  # published settings override those just given
             self._apply_live_config(breaker)
         return breaker
 
@@ -97,44 +92,37 @@ class Registry:
         """The cell with a limiter's published table. The manifest must already have its name."""
         if name not in self._limiters:
             self._update_limiter(name, self._limiters.setdefault(name, PublishedTable()))
-            self._meet(name)
         return self._limiters[name]
 
     def check_view(self, rule: Rule) -> None:
         """Raise ``ConfigError`` if a view's rule conflicts with the guard or with other rules."""
         check_adaptive([rule], has_overload=self._settings.overload is not None)
         check_names_differ([*self._settings.rules, rule])
-        if outline(self._views.get(rule.name, rule)) != outline(rule):
+        if outline(self.views.get(rule.name, rule)) != outline(rule):
             rule._fail("name", "another view has it with other settings; to share, give the same")
         self.record("rule", rule.name)
-        if rule.name not in self._views and rule._parsed.breaker is not None:
+        if rule.name not in self.views and rule._parsed.breaker is not None:
             self.breaker(rule.name, rule._parsed.breaker)
-        self._views.setdefault(rule.name, rule)
+        self.views.setdefault(rule.name, rule)
 
     def add_view_rule(self, rule: Rule) -> ViewRule:
         """Put a view's rule in force, even one that ``check_view`` has rejected."""
         self._pin("rule", rule.name)
         if rule._parsed.breaker is not None:
             self._pin("breaker", rule.name)
-        self.on_view(self._views.setdefault(rule.name, rule))
+        self.on_view(self.views.setdefault(rule.name, rule))
         view_rule = ViewRule(rule)
         self._view_rule_refs.add(weakref.ref(view_rule, self._view_rule_refs.discard))
         self._update_view(view_rule)
-        if rule.name not in self._met and not rule.name.startswith(VIEW):
-            self._met.add(rule.name)
-            self._meet(rule.name)
         return view_rule
-
-    def _meet(self, name: str) -> None:
-        """Hears of each limiter, and each view's limit with a name of its own, once."""
 
     @property
     def view_rules(self) -> list[Rule]:
         """The view rules in force, for the views that this worker has registered."""
-        return self._view_rules(self._published)
+        return self._view_rules(self.published)
 
     def _view_rules(self, published: Published) -> list[Rule]:
-        return [self._view_rule(published, rule)[0] for rule in list(self._views.values())]
+        return [self._view_rule(published, rule)[0] for rule in list(self.views.values())]
 
     def _view_rule(self, published: Published, rule: Rule) -> tuple[Rule, ConfigError | None]:
         """The view rule with its published change; or, if that is invalid, as it is and why."""
@@ -170,7 +158,7 @@ class Registry:
         """A breaker's published settings, over this worker's or else those in the manifest."""
         own = self.breakers.get(name)
         given = (own and own._given) or described
-        return self._published.breaker_settings(name, given) or given
+        return self.published.breaker_settings(name, given) or given
 
     def look_at_breakers(self) -> None:
         """Make the breaker transitions that are due, so that ``on_change`` runs without traffic."""
@@ -188,7 +176,7 @@ class Registry:
         )
 
     def _install(self, published: Published) -> None:
-        self._published = published
+        self.published = published
         self._gate.install([self._compile(rule) for rule in published.rules])
         for reference in self._view_rule_refs.copy():
             if view_rule := reference():
@@ -222,8 +210,8 @@ class Registry:
 
     def _update_view(self, view_rule: ViewRule) -> None:
         published = None
-        while published is not self._published:  # another thread may install others meanwhile
-            published = self._published
+        while published is not self.published:  # another thread may install others meanwhile
+            published = self.published
             rule, error = self._view_rule(published, view_rule.rule)
             view_rule.rules = RuleSet([self._compile(rule)])
             if error:
@@ -231,8 +219,8 @@ class Registry:
 
     def _update_limiter(self, name: str, cell: PublishedTable) -> None:
         published = None
-        while published is not self._published:  # as for a view
-            published = self._published
+        while published is not self.published:  # as for a view
+            published = self.published
             cell.table = published.limiters.get(name)
 
     def _record(self, kind: str, name: str) -> Record:
@@ -251,7 +239,7 @@ class Registry:
         seen = None
         while seen is not self._config:  # another thread may apply a newer one meanwhile
             version, config = seen = self._config
-            breaker._publish(self._published.breaker_settings(breaker.name, breaker._given))
+            breaker._publish(self.published.breaker_settings(breaker.name, breaker._given))
             entry = config.get(OVERRIDE + breaker.name)
             if entry is None or entry.content is None:
                 breaker._override(False, 0, version)

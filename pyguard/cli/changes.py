@@ -225,7 +225,7 @@ def show_rules(target: Target, as_json: bool) -> None:
     with target.attach() as guard:
         entry = (read_live_config(guard.publisher.control)[1] or {}).get(RULES)
         all_rules = guard.all_rules
-        from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry._views.values())}
+        from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry.views.values())}
         limiters = {
             name: {setting: value for setting, value in found.items() if value is not None}
             for name, given in guard.description.get("limiters", {}).items()
