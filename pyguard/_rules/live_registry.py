@@ -1,11 +1,14 @@
 """Applies the host's live config to the rule registry, and validates rules to be published."""
 
-import _thread
+import logging
 import os
+import threading
+import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pyguard._control import stored_rules
 from pyguard._control.publisher import Publisher
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
@@ -30,19 +33,11 @@ class _Targets(NamedTuple):
     limiters: frozenset[str]
 
 
-def _read_changes(stored: Table | None) -> Changes:
-    if not stored:
-        return Changes()
-    from pyguard._control.stored_rules import read_changes  # it needs json, which is slow to import
-
-    return read_changes(stored)
-
-
 class LiveRegistry(Registry):
     def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         super().__init__(settings, gate, publisher)
         self._is_behind = self._has_followed = False
-        self._following: dict[int, _thread.LockType] = {}  # by process, for the sake of forks
+        self._following: dict[int, threading.Lock] = {}  # by process, for the sake of forks
         reading = f"guard {show(settings.name)}: reading published rules and overrides"
         self._try_to_follow = catch_errors(
             LiveRegistry._follow, reading, False, "it will be tried again"
@@ -83,9 +78,7 @@ class LiveRegistry(Registry):
 
     def prepare(self, tables: Table) -> dict[str, Any]:
         """The stored form of a text's tables. Raises ``ConfigError``."""
-        from pyguard._control import stored_rules as publishing
-
-        code = publishing.known_code(
+        code = stored_rules.known_code(
             self._settings,
             self.manifest.read(),
             find_records(self._gate.attachment.host, "rule", ()),
@@ -93,13 +86,13 @@ class LiveRegistry(Registry):
             {name: breaker._given for name, breaker in list(self.breakers.items())},
             find_records(self._gate.attachment.host, "breaker", ()),
         )
-        changes = publishing.changes_to(code, tables)
+        changes = stored_rules.changes_to(code, tables)
         published = self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
-        return publishing.stored_form(changes, published, code)
+        return stored_rules.stored_form(changes, published, code)
 
     def check(self, stored: Table) -> Published:
         """What would be in force if these were stored. Raises ``ConfigError``."""
-        changes = _read_changes(stored)
+        changes = stored_rules.read_changes(stored)
         return self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
 
     def _check(self, changes: Changes, targets: _Targets) -> Published:
@@ -123,7 +116,7 @@ class LiveRegistry(Registry):
             its.locked() for its in list(self._following.values())
         ):
             self._tables = _UNKNOWN  # the fork came half-way through some
-        lock = self._following.setdefault(os.getpid(), _thread.allocate_lock())
+        lock = self._following.setdefault(os.getpid(), threading.Lock())
         while self._is_behind and lock.acquire(blocking=False):
             try:
                 self._is_behind = False
@@ -151,7 +144,7 @@ class LiveRegistry(Registry):
     def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
         guard = show(self._settings.name)
         try:
-            self._changes = _read_changes(tables)
+            self._changes = stored_rules.read_changes(tables or {})
             self._mentioned = set(map(name_of, self._changes.rules))
             self._targets = self._find_targets(self._mentioned)
             self._install(self._check(self._changes, self._targets))
@@ -164,9 +157,6 @@ class LiveRegistry(Registry):
 
     def _is_news(self, tables: Mapping[str, Any] | None) -> bool:
         """To each worker as it starts; and after that, to the first that follows and can log."""
-        import logging
-        import zlib
-
         checksum = 0 if tables is None else zlib.crc32(ascii(tables).encode()) + 1
         can_log = logger().isEnabledFor(logging.WARNING)
         return (can_log and self._publisher.control.announce(checksum)) or not self._has_followed

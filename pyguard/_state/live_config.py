@@ -1,6 +1,8 @@
 """The live config, as stored in the state file: published rules and forced breakers."""
 
+import json
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -38,9 +40,6 @@ def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
     version, data = control.read_live_config()
     if not version:
         return 0, {}
-    import json
-    import zlib
-
     # A slow reader's region may have been reused, so read until the version is stable.
     while (again := control.read_live_config())[0] != version:
         version, data = again
@@ -55,9 +54,6 @@ def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
 
 def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], LiveConfig]) -> None:
     """Replace the config atomically. ``change`` is called again if another worker writes first."""
-    import json
-    import zlib
-
     while True:
         version, old = read_live_config(control)
         new = change(old or {})

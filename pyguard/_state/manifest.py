@@ -6,8 +6,11 @@ by all programs, and any worker may add one at any time. They are removed once t
 their names.
 """
 
+import hashlib
+import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any
@@ -141,9 +144,6 @@ def _program(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _mark_of(program: dict[str, Any]) -> int:
     """A hash of the description, with which a program's workers mark the host while they run."""
-    import hashlib
-    import json
-
     return int.from_bytes(hashlib.sha256(json.dumps(program).encode()).digest()[:7])
 
 
@@ -207,9 +207,6 @@ class Manifest:
         self.note("views", rule.name, describe_rule(rule))
 
     def _read(self) -> tuple[int, dict[str, Any]]:
-        import json
-        import zlib
-
         version, data = self._control.read_manifest()
         while (again := self._control.read_manifest())[0] != version:  # as for the live config
             version, data = again
@@ -249,9 +246,6 @@ class Manifest:
             self._control.erase_old_manifests()
 
     def _replace(self, version: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
-        import json
-        import zlib
-
         new["redis"] = _program(new)["redis"]
         if any(len(new.get(kind, ())) > PLACES for kind in _KINDS):
             self._drop_retired(new)

@@ -23,6 +23,7 @@ from pyguard.config.limiter import change_limiter
 from pyguard.config.published import Table, merged
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import Rule
+from pyguard.config.text import MAX_BYTES, parse_toml
 
 
 def _key_part(key: Key, value: str) -> KeyPart:
@@ -185,8 +186,6 @@ def push(target: Target, file: BinaryIO) -> None:
 
     They replace what was published before. Settings that they omit keep the code's values.
     """
-    from pyguard.config.text import MAX_BYTES, parse_toml
-
     owner, data = f"file {show(getattr(file, 'name', '-'))}", file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.ClickException(f"{owner}: must be at most {MAX_BYTES:,} bytes")

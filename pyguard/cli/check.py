@@ -14,6 +14,7 @@ from pyguard.cli import options
 from pyguard.cli.text import print_json, say
 from pyguard.config.errors import ConfigError
 from pyguard.config.guard import parse_guard
+from pyguard.config.text import read_file
 from pyguard.guard import DEFAULT_ARGUMENTS, file_arguments
 
 
@@ -30,8 +31,6 @@ def _dry_run(file: str, **overrides: Any) -> Parts:
 @options.as_json
 def check(file: str, connect: bool, as_json: bool) -> None:
     """Validate a TOML file of settings. No guard need be running."""
-    from pyguard.config.text import read_file
-
     given = read_file(file)
     try:
         guard, changes = _dry_run(file, name=given.get("name", "unnamed")), None

@@ -1,6 +1,6 @@
 """The elected worker's task: keep one ZooKeeper session, and reconcile when either side changes."""
 
-import importlib
+import encodings.idna  # noqa: F401  (or our thread would import it, which is unsafe at a fork)
 import re
 import threading
 import time
@@ -19,10 +19,6 @@ from pyguard._runtime.logs import catch_errors, logger
 from pyguard._runtime.threads import start_daemon
 from pyguard._state.live_config import in_sync_loop
 from pyguard.config.errors import show
-
-# Now, not in the background: a fork during an import leaves the child a lock that nobody releases.
-for _module in ("encodings.idna", "pyguard._control.stored_rules", "zlib"):
-    importlib.import_module(_module)
 
 _POLL = 0.05  # seconds between reads of the host's change counter
 _PASS = 1.0  # between passes when nothing changes, so that expired votes are removed
