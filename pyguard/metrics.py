@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -19,7 +20,6 @@ _Sample = tuple[Any, ...]  # the values of the labels, and then the figure
 
 # The stats of a guard that has every part and no figures.
 _BLANK: dict[str, Any] = {
-    "name": "",
     "published": False,
     "abandoned": 0,
     "requests": {"refused_by_view": 0},
@@ -56,34 +56,22 @@ class GuardCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
         for guard in self._guards:
-            for family in _families(guard.stats()):
+            for family in _families(stats := guard.stats()):
+                for sample in family.samples:
+                    sample.labels["guard"] = stats["name"]
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples
         return families.values()
 
 
-class _Maker:
-    def __init__(self, guard: str) -> None:
-        self.guard = guard
+def _family(kind: Any, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Any:
+    family = kind(f"pyguard_{name}", text, labels=labels.split())
+    for *values, figure in samples:
+        family.add_metric(values, float(figure))
+    return family
 
-    def counter(self, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Metric:
-        return self._make(CounterMetricFamily, name, text, labels, samples)
 
-    def gauge(self, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Metric:
-        return self._make(GaugeMetricFamily, name, text, labels, samples)
-
-    def _make(
-        self,
-        kind: type[CounterMetricFamily | GaugeMetricFamily],
-        name: str,
-        text: str,
-        labels: str,
-        samples: Iterable[_Sample],
-    ) -> Metric:
-        family = kind(f"pyguard_{name}", text, labels=["guard", *labels.split()])
-        for *values, figure in samples:
-            family.add_metric([self.guard, *values], float(figure))
-        return family
+_counter, _gauge = partial(_family, CounterMetricFamily), partial(_family, GaugeMetricFamily)
 
 
 def _each(table: Mapping[str, Mapping[str, Any]], *fields: str) -> list[_Sample]:
@@ -99,43 +87,38 @@ def _within(table: Mapping[str, Mapping[str, Any]], field: str) -> list[_Sample]
 
 
 def _families(stats: dict[str, Any]) -> Iterator[Metric]:
-    make = _Maker(stats["name"])
-    yield from _decisions(make, stats)
-    yield from _breakers(make, stats["breakers"])
-    yield from _capacity(make, stats["slots"], stats["keys"])
-    yield make.gauge("rules_published", "1 if rules are published.", "", [(stats["published"],)])
+    yield from _decisions(stats)
+    yield from _breakers(stats["breakers"])
+    yield from _capacity(stats["slots"], stats["keys"])
+    yield _gauge("rules_published", "1 if rules are published.", "", [(stats["published"],)])
     for part, families in ("overload", _overload), ("redis", _redis), ("zookeeper", _zookeeper):
         if part in stats:
-            yield from families(make, stats[part])
+            yield from families(stats[part])
 
 
-def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
+def _decisions(stats: dict[str, Any]) -> Iterator[Metric]:
     requests, refusals = stats["requests"] | {"abandoned": stats["abandoned"]}, stats["refusals"]
     by_view = requests.pop("refused_by_view")
-    yield make.counter("requests", "Requests, by outcome.", "outcome", requests.items())
-    yield make.counter(
-        "view_refusals", "Admitted requests that their view refused.", "", [(by_view,)]
-    )
-    yield make.counter(
+    yield _counter("requests", "Requests, by outcome.", "outcome", requests.items())
+    yield _counter("view_refusals", "Admitted requests that their view refused.", "", [(by_view,)])
+    yield _counter(
         "rule_decisions",
         "Requests that a rule matched.",
         "rule outcome",
         _each(stats["rules"], "served", "refused", "shadow")
         + _each(refusals, "refused_elsewhere", "shed"),
     )
-    yield make.counter(
+    yield _counter(
         "rule_refusals", "Requests that a rule refused.", "rule cause", _within(refusals, "causes")
     )
-    yield make.counter(
+    yield _counter(
         "rule_view_refusals",
         "Requests that a rule served and their view then refused.",
         "rule",
         _one(refusals, "refused_by_view"),
     )
-    yield make.counter(
-        "rule_errors", "Errors of a rule's callables.", "rule", _one(refusals, "errors")
-    )
-    yield make.counter(
+    yield _counter("rule_errors", "Errors of a rule's callables.", "rule", _one(refusals, "errors"))
+    yield _counter(
         "limiter_decisions",
         "Calls of a limiter.",
         "limiter outcome",
@@ -143,7 +126,7 @@ def _decisions(make: _Maker, stats: dict[str, Any]) -> Iterator[Metric]:
     )
 
 
-def _breakers(make: _Maker, breakers: dict[str, Any]) -> Iterator[Metric]:
+def _breakers(breakers: dict[str, Any]) -> Iterator[Metric]:
     states = [
         (name, state, state == entry["state"])
         for name, entry in breakers.items()
@@ -151,17 +134,15 @@ def _breakers(make: _Maker, breakers: dict[str, Any]) -> Iterator[Metric]:
     ]
     forced = [(name, entry["why"] == "forced") for name, entry in breakers.items()]
     calls, moves = _each(breakers, "served", "refused"), _within(breakers, "transitions")
-    yield make.gauge("breaker_state", "1 for a breaker's current state.", "breaker state", states)
-    yield make.gauge("breaker_forced", "1 while a breaker is forced.", "breaker", forced)
-    yield make.gauge(
-        "breaker_votes", "Other hosts voting open.", "breaker", _one(breakers, "votes")
-    )
-    yield make.counter("breaker_calls", "Calls through a breaker.", "breaker outcome", calls)
-    yield make.counter("breaker_failures", "Failed calls.", "breaker", _one(breakers, "failed"))
-    yield make.counter("breaker_transitions", "Changes of state.", "breaker to", moves)
+    yield _gauge("breaker_state", "1 for a breaker's current state.", "breaker state", states)
+    yield _gauge("breaker_forced", "1 while a breaker is forced.", "breaker", forced)
+    yield _gauge("breaker_votes", "Other hosts voting open.", "breaker", _one(breakers, "votes"))
+    yield _counter("breaker_calls", "Calls through a breaker.", "breaker outcome", calls)
+    yield _counter("breaker_failures", "Failed calls.", "breaker", _one(breakers, "failed"))
+    yield _counter("breaker_transitions", "Changes of state.", "breaker to", moves)
 
 
-def _capacity(make: _Maker, slots: dict[str, Any], keys: dict[str, int]) -> Iterator[Metric]:
+def _capacity(slots: dict[str, Any], keys: dict[str, int]) -> Iterator[Metric]:
     def of_slots(field: str) -> list[_Sample]:
         return [
             (kind, name, figure)
@@ -170,37 +151,34 @@ def _capacity(make: _Maker, slots: dict[str, Any], keys: dict[str, int]) -> Iter
             if isinstance(figure, int)
         ]
 
-    yield make.gauge("slots_in_use", "Requests or calls running.", "kind name", of_slots("in_use"))
-    yield make.gauge("slots_limit", "The concurrency limit.", "kind name", of_slots("limit"))
-    yield make.gauge("waiters", "Requests waiting.", "rule", _one(slots["rules"], "waiting"))
-    yield make.gauge("keys", "Buckets in the key table.", "", [(keys["in_use"],)])
-    yield make.gauge("keys_limit", "The table's max_keys.", "", [(keys["max_keys"],)])
-    yield make.counter("key_evictions", "Buckets dropped while in use.", "", [(keys["evictions"],)])
+    yield _gauge("slots_in_use", "Requests or calls running.", "kind name", of_slots("in_use"))
+    yield _gauge("slots_limit", "The concurrency limit.", "kind name", of_slots("limit"))
+    yield _gauge("waiters", "Requests waiting.", "rule", _one(slots["rules"], "waiting"))
+    yield _gauge("keys", "Buckets in the key table.", "", [(keys["in_use"],)])
+    yield _gauge("keys_limit", "The table's max_keys.", "", [(keys["max_keys"],)])
+    yield _counter("key_evictions", "Buckets dropped while in use.", "", [(keys["evictions"],)])
 
 
-def _overload(make: _Maker, load: dict[str, Any]) -> Iterator[Metric]:
-    yield make.gauge("scale_ratio", "The scale of adaptive rules.", "", [(load["scale"],)])
-    yield make.gauge("cpu_ratio", "The share of CPU in use.", "", [(load["cpu"],)])
-    yield make.gauge("memory_ratio", "The share of memory in use.", "", [(load["memory"],)])
-    yield make.counter("shed", "Requests shed by queue age.", "priority", load["shed"].items())
+def _overload(load: dict[str, Any]) -> Iterator[Metric]:
+    yield _gauge("scale_ratio", "The scale of adaptive rules.", "", [(load["scale"],)])
+    yield _gauge("cpu_ratio", "The share of CPU in use.", "", [(load["cpu"],)])
+    yield _gauge("memory_ratio", "The share of memory in use.", "", [(load["memory"],)])
+    yield _counter("shed", "Requests shed by queue age.", "priority", load["shed"].items())
     age = load["queue_age"]
     bounds = [*map(repr, age["bounds"]), "+Inf"]
-    family = HistogramMetricFamily(
-        "pyguard_queue_age_seconds", "How long requests queued before the gate.", labels=["guard"]
-    )
     buckets = list(zip(bounds, accumulate(age["counts"]), strict=True))
-    family.add_metric([make.guard], buckets, age["sum"])
-    yield family
+    text = "How long requests queued before the gate."
+    yield HistogramMetricFamily("pyguard_queue_age_seconds", text, buckets, age["sum"])
 
 
-def _redis(make: _Maker, redis: dict[str, Any]) -> Iterator[Metric]:
+def _redis(redis: dict[str, Any]) -> Iterator[Metric]:
     known = [(redis["connected"],)] if redis["connected"] or redis["in_outage"] else []
-    yield make.gauge("redis_up", "1 while Redis answers, and 0 during an outage.", "", known)
-    yield make.gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
-    yield make.counter("redis_calls", "Script calls sent to Redis.", "", [(redis["calls"],)])
-    yield make.counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])
+    yield _gauge("redis_up", "1 while Redis answers, and 0 during an outage.", "", known)
+    yield _gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
+    yield _counter("redis_calls", "Script calls sent to Redis.", "", [(redis["calls"],)])
+    yield _counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])
 
 
-def _zookeeper(make: _Maker, state: dict[str, Any]) -> Iterator[Metric]:
-    yield make.gauge("zookeeper_up", "1 while ZooKeeper is connected.", "", [(state["connected"],)])
-    yield make.gauge("zookeeper_hosts", "Hosts last seen in ZooKeeper.", "", [(state["hosts"],)])
+def _zookeeper(state: dict[str, Any]) -> Iterator[Metric]:
+    yield _gauge("zookeeper_up", "1 while ZooKeeper is connected.", "", [(state["connected"],)])
+    yield _gauge("zookeeper_hosts", "Hosts last seen in ZooKeeper.", "", [(state["hosts"],)])
