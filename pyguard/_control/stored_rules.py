@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from pyguard._state.manifest import CODE, describe_rule
+from pyguard._state.manifest import describe_rule, with_placeholders
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import ConfigError, brief, show, suggest
 from pyguard.config.guard import GuardSettings
@@ -62,12 +62,7 @@ class Code(NamedTuple):
 def _rule_described(table: Table) -> Rule | None:
     """Rebuild a rule from the manifest, for validation only: its callables are placeholders."""
     with suppress(ConfigError):  # a later release may have written it
-        return rule_from(
-            {
-                setting: bool if CODE in (value if isinstance(value, list) else [value]) else value
-                for setting, value in table.items()
-            }
-        )
+        return rule_from(with_placeholders(table))
     return None
 
 

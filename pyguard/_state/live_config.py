@@ -35,21 +35,22 @@ class ConfigEntry(NamedTuple):
 LiveConfig = dict[str, ConfigEntry]
 
 
+def read_stable(read: Callable[[], tuple[int, bytes]]) -> tuple[int, bytes]:
+    """Read a version and its bytes until the version is stable: a writer may reuse the region."""
+    version, data = read()
+    while (again := read())[0] != version:
+        version, data = again
+    return version, data
+
+
 def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
     """Return the config's version and its entries, which are ``None`` if they are damaged."""
-    version, data = control.read_live_config()
-    if not version:
-        return 0, {}
-    # A slow reader's region may have been reused, so read until the version is stable.
-    while (again := control.read_live_config())[0] != version:
-        version, data = again
+    version, data = read_stable(control.read_live_config)
     try:
-        return version, {
-            subject: ConfigEntry(*entry)
-            for subject, entry in json.loads(zlib.decompress(data)).items()
-        }
+        entries = json.loads(zlib.decompress(data)) if version else {}
     except zlib.error:
         return version, None
+    return version, {subject: ConfigEntry(*entry) for subject, entry in entries.items()}
 
 
 def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], LiveConfig]) -> None:

@@ -20,6 +20,7 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
 from pyguard._native.shm.records import PLACES
 from pyguard._runtime.logs import logger
+from pyguard._state.live_config import read_stable
 from pyguard._state.logins import CODE as CODE
 from pyguard._state.logins import share_login, without_secrets
 from pyguard.config.breaker import CODE_ONLY
@@ -53,6 +54,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | Set):
         return [plain(each) for each in value]
     return value.total_seconds() if hasattr(value, "total_seconds") else CODE
+
+
+def with_placeholders(value: Any, setting: str = "") -> Any:
+    """Undo ``plain``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
+    if value == CODE:
+        return lambda _: {"when": True, "cost": 1}.get(setting)
+    if isinstance(value, dict):
+        return {name: with_placeholders(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [with_placeholders(each, setting) for each in value]
+    return value
 
 
 def _escaped(found: re.Match[str]) -> str:
@@ -207,9 +219,7 @@ class Manifest:
         self.note("views", rule.name, describe_rule(rule))
 
     def _read(self) -> tuple[int, dict[str, Any]]:
-        version, data = self._control.read_manifest()
-        while (again := self._control.read_manifest())[0] != version:  # as for the live config
-            version, data = again
+        version, data = read_stable(self._control.read_manifest)
         if version == (last := self._last)[0]:
             return last
         try:

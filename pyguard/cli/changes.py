@@ -13,7 +13,7 @@ from pyguard._rules.key_forms import normalizer
 from pyguard._state.live_config import RULES, read_live_config
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
-from pyguard.cli.explain import as_wsgi, checked_address
+from pyguard.cli.explain import as_wsgi, checked_address, keys_of
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, say, span, table
 from pyguard.config.durations import DAY, MILLISECOND, duration
@@ -60,7 +60,7 @@ def _peek(
     """Find the bucket of the key that the operator gave."""
     owner = f"{kind} {show(record.name)}"
     if rule is not None:
-        keys = [key for key in rule._parsed.key if key.source != "global"]
+        keys = [key for key in keys_of(rule) if key.source != "global"]
         given, burst = rule.rate, rule.burst
     elif kind == "limiter" and (table := guard.description.get("limiters", {}).get(record.name)):
         table = _limiter_in_force(guard, record.name, table)
@@ -195,7 +195,7 @@ def push(target: Target, file: BinaryIO) -> None:
         raise click.ClickException(f"{owner} has no rules; to withdraw them, use: rules clear")
     with target.attach() as guard:
         _report(guard, guard.publish(text), "The published rules apply")
-        for rule in guard.rules[len(guard.settings.rules) :]:
+        for rule in guard.registry.rules[len(guard.settings.rules) :]:
             if rule.path is None:
                 say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
     if left := given - {"name", "rules", "breakers"}:

@@ -13,14 +13,13 @@ from pyguard._state.file import private_host
 from pyguard.cli import options
 from pyguard.cli.text import print_json, say
 from pyguard.config.errors import ConfigError
-from pyguard.config.guard import parse_guard
 from pyguard.config.text import read_file
-from pyguard.guard import DEFAULT_ARGUMENTS, file_arguments
+from pyguard.guard import file_arguments, parse_guard
 
 
 def _dry_run(file: str, **overrides: Any) -> Parts:
     """Build a guard's parts in private memory, to validate them. The caller closes the result."""
-    settings = parse_guard(**DEFAULT_ARGUMENTS | file_arguments(file, overrides))
+    settings = parse_guard(**file_arguments(file, overrides))
     attachment = Attachment(private_host(1), None, False)
     return Parts(settings, open_store(settings, attachment))
 

@@ -14,8 +14,9 @@ from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, span, styled, table
-from pyguard.config.keys import TOKEN, Key
-from pyguard.config.rule import Rule
+from pyguard.config import values
+from pyguard.config.keys import TOKEN, Key, parse_key
+from pyguard.config.rule import Rule, parse_wait
 
 _SECRET = r"(?i)^cookie:|auth|cookie|key|pass|secret|session|token"
 _GUESSES = {
@@ -27,6 +28,10 @@ _GUESSES = {
 
 def as_wsgi(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
+
+
+def keys_of(rule: Rule) -> tuple[Key, ...]:
+    return values.one_or_more(parse_key)(rule.key)
 
 
 def _as_typed(text: str) -> str:
@@ -100,10 +105,10 @@ def _verdict(
 ) -> str:
     slots = stats["slots"]["rules"].get(rule.name, {})
     waits = [bucket["retry_after"] for bucket in buckets]
-    max_delay = rule._parsed.wait / 1e9
+    max_delay = parse_wait(rule.wait or 0) / 1e9
     is_unavailable = stats.get("redis", {}).get("in_outage")
     is_denied = is_unavailable and (rule.on_outage or "").strip().lower() == "deny"
-    uses_breaker = rule._parsed.breaker is not None and (rule._parsed.methods or not is_preflight)
+    uses_breaker = rule.breaker not in (None, False) and (rule.methods or not is_preflight)
     if uses_breaker and stats["breakers"][rule.name]["state"] == "open":
         verdict = "breaker"
     elif rule.rate is not None and is_denied:
@@ -130,7 +135,7 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
     peeks = [peek for _, _, its in matches or () for peek in its]
     if peeks and guard.description["redis"]:
         found["notes"] += _look_in_redis(guard, peeks, url)
-    rules, stats = {rule.name: rule for rule in guard.rules}, guard.stats()
+    rules, stats = {rule.name: rule for rule in guard.registry.rules}, guard.snapshot()
     found["rules"] = []
     for name, params, its in matches or ():
         rule, settings = rules[name], describe_rule(rules[name])
@@ -145,7 +150,7 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
         found["rules"].append(
             {
                 "name": name,
-                "key": [_key_text(key, request, params, prefix) for key in rule._parsed.key],
+                "key": [_key_text(key, request, params, prefix) for key in keys_of(rule)],
                 "verdict": _verdict(rule, buckets, stats, request._has_deposit),
                 "buckets": buckets,
             }

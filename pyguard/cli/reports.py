@@ -32,7 +32,7 @@ class Watcher:
     def stats(self) -> dict[str, Any]:
         with self._lock, self._target.attach() as guard:
             self._target = self._target._replace(name=guard.name)
-            return guard.stats()
+            return guard.snapshot()
 
 
 @click.command()
@@ -42,7 +42,7 @@ class Watcher:
 def status(target: Target, hosts: bool, as_json: bool) -> None:
     """Show the host's counts, breakers, slots, load, and the health of its servers."""
     with target.attach() as guard:
-        stats = guard.stats()
+        stats = guard.snapshot()
         if hosts:
             from pyguard.cli.ensemble import list_hosts
 

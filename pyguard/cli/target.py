@@ -1,10 +1,8 @@
 """Finds a running guard, and attaches to its state file as a read-only guard."""
 
-import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 from click import ClickException
 
@@ -15,27 +13,14 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment, Host
 from pyguard._parts import Parts
 from pyguard._state.directory import default_directory, file_name
-from pyguard._state.manifest import CODE, Manifest, running_programs
+from pyguard._state.manifest import Manifest, running_programs, with_placeholders
 from pyguard._state.read_only import deleted_state_files, open_read_only, state_files
 from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
 from pyguard.config.errors import ConfigError, read, show, suggest
-from pyguard.config.guard import parse_guard
 from pyguard.config.published import rule_from
 from pyguard.config.rule import Rule
-from pyguard.guard import DEFAULT_ARGUMENTS
-
-# What the placeholders for the app's callables return. The others return None.
-_ASSUMED = {"when": True, "cost": 1}
-
-
-def _restore(value: Any, setting: str = "") -> Any:
-    if value == CODE:
-        placeholder: Callable[[object], object] = lambda _: _ASSUMED.get(setting)  # noqa: E731
-        return placeholder
-    if isinstance(value, dict):
-        return {name: _restore(each, name) for name, each in value.items()}
-    return [_restore(each, setting) for each in value] if isinstance(value, list) else value
+from pyguard.guard import parse_guard
 
 
 class ReadOnlyGuard(Parts):
@@ -44,35 +29,21 @@ class ReadOnlyGuard(Parts):
     def __init__(self, host: Host, description: dict[str, Any]) -> None:
         self.name: str = description["name"]
         self.description = description
-        arguments = DEFAULT_ARGUMENTS | DEFAULTS
-        settings = parse_guard(self.name, **arguments | _restore(description["arguments"]))
+        settings = parse_guard(self.name, **DEFAULTS | with_placeholders(description["arguments"]))
         # Only whether there is one matters: changes reach it through the elected worker.
         settings = settings._replace(zookeeper=description["zookeeper"] or None)
-        super().__init__(settings, _store(Attachment(host, None, True), description["prefix"]))
+        attachment, prefix = Attachment(host, None, True), description["prefix"]
+        # A bare FleetStore hashes keys as the workers do, and never calls Redis.
+        store = Store(attachment) if prefix is None else FleetStore(attachment, 0, prefix.encode())
+        super().__init__(settings, store)
         known = find_records(host, "rule", ())
         for name, table in description.get("views", {}).items():
             if name in known and name not in {rule.name for rule in settings.rules}:
-                self.registry.add_view_rule(rule_from(_restore(table)))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @property
-    def rules(self) -> tuple[Rule, ...]:
-        self.attachment.refresh()
-        return self.registry.rules
+                self.registry.add_view_rule(rule_from(with_placeholders(table)))
 
     @property
     def all_rules(self) -> list[Rule]:
-        return [*self.rules, *self.registry.view_rules]
-
-    def stats(self) -> dict[str, Any]:
-        """Read the stats. Breaker transitions are left to the workers, which run ``on_change``."""
-        self.attachment.refresh()
-        return self.snapshot()
+        return [*self.registry.rules, *self.registry.view_rules]
 
     def find(self, name: str, *kinds: str) -> str:
         """The first of ``kinds`` that has this name. Raises ``ClickException`` if none has."""
@@ -87,14 +58,6 @@ class ReadOnlyGuard(Parts):
         advice = f"; {suggest(name, choices)}" if choices else ""
         what = " or ".join(kinds)
         raise ClickException(f"guard {show(self.name)} has no {what} {show(name)}{advice}")
-
-
-def _store(attachment: Attachment, prefix: str | None) -> Store:
-    """A store that hashes keys as the workers do, and never calls Redis."""
-    if prefix is None:
-        return Store(attachment)
-    attachment.join_fleet(prefix.encode(), hashlib.sha256(prefix.encode()).digest())
-    return FleetStore(attachment, 0)
 
 
 def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:
@@ -125,7 +88,7 @@ class Target(NamedTuple):
     state_dir: str | None = None
     stopped: bool = False
 
-    def attach(self) -> ReadOnlyGuard:
+    def attach(self) -> closing[ReadOnlyGuard]:
         read("option", "--guard", self.name, values.optional(values.name))
         directory = self.state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
         directory = os.path.expanduser(directory) or default_directory()
@@ -134,7 +97,7 @@ class Target(NamedTuple):
         running = running or self._look_in(directory, deleted=True)[0]
         chosen = running or (found if self.stopped else [])
         if len(chosen) == 1:
-            return _read_only_guard(chosen[0].host, chosen[0].manifest)
+            return closing(_read_only_guard(chosen[0].host, chosen[0].manifest))
         names = ", ".join(show(each.manifest["name"]) for each in chosen or found)
         if chosen:
             raise ClickException(f"there are several guards: {names}; choose one with --guard")

@@ -98,7 +98,7 @@ def test_read_only_guard_does_not_keep_a_service_from_resizing(make_guard, worke
     workers.hold(lambda: Target(stopped=True).attach())
     assert make_guard(max_keys=2000).stats()["keys"]["max_keys"] == 2000
     with Target().attach() as read_only:
-        assert read_only.stats()["keys"]["max_keys"] == 2000
+        assert read_only.snapshot()["keys"]["max_keys"] == 2000
 
 
 def test_damaged_file_is_reported_and_left(cli, make_guard, state_dir):
