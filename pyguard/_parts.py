@@ -14,7 +14,7 @@ from pyguard._runtime.background import Background
 from pyguard._state.live_config import RULES
 from pyguard._state.manifest import Manifest
 from pyguard.breaker import Breaker
-from pyguard.config.guard import SETTINGS, GuardSettings
+from pyguard.config.guard import GuardSettings
 from pyguard.config.limiter import parse_limiter
 from pyguard.config.published import Table
 from pyguard.config.text import published_tables
@@ -79,7 +79,7 @@ class Parts:
         """See ``Guard.publish``."""
         if text is None:
             return self.publisher.publish(RULES, None)
-        tables = published_tables(text, self.settings.name, SETTINGS)
+        tables = published_tables(text, self.settings.name)
         return self.publisher.publish(RULES, self.registry.prepare(tables))
 
     def snapshot(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import re
 import threading
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pyguard._native.shm.control import ControlBlock
@@ -24,7 +25,6 @@ from pyguard.breaker import Breaker
 from pyguard.config.environment import FROM_ENVIRONMENT
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings, read_setting
-from pyguard.config.overload import parse_overload
 from pyguard.config.published import outline
 from pyguard.limiter import Limiter
 
@@ -62,7 +62,7 @@ def _without_secrets(value: Any) -> Any:
 
 def _without_rules(settings: GuardSettings) -> GuardSettings:
     """Drop the rules and callables: a limiter or a breaker needs none, and pickle may fail."""
-    overload = settings.overload and parse_overload(settings.overload._given() | {"sampler": None})
+    overload = settings.overload and replace(settings.overload, sampler=None)
     exempt = settings.exempt._replace(tests=[])
     return settings._replace(
         rules=(), breakers={}, exempt=exempt, on_refusal=None, overload=overload

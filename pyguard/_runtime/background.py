@@ -9,12 +9,14 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Protocol
 
 from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.logs import Unusable, catch_errors
 from pyguard._runtime.threads import start_real
 
+_WHAT = "background work"  # in logs
 _TICK_SECONDS = 0.25
 _STANDBY_SECONDS = 0.5
 
@@ -68,9 +70,7 @@ class Background:
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
         # Unbound, because a reference cycle would keep the state file open for longer.
-        self._try_to_start = catch_errors(
-            Background._start, "background work", False, "it is tried again"
-        )
+        self._try_to_start = catch_errors(Background._start, _WHAT, False, "it is tried again")
 
     def start(self) -> bool:
         """Start this process's thread, unless it has one. False if that failed."""
@@ -84,24 +84,18 @@ class Background:
         marker = object()
         if self._started.setdefault(os.getpid(), marker) is marker:
             try:
-                start_real(lambda: keep_running(self._serve, "background work", self._is_closed))
+                start_real(partial(keep_running, self._serve, _WHAT, lambda: self._closed))
             except Exception as error:
                 del self._started[os.getpid()]
                 raise Unusable(f"cannot start in this worker: {error}") from None
         return True
-
-    def _is_closed(self) -> bool:
-        return self._closed
-
-    def _leads(self) -> bool:
-        return not self._closed and self._control.lead(self._candidate_id)
 
     def _serve(self) -> None:
         """Run the tasks for as long as this worker is the leader."""
         with ExitStack() as cleanup:
             cleanup.callback(self._control.resign, self._candidate_id)
             ticks = [_ticker(make, cleanup) for make in self._tasks]
-            while self._leads():
+            while not self._closed and self._control.lead(self._candidate_id):
                 for tick in ticks:
                     tick()
                 time.sleep(_TICK_SECONDS)
@@ -119,4 +113,4 @@ def _ticker(make: Callable[[], Task], cleanup: ExitStack) -> Callable[[], None]:
                 cleanup.callback(task.stop)
             task.tick()
 
-    return catch_errors(tick, "background work", None, "it continues")
+    return catch_errors(tick, _WHAT, None, "it continues")

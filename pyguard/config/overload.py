@@ -1,12 +1,12 @@
 """The settings of overload control."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
-from pyguard.config.errors import ConfigError, reject_unknown
+from pyguard.config.errors import ConfigError
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
 
 parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
@@ -52,9 +52,8 @@ class Overload(Frozen):
 
 def parse_overload(value: object) -> Overload:
     if isinstance(value, Mapping):
-        reject_unknown("overload", value, [each.name for each in fields(Overload) if each.init])
-        # TOML has no None.
-        given: dict[str, Any] = {n: None if each is False else each for n, each in value.items()}
+        # TOML has no None, and says false instead.
+        given: dict[str, Any] = {str(n): None if v is False else v for n, v in value.items()}
         return Overload(**given)
     if not isinstance(value, Overload):
         raise ValueError("must be an Overload, or a dict of its settings")

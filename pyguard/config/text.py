@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pyguard._runtime.logs import logger
@@ -116,13 +116,13 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
-def published_tables(text: object, guard: str, known: Collection[str]) -> dict[str, Any]:
+def published_tables(text: object, guard: str) -> dict[str, Any]:
     """Return the rules and breakers of a config file, and nothing else, such as passwords."""
     owner = "published text"
     if not isinstance(text, str):
         raise ConfigError(f"{owner}: must be TOML text or None, not {type(text).__name__}")
     settings = parse_toml(text, owner)
-    reject_unknown(owner, settings, known)
+    reject_unknown(owner, settings, SETTINGS)
     if settings.get("name", guard) != guard:
         raise ConfigError(f"{owner}: is for {show(settings['name'])}, and this is {show(guard)}")
     tables = {part: value for part, value in settings.items() if part in ("rules", "breakers")}
