@@ -88,8 +88,8 @@ def forced(duration):
 
 def forced_at_once(count):
     """The others are of breakers that only other workers have named."""
-    made, order = guard(), ConfigEntry({"state": "open", "until": None})
-    others = dict.fromkeys(numbered(OVERRIDE + "b{}", count - 1), order)
+    made, entry = guard(), ConfigEntry({"state": "open", "until": None})
+    others = dict.fromkeys(numbered(OVERRIDE + "b{}", count - 1), entry)
     update_live_config(made._parts.publisher.control, lambda _: others)
     made.breaker("b").force("open")
     return made

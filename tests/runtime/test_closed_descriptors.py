@@ -12,7 +12,7 @@ import gc, os, psutil, socket, sys
 from pyguard import Guard, Overload
 from tests.support.waiting import wait_until
 
-guard = Guard("{name}", max_keys=100, redis_timeout={patience}, {options})
+guard = Guard("{name}", max_keys=100, redis_timeout={timeout}, {options})
 sms = guard.limiter("sms", "5/hour")
 assert sms.allow()
 wait_until(lambda: {ready})
@@ -35,7 +35,7 @@ for each in sum(pairs, ()):
 """
 
 
-def daemonise(options, ready, then, forks, patience=20):
+def daemonise(options, ready, then, forks, timeout=20):
     done = run_python(SCRIPT.format(name=uuid.uuid4().hex, **locals()))
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
@@ -70,7 +70,7 @@ def test_descriptors_are_closed_while_a_server_is_slow_to_answer(request, store)
     proxy.delay = 0.5
     where = proxy.hosts if store == "zookeeper" else f"redis://127.0.0.1:{proxy.port}/1"
     is_connecting = "any(c.raddr and c.pid == os.getpid() for c in psutil.net_connections())"
-    daemonise(f"{store}={where!r}", is_connecting, "", forks=False, patience=0.01)
+    daemonise(f"{store}={where!r}", is_connecting, "", forks=False, timeout=0.01)
 
 
 def test_sampler_never_has_a_file_open_while_the_app_runs():
