@@ -12,7 +12,6 @@ from pyguard._rules.live_registry import LiveRegistry
 from pyguard._rules.stats import snapshot
 from pyguard._runtime.background import Background
 from pyguard._state.live_config import RULES
-from pyguard._state.manifest import Manifest
 from pyguard.breaker import Breaker
 from pyguard.config.guard import GuardSettings
 from pyguard.config.limiter import parse_limiter
@@ -35,8 +34,8 @@ class Parts:
         self.gate = build_gate(settings, store)
         has_fleet = settings.zookeeper is not None
         self.publisher = Publisher(settings.name, attachment, has_fleet=has_fleet)
-        self.manifest = Manifest(self.publisher.control)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
+        self.manifest = self.registry.manifest
         self.guard: object = None  # the public Guard, kept alive while any part is in use
         # For pickling: a unique id, the state file's directory, and servers whose login is missing.
         self.token = os.urandom(16)
