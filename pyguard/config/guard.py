@@ -110,9 +110,3 @@ def parse_settings(given: Mapping[str, object], servers: Mapping[str, Parser]) -
     check_names_differ(settings.rules)
     check_adaptive(settings.rules, has_overload=settings.overload is not None)
     return settings
-
-
-def parse_guard(name: object, **given: object) -> GuardSettings:
-    from pyguard import guard
-
-    return guard.parse_guard(name, **given)
