@@ -22,7 +22,7 @@ _parse_duration = duration(MILLISECOND, 3650 * DAY)
 
 
 class BreakerState(enum.StrEnum):
-    """Each equals its text: ``breaker.state == "open"``."""
+    """A breaker's state. Each member equals its text: ``breaker.state == "open"``."""
 
     CLOSED = "closed"
     OPEN = "open"
@@ -33,7 +33,7 @@ _STATES = list(BreakerState)  # in the order of the compiled core's numbers
 
 
 class Breaker(StateMachine):
-    """Stops calling what keeps failing, for all of the host's workers. See ``Guard.breaker``.
+    """A circuit breaker, shared by all of the host's workers. See ``Guard.breaker``.
 
     @guard.breaker("engine", concurrency=2)
     def ask_engine(sample): ...
@@ -64,11 +64,11 @@ class Breaker(StateMachine):
         return CallPermit(self)
 
     def force(self, state: str | None, duration: "Duration | None" = None) -> bool:
-        """Hold it ``"open"`` or ``"closed"`` on every host; ``None`` lets it go, closed.
+        """Force it ``"open"`` or ``"closed"`` on every host. ``None`` ends that, and closes it.
 
             breaker.force("open", duration="10m")
 
-        It holds on this host at once. False means that ZooKeeper does not have it yet.
+        It applies on this host at once. False means that ZooKeeper does not have it yet.
         """
         owner = f"breaker {show(self.name)}"
         state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))
@@ -78,7 +78,7 @@ class Breaker(StateMachine):
         return self._force(self.name, state, span, lambda: self.state)
 
     def reset(self) -> None:
-        """Close it on this host, and forget its failures. One that is forced stays as it is.
+        """Close it on this host, and forget its failures. A forced breaker is not changed.
 
         guard.breaker("engine").reset()
         """
@@ -98,7 +98,7 @@ class Breaker(StateMachine):
         return f"<Breaker {self.name!r}>"
 
     def _adopt(self, given: dict[str, Any]) -> None:
-        """Settings may be given in several places, in any order, so long as they agree."""
+        """Add settings from the code. They may come from several places, but must agree."""
         for setting, value in given.items():
             if self._given.get(setting, value) != value:
                 raise ConfigError(
@@ -120,15 +120,18 @@ class Breaker(StateMachine):
             given = {name: given[name] for name in CODE_ONLY if name in given} | self._published
         settings = BreakerSettings(**given)
         self._listener = settings.on_change and catch_errors(
-            settings.on_change, f"breaker {show(self.name)}: on_change", None, "the change stands"
+            settings.on_change,
+            f"breaker {show(self.name)}: on_change",
+            None,
+            "the state still changes",
         )
         self._configure(settings)
 
     def _changed(self, old: int, new: int) -> None:
         state = _STATES[new]
         # A dependency that stays down opens its breaker again after each probe.
-        is_news = state is BreakerState.OPEN and _STATES[old] is BreakerState.CLOSED
-        log = logger().warning if is_news else logger().info
+        is_new_outage = state is BreakerState.OPEN and _STATES[old] is BreakerState.CLOSED
+        log = logger().warning if is_new_outage else logger().info
         log("breaker %s is %s", show(self.name), state)
         if self._listener:
             self._listener(self.name, _STATES[old], state)

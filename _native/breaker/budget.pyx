@@ -1,7 +1,7 @@
-"""The retries that a host may still send to one upstream.
+"""The retry budget: how many retries a host may still send to one upstream.
 
-Five calls earn one retry, which lapses at the end of the next window. A reserve of three serves
-thin traffic. It comes back at most once a window, and only with a success: so however slowly the
+Five calls earn one retry, which expires at the end of the next window. A reserve of three serves
+low traffic. It is refilled at most once a window, and only by a success: so however slowly the
 calls come, an upstream that fails them all gets at most 1.2 times as many, plus three.
 
 The state is one pair:  window:61 due:1 reserve spent:2 | credit of this window:32, of the last:32
@@ -27,7 +27,7 @@ cdef enum Event:
 
 
 cdef bint _apply(Pair* state, Event event, uint64_t window) noexcept nogil:
-    """False for a retry that cannot be paid for."""
+    """Update the state for an event. Return False for a retry that the budget cannot cover."""
     cdef uint64_t spent = state.head & 3, fresh = state.tail >> 32, old = <uint32_t>state.tail
     cdef bint is_due = state.head >> 2 & 1
     if state.head >> 3 != window:
@@ -67,7 +67,7 @@ cdef class Budget:
         cdef uint64_t now
         while True:
             seen = state = load_pair(cell)
-            now = read_clock(self.record.attachment.clock)  # afterwards, so no window comes twice
+            now = read_clock(self.record.attachment.clock)  # after the load, so it never goes back
             if not _apply(&state, event, now // (WINDOW_SECONDS * SECOND)):
                 return False
             if swap_pair(cell, seen, state.head, state.tail):

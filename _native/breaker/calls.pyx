@@ -1,4 +1,4 @@
-"""Puts users' calls through a breaker."""
+"""The permit and the function wrapper that run users' calls through a breaker."""
 
 cimport cython
 from cpython.object cimport PyObject
@@ -21,7 +21,7 @@ cdef extern from "Python.h":
 
 
 cdef inline object _admit(StateMachine machine, Call* call, bint has_timeout):
-    """The refusal, or None."""
+    """Admit and count a call. Return the refusal, or None if it is admitted."""
     cdef int verdict
     first_sync = machine.attachment.first_sync
     if first_sync is not None:
@@ -43,7 +43,8 @@ cdef class CallPermit:
     cdef Call call
     cdef bint failed
 
-    def __init__(self, StateMachine machine not None, *, bint has_timeout=False, bint should_end=False):
+    def __init__(self, StateMachine machine not None, *, bint has_timeout=False,
+                 bint should_end=False):
         self.machine = machine
         refusal = _admit(machine, &self.call, has_timeout)
         if refusal is not None:
@@ -55,7 +56,7 @@ cdef class CallPermit:
         self.failed = True
 
     def answered(self):
-        """A stream has given a good part of its answer. A probe succeeds at the first."""
+        """Note that a stream has delivered a part. A probe succeeds at the first part."""
         if not self.failed:
             note_answer(self.machine, &self.call)
 
@@ -79,9 +80,9 @@ cdef class CallPermit:
 
 @cython.final
 cdef class Guarded:
-    """Wraps a plain function, and is bound and pickled as one.
+    """Wraps an ordinary function in a breaker. It binds and pickles as a function does.
 
-    If it turns out to return a coroutine, ``finish_later(permit, coroutine)`` is returned instead.
+    If the function returns a coroutine, the result is ``finish_later(permit, coroutine)``.
     Introspection sees ``likeness``, a real function that does the same.
     """
 

@@ -1,10 +1,10 @@
-"""How long a breaker's successes usually take on the host, remembered however old.
+"""The average latency of a breaker's successful calls on the host. It never expires.
 
 Two moving averages share one word, in microseconds:  to the first answer:32 | to the end:32.
 They differ only for streams. Zero means that none has been seen.
 
 One breaker may cover quick calls and slow ones, and an average hides the slow ones. So each process
-also keeps the time of its `Slowest` recent successes.
+also keeps the latency of its `Slowest` recent successes.
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -13,14 +13,14 @@ from ..base.atomics cimport load_relaxed, store
 
 
 cdef extern from *:
-    const uint64_t HUNG_AFTER "30000000000ULL"  # no call is taken to hang in under 30 s
-    const uint64_t SLOWEST_FOR "600000000000ULL"  # after the last success half as slow
+    const uint64_t HUNG_AFTER "30000000000ULL"  # no call counts as hung in under 30 s
+    const uint64_t SLOWEST_FOR "600000000000ULL"  # 10 min from the last success half as slow
 
 cdef enum:
-    TOO_LONG = 4  # times the usual time
+    TOO_LONG = 4  # times the average latency
     WEIGHT = 8  # each success moves the average an eighth of the way
 
-cdef enum Span:  # its place in the word
+cdef enum Span:  # the bit offset in the word
     TO_END = 0
     TO_ANSWER = 32
 
@@ -33,17 +33,17 @@ cdef inline uint64_t since(uint64_t then, uint64_t now) noexcept nogil:
     return now - min(then, now)
 
 
-cdef inline uint64_t usual_time(const uint64_t* word, Span span) noexcept nogil:
-    """In nanoseconds."""
+cdef inline uint64_t average_latency(const uint64_t* word, Span span) noexcept nogil:
+    """Return the average in nanoseconds."""
     return <uint64_t><uint32_t>(load_relaxed(word) >> <int>span) * 1000
 
 
-cdef inline void learn_time(
+cdef inline void record_latency(
     uint64_t* word, Span span, uint64_t took, bint was_overdue
 ) noexcept nogil:
-    """One slow success moves it little, unless the breaker had wrongly given that call up.
+    """Add a sample. A slow one moves the average little, unless it was wrongly counted as hung.
 
-    Of two workers that store at once, one loses its sample.
+    If two workers store at once, one sample is lost.
     """
     cdef uint64_t seen = load_relaxed(word), old = <uint32_t>(seen >> <int>span)
     cdef uint64_t new = min(max(took // 1000, <uint64_t>1), <uint64_t>0xFFFFFFFFU)
@@ -59,11 +59,11 @@ cdef inline uint64_t slowest_time(const Slowest* slowest, uint64_t now) noexcept
     return slowest.took if now < slowest.until else 0
 
 
-cdef inline void learn_slowest(
-    Slowest* slowest, uint64_t took, uint64_t usual, uint64_t now
+cdef inline void record_slowest(
+    Slowest* slowest, uint64_t took, uint64_t average, uint64_t now
 ) noexcept nogil:
-    """It grows by steps, so that one stray success does not hide a hang."""
+    """Raise the slowest latency in bounded steps, so that one outlier does not hide a hang."""
     cdef uint64_t old = slowest_time(slowest, now)
     if 2 * took >= old:
-        slowest.took = max(old, min(took, WEIGHT * max(old, usual)))
+        slowest.took = max(old, min(took, WEIGHT * max(old, average)))
         slowest.until = now + SLOWEST_FOR

@@ -29,8 +29,8 @@ cdef struct Call:
     bint is_probe
     bint has_answered
     bint is_abandoned
-    bint should_end  # a download, as against a stream that may be quiet for ever
-    bint is_counted  # before its end
+    bint should_end  # a download, not a stream that may be idle for ever
+    bint is_counted  # its outcome is recorded, which may happen before it ends
     bint passed_early  # a stream that was counted as a success, and may yet fail
     Timer timer
     Slot slot
@@ -44,7 +44,7 @@ cdef class StateMachine:
     cdef Threshold threshold
     cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
     cdef uint64_t forced, forced_until, config_version
-    cdef readonly uint64_t _admitted  # calls, in this process
+    cdef readonly uint64_t _admitted  # the number of calls admitted in this process
     cdef Slowest slowest
     cdef tuple ignored
     cdef readonly object _fallback
@@ -53,9 +53,9 @@ cdef class StateMachine:
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
     cdef bint trip(self, Pair seen, uint64_t now) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
-    cdef uint64_t longest_wait(self) noexcept
+    cdef uint64_t hang_timeout(self) noexcept
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept
-    cdef uint64_t bearable_failures(self) noexcept
+    cdef uint64_t tolerated_failures(self) noexcept
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1
     cdef Pair current_state(self, uint64_t* now) except *
     cdef bint is_open(self) except -1
@@ -67,5 +67,5 @@ cdef inline Circuit* circuit_of(StateMachine machine) noexcept:
     return &machine.host.memory.circuits[index_of(machine._record)]
 
 
-cdef inline uint64_t* usual_of(StateMachine machine) noexcept:
+cdef inline uint64_t* latencies_of(StateMachine machine) noexcept:
     return &machine.host.memory.paces[index_of(machine._record)]

@@ -13,7 +13,7 @@
     forced     the override ends                             closed
 
 The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
-transition and its winner alone announces it. Every transition starts a new epoch. A result counts
+transition and only its winner reports it. Every transition starts a new epoch. A result counts
 only in the epoch that admitted its call, and each epoch has its own probe slots.
 outcomes.pyx says what each call counts as.
 """
@@ -29,12 +29,12 @@ from ..shm.records cimport count, index_of, tally
 from ..base.siphash cimport rehash
 from ..shm.slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport OPEN_ENDED, start_timer, timer_label
-from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, usual_time
+from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, average_latency
 from .voting cimport (
     CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
     next_state, read_fleet,
 )
-from .window cimport STRETCH_MS, Minutes, has_succeeded_since, should_open
+from .window cimport HISTORY_MS, Minutes, has_succeeded_since, should_open
 
 from ..base.refusals import breaker_open, overloaded
 
@@ -71,7 +71,7 @@ cdef class StateMachine:
         self._fallback = settings.fallback
 
     def _override(self, bint is_open, uint64_t until, uint64_t config_version):
-        """Hold it open or closed until then, as this version of the host's orders says."""
+        """Force the state until `until`, as set by this version of the host's live config."""
         self.config_version = config_version
         self.forced = FORCED | (OPEN if is_open else CLOSED)
         self.forced_until = until
@@ -116,7 +116,7 @@ cdef class StateMachine:
         return True
 
     cdef bint trip(self, Pair seen, uint64_t now) except -1:
-        """Open on this host's own evidence."""
+        """Open because of this host's own failures, and renew its vote."""
         store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery)
         return self.move(seen, after_failure(seen.head), now)
 
@@ -127,7 +127,7 @@ cdef class StateMachine:
         cdef Minutes minutes
         if failed:
             count(self._record, FAILED)
-            keep_file(self.host.memory, now + STRETCH_MS * MILLISECOND)
+            keep_file(self.host.memory, now + HISTORY_MS * MILLISECOND)
         if seen.head & FORCED:
             return 0
         if seen.head >> EPOCH_SHIFT == epoch and seen.head & STATE_MASK == CLOSED:
@@ -148,27 +148,27 @@ cdef class StateMachine:
             seen = load_pair(&circuit_of(self).state)
         return 0
 
-    cdef uint64_t longest_wait(self) noexcept:
-        """After this, a call that has not answered is taken to hang."""
-        return max(HUNG_AFTER, TOO_LONG * usual_time(usual_of(self), TO_ANSWER))
+    cdef uint64_t hang_timeout(self) noexcept:
+        """Return how long a call may go without an answer before it counts as hung."""
+        return max(HUNG_AFTER, TOO_LONG * average_latency(latencies_of(self), TO_ANSWER))
 
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept:
-        """Whether it is closed, and nothing shows that the dependency works."""
+        """Whether the breaker is closed and has seen no success for SILENT_AFTER."""
         return state & FLAGS_MASK == CLOSED and not has_succeeded_since(
             &circuit_of(self).history, &self.threshold, state >> EPOCH_SHIFT,
             since(SILENT_AFTER, now) // MILLISECOND)
 
-    cdef uint64_t bearable_failures(self) noexcept:
-        """So many among successes do not open it, unless one is enough."""
+    cdef uint64_t tolerated_failures(self) noexcept:
+        """Return a number of failures too small to open the breaker, but at least 1."""
         if self.threshold.consecutive:
             return max(self.threshold.consecutive // 2, <uint64_t>1)
         return max(<uint64_t>(min(self.threshold.failure_rate, 0.5) * self.threshold.min_calls),
                    <uint64_t>1)
 
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1:
-        """Count the calls that cannot report themselves, and clear what dead workers have left."""
+        """Count hung calls and those of dead workers as failures, and clear their timers."""
         cdef uint64_t soonest = now + min(self.slow or SWEEP_EVERY, SWEEP_EVERY)
-        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, worker_id, usual, waited
+        cdef uint64_t epoch = state >> EPOCH_SHIFT, label, worker_id, average, waited
         cdef bint is_silent, is_open_ended, has_failed
         cdef Pair* cell
         cdef Pair timer
@@ -176,9 +176,10 @@ cdef class StateMachine:
         if now < load(&circuit_of(self).next_check) <= soonest + MILLISECOND:
             return 0
         label = timer_label(index_of(self._record), epoch) | OPEN_ENDED
-        usual, is_silent = usual_time(usual_of(self), TO_ANSWER), self.is_silent(state, now)
-        # One hung call gets its worker killed, and the others with it. Workers that are all found
-        # dead at once may have met a deploy, so it takes a second round of them to open it.
+        average = average_latency(latencies_of(self), TO_ANSWER)
+        is_silent = self.is_silent(state, now)
+        # One hung call gets its worker killed, along with its other calls, so each worker counts
+        # once. Workers found dead together may be a deploy, so only a second round can open it.
         killed = set()
         for i in range(TIMER_CELLS):
             cell = &self.host.memory.timers[i]
@@ -187,21 +188,21 @@ cdef class StateMachine:
             timer = load_pair(cell)
             worker_id = timer.head & WORKER_ID_MASK
             if timer.head == 0 or timer.head >> 20 | OPEN_ENDED != label:
-                # Its own breaker has had time to count it, or it is junk.
-                if not since(STRETCH_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
+                # Another breaker's or epoch's timer. Clear it if it is stale or corrupt.
+                if not since(HISTORY_MS * MILLISECOND, now) <= timer.tail <= now + LONGEST:
                     if not self.host.is_alive(worker_id):
                         swap_pair(cell, timer, 0, 0)
                 continue
             is_open_ended = timer.head >> 20 == label
             waited = since(timer.tail if is_open_ended else since(self.slow, timer.tail), now)
             if not self.host.is_alive(worker_id):
-                has_failed = (is_silent and waited >= TOO_LONG * usual and worker_id not in killed
-                              and <uint64_t>len(killed) < self.bearable_failures())
+                has_failed = (is_silent and waited >= TOO_LONG * average and worker_id not in killed
+                              and <uint64_t>len(killed) < self.tolerated_failures())
                 if has_failed:
                     killed.add(worker_id)
             elif is_open_ended:
-                has_failed = (is_silent and usual != 0 and not timer.tail & 1
-                              and waited >= self.longest_wait())
+                has_failed = (is_silent and average != 0 and not timer.tail & 1
+                              and waited >= self.hang_timeout())
                 if not has_failed:
                     continue
             elif timer.tail <= now:
@@ -215,9 +216,9 @@ cdef class StateMachine:
         return 0
 
     cdef Pair current_state(self, uint64_t* clock) except *:
-        """The state, after any transition that time, the fleet or an operator has brought.
+        """Make any transition that time, votes or an override require, and return the state.
 
-        It leaves the time in `clock`.
+        The current time is written to `clock`.
         """
         cdef Circuit* circuit
         cdef Pair seen
@@ -231,12 +232,12 @@ cdef class StateMachine:
                 return seen
         forced = self.forced if now < self.forced_until else 0
         if self.config_version != load(&self.host.memory.control.config_version):
-            # Another thread is still reading the new ones: leave what other workers have done.
+            # Another thread is still applying a new live config: keep what other workers have set.
             forced = seen.head & FLAGS_MASK if seen.head & FORCED else 0
         flags = next_state(
             seen.head & FLAGS_MASK, not now < seen.tail <= now + LONGEST, self.fleet(), forced)
         if flags != STAY:
-            if seen.head & FORCED:  # the operator has had the last word on these votes
+            if seen.head & FORCED:  # an override cancels the votes cast so far
                 store(&circuit.overruled, load(&circuit.votes))
             self.move(seen, flags, now)
         elif seen.head & STATE_MASK != OPEN:
@@ -245,7 +246,7 @@ cdef class StateMachine:
         return load_pair(&circuit_of(self).state)
 
     cdef bint is_open(self) except -1:
-        """Whether `admit` would say IS_OPEN, taking nothing."""
+        """Whether `admit` would return IS_OPEN. It takes no slot."""
         cdef uint64_t now = 0
         cdef Pair seen = self.current_state(&now)
         cdef uint64_t probes = rehash(self._record.digest, seen.head >> EPOCH_SHIFT)
@@ -254,9 +255,9 @@ cdef class StateMachine:
         return seen.head & STATE_MASK == OPEN
 
     cdef int admit(self, Call* call, bint may_run_long) except -1:
-        """Return a Verdict. An admitted call must be finished: see outcomes.pyx.
+        """Start a call and return a Verdict. An admitted call must be finished: see outcomes.pyx.
 
-        One that `may_run_long` is not taken to hang while it runs, unless it has a deadline.
+        A call that `may_run_long` never counts as hung while it runs, unless it has a deadline.
         """
         cdef uint64_t allowed = self.slow, now = 0, state, label, time
         memset(call, 0, sizeof(Call))
@@ -267,7 +268,7 @@ cdef class StateMachine:
         if state & STATE_MASK == OPEN:
             return IS_OPEN
         if state & STATE_MASK == HALF_OPEN:
-            allowed = self.slow or self.longest_wait()
+            allowed = self.slow or self.hang_timeout()
             call.is_probe = True
             if not take_slot(
                     self.host, rehash(self._record.digest, call.epoch), self.probes, &call.probe):

@@ -1,10 +1,10 @@
-"""Calls in flight, where every worker can see them.
+"""A table in host memory of the calls in flight, so that every worker can see them.
 
 A call that hangs, or whose worker is killed, cannot report itself, so any worker may find it.
 Whoever clears its cell records its result, which therefore counts once.
 
-A cell is  record:11 open-ended:1 epoch:32 ticket:20 | time.  The time is the call's deadline. An
-*open-ended* call has none, and the time is its start, with the lowest bit set if it may run
+A cell is  record:11 open-ended:1 epoch:32 worker id:20 | time.  The time is the call's deadline.
+An *open-ended* call has none, and the time is its start, with the lowest bit set if it may run
 for any length of time.
 """
 
@@ -22,7 +22,7 @@ cdef extern from *:
 
 
 cdef struct Timer:
-    Pair* cell  # NULL if it has none: such a call is judged when it ends
+    Pair* cell  # NULL if no cell was free: the call is then judged only when it ends
     Pair value
 
 
@@ -33,7 +33,7 @@ cdef inline uint64_t timer_label(size_t record, uint64_t epoch) noexcept nogil:
 cdef inline void start_timer(
     Host host, Timer* timer, uint64_t label, uint64_t time, uint64_t number
 ) noexcept:
-    """`number` tells calls apart. Open-ended ones leave half of the cells to the others."""
+    """Take a cell for a call. `number` tells calls apart. Open-ended calls use only odd cells."""
     cdef bint is_open_ended = label & OPEN_ENDED != 0
     cdef Pair free
     cdef size_t i, place
@@ -51,7 +51,7 @@ cdef inline void start_timer(
 
 
 cdef inline bint stop_timer(Timer* timer, uint64_t now) noexcept nogil:
-    """False if another worker has already counted the call as failed."""
+    """Free the call's cell. Return False if another worker has already counted it as failed."""
     cdef Pair* cell = timer.cell
     timer.cell = NULL
     if cell == NULL:

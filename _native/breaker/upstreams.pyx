@@ -1,7 +1,7 @@
-"""Places in host memory for the breakers that outbound calls make for their upstreams.
+"""Allocates and evicts the records of the breakers that outbound calls create for upstreams.
 
-URLs may come from clients, as a webhook's does, so these places are lent: no process locks one,
-and past MAX_UPSTREAMS the least used is freed. A place that is locked belongs to a breaker that
+URLs may come from clients, as a webhook's does, so these records are a cache: no process locks one,
+and past MAX_UPSTREAMS the least used is evicted. A record that is locked belongs to a breaker that
 some worker's code has named.
 """
 
@@ -21,23 +21,24 @@ from .voting cimport FLAGS_MASK
 MAX_UPSTREAMS = 500
 
 cdef uint64_t CREDIT = 60 * SECOND  # for each doubling of an upstream's calls
-cdef uint64_t OPEN_FOR = 600 * SECOND  # after its last call, a breaker that is not closed stays
+cdef uint64_t OPEN_FOR = 600 * SECOND  # an idle breaker that is not closed is safe for this long
 
 
-cdef struct Place:
+cdef struct Candidate:
     size_t index
-    uint64_t digest, worth
+    uint64_t digest, rank
 
 
 cdef bint _looks_like_upstream(const char* label) noexcept:
-    """Far cheaper than `name_at`, which checks the label against the name's hash."""
+    """Test the label for "://". Far cheaper than `name_at`, which also verifies its hash."""
     cdef const char* colon = <const char*>memchr(label + 8, ord(":"), LABEL_BYTES - 10)
     return (memcmp(label, b"breaker:", 8) == 0 and colon != NULL and memcmp(colon, b"://", 3) == 0
             and memchr(label, 0xFF, colon - label) == NULL)
 
 
-cdef uint64_t _worth(Host host, size_t index, uint64_t now) noexcept:
-    """Its last use, put off by its calls: so a flood of new hosts displaces only its own."""
+cdef uint64_t _eviction_rank(Host host, size_t index, uint64_t now) noexcept:
+    """Return the last use plus credit for calls, so that a flood of new hosts evicts its own first.
+    """
     cdef uint64_t used = load(&host.memory.named_at[index]), calls = 0
     cdef size_t stripe
     if used > now + SECOND:  # junk
@@ -54,11 +55,11 @@ cdef uint64_t _worth(Host host, size_t index, uint64_t now) noexcept:
 
 
 def make_room(Attachment attachment not None, str name not None):
-    """False if this upstream has no place, and every other is open, in flight or named."""
+    """Evict so that `name` can have a record. False if all others are open, in flight or named."""
     cdef Host host = attachment.host
     cdef uint64_t digest = name_digest(host, "breaker", name), now = read_clock(attachment.clock)
-    cdef Place places[RECORDS]
-    cdef Place place
+    cdef Candidate candidates[RECORDS]
+    cdef Candidate victim
     cdef size_t i, least, size = 0
     cdef Py_ssize_t excess
     for i in range(RECORDS):
@@ -67,29 +68,29 @@ def make_room(Attachment attachment not None, str name not None):
     for i in range(RECORDS):
         digest = load_relaxed(&host.memory.names[i])
         if digest & 1 and _looks_like_upstream(host.memory.labels[i]):
-            places[size] = Place(i, digest, _worth(host, i, now))
+            candidates[size] = Candidate(i, digest, _eviction_rank(host, i, now))
             size += 1
     excess = size + 1 - MAX_UPSTREAMS
     while excess > 0 and size:
         least = 0
         for i in range(1, size):
-            if places[i].worth < places[least].worth:
+            if candidates[i].rank < candidates[least].rank:
                 least = i
         size -= 1
-        place = places[least]
-        places[least] = places[size]
-        if host.holders[place.index] or record_is_locked(&host.mapping, place.index):
+        victim = candidates[least]
+        candidates[least] = candidates[size]
+        if host.holders[victim.index] or record_is_locked(&host.mapping, victim.index):
             excess -= 1
-        elif place.worth != NEVER and not slots_in_use(host, place.digest):
+        elif victim.rank != NEVER and not slots_in_use(host, victim.digest):
             excess -= 1
-            if (name_at(host, place.index, "breaker") is not None
-                    and swap(&host.memory.names[place.index], place.digest, NAMELESS)):
-                store(&host.memory.named_at[place.index], 0)  # so it is the first to be given out
+            if (name_at(host, victim.index, "breaker") is not None
+                    and swap(&host.memory.names[victim.index], victim.digest, NAMELESS)):
+                store(&host.memory.named_at[victim.index], 0)  # so that it is reused first
     return excess <= 0
 
 
 cpdef bint has_place(Record record) except -1:
-    """Whether it is where it was. A record that has had to find a new place unlocks it here."""
+    """Whether the record has not been evicted. Also drops the lock taken if it was reallocated."""
     record._let_go()
     return load(&record.host.memory.names[record.index]) == record.digest
 

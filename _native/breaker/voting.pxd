@@ -1,4 +1,4 @@
-"""What a breaker makes of the fleet and of operators, as pure functions of its state.
+"""How other hosts' votes and operators' overrides change a breaker's state, as pure functions.
 
 A state is one of three, with flags that say why:
 
@@ -6,8 +6,8 @@ A state is one of three, with flags that say why:
 - FOLLOWING: a quorum opened it, and it has no evidence of its own yet.
 - FORCED: an operator holds it there.
 
-A breaker that closes on its own probes *overrules* the votes that stand then, and only further
-ones count towards a quorum. So a healthy host follows a sick zone once, for `recovery` at most;
+A breaker that closes on its own probes *overrules* the votes cast so far, and only further
+ones count towards a quorum. So a healthy host follows a failing zone once, for `recovery` at most;
 and since followers do not vote, hosts cannot keep each other open.
 """
 
@@ -40,14 +40,14 @@ cdef struct Fleet:
 cdef inline Fleet read_fleet(
     const Memory* memory, const Circuit* circuit, uint64_t quorum
 ) noexcept nogil:
-    """What the elected worker last heard: the input of the functions below."""
+    """Read the votes that the elected worker last got from ZooKeeper."""
     cdef Fleet fleet
     fleet.votes = circuit.votes
     fleet.overruled = circuit.overruled
     fleet.hosts = memory.control.hosts
     fleet.quorum = quorum
     if fleet.votes and memory.control.connected_until - read_clock(NULL) > 60 * SECOND:
-        fleet.votes = 0  # ZooKeeper or the elected worker is away
+        fleet.votes = 0  # ZooKeeper or the elected worker is unavailable
     return fleet
 
 
@@ -59,14 +59,14 @@ cdef inline bint has_quorum(Fleet fleet) noexcept nogil:
 cdef inline uint64_t next_state(
     uint64_t flags, bint recovered, Fleet fleet, uint64_t forced
 ) noexcept nogil:
-    """The state to move to, with no result of its own to go on; or STAY.
+    """Return the state that time, votes or an override lead to, or STAY.
 
     `forced` is FORCED with a state, or 0. `recovered` says that `recovery` has passed.
     """
     cdef uint64_t state = flags & STATE_MASK
     if forced:
         return STAY if flags == forced else forced
-    if flags & FORCED or state > HALF_OPEN:  # released, or junk
+    if flags & FORCED or state > HALF_OPEN:  # released, or corrupt
         return CLOSED
     if state == CLOSED and has_quorum(fleet):
         return OPEN | FOLLOWING
@@ -76,5 +76,5 @@ cdef inline uint64_t next_state(
 
 
 cdef inline uint64_t after_failure(uint64_t flags) noexcept nogil:
-    """The state to move to when its own results open it."""
+    """Return the state to move to when the breaker's own results open it."""
     return OPEN | (VOTING if flags & STATE_MASK == CLOSED else flags & VOTING)

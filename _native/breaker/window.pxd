@@ -1,10 +1,10 @@
-"""A closed breaker's memory of results, and the rule for opening on them.
+"""A closed breaker's sliding window of results, and the rule for opening on them.
 
 Four views are kept, with times in milliseconds:
 
 - `slices`: calls and failures in each tenth of the window.  start:48 epoch:16 | calls:32 failed:32
 - `run`: the calls so far and the failures in a row.  epoch:16 calls:24 streak:24 | streak's start
-- `recent`: the last calls, for thin traffic.  second:31 failed:1
+- `recent`: the last calls, for low traffic.  second:31 failed:1
 - `minutes`: slices of a minute each, in place of `recent` if that is too short for `min_calls`
 """
 
@@ -15,7 +15,7 @@ from ..shm.layout cimport RECENT, SLICES, History
 
 
 cdef enum:
-    STRETCH_MS = 600000
+    HISTORY_MS = 600000
     MINUTE_MS = 60000
     STREAK_MS = 1000
     EPOCH_MASK = 0xFFFF
@@ -31,7 +31,7 @@ cdef struct Threshold:
 
 cdef struct Minutes:
     Pair* slices
-    uint64_t salt  # for their epochs: they are not cleared when another name takes their place
+    uint64_t salt  # mixed into epochs, since the slices are not cleared when a record is reused
 
 
 cdef inline void _add_to_slice(
@@ -59,7 +59,7 @@ cdef inline Pair _add_to_run(
         calls = streak = 0
         if seen.head >> 48 == epoch:
             calls = seen.head >> 24 & RUN_MASK
-            if threshold.consecutive or now <= history.last_failure + STRETCH_MS:
+            if threshold.consecutive or now <= history.last_failure + HISTORY_MS:
                 streak = seen.head & RUN_MASK
         run.tail = seen.tail if streak else now
         streak = min(streak + 1, <uint64_t>RUN_MASK) if failed else 0
@@ -81,7 +81,7 @@ cdef inline bint _recent_calls_fail(
         result = history.recent[(calls - 1 - back) % RECENT]
         # One second ahead, for a worker that read the clock after this one.
         age = (<uint32_t>(now // 1000 + 1) - (result >> 1)) & 0x7FFFFFFF
-        if age > STRETCH_MS // 1000 + 1:
+        if age > HISTORY_MS // 1000 + 1:
             return False
         failures += result & 1
     return <double>failures / threshold.min_calls > threshold.failure_rate
@@ -121,7 +121,10 @@ cdef inline bint should_open(
     History* history, Minutes minutes, const Threshold* threshold, uint64_t epoch, bint failed,
     bint alert, uint64_t now
 ) noexcept nogil:
-    """Record a result, and say whether the breaker has now seen enough to open."""
+    """Record a result, and return whether the breaker should open.
+
+    `alert` means that another host has voted, which halves the failures in a row that open it.
+    """
     cdef uint64_t calls = 0, failures = 0, window = threshold.slice_ms * SLICES, start
     cdef uint64_t salted = (epoch ^ minutes.salt) & EPOCH_MASK
     cdef Pair run, seen
@@ -133,7 +136,7 @@ cdef inline bint should_open(
     run = _add_to_run(history, threshold, epoch, failed, now)
     if failed:
         store(&history.last_failure, now)
-    elif now > history.last_failure + max(window, <uint64_t>STRETCH_MS):
+    elif now > history.last_failure + max(window, <uint64_t>HISTORY_MS):
         return False
     if threshold.consecutive:
         return run.head & RUN_MASK >= threshold.consecutive

@@ -15,23 +15,25 @@ cdef class AppliedRule:
     cdef CompiledRule rule
     cdef tuple rates
     cdef uint64_t key
-    cdef size_t first, last  # its charges
-    cdef bint repeat  # only for its key: a second reading of the one before, or a preflight's
-    cdef bint is_deposit  # a preflight's tokens, which go back if its answer shows it to be one
-    cdef bint needs_slot  # a repeat that takes its rule's slot all the same
+    cdef size_t first, last  # its slice of the permit's charges
+    # Charges a key, but is left out of the rule's counters, headers, breaker and `concurrency`.
+    # Either a second value of the previous entry's key, or a bucket of a preflight.
+    cdef bint is_extra
+    cdef bint is_deposit  # tokens that are returned if the answer shows a real preflight
+    cdef bint needs_slot  # an extra entry that does count towards `concurrency`
     cdef bint served
-    cdef Slot place  # in its rule's queue
+    cdef Slot queue_slot
     cdef ScaledBuckets scaled
     cdef HeldSlots held
     cdef AppliedRule next
 
 
-cdef AppliedRule with_open_breaker(AppliedRule applied)
-cdef AppliedRule short_of_slots(AppliedRule applied, uint64_t arrival)
+cdef AppliedRule find_open_breaker(AppliedRule applied)
+cdef AppliedRule take_all_slots(AppliedRule applied, uint64_t arrival)
 cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexcept
-cdef AppliedRule with_delay(AppliedRule applied, const Charge* charges, uint64_t delay)
-cdef AppliedRule denying_in_outage(AppliedRule applied)
-cdef int vacate(AppliedRule applied) except -1
+cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint64_t delay)
+cdef AppliedRule find_denying_in_outage(AppliedRule applied)
+cdef int release_all(AppliedRule applied) except -1
 cdef void undo_scaled(AppliedRule applied) noexcept
 cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) except -1
 cdef void count_refused_by_view(AppliedRule applied) noexcept

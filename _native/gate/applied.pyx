@@ -1,4 +1,4 @@
-"""A request's claims, one for each rule. Each function goes through them, from the one given."""
+"""The linked list of rules that apply to a request. Each function starts at the given entry."""
 
 cimport cython
 
@@ -11,26 +11,26 @@ from ..shm.records cimport count, count_refusal, tally
 @cython.no_gc
 @cython.freelist(16)
 cdef class AppliedRule:
-    """What one rule asks of one request."""
+    """One rule as it applies to one request: its key, its charges and the slots that it holds."""
 
 
 cdef inline uint64_t _delay(AppliedRule applied, const Charge* charges) noexcept:
     return longest_delay(charges + applied.first, applied.last - applied.first)
 
 
-cdef AppliedRule with_open_breaker(AppliedRule applied):
+cdef AppliedRule find_open_breaker(AppliedRule applied):
     while applied is not None:
-        if applied.rule.breaker is not None and not (applied.rule.shadow or applied.repeat):
+        if applied.rule.breaker is not None and not (applied.rule.shadow or applied.is_extra):
             if applied.rule.breaker.is_open():
                 break
         applied = applied.next
     return applied
 
 
-cdef AppliedRule short_of_slots(AppliedRule applied, uint64_t arrival):
-    """Take their slots, up to the first that cannot have its own."""
+cdef AppliedRule take_all_slots(AppliedRule applied, uint64_t arrival):
+    """Take each rule's slots. Stop at the first rule that has none free, and return it."""
     while applied is not None and (applied.held is None or applied.held.take_slots(
-            applied.key, applied.repeat and not applied.needs_slot, arrival)):
+            applied.key, applied.is_extra and not applied.needs_slot, arrival)):
         applied = applied.next
     return applied
 
@@ -41,20 +41,20 @@ cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexce
     return applied is None
 
 
-cdef AppliedRule with_delay(AppliedRule applied, const Charge* charges, uint64_t delay):
+cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint64_t delay):
     while applied.next is not None and _delay(applied, charges) != delay:
         applied = applied.next
     return applied
 
 
-cdef AppliedRule denying_in_outage(AppliedRule applied):
-    """There must be one."""
+cdef AppliedRule find_denying_in_outage(AppliedRule applied):
+    """Return the first rule that charges tokens under `on_outage="deny"`. One must exist."""
     while applied.rule.on_outage != DENY or applied.rule.shadow or applied.first == applied.last:
         applied = applied.next
     return applied
 
 
-cdef int vacate(AppliedRule applied) except -1:
+cdef int release_all(AppliedRule applied) except -1:
     while applied is not None:
         if applied.held is not None:
             applied.held.release()
@@ -74,7 +74,7 @@ cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) 
     if refusal.cause == "breaker":
         count(blamed.rule.breaker._record, REFUSED)
     while applied is not None:
-        if applied.rule is not blamed.rule and not applied.repeat:
+        if applied.rule is not blamed.rule and not applied.is_extra:
             tally(applied.rule.record, REFUSED_ELSEWHERE)
         applied = applied.next
     return 0

@@ -14,7 +14,7 @@ from ..overload.shedding cimport Shedder
 @cython.final
 cdef class RuleSet:
     cdef tuple rules
-    cdef list everywhere
+    cdef list everywhere  # a Match for each rule that has no path
     cdef Paths paths
     cdef bint has_max_wait, has_conditions
 
@@ -28,8 +28,8 @@ cdef class RequestContext:
     cdef readonly object adapter
     cdef readonly Gate gate
     cdef readonly Request request
-    cdef public object user, native
-    cdef list met
+    cdef public object user, native  # the framework's user and request, which the adapter sets
+    cdef list applied_limits
 
 
 @cython.final
@@ -47,7 +47,7 @@ cdef class Gate:
     cdef bint exempts(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
-    cdef str dearest_method(self, CompiledRule rule, Match match, Request request)
+    cdef str costliest_method(self, CompiledRule rule, Match match, Request request)
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt)
     cdef Permit enter_view(self, Request request, RuleSet rules)
     cdef Permit count_exempt(self, Permit permit)

@@ -1,11 +1,11 @@
-"""The one gate under every adapter: finds the rules of a request, and asks for its permit."""
+"""The gate, which every adapter calls: it finds a request's rules and decides on its permit."""
 
 cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
 from ..shm.host cimport refresh
-from ..http.keys cimport Readings, hash_key
+from ..http.keys cimport KeyHashes, hash_key
 from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .permit cimport new_permit
 from .preflight cimport charge_preflight, keep_on_host
@@ -19,13 +19,13 @@ from ..base.refusals import shed
 
 CONTEXT_KEY = "pyguard.context"
 cdef str _CONTEXT_KEY = CONTEXT_KEY
-# A client can name any number of methods, so callables are asked about these only.
+# A client can name any number of override methods, so callables are run for these only.
 cdef frozenset USUAL_METHODS = frozenset(
     ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
 
 
 cdef bint _test_as(object test, Request request, str method) except -1:
-    """What a callable says of the request once a method-override layer has made it this."""
+    """Call `test` as if a method-override layer had changed the request's method to `method`."""
     request.shown_method = method
     try:
         return test(request)
@@ -34,7 +34,7 @@ cdef bint _test_as(object test, Request request, str method) except -1:
 
 
 cdef bint _applies(CompiledRule rule, Request request) except -1:
-    """Under its own method, or any that it may be overridden to."""
+    """Whether `methods` and `when` accept the request's own method, or an override method."""
     if ((rule.methods is None or request.method_name() in rule.methods)
             and (rule.when is None or rule.when(request))):
         return True
@@ -46,7 +46,7 @@ cdef bint _applies(CompiledRule rule, Request request) except -1:
     return False
 
 
-cdef bint _holds_for_every_method(object test, Request request) except -1:
+cdef bint _is_true_for_every_method(object test, Request request) except -1:
     if not test(request):
         return False
     for method in request.other_methods():
@@ -57,6 +57,8 @@ cdef bint _holds_for_every_method(object test, Request request) except -1:
 
 @cython.final
 cdef class RuleSet:
+    """An immutable list of compiled rules, indexed by path."""
+
     def __init__(self, rules):
         cdef CompiledRule rule
         cdef Match match
@@ -74,7 +76,7 @@ cdef class RuleSet:
                 self.everywhere.append(match)
 
     cdef list by_path(self, Request request):
-        """One for each rule, in their order."""
+        """Return a Match for each rule whose path fits, in the order of the rules."""
         cdef list found
         if self.paths is None:
             return self.everywhere
@@ -85,31 +87,31 @@ cdef class RuleSet:
         return found
 
     cdef list matches(self, Request request):
-        """One for each rule that applies."""
-        cdef list found = self.by_path(request), kept
+        """Return a Match for each rule that applies, in the order of the rules."""
+        cdef list found = self.by_path(request), applying
         cdef Match match
         if not self.has_conditions:
             return found
-        kept = []
+        applying = []
         for match in found:
             if _applies(<CompiledRule>self.rules[match.rule], request):
-                kept.append(match)
-        return kept
+                applying.append(match)
+        return applying
 
 
 @cython.final
 @cython.freelist(8)
 cdef class RequestContext:
-    """What the limits of a view need of a request that has passed the gate.
+    """The state that view limits need for a request that has passed the gate.
 
-    It is in the environ or scope, to which it also refers: the adapter takes it out afterwards.
+    It is stored in the environ or scope and refers back to it, so the adapter must remove it.
     """
 
     def meet(self, limit, RuleSet rules not None):
-        """The permit of a view's limit, or None if the request has met that limit already."""
-        if self.met is None:
-            self.met = []
-        elif limit in self.met:
+        """Apply a view's limit and return its permit, or None if it has been applied already."""
+        if self.applied_limits is None:
+            self.applied_limits = []
+        elif limit in self.applied_limits:
             return None
         if rules.has_conditions:
             # A layer that has read a form may have changed the framework's request alone.
@@ -117,13 +119,13 @@ cdef class RequestContext:
             if isinstance(method, str) and method != self.request.method_name():
                 self.request._other_methods = self.request.other_methods() | {method.upper()}
         permit = self.gate.enter_view(self.request, rules)
-        self.met.append(limit)  # only now: a check that was interrupted may be tried again
+        self.applied_limits.append(limit)  # last, so an interrupted check can be retried
         return permit
 
     def before_view(self):
-        """The view's own code is about to run, so a request like a preflight pays as any other.
+        """Note that the view is about to run, so an apparent preflight counts as a normal request.
 
-        Return its refusal, or None. Like that of a view's limit, it leaves the request nothing.
+        Return the refusal that it was spared, or None. A refusal returns all its tokens and slots.
         """
         cdef Request request = self.request
         cdef CompiledRule rule
@@ -138,11 +140,13 @@ cdef class RequestContext:
         return refusal
 
     def has_met(self, limit):
-        return self.met is not None and limit in self.met
+        return self.applied_limits is not None and limit in self.applied_limits
 
 
 @cython.final
 cdef class Gate:
+    """Decides on requests: exemptions first, then shedding, then the rules that match."""
+
     def __init__(self, Store store not None, Proxies proxies not None, Shedder shedder not None,
                  *, headers, exempt_paths, Networks exempt_networks not None, exempt_tests):
         self.store = store
@@ -158,7 +162,7 @@ cdef class Gate:
         self.exempt_tests = tuple(exempt_tests)
 
     def install(self, rules):
-        """Each request meets the old rules or the new ones, never a mixture."""
+        """Replace the rules. Each request sees the old set or the new one, never a mixture."""
         self.rules = RuleSet(rules)
 
     @property
@@ -166,7 +170,7 @@ cdef class Gate:
         return self.shedder.max_wait > 0 or self.rules.has_max_wait
 
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1:
-        """Of the rules that say, the lowest priority and the shortest wait count."""
+        """Whether to shed the request, by the lowest priority and `max_wait` among its rules."""
         cdef Priority priority = UNSAID
         cdef uint64_t max_wait = 0
         cdef bint is_doubtful
@@ -174,7 +178,7 @@ cdef class Gate:
         cdef Match match
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            # There may be no layer to override it, so the method that it names wins it no favour.
+            # The app may ignore an override method, so that method cannot earn better treatment.
             is_doubtful = (rule.methods is not None and request.method_name() not in rule.methods
                            or rule.when is not None and len(request.other_methods()))
             if rule.priority < priority and not (is_doubtful and rule.priority > NORMAL):
@@ -192,7 +196,7 @@ cdef class Gate:
             if request.has_address and self.exempt_networks.contains(request.address):
                 return True
         for test in self.exempt_tests:
-            if _holds_for_every_method(test, request):
+            if _is_true_for_every_method(test, request):
                 return True
         return False
 
@@ -200,7 +204,7 @@ cdef class Gate:
         cdef Request request = permit.request
         cdef tuple rates = rule.rates
         cdef double cost = rule.cost
-        cdef Readings key
+        cdef KeyHashes key
         cdef bint is_repeated
         key.first = key.last = rule.record.seed
         if rates or rule.plans is not None or rule.concurrency_per_key:
@@ -213,20 +217,20 @@ cdef class Gate:
             other_rates = rule.plans.rates_for(plan, &key.last) if is_repeated else ()
         if rule.find_cost is not None and (rates or other_rates):
             cost = rule.find_cost(request)
-        # One that gives two keys pays as any other request.
+        # A preflight with two values for its key is charged as a normal request.
         if preflight and not is_repeated:
             return charge_preflight(permit, rule, rates, key.first, cost)
-        permit.applied(rule, rates, key.first, cost, False)
+        permit.add_rule(rule, rates, key.first, cost, False)
         if is_repeated:
-            permit.applied(rule, other_rates, key.last, cost, True)
+            permit.add_rule(rule, other_rates, key.last, cost, True)
         return 0
 
-    cdef str dearest_method(self, CompiledRule rule, Match match, Request request):
-        """The one under which the rule's callables charge most; None for the request's own."""
+    cdef str costliest_method(self, CompiledRule rule, Match match, Request request):
+        """Return the override method that the rule charges most for; None for the real method."""
         cdef Permit trial
         cdef Charge* charge
         cdef double most = -1, nanoseconds
-        cdef str dearest = None
+        cdef str costliest = None
         cdef size_t i
         if not request.other_methods():
             return None
@@ -241,16 +245,20 @@ cdef class Gate:
                 charge = &trial.charges[i]
                 nanoseconds += <double>charge.price / charge.shape.ticks_per_ns
             if nanoseconds > most:
-                dearest, most = method, nanoseconds
-        return dearest
+                costliest, most = method, nanoseconds
+        return costliest
 
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt):
-        """Leaves a `RequestContext` with the request. An exempt one meets only the limits of its view."""
+        """Decide on a new request, and store a `RequestContext` in its environ or scope.
+
+        If `is_exempt`, the request skips the guard's rules, but not the limits of its view.
+        """
         cdef RequestContext context = request.fields.get(_CONTEXT_KEY)
         cdef Permit permit
-        if (context is not None and context.gate is self and context.request.route() == request.route()
+        if (context is not None and context.gate is self
+                and context.request.route() == request.route()
                 and context.request.client == request.client):
-            # An adapter further out has charged it, and will take over the permits of its view.
+            # An outer adapter has charged the request, and will merge its views' permits.
             permit = self.let_past(request)
             permit.is_for_view = True
             return permit
@@ -260,28 +268,28 @@ cdef class Gate:
         context.request = request
         request.put(_CONTEXT_KEY, context)
         refresh(self.attachment)
-        # The adapter found the view by the method as it stands.
+        # The adapter found the exempt view by the real method, which an override may change.
         is_exempt = is_exempt and not request.other_methods()
         first_sync = self.attachment.first_sync
         if first_sync is not None and first_sync.holds_requests() and not (
                 is_exempt or self.exempts(request)):
             permit = self.let_past(request)
-            permit.waiting = True  # with no claims: the waiter sleeps, and then calls `resume`
+            permit.waiting = True  # no rules yet: the waiter sleeps, then calls `resume`
             return permit
         if not is_exempt:
             return self.pass_through(self.rules, request, False)
         return self.count_exempt(self.let_past(request))
 
     def admit(self, raw, bint asgi, adapter, receive=None):
-        """The method `receive`, for a request of which the adapter has nothing more to tell."""
+        """Like the method `receive`, but from an environ or scope."""
         cdef Request request = new_request(raw, asgi, self.proxies)
         request._receive = receive
         return self.receive(request, adapter, False)
 
     cdef Permit enter_view(self, Request request, RuleSet rules):
-        """For the limits of a view, met after the guard's own and once the user is known.
+        """Apply a view's rules. This runs after the guard's own, once the user is known.
 
-        The permit is left in the environ or scope, for the request's first permit to take over.
+        The permit is stored in the environ or scope, to be merged into the request's main permit.
         """
         cdef Permit permit = self.pass_through(rules, request, True)
         request.raw.setdefault(VIEW_PERMITS, []).append(permit)
@@ -302,7 +310,7 @@ cdef class Gate:
         return self.decide(rules, permit)
 
     def resume(self, Permit permit not None):
-        """Decide on a request that has waited for the host to hear from ZooKeeper."""
+        """Decide on a request that has waited for the host's first sync with ZooKeeper."""
         refresh(self.attachment)
         permit.waiting = False
         self.decide(self.rules, permit)
@@ -328,7 +336,7 @@ cdef class Gate:
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
             if rule.plans is not None or rule.find_cost is not None:
-                request.shown_method = self.dearest_method(rule, match, request)
+                request.shown_method = self.costliest_method(rule, match, request)
             try:
                 self.apply(rule, match, permit, preflight and rule.methods is None)
             finally:

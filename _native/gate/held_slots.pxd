@@ -16,12 +16,12 @@ cdef class HeldSlots:
     cdef Slot slot, key_slot
     cdef Call call
     cdef Flight flight
-    cdef bint fell_short
-    cdef uint64_t lacking  # the resource that had no free slot
+    cdef bint would_refuse  # a slot or the breaker was unavailable
+    cdef uint64_t full_resource  # the last one that had no free slot
 
     cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, uint64_t arrival) except -1
-    cdef bint take_slots(self, uint64_t key, bint repeat, uint64_t arrival) except -1
-    cdef object pass_breaker(self)
+    cdef bint take_slots(self, uint64_t key, bint is_extra, uint64_t arrival) except -1
+    cdef object enter_breaker(self)
     cdef void begin(self) noexcept
     cdef int uploaded(self) except -1
     cdef int answered(self, int status) except -1

@@ -1,4 +1,4 @@
-"""What one rule has a request hold while it runs: slots, and a call of the route's breaker."""
+"""What a running request holds under one rule: concurrency slots and a route breaker's call."""
 
 cimport cython
 
@@ -23,36 +23,37 @@ cdef HeldSlots new_held_slots(CompiledRule rule, Attachment attachment):
 
 
 @cython.final
-@cython.no_gc  # so that the collector cannot clear its rule before it has let go
+@cython.no_gc  # so that the collector cannot clear `rule` before `__del__` runs
 cdef class HeldSlots:
-    """It lets go when it is dropped. Under a shadow rule it notes what it `fell_short` of, only."""
+    """Releases everything when it is freed. A shadow rule sets `would_refuse` but never refuses."""
 
     def __del__(self):
         if self.rule is not None:
             self.release()
 
     cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, uint64_t arrival) except -1:
-        """Take a slot, unless others in this process have been waiting longer for it."""
+        """Take a slot, unless another request in this process has waited longer for it."""
         cdef Host host = self.attachment.host
         if limit == 0:
             return True
         own_worker_id(host)
-        line = host.lines.get(resource) if host.lines else None
-        if line is None or 0 < arrival <= <uint64_t>(<list>line)[0].arrival:
+        waiters = host.lines.get(resource) if host.lines else None
+        if waiters is None or 0 < arrival <= <uint64_t>(<list>waiters)[0].arrival:
             if take_slot(host, resource, limit, slot):
                 return True
-        self.fell_short = True
-        self.lacking = resource
+        self.would_refuse = True
+        self.full_resource = resource
         return self.rule.shadow
 
-    cdef bint take_slots(self, uint64_t key, bint repeat, uint64_t arrival) except -1:
+    cdef bint take_slots(self, uint64_t key, bint is_extra, uint64_t arrival) except -1:
         cdef CompiledRule rule = self.rule
         cdef uint64_t now, worker_id
-        self.fell_short = False
-        # Not the bare key: a global one is the rule's own hash.
+        self.would_refuse = False
+        # Rehashed, because a global key equals the rule's hash, which names its `concurrency`
+        # slots.
         if not self.take(rehash(key, 1), rule.concurrency_per_key, &self.key_slot, arrival):
             return False
-        if repeat:
+        if is_extra:
             return True
         if rule.adaptive_limit is None:
             return self.take(rule.record.digest, rule.concurrency, &self.slot, arrival)
@@ -64,12 +65,12 @@ cdef class HeldSlots:
         rule.adaptive_limit.on_reject(now)
         return False
 
-    cdef object pass_breaker(self):
-        """The refusal, or None."""
+    cdef object enter_breaker(self):
+        """Start a call on the route's breaker. Return the refusal, or None if it is admitted."""
         cdef int verdict = self.rule.breaker.admit(&self.call, True)  # an upload may be slow
         if verdict == ADMITTED:
             return None
-        self.fell_short = True
+        self.would_refuse = True
         return None if self.rule.shadow else self.rule.breaker.refusal(verdict)
 
     cdef void begin(self) noexcept:
@@ -97,7 +98,7 @@ cdef class HeldSlots:
         return 0
 
     cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
-        """Tell the breaker how the request ended."""
+        """Classify how the request ended, and record that outcome in the breaker."""
         cdef Outcome outcome
         if is_excused:
             outcome = NEITHER
@@ -111,13 +112,14 @@ cdef class HeldSlots:
             outcome = SUCCESS
         else:
             outcome = ABANDONED if self.call.has_answered or self.call.is_abandoned else NEITHER
-        # The client's leaving may be what the app raised; and only the client sets a stream's pace.
+        # A disconnect may have caused the app's error, and a stalled stream may be the client's
+        # fault.
         if outcome in (ABANDONED, CANCELLED) or outcome == FAILURE and self.call.is_abandoned:
             outcome = ABANDONED if self.call.has_answered else CANCELLED
         return finish_call(self.rule.breaker, &self.call, outcome)
 
     cdef int release(self) except -1:
-        """Safe to repeat."""
+        """Release the slots and end the breaker call with no result. Safe to repeat."""
         release_slot(self.attachment.host, &self.slot)
         release_slot(self.attachment.host, &self.key_slot)
         if self.flight.is_open:

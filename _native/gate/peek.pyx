@@ -1,15 +1,17 @@
-"""Finds a key's buckets as the gate would, for an operator. Nothing is spent or counted."""
+"""Reads a key's buckets for the command, as the gate would find them. Nothing is charged."""
 
 cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.bucket cimport tokens_left
-from ..ratelimit.charges cimport PENDING, HOST, LOCAL, Charge, look_all, overwrite, prepare, until_full
+from ..ratelimit.charges cimport (
+    HOST, LOCAL, PENDING, Charge, look_all, overwrite, prepare, until_full,
+)
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from .gate cimport Gate
 from ..shm.host cimport Attachment, refresh
-from ..http.keys cimport Readings, hash_key
+from ..http.keys cimport KeyHashes, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
 from ..redis.script_call cimport LOOK, ScriptCall, new_script_call
@@ -30,7 +32,7 @@ cdef class Peek:
     cdef size_t size
 
     def script_call(self):
-        """What to ask Redis, or None. Its keys are the buckets' names there."""
+        """Return the script call that reads these buckets from Redis, or None if none is needed."""
         cdef ScriptCall script_call
         cdef size_t i
         for i in range(self.size):
@@ -40,7 +42,7 @@ cdef class Peek:
         return script_call if script_call.size else None
 
     def answer(self, ScriptCall script_call not None, bytes reply not None):
-        """False if the reply makes no sense."""
+        """Take the buckets' state from Redis's reply. Return False if the reply is malformed."""
         cdef size_t i, asked = 0
         if not script_call.read(reply, 0):
             return False
@@ -81,18 +83,19 @@ cdef Peek _peek(Record record, tuple rates, uint64_t key, double cost):
 
 
 def peek_at_key(Record record not None, tuple rates, tuple parts, Request request not None):
-    """Each part is an address, global or a callable."""
-    cdef Readings key
+    """Peek at one key's buckets. Each of `parts` must be an address, global or a callable."""
+    cdef KeyHashes key
     key.first = key.last = record.seed
     hash_key(&record.attachment.secret, parts, request, None, &key)
     return _peek(record, rates, key.first, 1)
 
 
 def peek_at_request(Gate gate not None, Request request not None):
-    """None if it is exempt; else each rule's name, its path's parameters, and its peeks."""
+    """Return (name, path parameters, peeks) for each rule that applies, or None if it is exempt."""
     cdef CompiledRule rule
     cdef Permit permit
     cdef AppliedRule applied
+    cdef Charge* charge
     cdef Match match
     refresh(gate.attachment)
     if gate.exempts(request):
@@ -104,9 +107,9 @@ def peek_at_request(Gate gate not None, Request request not None):
         gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
         peeks, applied = [], permit.applied_rules
         while applied is not None:
-            if applied.last > applied.first and (rule.shadow or not permit.charges[applied.first].shadow):
-                peeks.append(_peek(rule.record, applied.rates, permit.charges[applied.first].key,
-                                   permit.charges[applied.first].cost))
+            charge = permit.charges + applied.first
+            if applied.last > applied.first and (rule.shadow or not charge.shadow):
+                peeks.append(_peek(rule.record, applied.rates, charge.key, charge.cost))
             applied = applied.next
         params = {} if match.pattern is None else {
             name: match.param(name) for name in match.pattern.params

@@ -23,7 +23,7 @@ cdef class Permit:
     cdef readonly object refusal
     cdef readonly bint waiting
     cdef readonly bint may_wait
-    cdef readonly bint watches
+    cdef readonly bint watches  # whether `finish` must be called
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
     cdef AppliedRule applied_rules
@@ -31,21 +31,21 @@ cdef class Permit:
     cdef Charge* charges
     cdef size_t size, room
     cdef Charge inline_charges[INLINE_CHARGES]
-    cdef bytearray spilled_charges
-    cdef AppliedRule blocker  # whose slot last kept the request out
-    cdef uint64_t arrival  # its number among the waiters of this process; 0 unless it is one
+    cdef bytearray spilled_charges  # holds `charges` once they outgrow the inline array
+    cdef AppliedRule blocker  # the last rule that had no free slot
+    cdef uint64_t arrival  # its sequence number among this process's waiters, or 0
 
     cdef int make_room(self, size_t more) except -1
     cdef int append(self, AppliedRule applied) except -1
-    cdef int absorb_views(self) except -1
+    cdef int merge_view_permits(self) except -1
     cdef void mark_refused_by_view(self) noexcept
-    cdef int applied(
-        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
+    cdef int add_rule(
+        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint is_extra
     ) except -1
     cdef int enter(self) except -1
     cdef bint take_scaled(self) except -1
     cdef int undo(self) except -1
-    cdef bint occupy(self) except -1
+    cdef bint take_slots(self) except -1
     cdef int admit(self) except -1
     cdef int refuse(self, AppliedRule applied, object refusal) except -1
     cdef int refuse_for_tokens(self, int result) except -1

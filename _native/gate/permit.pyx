@@ -1,4 +1,4 @@
-"""One request's way through the gate: breakers, then tokens, then slots; all of them or none."""
+"""Admission of one request: check breakers, take tokens, then take slots. All or nothing."""
 
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
@@ -6,8 +6,8 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from ..breaker.state_machine cimport IS_OPEN
 from ..ratelimit.charges cimport is_short, longest_delay, prepare
 from .applied cimport (
-    can_wait_for_tokens, count_refused_by_view, count_refused, denying_in_outage, short_of_slots,
-    undo_scaled, vacate, with_delay, with_open_breaker,
+    can_wait_for_tokens, count_refused, count_refused_by_view, find_by_delay,
+    find_denying_in_outage, find_open_breaker, release_all, take_all_slots, undo_scaled,
 )
 from ..base.clock cimport as_seconds
 from ..http.headers cimport add_headers
@@ -20,19 +20,20 @@ from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
 
-# Set in the environ or scope when a failure is not the route's fault.
+# Keys in the environ or scope.
+# True if a failure is not the route's fault, so that its breaker ignores it.
 EXCUSED = "pyguard.excused"
-# Set there to the exception that a framework has turned into its own 500.
+# The exception that a framework has turned into its own 500.
 RAISED = "pyguard.raised"
-# Set there once a refusal has its answer, which then passes any adapter as it is.
+# True once a refusal has been turned into a response, which other adapters then leave alone.
 ANSWERED = "pyguard.answered"
-# A list there of the permits of the view's own limits; None stands for a refusal that it raised.
+# A list of the permits from the view's limits. None in it means that the view raised a refusal.
 VIEW_PERMITS = "pyguard.view_permits"
 cdef str _VIEW_PERMITS = VIEW_PERMITS
 
 
 cpdef bint is_event_stream(list headers) except -1:
-    """Such a response has begun once its headers are sent: its first event may be far off."""
+    """Whether these are server-sent events, which count as answered once the headers are sent."""
     for name, value in headers:
         if len(name) == 12 and name.lower() == "content-type":
             return value.lower().startswith("text/event-stream")
@@ -40,6 +41,7 @@ cpdef bint is_event_stream(list headers) except -1:
 
 
 cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
+    """Copy charges, and correct any `shape` that points into its own charge."""
     cdef size_t i
     for i in range(size):
         to[i] = charges[i]
@@ -50,12 +52,12 @@ cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
 @cython.final
 @cython.freelist(8)
 cdef class Permit:
-    """What the gate says to a request.
+    """The gate's decision on a request, and whatever the request holds.
 
     - `refusal` is set: answer with it. Nothing is held.
-    - `waiting`: nothing is held yet, and a `Waiter` has to take it from here. Unless it is
-      `may_wait`, that is only to ask Redis.
-    - Otherwise it is admitted. If it `watches`, call `finish` when the response has ended.
+    - `waiting` is set: nothing is held yet, and a `Waiter` must finish the decision. Unless
+      `may_wait` is set too, the only wait is for a script call to Redis.
+    - Otherwise the request is admitted. If `watches` is set, call `finish` after the response.
     """
 
     def __cinit__(self):
@@ -80,11 +82,11 @@ cdef class Permit:
         self.last_applied = <PyObject*>applied
         return 0
 
-    cdef int absorb_views(self) except -1:
-        """Take over the permits that the request got further in, from the limits of its view.
+    cdef int merge_view_permits(self) except -1:
+        """Merge the permits from the view's limits into this one.
 
-        Their headers are then written, and their slots released, with the rest. If one was
-        refused, the view has not run, and the request keeps nothing.
+        Their headers are then written, and their slots released, with the rest. If one was refused,
+        the view has not run, so all of the request's tokens are returned.
         """
         cdef Permit inner
         cdef AppliedRule applied
@@ -111,32 +113,32 @@ cdef class Permit:
                 self.view_was_refused = True
                 self.undo()
                 self.mark_refused_by_view()
-        if self.finished:  # they came after the response, as on an open WebSocket
-            vacate(self.applied_rules)
+        if self.finished:  # they were issued after the response, as on an open WebSocket
+            release_all(self.applied_rules)
         return 0
 
     cdef void mark_refused_by_view(self) noexcept:
-        """The view has refused what was counted as served. Counters never fall, so count that."""
+        """Count a refusal by the view. The request stays in `served`, as counters never fall."""
         if self.served:
             count_request(self.store.attachment.host, WAS_REFUSED_BY_VIEW)
         self.served = False
         count_refused_by_view(self.applied_rules)
 
-    cdef int applied(
-        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint repeat
+    cdef int add_rule(
+        self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint is_extra
     ) except -1:
         cdef AppliedRule applied = AppliedRule.__new__(AppliedRule)
         cdef Charge* charge
         self.make_room(len(rates))
         applied.rule = rule
         applied.rates = rates
-        applied.repeat = repeat
+        applied.is_extra = is_extra
         applied.first = self.size
         for rate in rates:
             charge = &self.charges[self.size]
             prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage)
             charge.shadow = rule.shadow
-            charge.listed = not (rule.shadow or repeat)
+            charge.listed = not (rule.shadow or is_extra)
             self.size += 1
         applied.last = self.size
         self.append(applied)
@@ -153,11 +155,11 @@ cdef class Permit:
         if is_scaled(self.store.attachment.host.memory) and not self.take_scaled():
             return 0
         if self.has_breaker:
-            applied = with_open_breaker(self.applied_rules)
+            applied = find_open_breaker(self.applied_rules)
             if applied is not None:
                 return self.refuse(applied, applied.rule.breaker.refusal(IS_OPEN))
         result = self.store.take(self.charges, self.size)
-        if result == TAKEN and (not self.watches or self.occupy()):
+        if result == TAKEN and (not self.watches or self.take_slots()):
             return self.admit()
         if result == DENIED or result == SHORT and not can_wait_for_tokens(
                 self.applied_rules, self.charges):
@@ -179,7 +181,7 @@ cdef class Permit:
                     self.store.look(self.charges, self.size)
                     if not can_wait_for_tokens(self.applied_rules, self.charges):
                         self.refuse_for_tokens(SHORT)  # over its own quota, whatever the load
-                    else:  # the scale may well be whole before a slow bucket's next token
+                    else:  # the scale may be back at 100% before a slow bucket's next token
                         self.refuse(
                             applied, scaled_down(applied.rule.record.name, min(delay / 1e9, 30)))
                     return False
@@ -191,21 +193,21 @@ cdef class Permit:
         undo_scaled(self.applied_rules)
         return self.store.undo(self.charges, self.size)
 
-    cdef bint occupy(self) except -1:
-        """Take every slot and breaker call, or none. Failing with no refusal, it may wait."""
-        cdef AppliedRule applied = short_of_slots(self.applied_rules, self.arrival)
+    cdef bint take_slots(self) except -1:
+        """Take every slot and breaker call, or none. False with no refusal means "wait"."""
+        cdef AppliedRule applied = take_all_slots(self.applied_rules, self.arrival)
         if applied is not None:
             self.blocker = applied
-            vacate(self.applied_rules)
+            release_all(self.applied_rules)
             if applied.rule.wait == 0:
                 self.refuse(applied, overloaded(applied.rule.record.name))
             return False
         applied = self.applied_rules
         while applied is not None:
-            if applied.rule.breaker is not None and not applied.repeat:
-                refusal = applied.held.pass_breaker()
+            if applied.rule.breaker is not None and not applied.is_extra:
+                refusal = applied.held.enter_breaker()
                 if refusal is not None:
-                    vacate(self.applied_rules)
+                    release_all(self.applied_rules)
                     self.refuse(applied, refusal)
                     return False
             applied = applied.next
@@ -222,12 +224,12 @@ cdef class Permit:
         while applied is not None:
             shadowed = False
             if applied.rule.shadow:
-                shadowed = applied.held is not None and applied.held.fell_short
+                shadowed = applied.held is not None and applied.held.would_refuse
                 for i in range(applied.first, applied.last):
                     shadowed |= is_short(&self.charges[i])
                 if shadowed:  # a refusal would have cost nothing
                     self.store.undo(self.charges + applied.first, applied.last - applied.first)
-            if not applied.repeat:
+            if not applied.is_extra:
                 applied.served = not shadowed
                 count(applied.rule.record, SHADOWED if shadowed else SERVED)
                 if applied.held is not None:
@@ -250,27 +252,27 @@ cdef class Permit:
         return 0
 
     cdef int refuse_for_tokens(self, int result) except -1:
-        """Blame the rule whose tokens are furthest away: waiting for those is enough for all."""
+        """Refuse in the name of the rule with the longest delay, which covers all the others."""
         cdef uint64_t delay = longest_delay(self.charges, self.size)
         if result == DENIED:
-            applied = denying_in_outage(self.applied_rules)
+            applied = find_denying_in_outage(self.applied_rules)
             return self.refuse(applied, unverifiable(applied.rule.record.name))
-        applied = with_delay(self.applied_rules, self.charges, delay)
+        applied = find_by_delay(self.applied_rules, self.charges, delay)
         return self.refuse(applied, rate_limited(applied.rule.record.name, as_seconds(delay)))
 
     cdef int add_headers_to(self, list headers, bint binary) except -1:
-        self.absorb_views()
+        self.merge_view_permits()
         return add_headers(headers, self.style, binary, self.charges, self.size,
                            self.refusal is not None or self.view_was_refused)
 
     def headers(self, bint binary=False):
-        """The rate-limit headers: as text, or as ASGI's lower-case bytes."""
+        """Return the rate-limit headers, as text or as ASGI's lower-case bytes."""
         cdef list headers = []
         self.add_headers_to(headers, binary)
         return headers
 
     cpdef uploaded(self):
-        """The whole request is here. This and the next two are for the route's breakers."""
+        """Tell route breakers that the request's body has arrived. Latency is timed from here."""
         cdef AppliedRule applied = self.applied_with_breakers()
         while applied is not None:
             if applied.held is not None:
@@ -278,7 +280,7 @@ cdef class Permit:
             applied = applied.next
 
     cpdef answered(self, int status):
-        """A streamed response has begun."""
+        """Tell route breakers that a part of a streamed response is being sent."""
         cdef AppliedRule applied = self.applied_with_breakers()
         while applied is not None:
             if applied.held is not None:
@@ -286,7 +288,7 @@ cdef class Permit:
             applied = applied.next
 
     cpdef abandoned(self):
-        """The client has left, after sending its whole request."""
+        """Tell route breakers that the client disconnected after sending its whole request."""
         cdef AppliedRule applied = self.applied_with_breakers()
         while applied is not None:
             if applied.held is not None:
@@ -294,20 +296,20 @@ cdef class Permit:
             applied = applied.next
 
     cdef AppliedRule applied_with_breakers(self):
-        """The first claim, if any has a breaker that the request's end may still count for."""
-        self.absorb_views()
+        """Return the first applied rule if a breaker still awaits the outcome, or else None."""
+        self.merge_view_permits()
         if self.has_breaker and not (self.finished or self.request.has(EXCUSED)):
             return self.applied_rules
         return None
 
     cpdef finish(self, int status, object error, bint complete):
-        """The response is over; only the first call counts.
+        """Record the outcome, refund under `charge_when`, and release the slots. Safe to repeat.
 
-        `status` is 0 if none was given, `error` is what the app raised, and `complete` is false
-        if the response was cut short.
+        `status` is 0 if none was given, `error` is what the app raised, and `complete` is false if
+        the response was cut short.
         """
         cdef AppliedRule applied
-        self.absorb_views()
+        self.merge_view_permits()
         if not status and isinstance(error, Refused):
             self.mark_refused_by_view()
         applied = self.applied_rules
@@ -327,4 +329,4 @@ cdef class Permit:
                     self.store.refund(self.charges + applied.first, applied.last - applied.first)
                 applied = applied.next
         finally:
-            vacate(self.applied_rules)
+            release_all(self.applied_rules)

@@ -1,7 +1,7 @@
 """CORS preflights. A real one is free, but anyone can forge one, and some views run for any method.
 
-Only the answer shows which it was. So a preflight pays first, and gets its tokens back if the
-answer is a preflight's. It is charged to three buckets of each rate:
+Only the response shows whether it was real. So a preflight pays first, and gets its tokens back if
+the answer is a preflight's. It is charged to three buckets of each rate:
 
     bucket     price                   if it cannot pay   after a preflight's answer
     own        the cost                passes             given back
@@ -13,7 +13,7 @@ follows. Its deposit is then the whole burst, so a forged preflight runs a view 
 and not again until that bucket is full.
 
 All three are charged in host memory. Tokens held over a round trip to Redis would be missed by the
-page's other preflights, and by the request that follows. Redis is told of a forged one afterwards.
+page's other preflights, and by the request that follows. A forged one is charged in Redis later.
 """
 
 from ..breaker.state_machine cimport IS_OPEN
@@ -35,8 +35,9 @@ cdef enum:
     DEPOSIT_BUCKET = 2
 
 
-cdef AppliedRule _add_tokens_only(Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost):
-    permit.applied(rule, rates, key, cost, True)
+cdef AppliedRule _charge(Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost):
+    """Add a rule's charges, but not its slots."""
+    permit.add_rule(rule, rates, key, cost, True)
     cdef AppliedRule applied = <AppliedRule>permit.last_applied
     applied.held = None
     return applied
@@ -45,13 +46,13 @@ cdef AppliedRule _add_tokens_only(Permit permit, CompiledRule rule, tuple rates,
 cdef int charge_preflight(
     Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost
 ) except -1:
-    """It takes the rule's slots, and meets no breaker."""
+    """Charge the three buckets. A preflight takes the rule's slots, but skips its breaker."""
     cdef AppliedRule own
     cdef Charge* charge
     cdef Rate rate
     cdef double deposit
     cdef size_t i
-    permit.applied(rule, rates, key, cost, True)
+    permit.add_rule(rule, rates, key, cost, True)
     own = <AppliedRule>permit.last_applied
     own.is_deposit = own.needs_slot = permit.request._has_deposit = True
     if rule.breaker is not None and not rule.shadow and rule.breaker.is_open():
@@ -60,7 +61,7 @@ cdef int charge_preflight(
         return 0
     permit.store.look(permit.charges + own.first, own.last - own.first)
     for i in range(own.first, own.last):
-        charge = &permit.charges[i]  # a new claim may move the charges
+        charge = &permit.charges[i]  # adding a rule may move the charges
         charge.shadow = True
         rate = <Rate>charge.rate
         deposit = cost
@@ -69,15 +70,15 @@ cdef int charge_preflight(
             if not rule.shadow:
                 permit.request.deferred = rule, rate_limited(
                     rule.record.name, as_seconds(charge.delay))
-        _add_tokens_only(permit, rule, (rate,), rehash(key, DEPOSIT_BUCKET), deposit).is_deposit = True
-    _add_tokens_only(permit, rule, rates, rehash(key, COUNT_BUCKET), min(cost, 1) / PREFLIGHTS_PER_TOKEN)
+        _charge(permit, rule, (rate,), rehash(key, DEPOSIT_BUCKET), deposit).is_deposit = True
+    _charge(permit, rule, rates, rehash(key, COUNT_BUCKET), min(cost, 1) / PREFLIGHTS_PER_TOKEN)
     return 0
 
 
 cdef int keep_on_host(Permit permit) except -1:
-    """Unless Redis has to be asked anyway, for a rule that takes it for an ordinary request."""
+    """Charge a preflight in host memory, unless another rule needs Redis for it anyway."""
     cdef AppliedRule applied = permit.applied_rules
-    while applied is not None and applied.repeat:
+    while applied is not None and applied.is_extra:
         applied = applied.next
     if (applied is None and permit.size and isinstance(permit.store, FallbackStore)
             and not (<FallbackStore>permit.store).uses_fallback()):
@@ -87,7 +88,7 @@ cdef int keep_on_host(Permit permit) except -1:
 
 
 cdef int _charge_fleet(Permit permit) except -1:
-    """Take from Redis what the client's own buckets gave on this host. Nobody waits for it."""
+    """Repeat a forged preflight's own charges in Redis, without waiting for the reply."""
     cdef FallbackStore fleet = permit.request.fleet
     cdef AppliedRule applied = permit.applied_rules
     cdef Charge charge
@@ -108,7 +109,10 @@ cdef str _lower(text):
 
 
 cdef bint _answers_a_preflight(int status, headers) except -1:
-    """CORS headers alone show nothing, since some layers add them to what a view has answered."""
+    """Whether a router or a CORS layer gave this response, and not a view.
+
+    CORS headers alone prove nothing, since some layers add them to a view's response.
+    """
     cdef dict found = {_lower(name): _lower(value) for name, value in headers}
     if "allow" in found:  # a router's answer; its 401 would tell a forger whether a password works
         return 200 <= status < 300
@@ -126,7 +130,7 @@ cpdef settle_preflight(Permit permit, int status, headers):
     Call it before the answer is sent: the browser's next request needs them.
     """
     cdef AppliedRule applied
-    permit.absorb_views()
+    permit.merge_view_permits()
     if status != 405 and (permit.request.runs_view or not _answers_a_preflight(status, headers)):
         if permit.request.fleet is not None:
             _charge_fleet(permit)

@@ -17,7 +17,7 @@ cdef class CompiledRule:
     cdef object when
     cdef tuple key
     cdef tuple rates
-    cdef Plans plans  # in place of the rates, if those come from a callable
+    cdef Plans plans  # replaces `rates` if `rate` is a callable
     cdef double cost
     cdef object find_cost
     cdef object charge_when
@@ -26,7 +26,7 @@ cdef class CompiledRule:
     cdef uint64_t wait
     cdef long long queue
     cdef StateMachine breaker
-    cdef bint holds  # its requests hold a slot or a breaker's call while they run
+    cdef bint holds  # whether its requests hold a slot or a breaker call while they run
     cdef bint shadow
     cdef bint adaptive, is_global
     cdef Priority priority

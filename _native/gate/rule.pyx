@@ -12,20 +12,20 @@ from ..overload.shedding import PRIORITIES
 
 
 def count_error(Record record not None):
-    """One of the rule's callables has failed."""
+    """Count a failure of one of the rule's callables."""
     tally(record, ERRORS)
 
 
 @cython.final
 cdef class CompiledRule:
-    """Its settings are already checked, and its callables never raise.
+    """A rule's validated settings. Its callables are wrapped so that they never raise.
 
     No patterns, no methods or a limit of 0 mean "any". A queue of None is the server's default.
     """
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
-                 charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue, breaker,
-                 shadow, on_outage, adaptive, is_global, priority, max_wait):
+                 charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
+                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None

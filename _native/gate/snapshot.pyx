@@ -1,4 +1,4 @@
-"""Reads the host's counters and states, whichever worker they came from. It decides nothing."""
+"""Reads the host's counters and breaker states, summed over all workers. It changes nothing."""
 
 cimport cython
 from libc.stdint cimport uint64_t
@@ -8,9 +8,9 @@ from ..ratelimit.bucket cimport span_of
 from ..base.clock cimport MILLISECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (
-    COUNTERS, ERRORS, FAILED, REFUSED_BY_VIEW, RECORDS, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED,
-    SHED, SLOT_CELLS, STRIPES, WORKER_ID_MASK, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED_BY_VIEW,
-    WAS_REFUSED, WAS_SERVED, WAS_SHED, WAYS, Circuit,
+    COUNTERS, ERRORS, FAILED, RECORDS, REFUSED, REFUSED_BY_VIEW, REFUSED_ELSEWHERE, SERVED,
+    SHADOWED, SHED, SLOT_CELLS, STRIPES, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED,
+    WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED, WAYS, WORKER_ID_MASK, Circuit,
 )
 from ..shm.records cimport name_at, name_digest
 from ..shm.slots cimport adaptive_slots_of, queue_of, slots_in_use
@@ -18,7 +18,7 @@ from ..shm.table cimport count_entries
 from ..breaker.voting cimport (
     CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
 )
-from ..breaker.window cimport STRETCH_MS
+from ..breaker.window cimport HISTORY_MS
 
 from ..base.refusals import CAUSES
 
@@ -26,7 +26,7 @@ cdef dict OUTCOMES = {
     "served": WAS_SERVED, "refused": WAS_REFUSED, "shed": WAS_SHED, "exempt": WAS_EXEMPT,
     "refused_by_view": WAS_REFUSED_BY_VIEW, "abandoned": WAS_ABANDONED,
 }
-cdef dict BESIDES = {
+cdef dict OTHER_COUNTERS = {
     "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": REFUSED_BY_VIEW,
     "errors": ERRORS,
 }
@@ -55,7 +55,7 @@ def is_at_rest(Host host not None, uint64_t now):
         circuit = &host.memory.circuits[i]
         if circuit.state.tail > now or (
                 circuit.history.last_failure
-                and circuit.history.last_failure + STRETCH_MS > now // MILLISECOND):
+                and circuit.history.last_failure + HISTORY_MS > now // MILLISECOND):
             return False
     for i in range(2 * host.table.half):
         for way in range(WAYS):
@@ -66,23 +66,24 @@ def is_at_rest(Host host not None, uint64_t now):
 
 
 def find_records(Host host not None, str kind not None, known):
-    """By name: those that are `known`, in their order, and then those in any worker's code."""
-    cdef RecordView place
+    """Return views by name: first the `known` names in order, then any that a worker's code uses.
+    """
+    cdef RecordView view
     cdef size_t index
     found = dict.fromkeys(known)
     for index in range(RECORDS):
         name = name_at(host, index, kind) if host.memory.names[index] else None
         if name is not None and found.get(name) is None:
-            place = RecordView.__new__(RecordView)
-            place.host, place.index, place.digest = host, index, name_digest(host, kind, name)
-            if name in found or host.memory.in_code[index] == place.digest:
-                found[name] = place
+            view = RecordView.__new__(RecordView)
+            view.host, view.index, view.digest = host, index, name_digest(host, kind, name)
+            if name in found or host.memory.in_code[index] == view.digest:
+                found[name] = view
     return {name: each for name, each in found.items() if each is not None}
 
 
 @cython.final
 cdef class RecordView:
-    """A record as an onlooker sees it. Unlike a `Record`, it never takes a place from another."""
+    """A read-only view of a record. Unlike a `Record`, it never allocates or evicts one."""
 
     cdef Host host
     cdef size_t index
@@ -92,7 +93,7 @@ cdef class RecordView:
         return load(&self.host.memory.tallies[self.index][which])
 
     def counts(self):
-        """Served, refused, shadowed and failed."""
+        """Return the served, refused, shadowed and failed counts."""
         cdef uint64_t[<int>COUNTERS] totals
         cdef size_t stripe, counter
         for counter in range(<int>COUNTERS):
@@ -106,33 +107,35 @@ cdef class RecordView:
         return {cause: self._tally(number) for number, cause in enumerate(CAUSES)}
 
     def besides(self):
-        """A rule's requests that were turned away, though not by it; and its callables' errors."""
-        return {name: self._tally(which) for name, which in BESIDES.items()}
+        """Count a rule's requests that something else rejected, and its callables' errors."""
+        return {name: self._tally(which) for name, which in OTHER_COUNTERS.items()}
 
     def transitions(self):
         return [self._tally(TRANSITIONS + state) for state in range(3)]
 
     def slots(self, bint is_auto=False):
-        """Those in use, and the requests that wait. With "auto", each process has its own."""
+        """Return the slots in use and the waiting requests. With "auto", sum over the workers."""
         cdef uint64_t in_use = slots_in_use(self.host, self.digest), worker_id
         cdef size_t i
         if is_auto:
-            for worker_id in {self.host.memory.slots[i] & WORKER_ID_MASK for i in range(SLOT_CELLS)}:
+            for worker_id in {self.host.memory.slots[i] & WORKER_ID_MASK
+                              for i in range(SLOT_CELLS)}:
                 in_use += slots_in_use(self.host, adaptive_slots_of(self.digest, worker_id))
         return in_use, slots_in_use(self.host, queue_of(self.digest))
 
     def breaker(self, uint64_t now, uint64_t quorum, forced):
-        """The state that the next call would find; why; when it next probes, or 0; and the votes.
+        """Return the state that the next call would see, its reason, the probe time and the votes.
 
-        No transition is made, since only a worker can announce one.
+        The probe time is 0 if none is due. No transition is made, since only a worker can report
+        one.
         """
         cdef Circuit* circuit = &self.host.memory.circuits[self.index]
         cdef Pair seen = load_pair(&circuit.state)
         cdef uint64_t flags = seen.head & FLAGS_MASK, after
-        cdef uint64_t order = 0 if forced is None else FORCED | (
+        cdef uint64_t override = 0 if forced is None else FORCED | (
             OPEN if forced == "open" else CLOSED)
         cdef Fleet fleet = read_fleet(self.host.memory, circuit, quorum)
-        after = next_state(flags, seen.tail <= now, fleet, order)
+        after = next_state(flags, seen.tail <= now, fleet, override)
         if after != STAY:
             flags, seen.tail = after, 0
         if flags & FORCED or flags == CLOSED:

@@ -1,4 +1,4 @@
-"""The decisions of a request that waits. The sleeping in between is done by the caller."""
+"""The state machine of a waiting request. The caller does the sleeping between its steps."""
 
 cimport cython
 from libc.stdint cimport uint64_t
@@ -21,11 +21,11 @@ from ..base.refusals import overloaded
 cdef uint64_t arrivals = 0
 
 
-# The host's deadline for ZooKeeper's first answer. One that is no more than `recent` ago means
-# that the host has had its wait. An older one was left by an earlier start.
+# `first_sync_until` is the host's deadline for ZooKeeper's first answer. If it passed at most
+# `recent` ago, the host has already waited. An older deadline was left by an earlier start.
 
 def start_first_sync(Host host not None, uint64_t longest, uint64_t recent):
-    """Start the host's wait, unless a worker has. Return the nanoseconds left."""
+    """Start the host's wait, unless another worker has. Return the nanoseconds left."""
     cdef uint64_t* until = &host.extension.first_sync_until
     cdef uint64_t seen = load(until), now = read_clock(NULL), most = max(longest, SECOND), left
     if seen == 0 or (seen - now > most and now - seen > recent):
@@ -40,24 +40,26 @@ def is_first_sync_over(Host host not None, uint64_t recent):
 
 
 def give_up_first_sync(Host host not None):
-    """Called throughout an outage, so that no worker waits."""
+    """Mark the wait as just over. Called throughout an outage, so that no worker waits."""
     store(&host.extension.first_sync_until, read_clock(NULL))
 
 
 def end_first_sync(Host host not None):
-    """The host has heard from ZooKeeper, so it may wait again when it next starts."""
+    """Clear the deadline once ZooKeeper has answered, so that the host's next start waits again."""
     store(&host.extension.first_sync_until, 0)
 
 
 @cython.final
 cdef class Waiter:
-    """Call `reserve`; ask the `script_call`, if there is one; sleep until the time from `settle`;
-    call `advance` until it returns 0; and always `leave`. One that `is_early` first sleeps through
-    `first_sync`, which may leave its permit with nothing to wait for.
+    """Finishes the decision on a `waiting` permit.
 
-    A waiter has a place in its rule's queue, which is the host's. One that waits for a slot also
-    stands in a line, which is this process's. `wake` is called when it reaches the front.
-    Lines are in order of arrival, so one that needs several slots keeps its turn in each.
+    Call `reserve`; send `script_call`, if there is one; sleep until the time from `settle`; call
+    `advance` until it returns 0; and always call `leave`. If `is_early`, first sleep through
+    `first_sync`, after which the permit may need no more waiting.
+
+    A waiter holds a slot in its rule's host-wide queue. While it waits for a concurrency slot it is
+    also in this process's list of waiters, and `wake` is called when it reaches the front. Those
+    lists are in order of arrival, so a request that needs several slots keeps its turn in each.
     """
 
     cdef Permit permit
@@ -66,7 +68,7 @@ cdef class Waiter:
     cdef int result
     cdef Host host
     cdef uint64_t default_queue, since, resource
-    cdef list line
+    cdef list waiters  # this process's waiters for `resource`, in order of arrival
 
     def __init__(self, Permit permit not None, uint64_t default_queue, wake):
         global arrivals
@@ -88,49 +90,49 @@ cdef class Waiter:
 
     @property
     def is_early(self):
-        """Whether the gate has put off its decision until the host has heard from ZooKeeper."""
+        """Whether the gate has deferred its decision until the first sync with ZooKeeper."""
         return self.permit.applied_rules is None
 
     @property
     def is_first(self):
-        return self.line is None or self.line[0] is self
+        return self.waiters is None or self.waiters[0] is self
 
     cdef bint _queue(self, AppliedRule applied) noexcept:
         cdef uint64_t limit = self.default_queue
         if applied.rule.queue >= 0:
             limit = applied.rule.queue
-        return applied.place.cell != NULL or take_slot(
-            self.host, queue_of(applied.rule.record.digest), limit, &applied.place)
+        return applied.queue_slot.cell != NULL or take_slot(
+            self.host, queue_of(applied.rule.record.digest), limit, &applied.queue_slot)
 
     cdef void _leave_queues(self, AppliedRule but) noexcept:
         cdef AppliedRule applied = self.permit.applied_rules
         while applied is not None:
             if applied is not but:
-                release_slot(self.host, &applied.place)
+                release_slot(self.host, &applied.queue_slot)
             applied = applied.next
 
-    cdef int _join_line(self, uint64_t resource) except -1:
-        cdef Py_ssize_t place
+    cdef int _join_waiters(self, uint64_t resource) except -1:
+        cdef Py_ssize_t index
         own_worker_id(self.host)
         self.resource = resource
-        self.line = self.host.lines.setdefault(resource, [])
-        place = len(self.line)
-        while place and (<Waiter>self.line[place - 1]).permit.arrival > self.permit.arrival:
-            place -= 1
-        self.line.insert(place, self)
+        self.waiters = self.host.lines.setdefault(resource, [])
+        index = len(self.waiters)
+        while index and (<Waiter>self.waiters[index - 1]).permit.arrival > self.permit.arrival:
+            index -= 1
+        self.waiters.insert(index, self)
         return 0
 
-    cdef int _leave_line(self) except -1:
-        cdef list line = self.line
+    cdef int _leave_waiters(self) except -1:
+        cdef list waiters = self.waiters
         cdef bint was_first = self.is_first
-        if line is None:
+        if waiters is None:
             return 0
-        self.line = None
-        line.remove(self)
-        if not line:
+        self.waiters = None
+        waiters.remove(self)
+        if not waiters:
             self.host.lines.pop(self.resource, None)
         elif was_first:
-            (<Waiter>line[0]).wake()
+            (<Waiter>waiters[0]).wake()
         return 0
 
     def first_sync(self):
@@ -142,14 +144,16 @@ cdef class Waiter:
         permit.request.raw[CONTEXT_KEY].gate.resume(permit)
 
     def reserve(self):
-        """Take the tokens, from the future if need be."""
+        """Take the tokens, or reserve future ones if the rule allows a wait and its queue has room.
+        """
         cdef Permit permit = self.permit
         cdef AppliedRule applied = permit.applied_rules
         cdef size_t i
         cdef bint queued = False
         while applied is not None:
-            if not applied.repeat:
-                queued = applied.rule.wait > 0 and applied.last > applied.first and self._queue(applied)
+            if not applied.is_extra:
+                queued = (applied.rule.wait > 0 and applied.last > applied.first
+                          and self._queue(applied))
             for i in range(applied.first, applied.last):
                 permit.charges[i].max_delay = applied.rule.wait if queued else 0
             applied = applied.next
@@ -158,10 +162,10 @@ cdef class Waiter:
             self.script_call = permit.store.script_call(TAKE, permit.charges, permit.size)
 
     def settle(self):
-        """Return the time at which the tokens come, or 0 for no wait."""
+        """Apply Redis's reply, if any. Return when the tokens are due, or 0 for no wait."""
         cdef Permit permit = self.permit
         cdef AppliedRule applied = permit.applied_rules
-        cdef size_t i
+        cdef size_t end
         script_call, self.script_call = self.script_call, None
         if script_call is not None:
             self.result = permit.store.settle(script_call, permit.charges, permit.size)
@@ -169,19 +173,20 @@ cdef class Waiter:
             permit.refuse_for_tokens(self.result)
             return 0
         while applied is not None:
-            i = applied.next.last if applied.next is not None and applied.next.repeat else applied.last
-            if longest_delay(permit.charges + applied.first, i - applied.first) == 0:
-                release_slot(self.host, &applied.place)
+            has_extra = applied.next is not None and applied.next.is_extra
+            end = applied.next.last if has_extra else applied.last
+            if longest_delay(permit.charges + applied.first, end - applied.first) == 0:
+                release_slot(self.host, &applied.queue_slot)
             applied = applied.next
         return latest_due(permit.charges, permit.size)
 
     def advance(self):
-        """Try for the slots. Return the nanoseconds left to wait, or 0 once it is decided."""
+        """Try to take the slots. Return the nanoseconds left to wait, or 0 once decided."""
         cdef Permit permit = self.permit
         cdef uint64_t waited
         if not permit.waiting:
             return 0
-        if permit.occupy():
+        if permit.take_slots():
             permit.admit()
         if not permit.waiting:
             return 0
@@ -190,9 +195,9 @@ cdef class Waiter:
         if waited >= permit.blocker.rule.wait or not self._queue(permit.blocker):
             permit.refuse(permit.blocker, overloaded(permit.blocker.rule.record.name))
             return 0
-        if self.line is None or self.resource != permit.blocker.held.lacking:
-            self._leave_line()
-            self._join_line(permit.blocker.held.lacking)
+        if self.waiters is None or self.resource != permit.blocker.held.full_resource:
+            self._leave_waiters()
+            self._join_waiters(permit.blocker.held.full_resource)
         return permit.blocker.rule.wait - waited
 
     def leave(self):
@@ -205,4 +210,4 @@ cdef class Waiter:
             if self.script_call is not None:
                 permit.store.abandon(self.script_call)
             permit.undo()
-        self._leave_line()
+        self._leave_waiters()

@@ -1,4 +1,4 @@
-"""IP addresses, as servers and proxies write them."""
+"""Parses and formats IP addresses, and matches them against ranges."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -103,7 +103,7 @@ cdef inline bint _is_before(Address one, Address other) noexcept:
 
 
 cdef list _spans(ranges):
-    """The first and the last address of each range, as numbers."""
+    """Return the first and the last address of each range, as integers."""
     cdef Address address
     cdef list spans = []
     cdef object ipv4_start = 0xFFFF00000000, ipv4_end = 0x1000000000000
@@ -122,9 +122,9 @@ cdef list _spans(ranges):
 
 @cython.final
 cdef class Networks:
-    """Address ranges, each given as its first address and the length of its prefix.
+    """A set of address ranges, each given as its first address and its prefix length.
 
-    They are kept in order and apart, so a cloud's thousands of them cost a request little.
+    They are sorted and merged for binary search, so even thousands cost a request little.
     """
 
     def __cinit__(self, ranges):

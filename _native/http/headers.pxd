@@ -23,7 +23,7 @@ cdef int add_headers(
 
 
 cdef inline list with_room(object headers):
-    """A copy of the app's headers, which ours will not make grow."""
+    """Copy the app's headers into a list with spare capacity for ours."""
     cdef Py_ssize_t size, i
     cdef list copy
     if type(headers) is not list:

@@ -14,9 +14,9 @@ from ..ratelimit.rate cimport Rate
 STYLES = {"ietf": IETF, "legacy": LEGACY, "none": NO_HEADERS}
 
 cdef enum:
-    # Proxies fail an answer whose headers pass 4 KB. Past this, only the tightest limit is listed.
+    # Proxies reject over 4 KB of headers. Past this, only the tightest limit is listed.
     ROOM = 1024
-    NUMBERS = 80  # the most that follows a label in one item
+    NUMBERS = 80  # the most bytes that follow a label in one item
 
 
 cdef struct Line:
@@ -61,8 +61,8 @@ cdef inline uint64_t _left(const Charge* charge) noexcept:
     return tokens_left(charge.shape, charge.debt)
 
 
-cdef uint64_t _span(const Charge* charge, uint64_t retry) noexcept:
-    """The seconds that what is left must last: never past the Retry-After of a refusal."""
+cdef uint64_t _reset_seconds(const Charge* charge, uint64_t retry) noexcept:
+    """Return the seconds until the limit resets, capped at a refusal's Retry-After."""
     cdef uint64_t span
     if charge.shape.burst == 0:
         span = charge.shape.period
@@ -100,7 +100,7 @@ cdef int _add_legacy(list headers, bint binary, const Charge* charge, uint64_t r
     _put_number(&line, _left(charge))
     headers.append(
         (b"x-ratelimit-remaining" if binary else "X-RateLimit-Remaining", _flush(&line, binary)))
-    _put_number(&line, now.tv_sec + 1 + _span(charge, retry))
+    _put_number(&line, now.tv_sec + 1 + _reset_seconds(charge, retry))
     headers.append((b"x-ratelimit-reset" if binary else "X-RateLimit-Reset", _flush(&line, binary)))
     return 0
 
@@ -117,7 +117,7 @@ cdef tuple _policy(const Charge* charges, size_t count, bint binary):
     return b"ratelimit-policy" if binary else "RateLimit-Policy", _flush(&line, binary)
 
 
-cdef inline tuple _sole_policy(const Charge* charge, bint binary):
+cdef inline tuple _one_policy(const Charge* charge, bint binary):
     cdef Rate rate = <Rate>charge.rate
     if rate.text_header is None:
         rate.binary_header = _policy(charge, 1, True)
@@ -142,13 +142,13 @@ cdef int _add_ietf(
         _put_number(&line, _left(&charges[i]))
         middle = line.size
         _put(&line, ";w=", 3)
-        _put_number(&line, _span(&charges[i], retry))
+        _put_number(&line, _reset_seconds(&charges[i], retry))
         # Draft 12 says a and w where drafts 10 and 11 say r and t. Each ignores the other's.
         end = line.size
         _put(&line, line.text + start, end - start)
         line.text[end + 1] = b"r"
         line.text[end + 1 + middle - start] = b"t"
-    headers.append(_sole_policy(charges, binary) if count == 1 else _policy(charges, count, binary))
+    headers.append(_one_policy(charges, binary) if count == 1 else _policy(charges, count, binary))
     headers.append((b"ratelimit" if binary else "RateLimit", _flush(&line, binary)))
     return 0
 

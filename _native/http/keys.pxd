@@ -6,9 +6,9 @@ from .request cimport HeaderName, Request
 from ..base.siphash cimport Secret
 
 
-cdef struct Readings:
+cdef struct KeyHashes:
     # Frameworks disagree on whether the first or the last of a repeated parameter or cookie
-    # counts. A request that repeats one is charged under both, so neither is a way round.
+    # counts. A request that repeats one is charged under both, so it cannot evade a limit.
     uint64_t first
     uint64_t last
 
@@ -22,5 +22,5 @@ cdef class KeyPart:
 
 
 cdef int hash_key(
-    Secret* secret, tuple parts, Request request, Match match, Readings* key
+    Secret* secret, tuple parts, Request request, Match match, KeyHashes* key
 ) except -1

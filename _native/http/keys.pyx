@@ -1,4 +1,4 @@
-"""Finds a rule's key in a request."""
+"""Extracts a rule's key from a request, and hashes it."""
 
 cimport cython
 
@@ -25,7 +25,7 @@ cdef HeaderName COOKIES = HeaderName("Cookie")
 
 @cython.final
 cdef class KeyPart:
-    """``function`` is the user's callable; for a query, cookie or param, one from spellings.py."""
+    """One part of a key. `function` is the user's callable, or a normalizer from key_forms.py."""
 
     def __init__(self, str source not None, str name not None, function):
         self.source = SOURCES[source]
@@ -99,9 +99,9 @@ cdef object _param_value(KeyPart part, Match match):
 
 
 cdef int hash_key(
-    Secret* secret, tuple parts, Request request, Match match, Readings* key
+    Secret* secret, tuple parts, Request request, Match match, KeyHashes* key
 ) except -1:
-    """Continue both hashes in `key` with each part."""
+    """Mix each part's value into both hashes in `key`."""
     cdef KeyPart part
     cdef list values
     cdef bint same

@@ -1,4 +1,4 @@
-"""The methods that a method-override layer further in may put in place of a request's own."""
+"""Finds the override methods that a request names in its headers or its query."""
 
 cdef tuple WSGI_NAMES = (
     "HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
@@ -25,7 +25,7 @@ cdef bint _may_name_one(str query) except -1:
 
 
 cdef frozenset named_methods(dict fields, bint asgi, str query):
-    """In upper case. Layers disagree on which of several counts, so these are all of them."""
+    """Return every override method, in upper case. Override layers disagree on which one counts."""
     cdef list found = _in_query(query) if _may_name_one(query) else None
     cdef Py_ssize_t size
     if asgi:

@@ -12,7 +12,7 @@ cdef class HeaderName:
 
 cdef enum Peers:  # what the server gives as a request's peer
     UNKNOWN
-    SOUND  # the peer, or an address that a proxy has vouched for
+    REAL_PEER  # the peer, or an address that a proxy has vouched for
     FIRST_HOP  # the first entry of X-Forwarded-For, whoever wrote it
 
 
@@ -25,7 +25,7 @@ cdef class Proxies:
     cdef object watch
     cdef Peers peers
     cdef bint has_warned, lacked_header
-    cdef uint64_t direct  # requests that came through none of them
+    cdef uint64_t direct  # the number of requests that came through no trusted proxy
 
 
 @cython.final
@@ -37,21 +37,21 @@ cdef class Request:
     cdef Proxies proxies
     cdef dict listed  # an ASGI request's header lines by name, once a callable has listed them
     cdef str _path
-    cdef str other_path
+    cdef str other_path  # a second path that some frameworks route on: see `route`
     cdef bint located, has_address, from_proxy, had_first_hop
-    cdef public object _receive  # the server's, under ASGI
-    # What an ASGI adapter knows of its wait: see queueing.pyx.
+    cdef public object _receive  # the ASGI server's `receive`
+    # What an ASGI adapter knows of the request's queue time: see queueing.pyx.
     cdef int fd
     cdef uint64_t lag
     cdef bint has_read_body
     cdef Address address
     cdef frozenset _other_methods
-    cdef str shown_method  # one of those, while a callable is asked about it
+    cdef str shown_method  # the override method that `method` shows to a running callable
     # For a CORS preflight: see preflight.pyx.
     cdef readonly bint _has_deposit
     cdef bint runs_view
-    cdef object fleet  # the ledger that has yet to hear of it, should it be forged
-    cdef tuple deferred  # a rule and its refusal, should the view be about to run after all
+    cdef object fleet  # the Redis store to charge if the preflight proves forged
+    cdef tuple deferred  # the rule and refusal that apply if the view is about to run
 
     cdef bint has(self, str key) except -1
     cdef int put(self, str key, object value) except -1

@@ -44,7 +44,7 @@ cdef enum:
 
 @cython.final
 cdef class Proxies:
-    """Whose forwarding headers count. ``watch`` is a ``pyguard._rules.proxies.ProxyWatch``."""
+    """The proxies whose forwarding headers are trusted. `watch` handles the rare, slow cases."""
 
     def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, watch):
         self.trusted = trusted
@@ -55,7 +55,7 @@ cdef class Proxies:
         self.watch = watch
 
     def request(self, raw, bint asgi, path=None):
-        """``path`` is for a framework that knows better what it will route on."""
+        """Wrap an environ or scope. Pass `path` if the framework routes on a different one."""
         request = new_request(raw, asgi, self)
         if path is not None:
             request._path = _text(path)
@@ -89,7 +89,7 @@ cdef Request new_request(object raw, bint asgi, Proxies proxies):
 @cython.final
 @cython.freelist(8)
 cdef class Request:
-    """What a rule's callables get: the same under WSGI and ASGI.
+    """The request that a rule's callables receive. It is the same under WSGI and ASGI.
 
         Rule("scan", rate="5/second", key=lambda request: request.headers.get("X-Device-Id"))
     """
@@ -99,12 +99,12 @@ cdef class Request:
 
     @property
     def method(self):
-        """In upper case. A WebSocket handshake is a GET."""
+        """The HTTP method, in upper case. A WebSocket handshake is a GET."""
         return self.shown_method or self.method_name()
 
     @property
     def path(self):
-        """Decoded, and without the prefix at which the app is mounted."""
+        """The decoded path, without the prefix at which the app is mounted."""
         return self.route()
 
     @property
@@ -141,7 +141,7 @@ cdef class Request:
 
     def _header_names(self):
         if self.asgi:
-            # Or going through all of them would search the list for each, in quadratic time.
+            # Cached, or iterating over the headers would take quadratic time.
             self.listed = listed = {}
             for name, value in self.fields.get("headers") or ():
                 listed.setdefault(_text(name).lower(), []).append(_text(value))
@@ -176,7 +176,7 @@ cdef class Request:
         return method.upper() or "GET"
 
     cdef frozenset other_methods(self):
-        """Those that it asks a method-override layer for."""
+        """Return the override methods that the request names, other than its real method."""
         if self._other_methods is None:
             named = named_methods(self.fields, self.asgi, self.query())
             self._other_methods = named - {self.method_name()} if named else named
@@ -204,7 +204,7 @@ cdef class Request:
         return _text(self.fields.get("query_string" if self.asgi else "QUERY_STRING"))
 
     cdef str header(self, HeaderName name, str separator):
-        """A header's value, or None. With no separator, only the first of several lines."""
+        """Return a header's value, or None. With no separator, return only its first line."""
         cdef list lines = None
         cdef Py_ssize_t size = len(name.asgi)
         if not self.asgi:
@@ -220,15 +220,15 @@ cdef class Request:
         return None if lines is None else separator.join(lines)
 
     cdef int locate(self) except -1:
-        """Find the client: the peer or, from the right, the first hop that is not trusted."""
+        """Find the client's address: the peer, or else the rightmost hop that is not trusted."""
         cdef Proxies proxies = self.proxies
         cdef str forwarded, peer
         if self.located:
             return 0
         self.located = True
         peer = _peer(self)
-        if proxies.peers != SOUND and _is_first_hop(self, peer):
-            return _locate_afresh(self)
+        if proxies.peers != REAL_PEER and _is_first_hop(self, peer):
+            return _locate_despite_server(self)
         # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
         self.has_address = parse_address(peer, &self.address) and not (
             <uint32_t>self.address.low == 0 and peer == "0.0.0.0")
@@ -237,13 +237,13 @@ cdef class Request:
             # After the first few, a sample will show a proxy as well as all of them would.
             if not (proxies.is_set or proxies.has_warned) and (
                     proxies.direct < SAMPLED_FROM or proxies.direct % 61 == 0):
-                _suspect_proxy(self)
+                _warn_if_proxied(self)
             return 0
         self.from_proxy = True
         forwarded = self.header(FORWARDED_FOR, ",")
         if forwarded:
             proxies.lacked_header = False
-            return _walk(self, forwarded, proxies.trusted)
+            return _walk_forwarded_for(self, forwarded, proxies.trusted)
         if not proxies.has_warned:
             is_first, proxies.lacked_header = not proxies.lacked_header, True
             if proxies.watch.note_missing_header(self, is_first):
@@ -254,12 +254,13 @@ cdef class Request:
         self.locate()
         if self.from_proxy or self.had_first_hop:
             return self.from_proxy
-        # Something further out has trusted the peer, and put the client in its place.
+        # An outer layer may have trusted the peer and replaced it with the client. By convention,
+        # WSGI middleware that does so saves the original values under this key of the environ.
         return ("werkzeug.proxy_fix.orig" in self.fields
                 or self.proxies.is_set and self.is_peer_replaced())
 
     cdef bint is_peer_replaced(self) except -1:
-        """By an entry of X-Forwarded-For. ASGI servers then give it port 0, which no peer has."""
+        """Whether the server took the peer from X-Forwarded-For. ASGI servers then give port 0."""
         if self.had_first_hop or not self.asgi:
             return self.had_first_hop
         client = self.fields.get("client") or ("", None)
@@ -267,7 +268,7 @@ cdef class Request:
                 and _peer(self) in (self.header(FORWARDED_FOR, ",") or ""))
 
     cdef bint is_preflight(self) except -1:
-        """It may be a browser's CORS preflight, which has no body and overrides no method."""
+        """Whether it looks like a CORS preflight, which has no body and no override method."""
         if not self.asgi and REQUESTED_METHOD.wsgi not in self.fields:  # the cheapest test
             return False
         return (
@@ -289,7 +290,7 @@ cdef inline str _peer(Request request):
 
 
 cdef inline bint _is_trusted(Request request) noexcept:
-    """Whether the peer, which is its address so far, is a proxy."""
+    """Whether the peer is a trusted proxy. `request.address` must still be the peer's."""
     if request.proxies.hops:
         return True
     if request.has_address:
@@ -297,7 +298,7 @@ cdef inline bint _is_trusted(Request request) noexcept:
     return request.proxies.trusts_unix
 
 
-cdef int _walk(Request request, str forwarded, Networks trusted) except -1:
+cdef int _walk_forwarded_for(Request request, str forwarded, Networks trusted) except -1:
     cdef Py_ssize_t start, end = len(forwarded), hops = 0
     while end > 0:
         start = forwarded.rfind(",", 0, end)
@@ -312,10 +313,11 @@ cdef int _walk(Request request, str forwarded, Networks trusted) except -1:
 
 
 cdef bint _is_first_hop(Request request, str peer) except -1:
-    """Whether the server has let the client say who the peer is.
+    """Whether the server replaced the peer with the first X-Forwarded-For entry, which is
+    forgeable.
 
-    The request alone cannot show that, since a direct client can start the header with its own
-    address. It can show the opposite, which spares asking about the server.
+    The request alone cannot prove that, since a direct client can start the header with its own
+    address. It can disprove it, which saves inspecting the server.
     """
     cdef Proxies proxies = request.proxies
     cdef str first, forwarded = request.header(FORWARDED_FOR, ",")
@@ -324,15 +326,15 @@ cdef bint _is_first_hop(Request request, str peer) except -1:
         first = forwarded.partition(",")[0].strip()
         if peer not in first and first.isascii() and parse_address(first, &address):
             if proxies.peers == UNKNOWN:
-                proxies.peers = SOUND
+                proxies.peers = REAL_PEER
             return False
     if proxies.peers == UNKNOWN and (forwarded is not None or proxies.direct >= SAMPLED_FROM):
-        proxies.peers = FIRST_HOP if proxies.watch.server_takes_first_hop() else SOUND
+        proxies.peers = FIRST_HOP if proxies.watch.server_takes_first_hop() else REAL_PEER
     return proxies.peers == FIRST_HOP and forwarded is not None
 
 
-cdef int _locate_afresh(Request request) except -1:
-    """In place of such a server. Where the real peer is lost, it is taken for a proxy."""
+cdef int _locate_despite_server(Request request) except -1:
+    """Find the client although the server replaced the peer. An unknown peer counts as a proxy."""
     cdef Proxies proxies = request.proxies
     peer = proxies.watch.real_peer(request._receive)
     request.had_first_hop = True
@@ -340,13 +342,13 @@ cdef int _locate_afresh(Request request) except -1:
     if proxies.is_set:
         request.from_proxy = peer is None or _is_trusted(request)
         if request.from_proxy:
-            _walk(request, request.header(FORWARDED_FOR, ","), proxies.trusted)
+            _walk_forwarded_for(request, request.header(FORWARDED_FOR, ","), proxies.trusted)
     elif not request.has_address or PRIVATE.contains(request.address):
-        _walk(request, request.header(FORWARDED_FOR, ","), PRIVATE_REMOTE)
+        _walk_forwarded_for(request, request.header(FORWARDED_FOR, ","), PRIVATE_REMOTE)
     return 0
 
 
-cdef int _suspect_proxy(Request request) except -1:
+cdef int _warn_if_proxied(Request request) except -1:
     if request.has_address and not PRIVATE.contains(request.address):
         return 0
     if (request.header(FORWARDED_FOR, None) or request.header(FORWARDED, None)

@@ -1,4 +1,4 @@
-"""Turns settings into the form that the gate reads, with users' callables made safe to call."""
+"""Compiles settings into the gate and its rules, and wraps users' callables so they never raise."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -34,7 +34,7 @@ _QUEUE_AGE = {
     "skew": "X-Request-Start has made every request of a proxy look old for seconds on end. Its "
     "clock is probably behind; the difference is allowed for.",
 }
-_EFFECTS = {  # of a callable that fails
+_EFFECTS = {  # what happens when each callable fails, for the log
     "when": "the rule applies",
     "rate": "the key's last rate applies, or else the lowest that the rule has given",
     "key": "the client's address is used instead",
@@ -90,7 +90,7 @@ def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
     def build(pairs: tuple[tuple[int, int], ...]) -> tuple[Rate, ...] | None:
         try:
             return make_rates(pairs, rule.name, rule.burst)
-        except ValueError:  # it was given under another burst
+        except ValueError:  # the plan was stored when the rule had another burst
             return None
 
     return Plans(record, _catching(rule, record, "rate", _checked(rule.rate, parse), None), build)
@@ -106,8 +106,8 @@ def compile_rule(
     rule: Rule, record: Record, breaker: Breaker | None, adaptive_limit: AdaptiveLimit | None
 ) -> CompiledRule:
     parsed = rule._parsed
-    if complaint := idle_key(rule):
-        logger().warning("%s", complaint)
+    if warning := idle_key(rule):
+        logger().warning("%s", warning)
     is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(
         record,
@@ -134,7 +134,7 @@ def compile_rule(
 
 
 def build_gate(settings: GuardSettings, store: Store) -> Gate:
-    """It has no rules yet."""
+    """Build a gate with no rules. The registry installs them."""
     trust, exempt = settings.trusted_proxies, settings.exempt
     ranges = Networks(trust.ranges)
     max_wait = settings.overload._parsed if settings.overload else 0

@@ -1,4 +1,4 @@
-"""Reduces the unusual spellings of a key to the one that the app will see.
+"""Normalizes the unusual spellings of a key's value to the one that the app will see.
 
 The gate calls these only for values that have escapes, quotes or an odd form.
 """
@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-# Of REST framework's renderers, and of its usual add-ons. Any other ending may be part of a name,
+# The format suffixes of REST framework and its usual add-ons. Any other may be part of a name,
 # as in ``ann.lee``, which must not share a bucket with ``ann.roe``.
 _FORMATS = {"admin", "api", "csv", "html", "json", "jsonp", "msgpack", "xlsx", "xml", "yaml"}
-_ID = r"[\d\s+_-]+|[0-9a-fA-F-]{32,36}"  # a number or a UUID, of which no suffix can be a part
+_ID = r"[\d\s+_-]+|[0-9a-fA-F-]{32,36}"  # a number or a UUID, which never includes a suffix
 
 
 def _without_format(value: str) -> str:
@@ -24,15 +24,17 @@ def _without_format(value: str) -> str:
 
 
 def _param(value: str, ends_path: bool = False) -> str:
-    """Routers read ``007``, ``+7`` and Arabic-Indic seven as 7, ``1.50`` as 1.5, and so on."""
+    """Normalize a number or UUID: routers read ``007``, ``+7`` and Arabic-Indic seven as 7."""
     value = _without_format(value) if ends_path else value
     text = value.strip()
     digits = text.lower().removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
     if re.fullmatch("[0-9a-f]{32}", digits) and not text.isdigit():
         return digits
-    whole, _, zeros = text.partition(".")
+    integer, _, zeros = text.partition(".")
     try:
-        return repr(float(text)) if zeros.strip("0") else str(int(whole.lstrip("0_") or whole[:1]))
+        return (
+            repr(float(text)) if zeros.strip("0") else str(int(integer.lstrip("0_") or integer[:1]))
+        )
     except ValueError:
         return value
 
@@ -44,7 +46,7 @@ def _query() -> Callable[[str], str]:
 
 
 def _unquoted(value: str) -> str:
-    """As ``http.cookies`` does it, which before Python 3.11.10 takes quadratic time."""
+    """Unquote a cookie as ``http.cookies`` does, without its quadratic time before 3.11.10."""
     if len(value) < 2 or not value[0] == value[-1] == '"':
         return value
     return re.sub(

@@ -1,4 +1,4 @@
-"""Notices a server or proxy that hides who the client is, and says so once in each worker."""
+"""Detects a server or proxy that hides the client's address, and warns once in each worker."""
 
 import sys
 from collections import deque
@@ -10,8 +10,8 @@ from typing import Any
 from pyguard._native.http.request import Request
 from pyguard._runtime.logs import logger
 
-# The classes that can put the first entry of X-Forwarded-For, which a client writes, in place of
-# the peer; and whether an instance does.
+# Server classes that can replace the peer with the first entry of X-Forwarded-For, which a client
+# can forge. Each has a test of whether an instance is set up to do so.
 _REWRITERS: dict[tuple[str, str], Callable[[Any], object]] = {
     ("uvicorn.middleware.proxy_headers", "ProxyHeadersMiddleware"): lambda layer: (
         getattr(layer, "always_trust", False)  # before uvicorn 0.31
@@ -22,12 +22,12 @@ _REWRITERS: dict[tuple[str, str], Callable[[Any], object]] = {
         str(getattr(server, "proxy_forwarded_address_header", "")).lower() == "x-forwarded-for"
     ),
 }
-_SERVERS = ("uvicorn", "granian", "daphne")  # how the names of their modules start
+_SERVERS = ("uvicorn", "granian", "daphne")  # prefixes of module names
 # The attributes that lead from a server to its app, and from each layer of that to the next.
 _LINKS = ("config", "loaded_app", "app", "application", "middleware_stack")
 _MOST_OBJECTS = 10_000
 
-# A health check asks for a path or two, every few seconds. Traffic does more.
+# These thresholds tell real traffic from health checks, which ask for a path or two now and then.
 _BUSY_REQUESTS, _BUSY_NANOSECONDS, _MANY_PATHS = 20, 5_000_000_000, 5
 
 _UNTRUSTED = (
@@ -58,9 +58,9 @@ def _variables(frames: list[FrameType], packages: tuple[str, ...]) -> list[Any]:
 
 
 def _frames() -> list[FrameType]:
-    """Of every thread and task, since the guard may run in another than the server's."""
+    """Return the frames of every thread and task: the guard may not run in the server's own."""
     frames = list(sys._current_frames().values())
-    for frame in frames:  # it grows
+    for frame in frames:  # the list grows during the loop
         frames += [frame.f_back] if frame.f_back else []
     if asyncio := sys.modules.get("asyncio"):
         held = _variables(frames, ("asyncio.",))  # a loop's thread holds the task that it runs for
@@ -73,7 +73,7 @@ def _frames() -> list[FrameType]:
 
 
 def _server_objects() -> Iterator[object]:
-    """The running server's variables, and the layers of its app. No public way leads to them."""
+    """Yield the running server's variables and its app's layers. No public API exposes them."""
     found = deque(_variables(_frames(), _SERVERS))
     seen: dict[int, object] = {}
     while found and len(seen) < _MOST_OBJECTS:
@@ -86,7 +86,7 @@ def _server_objects() -> Iterator[object]:
         if type(each) is FunctionType:
             links = [(cell, "cell_contents") for cell in each.__closure__ or ()]
         for owner, name in links:
-            with suppress(Exception):  # and not getattr, which would wake a lazy proxy
+            with suppress(Exception):  # getattr would evaluate a lazy proxy
                 found.appendleft(object.__getattribute__(owner, name))
 
 
@@ -113,14 +113,14 @@ class ProxyWatch:
         self._paths: set[int] = set()
 
     def server_takes_first_hop(self) -> bool:
-        """It looks at every thread and task, so it is asked once."""
+        """Whether the server trusts the first hop. Call it once: it scans every thread and task."""
         does = any(map(_takes_first_hop, _server_objects()))
         if does and not self._has_trust:
             logger().warning(_FIRST_HOP)
         return does
 
     def real_peer(self, receive: object) -> str | None:
-        """Empty on a Unix socket. Only uvicorn's own ``receive`` leads to it: else ``None``."""
+        """Return the socket's peer: "" on a Unix socket, None unless ``receive`` is uvicorn's."""
         transport: Any = getattr(getattr(receive, "__self__", None), "transport", None)
         if not hasattr(transport, "get_extra_info"):
             return None
@@ -131,7 +131,10 @@ class ProxyWatch:
         logger().warning(_UNTRUSTED)
 
     def note_missing_header(self, request: Request, is_first: bool) -> bool:
-        """One of an unbroken run of trusted requests with no header. True once it has warned."""
+        """Note a trusted request that lacks X-Forwarded-For. Return True if that led to a warning.
+
+        ``is_first`` starts a new run of such requests.
+        """
         if is_first:
             self._times.clear()
             self._paths.clear()

@@ -1,4 +1,4 @@
-"""The breakers that outbound calls make for their upstreams. The least used gives way."""
+"""The breakers that outbound calls create for their upstreams. The least used is evicted."""
 
 from collections.abc import Callable, Mapping
 
@@ -9,10 +9,10 @@ from pyguard.breaker import Breaker, Force
 
 
 class UpstreamBreakers:
-    """A process keeps those that still have a place on the host, which bounds them.
+    """This process's upstream breakers. It drops those whose record the host has evicted.
 
-    They are not among the guard's names. ``named`` holds those that are, and ``apply_live_config``
-    applies the host's live config to a breaker.
+    They do not count towards the guard's limit on names. ``named`` holds the breakers that do, and
+    ``apply_live_config`` applies the host's live config to a breaker.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class UpstreamBreakers:
         self._breakers: dict[str, Breaker] = {}
 
     def for_call(self, name: str) -> Breaker | None:
-        """``None`` while no other can give way."""
+        """Return the upstream's breaker, or ``None`` if no other can be evicted to make room."""
         if name in self._named:
             return self._named.get(name)
         breaker = self._breakers.get(name)
@@ -54,5 +54,5 @@ class UpstreamBreakers:
         return list(self._breakers.values())
 
     def placed(self) -> list[Breaker]:
-        """Those that can be looked at. Any other would take a place again."""
+        """Return the breakers that still have a record. Reading any other would reallocate it."""
         return [breaker for breaker in self.breakers() if has_place(breaker._record)]

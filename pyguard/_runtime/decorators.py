@@ -13,26 +13,26 @@ Function = Callable[..., Any]
 
 
 def guarded(breaker: StateMachine, function: Function) -> Function:
-    is_plain = inspect.isroutine(function) or inspect.isclass(function)
-    for code in (function,) if is_plain else (function, type(function).__call__):
+    is_function_or_class = inspect.isroutine(function) or inspect.isclass(function)
+    for code in (function,) if is_function_or_class else (function, type(function).__call__):
         if inspect.isasyncgenfunction(code):
             return _async_generator(breaker, function)
         if inspect.iscoroutinefunction(code):
             return _coroutine(breaker, function)
         if inspect.isgeneratorfunction(code):
             return _generator(breaker, function)
-    return _plain(breaker, function)
+    return _function(breaker, function)
 
 
-def _plain(breaker: StateMachine, function: Function) -> Function:
+def _function(breaker: StateMachine, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _plain(breaker, function)(*args, **kwargs)
+        return _function(breaker, function)(*args, **kwargs)
 
     return Guarded(breaker, function, _finish_later, call)
 
 
 def _admit(breaker: StateMachine, args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:
-    """A permit, or else what the fallback returns."""
+    """Return (permit, None), or (None, the fallback's result) if the call is refused."""
     try:
         return CallPermit(breaker), None
     except Refused as refusal:
@@ -41,7 +41,7 @@ def _admit(breaker: StateMachine, args: Any, kwargs: Any) -> tuple[CallPermit | 
         return None, breaker._fallback(refusal, *args, **kwargs)
 
 
-async def _settled(value: Any) -> Any:
+async def _await_if_needed(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
@@ -54,9 +54,9 @@ def _coroutine(breaker: StateMachine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> Any:
         if first_sync := breaker._first_sync:
             await first_sync.wait_async()
-        permit, instead = _admit(breaker, args, kwargs)
+        permit, fallback_result = _admit(breaker, args, kwargs)
         if permit is None:
-            return await _settled(instead)
+            return await _await_if_needed(fallback_result)
         with permit:
             return await function(*args, **kwargs)
 
@@ -65,9 +65,9 @@ def _coroutine(breaker: StateMachine, function: Function) -> Function:
 
 def _generator(breaker: StateMachine, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        permit, instead = _admit(breaker, args, kwargs)
+        permit, fallback_result = _admit(breaker, args, kwargs)
         if permit is None:
-            return (yield from instead or ())
+            return (yield from fallback_result or ())
         with permit:
             return (yield from _Stream(function(*args, **kwargs), permit))
 
@@ -75,7 +75,7 @@ def _generator(breaker: StateMachine, function: Function) -> Function:
 
 
 class _Stream(Generator[Any, Any, Any]):
-    """Tells a permit of each item. The time that the reader spends on one is no stall."""
+    """Reports each item to a permit, so that the reader's own time does not count as a stall."""
 
     def __init__(self, items: Generator[Any, Any, Any], permit: CallPermit) -> None:
         self._items = items
@@ -98,13 +98,13 @@ def _async_generator(breaker: StateMachine, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         if first_sync := breaker._first_sync:
             await first_sync.wait_async()
-        permit, instead = _admit(breaker, args, kwargs)
+        permit, fallback_result = _admit(breaker, args, kwargs)
         if permit is None:
-            if hasattr(instead, "__aiter__"):
-                async for item in instead:
+            if hasattr(fallback_result, "__aiter__"):
+                async for item in fallback_result:
                     yield item
             else:
-                for item in await _settled(instead) or ():
+                for item in await _await_if_needed(fallback_result) or ():
                     yield item
             return
         with permit:
@@ -124,6 +124,6 @@ def _async_generator(breaker: StateMachine, function: Function) -> Function:
                     except BaseException as error:
                         step = items.athrow(error)
                     else:
-                        permit.answered()  # the time that the reader took is no stall
+                        permit.answered()  # the reader's time is not a stall
 
     return call

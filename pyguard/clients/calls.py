@@ -1,4 +1,4 @@
-"""One outbound call and its attempts. It decides; each client's own loop sends and sleeps."""
+"""The decisions for one outbound call and its retries. Each client's loop sends and sleeps."""
 
 import random
 import time
@@ -18,27 +18,27 @@ from pyguard.guard import Guard
 _random = random.SystemRandom()
 
 # What any library raises for a bad argument or a missing file.
-_MISTAKES = (Refused, ValueError, TypeError, OSError)
+_CALLER_ERRORS = (Refused, ValueError, TypeError, OSError)
 
 
-class Dialect(NamedTuple):
-    """One library's exceptions."""
+class LibraryErrors(NamedTuple):
+    """The exception classes of one HTTP library."""
 
-    faults: tuple[type[Exception], ...]  # those for which the upstream is to blame
-    mistakes: tuple[type[Exception], ...]  # the rest of its own
+    upstream_errors: tuple[type[Exception], ...]  # failures of the upstream
+    caller_errors: tuple[type[Exception], ...]  # the library's other errors
     breaker_open: type[Refused]
     overloaded: type[Refused]
 
 
 class Caller:
-    """What an adapter or a transport keeps between calls."""
+    """The settings and state that an adapter or a transport keeps between calls."""
 
     def __init__(
-        self, owner: str, guard: Guard, dialect: Dialect, options: Mapping[str, object]
+        self, owner: str, guard: Guard, errors: LibraryErrors, options: Mapping[str, object]
     ) -> None:
         if not isinstance(guard, Guard):
             raise ConfigError(f"{owner}: needs a Guard, not {type(guard).__name__}")
-        self.dialect = dialect
+        self.errors = errors
         self.settings = parse_client(owner, options)
         self._upstreams = Upstreams(guard, self.settings.breaker)
 
@@ -47,26 +47,26 @@ class Caller:
 
 
 class Call:
-    """Each attempt is a ``begin``, then ``raised`` or ``answered``.
+    """One outbound call. Each attempt is a ``begin``, then ``raised`` or ``answered``.
 
-    Those return the seconds to sleep before the next one, or ``None`` if this was the last. The
-    last answer keeps its slot until ``end``.
+    Those two return the seconds to sleep before the next attempt, or ``None`` if this was the last.
+    The last response keeps its slot until ``end``.
     """
 
     def __init__(
         self, caller: Caller, upstream: Upstream | None, method: str, is_replayable: bool
     ) -> None:
         self._settings = caller.settings
-        self._dialect = caller.dialect
+        self._errors = caller.errors
         self._upstream = upstream
         self._is_repeatable = is_replayable and method.upper() in IDEMPOTENT
-        self._runs_callers_code = not is_replayable  # which makes its body
-        self._may_be_quiet = False
+        self._runs_callers_code = not is_replayable  # to produce the request's body
+        self._is_event_stream = False
         self._attempts = 0
         self._permit: CallPermit | None = None
 
     def begin(self) -> None:
-        """Raises ``BreakerOpen`` or ``Overloaded``."""
+        """Start an attempt, or raise ``BreakerOpen`` or ``Overloaded``."""
         if self._upstream is None:
             return
         try:
@@ -77,7 +77,7 @@ class Call:
             )
         except Refused as refusal:
             is_open = isinstance(refusal, BreakerOpen)
-            kind = self._dialect.breaker_open if is_open else self._dialect.overloaded
+            kind = self._errors.breaker_open if is_open else self._errors.overloaded
             raise kind(str(refusal), retry_after=refusal.retry_after, name=refusal.name) from None
         self._attempts += 1
         if self._attempts == 1:
@@ -85,7 +85,7 @@ class Call:
 
     def raised(self, error: BaseException) -> float | None:
         self.end(error)
-        return self._pause(None, None) if isinstance(error, self._dialect.faults) else None
+        return self._pause(None, None) if isinstance(error, self._errors.upstream_errors) else None
 
     def answered(self, status: int, headers: Mapping[str, str]) -> float | None:
         if self._upstream is None or self._permit is None:
@@ -96,7 +96,7 @@ class Call:
             self._upstream.budget.note_success()
             self._runs_callers_code = False
             content_type = headers.get("Content-Type", "").lower()
-            self._may_be_quiet = content_type.startswith("text/event-stream")
+            self._is_event_stream = content_type.startswith("text/event-stream")
             self._permit.answered()
             return None
         pause = self._pause(status, parse_retry_after(headers.get("Retry-After"), time.time()))
@@ -105,7 +105,7 @@ class Call:
         return pause
 
     def note_reading(self) -> None:
-        """Before each read of the body, so that the reader's own time is not taken for a stall."""
+        """Call before each read of the body, so that the reader's own time is not a stall."""
         if (permit := self._permit) is not None:
             permit.answered()
 
@@ -113,19 +113,19 @@ class Call:
         """Free the slot, and tell the breaker. Safe to repeat."""
         permit, self._permit = self._permit, None
         if permit is not None:
-            permit.__exit__(None, None if error is None else self._meaning(error), None)
+            permit.__exit__(None, None if error is None else self._for_breaker(error), None)
 
-    def _meaning(self, error: BaseException) -> BaseException:
-        """An error that the breaker will judge as this one should be judged."""
-        if isinstance(error, self._dialect.faults):
+    def _for_breaker(self, error: BaseException) -> BaseException:
+        """Translate a library's error into one that the breaker classifies correctly."""
+        if isinstance(error, self._errors.upstream_errors):
             return error
-        is_mistake = self._runs_callers_code or isinstance(
-            error, _MISTAKES + self._dialect.mistakes
+        is_caller_error = self._runs_callers_code or isinstance(
+            error, _CALLER_ERRORS + self._errors.caller_errors
         )
-        if is_mistake and isinstance(error, Exception):
+        if is_caller_error and isinstance(error, Exception):
             return Refused()  # which counts as neither
-        if self._may_be_quiet:
-            return GeneratorExit()  # the reader has had enough
+        if self._is_event_stream:
+            return GeneratorExit()  # counts as a reader that stopped early
         # What is left came from outside, as from a signal's handler, so it is a cancellation.
         return BaseException() if isinstance(error, Exception) else error
 

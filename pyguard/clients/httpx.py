@@ -9,7 +9,7 @@ import anyio
 import httpx
 
 from pyguard._native.base.refusals import BreakerOpen, Overloaded
-from pyguard.clients.calls import Call, Caller, Dialect
+from pyguard.clients.calls import Call, Caller, LibraryErrors
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError
@@ -17,14 +17,14 @@ from pyguard.guard import Guard, parts_of
 
 
 class UpstreamOpen(BreakerOpen, httpx.ConnectError):
-    """Code that copes with an upstream that is down copes with this too."""
+    """The upstream's breaker is open. Handlers of connection errors catch this too."""
 
 
 class UpstreamFull(Overloaded, httpx.ConnectError):
     """The host has ``concurrency`` calls to this upstream in flight."""
 
 
-_FAULTS = (
+_UPSTREAM_ERRORS = (
     httpx.NetworkError,
     httpx.RemoteProtocolError,
     httpx.ProxyError,
@@ -33,11 +33,14 @@ _FAULTS = (
     httpx.ReadTimeout,
     httpx.WriteTimeout,
 )
-_DIALECT = Dialect(
-    _FAULTS, (httpx.HTTPError, httpx.StreamError, httpx.InvalidURL), UpstreamOpen, UpstreamFull
+_ERRORS = LibraryErrors(
+    _UPSTREAM_ERRORS,
+    (httpx.HTTPError, httpx.StreamError, httpx.InvalidURL),
+    UpstreamOpen,
+    UpstreamFull,
 )
 
-# A client that was given no time-out sends these very floats. An explicit 5 only equals them.
+# A client with no time-out set sends these same float objects, so `is` tells it from an explicit 5.
 _NOT_GIVEN = httpx.Client(transport=httpx.BaseTransport(), trust_env=False).timeout.as_dict()
 
 Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
@@ -87,7 +90,7 @@ class GuardedTransport(httpx.BaseTransport):
         **settings: Unpack[ClientOptions],
     ) -> None:
         options = {"timeout": timeout, **settings}
-        self._caller = Caller("GuardedTransport", guard, _DIALECT, options)
+        self._caller = Caller("GuardedTransport", guard, _ERRORS, options)
         self._transport = httpx.HTTPTransport() if transport is None else transport
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
@@ -102,7 +105,7 @@ class GuardedTransport(httpx.BaseTransport):
             else:
                 pause = call.answered(response.status_code, response.headers)
                 if pause is None:
-                    return _follow(response, call)
+                    return _track_body(response, call)
                 response.close()
             time.sleep(pause)
 
@@ -129,7 +132,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
         **settings: Unpack[ClientOptions],
     ) -> None:
         options = {"timeout": timeout, **settings}
-        self._caller = Caller("AsyncGuardedTransport", guard, _DIALECT, options)
+        self._caller = Caller("AsyncGuardedTransport", guard, _ERRORS, options)
         self._attachment = parts_of(guard).attachment
         self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
 
@@ -147,7 +150,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
             else:
                 pause = call.answered(response.status_code, response.headers)
                 if pause is None:
-                    return _follow(response, call)
+                    return _track_body(response, call)
                 await response.aclose()
             await anyio.sleep(pause)
 
@@ -201,7 +204,7 @@ def _prepare(caller: Caller, request: httpx.Request) -> Call:
     return caller.call(request.method, str(request.url), is_replayable=is_replayable)
 
 
-def _follow(response: httpx.Response, call: Call) -> httpx.Response:
+def _track_body(response: httpx.Response, call: Call) -> httpx.Response:
     if response.is_closed:
         call.end()
     else:
@@ -210,7 +213,7 @@ def _follow(response: httpx.Response, call: Call) -> httpx.Response:
 
 
 class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
-    """Ends the call when the body is broken or closed. httpx closes one that is spent."""
+    """Ends the call when the body is broken or closed. httpx closes a fully read body."""
 
     def __init__(self, stream: Any, call: Call) -> None:
         self._stream = stream
@@ -222,7 +225,7 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
             for chunk in self._stream:
                 yield chunk
                 self._call.note_reading()
-        except GeneratorExit:  # the reader has had enough, and has yet to close
+        except GeneratorExit:  # the reader stopped early, and has yet to close
             raise
         except BaseException as error:
             self._call.end(error)

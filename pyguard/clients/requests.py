@@ -10,7 +10,7 @@ from requests import PreparedRequest, Response, exceptions
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from pyguard._native.base.refusals import BreakerOpen, Overloaded
-from pyguard.clients.calls import Call, Caller, Dialect
+from pyguard.clients.calls import Call, Caller, LibraryErrors
 from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError
@@ -18,14 +18,14 @@ from pyguard.guard import Guard
 
 
 class UpstreamOpen(BreakerOpen, exceptions.ConnectionError):
-    """Code that copes with an upstream that is down copes with this too."""
+    """The upstream's breaker is open. Handlers of connection errors catch this too."""
 
 
 class UpstreamFull(Overloaded, exceptions.ConnectionError):
     """The host has ``concurrency`` calls to this upstream in flight."""
 
 
-_FAULTS = (
+_UPSTREAM_ERRORS = (
     exceptions.ConnectionError,
     exceptions.Timeout,
     # What the body raises, before requests translates it.
@@ -33,7 +33,9 @@ _FAULTS = (
     urllib3.exceptions.ReadTimeoutError,
     urllib3.exceptions.SSLError,
 )
-_DIALECT = Dialect(_FAULTS, (urllib3.exceptions.HTTPError,), UpstreamOpen, UpstreamFull)
+_ERRORS = LibraryErrors(
+    _UPSTREAM_ERRORS, (urllib3.exceptions.HTTPError,), UpstreamOpen, UpstreamFull
+)
 
 
 class GuardedAdapter(BaseAdapter):
@@ -54,11 +56,11 @@ class GuardedAdapter(BaseAdapter):
         **settings: Unpack[ClientOptions],
     ) -> None:
         super().__init__()
-        self._caller = Caller("GuardedAdapter", guard, _DIALECT, {"timeout": timeout, **settings})
+        self._caller = Caller("GuardedAdapter", guard, _ERRORS, {"timeout": timeout, **settings})
         self._adapter = HTTPAdapter() if adapter is None else adapter
         if isinstance(adapter, HTTPAdapter) and adapter.max_retries.total not in (0, False):
             raise ConfigError(
-                "GuardedAdapter: adapter has max_retries, which no budget would hold back; "
+                "GuardedAdapter: adapter has max_retries, which would bypass the retry budget; "
                 "leave that out, and set retries here"
             )
 
@@ -97,14 +99,14 @@ class GuardedAdapter(BaseAdapter):
             else:
                 pause = call.answered(response.status_code, response.headers)
                 if pause is None:
-                    return self._follow(response, call)
+                    return self._track_body(response, call)
                 response.close()
             time.sleep(pause)
 
     def close(self) -> None:
         self._adapter.close()
 
-    def _follow(self, response: Response, call: Call) -> Response:
+    def _track_body(self, response: Response, call: Call) -> Response:
         # Digest authentication sends its second request through this.
         response.connection = self  # type: ignore[assignment]
         if response.raw is None or response._content_consumed:  # type: ignore[attr-defined]
@@ -115,7 +117,7 @@ class GuardedAdapter(BaseAdapter):
 
 
 class _Body:
-    """Stands in for ``response.raw``, and ends the call when that is spent, broken or closed."""
+    """Wraps ``response.raw``, and ends the call when the body is fully read, broken or closed."""
 
     _raw: Any
     _call: Call

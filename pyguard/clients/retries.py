@@ -1,4 +1,4 @@
-"""Whether an attempt is worth repeating, and after how long. The budget has the last word."""
+"""Decides whether to retry an attempt, and after how long. The retry budget may still refuse."""
 
 import re
 from datetime import UTC
@@ -7,11 +7,11 @@ from email.utils import parsedate_to_datetime
 from pyguard.clients.settings import ClientSettings
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
-_PASSING = (502, 503, 504)
+_TRANSIENT = (502, 503, 504)
 
 
 def parse_retry_after(header: str | None, now: float) -> float | None:
-    """The seconds that it asks for, or ``None`` if it makes no sense. ``now`` is wall time."""
+    """Return the header's delay in seconds, or ``None`` if it is invalid. ``now`` is wall time."""
     text = (header or "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
         return float(text)
@@ -30,9 +30,9 @@ def pause_before_retry(
     ``status`` is ``None`` if no answer came, ``asked`` is the answer's ``Retry-After``, and
     ``jitter`` is a random number from 0 to 1.
     """
-    may_pass = status is None or status in _PASSING or (status == 429 and asked is not None)
+    is_transient = status is None or status in _TRANSIENT or (status == 429 and asked is not None)
     least = asked or 0.0
-    if not may_pass or attempts > settings.retries or least > settings.max_pause:
+    if not is_transient or attempts > settings.retries or least > settings.max_pause:
         return None
-    # The jitter is added even to the longest pause, or all who were told it would return at once.
+    # Add jitter even to the longest Retry-After, or all callers that got it would return at once.
     return least + jitter * min(settings.backoff * 2.0 ** (attempts - 1), settings.max_pause)

@@ -20,7 +20,7 @@ class ClientOptions(BreakerOptions, total=False):
 
 
 class ClientSettings(NamedTuple):
-    """The settings once checked. Times are seconds."""
+    """The validated settings. Times are in seconds."""
 
     breaker: dict[str, Any]
     timeout: float | None

@@ -22,7 +22,7 @@ class Upstream(NamedTuple):
 
 
 def upstream_name(url: str) -> str | None:
-    """Such as ``https://example.com:443``. ``None`` for a URL that the client will reject."""
+    """Return a name such as ``https://example.com:443``, or ``None`` for an invalid URL."""
     try:
         parts = urlsplit(url)
         host, port = parts.hostname, parts.port or _PORTS.get(parts.scheme)
@@ -65,6 +65,6 @@ class Upstreams:
             self._has_warned = True
             logger().warning(
                 "guard %s: too many upstreams are open or busy; "
-                "until one gives way, calls to further ones get no breaker and no retries",
+                "until one can be evicted, calls to further ones get no breaker and no retries",
                 show(self._guard.name),
             )

@@ -74,7 +74,7 @@ def test_slow_time_outs_open_it(guard, clock, gap):
     ],
     ids=lambda value: str(value)[-6:],
 )
-def test_thin_traffic_is_judged_under_a_large_min_calls(guard, clock, results, gap, state):
+def test_low_traffic_is_judged_under_a_large_min_calls(guard, clock, results, gap, state):
     breaker = guard.breaker("b", min_calls=200, recovery="1h")
     with contextlib.suppress(BreakerOpen):
         play(breaker, results, clock, gap)
@@ -138,7 +138,7 @@ def test_guarded_calls_overlap(guard):
         assert sorted(pool.map(meet, [20] * 10)) == list(range(10))
 
 
-def test_exactly_probes_get_through_a_crowd(half_open):
+def test_exactly_probes_get_through_among_many_callers(half_open):
     breaker, barrier = half_open(probes=3), threading.Barrier(50)
 
     def call(_):
@@ -196,14 +196,14 @@ def test_reset_closes_it_afresh_for_every_worker(make_guard, state_dir):
     assert changes == [("closed", "open"), ("open", "closed"), ("closed", "open")]
 
 
-def test_reset_leaves_an_override_standing(guard):
+def test_reset_leaves_an_override_in_force(guard):
     breaker = guard.breaker("b")
     breaker.force("open")
     breaker.reset()
     assert breaker.state == "open"
 
 
-def test_fail_stands_though_the_error_is_ignored(guard):
+def test_fail_counts_though_the_error_is_ignored(guard):
     breaker = guard.breaker("b", min_calls=1, ignore=[KeyError])
     with contextlib.suppress(KeyError), breaker.permit() as permit:
         permit.fail()

@@ -83,7 +83,7 @@ def test_outcome_is_the_awaited_or_iterated_one(make_breaker, clock, function):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_function_keeps_its_looks(make_breaker, function):
+def test_function_keeps_its_name_and_signature(make_breaker, function):
     guarded = make_breaker()(function)
     for look in (
         lambda each: (each.__name__, each.__qualname__, each.__module__, each.__doc__),
@@ -110,7 +110,7 @@ def test_method_gets_its_receiver(make_breaker, function, bind):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_breaker_may_stand_above_staticmethod_or_classmethod(make_breaker, function):
+def test_breaker_may_decorate_staticmethod_or_classmethod(make_breaker, function):
     class Client:
         static = make_breaker()(staticmethod(function))
         of_class = make_breaker()(classmethod(function))

@@ -139,7 +139,7 @@ def test_dependency_that_has_never_answered_opens_it(breaker, give_up):
 
 
 @ways
-def test_cancelled_call_fails_from_four_times_the_usual(guard, breaker, succeed, clock, give_up):
+def test_cancelled_call_fails_from_four_times_the_average(guard, breaker, succeed, clock, give_up):
     succeed(1)
     clock.advance(86400)
     give_up(breaker, lambda: clock.advance(3.999))
@@ -148,7 +148,7 @@ def test_cancelled_call_fails_from_four_times_the_usual(guard, breaker, succeed,
     assert failed(guard) == 1
 
 
-def test_usual_time_is_the_hosts(guard, breaker, succeed, clock, workers):
+def test_average_latency_is_shared_by_the_host(guard, breaker, succeed, clock, workers):
     workers.run(succeed, 1)
     for ran in (3, 4):
         cancel(breaker, lambda ran=ran: clock.advance(ran))

@@ -17,7 +17,7 @@ def counts(guard, upstream):
 
 
 @pytest.mark.parametrize("mishap", [502, 503, 504, "drop", (429, {"Retry-After": "0"})])
-def test_passing_trouble_is_retried_with_the_same_body(make_client, make_upstream, mishap):
+def test_transient_failure_is_retried_with_the_same_body(make_client, make_upstream, mishap):
     upstream = make_upstream(mishap, mishap, 200)
     response = make_client(concurrency=1).send(upstream.url, "PUT", b"sample")
     assert (response.status_code, response.content) == (200, b"body")
@@ -172,7 +172,7 @@ def test_credentials_appear_nowhere(make_client, make_upstream, guard, caplog):
     assert "hunter2" not in f"{guard.stats()} {caught.value!r} {caplog.text}"
 
 
-def test_settings_that_an_upstream_has_already_stand(make_client, make_upstream, guard):
+def test_settings_that_an_upstream_already_has_win(make_client, make_upstream, guard):
     upstream = make_upstream(500)
     guard.breaker(upstream.url, min_calls=2)
     for min_calls in (50, 60):

@@ -1,4 +1,4 @@
-"""More upstreams than there are places for: the least used gives way."""
+"""More upstreams than there are records for: the least used is evicted."""
 
 import gc
 
@@ -58,13 +58,13 @@ def test_newcomer_gets_a_breaker(client, flood, others):
     assert_opens(client, "http://sick.test")
 
 
-def test_newcomer_takes_a_place_from_an_idle_worker(guard, client, flood, workers):
+def test_new_upstream_takes_a_record_from_an_idle_worker(guard, client, flood, workers):
     workers.hold(lambda: flood(PLACES))
     assert_opens(client, "http://sick.test")
     assert len(served(guard)) == PLACES
 
 
-def test_flood_displaces_only_its_own_and_memory_stays_bounded(guard, client, flood, workers):
+def test_flood_evicts_only_its_own_and_memory_stays_bounded(guard, client, flood, workers):
     guard.breaker("http://named.test:80")
     workers.hold(lambda: guard.breaker("http://elsewhere.test:80"))
     assert_opens(client, "http://sick.test")
@@ -87,7 +87,7 @@ def test_flood_displaces_only_its_own_and_memory_stays_bounded(guard, client, fl
     assert len([each for each in mine if each._force.__self__ is guard._parts.publisher]) <= PLACES
 
 
-def test_upstream_that_was_busy_long_ago_gives_way(guard, client, flood, clock):
+def test_upstream_that_was_busy_long_ago_is_evicted(guard, client, flood, clock):
     for _ in range(10):
         client.get("http://busy.test")
     clock.advance(3600)
@@ -96,7 +96,7 @@ def test_upstream_that_was_busy_long_ago_gives_way(guard, client, flood, clock):
     assert f"host{PLACES - 1}" in served(guard)
 
 
-def test_override_outlasts_its_upstreams_place(guard, client, flood, clock, workers):
+def test_override_survives_its_upstreams_eviction(guard, client, flood, clock, workers):
     client.get("http://forced.test")
     workers.run(lambda: guard.breaker("http://forced.test:80").force("open"))
     for _ in range(2):

@@ -141,7 +141,7 @@ def test_host_that_joins_follows(fleet):
     assert fleet.hear(fleet.join()) == "open"
 
 
-def test_vote_stands_through_failed_probes_and_goes_on_closing(fleet):
+def test_vote_lasts_through_failed_probes_and_goes_on_closing(fleet):
     fleet.trip(0)
     for _ in range(10 * RECOVERY):
         fleet.run(1, lambda _: True, busy=fleet[:1])
@@ -150,7 +150,7 @@ def test_vote_stands_through_failed_probes_and_goes_on_closing(fleet):
     assert not fleet.votes
 
 
-def test_vote_lapses_with_no_new_failure_and_returns_with_one(fleet):
+def test_vote_expires_with_no_new_failure_and_returns_with_one(fleet):
     fleet.trip(0)
     fleet.clock.advance(3 * RECOVERY - 0.001)
     assert fleet[0].is_voting
@@ -166,13 +166,13 @@ def test_follower_probes_as_soon_as_a_voter_dies(fleet):
     assert fleet.relay() == ["open", "open", "half_open", "half_open"]
 
 
-def test_follower_probes_when_out_of_touch(fleet):
+def test_follower_probes_when_disconnected(fleet):
     fleet.trip(0, 1, 2)
     fleet[4].control.set_connected(False)
     assert fleet[4].state == "half_open"
 
 
-def test_old_votes_are_no_alert_when_out_of_touch(fleet):
+def test_old_votes_are_no_alert_when_disconnected(fleet):
     fleet.trip(0)
     fleet[1].control.set_connected(False)
     assert fleet[1].call(fails=True, times=50) == MIN_CALLS
@@ -185,7 +185,7 @@ def test_follower_does_not_vote_even_when_its_probes_fail(fleet):
     assert "closed" not in fleet.relay()
 
 
-def test_healthy_host_follows_a_sick_zone_once(fleet):
+def test_healthy_host_follows_a_failing_zone_once(fleet):
     fleet.trip(0, 1, 2)
     fleet.run(20 * RECOVERY, lambda host: host in fleet[:3])
     assert fleet.votes == set(fleet[:3])
@@ -209,7 +209,7 @@ def test_forced_host_neither_votes_nor_follows(fleet):
     assert fleet.relay()[4] == "closed"
 
 
-def test_one_sick_host_and_ordinary_errors_refuse_nothing_elsewhere():
+def test_one_failing_host_and_ordinary_errors_refuse_nothing_elsewhere():
     chance = random.Random(1)
     with ExitStack() as stack:
         fleet = Fleet(stack, {"min_calls": 20})
@@ -278,7 +278,7 @@ def test_idle_hosts_keep_nobody_open(size, quorum, history, idle):
 
 
 @given(sizes, quorums, histories, st.integers(1, 5))
-def test_sick_hosts_keep_no_healthy_one_open(size, quorum, history, count):
+def test_failing_hosts_keep_no_healthy_one_open(size, quorum, history, count):
     with fleet_of(size, quorum=quorum) as fleet:
         live_through(fleet, history)
         sick, healthy = fleet[: min(count, size - 1)], fleet[min(count, size - 1) :]
@@ -289,7 +289,7 @@ def test_sick_hosts_keep_no_healthy_one_open(size, quorum, history, count):
 
 
 @given(sizes, histories)
-def test_one_sick_host_takes_nobody_down(size, history):
+def test_one_failing_host_takes_nobody_down(size, history):
     with fleet_of(size) as fleet:
         live_through(fleet, history, can_fail=lambda number: number == 0)
         assert fleet.relay()[1:] == ["closed"] * (size - 1)

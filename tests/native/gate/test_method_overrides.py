@@ -49,13 +49,13 @@ def test_rule_does_not_apply_to_others(serve, how):
     assert serve(none(methods="DELETE")).get(method="POST", **how).status == 200
 
 
-def test_request_meets_the_rules_of_both_methods_once(serve):
+def test_request_gets_the_rules_of_both_methods_once(serve):
     client = serve(Rule("both", methods="POST, DELETE", rate="2/day"))
     assert client.statuses(3, method="POST", **to("DELETE")) == [200, 200, 429]
     assert serve(none(methods="POST")).get(method="POST", **to("GET")).status == 429
 
 
-def test_when_is_asked_about_each_usual_method(serve):
+def test_when_is_called_for_each_usual_method(serve):
     asked = []
     client = serve(none(when=lambda r: asked.append(r.method) or r.method == "DELETE"))
     assert client.get(method="POST", **to(",".join(f"M{n}" for n in range(99)))).status == 200
@@ -71,7 +71,7 @@ def test_when_is_asked_about_each_usual_method(serve):
         {"rate": "10/day", "cost": lambda r: {"DELETE": 5, "POST": 1}.get(r.method, 0)},
     ],
 )
-def test_dearest_rate_and_cost_count(serve, settings, method, named):
+def test_costliest_rate_and_cost_count(serve, settings, method, named):
     client = serve(Rule("by method", **settings))
     assert client.statuses(3, method=method, **to(named)) == [200, 200, 429]
 

@@ -142,8 +142,8 @@ def test_redis_has_the_tokens_of_a_forged_preflight_only(make_host, protocol):
     assert [here(VIEW, PREFLIGHT).status for _ in range(3)] == [200, 429, 429]
 
 
-def test_preflights_of_one_page_do_not_crowd_each_other_out_under_redis(make_host):
-    """They have no API key, so they meet the lowest plan."""
+def test_preflights_of_one_page_do_not_block_each_other_under_redis(make_host):
+    """They have no API key, so they get the lowest plan."""
     plans = {"paid": "1000/hour", None: "2/hour"}
     rule = Rule("plan", key="header:Key", rate=lambda request: plans[request.headers.get("Key")])
     layer = CORSMiddleware(PlainTextResponse("done"), ["*"], ["POST"])

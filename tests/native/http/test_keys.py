@@ -24,7 +24,7 @@ def ask(source, value):
 
 
 @pytest.mark.parametrize("source", ["header", "query", "cookie", "param"])
-def test_key_follows_its_value_from_any_address_and_minds_case(serve, source):
+def test_key_follows_its_value_from_any_address_and_is_case_sensitive(serve, source):
     client = serve(keyed(f"{source}:k", path="/<k>" if source == "param" else None))
     assert [client.get(**ask(source, value)).status for value in "aAb"] == [200] * 3
     assert client.get(**ask(source, "a"), peer=OTHER).status == 429

@@ -1,4 +1,4 @@
-"""Which rules a request meets."""
+"""Which rules apply to a request."""
 
 import asyncio
 

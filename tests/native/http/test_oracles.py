@@ -83,7 +83,7 @@ def fits(pattern, path):
 
 
 @given(st.lists(st.lists(patterns, min_size=1, max_size=2), max_size=6), st.lists(paths))
-def test_rules_met_are_those_that_fit_once_each_and_in_order(protocol, groups, paths):
+def test_rules_applied_are_those_that_fit_once_each_and_in_order(protocol, groups, paths):
     rules = [Rule(f"r{n}", path=group, rate="999/day") for n, group in enumerate(groups)]
     with fresh(*rules) as guard:
         for path in paths:
@@ -264,7 +264,7 @@ def test_request_start_is_read_or_ignored(protocol, age, unit, decimals, prefix,
     header = f"{prefix}{(before - age) * unit:.{decimals}f}"
     for at, extra in insertions:
         header = header[:at] + extra + header[at:]
-    # Only the rule minds queue age, since a guard's overload would start a thread.
+    # Only the rule limits queue age, since a guard's overload would start a thread.
     with fresh(Rule("r", max_wait=600), trusted_proxies=1) as guard:
         ask(protocol, guard, headers={"X-Request-Start": header})
         counted = guard.stats()["overload"]["queue_age"]["sum"]
