@@ -16,15 +16,15 @@ and otherwise if it still flows after HUNG_AFTER. If it then fails, that counts 
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, load, load_pair
-from .state_machine cimport EPOCH_SHIFT, circuit_of, latencies_of
+from .state_machine cimport circuit_of, latencies_of
 from ..base.clock cimport read_clock
+from ..shm.layout cimport CLOSED, EPOCH_SHIFT, FLAGS_MASK
 from ..shm.slots cimport release_slot
 from .timers cimport stop_timer
 from .latency cimport (
     HUNG_AFTER, TO_ANSWER, TO_END, TOO_LONG, record_slowest, record_latency, since, slowest_time,
     average_latency,
 )
-from .voting cimport CLOSED, FLAGS_MASK
 
 from ..base.refusals import find_refusal
 

@@ -11,9 +11,6 @@ from .voting cimport Fleet
 from .window cimport Threshold
 
 
-cdef enum:
-    EPOCH_SHIFT = 32
-
 cdef enum Verdict:
     ADMITTED
     IS_OPEN

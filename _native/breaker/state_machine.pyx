@@ -24,16 +24,16 @@ from libc.string cimport memset
 from ..base.atomics cimport add, load, load_pair, store, swap_pair
 from ..base.clock cimport MILLISECOND, SECOND, read_clock
 from ..shm.host cimport refresh, own_worker_id
-from ..shm.layout cimport FAILED, SLICES, WORKER_ID_MASK, TIMER_CELLS, TRANSITIONS, keep_file
+from ..shm.layout cimport (
+    CLOSED, EPOCH_SHIFT, FAILED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, SLICES, STATE_MASK,
+    TIMER_CELLS, TRANSITIONS, WORKER_ID_MASK, keep_file,
+)
 from ..shm.records cimport count, index_of, tally
 from ..base.siphash cimport rehash
 from ..shm.slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport OPEN_ENDED, start_timer, timer_label
 from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, average_latency
-from .voting cimport (
-    CLOSED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, STATE_MASK, STAY, VOTE_LIFE, after_failure,
-    next_state, read_fleet,
-)
+from .voting cimport STAY, VOTE_LIFE, after_failure, next_state, read_fleet
 from .window cimport HISTORY_MS, Minutes, has_succeeded_since, should_open
 
 from ..base.refusals import breaker_open, overloaded

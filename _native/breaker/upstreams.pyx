@@ -12,11 +12,10 @@ from ..base.atomics cimport load_relaxed, load, store, swap
 from .state_machine cimport StateMachine
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..shm.host cimport Attachment, Host
-from ..shm.layout cimport LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
+from ..shm.layout cimport FLAGS_MASK, LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
 from ..shm.mapping cimport record_is_locked
 from ..shm.records cimport NAMELESS, Record, index_of, name_at, name_digest
 from ..shm.slots cimport slots_in_use
-from .voting cimport FLAGS_MASK
 
 MAX_UPSTREAMS = 500
 

@@ -1,10 +1,6 @@
 """How other hosts' votes and operators' overrides change a breaker's state, as pure functions.
 
-A state is one of three, with flags that say why:
-
-- VOTING: this host's own calls opened it. Only such a host votes.
-- FOLLOWING: a quorum opened it, and it has no evidence of its own yet.
-- FORCED: an operator holds it there.
+shm/layout.pxd defines the states, and the flags VOTING, FOLLOWING and FORCED that say why.
 
 A breaker that closes on its own probes *overrules* the votes cast so far, and only further
 ones count towards a quorum. So a healthy host follows a failing zone once, for `recovery` at most;
@@ -14,19 +10,13 @@ and since followers do not vote, hosts cannot keep each other open.
 from libc.stdint cimport uint64_t
 
 from ..base.clock cimport SECOND, read_clock
-from ..shm.layout cimport Circuit, Memory
+from ..shm.layout cimport (
+    CLOSED, FOLLOWING, FORCED, HALF_OPEN, OPEN, STATE_MASK, VOTING, Circuit, Memory,
+)
 
 
 cdef enum:
-    CLOSED = 0
-    OPEN = 1
-    HALF_OPEN = 2
-    STATE_MASK = 3
-    VOTING = 4
-    FOLLOWING = 8
-    FORCED = 16
-    FLAGS_MASK = 31  # the state too
-    STAY = 32
+    STAY = 32  # no transition
     VOTE_LIFE = 3  # times `recovery`, from the last failure
 
 

@@ -8,16 +8,15 @@ from ..ratelimit.bucket cimport span_of
 from ..base.clock cimport MILLISECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (
-    COUNTERS, ERRORS, FAILED, RECORDS, REFUSED, REFUSED_BY_VIEW, REFUSED_ELSEWHERE, SERVED,
-    SHADOWED, SHED, SLOT_CELLS, STRIPES, TRANSITIONS, WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED,
-    WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED, WAYS, WORKER_ID_MASK, Circuit,
+    CLOSED, COUNTERS, ERRORS, FAILED, FLAGS_MASK, FORCED, OPEN, RECORDS, REFUSED, REFUSED_BY_VIEW,
+    REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED, SLOT_CELLS, STATE_MASK, STRIPES, TRANSITIONS, VOTING,
+    WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED, WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED, WAYS,
+    WORKER_ID_MASK, Circuit,
 )
 from ..shm.records cimport name_at, name_digest
 from ..shm.slots cimport adaptive_slots_of, queue_of, slots_in_use
 from ..shm.table cimport count_entries
-from ..breaker.voting cimport (
-    CLOSED, FLAGS_MASK, FORCED, OPEN, STATE_MASK, STAY, VOTING, Fleet, next_state, read_fleet,
-)
+from ..breaker.voting cimport STAY, Fleet, next_state, read_fleet
 from ..breaker.window cimport HISTORY_MS
 
 from ..base.refusals import CAUSES
