@@ -119,19 +119,21 @@ class Breaker(StateMachine):
         if self._published is not None:
             given = {name: given[name] for name in CODE_ONLY if name in given} | self._published
         settings = BreakerSettings(**given)
-        self._listener = settings.on_change and catch_errors(
+        listener = settings.on_change and catch_errors(
             settings.on_change,
             f"breaker {show(self.name)}: on_change",
             None,
             "the state still changes",
         )
-        self._configure(settings)
+        # Not a bound method: that cycle would keep a dropped breaker's record held.
+        self._configure(settings, functools.partial(_report_transition, self.name, listener))
 
-    def _changed(self, old: int, new: int) -> None:
-        state = _STATES[new]
-        # A dependency that stays down opens its breaker again after each probe.
-        is_new_outage = state is BreakerState.OPEN and _STATES[old] is BreakerState.CLOSED
-        log = logger().warning if is_new_outage else logger().info
-        log("breaker %s is %s", show(self.name), state)
-        if self._listener:
-            self._listener(self.name, _STATES[old], state)
+
+def _report_transition(name: str, listener: Callable[..., Any] | None, old: int, new: int) -> None:
+    before, after = _STATES[old], _STATES[new]
+    # A dependency that stays down opens its breaker again after each probe.
+    is_new_outage = before is BreakerState.CLOSED and after is BreakerState.OPEN
+    log = logger().warning if is_new_outage else logger().info
+    log("breaker %s is %s", show(name), after)
+    if listener:
+        listener(name, before, after)

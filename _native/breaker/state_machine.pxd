@@ -45,6 +45,7 @@ cdef class StateMachine:
     cdef Slowest slowest
     cdef tuple ignored
     cdef readonly object _fallback
+    cdef object on_transition
 
     cdef Fleet fleet(self) noexcept
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1

@@ -56,7 +56,9 @@ cdef class StateMachine:
         self.attachment = record.attachment
         self.host = record.host
 
-    def _configure(self, settings):
+    def _configure(self, settings, on_transition):
+        """`on_transition(old, new)` is called for each change of state that this process makes."""
+        self.on_transition = on_transition
         self.threshold.failure_rate = settings.failure_rate
         self.threshold.min_calls = settings.min_calls
         self.threshold.consecutive = settings.consecutive_failures or 0
@@ -87,9 +89,6 @@ cdef class StateMachine:
             if self.move(seen, CLOSED, now):
                 return
 
-    def _changed(self, old, new):
-        """Told of each transition that this process makes."""
-
     @property
     def _first_sync(self):
         return self.attachment.first_sync
@@ -112,7 +111,7 @@ cdef class StateMachine:
         add(&self.host.memory.control.changes, 1)
         if old != new and old <= HALF_OPEN:
             tally(self._record, TRANSITIONS + new)
-            self._changed(old, new)
+            self.on_transition(old, new)
         return True
 
     cdef bint trip(self, Pair seen, uint64_t now) except -1:
