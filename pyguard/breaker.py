@@ -9,6 +9,7 @@ from pyguard._control.publisher import Look
 from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
+from pyguard._runtime.decorators import guarded
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings
@@ -86,8 +87,6 @@ class Breaker(StateMachine):
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""
-        from pyguard._runtime.decorators import guarded  # it needs inspect, which is slow to import
-
         if isinstance(function, staticmethod | classmethod):
             return cast(F, type(function)(self(function.__func__)))
         if not callable(function):

@@ -1,5 +1,7 @@
 """Finds the override methods that a request names in its headers or its query."""
 
+from urllib.parse import unquote_plus
+
 cdef tuple WSGI_NAMES = (
     "HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
 cdef tuple ASGI_NAMES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -7,8 +9,6 @@ cdef frozenset NO_METHODS = frozenset()
 
 
 cdef list _in_query(str query):
-    from urllib.parse import unquote_plus
-
     fields = [field.partition("=") for field in query.split("&")]
     return [unquote_plus(value) for name, _, value in fields
             if unquote_plus(name).lower() == "_method"]

@@ -5,7 +5,9 @@ The gate calls these only for values that have escapes, quotes or an odd form.
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from urllib.parse import unquote_plus
 
 # The format suffixes of REST framework and its usual add-ons. Any other may be part of a name,
 # as in ``ann.lee``, which must not share a bucket with ``ann.roe``.
@@ -39,12 +41,6 @@ def _param(value: str, ends_path: bool = False) -> str:
         return value
 
 
-def _query() -> Callable[[str], str]:
-    from urllib.parse import unquote_plus
-
-    return lambda text: unquote_plus(text, encoding="latin-1")
-
-
 def _unquoted(value: str) -> str:
     """Unquote a cookie as ``http.cookies`` does, without its quadratic time before 3.11.10."""
     if len(value) < 2 or not value[0] == value[-1] == '"':
@@ -55,7 +51,7 @@ def _unquoted(value: str) -> str:
 
 
 def _cookie() -> Callable[[str, str, list[str]], list[str]]:
-    from werkzeug.sansio.http import parse_cookie
+    from werkzeug.sansio.http import parse_cookie  # only cookie keys need Werkzeug
 
     def read(header: str, name: str, values: list[str]) -> list[str]:
         """Flask takes the first, minding quotes; Django and Starlette split at every semicolon."""
@@ -69,7 +65,7 @@ def _cookie() -> Callable[[str, str, list[str]], list[str]]:
 
 def normalizer(source: str) -> Callable[..., Any] | None:
     if source == "query":
-        return _query()
+        return partial(unquote_plus, encoding="latin-1")
     if source == "cookie":
         return _cookie()
     return _param if source == "param" else None
