@@ -9,7 +9,6 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memchr, memcmp
 
 from ..base.atomics cimport load_relaxed, load, store, swap
-from .state_machine cimport StateMachine
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport FLAGS_MASK, LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
@@ -88,14 +87,10 @@ def make_room(Attachment attachment not None, str name not None):
     return excess <= 0
 
 
-cpdef bint has_place(Record record) except -1:
+def has_place(Record record not None):
     """Whether the record has not been evicted. Also drops the lock taken if it was reallocated."""
     record._let_go()
     return load(&record.host.memory.names[record.index]) == record.digest
-
-
-def displaced(list breakers not None):
-    return [breaker for breaker in breakers if not has_place((<StateMachine?>breaker)._record)]
 
 
 def note_use(Record record not None):

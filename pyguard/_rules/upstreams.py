@@ -1,11 +1,22 @@
 """The breakers that outbound calls create for their upstreams. The least used is evicted."""
 
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from pyguard._native.breaker.upstreams import displaced, has_place, make_room, note_use
+from pyguard._native.breaker.budget import Budget
+from pyguard._native.breaker.upstreams import has_place, make_room, note_use
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
+from pyguard._state.manifest import Manifest
 from pyguard.breaker import Breaker, Force
+
+_FEW_UPSTREAMS = 100
+_MANY_CALLS = 100
+
+
+class Upstream(NamedTuple):
+    breaker: Breaker
+    budget: Budget
 
 
 class UpstreamBreakers:
@@ -28,6 +39,21 @@ class UpstreamBreakers:
         self._apply_live_config = apply_live_config
         self._breakers: dict[str, Breaker] = {}
 
+    def find(self, name: str, defaults: dict[str, Any], manifest: Manifest) -> Upstream | None:
+        """Return what an HTTP client needs for one call, or ``None`` if there is no room.
+
+        ``defaults`` fill in the breaker's settings that the guard and earlier clients left unset.
+        """
+        breaker = self.for_call(name)
+        if breaker is None:
+            return None
+        if not defaults.keys() <= breaker._given.keys():
+            breaker._adopt(defaults | breaker._given)
+        # With many upstreams a write takes a millisecond, so those seldom called are left out.
+        if len(self._breakers) <= _FEW_UPSTREAMS or breaker._admitted >= _MANY_CALLS:
+            manifest.note("breakers", name, breaker._given)
+        return Upstream(breaker, Budget(breaker._record))
+
     def for_call(self, name: str) -> Breaker | None:
         """Return the upstream's breaker, or ``None`` if no other can be evicted to make room."""
         if name in self._named:
@@ -36,16 +62,14 @@ class UpstreamBreakers:
         if breaker is None or not has_place(breaker._record):
             if not make_room(self._attachment, name):
                 return None
-            for other in displaced(self.breakers()):
-                self._breakers.pop(other.name, None)
+            for other in self.breakers():
+                if not has_place(other._record):
+                    self._breakers.pop(other.name, None)
             new = Breaker(Record(self._attachment, "breaker", name), self._force)
             breaker = self._breakers.setdefault(name, new)
             self._apply_live_config(breaker)
         note_use(breaker._record)
         return breaker
-
-    def count(self) -> int:
-        return len(self._breakers)
 
     def get(self, name: str) -> Breaker | None:
         return self._breakers.get(name)

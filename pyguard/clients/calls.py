@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from pyguard._native.base.refusals import BreakerOpen, Refused
 from pyguard._native.breaker.calls import CallPermit
+from pyguard._rules.upstreams import Upstream
+from pyguard._runtime.logs import logger
 from pyguard.breaker import BreakerState
 from pyguard.clients.retries import IDEMPOTENT, parse_retry_after, pause_before_retry
 from pyguard.clients.settings import parse_client
-from pyguard.clients.upstreams import Upstream, Upstreams
-from pyguard.config.errors import ConfigError
-from pyguard.guard import Guard
+from pyguard.clients.upstreams import upstream_name
+from pyguard.config.errors import ConfigError, show
+from pyguard.guard import Guard, parts_of
 
 # Forked workers must not draw the same pauses, nor may we disturb a program's seeded numbers.
 _random = random.SystemRandom()
@@ -40,10 +42,22 @@ class Caller:
             raise ConfigError(f"{owner}: needs a Guard, not {type(guard).__name__}")
         self.errors = errors
         self.settings = parse_client(owner, options)
-        self._upstreams = Upstreams(guard, self.settings.breaker)
+        self._guard = guard
+        self._has_warned = False
 
     def call(self, method: str, url: str, *, is_replayable: bool) -> "Call":
-        return Call(self, self._upstreams.find(url), method, is_replayable)
+        name, parts = upstream_name(url), parts_of(self._guard)
+        if name is None:  # the library will reject the URL
+            return Call(self, None, method, is_replayable)
+        upstream = parts.registry.upstreams.find(name, self.settings.breaker, parts.manifest)
+        if upstream is None and not self._has_warned:
+            self._has_warned = True
+            logger().warning(
+                "guard %s: too many upstreams are open or busy; "
+                "until one can be evicted, calls to further ones get no breaker and no retries",
+                show(self._guard.name),
+            )
+        return Call(self, upstream, method, is_replayable)
 
 
 class Call:
