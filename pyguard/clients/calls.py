@@ -2,7 +2,8 @@
 
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pyguard._native.base.refusals import BreakerOpen, Refused
@@ -117,6 +118,18 @@ class Call:
         if pause is not None:
             self.end()
         return pause
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wrap reads of the response's body. An error in them ends the call."""
+        try:
+            self.note_reading()
+            yield
+        except GeneratorExit:  # the reader stopped early, and may yet read the rest or close
+            raise
+        except BaseException as error:
+            self.end(error)
+            raise
 
     def note_reading(self) -> None:
         """Call before each read of the body, so that the reader's own time is not a stall."""

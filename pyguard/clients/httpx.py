@@ -220,28 +220,16 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         self._call = call
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
-            self._call.note_reading()
+        with self._call.reading():
             for chunk in self._stream:
                 yield chunk
                 self._call.note_reading()
-        except GeneratorExit:  # the reader stopped early, and has yet to close
-            raise
-        except BaseException as error:
-            self._call.end(error)
-            raise
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            self._call.note_reading()
+        with self._call.reading():
             async for chunk in self._stream:
                 yield chunk
                 self._call.note_reading()
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._call.end(error)
-            raise
 
     def close(self) -> None:
         self._call.end()

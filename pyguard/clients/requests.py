@@ -148,25 +148,15 @@ class _Body:
         self.close()
 
     def _chunks(self, chunks: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        try:
-            self._call.note_reading()
+        with self._call.reading():
             for chunk in chunks(*args, **kwargs):
                 yield chunk
                 self._call.note_reading()
-        except GeneratorExit:  # the rest can still be read
-            raise
-        except BaseException as error:
-            self._call.end(error)
-            raise
         self._call.end()
 
     def _read(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._call.note_reading()
-        try:
+        with self._call.reading():
             data = read(*args, **kwargs)
-        except BaseException as error:
-            self._call.end(error)
-            raise
         if self._raw.closed:
             self._call.end()
         return data
