@@ -8,8 +8,11 @@ cdef enum Outcome:
     CANCELLED  # while it waited for the dependency
     ABANDONED  # by whoever was to read its answer
 
+ctypedef int (*CallEvent)(StateMachine machine, Call* call) except -1
+
 
 cdef Outcome judge_error(StateMachine machine, object error) except? NEITHER
+cdef int note_upload(StateMachine machine, Call* call) except -1
 cdef int note_answer(StateMachine machine, Call* call) except -1
 cdef int note_abandoned(StateMachine machine, Call* call) except -1
 cdef int finish_call(StateMachine machine, Call* call, Outcome outcome) except -1

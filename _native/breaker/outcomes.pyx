@@ -96,6 +96,13 @@ cdef Outcome judge_error(StateMachine machine, object error) except? NEITHER:
     return FAILURE if find_refusal(error) is None else NEITHER
 
 
+cdef int note_upload(StateMachine machine, Call* call) except -1:
+    """Note that a request's body has arrived. The time until now was the client's."""
+    if _is_running(machine, call) and not call.has_answered:
+        call.waits_since = read_clock(machine.attachment.clock)
+    return 0
+
+
 cdef int note_answer(StateMachine machine, Call* call) except -1:
     """Note that a part of a successful answer has arrived. More may follow."""
     cdef uint64_t now

@@ -23,9 +23,6 @@ cdef class HeldSlots:
     cdef bint take_slots(self, uint64_t key, bint is_extra, uint64_t arrival) except -1
     cdef object enter_breaker(self)
     cdef void begin(self) noexcept
-    cdef int uploaded(self) except -1
-    cdef int answered(self, int status) except -1
-    cdef int abandoned(self) except -1
     cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1
     cdef int release(self) except -1
 

@@ -8,7 +8,6 @@ from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport SERVED
 from ..breaker.outcomes cimport (
     ABANDONED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
-    note_abandoned, note_answer,
 )
 from ..shm.records cimport count
 from ..base.siphash cimport rehash
@@ -78,24 +77,6 @@ cdef class HeldSlots:
             self.rule.adaptive_limit.begin(&self.flight, read_clock(self.attachment.clock))
         if self.call.worker_id:
             count(self.rule.breaker._record, SERVED)
-
-    cdef int uploaded(self) except -1:
-        """The whole request is here. The time until now was the client's, not the route's."""
-        if self.call.worker_id and not self.call.has_answered:
-            self.call.waits_since = read_clock(self.attachment.clock)
-        return 0
-
-    cdef int answered(self, int status) except -1:
-        """A part of a streamed response is going out."""
-        if self.call.worker_id and 0 < status < 400:
-            note_answer(self.rule.breaker, &self.call)
-        return 0
-
-    cdef int abandoned(self) except -1:
-        """The client has left, after sending its whole request."""
-        if self.call.worker_id:
-            note_abandoned(self.rule.breaker, &self.call)
-        return 0
 
     cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
         """Classify how the request ended, and record that outcome in the breaker."""

@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ..breaker.outcomes cimport CallEvent
 from ..ratelimit.charges cimport Charge
 from .applied cimport AppliedRule
 from ..http.headers cimport Style
@@ -53,7 +54,7 @@ cdef class Permit:
     cpdef uploaded(self)
     cpdef answered(self, int status)
     cpdef abandoned(self)
-    cdef AppliedRule applied_with_breakers(self)
+    cdef int tell_breakers(self, CallEvent event) except -1
     cpdef finish(self, int status, object error, bint complete)
 
 

@@ -3,6 +3,7 @@
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
 
+from ..breaker.outcomes cimport note_abandoned, note_answer, note_upload
 from ..breaker.state_machine cimport IS_OPEN
 from ..ratelimit.charges cimport is_short, longest_delay, prepare
 from .applied cimport (
@@ -176,7 +177,7 @@ cdef class Permit:
             if applied.rule.adaptive:
                 applied.scaled = ScaledBuckets.__new__(ScaledBuckets)
                 delay = applied.scaled.take(self.store.attachment, self.charges + applied.first,
-                                          applied.last - applied.first, applied.rule.is_global)
+                                            applied.last - applied.first, applied.rule.is_global)
                 if delay:
                     self.store.look(self.charges, self.size)
                     if not can_wait_for_tokens(self.applied_rules, self.charges):
@@ -273,34 +274,30 @@ cdef class Permit:
 
     cpdef uploaded(self):
         """Tell route breakers that the request's body has arrived. Latency is timed from here."""
-        cdef AppliedRule applied = self.applied_with_breakers()
-        while applied is not None:
-            if applied.held is not None:
-                applied.held.uploaded()
-            applied = applied.next
+        self.tell_breakers(note_upload)
 
     cpdef answered(self, int status):
         """Tell route breakers that a part of a streamed response is being sent."""
-        cdef AppliedRule applied = self.applied_with_breakers()
-        while applied is not None:
-            if applied.held is not None:
-                applied.held.answered(status)
-            applied = applied.next
+        if 0 < status < 400:
+            self.tell_breakers(note_answer)
+        else:
+            self.merge_view_permits()
 
     cpdef abandoned(self):
         """Tell route breakers that the client disconnected after sending its whole request."""
-        cdef AppliedRule applied = self.applied_with_breakers()
-        while applied is not None:
-            if applied.held is not None:
-                applied.held.abandoned()
-            applied = applied.next
+        self.tell_breakers(note_abandoned)
 
-    cdef AppliedRule applied_with_breakers(self):
-        """Return the first applied rule if a breaker still awaits the outcome, or else None."""
+    cdef int tell_breakers(self, CallEvent event) except -1:
+        cdef AppliedRule applied
         self.merge_view_permits()
-        if self.has_breaker and not (self.finished or self.request.has(EXCUSED)):
-            return self.applied_rules
-        return None
+        if not self.has_breaker or self.finished or self.request.has(EXCUSED):
+            return 0
+        applied = self.applied_rules
+        while applied is not None:
+            if applied.held is not None and applied.held.call.worker_id:
+                event(applied.rule.breaker, &applied.held.call)
+            applied = applied.next
+        return 0
 
     cpdef finish(self, int status, object error, bint complete):
         """Record the outcome, refund under `charge_when`, and release the slots. Safe to repeat.
