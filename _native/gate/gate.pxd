@@ -18,7 +18,6 @@ cdef class RuleSet:
     cdef Paths paths
     cdef bint has_max_wait, has_conditions
 
-    cdef list by_path(self, Request request)
     cdef list matches(self, Request request)
 
 
@@ -47,10 +46,9 @@ cdef class Gate:
     cdef bint exempts(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
-    cdef str costliest_method(self, CompiledRule rule, Match match, Request request)
+    cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request)
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt)
     cdef Permit enter_view(self, Request request, RuleSet rules)
     cdef Permit count_exempt(self, Permit permit)
-    cdef Permit let_past(self, Request request)
-    cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view)
+    cdef Permit new_permit(self, Request request)
     cdef Permit decide(self, RuleSet rules, Permit permit)

@@ -3,11 +3,9 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ..ratelimit.charges cimport Charge
 from ..shm.host cimport refresh
 from ..http.keys cimport KeyHashes, hash_key
 from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
-from .permit cimport new_permit
 from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
@@ -75,28 +73,18 @@ cdef class RuleSet:
                 match.rule = index
                 self.everywhere.append(match)
 
-    cdef list by_path(self, Request request):
-        """Return a Match for each rule whose path fits, in the order of the rules."""
-        cdef list found
-        if self.paths is None:
-            return self.everywhere
-        found = self.everywhere[:]
-        self.paths.match_loosely(request.route(), found)
-        if request.other_path is not None:
-            self.paths.match_loosely(request.other_path, found)
-        return found
-
     cdef list matches(self, Request request):
         """Return a Match for each rule that applies, in the order of the rules."""
-        cdef list found = self.by_path(request), applying
-        cdef Match match
+        cdef list found = self.everywhere
+        if self.paths is not None:
+            found = found[:]
+            self.paths.match_loosely(request.route(), found)
+            if request.other_path is not None:
+                self.paths.match_loosely(request.other_path, found)
         if not self.has_conditions:
             return found
-        applying = []
-        for match in found:
-            if _applies(<CompiledRule>self.rules[match.rule], request):
-                applying.append(match)
-        return applying
+        return [match for match in found
+                if _applies(<CompiledRule>self.rules[(<Match>match).rule], request)]
 
 
 @cython.final
@@ -225,27 +213,22 @@ cdef class Gate:
             permit.add_rule(rule, other_rates, key.last, cost, True)
         return 0
 
-    cdef str costliest_method(self, CompiledRule rule, Match match, Request request):
-        """Return the override method that the rule charges most for; None for the real method."""
-        cdef Permit trial
-        cdef Charge* charge
-        cdef double most = -1, nanoseconds
-        cdef str costliest = None
+    cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request):
+        """Apply the rule under the real and each override method. Return the costliest permit."""
+        cdef Permit trial, costliest = None
+        cdef double most = 0, nanoseconds
         cdef size_t i
-        if not request.other_methods():
-            return None
         for method in (None, *sorted(request.other_methods() & USUAL_METHODS)):
-            trial, nanoseconds = self.let_past(request), 0
+            trial, nanoseconds = self.new_permit(request), 0
             request.shown_method = method
             try:
                 self.apply(rule, match, trial, False)
             finally:
                 request.shown_method = None
             for i in range(trial.size):
-                charge = &trial.charges[i]
-                nanoseconds += <double>charge.price / charge.shape.ticks_per_ns
-            if nanoseconds > most:
-                costliest, most = method, nanoseconds
+                nanoseconds += <double>trial.charges[i].price / trial.charges[i].shape.ticks_per_ns
+            if costliest is None or nanoseconds > most:
+                costliest, most = trial, nanoseconds
         return costliest
 
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt):
@@ -259,7 +242,7 @@ cdef class Gate:
                 and context.request.route() == request.route()
                 and context.request.client == request.client):
             # An outer adapter has charged the request, and will merge its views' permits.
-            permit = self.let_past(request)
+            permit = self.new_permit(request)
             permit.is_for_view = True
             return permit
         context = RequestContext.__new__(RequestContext)
@@ -273,12 +256,12 @@ cdef class Gate:
         first_sync = self.attachment.first_sync
         if first_sync is not None and first_sync.holds_requests() and not (
                 is_exempt or self.exempts(request)):
-            permit = self.let_past(request)
+            permit = self.new_permit(request)
             permit.waiting = True  # no rules yet: the waiter sleeps, then calls `resume`
             return permit
         if not is_exempt:
-            return self.pass_through(self.rules, request, False)
-        return self.count_exempt(self.let_past(request))
+            return self.decide(self.rules, self.new_permit(request))
+        return self.count_exempt(self.new_permit(request))
 
     def admit(self, raw, bint asgi, adapter, receive=None):
         """Like the method `receive`, but from an environ or scope."""
@@ -291,7 +274,9 @@ cdef class Gate:
 
         The permit is stored in the environ or scope, to be merged into the request's main permit.
         """
-        cdef Permit permit = self.pass_through(rules, request, True)
+        cdef Permit permit = self.new_permit(request)
+        permit.is_for_view = True
+        self.decide(rules, permit)
         request.raw.setdefault(VIEW_PERMITS, []).append(permit)
         return permit
 
@@ -300,14 +285,12 @@ cdef class Gate:
         permit.served = True  # so that a refusal from its view is counted
         return permit
 
-    cdef Permit let_past(self, Request request):
-        """A permit that holds nothing."""
-        return new_permit(self.store, self.style, request)
-
-    cdef Permit pass_through(self, RuleSet rules, Request request, bint is_for_view):
-        cdef Permit permit = new_permit(self.store, self.style, request)
-        permit.is_for_view = is_for_view
-        return self.decide(rules, permit)
+    cdef Permit new_permit(self, Request request):
+        cdef Permit permit = Permit.__new__(Permit)
+        permit.store = self.store
+        permit.style = self.style
+        permit.request = request
+        return permit
 
     def resume(self, Permit permit not None):
         """Decide on a request that has waited for the host's first sync with ZooKeeper."""
@@ -335,12 +318,10 @@ cdef class Gate:
         preflight = request.is_preflight()
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
-            if rule.plans is not None or rule.find_cost is not None:
-                request.shown_method = self.costliest_method(rule, match, request)
-            try:
+            if (rule.plans is not None or rule.find_cost is not None) and request.other_methods():
+                permit.merge(self.apply_costliest(rule, match, request))
+            else:
                 self.apply(rule, match, permit, preflight and rule.methods is None)
-            finally:
-                request.shown_method = None
         if preflight:
             keep_on_host(permit)
         permit.enter()

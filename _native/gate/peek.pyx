@@ -103,7 +103,7 @@ def peek_at_request(Gate gate not None, Request request not None):
     found = []
     for match in gate.rules.matches(request):
         rule = <CompiledRule>gate.rules.rules[match.rule]
-        permit = gate.let_past(request)
+        permit = gate.new_permit(request)
         gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
         peeks, applied = [], permit.applied_rules
         while applied is not None:

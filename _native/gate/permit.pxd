@@ -38,6 +38,7 @@ cdef class Permit:
 
     cdef int make_room(self, size_t more) except -1
     cdef int append(self, AppliedRule applied) except -1
+    cdef int merge(self, Permit other) except -1
     cdef int merge_view_permits(self) except -1
     cdef void mark_refused_by_view(self) noexcept
     cdef int add_rule(
@@ -59,12 +60,3 @@ cdef class Permit:
 
 
 cpdef bint is_event_stream(list headers) except -1
-
-
-cdef inline Permit new_permit(Store store, Style style, Request request):
-    """It holds nothing yet."""
-    cdef Permit permit = Permit.__new__(Permit)
-    permit.store = store
-    permit.style = style
-    permit.request = request
-    return permit

@@ -83,6 +83,24 @@ cdef class Permit:
         self.last_applied = <PyObject*>applied
         return 0
 
+    cdef int merge(self, Permit other) except -1:
+        """Move another permit's rules, with their charges and slots, to the end of this one."""
+        cdef AppliedRule applied = other.applied_rules
+        self.make_room(other.size)
+        _move(self.charges + self.size, other.charges, other.size)
+        while applied is not None:
+            applied.first += self.size
+            applied.last += self.size
+            self.append(applied)
+            applied = applied.next
+        self.size += other.size
+        self.may_wait |= other.may_wait
+        self.watches |= other.watches
+        self.has_breaker |= other.has_breaker
+        other.applied_rules = None
+        other.size = other.watches = 0
+        return 0
+
     cdef int merge_view_permits(self) except -1:
         """Merge the permits from the view's limits into this one.
 
@@ -90,26 +108,13 @@ cdef class Permit:
         the view has not run, so all of the request's tokens are returned.
         """
         cdef Permit inner
-        cdef AppliedRule applied
         if not self.request.has(_VIEW_PERMITS) or self.is_for_view:
             return 0
         for inner in self.request.raw.pop(_VIEW_PERMITS):
             if inner is None:
                 self.mark_refused_by_view()
                 continue
-            self.make_room(inner.size)
-            _move(self.charges + self.size, inner.charges, inner.size)
-            applied = inner.applied_rules
-            while applied is not None:
-                applied.first += self.size
-                applied.last += self.size
-                self.append(applied)
-                applied = applied.next
-            self.size += inner.size
-            self.watches |= inner.watches
-            self.has_breaker |= inner.has_breaker
-            inner.applied_rules = None
-            inner.size = inner.watches = 0
+            self.merge(inner)
             if inner.refusal is not None:
                 self.view_was_refused = True
                 self.undo()

@@ -76,6 +76,13 @@ def test_costliest_rate_and_cost_count(serve, settings, method, named):
     assert client.statuses(3, method=method, **to(named)) == [200, 200, 429]
 
 
+def test_cost_is_called_once_for_each_method(serve):
+    seen = []
+    client = serve(Rule("a", rate="9/day", cost=lambda request: seen.append(request.method) or 1))
+    assert client.get(method="POST", **to("DELETE")).status == 200
+    assert seen == ["POST", "DELETE"]
+
+
 def test_limit_of_a_view_sees_a_method_that_came_from_a_form(make_guard):
     with routed_site(make_guard()) as ask:
         assert [ask("/from-form", method="POST").status for _ in range(2)] == [200, 429]
