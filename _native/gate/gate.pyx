@@ -95,15 +95,18 @@ cdef class RequestContext:
     It is stored in the environ or scope and refers back to it, so the adapter must remove it.
     """
 
-    def meet(self, limit, RuleSet rules not None):
-        """Apply a view's limit and return its permit, or None if it has been applied already."""
+    def meet(self, limit, RuleSet rules not None, method=None):
+        """Apply a view's limit and return its permit, or None if it has been applied already.
+
+        `method` is the method that the view will see. If it differs, it counts as an override.
+        """
         if self.applied_limits is None:
             self.applied_limits = []
         elif limit in self.applied_limits:
             return None
         if rules.has_conditions:
             # A layer that has read a form may have changed the framework's request alone.
-            method = getattr(self.native, "method", None)
+            method = method or getattr(self.native, "method", None)
             if isinstance(method, str) and method != self.request.method_name():
                 self.request._other_methods = self.request.other_methods() | {method.upper()}
         permit = self.gate.enter_view(self.request, rules)
