@@ -133,25 +133,6 @@ cdef class Request:
         self.lag = NEVER if lag is None else lag
         self.has_read_body = reads_body_first and self.has_body()
 
-    def _header(self, str name not None):
-        separator = "; " if name.lower() == "cookie" else ","
-        if self.listed is not None and name in self.listed:
-            return separator.join(self.listed[name])
-        return self.header(HeaderName(name), separator)
-
-    def _header_names(self):
-        if self.asgi:
-            # Cached, or iterating over the headers would take quadratic time.
-            self.listed = listed = {}
-            for name, value in self.fields.get("headers") or ():
-                listed.setdefault(_text(name).lower(), []).append(_text(value))
-            return listed
-        return {
-            key.removeprefix("HTTP_").replace("_", "-").lower(): None
-            for key in self.fields
-            if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
-        }
-
     cdef bint has(self, str key) except -1:
         return key in self.fields if self.raw is self.fields else key in self.raw
 
@@ -359,20 +340,38 @@ cdef int _warn_if_proxied(Request request) except -1:
     return 0
 
 
+cdef dict _header_names(Request request):
+    if request.asgi:
+        # Cached, or iterating over the headers would take quadratic time.
+        request.listed = listed = {}
+        for name, value in request.fields.get("headers") or ():
+            listed.setdefault(_text(name).lower(), []).append(_text(value))
+        return listed
+    return {
+        key.removeprefix("HTTP_").replace("_", "-").lower(): None
+        for key in request.fields
+        if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
+    }
+
+
 class Headers(Mapping):
     __slots__ = ("_request",)
 
-    def __init__(self, request):
+    def __init__(self, Request request not None):
         self._request = request
 
-    def __getitem__(self, name):
-        value = self._request._header(name)
+    def __getitem__(self, str name not None):
+        cdef Request request = self._request
+        cdef str separator = "; " if name.lower() == "cookie" else ","
+        if request.listed is not None and name in request.listed:
+            return separator.join(request.listed[name])
+        value = request.header(HeaderName(name), separator)
         if value is None:
             raise KeyError(name)
         return value
 
     def __iter__(self):
-        return iter(self._request._header_names())
+        return iter(_header_names(self._request))
 
     def __len__(self):
-        return len(self._request._header_names())
+        return len(_header_names(self._request))
