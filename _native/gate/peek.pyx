@@ -14,8 +14,9 @@ from ..shm.host cimport Attachment, refresh
 from ..http.keys cimport KeyHashes, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
-from ..redis.script_call cimport LOOK, ScriptCall, new_script_call
+from ..redis.script_call cimport ScriptCall, new_script_call
 from ..ratelimit.rate cimport MOST_RATES, Rate
+from ..ratelimit.store cimport LOOK
 from ..shm.records cimport Record
 from ..http.request cimport Request
 from .rule cimport CompiledRule

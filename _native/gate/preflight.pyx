@@ -17,12 +17,11 @@ page's other preflights, and by the request that follows. A forged one is charge
 """
 
 from ..breaker.state_machine cimport IS_OPEN
-from ..ratelimit.charges cimport PENDING, HOST, Charge
+from ..ratelimit.charges cimport HOST, PREFLIGHT_COUNT_SALT, PREFLIGHT_DEPOSIT_SALT, Charge
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from ..ratelimit.store cimport Store
 from ..redis.fallback cimport FallbackStore
-from ..redis.script_call cimport TAKE
 from ..ratelimit.rate cimport Rate
 from ..base.siphash cimport rehash
 
@@ -31,8 +30,6 @@ from ..base.refusals import rate_limited
 
 cdef enum:
     PREFLIGHTS_PER_TOKEN = 100
-    COUNT_BUCKET = 1
-    DEPOSIT_BUCKET = 2
 
 
 cdef AppliedRule _charge(Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost):
@@ -70,8 +67,10 @@ cdef int charge_preflight(
             if not rule.shadow:
                 permit.request.deferred = rule, rate_limited(
                     rule.record.name, as_seconds(charge.delay))
-        _charge(permit, rule, (rate,), rehash(key, DEPOSIT_BUCKET), deposit).is_deposit = True
-    _charge(permit, rule, rates, rehash(key, COUNT_BUCKET), min(cost, 1) / PREFLIGHTS_PER_TOKEN)
+        _charge(permit, rule, (rate,), rehash(key, PREFLIGHT_DEPOSIT_SALT),
+                deposit).is_deposit = True
+    _charge(permit, rule, rates, rehash(key, PREFLIGHT_COUNT_SALT),
+            min(cost, 1) / PREFLIGHTS_PER_TOKEN)
     return 0
 
 
@@ -91,15 +90,12 @@ cdef int _charge_fleet(Permit permit) except -1:
     """Repeat a forged preflight's own charges in Redis, without waiting for the reply."""
     cdef FallbackStore fleet = permit.request.fleet
     cdef AppliedRule applied = permit.applied_rules
-    cdef Charge charge
     cdef size_t i
     permit.request.fleet = None
     while applied is not None:
         for i in range(applied.first, applied.last if applied.needs_slot else applied.first):
-            charge = permit.charges[i]
-            if charge.taken and charge.source == HOST and not fleet.uses_fallback():
-                charge.source, charge.taken = PENDING, False
-                fleet._send(fleet.script_call(TAKE, &charge, 1))
+            if permit.charges[i].taken and permit.charges[i].source == HOST:
+                fleet.debit(permit.charges[i])
         applied = applied.next
     return 0
 

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, load, load_pair
-from ..ratelimit.bucket cimport span_of
+from ..shm.entry cimport span_of
 from ..base.clock cimport MILLISECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (

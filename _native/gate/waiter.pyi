@@ -2,8 +2,7 @@ from collections.abc import Callable, Iterator
 from typing import final
 
 from pyguard._native.gate.permit import Permit
-from pyguard._native.ratelimit.store import Store
-from pyguard._native.redis.script_call import ScriptCall
+from pyguard._native.ratelimit.store import PendingCall, Store
 from pyguard._native.shm.host import Host
 
 def start_first_sync(host: Host, longest: int, recent: int) -> int: ...
@@ -17,7 +16,7 @@ class Waiter:
     @property
     def store(self) -> Store: ...
     @property
-    def script_call(self) -> ScriptCall | None: ...
+    def script_call(self) -> PendingCall | None: ...
     @property
     def is_first(self) -> bool: ...
     @property

@@ -9,9 +9,8 @@ from .applied cimport AppliedRule
 from ..base.clock cimport SECOND, read_clock
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport WAS_ABANDONED
-from ..ratelimit.store cimport NEEDS_REDIS, TAKEN
+from ..ratelimit.store cimport NEEDS_REDIS, TAKE, TAKEN, PendingCall
 from .permit cimport Permit
-from ..redis.script_call cimport TAKE, ScriptCall
 from ..shm.records cimport count_request
 from ..shm.slots cimport queue_of, release_slot, take_slot
 
@@ -64,7 +63,7 @@ cdef class Waiter:
 
     cdef Permit permit
     cdef object wake
-    cdef readonly ScriptCall script_call
+    cdef readonly PendingCall script_call
     cdef int result
     cdef Host host
     cdef uint64_t default_queue, since, resource
