@@ -64,7 +64,7 @@ class Breaker(StateMachine):
         """
         return CallPermit(self)
 
-    def force(self, state: str | None, duration: "Duration | None" = None) -> bool:
+    def force(self, state: str | None, duration: Duration | None = None) -> bool:
         """Force it ``"open"`` or ``"closed"`` on every host. ``None`` ends that, and closes it.
 
             breaker.force("open", duration="10m")

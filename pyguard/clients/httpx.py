@@ -47,11 +47,7 @@ Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
 
 
 def guard_client(
-    guard: Guard,
-    client: Client,
-    *,
-    timeout: "Duration | None" = 5,
-    **settings: Unpack[ClientOptions],
+    guard: Guard, client: Client, *, timeout: Duration | None = 5, **settings: Unpack[ClientOptions]
 ) -> Client:
     """Guards all of a client's calls, and returns it. It keeps its TLS, pool and proxy settings.
 
@@ -86,7 +82,7 @@ class GuardedTransport(httpx.BaseTransport):
         guard: Guard,
         transport: httpx.BaseTransport | None = None,
         *,
-        timeout: "Duration | None" = 5,
+        timeout: Duration | None = 5,
         **settings: Unpack[ClientOptions],
     ) -> None:
         options = {"timeout": timeout, **settings}
@@ -128,7 +124,7 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
         guard: Guard,
         transport: httpx.AsyncBaseTransport | None = None,
         *,
-        timeout: "Duration | None" = 5,
+        timeout: Duration | None = 5,
         **settings: Unpack[ClientOptions],
     ) -> None:
         options = {"timeout": timeout, **settings}

@@ -52,7 +52,7 @@ class GuardedAdapter(BaseAdapter):
         guard: Guard,
         adapter: BaseAdapter | None = None,
         *,
-        timeout: "Duration | None" = 10,
+        timeout: Duration | None = 10,
         **settings: Unpack[ClientOptions],
     ) -> None:
         super().__init__()
