@@ -33,6 +33,7 @@ class Publisher:
         self._has_fleet = has_fleet
         self.control = ControlBlock(attachment.host)
         self.applied_version = 0  # the version of the live config that this process has applied
+        self.apply_now: Callable[[], object] = lambda: None  # the rule registry sets it
 
     def force(
         self, breaker: str, state: str | None, duration: int | None, look: Look | None = None
@@ -67,7 +68,7 @@ class Publisher:
             return config
 
         update_live_config(self.control, change)
-        waiting.run(lambda _: self._until_applied(look))
+        self.wait_until_applied(look)
         if not self._has_fleet:
             return True
         if in_sync_loop.get():  # an on_change listener, which would wait for itself
@@ -81,13 +82,18 @@ class Publisher:
             )
         return not self._is_unsent(subject)
 
-    def _until_applied(self, look: Look | None) -> waiting.Sleeps:
+    def wait_until_applied(self, look: Look | None = None) -> None:
         """Wait for this process to apply the latest config, which another thread may be doing.
 
         ``look`` is repeated until it has run under the latest version.
         """
+        waiting.run(lambda _: self._until_applied(look))
+
+    def _until_applied(self, look: Look | None) -> waiting.Sleeps:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        while time.monotonic() < deadline:
+        while self._attachment.enabled and time.monotonic() < deadline:
+            if self.applied_version != self.control.read_live_config()[0]:
+                self.apply_now()
             self._attachment.refresh()
             if (applied := self.applied_version) == self.control.read_live_config()[0]:
                 if look:

@@ -8,6 +8,7 @@ validate it and pass it on, but never apply it. docs/live-changes.md describes t
 """
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ from pyguard.config.text import MAX_BYTES, check_shape
 
 NOTES = f"{VIEW}#changes"
 _MARK = "v1."
+# Ends a table, or a name's entry in the notes. The notes' list of names costs nothing to apply.
+_TABLE_END = re.compile(r"\}, |%7D%5D|%22existing%22.*?%5D")
 _MAX_STORED = MAX_BYTES - 100  # ZooKeeper's node adds a format number and a time
 
 # The settings that release 0.1 knows.
@@ -233,6 +236,12 @@ def stored_form(changes: Changes, published: Published, code: Code) -> dict[str,
             f"published text: its rules come to more than {_MAX_STORED:,} bytes as they are stored"
         )
     return stored
+
+
+def size_of_change(old: str, new: str) -> int:
+    """Estimate how many characters of tables differ between the reprs of two stored forms."""
+    before, after = set(_TABLE_END.split(old)), set(_TABLE_END.split(new))
+    return max(sum(map(len, after - before)), sum(map(len, before - after)))
 
 
 def read_changes(stored: Table) -> Changes:

@@ -1,10 +1,16 @@
-"""Applies the host's live config to the rule registry, and validates rules to be published."""
+"""Applies the host's live config to the rule registry, and validates rules to be published.
+
+A worker learns of a change at its next decision, which is usually in a request. Overrides apply
+there, and so does a small change to the rules. A large one is compiled in a short-lived thread,
+while the old rules serve.
+"""
 
 import logging
 import os
 import threading
+import weakref
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,40 +20,76 @@ from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES
+from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
+from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_threads
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import VIEW, Changes, Published, Table, name_of, overlay
+from pyguard.config.published import VIEW, Build, Changes, Published, Table, name_of, overlay
 from pyguard.config.rule import Rule, check_adaptive
 
-_UNKNOWN = {"rules": ()}  # equal to no stored tables, so that the next are put in force
+_SMALL_CHANGE = 1000  # characters of stored tables: 10 to 20 rules, or 1 ms of compiling
+_PER_BREAKER = 15  # in the same unit: published breaker settings are parsed again each time
 
 
 class _Targets(NamedTuple):
-    """The names in a published text that this worker, or another of the host, uses for these."""
+    """Which published names belong to a view rule or a limiter, in any worker of the host."""
 
-    views: frozenset[str]
-    limiters: frozenset[str]
+    views: frozenset[str] = frozenset()
+    limiters: frozenset[str] = frozenset()
+
+
+class _Job:
+    """Work that one thread does at a time. Another does not wait, but has it done again."""
+
+    def __init__(self, work: Callable[[], object], what: str, retry: Callable[[], None]) -> None:
+        self._work = catch_errors(work, what, True, "it will be tried again")
+        self._retry = retry
+        self._is_due = False
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+
+    def run(self) -> None:
+        self._is_due = True
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        while self._is_due and lock.acquire(blocking=False):
+            self._is_due, has_failed = False, True
+            try:
+                has_failed = bool(self._work())
+            finally:
+                lock.release()
+                if has_failed:
+                    self._retry()
 
 
 class LiveRegistry(Registry):
+    """A registry that installs whatever is published for the host."""
+
     def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         super().__init__(settings, gate, publisher)
-        self._is_behind = self._has_followed = False
-        self._following: dict[int, threading.Lock] = {}  # by process, for the sake of forks
-        reading = f"guard {show(settings.name)}: reading published rules and overrides"
-        self._try_to_follow = catch_errors(
-            LiveRegistry._follow, reading, False, "it will be tried again"
-        )
-        self._tables: Mapping[str, Any] | None = None
+        self.manifest = Manifest(publisher.control)
+        what, retry = f"guard {show(settings.name)}", gate.attachment.start_again
+        self._reading = _Job(self._read, f"{what}: reading published rules and overrides", retry)
+        self._compiling = _Job(self._update_rules, f"{what}: compiling published rules", retry)
+        self._latest: tuple[int, Table | None, str] = (0, None, "None")  # see _read
+        self._text: str | None = "None"  # of the installed tables; None during an install
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
-        self._targets = _Targets(frozenset(), frozenset())  # of those changes, when last followed
-        self.manifest = Manifest(publisher.control)
+        self._targets = _Targets()
+        self._built: dict[object, tuple[Rule | None, Rule]] = {}  # see _check
         self._checked_views: set[str] = set()
+        self._started_in = 0  # the last process that has applied the config at least once
+        publisher.apply_now = self.catch_up_now
+        _registries.add(self)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """The rules in force, after waiting for any that are being compiled."""
+        if self._latest[0] != self._publisher.applied_version:
+            self._publisher.wait_until_applied()
+        return self.published.rules
 
     def limiter_change(self, name: str) -> PublishedTable:
         is_new, cell = name not in self._limiters, super().limiter_change(name)
@@ -63,21 +105,20 @@ class LiveRegistry(Registry):
         return view_rule
 
     def _retarget(self, name: str) -> None:
-        """The name proves to be a view's or a limiter's, so its table adds no rule after all."""
+        """A view or limiter has this name, so a table that was applied as a new rule is for it."""
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
-        control = self._publisher.control
+        publisher, control = self._publisher, self._publisher.control
         with suppress(OSError):  # this may be in a request
-            if (
-                name in self._mentioned
-                or self._publisher.applied_version != control.read_live_config()[0]
-            ):
+            is_behind = publisher.applied_version != control.read_live_config()[0]
+            if is_behind or name in self._mentioned:
                 self.catch_up()
-        if name in self._mentioned and name not in self._changes.existing:
+        is_compiling = self._latest[0] != publisher.applied_version  # so its names are unknown
+        if is_compiling or (name in self._mentioned and name not in self._changes.existing):
             bump_config_version(control)  # other workers may have added that rule
 
     def prepare(self, tables: Table) -> dict[str, Any]:
-        """The stored form of a text's tables. Raises ``ConfigError``."""
+        """Validate a text's tables, and return their stored form. Raises ``ConfigError``."""
         code = stored_rules.known_code(
             self._settings,
             self.manifest.read(),
@@ -87,16 +128,33 @@ class LiveRegistry(Registry):
             find_records(self._gate.attachment.host, "breaker", ()),
         )
         changes = stored_rules.changes_to(code, tables)
-        published = self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
+        published = self._check(changes, self._find_targets(set(map(name_of, changes.rules))), {})
         return stored_rules.stored_form(changes, published, code)
 
     def check(self, stored: Table) -> Published:
-        """What would be in force if these were stored. Raises ``ConfigError``."""
+        """What would be in force if these tables were stored. Raises ``ConfigError``."""
         changes = stored_rules.read_changes(stored)
-        return self._check(changes, self._find_targets(set(map(name_of, changes.rules))))
+        return self._check(changes, self._find_targets(set(map(name_of, changes.rules))), {})
 
-    def _check(self, changes: Changes, targets: _Targets) -> Published:
-        published = overlay(self._settings.rules, changes, *targets)
+    def _check(self, changes: Changes, targets: _Targets, built: dict[Any, Any]) -> Published:
+        """Parse and validate the changes, reusing the installed rules whose tables are the same.
+
+        ``built`` receives each rule, with its base in the code, whose id must stay in use.
+        """
+        installed = self._built
+
+        def memoize(build: Build) -> Build:
+            def build_once(base: Rule | None, table: Table) -> Rule:
+                key = build, id(base), repr(table)  # the text, since 0 == False
+                if key not in built:
+                    pace()
+                    built[key] = installed.get(key) or (base, build(base, table))
+                rule: Rule = built[key][1]
+                return rule
+
+            return build_once
+
+        published = overlay(self._settings.rules, changes, *targets, memoize)
         check_adaptive(published.rules, has_overload=self._settings.overload is not None)
         if len(self._names(published)) > MAX_NAMES:
             raise ConfigError(TOO_MANY)
@@ -105,58 +163,78 @@ class LiveRegistry(Registry):
     def _find_targets(self, names: Collection[str]) -> _Targets:
         manifest = self.manifest.read() if names else {}
         return _Targets(
-            frozenset(n for n in names if n in self.views or n in manifest.get("views", ())),
-            frozenset(n for n in names if n in self._limiters or n in manifest.get("limiters", ())),
+            frozenset({*self.views, *manifest.get("views", ())}).intersection(names),
+            frozenset({*self._limiters, *manifest.get("limiters", ())}).intersection(names),
         )
 
     def catch_up(self) -> None:
-        """Follow the host's orders. Threads take turns, and none waits for another."""
-        self._is_behind = True
-        if os.getpid() not in self._following and any(
-            its.locked() for its in list(self._following.values())
-        ):
-            self._tables = _UNKNOWN  # the fork came half-way through some
-        lock = self._following.setdefault(os.getpid(), threading.Lock())
-        while self._is_behind and lock.acquire(blocking=False):
-            try:
-                self._is_behind = False
-                if not self._try_to_follow(self):
-                    self._tables = _UNKNOWN
-                    self._gate.attachment.start_again()
-            finally:
-                lock.release()
+        """Apply the live config before a decision, leaving a large change to a thread."""
+        self._reading.run()
+        if self._needs_thread():
+            with suppress(Exception):  # if no thread can be started, the caller does the work
+                return start_paced(self._compiling.run)
+        return self._compiling.run()
 
-    def _follow(self) -> bool:
+    def catch_up_now(self) -> None:
+        """Apply the live config in this thread, unless another is already doing so."""
+        if self._gate.attachment.enabled:
+            self._reading.run()
+            self._compiling.run()
+
+    def _needs_thread(self) -> bool:
+        old, new = self._text, self._latest[2]
+        is_starting = self._started_in != os.getpid() or self._gate.attachment.first_sync
+        if old == new or is_starting or is_uwsgi_parent() or is_uwsgi_without_threads():
+            return False
+        if old is None:
+            return True
+        size = stored_rules.size_of_change(old, new) + _PER_BREAKER * len(self.published.breakers)
+        return size > _SMALL_CHANGE
+
+    def _read(self) -> None:
+        """Apply the overrides, and note the published rules' version, tables and text."""
         version, config = read_live_config(self._publisher.control)
-        if config is None:  # a worker that starts now cannot know them, and all must agree
+        if config is None:  # a new worker could not read it either, and all workers must agree
             guard, config = show(self._settings.name), {}
             logger().error("guard %s: published rules and overrides are damaged and lost", guard)
+        self._config = version, config
+        self._update_breakers()
         tables = config[RULES].content if RULES in config else None
-        if tables != self._tables or self._targets != self._find_targets(self._mentioned):
-            self._tables = tables
-            self._follow_rules(tables)
-        self._config, self._has_followed = (version, config), True
-        for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
-            self._apply_live_config(breaker)
-        self._publisher.applied_version = version
-        return True
+        _, old, text = self._latest
+        self._latest = version, tables, text if tables == old else ascii(tables)
 
-    def _follow_rules(self, tables: Mapping[str, Any] | None) -> None:
-        guard = show(self._settings.name)
+    def _update_rules(self) -> None:
+        version, tables, text = self._latest
+        if text != self._text or self._targets != self._find_targets(self._mentioned):
+            self._text = None  # so that a failure or a fork half-way leads to another install
+            self._install_tables(tables, text)
+            self._text = text
+        self._publisher.applied_version, self._started_in = version, os.getpid()
+
+    def _install_tables(self, tables: Table | None, text: str) -> None:
+        guard, built = show(self._settings.name), dict[object, tuple[Rule | None, Rule]]()
         try:
             self._changes = stored_rules.read_changes(tables or {})
             self._mentioned = set(map(name_of, self._changes.rules))
             self._targets = self._find_targets(self._mentioned)
-            self._install(self._check(self._changes, self._targets))
+            self._install(self._check(self._changes, self._targets, built))
         except ConfigError as error:  # they may suit another release of the service
             logger().error("guard %s: published rules are ignored: %s", guard, error)
-        else:
-            if self._is_news(tables):
-                source = "the rules in the code" if tables is None else "published rules"
-                logger().warning("guard %s: %s apply", guard, source)
-
-    def _is_news(self, tables: Mapping[str, Any] | None) -> bool:
-        """To each worker as it starts; and after that, to the first that follows and can log."""
-        checksum = 0 if tables is None else zlib.crc32(ascii(tables).encode()) + 1
+            return
+        self._built = built
+        # Each worker logs this as it starts. Afterwards, only the first that can log does.
+        checksum = 0 if tables is None else zlib.crc32(text.encode()) + 1
         can_log = logger().isEnabledFor(logging.WARNING)
-        return (can_log and self._publisher.control.announce(checksum)) or not self._has_followed
+        if (can_log and self._publisher.control.announce(checksum)) or not self._started_in:
+            source = "the rules in the code" if tables is None else "published rules"
+            logger().warning("guard %s: %s apply", guard, source)
+
+
+def _catch_up_after_fork() -> None:
+    """A preloading server's parent may be behind, and the worker's first request must not pay."""
+    for registry in list(_registries):
+        registry.catch_up_now()
+
+
+_registries: weakref.WeakSet[LiveRegistry] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_catch_up_after_fork)

@@ -11,6 +11,7 @@ from pyguard._native.overload.adaptive_limit import AdaptiveLimit
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES, Record
 from pyguard._rules.compiler import compile_rule
+from pyguard._rules.pacing import pace
 from pyguard._rules.upstreams import UpstreamBreakers
 from pyguard._state.live_config import OVERRIDE, LiveConfig
 from pyguard.breaker import Breaker
@@ -28,6 +29,7 @@ class ViewRule:
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
+        self.in_force: Rule | None = None
         self.rules = RuleSet(())
 
 
@@ -46,6 +48,7 @@ class Registry:
         self._in_code: set[tuple[str, str]] = set()
         self._config: tuple[int, LiveConfig] = (0, {})  # with its version
         self.published = Published(settings.rules)
+        self._compiled: dict[str, tuple[Rule, CompiledRule]] = {}  # the gate's rules, by name
         self._limiters: dict[str, PublishedTable] = {}
         self.views: dict[str, Rule] = {}  # the first view rule of each name, as in the code
         self.on_view: Callable[[Rule], object] = lambda rule: None
@@ -63,10 +66,6 @@ class Registry:
             if rule._parsed.breaker is not None:
                 self.breaker(rule.name, rule._parsed.breaker)
         self._install(self.published)
-
-    @property
-    def rules(self) -> tuple[Rule, ...]:
-        return self.published.rules
 
     def record(self, kind: str, name: str) -> Record:
         """The shared-memory record of a name in the code, which no publish can remove."""
@@ -136,7 +135,7 @@ class Registry:
 
     def has_adaptive_rules(self) -> bool:
         self._gate.attachment.refresh()
-        return any(rule.adaptive for rule in (*self.rules, *self.view_rules))
+        return any(rule.adaptive for rule in (*self.published.rules, *self.view_rules))
 
     def auto_limits(self) -> dict[str, dict[str, Any]]:
         """The state of this worker's adaptive limits, by rule."""
@@ -176,8 +175,15 @@ class Registry:
         )
 
     def _install(self, published: Published) -> None:
-        self.published = published
-        self._gate.install([self._compile(rule) for rule in published.rules])
+        """Compile the rules that have changed, and only then put any of them in force."""
+        compiled = {}
+        for rule in published.rules:
+            pace()
+            old = self._compiled.get(rule.name)
+            compiled[rule.name] = old if old and old[0] is rule else (rule, self._compile(rule))
+        self.published, self._compiled = published, compiled
+        self._update_breakers()
+        self._gate.install([each for _, each in compiled.values()])
         for reference in self._view_rule_refs.copy():
             if view_rule := reference():
                 self._update_view(view_rule)
@@ -213,7 +219,8 @@ class Registry:
         while published is not self.published:  # another thread may install others meanwhile
             published = self.published
             rule, error = self._view_rule(published, view_rule.rule)
-            view_rule.rules = RuleSet([self._compile(rule)])
+            if rule is not view_rule.in_force:
+                view_rule.rules, view_rule.in_force = RuleSet([self._compile(rule)]), rule
             if error:
                 log_unsuited(str(error))
 
@@ -235,11 +242,16 @@ class Registry:
             self._apply_live_config(self.breakers.setdefault(name, breaker))
         return self.breakers[name]
 
+    def _update_breakers(self) -> None:
+        for breaker in [*self.breakers.values(), *self.upstreams.breakers()]:
+            self._apply_live_config(breaker)
+
     def _apply_live_config(self, breaker: Breaker) -> None:
-        seen = None
-        while seen is not self._config:  # another thread may apply a newer one meanwhile
+        seen = published = None
+        while seen is not self._config or published is not self.published:  # as for a view
             version, config = seen = self._config
-            breaker._publish(self.published.breaker_settings(breaker.name, breaker._given))
+            published = self.published
+            breaker._publish(published.breaker_settings(breaker.name, breaker._given))
             entry = config.get(OVERRIDE + breaker.name)
             if entry is None or entry.content is None:
                 breaker._override(False, 0, version)

@@ -35,7 +35,8 @@ def snapshot(
             "evictions": host.evictions,
         },
     }
-    rules = {rule.name: rule for rule in (*registry.view_rules, *registry.rules)}
+    own_rules = registry.rules  # first, as it waits for any that are being compiled
+    rules = {rule.name: rule for rule in (*registry.view_rules, *own_rules)}
     for name, record in find_records(host, "rule", registry.names("rule")).items():
         served, refused, shadow, _ = record.counts()
         found["rules"][name] = {"served": served, "refused": refused, "shadow": shadow}

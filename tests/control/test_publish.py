@@ -220,17 +220,17 @@ def test_worker_that_is_forked_while_rules_are_being_applied_gets_them(make_guar
     parent, statuses = make_guard(), []
     assert parent.rules == ()
 
-    def fork_first(tables):  # as if another thread forked just now
-        del parent._parts.registry._follow_rules
+    def fork_first(*tables):  # as if another thread forked just now
+        del parent._parts.registry._install_tables
         if (pid := os.fork()) == 0:
             try:
                 os._exit(served(parent))
             finally:
                 os._exit(99)
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        parent._parts.registry._follow_rules(tables)
+        parent._parts.registry._install_tables(*tables)
 
-    parent._parts.registry._follow_rules = fork_first
+    parent._parts.registry._install_tables = fork_first
     parent.publish(rule("new"))
     assert statuses == [1]
 

@@ -62,12 +62,12 @@ class FirstSync:
 
     def _has_ended(self) -> bool:
         control = self._publisher.control
-        is_connected = control.connected
-        self._attachment.refresh()
+        # Not `control.unavailable`, which may be left from before a restart.
+        is_connected, is_over = control.connected, is_first_sync_over(control.host, _RECENT)
+        self._attachment.refresh()  # until the wait ends, it applies even a large change in place
         # Another thread may still be applying the new config.
         is_applied = self._publisher.applied_version == control.read_live_config()[0]
-        # Not `control.unavailable`, which may be left from before a restart.
-        if (is_connected and is_applied) or is_first_sync_over(control.host, _RECENT):
+        if (is_connected and is_applied) or is_over:
             self._attachment.first_sync = None
         return self._attachment.first_sync is None
 

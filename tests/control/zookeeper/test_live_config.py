@@ -63,7 +63,7 @@ def test_host_is_not_connected_until_its_elected_worker_applies_the_live_config(
     guard, was_connected = fleet.enter_context(Guard("test", **fleet.options())), []
     control = guard._parts.publisher.control
     monkeypatch.setattr(
-        guard._parts.registry, "_follow_rules", lambda _: was_connected.append(control.connected)
+        guard._parts.registry, "_install_tables", lambda *_: was_connected.append(control.connected)
     )
     guard._parts.attachment.refresh()  # it starts the thread that fetches the live config
     assert wait_until(lambda: was_connected) == [False]
