@@ -99,6 +99,7 @@ class LiveRegistry(Registry):
 
     def add_view_rule(self, rule: Rule) -> ViewRule:
         view_rule = super().add_view_rule(rule)
+        self._gate.attachment.start_again()  # so that the next decision flushes the manifest
         if rule.name not in self._checked_views and not rule.name.startswith(VIEW):
             self._checked_views.add(rule.name)
             self._retarget(rule.name)
@@ -115,6 +116,7 @@ class LiveRegistry(Registry):
                 self.catch_up()
         is_compiling = self._latest[0] != publisher.applied_version  # so its names are unknown
         if is_compiling or (name in self._mentioned and name not in self._changes.existing):
+            self.manifest.flush()
             bump_config_version(control)  # other workers may have added that rule
 
     def prepare(self, tables: Table) -> dict[str, Any]:
@@ -193,6 +195,7 @@ class LiveRegistry(Registry):
 
     def _read(self) -> None:
         """Apply the overrides, and note the published rules' version, tables and text."""
+        self.manifest.flush()
         version, config = read_live_config(self._publisher.control)
         if config is None:  # a new worker could not read it either, and all workers must agree
             guard, config = show(self._settings.name), {}

@@ -33,6 +33,7 @@ _PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
 _MOST_EARLIER = 7
 _MOST_BYTES_WITH_EARLIER = 1_000_000
 _ATTEMPTS = 200  # a failed attempt almost always means that another worker's succeeded
+_UNBATCHED_VIEWS = 32
 _KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
 _FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
@@ -176,6 +177,7 @@ class Manifest:
         self._own: dict[str, Any] = {}
         self._noted: set[tuple[str, str, int]] = set()
         self._unsaved: dict[tuple[str, str], Any] = {}  # the next write includes these
+        self._new_views = 0  # since the last flush
         self._has_warned = False
 
     def read(self) -> dict[str, Any]:
@@ -206,17 +208,37 @@ class Manifest:
         self._change(start)
 
     def note(self, kind: str, name: str, settings: Mapping[str, Any]) -> None:
-        """Add a limiter, breaker or view rule. A repeat is free: every request may make one."""
-        if settings and (kind, name, len(settings)) not in self._noted:
-            if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
-                self._noted.clear()
-                self._unsaved.clear()
-            self._noted.add((kind, name, len(settings)))
-            self._unsaved[kind, name] = _without_code(settings)
-            self._change(lambda old: old or self._own)
+        """Add a limiter or a breaker. A repeat is free: every request may make one."""
+        if self._add(kind, name, settings):
+            self._save()
 
     def note_view(self, rule: Rule) -> None:
-        self.note("views", rule.name, describe_rule(rule))
+        """Add a view rule. Many in a row are written in batches, so ``flush`` must follow.
+
+        Each write covers the whole manifest, so the batches double in size.
+        """
+        if self._add("views", rule.name, describe_rule(rule)):
+            self._new_views += 1
+            if self._new_views <= _UNBATCHED_VIEWS or self._new_views.bit_count() == 1:
+                self._save()
+
+    def flush(self) -> None:
+        count, self._new_views = self._new_views, 0
+        if count > _UNBATCHED_VIEWS:
+            self._save()
+
+    def _add(self, kind: str, name: str, settings: Mapping[str, Any]) -> bool:
+        if not settings or (kind, name, len(settings)) in self._noted:
+            return False
+        if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
+            self._noted.clear()
+            self._unsaved.clear()
+        self._noted.add((kind, name, len(settings)))
+        self._unsaved[kind, name] = _without_code(settings)
+        return True
+
+    def _save(self) -> None:
+        self._change(lambda old: old or self._own)
 
     def _read(self) -> tuple[int, dict[str, Any]]:
         version, data = read_stable(self._control.read_manifest)
@@ -240,8 +262,9 @@ class Manifest:
             for _ in range(_ATTEMPTS):
                 version, old = self._read()
                 new, unsaved = dict(change(old)), self._unsaved.copy()
-                for (kind, name), table in unsaved.items():
-                    new[kind] = new.get(kind, {}) | {name: table}
+                for kind in {kind for kind, _ in unsaved}:
+                    added = {name: table for (its, name), table in unsaved.items() if its == kind}
+                    new[kind] = new.get(kind, {}) | added
                 if self._replace(version, old, new):
                     for key, table in unsaved.items():
                         if self._unsaved.get(key) is table:

@@ -2,6 +2,8 @@ import hashlib
 import os
 import subprocess
 import sys
+import zlib
+from unittest import mock
 import sysconfig
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +13,8 @@ import pytest
 from pyguard import Overload, Rule
 from pyguard.cli import pyguard
 from pyguard.cli.target import Target
+from pyguard.middleware.flask import FlaskGuard
+from tests.support.clients import WSGIClient
 from tests.support.processes import run_python
 
 DAILY = Rule("daily", rate="2/day")
@@ -130,6 +134,17 @@ def test_manifest_is_written_only_when_it_differs_and_the_newest_wins(cli, make_
 
     assert start(DAILY) == start(DAILY) != start(Rule("daily", rate="3/day"))
     assert cli("rules", "show", "--json").json["rules"] == [{"name": "daily", "rate": "3/day"}]
+
+
+def test_many_view_limits_take_few_writes_of_the_manifest(cli, make_guard):
+    guard = make_guard()
+    extension = FlaskGuard(guard)
+    with mock.patch("zlib.compress", wraps=zlib.compress) as writes:
+        for number in range(400):
+            extension.limit("5/day", name=f"v{number}")(lambda: "ok")
+        WSGIClient(guard).get()
+    assert writes.call_count < 40
+    assert len(cli("rules", "show", "--json").json["rules"]) == 400
 
 
 def test_workers_that_start_together_all_leave_their_limiters(make_guard, workers):
