@@ -2,11 +2,11 @@ import hashlib
 import os
 import subprocess
 import sys
-import zlib
-from unittest import mock
 import sysconfig
+import zlib
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Runs the last release, which ``make test`` builds, beside this checkout.
+"""Interpreters that run the code they are sent, on this checkout or on the last release.
 
 with ReleasedWorker() as old:
     old.run("guard = Guard('shop'); sms = guard.limiter('sms', '2/day')")
@@ -8,6 +8,7 @@ with ReleasedWorker() as old:
 import ast
 import os
 import select
+import signal
 import subprocess
 import sys
 import textwrap
@@ -19,35 +20,39 @@ from tests.support.servers import PATIENCE
 
 RELEASED = Path(sys.prefix, "released")  # holds its package, and its checkout under "source"
 
-_LOOP = """
-import os, sys, traceback
+_IMPORT_RELEASE = """
+import os
 import pyguard
 from pyguard import *
 
 assert pyguard.__file__.startswith(os.environ["PYTHONPATH"]), pyguard.__file__
+"""
+
+_LOOP = """
+import sys, traceback
 replies, sys.stdout = sys.stdout, sys.stderr
 for line in sys.stdin:
     mode, code = eval(line)
     try:
-        reply = eval(compile(code, "<released>", mode)), None
+        reply = eval(compile(code, "<sent>", mode)), None
     except Exception:
         reply = None, traceback.format_exc()
     print(ascii(reply), file=replies, flush=True)
 """
 
 
-class ReleasedWorker:
-    """A process that has imported the release's public names, and runs the code that it is sent."""
+class Interpreter:
+    """A fresh process that runs ``setup``, and then the code that it is sent."""
 
-    def __init__(self, env=None):
-        assert (RELEASED / "pyguard").is_dir(), "the release is not built: run `make test`"
+    def __init__(self, setup, *flags, **popen):
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _LOOP],
-            env=os.environ | {"PYTHONPATH": str(RELEASED)} | (env or {}),
+            [sys.executable, *flags, "-c", setup + _LOOP],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            **popen,
         )
+        self.pid = self.process.pid
 
     def run(self, statements):
         self._call("exec", textwrap.dedent(statements))
@@ -59,9 +64,23 @@ class ReleasedWorker:
     def _call(self, mode, code):
         print(ascii((mode, code)), file=self.process.stdin, flush=True)
         assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the worker hangs"
-        value, error = ast.literal_eval(self.process.stdout.readline())
+        line = self.process.stdout.readline()
+        assert line, self.process.stderr.read() if self.process.stderr else "the worker has died"
+        value, error = ast.literal_eval(line)
         assert error is None, error
         return value
+
+    def exit(self, timeout=PATIENCE):
+        """Let its script end. Returns what it wrote to stderr, if that is a pipe."""
+        _, errors = self.process.communicate(timeout=timeout)
+        assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"
+        return errors
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         with self.process:
@@ -72,6 +91,15 @@ class ReleasedWorker:
 
     def __exit__(self, *_):
         self.kill()
+
+
+class ReleasedWorker(Interpreter):
+    """An interpreter that has imported the public names of the release."""
+
+    def __init__(self, env=None):
+        assert (RELEASED / "pyguard").is_dir(), "the release is not built: run `make test`"
+        env = os.environ | {"PYTHONPATH": str(RELEASED)} | (env or {})
+        super().__init__(_IMPORT_RELEASE, "-P", env=env)
 
 
 @pytest.fixture

@@ -1,29 +1,24 @@
 """Hosts for tests: guards in this process, and workers in fresh interpreters."""
 
 import json
-import os
-import select
-import signal
 import subprocess
-import sys
 import uuid
 from contextlib import ExitStack, suppress
 
 from kazoo.exceptions import NoNodeError
 
 from pyguard import BreakerOpen, Guard
-from tests.support.servers import PATIENCE, ROOT
+from tests.support.released import Interpreter
+from tests.support.servers import ROOT
 from tests.support.waiting import wait_until
 
 RULES = '[[rules]]\nname = "{}"\nrate = "1/hour"'
 
-_WORKER = """
+_SETUP = """
 import json, sys, threading
 from pyguard import Guard
 from tests.control.zookeeper.fleet import calls
-guard = Guard("test", **json.loads(sys.argv[1]))
-for line in sys.stdin:
-    print(json.dumps(eval(line)), flush=True)
+guard = Guard("test", **{!r})
 """
 
 
@@ -44,44 +39,6 @@ def rule_names(guard):
 
 def connected(guard):
     return guard.stats()["zookeeper"]["connected"]
-
-
-class Worker:
-    """Called with an expression, it returns the value that this has there."""
-
-    def __init__(self, options, prelude):
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", prelude + _WORKER, json.dumps(options)],
-            cwd=ROOT,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self.pid = self.process.pid
-
-    def __call__(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the worker hangs"
-        line = self.process.stdout.readline()
-        assert line, self.process.stderr.read()
-        return json.loads(line)
-
-    def exit(self, timeout=PATIENCE):
-        """Let its script end. Returns what it wrote to stderr."""
-        _, errors = self.process.communicate(timeout=timeout)
-        assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"
-        return errors
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def freeze(self):
-        os.kill(self.pid, signal.SIGSTOP)
-
-    def thaw(self):
-        os.kill(self.pid, signal.SIGCONT)
 
 
 class Fleet(ExitStack):
@@ -121,10 +78,8 @@ class Fleet(ExitStack):
 
     def worker(self, name=None, *, prelude="", **zookeeper):
         """A process of the host of that name. Its guard is not yet in use."""
-        worker = Worker(self.options(name, **zookeeper), prelude)
-        self.enter_context(worker.process)
-        self.callback(worker.kill)
-        return worker
+        setup = prelude + _SETUP.format(self.options(name, **zookeeper))
+        return self.enter_context(Interpreter(setup, cwd=ROOT, stderr=subprocess.PIPE))
 
     def children(self, path):
         with suppress(NoNodeError):

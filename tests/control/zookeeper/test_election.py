@@ -29,9 +29,9 @@ def test_four_workers_need_one_connection(bare_fleet):
     with ZooKeeperServer("maxClientCnxns=2") as server:
         workers = [bare_fleet.use(server.hosts).worker("a") for _ in range(4)]
         for worker in workers:
-            wait_until(lambda worker=worker: worker(CONNECTED))
+            wait_until(lambda worker=worker: worker.eval(CONNECTED))
         for worker in workers:
-            assert worker(f"guard.breaker('{worker.pid}').force('open')")
+            assert worker.eval(f"guard.breaker('{worker.pid}').force('open')")
         assert server.sessions == 1
         assert "Too many connections" not in (server.directory / "log").read_text()
 
@@ -40,9 +40,9 @@ def test_four_workers_need_one_connection(bare_fleet):
 def test_session_and_votes_move_when_the_elected_worker_goes(fleet, zookeeper_proxy, fate):
     # So long a session that the successor cannot be waiting for it to expire.
     first, second = (fleet.worker("a", hosts=zookeeper_proxy.hosts, timeout=60) for _ in range(2))
-    first("calls(guard.breaker('engine', recovery=3600), 20, fail=True)")
+    first.eval("calls(guard.breaker('engine', recovery=3600), 20, fail=True)")
     wait_until(lambda: fleet.pids("votes") == [first.pid])
-    second(CONNECTED)
+    second.eval(CONNECTED)
     host = fleet.children("hosts")
     getattr(first, fate)()
     wait_until(lambda: fleet.pids() == fleet.pids("votes") == [second.pid])
@@ -50,12 +50,12 @@ def test_session_and_votes_move_when_the_elected_worker_goes(fleet, zookeeper_pr
     if fate == "freeze":
         first.thaw()
     wait_until(lambda: zookeeper_proxy.open_connections == 1)
-    assert second("guard.breaker('other').force('open')")
+    assert second.eval("guard.breaker('other').force('open')")
     assert fleet.pids() == fleet.pids("votes") == [second.pid]
 
 
 def test_guard_that_is_not_used_starts_nothing(fleet, zookeeper_proxy):
-    assert fleet.worker(hosts=zookeeper_proxy.hosts)(THREADS) == 1
+    assert fleet.worker(hosts=zookeeper_proxy.hosts).eval(THREADS) == 1
     assert zookeeper_proxy.connections == 0
 
 
@@ -69,28 +69,28 @@ def test_background_work_imports_nothing(fleet, prelude):
     fleet.write("overrides/junk")
     fleet.write("rules", b'{"format": 1, "rules": [{"name": "r", "rate": "5/second"}]}')
     worker = fleet.worker(prelude=prelude + NOTE_IMPORTS)
-    wait_until(lambda: worker(CONNECTED))
-    assert worker("imported") == []
+    wait_until(lambda: worker.eval(CONNECTED))
+    assert worker.eval("imported") == []
 
 
 @pytest.mark.parametrize("is_unavailable", [False, True])
 def test_close_ends_the_threads_and_the_session(fleet, zookeeper_proxy, is_unavailable):
     worker = fleet.worker(hosts=zookeeper_proxy.hosts, timeout=60)
-    files = worker(FILES)
-    wait_until(lambda: worker(CONNECTED))
+    files = worker.eval(FILES)
+    wait_until(lambda: worker.eval(CONNECTED))
     if is_unavailable:
         zookeeper_proxy.cut()
-    worker("guard.close()")
-    wait_until(lambda: worker(THREADS) == 1)
-    assert worker(FILES) < files
+    worker.eval("guard.close()")
+    wait_until(lambda: worker.eval(THREADS) == 1)
+    assert worker.eval(FILES) < files
     assert len(fleet.children("hosts")) == is_unavailable
     assert complaints(worker.exit()) == []
 
 
 def test_close_under_gevent_ends_the_session(fleet):
     worker = fleet.worker(prelude=GEVENT, timeout=60)
-    assert worker("guard.breaker('engine').force('closed')")
-    worker("guard.close()")
+    assert worker.eval("guard.breaker('engine').force('closed')")
+    worker.eval("guard.close()")
     wait_until(lambda: fleet.children("hosts") == [])
     assert complaints(worker.exit()) == []
 
@@ -108,7 +108,7 @@ def test_exit_does_not_wait_for_a_silent_server(
 ):
     zookeeper_proxy.drop_replies = is_silent_at_start
     worker = fleet.worker(prelude=prelude, hosts=zookeeper_proxy.hosts, timeout=60)
-    wait_until(lambda: (worker(CONNECTED) or is_silent_at_start) and zookeeper_proxy.requests)
+    wait_until(lambda: (worker.eval(CONNECTED) or is_silent_at_start) and zookeeper_proxy.requests)
     zookeeper_proxy.drop_replies = True
-    worker("calls(guard.breaker('engine'), 20, fail=True)")
+    worker.eval("calls(guard.breaker('engine'), 20, fail=True)")
     assert "Traceback" not in worker.exit(timeout=30)

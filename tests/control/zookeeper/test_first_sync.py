@@ -107,7 +107,7 @@ def test_every_thread_of_every_worker_waits(new_host):
 @pytest.mark.usefixtures("configured")
 @pytest.mark.parametrize("patch", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
 def test_first_call_of_a_job_obeys_a_forced_breaker(fleet, patch):
-    assert fleet.worker(prelude=patch + PATIENT)("calls(guard.breaker('engine'), 1)") == 0
+    assert fleet.worker(prelude=patch + PATIENT).eval("calls(guard.breaker('engine'), 1)") == 0
 
 
 @pytest.mark.usefixtures("configured")
@@ -148,12 +148,12 @@ def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
 ):
     zookeeper_proxy.cut()
     job = fleet.worker("one", hosts=zookeeper_proxy.hosts)
-    assert job("calls(guard.breaker('engine'), 1)") == 1
-    wait_until(lambda: job("guard.stats()['zookeeper']['in_outage']"))
+    assert job.eval("calls(guard.breaker('engine'), 1)") == 1
+    wait_until(lambda: job.eval("guard.stats()['zookeeper']['in_outage']"))
     job.kill()
     # To the next process, any time is long ago.
     again = fleet.worker("one", prelude=PATIENT + "    module._RECENT = 0\n")
-    assert again("calls(guard.breaker('engine'), 1)") == 0
+    assert again.eval("calls(guard.breaker('engine'), 1)") == 0
 
 
 @in_loop

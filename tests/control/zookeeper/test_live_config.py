@@ -94,7 +94,7 @@ def test_any_process_can_make_changes(fleet, host):
     guards = [fleet.host(name="a"), fleet.host(name="b")]
     script = fleet.worker(host)
     changes = f"guard.breaker('engine').force('open'), guard.publish({RULES.format('new')!r})"
-    assert script(changes) == [True, True]
+    assert script.eval(changes) == (True, True)
     script.exit()
     wait_until(lambda: all(rule_names(guard) == ["new"] for guard in guards))
     wait_until(lambda: all(guard.breaker("engine").state == "open" for guard in guards))
@@ -174,11 +174,11 @@ def test_change_is_not_superseded_by_the_hosts_own_earlier_one(fleet, zookeeper_
 def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy):
     zookeeper_proxy.cut()
     first = fleet.worker("a", hosts=zookeeper_proxy.hosts)
-    assert first("guard.breaker('one').force('open')") is False
+    assert first.eval("guard.breaker('one').force('open')") is False
     first.exit()
     zookeeper_proxy.restore()
     zookeeper_proxy.delay = 0.04  # a distant ensemble
-    assert fleet.worker("a", hosts=zookeeper_proxy.hosts)("guard.breaker('two').force('open')")
+    assert fleet.worker("a", hosts=zookeeper_proxy.hosts).eval("guard.breaker('two').force('open')")
     assert fleet.children("overrides") == ["one", "two"]
 
 

@@ -59,7 +59,7 @@ def test_worker_checks_the_name_and_the_ca_and_shows_its_certificate(
 ):
     options, complaint = settings(server, case, monkeypatch)
     worker = bare_fleet.worker(prelude=prelude + LOG, **options)
-    outcome = wait_until(lambda: worker(OUTCOME))
+    outcome = wait_until(lambda: worker.eval(OUTCOME))
     assert outcome is True if complaint is None else complaint in str(outcome)
 
 

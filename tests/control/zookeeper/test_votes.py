@@ -57,7 +57,7 @@ def test_vote_lapses_without_a_new_failure(fleet, clock):
 def test_vote_of_a_killed_host_goes_with_its_session(fleet):
     engine = fleet.host().breaker("engine", quorum=1)
     voter = fleet.worker(timeout=2)
-    voter("calls(guard.breaker('engine', recovery=3600), 20, fail=True)")
+    voter.eval("calls(guard.breaker('engine', recovery=3600), 20, fail=True)")
     wait_until(lambda: engine.state == "open")
     voter.kill()
     wait_until(lambda: engine.state == "half_open")  # though the clock has not moved
@@ -92,11 +92,11 @@ def test_on_change_hears_of_the_fleet_without_any_traffic(fleet):
 
 def test_breaker_known_only_to_workers_that_are_not_elected_spreads(fleet):
     for elected in (fleet.worker("a"), fleet.worker("b")):
-        assert elected("guard.breaker('early').force(None)")
+        assert elected.eval("guard.breaker('early').force(None)")
     voter, follower = fleet.worker("a"), fleet.worker("b")
-    voter("calls(guard.breaker('late', recovery=3600), 20, fail=True)")
-    follower("guard.breaker('late', quorum=1, recovery=3600).name")
-    wait_until(lambda: follower("guard.breaker('late').state") == "open")
+    voter.eval("calls(guard.breaker('late', recovery=3600), 20, fail=True)")
+    follower.eval("guard.breaker('late', quorum=1, recovery=3600).name")
+    wait_until(lambda: follower.eval("guard.breaker('late').state") == "open")
     assert {voter.pid, follower.pid}.isdisjoint(fleet.pids())
 
 
