@@ -82,7 +82,7 @@ def test_rule_that_denies_in_an_outage_is_not_said_to_pass(cli, make_client, red
     rules = Rule("strict", rate="9/s", on_outage="deny"), Rule("loose", rate="9/s")
     client = make_client(*rules, redis=redis_server.url)
     redis_server.stop()
-    assert cli("status").row("Redis") == ["Redis", "not", "asked", "yet"]
+    assert cli("status").row("Redis") == ["Redis", "not", "contacted", "yet"]
     wait_until(lambda: client.get().status == 503 and "DOWN," in cli("status").row("Redis"))
     assert verdicts(cli("explain", "GET", "/", "--json")) == {"strict": "outage", "loose": "pass"}
 
