@@ -202,7 +202,10 @@ class ViewLimit:
             view_rule = self.view_rule_in(context.adapter.guard)
             self._latest = context.gate, view_rule
         context.native = native
-        return context.meet(self.identity, view_rule.rules)
+        rules = view_rule.rules
+        # Middleware that has read a form may have overridden the method on ``native`` alone.
+        method = getattr(native, "method", None) if rules.has_conditions else None
+        return context.meet(self.identity, rules, method)
 
 
 def _refusal_of(permit: Permit) -> Refused | None:
