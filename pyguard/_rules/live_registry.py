@@ -46,7 +46,8 @@ class _Job:
     """Work that one thread does at a time. Another does not wait, but has it done again."""
 
     def __init__(self, work: Callable[[], object], what: str, retry: Callable[[], None]) -> None:
-        self._work = catch_errors(work, what, True, "it will be tried again")
+        failed: object = True  # what the wrapped work returns if it raises
+        self._work = catch_errors(work, what, failed, "it will be tried again")
         self._retry = retry
         self._is_due = False
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
