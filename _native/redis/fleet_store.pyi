@@ -10,7 +10,7 @@ class FleetStore(FallbackStore):
         self,
         attachment: Attachment,
         timeout: int,
-        prefix: bytes = ...,
+        prefix: bytes,
         start: Callable[[Self], object] | None = None,
         send: Callable[[Self, ScriptCall], object] | None = None,
     ) -> None: ...

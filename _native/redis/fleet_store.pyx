@@ -47,12 +47,11 @@ cdef class FleetStore(FallbackStore):
 
     cdef uint64_t timeout
 
-    def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix=None,
+    def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix not None,
                  start=None, send=None):
         FallbackStore.__init__(self, attachment, start, send)
         self.timeout = timeout
-        if prefix is not None:
-            attachment.join_fleet(prefix, sha256(prefix).digest())
+        attachment.join_fleet(prefix, sha256(prefix).digest())
 
     def answer(self, ScriptCall script_call not None, bytes reply not None):
         """Apply Redis's reply to a call. False if the reply is malformed."""

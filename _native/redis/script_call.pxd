@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
-from ..ratelimit.store cimport LOOK, TAKE, Operation, PendingCall  # no-cython-lint
+from ..ratelimit.store cimport Operation, PendingCall
 
 
 @cython.final
