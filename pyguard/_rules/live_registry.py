@@ -31,8 +31,10 @@ from pyguard.config.guard import GuardSettings
 from pyguard.config.published import VIEW, Build, Changes, Published, Table, name_of, overlay
 from pyguard.config.rule import Rule, check_adaptive
 
-_SMALL_CHANGE = 1000  # characters of stored tables: 10 to 20 rules, or 1 ms of compiling
-_PER_BREAKER = 15  # in the same unit: published breaker settings are parsed again each time
+# The work of a change is estimated in characters of changed tables. Unchanged rules add a little,
+# as they are validated and indexed again, and so do published breaker settings.
+_SMALL_CHANGE = 1000  # 1 to 2 ms: 10 to 20 new rules, or one among 180
+_PER_RULE, _PER_BREAKER = 5, 15
 
 
 class _Targets(NamedTuple):
@@ -158,6 +160,7 @@ class LiveRegistry(Registry):
             return build_once
 
         published = overlay(self._settings.rules, changes, *targets, memoize)
+        pace()
         check_adaptive(published.rules, has_overload=self._settings.overload is not None)
         if len(self._names(published)) > MAX_NAMES:
             raise ConfigError(TOO_MANY)
@@ -191,8 +194,9 @@ class LiveRegistry(Registry):
             return False
         if old is None:
             return True
-        size = stored_rules.size_of_change(old, new) + _PER_BREAKER * len(self.published.breakers)
-        return size > _SMALL_CHANGE
+        size = _PER_RULE * (len(self.published.rules) + len(self.published.views))
+        size += _PER_BREAKER * len(self.published.breakers)
+        return size > _SMALL_CHANGE or size + stored_rules.size_of_change(old, new) > _SMALL_CHANGE
 
     def _read(self) -> None:
         """Apply the overrides, and note the published rules' version, tables and text."""

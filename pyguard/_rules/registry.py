@@ -189,6 +189,7 @@ class Registry:
                 self._update_view(view_rule)
         for name, cell in list(self._limiters.items()):
             self._update_limiter(name, cell)
+        pace()
         for kind, name in set(self._records) - self._names(published):
             del self._records[kind, name]
             if kind == "breaker":

@@ -48,7 +48,7 @@ def probe_zookeeper(ensemble: Ensemble, guard: str) -> None:
 def _ensemble_of(guard: ReadOnlyGuard) -> Ensemble:
     owner = f"guard {show(guard.name)}"
     if not (given := guard.description["zookeeper"]):
-        raise ClickException(f"{owner} has no ZooKeeper, which alone knows the hosts' names")
+        raise ClickException(f"{owner} has no ZooKeeper, so its hosts' names are unknown")
     options = dict(given["options"])
     if given["has_login"]:
         options["hosts"] = from_environment().get("zookeeper")

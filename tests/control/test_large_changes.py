@@ -72,6 +72,14 @@ def test_small_change_applies_to_the_next_request(make_guard, publish, work, oth
     assert (served(guard), work.done) == (0, ["changed", "compile_rule"])
 
 
+def test_small_change_among_hundreds_of_rules_is_left_to_a_thread(make_guard, publish, work):
+    guard = make_guard(*(Rule(f"r{number}", rate="99/day") for number in range(300)))
+    publish(CLOSED)
+    assert (served(guard), work.done) == (20, [])
+    work.go.set()
+    wait_until(lambda: len(guard._parts.registry.published.rules) == 301)
+
+
 def test_unchanged_view_rule_is_not_compiled_again(make_guard, publish, work):
     guard = make_guard()
     count = site(guard, name="search")
