@@ -96,7 +96,7 @@ def test_breaker_known_only_to_workers_that_are_not_elected_spreads(fleet):
     voter, follower = fleet.worker("a"), fleet.worker("b")
     voter.eval("calls(guard.breaker('late', recovery=3600), 20, fail=True)")
     follower.eval("guard.breaker('late', quorum=1, recovery=3600).name")
-    wait_until(lambda: follower.eval("guard.breaker('late').state") == "open")
+    wait_until(lambda: follower.eval("guard.breaker('late').state.value") == "open")
     assert {voter.pid, follower.pid}.isdisjoint(fleet.pids())
 
 
