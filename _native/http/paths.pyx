@@ -1,142 +1,72 @@
-"""Path patterns, in a tree of segments: the cost of matching does not grow with their number.
-
-A path is matched where it lies, and no string is made of its segments.
-"""
+"""Matches paths against a tree of patterns. The cost does not grow with the number of patterns."""
 
 cimport cython
-from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND, PyUnicode_READ
 
-MAX_SEGMENTS = DEEPEST
+from urllib.parse import urlparse
 
-# `/login.css` is a file beside the view `/login`, and no format of its answer.
-cdef tuple ASSETS = ("css", "ico", "js", "map", "mjs")
-
-
-cdef inline uint64_t _mix(uint64_t digest, Py_UCS4 letter) noexcept:
-    # It needs no secret, since clients put nothing in the tables that it is for.
-    return digest * 33 + <uint64_t>letter
+MAX_SEGMENTS = 64  # in a pattern, which bounds the depth of recursion
+cdef frozenset ASSETS = frozenset(["css", "ico", "js", "map", "mjs"])
 
 
-cdef void _split(str path, Segments* segments) noexcept:
-    cdef const void* data = PyUnicode_DATA(path)
-    cdef int kind = PyUnicode_KIND(path)
-    cdef Py_ssize_t at, size = len(path), start = 0
-    cdef uint64_t digest = 0
-    cdef Py_UCS4 letter
-    segments.count = segments.has_dots = segments.has_gap = segments.has_junk = 0
-    for at in range(size + 1):
-        letter = PyUnicode_READ(kind, data, at) if at < size else 47
-        if letter != "/":
-            digest = _mix(digest, letter)
-            segments.has_junk |= letter == 0xFFFD
-            continue
-        if at == start:
-            segments.has_gap |= 0 < at < size
-        else:
-            segments.has_dots |= (at - start <= 2 and PyUnicode_READ(kind, data, start) == "."
-                                  and PyUnicode_READ(kind, data, at - 1) == ".")
-            _append(segments, start, at - start, digest)
-        start, digest = at + 1, 0
-
-
-cdef inline void _append(
-    Segments* segments, Py_ssize_t start, Py_ssize_t size, uint64_t digest
-) noexcept:
-    if segments.count < DEEPEST + 2:
-        segments.items[segments.count] = Segment(start, size, digest)
-        segments.count += 1
-
-
-cdef inline bint _spells(str path, const Segment* segment, str text) noexcept:
-    cdef Py_ssize_t at
-    if len(text) != segment.size:
-        return False
-    for at in range(segment.size):
-        if (PyUnicode_READ(PyUnicode_KIND(path), PyUnicode_DATA(path), segment.start + at)
-                != PyUnicode_READ(PyUnicode_KIND(text), PyUnicode_DATA(text), at)):
-            return False
-    return True
-
-
-cdef bint _drop_format(str path, Segments* segments) noexcept:
-    """Take a suffix such as `.json` off the last segment, as REST framework's routers do."""
-    cdef const void* data = PyUnicode_DATA(path)
-    cdef int kind = PyUnicode_KIND(path)
-    cdef Py_ssize_t at, dot, end
-    cdef Py_UCS4 letter = 0
-    cdef Segment* last
-    cdef Segment suffix
-    if segments.count == 0:
-        return False
-    last = &segments.items[segments.count - 1]
-    dot = end = last.start + last.size
-    while dot > last.start:
-        dot -= 1
-        letter = PyUnicode_READ(kind, data, dot)
+cdef bint _is_format(str suffix) except -1:
+    """True of `json`. But `/v1.1` is a version, and `/login.css` is a static file."""
+    for letter in suffix:
         if not ("a" <= letter <= "z" or "0" <= letter <= "9"):
-            break
-    if letter != "." or dot == end - 1:
-        return False
-    if PyUnicode_READ(kind, data, dot + 1) <= 57:  # a digit: `/v1.1` is a version
-        return False
-    suffix = Segment(dot + 1, end - dot - 1, 0)
-    for asset in ASSETS:
-        if _spells(path, &suffix, <str>asset):
             return False
-    last.size, last.digest = dot - last.start, 0
-    for at in range(last.start, dot):
-        last.digest = _mix(last.digest, PyUnicode_READ(kind, data, at))
-    if last.size == 0:  # `/api/.json` is `/api/`
-        segments.count -= 1
-    return True
+    return len(suffix) and suffix[0] > "9" and suffix not in ASSETS
+
+
+cdef list _split(str path):
+    """Return the segments that are not empty."""
+    cdef list segments = []
+    cdef Py_ssize_t at, start = 0
+    for at, letter in enumerate(path):
+        if letter == "/":
+            if at > start:
+                segments.append(path[start:at])
+            start = at + 1
+    if start < len(path):
+        segments.append(path[start:])
+    return segments
 
 
 cdef str _path_of_url(str target):
-    from urllib.parse import urlparse
-
     try:
         return urlparse(target).path
     except ValueError:
         return ""
 
 
-cdef str _resolve(str path):
+cdef list _resolve_dots(list segments):
     cdef list resolved = []
-    for segment in path.split("/"):
+    for segment in segments:
         if segment == "..":
             del resolved[len(resolved) - 1:]
-        elif segment and segment != ".":
+        elif segment != ".":
             resolved.append(segment)
-    return "/".join(resolved)
+    return resolved
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
 cdef class Match:
-    """A rule whose pattern fits. Requests share it, unless the pattern has params."""
+    """A rule whose pattern fits a path. Requests share one, unless the pattern has params."""
 
     cdef bint is_rest(self, str name) except -1:
         return self.pattern.params[name] == len(self.pattern.segments)
 
     cdef str param(self, str name):
         cdef Py_ssize_t position = self.pattern.params[name]
-        cdef Segments segments
-        cdef Segment* segment = &segments.items[position]
-        if self.is_rest(name):
-            return "/".join([part for part in self.path.split("/") if part][position:])
-        _split(self.path, &segments)
-        return self.path[segment.start:segment.start + segment.size]
+        return "/".join(self.segments[position:]) if self.is_rest(name) else self.segments[position]
 
     cdef bint is_last(self, str name) except -1:
-        """Whether that param's segment ends the path, and so may have a format's suffix."""
-        cdef Segments segments
-        _split(self.path, &segments)
-        return self.pattern.params[name] == segments.count - 1
+        """Whether the param's segment ends the path, and so may have a format suffix."""
+        return self.pattern.params[name] == len(self.segments) - 1
 
 
-cdef int _note(Match match, str path, list found) except -1:
-    """Keeps `found` in the order of the rules, with the first match of each."""
+cdef int _insert(Match match, list params, list found) except -1:
+    """Add a match to `found`, in the order of the rules, unless its rule is there already."""
     cdef Py_ssize_t low = 0, high = len(found), middle
     cdef Match own
     while low < high:
@@ -149,21 +79,18 @@ cdef int _note(Match match, str path, list found) except -1:
             high = middle
     if match.has_params:
         own = Match.__new__(Match)
-        own.rule, own.pattern, own.path = match.rule, match.pattern, path
+        own.rule, own.pattern, own.segments = match.rule, match.pattern, params
         match = own
-    if low == len(found):
-        found.append(match)
-    else:
-        found.insert(low, match)
+    found.insert(low, match)
     return 0
 
 
 @cython.final
 cdef class Paths:
-    """A node of the tree. Its `literals` are a hash table of nodes, at most half full."""
+    """A node of the tree of patterns, which has one level for each segment."""
 
     def __init__(self):
-        self.literals = [None]
+        self.literals = {}
         self.ending = []
         self.continuing = []
 
@@ -177,100 +104,60 @@ cdef class Paths:
                 node.wildcard = node.wildcard or Paths()
                 node = node.wildcard
             else:
-                node = node.literal(segment)
+                node = node.literals.setdefault(segment, Paths())
         (node.continuing if pattern.rest else node.ending).append(match)
 
-    cdef Py_ssize_t place_of(self, str path, const Segment* segment) except -1:
-        """Where that segment's node is in `literals`, or would be."""
-        cdef Py_ssize_t last = len(self.literals) - 1
-        cdef Py_ssize_t place = <Py_ssize_t>(segment.digest * 0x9E3779B97F4A7C15ULL >> 33) & last
-        cdef Paths node
-        while self.literals[place] is not None:
-            node = <Paths>self.literals[place]
-            if node.digest == segment.digest and _spells(path, segment, node.segment):
-                break
-            place = (place + 1) & last
-        return place
-
-    cdef Paths literal(self, str text):
-        """The node that follows for this segment, made if need be."""
-        cdef Segment whole = Segment(0, len(text), 0), moved
-        cdef Paths node
-        cdef list old = self.literals
-        if 2 * (self.literal_count + 1) > len(old):
-            self.literals = [None] * (2 * len(old))
-            for node in filter(None, old):
-                moved = Segment(0, len(node.segment), node.digest)
-                self.literals[self.place_of(node.segment, &moved)] = node
-        for letter in text:
-            whole.digest = _mix(whole.digest, letter)
-        place = self.place_of(text, &whole)
-        if self.literals[place] is None:
-            node = self.literals[place] = Paths()
-            node.segment, node.digest = text, whole.digest
-            self.literal_count += 1
-        return self.literals[place]
-
-    cdef int collect(
-        self, str path, const Segments* segments, Py_ssize_t depth, list found
-    ) except -1:
+    cdef int collect(self, list segments, Py_ssize_t depth, list params, list found) except -1:
+        """Add the patterns that fit `segments[depth:]`. They read their params from `params`."""
         for match in self.continuing:
-            _note(<Match>match, path, found)
-        if depth == segments.count:
+            _insert(<Match>match, params, found)
+        if depth == len(segments):
             for match in self.ending:
-                _note(<Match>match, path, found)
+                _insert(<Match>match, params, found)
             return 0
-        child = self.literals[self.place_of(path, &segments.items[depth])]
+        child = self.literals.get(segments[depth]) if self.literals else None
         if child is not None:
-            (<Paths>child).collect(path, segments, depth + 1, found)
-        if self.wildcard is not None and segments.items[depth].size:
-            self.wildcard.collect(path, segments, depth + 1, found)
+            (<Paths>child).collect(segments, depth + 1, params, found)
+        if self.wildcard is not None and <str>segments[depth]:
+            self.wildcard.collect(segments, depth + 1, params, found)
         return 0
 
-    cdef int collect_formats(self, str path, Segments* segments, list found) except -1:
-        self.collect(path, segments, 0, found)
-        if _drop_format(path, segments):
-            self.collect(path, segments, 0, found)
+    cdef int collect_formats(self, list segments, list found) except -1:
+        """Collect with and without a format suffix, which REST framework's routers accept."""
+        self.collect(segments, 0, segments, found)
+        if segments and "." in <str>segments[-1]:
+            stem, _, suffix = segments[-1].rpartition(".")
+            if _is_format(suffix):  # with no stem, `/api/.json` is `/api/`
+                self.collect(segments[:-1] + ([stem] if stem else []), 0, segments, found)
         return 0
 
     cdef int match_loosely(self, str path, list found) except -1:
-        """Add a Match for each rule that fits any reading of the path that a router may take."""
-        cdef Segments segments
-        cdef Py_ssize_t last = len(path) - 1
-        # A rule takes its params from the first reading that fits, so these two come first.
-        if last >= 0 and path[0] != "/":  # Quart reads a whole URL, and drops its `;params`
+        """Add a Match for each rule that fits the path in any form that a router may give it."""
+        cdef list segments = _split(path)
+        # A rule takes its params from the first form that fits, so these two come first.
+        if path and path[0] != "/":  # Quart reads a whole URL, and drops its `;params`
             self.match_loosely("/" + _path_of_url(path), found)
-        _split(path, &segments)
-        if segments.has_junk:  # Bottle leaves it out
+        if "\ufffd" in path:  # Bottle drops bytes that are not UTF-8
             self.match_loosely("/" + path.replace("\ufffd", ""), found)
-        self.collect_formats(path, &segments, found)
-        if segments.has_dots:
-            reading = _resolve(path)
-            _split(reading, &segments)
-            self.collect_formats(reading, &segments, found)
-        if last >= 0 and path[last] == "\n":  # a router's expression that ends in $ ignores it
-            reading = path[:last]
-            _split(reading, &segments)
-            self.collect_formats(reading, &segments, found)
+        self.collect_formats(segments, found)
+        if "." in path and ("." in segments or ".." in segments):
+            self.collect_formats(_resolve_dots(segments), found)
+        if path and path[-1] == "\n":  # a router's expression that ends in $ ignores it
+            self.collect_formats(_split(path[:-1]), found)
         return 0
 
     cdef bint matches_strictly(self, str path) except -1:
-        """Only a path as it is written, which no router can take for another."""
-        cdef Segments segments
-        cdef list found = []
-        cdef Py_ssize_t last
-        cdef Match match
+        """Whether the path fits as it is written, and no router can read it as another path."""
+        cdef list segments = _split(path), found = []
+        cdef Py_ssize_t last = len(segments) - 1
         if not path or path[0] != "/":
             return False
-        _split(path, &segments)
-        if segments.has_dots or segments.has_gap or segments.has_junk:
+        if path[-1] == "/":
+            segments.append("")
+        self.collect(segments, 0, segments, found)
+        if not found or "//" in path or "\ufffd" in path or "." in segments or ".." in segments:
             return False
-        last = segments.count - 1
-        if path[len(path) - 1] == "/":
-            _append(&segments, len(path), 0, 0)
-        self.collect(path, &segments, 0, found)
-        if not found or last < 0 or path[segments.items[last].start] not in ".\n":
-            return len(found) > 0
+        if last < 0 or (<str>segments[last])[0] not in ".\n":
+            return True
         # `/ping/.json` fits `/ping/<id>`, but a router may take it for `/ping/`.
-        match = found[0]
-        return match.pattern.segments[last:last + 1] != (None,)
+        return (<Match>found[0]).pattern.segments[last:last + 1] != (None,)
