@@ -39,7 +39,7 @@ cdef uint64_t _eviction_rank(Host host, size_t index, uint64_t now) noexcept:
     """
     cdef uint64_t used = load(&host.memory.named_at[index]), calls = 0
     cdef size_t stripe
-    if used > now + SECOND:  # junk
+    if used > now + SECOND:  # corrupt
         used = 0
     if load(&host.memory.circuits[index].state.head) & FLAGS_MASK and now < used + OPEN_FOR:
         return NEVER
