@@ -104,11 +104,8 @@ cdef class RequestContext:
             self.applied_limits = []
         elif limit in self.applied_limits:
             return None
-        if rules.has_conditions:
-            # A layer that has read a form may have changed the framework's request alone.
-            method = method or getattr(self.native, "method", None)
-            if isinstance(method, str) and method != self.request.method_name():
-                self.request._other_methods = self.request.other_methods() | {method.upper()}
+        if isinstance(method, str) and method != self.request.method_name():
+            self.request._other_methods = self.request.other_methods() | {method.upper()}
         permit = self.gate.enter_view(self.request, rules)
         self.applied_limits.append(limit)  # last, so an interrupted check can be retried
         return permit
