@@ -30,6 +30,14 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
+# These need no server, but build packages, kill workers or start many interpreters.
+SLOW_TESTS := examples project/test_docs.py project/test_packaging.py soak testing runtime \
+    native/shm/test_chaos.py native/shm/test_daemons.py
+
+.PHONY: check
+check: lint types $(VENV)/.group-test ## Run lint, types and the quick tests: for use between steps
+	$(BIN)/python -m pytest -q -n auto -m "not servers" $(SLOW_TESTS:%=--ignore=tests/%) $(ARGS)
+
 # Those that meet the libraries. Quart needs Flask 3. Old Starlette's BaseHTTPMiddleware erases the
 # context of an error, which is all that links it to a refusal that it quotes.
 OLDEST_TESTS := tests/clients tests/config tests/control/zookeeper tests/redis tests/middleware \
@@ -77,11 +85,13 @@ lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint _native/*/*.pyx _native/*/*.pxd
 
-# mypy cannot follow package-dir, so it is given the packages as the wheel lays them out.
-types: build $(VENV)/.group-lint ## Run mypy --strict on the source
+# These tools cannot follow package_dir, so they are given the packages as the wheel lays them out.
+types: build $(VENV)/.group-lint ## Run mypy --strict and import-linter on the source
 	rm -rf build/typed
 	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
+	for stub in build/typed/pyguard/_native/*/*.pyi; do mv $$stub $${stub%i}; done
+	cd build/typed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache --no-logo
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	@scripts/provide-server usr/bin/wrk wrk

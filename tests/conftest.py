@@ -12,6 +12,7 @@ pytest_plugins = [
     "tests.support.redis",
     "tests.support.released",
     "tests.support.zookeeper",
+    "tests.support.markers",
 ]
 
 # No test may reach the servers that a developer's own shell names.

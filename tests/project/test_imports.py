@@ -1,4 +1,4 @@
-"""Imports point from middleware/ to pyguard/ to _native/, inside functions too."""
+"""The compiled packages import only downwards. import-linter, which checks Python, cannot see them."""
 
 import re
 
@@ -6,28 +6,32 @@ import pytest
 
 from tests.support.servers import ROOT
 
-IMPORT = r"(?m)^ *(?:from ([\w.]+) c?import \(?\s*(\w+)|c?import ([\w.]+))"
-FRAMEWORKS = "django|fastapi|flask|starlette"
+# Packages on one level do not import each other.
+LEVELS = ["base", "shm", "ratelimit", "redis breaker http", "overload", "gate", "adapters"]
+LEVEL = {package: number for number, level in enumerate(LEVELS) for package in level.split()}
+IMPORT = r"(?m)^ *(?:from ([\w.]+) c?import|c?import ([\w.]+))"
+OUTSIDE = r"pyguard\b(?!\._native)|\.\.\.|(redis|kazoo|werkzeug|django|fastapi|flask|starlette)\b"
 
 
-def imports(folder):
-    """Each as the file's name and a dotted path."""
+def imports(package):
+    """Pairs of a file's name and a module that it imports."""
     return [
-        (path.name, plain or f"{module}.{name}")
-        for path in (ROOT / folder).rglob("*")
+        (path.name, module or plain)
+        for path in (ROOT / "_native" / package).iterdir()
         if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
-        for module, name, plain in re.findall(IMPORT, path.read_text(encoding="utf-8"))
+        for module, plain in re.findall(IMPORT, path.read_text(encoding="utf-8"))
     ]
 
 
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("_native", rf"\.\.\.|pyguard\b(?!\._native)|(redis|kazoo|werkzeug|{FRAMEWORKS})\b"),
-        ("pyguard", rf"\.|(pyguard\.middleware|{FRAMEWORKS})\b"),
-    ],
-)
-def test_layer_imports_nothing_from_above(folder, forbidden):
-    found = imports(folder)
-    assert len(found) > 100
-    assert [each for each in found if re.match(forbidden, each[1])] == []
+def test_every_compiled_package_has_a_level():
+    assert {path.parent.name for path in ROOT.glob("_native/*/__init__.py")} == LEVEL.keys()
+
+
+@pytest.mark.parametrize("package", LEVEL)
+def test_compiled_package_imports_only_from_below(package):
+    found = imports(package)
+    assert found
+    for file, module in found:
+        assert not re.match(OUTSIDE, module), f"{file} imports {module}"
+        if other := re.match(r"(?:\.\.|pyguard\._native\.)(\w+)", module):
+            assert other[1] == package or LEVEL[other[1]] < LEVEL[package], f"{file}: {module}"
