@@ -91,7 +91,7 @@ types: build $(VENV)/.group-lint ## Run mypy --strict and import-linter on the s
 	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
 	for stub in build/typed/pyguard/_native/*/*.pyi; do mv $$stub $${stub%i}; done
-	cd build/typed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache --no-logo
+	cd build/typed && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	@scripts/provide-server usr/bin/wrk wrk

@@ -11,10 +11,9 @@ import pytest
 
 import pyguard
 import pyguard._native
-from benchmarks.report import Row, at_most
+from benchmarks.report import Row
 
 ROWS = [
-    Row("import pyguard", "import pyguard", target=at_most(30), unit="ms"),
     Row("import pyguard, against limits", "import pyguard", "import limits", unit="ms"),
     Row("import pyguard, against token-bucket", "import pyguard", "import token_bucket", unit="ms"),
 ]

@@ -32,7 +32,7 @@ class ASGIMiddleware:
         if self._root_path:
             scope["root_path"] = self._root_path
         gate = self._gate
-        if gate.minds_queue_age:
+        if gate.limits_queue_age:
             permit = self._adapter.admit(scope, True, None, receive)
         else:
             permit = gate.admit(scope, True, self._adapter, receive)

@@ -55,7 +55,7 @@ class Parts:
 
     def _start_background(self) -> None:
         if self._background and not self._background.start():
-            self.attachment.start_again()
+            self.attachment.refresh_next_time()
 
     def write_manifest(self) -> None:
         """Describe the guard in its state file, for the command."""
@@ -67,7 +67,7 @@ class Parts:
         settings = parse_limiter(name, given)
         record = self.registry.record("limiter", name)
         self.manifest.note("limiters", name, {"rate": given["rate"], "burst": given["burst"]})
-        return Limiter(record, self.store, *settings, given, self.registry.limiter_change(name))
+        return Limiter(record, self.store, *settings, given, self.registry.limiter_table(name))
 
     def breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:
         breaker = self.registry.breaker(name, parsed)
@@ -95,7 +95,7 @@ class Parts:
                 "in_outage": control.unavailable,
                 "hosts": control.hosts,
             }
-        if self.settings.overload is not None or self.gate.minds_queue_age:
+        if self.settings.overload is not None or self.gate.limits_queue_age:
             found["overload"] = overload_stats(self.gate)
         return found
 

@@ -20,7 +20,7 @@ from pyguard._startup import SERVER_PARSERS, directory_of, open_parts, opened_pa
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
 from pyguard._state.logins import with_login, without_secrets
-from pyguard._state.manifest import Manifest, plain
+from pyguard._state.manifest import Manifest, to_json
 from pyguard.breaker import Breaker
 from pyguard.config.environment import FROM_ENVIRONMENT
 from pyguard.config.errors import ConfigError, show
@@ -123,7 +123,7 @@ def _workers_login(settings: GuardSettings) -> Any:
         return None
     host = open_host(settings.name, settings.state_dir, settings.max_keys, None)
     logins = Manifest(ControlBlock(host)).read().get("logins", [])
-    found = with_login(without_secrets(plain(wanted._asdict())), logins)
+    found = with_login(without_secrets(to_json(wanted._asdict())), logins)
     options, *sentinels = servers = [
         {name: theirs[name] if its is ... else its for name, its in own.items()}
         for own, theirs in zip(

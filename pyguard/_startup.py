@@ -126,7 +126,7 @@ def _zookeeper_task(parts: Parts) -> list[Callable[[], Task]]:
 
     def sync_loop() -> Task:
         reconciler = Reconciler(name, attachment, control, lambda new: registry.check(new))
-        return SyncLoop(name, ensemble, control, reconciler, lambda: registry.look_at_breakers())
+        return SyncLoop(name, ensemble, control, reconciler, lambda: registry.poll_breakers())
 
     return [sync_loop]
 

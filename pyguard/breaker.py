@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from pyguard._control.publisher import Look
+from pyguard._control.publisher import ReadState
 from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
@@ -17,7 +17,7 @@ from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, show
 
 F = TypeVar("F", bound=Callable[..., Any])
-Force = Callable[[str, str | None, int | None, Look], bool]
+Force = Callable[[str, str | None, int | None, ReadState], bool]
 
 _parse_duration = duration(MILLISECOND, 3650 * DAY)
 

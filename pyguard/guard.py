@@ -142,7 +142,7 @@ class Guard:
 
         guard.stats()["rules"]["address"]["refused"]
         """
-        self._parts.registry.look_at_breakers()
+        self._parts.registry.poll_breakers()
         found = self._parts.snapshot()
         for name, auto in self._parts.registry.auto_limits().items():
             if name in found["rules"]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from pyguard._native.base.refusals import rate_limited, unverifiable
+from pyguard._native.base.refusals import rate_limited, redis_unavailable
 from pyguard._native.ratelimit.limiter import (
     Buckets,
     Decision,
@@ -24,7 +24,7 @@ from pyguard.config.rule import parse_wait
 
 
 @lru_cache(64)  # a limiter or a view's limit may be made anew for each request
-def log_unsuited(reason: str) -> None:
+def log_ignored_settings(reason: str) -> None:
     logger().error("published settings are ignored: %s", reason)
 
 
@@ -32,13 +32,13 @@ def _settings_for(name: str, given: Table, published: Table | None) -> LimiterSe
     try:
         return change_limiter(name, given, published or {})
     except ConfigError as error:
-        log_unsuited(str(error))
+        log_ignored_settings(str(error))
         return change_limiter(name, given, {})
 
 
 def _redeem(store: Store, reservation: Reservation) -> None:
     if reservation.script_call or reservation.due:
-        waiting.run(partial(waiting.redeem, reservation, store))
+        waiting.run(partial(waiting.wait_for_reservation, reservation, store))
 
 
 def _await_reply(store: Store, call: PendingCall) -> None:
@@ -107,12 +107,12 @@ class Limiter(Buckets):
             await first_sync.wait_async()
         reservation = self._reserve(key, cost, max_delay)
         if reservation.script_call or reservation.due:
-            await waiting.run_async(partial(waiting.redeem, reservation, self._store))
+            await waiting.run_async(partial(waiting.wait_for_reservation, reservation, self._store))
         return reservation
 
     def _granted(self, reservation: Reservation) -> Decision:
         if reservation.denied:
-            raise unverifiable(self.name)
+            raise redis_unavailable(self.name)
         if not reservation.decision:
             raise rate_limited(self.name, reservation.decision.retry_after)
         return reservation.decision

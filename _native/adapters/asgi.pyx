@@ -5,7 +5,7 @@ from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.object cimport PyObject
 from cpython.set cimport PySet_Add, PySet_Discard
 
-from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
+from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
@@ -147,7 +147,7 @@ cdef class SendWrapper:
 
     @cython.final
     cdef object pass_on(self, message):
-        if self._permit.watches or self.drains:
+        if self._permit.needs_finish or self.drains:
             return self.hooks.send_watched(self, message)
         return self._send(message)
 
@@ -162,7 +162,7 @@ cdef class SendWrapper:
                 return reviewed
             message = reviewed
         headers = with_room(message.get("headers") or ())
-        if self._permit.request._has_deposit:
+        if self._permit.request.has_deposit:
             settle_preflight(self._permit, self.status, headers)
         self._permit.add_headers_to(headers, True)
         message = (<dict>message).copy() if type(message) is dict else dict(message)
@@ -189,6 +189,6 @@ async def _nothing():
 
 
 cdef object _call_send_wrapper(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, SendWrapper, nargsf, names, 1):
+    if is_direct_call(self, SendWrapper, nargsf, names, 1):
         return (<SendWrapper>self).relay(<object>args[0])
     return call_with(self.__call__, args, nargsf, names)

@@ -6,7 +6,7 @@ It imports no Django: it needs only a request's ``META`` and ``path_info``, and 
 cimport cython
 from cpython.object cimport PyObject
 
-from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
+from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..gate.gate cimport Gate, RequestContext
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
@@ -83,7 +83,7 @@ cdef class DjangoFastPath:
 
 
 cdef object _call_fast_path(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, DjangoFastPath, nargsf, names, 1):
+    if is_direct_call(self, DjangoFastPath, nargsf, names, 1):
         return (<DjangoFastPath>self).serve(<object>args[0])
     return call_with(self.__call__, args, nargsf, names)
 
@@ -109,11 +109,11 @@ cpdef bint hides_no_refusal(response) except -1:
 
 cpdef finish_response(Permit permit, response):
     """Add the rate-limit headers to a response, and finish the permit unless it streams."""
-    if permit.request._has_deposit:
+    if permit.request.has_deposit:
         size = [] if response.streaming else [("Content-Length", str(len(response.content)))]
         settle_preflight(permit, response.status_code, [*response.items(), *size])
     _add_limits(permit, response.headers)
-    if permit.watches and not response.streaming:
+    if permit.needs_finish and not response.streaming:
         permit.finish(response.status_code, None, True)
     return response
 

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from ..base.vectorcall cimport Arguments, call_directly, call_with, is_plain_call
+from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..gate.gate cimport Gate
 from ..http.headers cimport with_room
 from ..gate.permit cimport Permit, is_event_stream
@@ -100,7 +100,7 @@ cdef class StartResponse:
         cdef bint is_error = _is_error(status)
         if is_error and self.is_replaced(_number(status[:3]), all_headers, exc_info):
             return len  # a write that sends nothing
-        if permit.request._has_deposit:
+        if permit.request.has_deposit:
             settle_preflight(permit, _number(status[:3]), all_headers)
         permit.add_headers_to(all_headers, False)
         if exc_info is None:
@@ -109,7 +109,7 @@ cdef class StartResponse:
             self.adapter.forget_headers(self.server, self.write)
             self.write = self.server(status, all_headers, exc_info)
         self.status = 200
-        if permit.watches:
+        if permit.needs_finish:
             self.read_headers(status, all_headers)
         elif is_error and self.refusal_log is not None and self.refusal_log.token is None:
             # No outer adapter needs the error, and its traceback makes a cycle with the environ.
@@ -153,10 +153,10 @@ cdef class StartResponse:
         cdef Body wrapped
         cdef bint is_list = type(body) is list or type(body) is tuple
         if self.answer is None:
-            if is_list and not self.permit.watches:
+            if is_list and not self.permit.needs_finish:
                 return body
             if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
-                if self.permit.watches:
+                if self.permit.needs_finish:
                     self.permit.answered(self.status)
                     _finish_on_close(body, self.permit, self.status)
                 return body
@@ -171,13 +171,13 @@ cdef class StartResponse:
 
 
 cdef object _call_fast_path(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, WSGIFastPath, nargsf, names, 2):
+    if is_direct_call(self, WSGIFastPath, nargsf, names, 2):
         return (<WSGIFastPath>self).serve(<object>args[0], <object>args[1])
     return call_with(self.__call__, args, nargsf, names)
 
 
 cdef object _call_start_response(self, Arguments* args, size_t nargsf, PyObject* names):
-    if is_plain_call(self, StartResponse, nargsf, names, 2):
+    if is_direct_call(self, StartResponse, nargsf, names, 2):
         return (<StartResponse>self).start(<object>args[0], <object>args[1], None)
     return call_with(self.__call__, args, nargsf, names)
 

@@ -31,5 +31,5 @@ cdef inline uint64_t hash_text(Secret* secret, uint64_t before, object text) noe
     return hash_part(secret, before, width, PyUnicode_DATA(text), size)
 
 
-cpdef object plain_key(object key)
-cdef uint64_t hash_plain(Secret* secret, uint64_t before, object key) noexcept
+cpdef object normalize_key(object key)
+cdef uint64_t hash_normalized(Secret* secret, uint64_t before, object key) noexcept

@@ -19,18 +19,18 @@ cdef object _convert_part(object part):
     return str(part)
 
 
-cpdef object plain_key(object key):
+cpdef object normalize_key(object key):
     """Convert a key to str, bytes or a tuple of those, so that hashing it runs no user code."""
     if isinstance(key, (tuple, list)):
         return tuple(["" if part is None else _convert_part(part) for part in key])
     return _convert_part(key)
 
 
-cdef uint64_t hash_plain(Secret* secret, uint64_t before, object key) noexcept:
+cdef uint64_t hash_normalized(Secret* secret, uint64_t before, object key) noexcept:
     if isinstance(key, str):
         return hash_text(secret, before, key)
     if isinstance(key, bytes):
         return hash_part(secret, before, BYTES_PART, <const char*><bytes>key, len(<bytes>key))
     for part in <tuple>key:
-        before = hash_plain(secret, before, part)
+        before = hash_normalized(secret, before, part)
     return before

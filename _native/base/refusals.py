@@ -132,7 +132,7 @@ def scaled_down(name: str, retry_after: float) -> Overloaded:
     return refusal
 
 
-def unverifiable(name: str) -> Overloaded:
+def redis_unavailable(name: str) -> Overloaded:
     refusal = Overloaded(f"limit {name!r} cannot reach Redis", retry_after=_SOON, name=name)
     refusal.cause = "outage"
     return refusal

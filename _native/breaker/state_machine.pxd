@@ -66,4 +66,4 @@ cdef inline Circuit* circuit_of(StateMachine machine) noexcept:
 
 
 cdef inline uint64_t* latencies_of(StateMachine machine) noexcept:
-    return &machine.host.memory.paces[index_of(machine._record)]
+    return &machine.host.memory.latencies[index_of(machine._record)]

@@ -13,7 +13,7 @@ from ..base.clock cimport NEVER, SECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport FLAGS_MASK, LABEL_BYTES, RECORDS, REFUSED, SERVED, STRIPES
 from ..shm.mapping cimport record_is_locked
-from ..shm.records cimport NAMELESS, Record, index_of, name_at, name_digest
+from ..shm.records cimport VACANT, Record, index_of, name_at, name_digest
 from ..shm.slots cimport slots_in_use
 
 MAX_UPSTREAMS = 500
@@ -37,7 +37,7 @@ cdef bint _looks_like_upstream(const char* label) noexcept:
 cdef uint64_t _eviction_rank(Host host, size_t index, uint64_t now) noexcept:
     """Return the last use plus credit for calls, so that a flood of new hosts evicts its own first.
     """
-    cdef uint64_t used = load(&host.memory.named_at[index]), calls = 0
+    cdef uint64_t used = load(&host.memory.last_used[index]), calls = 0
     cdef size_t stripe
     if used > now + SECOND:  # corrupt
         used = 0
@@ -82,19 +82,19 @@ def make_room(Attachment attachment not None, str name not None):
         elif victim.rank != NEVER and not slots_in_use(host, victim.digest):
             excess -= 1
             if (name_at(host, victim.index, "breaker") is not None
-                    and swap(&host.memory.names[victim.index], victim.digest, NAMELESS)):
-                store(&host.memory.named_at[victim.index], 0)  # so that it is reused first
+                    and swap(&host.memory.names[victim.index], victim.digest, VACANT)):
+                store(&host.memory.last_used[victim.index], 0)  # so that it is reused first
     return excess <= 0
 
 
-def has_place(Record record not None):
+def has_record(Record record not None):
     """Whether the record has not been evicted. Also drops the lock taken if it was reallocated."""
-    record._let_go()
+    record.unlock()
     return load(&record.host.memory.names[record.index]) == record.digest
 
 
 def note_use(Record record not None):
     cdef size_t index = index_of(record)
-    record._let_go()
-    store(&record.host.memory.named_at[index], read_clock(record.attachment.clock))
-    store(&record.host.memory.in_code[index], record.digest)  # so that every worker reports it
+    record.unlock()
+    store(&record.host.memory.last_used[index], read_clock(record.attachment.clock))
+    store(&record.host.memory.reported[index], record.digest)  # so that every worker reports it

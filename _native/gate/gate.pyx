@@ -9,7 +9,7 @@ from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
-from ..overload.shedding cimport NORMAL, UNSAID, Priority
+from ..overload.shedding cimport NORMAL, UNSET, Priority
 
 from ..http.headers import STYLES
 from .permit import VIEW_PERMITS
@@ -95,7 +95,7 @@ cdef class RequestContext:
     It is stored in the environ or scope and refers back to it, so the adapter must remove it.
     """
 
-    def meet(self, limit, RuleSet rules not None, method=None):
+    def apply_limit(self, limit, RuleSet rules not None, method=None):
         """Apply a view's limit and return its permit, or None if it has been applied already.
 
         `method` is the method that the view will see. If it differs, it counts as an override.
@@ -127,7 +127,7 @@ cdef class RequestContext:
         permit.refusal = refusal
         return refusal
 
-    def has_met(self, limit):
+    def has_applied(self, limit):
         return self.applied_limits is not None and limit in self.applied_limits
 
 
@@ -154,12 +154,12 @@ cdef class Gate:
         self.rules = RuleSet(rules)
 
     @property
-    def minds_queue_age(self):
+    def limits_queue_age(self):
         return self.shedder.max_wait > 0 or self.rules.has_max_wait
 
     cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1:
         """Whether to shed the request, by the lowest priority and `max_wait` among its rules."""
-        cdef Priority priority = UNSAID
+        cdef Priority priority = UNSET
         cdef uint64_t max_wait = 0
         cdef bint is_doubtful
         cdef CompiledRule rule

@@ -36,7 +36,7 @@ cdef class HeldSlots:
         if limit == 0:
             return True
         own_worker_id(host)
-        waiters = host.lines.get(resource) if host.lines else None
+        waiters = host.wait_queues.get(resource) if host.wait_queues else None
         if waiters is None or 0 < arrival <= <uint64_t>(<list>waiters)[0].arrival:
             if take_slot(host, resource, limit, slot):
                 return True

@@ -15,7 +15,7 @@ from ..http.keys cimport KeyHashes, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
 from ..redis.script_call cimport ScriptCall, new_script_call
-from ..ratelimit.rate cimport MOST_RATES, Rate
+from ..ratelimit.rate cimport RATES_PER_LIMIT, Rate
 from ..ratelimit.store cimport LOOK
 from ..shm.records cimport Record
 from ..http.request cimport Request
@@ -29,7 +29,7 @@ cdef class Peek:
     cdef Record record
     cdef Attachment attachment
     cdef tuple rates
-    cdef Charge[MOST_RATES] charges
+    cdef Charge[RATES_PER_LIMIT] charges
     cdef size_t size
 
     def script_call(self):
@@ -76,7 +76,7 @@ cdef Peek _peek(Record record, tuple rates, uint64_t key, double cost):
     cdef Peek peek = Peek.__new__(Peek)
     cdef size_t i
     peek.record, peek.attachment, peek.rates = record, record.attachment, rates
-    peek.size = min(len(rates), <Py_ssize_t>MOST_RATES)
+    peek.size = min(len(rates), <Py_ssize_t>RATES_PER_LIMIT)
     for i in range(peek.size):
         prepare(&peek.charges[i], record, <Rate?>rates[i], key, cost, LOCAL)
     look_all(&record.host.table, peek.attachment.clock, peek.charges, peek.size)

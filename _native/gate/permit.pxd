@@ -24,7 +24,7 @@ cdef class Permit:
     cdef readonly object refusal
     cdef readonly bint waiting
     cdef readonly bint may_wait
-    cdef readonly bint watches  # whether `finish` must be called
+    cdef readonly bint needs_finish  # whether `finish` must be called
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
     cdef AppliedRule applied_rules

@@ -5,7 +5,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 
 from ..breaker.outcomes cimport note_abandoned, note_answer, note_upload
 from ..breaker.state_machine cimport IS_OPEN
-from ..ratelimit.charges cimport is_short, longest_delay, prepare
+from ..ratelimit.charges cimport lacks_tokens, longest_delay, prepare
 from .applied cimport (
     can_wait_for_tokens, count_refused, count_refused_by_view, find_by_delay,
     find_denying_in_outage, find_open_breaker, release_all, take_all_slots, undo_scaled,
@@ -19,7 +19,7 @@ from ..ratelimit.rate cimport Rate
 from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
-from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, unverifiable
+from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, redis_unavailable
 
 # Keys in the environ or scope.
 # True if a failure is not the route's fault, so that its breaker ignores it.
@@ -58,7 +58,7 @@ cdef class Permit:
     - `refusal` is set: answer with it. Nothing is held.
     - `waiting` is set: nothing is held yet, and a `Waiter` must finish the decision. Unless
       `may_wait` is set too, the only wait is for a script call to Redis.
-    - Otherwise the request is admitted. If `watches` is set, call `finish` after the response.
+    - Otherwise the request is admitted. If `needs_finish` is set, call `finish` after the response.
     """
 
     def __cinit__(self):
@@ -95,10 +95,10 @@ cdef class Permit:
             applied = applied.next
         self.size += other.size
         self.may_wait |= other.may_wait
-        self.watches |= other.watches
+        self.needs_finish |= other.needs_finish
         self.has_breaker |= other.has_breaker
         other.applied_rules = None
-        other.size = other.watches = 0
+        other.size = other.needs_finish = 0
         return 0
 
     cdef int merge_view_permits(self) except -1:
@@ -153,7 +153,7 @@ cdef class Permit:
             applied.key = host_digest(rule.record, key)
             applied.held = new_held_slots(rule, self.store.attachment)
             self.has_breaker |= rule.breaker is not None
-        self.watches |= rule.holds or rule.charge_when is not None
+        self.needs_finish |= rule.holds or rule.charge_when is not None
         return 0
 
     cdef int enter(self) except -1:
@@ -165,7 +165,7 @@ cdef class Permit:
             if applied is not None:
                 return self.refuse(applied, applied.rule.breaker.refusal(IS_OPEN))
         result = self.store.take(self.charges, self.size)
-        if result == TAKEN and (not self.watches or self.take_slots()):
+        if result == TAKEN and (not self.needs_finish or self.take_slots()):
             return self.admit()
         if result == DENIED or result == SHORT and not can_wait_for_tokens(
                 self.applied_rules, self.charges):
@@ -232,7 +232,7 @@ cdef class Permit:
             if applied.rule.shadow:
                 shadowed = applied.held is not None and applied.held.would_refuse
                 for i in range(applied.first, applied.last):
-                    shadowed |= is_short(&self.charges[i])
+                    shadowed |= lacks_tokens(&self.charges[i])
                 if shadowed:  # a refusal would have cost nothing
                     self.store.undo(self.charges + applied.first, applied.last - applied.first)
             if not applied.is_extra:
@@ -246,7 +246,7 @@ cdef class Permit:
     cdef int refuse(self, AppliedRule applied, object refusal) except -1:
         cdef size_t i
         self.refusal = refusal
-        self.waiting = self.watches = False
+        self.waiting = self.needs_finish = False
         count_refused(self.applied_rules, applied, refusal)
         if not self.is_for_view:
             count_request(self.store.attachment.host, WAS_REFUSED)
@@ -262,7 +262,7 @@ cdef class Permit:
         cdef uint64_t delay = longest_delay(self.charges, self.size)
         if result == DENIED:
             applied = find_denying_in_outage(self.applied_rules)
-            return self.refuse(applied, unverifiable(applied.rule.record.name))
+            return self.refuse(applied, redis_unavailable(applied.rule.record.name))
         applied = find_by_delay(self.applied_rules, self.charges, delay)
         return self.refuse(applied, rate_limited(applied.rule.record.name, as_seconds(delay)))
 
@@ -315,7 +315,7 @@ cdef class Permit:
         if not status and isinstance(error, Refused):
             self.mark_refused_by_view()
         applied = self.applied_rules
-        if self.finished or not self.watches:
+        if self.finished or not self.needs_finish:
             return
         self.finished = True
         if isinstance(error, Exception) and not status:

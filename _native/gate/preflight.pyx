@@ -51,7 +51,7 @@ cdef int charge_preflight(
     cdef size_t i
     permit.add_rule(rule, rates, key, cost, True)
     own = <AppliedRule>permit.last_applied
-    own.is_deposit = own.needs_slot = permit.request._has_deposit = True
+    own.is_deposit = own.needs_slot = permit.request.has_deposit = True
     if rule.breaker is not None and not rule.shadow and rule.breaker.is_open():
         permit.request.deferred = rule, rule.breaker.refusal(IS_OPEN)
     if not rates:

@@ -5,7 +5,7 @@ cimport cython
 from ..shm.layout cimport ERRORS
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport tally
-from ..overload.shedding cimport UNSAID
+from ..overload.shedding cimport UNSET
 
 from ..ratelimit.charges import ON_OUTAGE
 from ..overload.shedding import PRIORITIES
@@ -50,6 +50,6 @@ cdef class CompiledRule:
         self.shadow = shadow
         self.adaptive = adaptive and not shadow
         self.is_global = is_global
-        self.priority = UNSAID if shadow else PRIORITIES.get(priority, UNSAID)
+        self.priority = UNSET if shadow else PRIORITIES.get(priority, UNSET)
         self.max_wait = 0 if shadow else max_wait
         self.on_outage = ON_OUTAGE[on_outage]

@@ -75,7 +75,7 @@ def find_records(Host host not None, str kind not None, known):
         if name is not None and found.get(name) is None:
             view = RecordView.__new__(RecordView)
             view.host, view.index, view.digest = host, index, name_digest(host, kind, name)
-            if name in found or host.memory.in_code[index] == view.digest:
+            if name in found or host.memory.reported[index] == view.digest:
                 found[name] = view
     return {name: each for name, each in found.items() if each is not None}
 

@@ -53,8 +53,8 @@ cdef class Waiter:
     """Finishes the decision on a `waiting` permit.
 
     Call `reserve`; send `script_call`, if there is one; sleep until the time from `settle`; call
-    `advance` until it returns 0; and always call `leave`. If `is_early`, first sleep through
-    `first_sync`, after which the permit may need no more waiting.
+    `advance` until it returns 0; and always call `leave`. If `awaits_first_sync`, first sleep
+    through `first_sync`, after which the permit may need no more waiting.
 
     A waiter holds a slot in its rule's host-wide queue. While it waits for a concurrency slot it is
     also in this process's list of waiters, and `wake` is called when it reaches the front. Those
@@ -88,7 +88,7 @@ cdef class Waiter:
         return self.permit.arrival
 
     @property
-    def is_early(self):
+    def awaits_first_sync(self):
         """Whether the gate has deferred its decision until the first sync with ZooKeeper."""
         return self.permit.applied_rules is None
 
@@ -114,7 +114,7 @@ cdef class Waiter:
         cdef Py_ssize_t index
         own_worker_id(self.host)
         self.resource = resource
-        self.waiters = self.host.lines.setdefault(resource, [])
+        self.waiters = self.host.wait_queues.setdefault(resource, [])
         index = len(self.waiters)
         while index and (<Waiter>self.waiters[index - 1]).permit.arrival > self.permit.arrival:
             index -= 1
@@ -129,7 +129,7 @@ cdef class Waiter:
         self.waiters = None
         waiters.remove(self)
         if not waiters:
-            self.host.lines.pop(self.resource, None)
+            self.host.wait_queues.pop(self.resource, None)
         elif was_first:
             (<Waiter>waiters[0]).wake()
         return 0
@@ -203,7 +203,7 @@ cdef class Waiter:
         cdef Permit permit = self.permit
         self._leave_queues(None)
         if permit.waiting:  # it was cancelled
-            permit.watches = False
+            permit.needs_finish = False
             if not permit.is_for_view:
                 count_request(self.host, WAS_ABANDONED)
             if self.script_call is not None:

@@ -9,7 +9,7 @@ cdef extern from "Python.h":
     void set_size "Py_SET_SIZE"(PyVarObject* sized, Py_ssize_t size)
 
 cdef enum:
-    MOST_HEADERS = 3
+    MAX_HEADERS = 3
 
 cdef enum Style:
     NO_HEADERS
@@ -29,7 +29,7 @@ cdef inline list with_room(object headers):
     if type(headers) is not list:
         return list(headers)
     size = len(<list>headers)
-    copy = PyList_New(size + MOST_HEADERS)
+    copy = PyList_New(size + MAX_HEADERS)
     for i in range(size):
         header = (<list>headers)[i]
         Py_INCREF(header)

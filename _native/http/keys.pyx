@@ -3,7 +3,7 @@
 cimport cython
 
 from .address cimport Address, is_ipv4
-from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_part, hash_plain
+from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_part, hash_normalized
 from .request cimport from_wsgi
 
 
@@ -50,7 +50,7 @@ cdef uint64_t _hash_found(Secret* secret, uint64_t before, object value, Request
     if not value:
         return _hash_address(secret, before, MISSING_PART, request)
     if type(value) is not tuple:
-        return hash_plain(secret, before, value)
+        return hash_normalized(secret, before, value)
     for part in <tuple>value:
         before = _hash_found(secret, before, part, request)
     return before

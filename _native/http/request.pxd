@@ -48,7 +48,7 @@ cdef class Request:
     cdef frozenset _other_methods
     cdef str shown_method  # the override method that `method` shows to a running callable
     # For a CORS preflight: see preflight.pyx.
-    cdef readonly bint _has_deposit
+    cdef readonly bint has_deposit
     cdef bint runs_view
     cdef object fleet  # the Redis store to charge if the preflight proves forged
     cdef tuple deferred  # the rule and refusal that apply if the view is about to run

@@ -171,12 +171,12 @@ cdef class AdaptiveLimit:
             _restart(&self.round, now)
 
     cdef void recall(self) noexcept:
-        cdef uint64_t word = load(&self.record.host.memory.paces[index_of(self.record)])
+        cdef uint64_t word = load(&self.record.host.memory.latencies[index_of(self.record)])
         self.steady_throughput = (word >> 32) / 1e3
         self.baseline = self.steady_latency = (word & MOST) / 1e6
 
     cdef void pass_on(self, double throughput, double latency) noexcept:
-        store(&self.record.host.memory.paces[index_of(self.record)],
+        store(&self.record.host.memory.latencies[index_of(self.record)],
               <uint64_t>min(throughput * 1e3, MOST) << 32 | <uint64_t>min(latency * 1e6, MOST))
 
     cdef void pass_time(self, uint64_t now) noexcept:
@@ -270,8 +270,8 @@ cdef class AdaptiveLimit:
 
     cdef void watch_round(self, double latency, uint64_t now) noexcept:
         cdef double span = _seconds(self.round.since, now)
-        cdef double in_flight_mean = min(self.round.busy / span, <double>self.live)
-        cdef double residence = in_flight_mean * span / self.round.count  # the latency by Little's law
+        cdef double mean_in_flight = min(self.round.busy / span, <double>self.live)
+        cdef double residence = mean_in_flight * span / self.round.count  # by Little's law
         # The mean by time spent, which a changing share of quick requests does not move.
         cdef double slow = self.round.squares / self.round.total
         cdef double noise = 2 * sqrt(self.marked_in_flight)
@@ -285,12 +285,12 @@ cdef class AdaptiveLimit:
         if latency <= self.goal():
             self.marked_in_flight = 0
         elif self.marked_in_flight == 0 or latency < self.marked_latency:
-            self.marked_in_flight = max(in_flight_mean, <double>self.live, 2.0)
+            self.marked_in_flight = max(mean_in_flight, <double>self.live, 2.0)
             self.mark(latency, residence, slow)
-        elif in_flight_mean <= self.marked_in_flight + noise / 2:  # slower, with no more waiting
+        elif mean_in_flight <= self.marked_in_flight + noise / 2:  # slower, with no more waiting
             self.mark(latency, residence, slow)
-        elif (in_flight_mean > SLOW * self.marked_in_flight + noise and residence > SLOW * self.marked_residence
-              and slow > SLOW * self.marked_slow
+        elif (mean_in_flight > SLOW * self.marked_in_flight + noise
+              and residence > SLOW * self.marked_residence and slow > SLOW * self.marked_slow
               and latency > max(SLOW * self.marked_latency, self.ceiling())):
             self.engage(self.round.count / span, latency, now)
 
@@ -307,10 +307,10 @@ cdef class AdaptiveLimit:
                             and latency > SLOW * self.baseline)
         return verdict and not self.is_in_doubt
 
-    cdef void adjust(self, double latency, double in_flight_mean, uint64_t now) noexcept:
+    cdef void adjust(self, double latency, double mean_in_flight, uint64_t now) noexcept:
         cdef bint has_rejected = self.last_rejected >= self.round.since
         cdef bint is_unqueued = self.has_no_queue(latency)
-        cdef double before = self.baseline, throughput = in_flight_mean / latency
+        cdef double before = self.baseline, throughput = mean_in_flight / latency
         # A service that has become quicker hides its new baseline behind a longer queue.
         cdef bint is_quicker = (
             throughput > 2 * self.throughput and latency < 0.7 * self.usual and not self.is_guessed)

@@ -5,7 +5,7 @@ from ..ratelimit.charges cimport Charge
 from ..base.clock cimport SECOND, read_clock
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Memory
-from ..ratelimit.rate cimport MOST_RATES
+from ..ratelimit.rate cimport RATES_PER_LIMIT
 
 
 cdef inline bint is_scaled(const Memory* memory) noexcept nogil:
@@ -17,7 +17,7 @@ cdef inline bint is_scaled(const Memory* memory) noexcept nogil:
 @cython.final
 cdef class ScaledBuckets:
     cdef Attachment attachment
-    cdef Charge charges[MOST_RATES]
+    cdef Charge charges[RATES_PER_LIMIT]
     cdef size_t size
 
     cdef uint64_t take(

@@ -3,9 +3,10 @@
 cimport cython
 
 from ..base.atomics cimport load, store
-from ..ratelimit.bucket cimport LONGEST_WAIT, Shape, encode_span, price_of
-from ..ratelimit.charges cimport longest_delay, take_all, undo_all
+from ..ratelimit.bucket cimport Shape, price_of
+from ..ratelimit.charges cimport SCALED_SALT, longest_delay, take_all, undo_all
 from ..base.clock cimport NEVER
+from ..shm.entry cimport LONGEST_WAIT, encode_span
 from ..shm.host cimport Host
 from ..ratelimit.rate cimport Rate
 from ..base.siphash cimport rehash
@@ -67,12 +68,12 @@ cdef class ScaledBuckets:
         if shared and attachment.prefix is not None:
             hosts = max(hosts, memory.redis.hosts)
         self.attachment = attachment
-        for i in range(min(count, <size_t>MOST_RATES)):
+        for i in range(min(count, <size_t>RATES_PER_LIMIT)):
             if charges[i].price == NEVER:  # that is the client's 429
                 continue
             charge = &self.charges[self.size]
             charge[0] = charges[i]
-            charge.digest = rehash(charge.digest, 2)
+            charge.digest = rehash(charge.digest, SCALED_SALT)
             _scale(
                 charge, _share(&memory.load.capacity) / hosts, _share(&memory.load.refill) / hosts)
             self.size += 1

@@ -10,7 +10,7 @@ cdef enum Priority:
     LOW
     NORMAL
     HIGH
-    UNSAID
+    UNSET
 
 
 @cython.final

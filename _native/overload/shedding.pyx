@@ -75,7 +75,7 @@ cdef class Shedder:
             self.last_empty = now
         self.last_seen = now
         max_wait = max_wait or usual
-        priority = NORMAL if priority == UNSAID else priority
+        priority = NORMAL if priority == UNSET else priority
         if now < self.standing_until or now - self.last_empty >= interval:
             shed = age > max(max_wait * FIFTHS[<int>priority] // 5, min(max_wait, TICK))
             # It stands for as long as cutting is what keeps it short.
@@ -83,7 +83,8 @@ cdef class Shedder:
                 self.standing_until = now + interval
         else:
             shed = age > max_wait
-        counts = &self.attachment.host.memory.queueing[own_worker_id(self.attachment.host) % STRIPES]
+        host = self.attachment.host
+        counts = &host.memory.queueing[own_worker_id(host) % STRIPES]
         add(&counts.ages[_bucket(age)], 1)
         add(&counts.total_age, age // 1000)
         if shed:

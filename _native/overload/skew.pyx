@@ -21,7 +21,7 @@ from .queueing cimport proxy_of
 
 cdef enum:
     ENOUGH_SAMPLES = 10
-    MOST_SUSPECTS = 1024
+    MAX_SUSPECTS = 1024
     LAG_BITS = 24
     LAG_MASK = (1 << 24) - 1
 
@@ -100,7 +100,7 @@ cdef class Skew:
             return 0
         suspect = self.suspects.get(proxy)
         if suspect is None:
-            if len(self.suspects) >= MOST_SUSPECTS:  # these peers are clients, as under uwsgi_pass
+            if len(self.suspects) >= MAX_SUSPECTS:  # these peers are clients, as under uwsgi_pass
                 self.suspects.clear()
             suspect = self.suspects[proxy] = Suspect()
             suspect.least_age = NEVER

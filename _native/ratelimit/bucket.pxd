@@ -14,7 +14,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, Wide
 from ..base.clock cimport NEVER, divide_up
-from ..shm.entry cimport LONGEST_WAIT, decode_span, encode_span, span_of  # no-cython-lint
+from ..shm.entry cimport decode_span, span_of
 
 
 cdef struct Shape:  # a setting, as the constants of the arithmetic

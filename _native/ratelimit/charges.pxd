@@ -145,7 +145,7 @@ cdef inline void prepare(
     charge.on_outage = on_outage
 
 
-cdef inline bint is_short(const Charge* charge) noexcept nogil:
+cdef inline bint lacks_tokens(const Charge* charge) noexcept nogil:
     return charge.delay > charge.max_delay
 
 

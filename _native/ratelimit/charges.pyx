@@ -20,7 +20,7 @@ cdef void adopt_drain(Charge* charge) noexcept nogil:
     charge.debt = min(convert(charge.drain.debt, charge.drain.interval, shape.interval),
                       shape.deepest * shape.ticks_per_ns)
     charge.delay = delay_for(shape, charge.debt, charge.price)
-    if is_short(charge) and charge.delay != NEVER:  # refused, so the old drain rate holds
+    if lacks_tokens(charge) and charge.delay != NEVER:  # refused, so the old drain rate holds
         charge.delay = max(delay_in(shape, &charge.drain, charge.price), charge.max_delay + 1)
 
 
@@ -92,7 +92,7 @@ cdef inline bint _can_pay(
     Table* table, Clock clock, Charge* charge, Spot* spot, Found* found
 ) noexcept nogil:
     found[0] = _look(table, clock, charge, spot)
-    if not is_short(charge):
+    if not lacks_tokens(charge):
         return True
     if found[0] and charge.shape.burst:
         note_refusal(spot, charge.digest, charge.at)

@@ -8,7 +8,7 @@ cdef enum:
     # Lower codes are tried first, since release 0.1 reads one as slightly more debt. There are few
     # of them, since eviction treats a debt of twice the span as junk.
     LOWER_CODES = 32
-    MOST_CODES = 512  # settings of one limit in use at once; further ones write uncoded entries
+    MAX_CODES = 512  # settings of one limit in use at once; further ones write uncoded entries
     # Uncoded entries of any count may have a setting's own span. Above this many ticks a
     # nanosecond, its inverted ticks would look like theirs, so it takes another code.
     FEW_TICKS = 512
@@ -42,7 +42,7 @@ cdef uint64_t _register(
     if is_cell_of(cell_at(table, digest)[0], digest, drain) and _take_code(
             table, limit, drain, code, tail, now):
         return code
-    for turn in range(drain.ticks_per_ns > FEW_TICKS, MOST_CODES):
+    for turn in range(drain.ticks_per_ns > FEW_TICKS, MAX_CODES):
         code = drain.span + turn - LOWER_CODES if turn > LOWER_CODES else drain.span - turn
         if (turn < drain.span or turn > LOWER_CODES) and _take_code(
                 table, limit, drain, code, tail, now):

@@ -35,7 +35,7 @@ class Buckets:
         on_outage: str | None,
         published: PublishedTable,
         settings_for: Callable[[Mapping[str, Any] | None], tuple[Sequence[Rate], str | None]],
-        redeem: Callable[[Store, Reservation], None],
+        await_tokens: Callable[[Store, Reservation], None],
         await_reply: Callable[[Store, PendingCall], None],
     ) -> None: ...
     @property

@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from ..base.clock cimport NEVER, as_seconds, read_clock
-from ..base.keyhash cimport hash_plain, hash_text, plain_key
+from ..base.keyhash cimport hash_normalized, hash_text, normalize_key
 from ..base.vectorcall cimport as_own_method
 from ..shm.entry cimport LONGEST_WAIT
 from ..shm.host cimport Attachment, refresh
@@ -17,7 +17,7 @@ from .charges cimport (
     LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
-from .rate cimport MOST_RATES, Rate, checked_cost
+from .rate cimport RATES_PER_LIMIT, Rate, checked_cost
 from .store cimport DENIED, LOOK, NEEDS_REDIS, REFUND, TAKE, TAKEN, Operation, PendingCall, Store
 
 from .charges import ON_OUTAGE
@@ -26,7 +26,7 @@ cdef object ONE = 1
 
 
 cdef inline object _normalize(key):
-    return key if PyUnicode_CheckExact(key) else plain_key(key)
+    return key if PyUnicode_CheckExact(key) else normalize_key(key)
 
 
 @cython.final
@@ -89,7 +89,8 @@ cdef class Buckets:
     """The compiled base class of ``Limiter``, which supplies the three callables.
 
     ``settings_for(table)`` returns the rates and ``on_outage`` under a published table.
-    ``redeem(store, reservation)`` and ``await_reply(store, call)`` block until Redis has replied.
+    ``await_tokens(store, reservation)`` and ``await_reply(store, call)`` block until they are
+    answered.
     """
 
     cdef readonly Record _record
@@ -98,21 +99,22 @@ cdef class Buckets:
     cdef Quota quota
     cdef PublishedTable published
     cdef object applied_table  # the table that the quota was made from
-    cdef object settings_for, redeem, await_reply
+    cdef object settings_for, await_tokens, await_reply
 
     def __init__(self, Record record not None, Store store not None, rates, on_outage,
-                 PublishedTable published not None, settings_for, redeem, await_reply):
+                 PublishedTable published not None, settings_for, await_tokens, await_reply):
         self._record = record
         self._store = store
         self.attachment = record.attachment
         self.published = published
-        self.settings_for, self.redeem, self.await_reply = settings_for, redeem, await_reply
+        self.settings_for = settings_for
+        self.await_tokens, self.await_reply = await_tokens, await_reply
         self.quota = self._new_quota(rates, on_outage)
 
     @cython.final
     cdef Quota _new_quota(self, rates, on_outage):
         cdef Quota quota = Quota.__new__(Quota)
-        quota.rates = tuple([<Rate?>rate for rate in rates[:MOST_RATES]])
+        quota.rates = tuple([<Rate?>rate for rate in rates[:RATES_PER_LIMIT]])
         quota.size = len(quota.rates)
         if quota.size == 1 and type(self._store) is Store:
             quota.only_shape = &(<Rate>quota.rates[0]).shape
@@ -138,7 +140,7 @@ cdef class Buckets:
 
     @cython.final
     cdef inline uint64_t _hash(self, normal) noexcept:
-        return hash_plain(&self.attachment.secret, self._record.seed, normal)
+        return hash_normalized(&self.attachment.secret, self._record.seed, normal)
 
     @cython.final
     @cython.boundscheck(False)
@@ -164,7 +166,7 @@ cdef class Buckets:
 
     @cython.final
     cdef object _allow(self, normal, uint64_t digest, cost):
-        cdef Charge[MOST_RATES] charges
+        cdef Charge[RATES_PER_LIMIT] charges
         cdef Quota quota = self.quota
         cdef int result
         self._fill(quota, charges, normal, digest, cost)
@@ -204,7 +206,7 @@ cdef class Buckets:
         memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
         reservation.buckets, reservation.quota = self, quota
         reservation.begin(NEEDS_REDIS)
-        self.redeem(self._store, reservation)
+        self.await_tokens(self._store, reservation)
         return reservation.decision
 
     @cython.final
@@ -248,7 +250,7 @@ cdef class Buckets:
         if not (decision := sms.check(phone_number)):
             return f"Try again in {decision.retry_after} s"
         """
-        cdef Charge[MOST_RATES] charges
+        cdef Charge[RATES_PER_LIMIT] charges
         cdef Quota quota = self._prepare(charges, key, cost)
         cdef int result = self._take(charges, quota.size)
         if result == NEEDS_REDIS:
@@ -257,7 +259,7 @@ cdef class Buckets:
 
     def peek(self, key="", cost=1):
         """Return the ``Decision`` that ``check`` would give, without taking any tokens."""
-        cdef Charge[MOST_RATES] charges
+        cdef Charge[RATES_PER_LIMIT] charges
         cdef Quota quota = self._prepare(charges, key, cost)
         if not self.attachment.enabled:
             return self._decide(charges, quota.size, True)
@@ -267,7 +269,7 @@ cdef class Buckets:
 
     def refund(self, key="", cost=1):
         """Put tokens back, up to a full bucket."""
-        cdef Charge[MOST_RATES] charges
+        cdef Charge[RATES_PER_LIMIT] charges
         cdef size_t i
         cdef Quota quota = self._prepare(charges, key, cost)
         if self.attachment.enabled and not self._try_in_redis(REFUND, charges, quota.size):
@@ -306,7 +308,7 @@ cdef class Reservation:
 
     cdef Buckets buckets
     cdef Quota quota
-    cdef Charge[MOST_RATES] charges
+    cdef Charge[RATES_PER_LIMIT] charges
     cdef readonly PendingCall script_call
     cdef readonly Decision decision
     cdef readonly uint64_t due

@@ -5,7 +5,7 @@ from .bucket cimport Shape
 
 
 cdef enum:
-    MOST_RATES = 8
+    RATES_PER_LIMIT = 8
 
 
 @cython.final

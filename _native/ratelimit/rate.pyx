@@ -7,7 +7,7 @@ from math import gcd
 from ..base.clock cimport SECOND
 from ..shm.entry cimport LONGEST_WAIT, TICKS_MASK, encode_span
 
-MAX_RATES = MOST_RATES
+MAX_RATES = RATES_PER_LIMIT
 MAX_WAIT = LONGEST_WAIT
 MAX_COUNT = 100_000_000_000_000
 cdef object LONGEST_FILL = 50 * 365 * 86400 * SECOND

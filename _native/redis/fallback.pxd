@@ -11,7 +11,7 @@ cdef class FallbackStore(Store):
     cdef RedisState* state
     cdef object start, send
     cdef uint64_t started  # the worker id for which `start` was last called
-    cdef public bint cut_off  # this process has no connection, whatever others have
+    cdef public bint disconnected  # this process has no connection, whatever others have
 
     cdef bint host_in_outage(self) noexcept
     cdef bint uses_fallback(self) except -1
@@ -20,4 +20,4 @@ cdef class FallbackStore(Store):
     cdef int take_locally(self, Charge* charges, size_t count) except -1
 
 
-cdef void share_out(Charge* charges, size_t count, uint64_t hosts) noexcept
+cdef void scale_to_share(Charge* charges, size_t count, uint64_t hosts) noexcept

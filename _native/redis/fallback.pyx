@@ -36,8 +36,8 @@ cdef class FallbackStore(Store):
     @property
     def connected(self):
         """Whether a live worker has heard from Redis since the last outage began."""
-        cdef uint64_t witness = load(&self.state.witness)
-        return witness != 0 and self.host.is_alive(witness) and not self.host_in_outage()
+        cdef uint64_t worker = load(&self.state.last_responder)
+        return worker != 0 and self.host.is_alive(worker) and not self.host_in_outage()
 
     def stats(self):
         counts = {"hosts": self.hosts, "calls": load(&self.state.calls),
@@ -46,11 +46,11 @@ cdef class FallbackStore(Store):
 
     def set_connected(self, bint reached):
         if reached:
-            store(&self.state.witness, own_worker_id(self.host))
+            store(&self.state.last_responder, own_worker_id(self.host))
         else:
-            swap(&self.state.witness, self.host.mapping.worker_id, 0)
+            swap(&self.state.last_responder, self.host.mapping.worker_id, 0)
 
-    def start_again(self):
+    def retry_start(self):
         """Have the next decision call `start` again, since it failed."""
         self.started = 0
 
@@ -58,7 +58,7 @@ cdef class FallbackStore(Store):
         """Mark the host as in an outage. True for the one worker that should log it."""
         if self.host_in_outage() or not swap(&self.state.reporter, 0, own_worker_id(self.host)):
             return False
-        store(&self.state.witness, 0)
+        store(&self.state.last_responder, 0)
         add(&self.state.outages, 1)
         return True
 
@@ -83,10 +83,10 @@ cdef class FallbackStore(Store):
     cdef bint uses_fallback(self) except -1:
         if self.started != own_worker_id(self.host):
             self.started = own_worker_id(self.host)
-            self.cut_off = self.send is None
+            self.disconnected = self.send is None
             if self.start is not None:
                 self.start(self)
-        return self.cut_off or self.host_in_outage()
+        return self.disconnected or self.host_in_outage()
 
     cdef bint used_fallback_lately(self, uint64_t now) noexcept:
         """Whether some worker of the host has spent tokens that Redis knows nothing of."""
@@ -105,7 +105,7 @@ cdef class FallbackStore(Store):
         cdef size_t i
         if until - load(&self.state.fallback_until) > SECOND:  # so that this is a rare write
             store(&self.state.fallback_until, until)
-        share_out(charges, count, self.hosts)
+        scale_to_share(charges, count, self.hosts)
         for i in range(count):
             charges[i].source = HOST
             denied |= charges[i].on_outage == DENY and not charges[i].shadow
@@ -118,7 +118,7 @@ cdef class FallbackStore(Store):
         return DENIED
 
 
-cdef void share_out(Charge* charges, size_t count, uint64_t hosts) noexcept:
+cdef void scale_to_share(Charge* charges, size_t count, uint64_t hosts) noexcept:
     """Scale `share` charges to 1/hosts of their rate. The span and the share used are the same."""
     cdef Charge* charge
     cdef Shape* share

@@ -16,7 +16,7 @@ from ..base.clock cimport NEVER, SECOND, read_clock
 from ..base.siphash cimport rehash
 from ..ratelimit.bucket cimport delay_for
 from ..ratelimit.charges cimport (
-    HOST, LEASED, PENDING, REFUSAL_SALT, Charge, copy_to_host, debt_since, is_short, overwrite,
+    HOST, LEASED, PENDING, REFUSAL_SALT, Charge, copy_to_host, debt_since, lacks_tokens, overwrite,
 )
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
@@ -24,7 +24,7 @@ from ..ratelimit.store cimport (
 )
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
-from .fallback cimport FallbackStore, share_out
+from .fallback cimport FallbackStore, scale_to_share
 from .leases cimport find_lease, install, note_demand, put_back, spend, unspent
 from .script_call cimport ScriptCall, new_script_call
 
@@ -66,7 +66,7 @@ cdef class FleetStore(FallbackStore):
                 install(self.host.memory, charge, script_call.sent_at)
                 if charge.debt > charge.shape.capacity:
                     self.cache_refusal(charge)
-            elif script_call.operation == TAKE and is_short(charge):
+            elif script_call.operation == TAKE and lacks_tokens(charge):
                 self.cache_refusal(charge)
         if script_call.abandoned:
             self.undo(script_call.charges, script_call.size)
@@ -109,7 +109,7 @@ cdef class FleetStore(FallbackStore):
         cdef uint64_t debt = charge.debt + charge.price
         if debt + charge.price > charge.shape.capacity and self.was_refused(charge, 2 * SECOND):
             self.cache_refusal(charge)
-            if not is_short(charge):
+            if not lacks_tokens(charge):
                 overwrite(&self.host.table, self.attachment.clock, charge, debt)
         return 0
 
@@ -142,7 +142,7 @@ cdef class FleetStore(FallbackStore):
             return TAKEN
         if self.uses_fallback():
             return self.take_locally(charges, count)
-        share_out(charges, count, 1)
+        scale_to_share(charges, count, 1)
         Store.look(self, charges, count)
         for i in range(count):
             charge = &charges[i]
@@ -150,10 +150,10 @@ cdef class FleetStore(FallbackStore):
             lease = find_lease(self.host.memory, charge)
             if not (charge.price == 0 or charge.price == NEVER
                     or lease != NULL and spend(lease, charge)
-                    or is_short(charge) and self.was_refused(charge, TRUSTED)):
+                    or lacks_tokens(charge) and self.was_refused(charge, TRUSTED)):
                 charge.source = PENDING
                 result = result and NEEDS_REDIS
-            elif is_short(charge) and not charge.shadow:
+            elif lacks_tokens(charge) and not charge.shadow:
                 result = SHORT
         return NEEDS_REDIS if result == NEEDS_REDIS else self.conclude(result, charges, count)
 
@@ -168,7 +168,7 @@ cdef class FleetStore(FallbackStore):
             charge = &charges[i]
             if charge.source == PENDING:
                 charge.source = HOST  # something else refused it first
-            elif result == TAKEN or is_short(charge):
+            elif result == TAKEN or lacks_tokens(charge):
                 wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
                 if wanted:
                     renewal = charge[0]
@@ -215,7 +215,7 @@ cdef class FleetStore(FallbackStore):
             if charges[i].source == PENDING:
                 charges[i] = script_call.charges[replied]
                 replied += 1
-            if is_short(&charges[i]) and not charges[i].shadow:
+            if lacks_tokens(&charges[i]) and not charges[i].shadow:
                 result = SHORT
         if script_call.operation == TAKE:
             return self.conclude(result, charges, count)
@@ -230,7 +230,7 @@ cdef class FleetStore(FallbackStore):
         cdef Charge* charge
         cdef size_t i
         if self.uses_fallback():
-            share_out(charges, count, self.hosts)
+            scale_to_share(charges, count, self.hosts)
             return Store.look(self, charges, count)
         Store.look(self, charges, count)
         for i in range(count):

@@ -5,16 +5,16 @@ is a reservation: its tokens come due one by one, the last `lead` microseconds i
 life. Due times count from the reply and the expiry from the call, so no token is spent early, or
 over 250 ms late. The fleet's bound rests on that alone. The rest only decides how much to lease.
 
-Tokens that expire are lost to other hosts, so a lease may hold only its *stake*: what its requests
-have earned (see `_earned`), less the tokens that expired. While the bucket is nearly full nobody
-can be hurt, and it may hold more. The numbers here are tuned with benchmarks/simulation.
+Tokens that expire are lost to other hosts, so a lease may hold only its *allowance*: what its
+requests have earned (see `_earned`), less the tokens that expired. While the bucket is nearly full
+nobody can be hurt, and it may hold more. The numbers here are tuned with benchmarks/simulation.
 """
 
 from libc.math cimport sqrt
 
 from ..base.atomics cimport Pair, load, load_pair, store, swap, swap_pair
 from ..ratelimit.bucket cimport Shape, tokens_left
-from ..ratelimit.charges cimport LEASED, is_short
+from ..ratelimit.charges cimport LEASED, lacks_tokens
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, divide_up
 from ..shm.layout cimport BATCHES, LEASE_WAYS, LEASES
 
@@ -28,8 +28,8 @@ cdef extern from *:
 cdef enum:
     TOKENS_SHIFT = 18
     LEAD_MASK = 0x3FFFF
-    MOST_TOKENS = 0x1FFFFFF
-    PARTS = 320  # of a token, in a stake
+    MAX_TOKENS = 0x1FFFFFF
+    PARTS = 320  # of a token, in an allowance
     BUSY = 32  # requests in a window
 
 
@@ -41,7 +41,7 @@ cdef inline uint64_t _cost(const Charge* charge) noexcept nogil:
         return 0
     if charge.price == shape.token:
         return 1
-    if charge.price % shape.token or charge.price // shape.token > MOST_TOKENS:
+    if charge.price % shape.token or charge.price // shape.token > MAX_TOKENS:
         return 0
     return charge.price // shape.token
 
@@ -98,7 +98,7 @@ cdef bint spend(Lease* lease, Charge* charge) noexcept nogil:
         if best == BATCHES:
             return False
         charge.delay = _until_due(charge.shape, first, cost, charge.at)
-        if is_short(charge):
+        if lacks_tokens(charge):
             return True
         if swap_pair(&lease.batches[best], first, first.head - (cost << TOKENS_SHIFT), first.tail):
             charge.taken = True
@@ -146,7 +146,8 @@ cdef inline uint64_t _time_left(Lease* lease, uint64_t now) noexcept nogil:
 
 cdef inline uint64_t _demand(Lease* lease, uint64_t now) noexcept nogil:
     """Tokens asked for in about the last window."""
-    return max(lease.asked, lease.asked_before) if now - lease.since + WINDOW < 3 * WINDOW else 0
+    cdef bint is_recent = now - lease.since + WINDOW < 3 * WINDOW
+    return max(lease.demand, lease.previous_demand) if is_recent else 0
 
 
 cdef Lease* _allocate(Memory* memory, const Charge* charge) noexcept nogil:
@@ -161,7 +162,7 @@ cdef Lease* _allocate(Memory* memory, const Charge* charge) noexcept nogil:
         return NULL
     lease.digest = charge.digest
     lease.since = charge.at
-    lease.asked = lease.asked_before = lease.stake = lease.renewing = lease.ahead = 0
+    lease.demand = lease.previous_demand = lease.allowance = lease.renewing = lease.ahead = 0
     return lease
 
 
@@ -179,14 +180,14 @@ cdef inline bint _has_room(Lease* lease, uint64_t now) noexcept nogil:
         room = True
         if _tokens(seen) and swap_pair(&lease.batches[i], seen, 0, 0):
             if (seen.head ^ lease.digest) & TAG_MASK == 0:
-                lease.stake -= min(lease.stake, _tokens(seen) * PARTS)
+                lease.allowance -= min(lease.allowance, _tokens(seen) * PARTS)
     return room
 
 
 cdef inline uint64_t _earned(
     Memory* memory, Lease* lease, const Charge* charge, uint64_t demand, bint served
 ) noexcept nogil:
-    """The parts that a request adds to the stake, for each of its tokens.
+    """The parts that a request adds to the allowance, for each of its tokens.
 
     With tokens in the bucket, a tenth: a client well under its limit never loses enough to be
     refused. On a drained bucket only a reservation gets a turn, so it is more for a host that will
@@ -211,7 +212,7 @@ cdef inline uint64_t _allowance(
     cdef uint64_t reserve = charge.shape.burst - charge.shape.burst // 4
     if demand >= BUSY * _cost(charge) and left > reserve:
         spare = (left - reserve) // _hosts(memory)
-    return max(lease.stake // PARTS, spare)
+    return max(lease.allowance // PARTS, spare)
 
 
 cdef uint64_t note_demand(
@@ -231,11 +232,11 @@ cdef uint64_t note_demand(
         if lease == NULL:
             return 0
     if now - lease.since + WINDOW >= 2 * WINDOW:
-        lease.asked_before = lease.asked if now - lease.since < 2 * WINDOW else 0
-        lease.asked = 0
+        lease.previous_demand = lease.demand if now - lease.since < 2 * WINDOW else 0
+        lease.demand = 0
         lease.since = now
-    lease.asked += cost
-    demand = min(_demand(lease, now), <uint64_t>MOST_TOKENS)
+    lease.demand += cost
+    demand = min(_demand(lease, now), <uint64_t>MAX_TOKENS)
     # Renew when the stock would just last until the next batch begins; then buy 125 ms more.
     low = demand * (min(lease.ahead, SECOND) + 60 * MILLISECOND) // WINDOW
     high = low + demand * 5 // 8
@@ -243,8 +244,8 @@ cdef uint64_t note_demand(
         margin = min(demand // 2, 2 * <uint64_t>sqrt(low * cost))
         low += margin
         high += margin + cost
-    lease.stake = min(
-        lease.stake + cost * _earned(memory, lease, charge, demand, served),
+    lease.allowance = min(
+        lease.allowance + cost * _earned(memory, lease, charge, demand, served),
         (high + 2 * cost) * PARTS * (2 if lease.ahead else 1))
     stock = min(unspent(lease, now), divide_up(demand * _time_left(lease, now), WINDOW))
     renewing = load(&lease.renewing)
@@ -257,7 +258,7 @@ cdef uint64_t note_demand(
     if not swap(&lease.renewing, renewing, now + timeout):
         return 0
     high = min(high - stock, demand * LIFE // WINDOW + 3 * cost)  # what a batch lives to serve
-    return min(high, <uint64_t>MOST_TOKENS) // cost
+    return min(high, <uint64_t>MAX_TOKENS) // cost
 
 
 cdef void install(Memory* memory, const Charge* charge, uint64_t sent_at) noexcept nogil:

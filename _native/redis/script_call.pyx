@@ -7,7 +7,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from ..base.atomics cimport Wide
 from ..base.clock cimport NEVER
 from ..ratelimit.bucket cimport Drain, Shape, delay_for
-from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, is_short
+from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport TAKE
 from ..shm.entry cimport decode_span, encode_span
@@ -51,7 +51,7 @@ cdef class ScriptCall(PendingCall):
                 charge.delay = delay_for(
                     charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken),
                     charge.price)
-            is_explained |= is_short(charge) and not charge.shadow
+            is_explained |= lacks_tokens(charge) and not charge.shadow
         for i in range(0 if is_explained else self.size):
             charge = &self.charges[i]
             if charge.drain.interval:  # the script rounds another setting's tokens differently

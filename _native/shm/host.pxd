@@ -28,7 +28,7 @@ cdef class Host:
     cdef uint32_t* holders  # see `Locks`
     cdef bytes path
     cdef readonly dict logins  # the segments that last until `detach`: see logins.py
-    cdef dict lines  # this process's queues of requests that wait for a slot
+    cdef dict wait_queues  # this process's queues of requests that wait for a slot
     cdef Py_ssize_t users  # open attachments
     cdef object __weakref__
 

@@ -69,7 +69,7 @@ def file_length(uint64_t max_keys):
     return extension_at(file_size(max_keys)) + sizeof(Extension)
 
 
-def room_needed(uint64_t max_keys):
+def space_needed(uint64_t max_keys):
     return file_size(max_keys) + sizeof(Extension)
 
 
@@ -85,7 +85,7 @@ cdef class Host:
         self.logins = {}
         self.holders = self.mapping.locks.holders
         self.secret = _secret(secret)
-        self.lines = {}
+        self.wait_queues = {}
         header = header.ljust(HEADER_BYTES, b"\0")
         attach(&self.mapping, fd, path, file_size(max_keys), header)
         self.memory = self.table.memory = self.mapping.memory
@@ -168,7 +168,7 @@ cdef class Host:
                 for stripe in range(STRIPES):
                     memset(self.memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
         memset(self.memory.tallies, 0, sizeof(self.memory.tallies))
-        memset(self.memory.paces, 0, sizeof(self.memory.paces))
+        memset(self.memory.latencies, 0, sizeof(self.memory.latencies))
         memset(self.memory.requests, 0, sizeof(self.memory.requests))
         memset(self.memory.queueing, 0, sizeof(self.memory.queueing))
         store(&self.memory.evictions, 0)
@@ -201,7 +201,7 @@ cdef class Host:
         """Take a worker id. Dead workers' slots are reaped first: one may have had the same id."""
         self.reap_slots()
         self.mapping.worker_id = take_worker_id(&self.mapping)
-        self.lines = {}  # any waiters are the parent process's
+        self.wait_queues = {}  # any waiters are the parent process's
         return self.mapping.worker_id
 
     cdef void reap_slots(self) noexcept:
@@ -261,7 +261,7 @@ cdef class Attachment:
     def refresh(self):
         refresh(self)
 
-    def start_again(self):
+    def refresh_next_time(self):
         """Make the next decision call `on_config_change` and `on_start` again, after a failure."""
         self.started = 0
 

@@ -109,8 +109,8 @@ cdef struct Lease:
     uint64_t renewing  # swapped by the worker that renews: until when the others leave that to it
     # Stored by any worker. They only size the next batch, so a lost one costs little.
     uint64_t digest
-    uint64_t since, asked, asked_before  # demand in this window and in the one before
-    uint64_t stake  # the most that the lease may hold, in fractions of a token
+    uint64_t since, demand, previous_demand  # demand in this window and in the one before
+    uint64_t allowance  # the most that the lease may hold, in fractions of a token
     uint64_t ahead  # how far ahead the bucket was last seen to be reserved
     uint64_t _aligned
 
@@ -121,7 +121,7 @@ cdef struct RedisState:
     uint64_t _apart[6]
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
-    uint64_t witness  # stored: the id of the worker that last heard from Redis, or 0
+    uint64_t last_responder  # stored: the id of the worker that last heard from Redis, or 0
     uint64_t fallback_until  # stored by any worker that limits without Redis: see fallback.pyx
     uint64_t _aligned[3]
 
@@ -170,7 +170,7 @@ cdef struct Memory:
 
     # The directory of rules, limiters and breakers: see records.pyx.
     uint64_t names[RECORDS]
-    uint64_t named_at[RECORDS]  # stored by any worker: when a process was last seen using it
+    uint64_t last_used[RECORDS]  # stored by any worker: when a process was last seen using it
     char labels[RECORDS][LABEL_BYTES]  # "kind:name"; valid only if it hashes to the name
     Circuit circuits[RECORDS]
     # Added to by the workers of one stripe, so that workers seldom share a cache line.
@@ -179,8 +179,8 @@ cdef struct Memory:
     uint64_t tallies[RECORDS][<int>TALLIES]  # added to by any worker
     uint64_t generations[RECORDS]  # added to by an operator, which starts new buckets
     # Stored by any worker. A rule's is  requests in 1,000 s:32 microseconds each:32.
-    uint64_t paces[RECORDS]  # a breaker's: see latency.pxd
-    uint64_t in_code[RECORDS]  # the name again, while it is reported to all workers
+    uint64_t latencies[RECORDS]  # a breaker's: see latency.pxd
+    uint64_t reported[RECORDS]  # the name again, while it is reported to all workers
 
     # Each cell belongs to the worker whose id is in it. Others may clear it once that one is dead.
     uint64_t slots[SLOT_CELLS]  # tag:28 count:16 worker id:20, see slots.pyx

@@ -8,7 +8,7 @@ from ..base.siphash cimport siphash
 
 
 cdef enum:
-    NAMELESS = 2  # a vacated record. A name's digest is odd, and its placeholder is one less.
+    VACANT = 2  # a vacated record. A name's digest is odd, and its placeholder is one less.
 
 
 @cython.final
@@ -22,11 +22,11 @@ cdef class Record:
     cdef bytes prefix  # of its keys' names in Redis; None without Redis
     cdef bytes label
     cdef size_t index
-    cdef bint is_holder, is_shown
+    cdef bint is_holder, is_reported
 
     cdef void register(self) noexcept
     cdef bint _lock(self, size_t index, short kind) noexcept
-    cdef void _let_go(self) noexcept
+    cdef void unlock(self) noexcept
     cdef void _place(self, uint64_t now) noexcept
 
 

@@ -26,7 +26,7 @@ from urllib.parse import quote
 from ..base.refusals import CAUSES
 
 MAX_NAMES = 1000
-PLACES = RECORDS
+MAX_RECORDS = RECORDS
 cdef dict CAUSE_NUMBERS = {cause: number for number, cause in enumerate(CAUSES)}
 cdef bytes END = b"\xff"  # of a label: it is in no UTF-8
 cdef uint64_t REPORTED_FOR = 3600 * SECOND  # after a process was last seen using the name
@@ -42,7 +42,7 @@ cdef size_t _find(Memory* memory, uint64_t digest) noexcept:
 
 
 cdef uint64_t _age(Memory* memory, size_t index, uint64_t now) noexcept:
-    cdef uint64_t then = load(&memory.named_at[index])
+    cdef uint64_t then = load(&memory.last_used[index])
     return now - then if then <= now else NEVER if then > 2 * now else 0
 
 
@@ -50,7 +50,7 @@ cdef bint _is_in_use(Host host, size_t index, uint64_t now) noexcept:
     """Whether any process uses a record. A yes resets its age, to save system calls next time."""
     if not (host.holders[index] or record_is_locked(&host.mapping, index)):
         return False
-    store(&host.memory.named_at[index], now)
+    store(&host.memory.last_used[index], now)
     return True
 
 
@@ -70,7 +70,7 @@ cdef void _clear(Memory* memory, size_t index) noexcept:
     memset(&memory.circuits[index], 0, sizeof(Circuit))
     memset(memory.tallies[index], 0, sizeof(uint64_t) * <int>TALLIES)
     store(&memory.generations[index], 0)
-    store(&memory.paces[index], 0)
+    store(&memory.latencies[index], 0)
     for stripe in range(STRIPES):
         memset(memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
 
@@ -79,7 +79,7 @@ cdef bint _is_only_placeholder(Memory* memory, uint64_t digest, size_t own) noex
     cdef size_t i
     for i in range(RECORDS):
         if i != own and load(&memory.names[i]) | 1 == digest:
-            if not swap(&memory.names[i], digest - 1, NAMELESS):
+            if not swap(&memory.names[i], digest - 1, VACANT):
                 return False
     return True
 
@@ -90,11 +90,11 @@ def retire_names(Attachment attachment not None):
     cdef uint64_t name, now = read_clock(attachment.clock)
     cdef size_t i
     for i in range(RECORDS):
-        name = load(&host.memory.in_code[i])
+        name = load(&host.memory.reported[i])
         if name and _age(host.memory, i, now) > REPORTED_FOR and not _is_in_use(host, i, now):
             # A process that began to use it meanwhile may have stored the name before our swap.
-            if swap(&host.memory.in_code[i], name, 0) and _is_in_use(host, i, now):
-                swap(&host.memory.in_code[i], 0, name)
+            if swap(&host.memory.reported[i], name, 0) and _is_in_use(host, i, now):
+                swap(&host.memory.reported[i], 0, name)
 
 
 cdef uint64_t _hash_name(Secret* secret, str kind, str name) noexcept:
@@ -139,7 +139,7 @@ cdef class Record:
         self.register()
 
     def __dealloc__(self):
-        self._let_go()
+        self.unlock()
 
     cdef void register(self) noexcept:
         cdef Memory* memory = self.host.memory
@@ -150,21 +150,21 @@ cdef class Record:
             if index == RECORDS:
                 self._place(now)
             elif not self._lock(index, F_RDLCK):  # another process is evicting it, and may stall
-                swap(&memory.names[index], self.digest, NAMELESS)
-        store(&memory.named_at[self.index], now)
+                swap(&memory.names[index], self.digest, VACANT)
+        store(&memory.last_used[self.index], now)
         memcpy(memory.labels[self.index], <const char*>self.label, len(self.label))
-        if self.is_shown:
-            store(&memory.in_code[self.index], self.digest)
+        if self.is_reported:
+            store(&memory.reported[self.index], self.digest)
         add(&memory.control.changes, 1)
 
     cdef bint _lock(self, size_t index, short kind) noexcept:
-        self._let_go()
+        self.unlock()
         if lock_record(&self.host.mapping.locks, index, kind):
             self.index, self.is_holder = index, True
             self.host.holders[index] += 1
         return self.is_holder
 
-    cdef void _let_go(self) noexcept:
+    cdef void unlock(self) noexcept:
         if self.is_holder:
             self.is_holder = False
             self.host.holders[self.index] -= 1
@@ -179,7 +179,7 @@ cdef class Record:
         cdef short kind = F_WRLCK  # proves that no other process uses it, and keeps them out
         for index in range(RECORDS):
             if load(&memory.names[index]) == 0 and swap(&memory.names[index], 0, self.digest):
-                store(&memory.named_at[index], now)
+                store(&memory.last_used[index], now)
             if load(&memory.names[index]) == self.digest:
                 return
         index = _longest_unused(self.host, now)
@@ -192,16 +192,16 @@ cdef class Record:
             _clear(memory, index)
         lock_record(&self.host.mapping.locks, index, F_RDLCK)
         swap(&memory.names[index], placeholder,
-             self.digest if _is_only_placeholder(memory, self.digest, index) else NAMELESS)
+             self.digest if _is_only_placeholder(memory, self.digest, index) else VACANT)
 
     def hold(self):
         """Register again if this name has been evicted."""
         index_of(self)
 
-    def show_to_all(self):
+    def report_to_all(self):
         """Make every worker report this name, even one whose own code never uses it."""
-        self.is_shown = True
-        store(&self.host.memory.in_code[index_of(self)], self.digest)
+        self.is_reported = True
+        store(&self.host.memory.reported[index_of(self)], self.digest)
 
     def refill(self):
         """Give every key a full bucket on this host."""

@@ -21,7 +21,7 @@ cdef enum:
     VACANT = 1  # the head of an entry that is free, but has been used
     STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
     SPARED_STEPS = 4
-    MOST_COUNTED = 100000  # sets of each half: all of them, up to a million keys
+    MAX_COUNTED = 100000  # sets of each half: all of them, up to a million keys
 
 
 cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
@@ -113,7 +113,7 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
 
 cdef uint64_t count_entries(Table* table, uint64_t now) noexcept nogil:
     """Count the buckets that are not full. Keys spread evenly, so a huge table is sampled."""
-    cdef uint64_t part = min(table.half, <uint64_t>MOST_COUNTED), found = 0, half, i
+    cdef uint64_t part = min(table.half, <uint64_t>MAX_COUNTED), found = 0, half, i
     cdef Pair* entry
     cdef size_t way
     for half in range(2):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 DEADLINE = 0.5
 BACKOFF = 0.1  # doubled for each retry, and jittered. These clients ignore Retry-After.
-MOST_ARRIVALS = 100_000
+MAX_ARRIVALS = 100_000
 TIMED_OUT, BROKEN = 0, -1
 
 
@@ -131,8 +131,8 @@ def offer(
     cues: Iterable[tuple[float, Callable[[], object]]] = (),
 ) -> list[Outcome]:
     """Send each request on a new connection when it is due, and call each cue at its time."""
-    if len(arrivals) * (1 + retries) > MOST_ARRIVALS:
-        raise ValueError(f"a run makes at most {MOST_ARRIVALS:,} requests")
+    if len(arrivals) * (1 + retries) > MAX_ARRIVALS:
+        raise ValueError(f"a run makes at most {MAX_ARRIVALS:,} requests")
     run, pending = _Run(port, arrivals, retries), deque(sorted(cues, key=lambda cue: cue[0]))
     with run.selector:
         while run.ahead or run.calls:

@@ -83,7 +83,7 @@ class Demo:
         say(f"  in all: {tally(self.take_turns(20, 'roaming'))}")
 
     def outage(self) -> None:
-        say("\n3. Redis and ZooKeeper are killed. Each host carries on alone")
+        say("\n3. Redis and ZooKeeper are killed. Each host falls back to local limits")
         self.redis.stop()
         self.zookeeper.stop()
         replies = self.take_turns(30)

@@ -44,7 +44,7 @@ class Adapter:
         """Pass a request through the gate. Under ASGI, no ``receive`` means the body is read."""
         request = self.gate.proxies.request(raw, asgi, path)
         request._receive = receive
-        if asgi and self.gate.minds_queue_age:
+        if asgi and self.gate.limits_queue_age:
             request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
         return self.gate.receive(request, self, is_exempt)
 

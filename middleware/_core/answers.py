@@ -13,7 +13,7 @@ from werkzeug.http import HTTP_STATUS_CODES
 
 from pyguard._native.base.refusals import BreakerOpen, RateLimited, Refused
 from pyguard._native.http.request import Request
-from pyguard._runtime.logs import Unusable, catch_errors
+from pyguard._runtime.logs import BadResult, catch_errors
 from pyguard.config.keys import TOKEN
 
 HeaderList = list[tuple[str, str]]
@@ -126,12 +126,12 @@ def _from_user(result: Any) -> Answer | None:
         checked = Headers([(_latin1(name), _latin1(value)) for name, value in pairs])
         content = body.encode() if isinstance(body, str) else bytes(memoryview(body or b""))
     except (TypeError, ValueError, IndexError):
-        raise Unusable("must return (status, headers, body) or None") from None
+        raise BadResult("must return (status, headers, body) or None") from None
     if not 200 <= code <= 599 or not all(
         re.fullmatch(TOKEN, name) and re.fullmatch(r"[\t -~\x80-\xff]*", value)
         for name, value in checked
     ):
-        raise Unusable("returned a status or a header that HTTP does not allow")
+        raise BadResult("returned a status or a header that HTTP does not allow")
     del checked["Content-Length"]
     if code not in _NO_CONTENT:
         checked.setdefault("Content-Type", "text/plain; charset=utf-8")

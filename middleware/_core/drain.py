@@ -23,9 +23,9 @@ from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.lag import descriptor_behind
 from pyguard.middleware._core.loops import run_for
 
-MOST_BYTES = 8 << 20
-_MOST_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
-_MOST_ASYNC_SECONDS = 2
+MAX_BYTES = 8 << 20
+_MAX_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
+_MAX_ASYNC_SECONDS = 2
 _SERVER_DISCARDS = 65536  # gunicorn's keep-alive workers discard this much themselves
 _LAST_CHUNK = b"0\r\n\r\n"
 _PAUSE = 0.002
@@ -90,7 +90,7 @@ def _progress(environ: Raw) -> tuple[int | None, bytes]:
 
 def _drain(environ: Raw, *, is_sent: bool) -> None:
     unread, held = _progress(environ)
-    deadline = time.monotonic() + (_MOST_ASYNC_SECONDS if in_greenlet() else _MOST_SECONDS)
+    deadline = time.monotonic() + (_MAX_ASYNC_SECONDS if in_greenlet() else _MAX_SECONDS)
     with suppress(OSError), _duplicate(descriptor_of(environ)) as connection:
         is_small = unread is not None and unread <= _SERVER_DISCARDS
         if _keeps_alive(environ) and (
@@ -144,7 +144,7 @@ def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline
     """Read until the body ends, the client hangs up, or the time or size limit is reached."""
     poll = import_module("gevent.select").poll() if in_greenlet() else select.poll()
     poll.register(connection.fileno(), select.POLLIN)
-    most = MOST_BYTES + _SERVER_DISCARDS  # room for the framing of chunks
+    most = MAX_BYTES + _SERVER_DISCARDS  # room for the framing of chunks
     left, tail = (most if size is None else min(size, most)) - len(held), held
     while left > 0 and not (size is None and tail.endswith(_LAST_CHUNK)):
         seconds = deadline - time.monotonic()
@@ -178,9 +178,9 @@ async def drain_async(read: Callable[[], Awaitable[int | None]]) -> None:
     """Discard an ASGI body. ``read`` returns the size of its next part, or None at its end."""
 
     async def discard() -> None:
-        left = MOST_BYTES
+        left = MAX_BYTES
         while left >= 0 and (size := await read()) is not None:
             left -= size or 1
 
     with suppress(Exception):  # outer middleware rejects the body, but the answer is sent
-        await run_for(_MOST_ASYNC_SECONDS, discard)
+        await run_for(_MAX_ASYNC_SECONDS, discard)

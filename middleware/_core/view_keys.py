@@ -8,7 +8,7 @@ from uuid import UUID
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.http.request import Request
 from pyguard._rules.key_forms import normalizer
-from pyguard._runtime.logs import Unusable
+from pyguard._runtime.logs import BadResult
 from pyguard.config.errors import show
 from pyguard.config.keys import parse_key
 
@@ -22,7 +22,7 @@ def native_request(request: Request) -> Any:
     """
     native = request.raw[CONTEXT_KEY].native
     if native is None:
-        raise Unusable("called native_request, which only the limit of a view can")
+        raise BadResult("called native_request, which only the limit of a view can")
     return native
 
 
@@ -31,7 +31,7 @@ def user_key(request: Request) -> object:
     user = request.raw[CONTEXT_KEY].user
     found = user_id(user)
     if found is None and user is not None and getattr(user, "is_authenticated", True):
-        raise Unusable(f'"user" found no id in a {type(user).__name__}')
+        raise BadResult(f'"user" found no id in a {type(user).__name__}')
     return found
 
 
@@ -67,7 +67,7 @@ def route_key(key: object, find_params: FindParams) -> object:
     def find(request: Request) -> object:
         params = find_params(request)
         if name not in params:
-            raise Unusable(f"found no parameter {show(name)} in the route")
+            raise BadResult(f"found no parameter {show(name)} in the route")
         return spell(params[name]) if isinstance(params[name], str) else params[name]
 
     return find

@@ -19,7 +19,7 @@ from pyguard._runtime.logs import logger
 from pyguard.config import values
 from pyguard.config.errors import ConfigError
 from pyguard.config.published import VIEW, outline
-from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_suits_a_view
+from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_view_rule
 from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.errors import excuse, watch_input
 from pyguard.middleware._core.view_keys import FindParams, route_key, user_key
@@ -97,7 +97,7 @@ class Limit:
         self._settings = {"rate": rate, **settings}
         self.name: str | None = self._settings.pop("name", None)
         self.effect = {name: _comparable(value) for name, value in self._settings.items()}
-        keys = values.several(self._settings.get("key", ()))
+        keys = values.as_list(self._settings.get("key", ()))
         self.needs_user = "user" in keys
         found = [user_key if key == "user" else key for key in keys]
         if self._settings.get("path") is None:
@@ -105,7 +105,7 @@ class Limit:
         if found != keys:
             self._settings["key"] = found
         rule = self._rule = self.rule(VIEW if self.name is None else self.name)
-        check_suits_a_view(rule)
+        check_view_rule(rule)
         self.outline = outline(rule)
         self.is_late = any(map(callable, (rule.rate, rule.when, rule.cost, *found)))
         if wrap is not None:  # after the rule has checked their signatures
@@ -205,7 +205,7 @@ class ViewLimit:
         rules = view_rule.rules
         # Middleware that has read a form may have overridden the method on ``native`` alone.
         method = getattr(native, "method", None) if rules.has_conditions else None
-        return context.meet(self.identity, rules, method)
+        return context.apply_limit(self.identity, rules, method)
 
 
 def _refusal_of(permit: Permit) -> Refused | None:

@@ -127,7 +127,7 @@ class LimitTable:
             while True:
                 taken.add(name := self._allocator.free_name(placement, taken))
                 name = name if address is None else with_address(name, address)
-                if not context.has_met(self._latest_unlisted.get(name)):
+                if not context.has_applied(self._latest_unlisted.get(name)):
                     break
             limit = known.setdefault(address, ViewLimit(placement.limit, name))
             self._latest_unlisted[name] = limit.identity

@@ -146,7 +146,7 @@ def _finish_after_view(permit: Permit, error: BaseException) -> None:
 
     A request has one thread, so whatever is sent there next runs when the view has returned.
     """
-    holds = permit.watches or VIEW_PERMITS in permit.request.raw
+    holds = permit.needs_finish or VIEW_PERMITS in permit.request.raw
     if permit.waiting or not holds or not isinstance(error, asyncio.CancelledError):
         return permit.finish(0, error, False)
     permit.abandoned()

@@ -16,7 +16,7 @@ from pyguard.middleware._core.apps import guard_from, layers
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
 from pyguard.middleware.flask._answering import FlaskMiddleware
 from pyguard.middleware.flask._hooks import AppHooks, wrap_class, wrap_view
-from pyguard.middleware.flask._marks import MARKED_BY, PLACES, FlaskLimit, Mark, Marks
+from pyguard.middleware.flask._marks import MARK_FOR, MARKED_BY, FlaskLimit, Mark, Marks
 from pyguard.middleware.flask._naming import with_name
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class FlaskGuard:
             _check_is_target(target)
             return self._mark(target, self._place(limit, target, _scope_label(target)))
 
-        setattr(decorate, PLACES, limit.on)
+        setattr(decorate, MARK_FOR, limit.on)
         return decorate
 
     def default_limit(
@@ -127,7 +127,7 @@ class FlaskGuard:
         _check_is_target(target)
         return self._mark(target, None)  # type: ignore[no-any-return]
 
-    setattr(exempt, PLACES, lambda view: None)
+    setattr(exempt, MARK_FOR, lambda view: None)
 
     def _place(self, limit: Limit, target: object, label: str | None) -> Placement:
         placement = limit.on(target, label)

@@ -146,7 +146,7 @@ class AppHooks:
             rule = current.url_rule
             view = self._plan(rule and rule.endpoint, current.method).view
             limit = (self._plans or self.plans).table.find(placement, view, context)
-        if context.has_met(limit.identity):
+        if context.has_applied(limit.identity):
             return None
         if limit.needs_user:
             context.user = placement.limit.marks.find_user()

@@ -23,7 +23,7 @@ from pyguard.middleware._core.view_names import NameAllocator
 
 CARRIED = "_pyguard_marks"  # an attribute of a wrapper, which functools.wraps carries outwards
 MARKED_BY = "_pyguard_marked_by"  # an attribute of a class: the Marks that last marked it
-PLACES = "_pyguard_places"  # an attribute of a decorator: gives the mark that it leaves on a view
+MARK_FOR = "_pyguard_mark_for"  # an attribute of a decorator: returns its mark for a view
 
 Mark = Placement | None  # None is an exemption
 

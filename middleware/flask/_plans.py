@@ -8,7 +8,7 @@ from flask import Flask
 
 from pyguard.middleware._core.view_limits import Placement, ViewLimit, identity_of, label_of
 from pyguard.middleware._core.view_names import LimitTable, Route
-from pyguard.middleware.flask._marks import MARKED_BY, PLACES, Mark, Marks, carried_by
+from pyguard.middleware.flask._marks import MARK_FOR, MARKED_BY, Mark, Marks, carried_by
 
 Scope = tuple[str, list[Mark]]  # the app ("") or a registered blueprint: its name and its marks
 
@@ -153,6 +153,6 @@ def _carried(view: object, method: str) -> list[Mark]:
     decorators = getattr(view_class, "method_decorators", ()) if handler else ()
     if isinstance(decorators, Mapping):
         decorators = decorators.get(method.lower(), ())
-    placed = [getattr(each, PLACES)(handler) for each in decorators if hasattr(each, PLACES)]
+    placed = [getattr(each, MARK_FOR)(handler) for each in decorators if hasattr(each, MARK_FOR)]
     outer = [*carried_by(view), *carried_by(view_class.dispatch_request)]
     return [*outer, *reversed(placed), *carried_by(handler)]

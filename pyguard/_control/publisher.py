@@ -21,7 +21,7 @@ from pyguard._state.live_config import (
 )
 from pyguard.config.errors import ConfigError, show
 
-Look = Callable[[], object]  # reads a breaker's state, which makes any transition that is due
+ReadState = Callable[[], object]  # reads a breaker's state, which makes any transition that is due
 
 _TIMEOUT_SECONDS = 5
 
@@ -36,20 +36,26 @@ class Publisher:
         self.apply_now: Callable[[], object] = lambda: None  # the rule registry sets it
 
     def force(
-        self, breaker: str, state: str | None, duration: int | None, look: Look | None = None
+        self,
+        breaker: str,
+        state: str | None,
+        duration: int | None,
+        read_state: ReadState | None = None,
     ) -> bool:
         if state is None:
-            return self.publish(OVERRIDE + breaker, None, look=look)
+            return self.publish(OVERRIDE + breaker, None, read_state=read_state)
         until = None if duration is None else round(time.time() + duration / 1e9, 3)
         expires = FOR_EVER if duration is None else self._attachment.now() + duration
-        return self.publish(OVERRIDE + breaker, {"state": state, "until": until}, expires, look)
+        return self.publish(
+            OVERRIDE + breaker, {"state": state, "until": until}, expires, read_state
+        )
 
     def publish(
         self,
         subject: str,
         content: dict[str, Any] | None,
         expires: int = FOR_EVER,
-        look: Look | None = None,
+        read_state: ReadState | None = None,
     ) -> bool:
         """Change one entry. It applies on this host at once; False if ZooKeeper lacks it yet."""
         if not self._attachment.enabled:
@@ -68,7 +74,7 @@ class Publisher:
             return config
 
         update_live_config(self.control, change)
-        self.wait_until_applied(look)
+        self.wait_until_applied(read_state)
         if not self._has_fleet:
             return True
         if in_sync_loop.get():  # an on_change listener, which would wait for itself
@@ -82,22 +88,22 @@ class Publisher:
             )
         return not self._is_unsent(subject)
 
-    def wait_until_applied(self, look: Look | None = None) -> None:
+    def wait_until_applied(self, read_state: ReadState | None = None) -> None:
         """Wait for this process to apply the latest config, which another thread may be doing.
 
         ``look`` is repeated until it has run under the latest version.
         """
-        waiting.run(lambda _: self._until_applied(look))
+        waiting.run(lambda _: self._until_applied(read_state))
 
-    def _until_applied(self, look: Look | None) -> waiting.Sleeps:
+    def _until_applied(self, read_state: ReadState | None) -> waiting.Sleeps:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._attachment.enabled and time.monotonic() < deadline:
             if self.applied_version != self.control.read_live_config()[0]:
                 self.apply_now()
             self._attachment.refresh()
             if (applied := self.applied_version) == self.control.read_live_config()[0]:
-                if look:
-                    look()
+                if read_state:
+                    read_state()
                 if applied == self.control.read_live_config()[0]:
                     return
             yield 0.001

@@ -26,14 +26,14 @@ from pyguard.config.published import (
     Published,
     Table,
     changed,
+    has_callable,
     has_path,
-    holds_code,
     merged,
     name_of,
     overlay,
     rule_from,
 )
-from pyguard.config.rule import Rule, check_adaptive, check_suits_a_view
+from pyguard.config.rule import Rule, check_adaptive, check_view_rule
 from pyguard.config.text import MAX_BYTES, check_shape
 
 NOTES = f"{VIEW}#changes"
@@ -159,12 +159,12 @@ def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
     rule = _check_without_base(table) if is_unknown else changed(base, table)
     check_adaptive([rule], has_overload=code.has_overload)
     if is_view:
-        check_suits_a_view(rule)
+        check_view_rule(rule)
     if is_unknown or (is_view and not name.startswith(VIEW)):
         return None
     full = describe_rule(rule)
     # Release 0.1 keeps the callables that a table omits.
-    full = {each: full[each] for each, value in rule._given().items() if not holds_code(value)}
+    full = {each: full[each] for each, value in rule._given().items() if not has_callable(value)}
     for setting, value in table.items():
         if setting != "breaker":
             full[setting] = RULE_DEFAULTS[setting] if value is False else value
@@ -249,7 +249,7 @@ def read_changes(stored: Table) -> Changes:
     tables, breakers = stored.get("rules", ()), stored.get("breakers", {})
     rules = {name_of(table): table for table in tables}
     if (note := rules.pop(NOTES, None)) is None:
-        return Changes(tables, breakers, are_whole=True)
+        return Changes(tables, breakers, is_legacy_format=True)
     try:
         notes = json.loads(unquote(note["methods"].removeprefix(_MARK)))
         existing: Collection[str] = frozenset(notes.get("existing", ()))

@@ -1,1 +1,1 @@
-"""What the host measures of its own load, and what it makes of that."""
+"""Measures the host's CPU and memory, and scales adaptive rules by them."""

@@ -14,7 +14,7 @@ from pyguard._native.base.syscalls import read_file
 from pyguard._runtime.platform import own_cores
 
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError)
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def _groups(root: Path, controller: str) -> list[Path]:
@@ -22,13 +22,13 @@ def _groups(root: Path, controller: str) -> list[Path]:
     try:
         return _find_groups(root, controller)
     except _UNREADABLE as error:
-        if isinstance(error, OSError) and error.errno in _PASSING:
-            raise  # the answer is kept for good
+        if isinstance(error, OSError) and error.errno in _TRANSIENT:
+            raise  # the result is cached, so a transient error must not decide it
         return []
 
 
 def _lines(path: Path) -> list[str]:
-    """They may hold paths, which may be any bytes."""
+    """Read a file of the kernel's. Its lines may hold paths, which may be any bytes."""
     return [os.fsdecode(line) for line in read_file(path).splitlines()]
 
 
@@ -111,7 +111,7 @@ def _machine_memory(root: Path) -> tuple[int, int]:
 
 
 class HostSampler:
-    """Each call gives the CPU used since the one before, and the memory used now.
+    """Samples the host: each call returns the CPU used since the last, and the memory in use.
 
     Of several limits, such as a container's and its pod's, the fullest counts.
     """

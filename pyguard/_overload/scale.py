@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from pyguard.config.overload import Overload
 
-_FASTEST_RISE = 1.15  # a second: from a floor of 0.1 to whole in 17 s
+_FASTEST_RISE = 1.15  # a second: from a floor of 0.1 to 100% in 17 s
 # Shares of the CPU threshold. A rise that crossed it would be cut, and that is a swing.
-_CALM = 0.925  # below this the scale rises, and above it holds still
-_AIM = 0.96
-_BRINK = 0.98
-_HOLD_SECONDS = 30  # after this long short of the brink, the load may not be the rules' doing
-_CREEP = 1.004
+_RISE_BELOW = 0.925  # above this, the scale holds still
+_TARGET = 0.96
+_NEAR_THRESHOLD = 0.98
+_HOLD_SECONDS = 30  # after this long below that, the load may not be the rules' doing
+_SLOW_RISE = 1.004
 _LAG = 0.35  # how much of a reading may be due to the scale of the second before
 
 
@@ -34,11 +34,11 @@ def _by_cpu(scale: Scale, cpu: float, settings: Overload) -> tuple[float, int]:
     if load > 1:
         return max(settings.floor, scale.by_cpu * (1 - settings.decay)), 0
     load *= scale.rise**_LAG
-    if load >= _CALM:
-        held = scale.held + 1 if load < _BRINK else 0
-        return min(1, scale.by_cpu * (_CREEP if held > _HOLD_SECONDS else 1)), held
+    if load >= _RISE_BELOW:
+        held = scale.held + 1 if load < _NEAR_THRESHOLD else 0
+        return min(1, scale.by_cpu * (_SLOW_RISE if held > _HOLD_SECONDS else 1)), held
     # Even if CPU follows the scale in full, this does not take it over the threshold.
-    room = _AIM / max(load, 0.01)
+    room = _TARGET / max(load, 0.01)
     fastest = max(_FASTEST_RISE, min(2, 0.1 / scale.by_cpu))  # a lower floor is left as soon
     return min(1, scale.by_cpu * min(room, fastest)), 0
 

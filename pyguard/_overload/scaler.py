@@ -1,4 +1,4 @@
-"""The elected worker's duty: sample the load, and keep the host's scale in step with it."""
+"""The elected worker's task of sampling CPU and memory, and storing the host's scale."""
 
 from collections.abc import Callable
 from statistics import median_low
@@ -69,4 +69,4 @@ class Scaler:
             logger().warning(message, cpu * 100, memory * 100)
         elif self._scale.refill == 1 and self._has_warned:
             self._has_warned = False
-            logger().info("adaptive rules are whole again")
+            logger().info("adaptive rules are back at 100%")

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from pyguard._redis.topology import Address, Sentinel, Topology
 from pyguard._redis.wire import Call, Wire
-from pyguard._runtime.background import keep_running
+from pyguard._runtime.background import run_until
 from pyguard._runtime.threads import start_daemon
 
 _TICK = 0.1
@@ -116,7 +116,7 @@ class Link:
 
     def _spawn(self, work: Callable[[], None]) -> None:
         def run() -> None:
-            keep_running(work, "the Redis thread", self._should_stop)
+            run_until(work, "the Redis thread", self._should_stop)
             if self._is_inherited():  # threading has forgotten it, and would print an error
                 threading.Event().wait()
 

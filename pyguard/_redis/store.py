@@ -84,7 +84,7 @@ class RedisStore(FleetStore):
         if link := self._links.get(os.getpid()):
             link.join()
         self._links.clear()
-        self.cut_off = self._has_failed = self._has_warned = False
+        self.disconnected = self._has_failed = self._has_warned = False
 
     def _start(self) -> None:
         if not is_uwsgi_parent():
@@ -110,7 +110,7 @@ class RedisStore(FleetStore):
         except Exception as error:  # no thread can be started, for now
             link.fail(error)
             self._discard(link)
-            self.start_again()
+            self.retry_start()
         return link
 
     def _discard(self, link: Link) -> None:
@@ -148,7 +148,7 @@ class RedisStore(FleetStore):
                 link.send(Call(PROBE, [key], [], partial(self._on_probe, key), self._seconds))
         quiet = now - self._last_heartbeat
         interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
-        urgent = fresh or quiet > (1 if self.cut_off or self.in_outage else _IDLE_SECONDS)
+        urgent = fresh or quiet > (1 if self.disconnected or self.in_outage else _IDLE_SECONDS)
         if self.take_heartbeat_turn(int(interval * 1e9)) or urgent:
             self._last_heartbeat = now
             attachment = self.attachment
@@ -166,17 +166,17 @@ class RedisStore(FleetStore):
         if self._unprobed:
             return
         self.set_connected(True)
-        self.cut_off = self._has_failed = self._has_warned = False
+        self.disconnected = self._has_failed = self._has_warned = False
         if self.end_outage():
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
 
     def connect_is_slow(self) -> None:
         """Put only this process in the local fallback: other workers may be connected."""
-        self.cut_off = True
+        self.disconnected = True
 
     def failed(self, error: Exception) -> None:
         had_failed = self._has_failed
-        self._has_failed = self.cut_off = True
+        self._has_failed = self.disconnected = True
         cause = self._deployment.describe(error)
         is_misconfigured = isinstance(error, AuthenticationError) or re.search(
             _MISCONFIGURED, str(error)

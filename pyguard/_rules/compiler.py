@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
-from pyguard._native.base.keyhash import plain_key
+from pyguard._native.base.keyhash import normalize_key
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.rule import CompiledRule, count_error
 from pyguard._native.http.address import Networks
@@ -18,13 +18,13 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
 from pyguard._rules.key_forms import normalizer
 from pyguard._rules.proxies import ProxyWatch
-from pyguard._runtime.logs import Unusable, catch_errors, logger
+from pyguard._runtime.logs import BadResult, catch_errors, logger
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
 from pyguard.config.rates import make_rates, parse_rates
-from pyguard.config.rule import Rule, idle_key
+from pyguard.config.rule import Rule, unused_key_warning
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any])
         try:
             return parse(value)
         except (ValueError, TypeError) as error:
-            raise Unusable(f"returned a bad {type(value).__name__}: {error}") from None
+            raise BadResult(f"returned a bad {type(value).__name__}: {error}") from None
 
     return call
 
@@ -74,7 +74,7 @@ def _test(rule: Rule, record: Record, setting: str) -> Callable[..., bool] | Non
 def _key_part(rule: Rule, record: Record, key: Key) -> KeyPart:
     if key.function is None:
         return KeyPart(key.source, key.name, normalizer(key.source))
-    find = _checked(key.function, values.optional(plain_key))
+    find = _checked(key.function, values.optional(normalize_key))
     return KeyPart(key.source, "", _catching(rule, record, "key", find, None))
 
 
@@ -106,7 +106,7 @@ def compile_rule(
     rule: Rule, record: Record, breaker: Breaker | None, adaptive_limit: AdaptiveLimit | None
 ) -> CompiledRule:
     parsed = rule._parsed
-    if warning := idle_key(rule):
+    if warning := unused_key_warning(rule):
         logger().warning("%s", warning)
     is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(

@@ -73,7 +73,7 @@ class LiveRegistry(Registry):
     def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         super().__init__(settings, gate, publisher)
         self.manifest = Manifest(publisher.control)
-        what, retry = f"guard {show(settings.name)}", gate.attachment.start_again
+        what, retry = f"guard {show(settings.name)}", gate.attachment.refresh_next_time
         self._reading = _Job(self._read, f"{what}: reading published rules and overrides", retry)
         self._compiling = _Job(self._update_rules, f"{what}: compiling published rules", retry)
         self._latest: tuple[int, Table | None, str] = (0, None, "None")  # see _read
@@ -94,15 +94,15 @@ class LiveRegistry(Registry):
             self._publisher.wait_until_applied()
         return self.published.rules
 
-    def limiter_change(self, name: str) -> PublishedTable:
-        is_new, cell = name not in self._limiters, super().limiter_change(name)
+    def limiter_table(self, name: str) -> PublishedTable:
+        is_new, cell = name not in self._limiters, super().limiter_table(name)
         if is_new:
             self._retarget(name)
         return cell
 
     def add_view_rule(self, rule: Rule) -> ViewRule:
         view_rule = super().add_view_rule(rule)
-        self._gate.attachment.start_again()  # so that the next decision flushes the manifest
+        self._gate.attachment.refresh_next_time()  # so that the next decision flushes the manifest
         if rule.name not in self._checked_views and not rule.name.startswith(VIEW):
             self._checked_views.add(rule.name)
             self._retarget(rule.name)

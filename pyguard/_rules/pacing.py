@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from pyguard._runtime.threads import start_real, unpatched
+from pyguard._runtime.threads import start_os_thread, unpatched
 from pyguard._state.live_config import in_sync_loop
 
 _SLICE_SECONDS = 0.0005
@@ -21,7 +21,7 @@ def start_paced(work: Callable[[], object]) -> None:
         _slice_end.set(time.monotonic())
         work()
 
-    start_real(run)
+    start_os_thread(run)
 
 
 def pace() -> None:

@@ -25,7 +25,7 @@ _REWRITERS: dict[tuple[str, str], Callable[[Any], object]] = {
 _SERVERS = ("uvicorn", "granian", "daphne")  # prefixes of module names
 # The attributes that lead from a server to its app, and from each layer of that to the next.
 _LINKS = ("config", "loaded_app", "app", "application", "middleware_stack")
-_MOST_OBJECTS = 10_000
+_MAX_OBJECTS = 10_000
 
 # These thresholds tell real traffic from health checks, which ask for a path or two now and then.
 _BUSY_REQUESTS, _BUSY_NANOSECONDS, _MANY_PATHS = 20, 5_000_000_000, 5
@@ -76,7 +76,7 @@ def _server_objects() -> Iterator[object]:
     """Yield the running server's variables and its app's layers. No public API exposes them."""
     found = deque(_variables(_frames(), _SERVERS))
     seen: dict[int, object] = {}
-    while found and len(seen) < _MOST_OBJECTS:
+    while found and len(seen) < _MAX_OBJECTS:
         each = found.popleft()
         if id(each) in seen:
             continue

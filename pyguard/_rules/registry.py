@@ -19,7 +19,7 @@ from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
 from pyguard.config.published import VIEW, Published, outline
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
-from pyguard.limiter import log_unsuited
+from pyguard.limiter import log_ignored_settings
 
 TOO_MANY = f"a guard has at most {MAX_NAMES:,} rules, limiters and breakers"
 
@@ -76,7 +76,7 @@ class Registry:
     def _pin(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._in_code:
             self._in_code.add((kind, name))
-            self._record(kind, name).show_to_all()
+            self._record(kind, name).report_to_all()
         return self._record(kind, name)
 
     def breaker(self, name: str, given: dict[str, Any]) -> Breaker:
@@ -87,7 +87,7 @@ class Registry:
             self._apply_live_config(breaker)
         return breaker
 
-    def limiter_change(self, name: str) -> PublishedTable:
+    def limiter_table(self, name: str) -> PublishedTable:
         """The cell with a limiter's published table. The manifest must already have its name."""
         if name not in self._limiters:
             self._update_limiter(name, self._limiters.setdefault(name, PublishedTable()))
@@ -159,7 +159,7 @@ class Registry:
         given = (own and own._given) or described
         return self.published.breaker_settings(name, given) or given
 
-    def look_at_breakers(self) -> None:
+    def poll_breakers(self) -> None:
         """Make the breaker transitions that are due, so that ``on_change`` runs without traffic."""
         self._gate.attachment.refresh()
         for breaker in [*self.breakers.values(), *self.upstreams.placed()]:
@@ -223,7 +223,7 @@ class Registry:
             if rule is not view_rule.in_force:
                 view_rule.rules, view_rule.in_force = RuleSet([self._compile(rule)]), rule
             if error:
-                log_unsuited(str(error))
+                log_ignored_settings(str(error))
 
     def _update_limiter(self, name: str, cell: PublishedTable) -> None:
         published = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pyguard._native.breaker.budget import Budget
-from pyguard._native.breaker.upstreams import has_place, make_room, note_use
+from pyguard._native.breaker.upstreams import has_record, make_room, note_use
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
 from pyguard._state.manifest import Manifest
@@ -59,11 +59,11 @@ class UpstreamBreakers:
         if name in self._named:
             return self._named.get(name)
         breaker = self._breakers.get(name)
-        if breaker is None or not has_place(breaker._record):
+        if breaker is None or not has_record(breaker._record):
             if not make_room(self._attachment, name):
                 return None
             for other in self.breakers():
-                if not has_place(other._record):
+                if not has_record(other._record):
                     self._breakers.pop(other.name, None)
             new = Breaker(Record(self._attachment, "breaker", name), self._force)
             breaker = self._breakers.setdefault(name, new)
@@ -79,4 +79,4 @@ class UpstreamBreakers:
 
     def placed(self) -> list[Breaker]:
         """Return the breakers that still have a record. Reading any other would reallocate it."""
-        return [breaker for breaker in self.breakers() if has_place(breaker._record)]
+        return [breaker for breaker in self.breakers() if has_record(breaker._record)]

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Protocol
 
 from pyguard._native.shm.control import ControlBlock
-from pyguard._runtime.logs import Unusable, catch_errors
-from pyguard._runtime.threads import start_real
+from pyguard._runtime.logs import BadResult, catch_errors
+from pyguard._runtime.threads import start_os_thread
 
 _WHAT = "background work"  # in logs
 _TICK_SECONDS = 0.25
@@ -45,7 +45,7 @@ def is_uwsgi_without_threads() -> bool:
     return not getattr(sys.modules.get("uwsgi"), "has_threads", True)
 
 
-def keep_running(work: Callable[[], object], what: str, is_over: Callable[[], bool]) -> None:
+def run_until(work: Callable[[], object], what: str, is_over: Callable[[], bool]) -> None:
     """Call ``work`` until ``is_over()``, pausing each time it returns or raises."""
     attempt = catch_errors(work, what, None, "it starts again")
     while not is_over():
@@ -84,10 +84,10 @@ class Background:
         marker = object()
         if self._started.setdefault(os.getpid(), marker) is marker:
             try:
-                start_real(partial(keep_running, self._serve, _WHAT, lambda: self._closed))
+                start_os_thread(partial(run_until, self._serve, _WHAT, lambda: self._closed))
             except Exception as error:
                 del self._started[os.getpid()]
-                raise Unusable(f"cannot start in this worker: {error}") from None
+                raise BadResult(f"cannot start in this worker: {error}") from None
         return True
 
     def _serve(self) -> None:

@@ -50,12 +50,12 @@ def catch_errors(
     return call
 
 
-class Unusable(Exception):
+class BadResult(Exception):
     """A callback returned something unusable. pyguard wrote the message, so it is safe to log."""
 
 
 def _report(error: Exception, what: str, effect: str) -> None:
-    if isinstance(error, Unusable):
+    if isinstance(error, BadResult):
         logger().error("%s %s; %s", what, error, effect)
     else:
         frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()

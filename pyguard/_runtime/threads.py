@@ -43,7 +43,7 @@ def unpatched(module: str, name: str) -> Any:
     return monkey.get_original(module, name) if monkey else getattr(sys.modules[module], name)
 
 
-def start_real(work: Callable[[], object]) -> None:
+def start_os_thread(work: Callable[[], object]) -> None:
     """Start an OS thread, even under gevent: greenlets cannot starve it, nor a fork copy it."""
     unpatched("_thread", "start_new_thread")(_haltable(work), ())
 

@@ -37,7 +37,7 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
     """Wait for a permit's tokens and slots, until it is admitted or refused."""
     waiter = Waiter(permit, queue, wake)
     try:
-        if waiter.is_early:
+        if waiter.awaits_first_sync:
             yield from waiter.first_sync()
             if not permit.waiting:
                 return
@@ -53,7 +53,9 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
         waiter.leave()
 
 
-def redeem(reservation: Reservation, store: Store, wake: Callable[[], object]) -> Sleeps:
+def wait_for_reservation(
+    reservation: Reservation, store: Store, wake: Callable[[], object]
+) -> Sleeps:
     """Wait until a limiter's reserved tokens are due. Cancelling the wait refunds them."""
     try:
         if reservation.script_call is not None:

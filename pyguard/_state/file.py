@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pyguard._native.shm.control import ControlBlock
-from pyguard._native.shm.host import LAYOUT, Host, file_size, room_needed
+from pyguard._native.shm.host import LAYOUT, Host, file_size, space_needed
 from pyguard._native.shm.locks import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
 from pyguard._runtime.logs import logger
 from pyguard._runtime.platform import nameless_file
@@ -60,7 +60,7 @@ def private_host(max_keys: int) -> Host:
             host = map_file(fd, Header.new(max_keys))
             cleanup.pop_all()
     except OSError as error:
-        size = f"{room_needed(max_keys) / 1e6:.1f} MB"
+        size = f"{space_needed(max_keys) / 1e6:.1f} MB"
         raise ConfigError(f"cannot map {size} of private state: {error}; lower max_keys") from error
     return host
 
@@ -74,11 +74,11 @@ def _explained(name: str, max_keys: int) -> Iterator[None]:
         advice = "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = (
-                f"the state directory is too full for {room_needed(max_keys) / 1e6:.1f} MB: "
+                f"the state directory is too full for {space_needed(max_keys) / 1e6:.1f} MB: "
                 "make room, lower max_keys, or set state_dir to another"
             )
         elif error.errno == errno.ENOMEM:
-            advice = f"there is no memory for {room_needed(max_keys) / 1e6:.1f} MB: lower max_keys"
+            advice = f"there is no memory for {space_needed(max_keys) / 1e6:.1f} MB: lower max_keys"
         elif error.errno in (errno.EMFILE, errno.ENFILE):
             advice = "raise the limit on open files, or close some"
         elif error.errno == errno.ENOLCK:

@@ -18,7 +18,7 @@ from typing import Any
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
-from pyguard._native.shm.records import PLACES
+from pyguard._native.shm.records import MAX_RECORDS
 from pyguard._runtime.logs import logger
 from pyguard._state.live_config import read_stable
 from pyguard._state.logins import CODE as CODE
@@ -30,8 +30,8 @@ from pyguard.config.patterns import Pattern
 from pyguard.config.rule import Rule
 
 _PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
-_MOST_EARLIER = 7
-_MOST_BYTES_WITH_EARLIER = 1_000_000
+_MAX_EARLIER = 7
+_MAX_BYTES_WITH_EARLIER = 1_000_000
 _ATTEMPTS = 200  # a failed attempt almost always means that another worker's succeeded
 _UNBATCHED_VIEWS = 32
 _KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
@@ -40,7 +40,7 @@ _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
 _ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
 
 
-def plain(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """Convert a value to what JSON would give back, with ``CODE`` for what it cannot hold."""
     if value is None or isinstance(value, bool):
         return value
@@ -51,9 +51,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$": "bytes", "hex": value.hex()}
     if isinstance(value, Mapping):
-        return {plain(name): plain(each) for name, each in value.items()}
+        return {to_json(name): to_json(each) for name, each in value.items()}
     if isinstance(value, list | tuple | Set):
-        return [plain(each) for each in value]
+        return [to_json(each) for each in value]
     return value.total_seconds() if hasattr(value, "total_seconds") else CODE
 
 
@@ -84,7 +84,7 @@ def _pattern_text(pattern: Pattern) -> str:
 
 
 def _without_code(settings: Mapping[str, Any]) -> Any:
-    return plain({name: value for name, value in settings.items() if name not in CODE_ONLY})
+    return to_json({name: value for name, value in settings.items() if name not in CODE_ONLY})
 
 
 def describe_rule(rule: Rule) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def describe_rule(rule: Rule) -> dict[str, Any]:
     table |= {name: value for name, value in lists.items() if name in table}
     if isinstance(rule.breaker, Mapping):
         table["breaker"] = _without_code(rule.breaker)
-    return dict(plain(table))
+    return dict(to_json(table))
 
 
 def _with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
         name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)
     }
     return {
-        "options": plain(found | {"hosts": options["hosts"] + chroot}),
+        "options": to_json(found | {"hosts": options["hosts"] + chroot}),
         "has_login": bool(options["auth_data"] or options.get("sasl_options")),
     }
 
@@ -135,12 +135,12 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
             "trusted_proxies": trust.hops
             or [f"{address}/{length}" for address, length in trust.ranges] + ["unix"] * trust.unix,
             "ipv6_prefix": settings.ipv6_prefix,
-            "overload": plain(overload),
+            "overload": to_json(overload),
         },
         "zookeeper": settings.zookeeper and _ensemble(*settings.zookeeper),
         "prefix": prefix and prefix.decode(),
         "redis": redis
-        and plain(
+        and to_json(
             redis._replace(
                 options=_with_absolute_paths(redis.options),
                 sentinels=tuple(map(_with_absolute_paths, redis.sentinels)),
@@ -201,7 +201,7 @@ class Manifest:
             programs = _program(old), *old.get("earlier", ())
             others = [each for each in programs if each != own and host.is_marked(_mark_of(each))]
             new = old | self._own
-            new["earlier"] = others[:_MOST_EARLIER]
+            new["earlier"] = others[:_MAX_EARLIER]
             new["logins"] = share_login(host, described["redis"], old.get("logins", []))
             return self._drop_retired(new)
 
@@ -230,7 +230,7 @@ class Manifest:
     def _add(self, kind: str, name: str, settings: Mapping[str, Any]) -> bool:
         if not settings or (kind, name, len(settings)) in self._noted:
             return False
-        if len(self._noted) > 2 * PLACES:  # upstreams' breakers come and go
+        if len(self._noted) > 2 * MAX_RECORDS:  # upstreams' breakers come and go
             self._noted.clear()
             self._unsaved.clear()
         self._noted.add((kind, name, len(settings)))
@@ -280,12 +280,12 @@ class Manifest:
 
     def _replace(self, version: int, old: dict[str, Any], new: dict[str, Any]) -> bool:
         new["redis"] = _program(new)["redis"]
-        if any(len(new.get(kind, ())) > PLACES for kind in _KINDS):
+        if any(len(new.get(kind, ())) > MAX_RECORDS for kind in _KINDS):
             self._drop_retired(new)
         if new == old:
             return True
         data = zlib.compress(json.dumps(new).encode(), 1)
-        if len(data) > _MOST_BYTES_WITH_EARLIER:
+        if len(data) > _MAX_BYTES_WITH_EARLIER:
             data = zlib.compress(json.dumps(new | {"earlier": []}).encode(), 1)
         try:
             return self._control.replace_manifest(version, data)

@@ -151,7 +151,7 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
             {
                 "name": name,
                 "key": [_key_text(key, request, params, prefix) for key in keys_of(rule)],
-                "verdict": _verdict(rule, buckets, stats, request._has_deposit),
+                "verdict": _verdict(rule, buckets, stats, request.has_deposit),
                 "buckets": buckets,
             }
         )

@@ -35,7 +35,7 @@ def _seconds(least: int) -> Callable[[object], float]:
 
 _CHECKS: dict[str, Callable[[object], Any]] = {
     "timeout": values.optional(_seconds(MILLISECOND)),
-    "retries": values.whole(0, 10),
+    "retries": values.integer(0, 10),
     "backoff": _seconds(0),
     "max_pause": _seconds(0),
 }

@@ -49,23 +49,23 @@ class BreakerSettings(NamedTuple):
 
 
 def _exceptions(value: object) -> tuple[type[BaseException], ...]:
-    kinds = tuple(values.several(value))
+    kinds = tuple(values.as_list(value))
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ValueError("must be exception classes")
     return kinds
 
 
 _CHECKS: dict[str, Callable[[object], object]] = {
-    "failure_rate": values.share(0, 1),
-    "min_calls": values.whole(1),
+    "failure_rate": values.fraction(0, 1),
+    "min_calls": values.integer(1),
     "window": duration(10 * MILLISECOND, MAX_DURATION),
-    "consecutive_failures": values.optional(values.whole(1, 1_000_000)),
+    "consecutive_failures": values.optional(values.integer(1, 1_000_000)),
     "recovery": duration(MILLISECOND, MAX_DURATION),
-    "probes": values.whole(1, 1_000_000),
-    "successes": values.whole(1, 1_000_000),
+    "probes": values.integer(1, 1_000_000),
+    "successes": values.integer(1, 1_000_000),
     "slow": values.optional(duration(MILLISECOND, MAX_DURATION)),
-    "concurrency": values.optional(values.whole(1)),
-    "quorum": values.optional(values.whole(1)),
+    "concurrency": values.optional(values.integer(1)),
+    "quorum": values.optional(values.integer(1)),
     "ignore": _exceptions,
     "fallback": values.optional(values.any_function),
     "on_change": values.optional(values.function("name", "old", "new")),

@@ -37,15 +37,15 @@ def _range(value: object, advice: str) -> Range:
 
 def parse_trust(value: object) -> Trust:
     if isinstance(value, int):
-        return Trust([], False, values.whole(0, 32)(value))
-    items = [str(item).strip().lower() for item in values.several(value, _MAX_ENTRIES)]
+        return Trust([], False, values.integer(0, 32)(value))
+    items = [str(item).strip().lower() for item in values.as_list(value, _MAX_ENTRIES)]
     advice = 'give ranges such as "10.0.0.0/8", "unix", or the number of proxies'
     return Trust([_range(item, advice) for item in items if item != "unix"], "unix" in items, 0)
 
 
 def parse_exemptions(value: object) -> Exemptions:
     found = Exemptions([], [], [])
-    for item in values.several(value, _MAX_ENTRIES):
+    for item in values.as_list(value, _MAX_ENTRIES):
         if callable(item):
             found.tests.append(values.function("request")(item))
         elif isinstance(item, str) and item.strip().startswith("/"):

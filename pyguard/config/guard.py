@@ -48,7 +48,7 @@ class GuardSettings(NamedTuple):
 
 
 def _rules(value: object) -> tuple[Rule, ...]:
-    rules = values.several(value, MAX_NAMES, "rules")
+    rules = values.as_list(value, MAX_NAMES, "rules")
     if not all(isinstance(rule, Rule | Mapping) for rule in rules):
         raise ValueError("must be a list of Rule objects, or of dicts of their settings")
     return tuple(rule if isinstance(rule, Rule) else rule_from(rule) for rule in rules)
@@ -73,9 +73,9 @@ _CHECKS: dict[str, Parser] = {
     "breakers": lambda tables: parse_breakers({} if tables is None else tables),
     "exempt": parse_exemptions,
     "trusted_proxies": parse_trust,
-    "ipv6_prefix": values.whole(1, 128),
+    "ipv6_prefix": values.integer(1, 128),
     "state_dir": values.optional(_state_dir),
-    "max_keys": values.whole(1, MAX_KEYS),
+    "max_keys": values.integer(1, MAX_KEYS),
     "headers": values.one_of(STYLES),
     "redis_timeout": duration(MILLISECOND, 60 * SECOND),
     "overload": values.optional(parse_overload),

@@ -19,7 +19,7 @@ class LimiterSettings(NamedTuple):
 
 def parse_limiter(name: str, given: Table) -> LimiterSettings:
     owner = f"limiter {show(name)}"
-    burst = read(owner, "burst", given.get("burst"), values.optional(values.whole(1)))
+    burst = read(owner, "burst", given.get("burst"), values.optional(values.integer(1)))
     return LimiterSettings(
         read(owner, "rate", given.get("rate"), lambda text: parse_rates(text, name, burst)),
         read(owner, "on_outage", given.get("on_outage"), parse_on_outage),

@@ -42,10 +42,10 @@ class Overload(Frozen):
                 "overload: max_wait is needed: about half of the time that clients wait for an "
                 "answer, or None (in a file, false) to shed nothing by queue age"
             )
-        self._read("cpu", values.optional(values.share(0.01, 1)))
-        self._read("memory", values.optional(values.share(0.01, 1)))
-        self._read("decay", values.share(0.1, 0.5))
-        self._read("floor", values.share(0.001, 1))
+        self._read("cpu", values.optional(values.fraction(0.01, 1)))
+        self._read("memory", values.optional(values.fraction(0.01, 1)))
+        self._read("decay", values.fraction(0.1, 0.5))
+        self._read("floor", values.fraction(0.001, 1))
         self._read("sampler", values.optional(values.function()))
         object.__setattr__(self, "_parsed", self._read("max_wait", parse_max_wait) or 0)
 

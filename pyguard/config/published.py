@@ -8,7 +8,7 @@ from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.frozen import Frozen
-from pyguard.config.rule import Rule, check_names_differ, check_suits_a_view
+from pyguard.config.rule import Rule, check_names_differ, check_view_rule
 
 Table = Mapping[str, Any]
 Build = Callable[[Rule | None, Table], Rule]  # applies a table to the code's rule, if there is one
@@ -26,7 +26,7 @@ class Changes(NamedTuple):
     rules: Sequence[Table] = ()
     breakers: Mapping[str, Table] = {}
     existing: Collection[str] = ()  # names that the publisher found in the code: they add no rule
-    are_whole: bool = False  # release 0.1's format: omitted settings take their defaults
+    is_legacy_format: bool = False  # release 0.1's format: omitted settings take their defaults
 
 
 class Published(NamedTuple):
@@ -43,7 +43,7 @@ class Published(NamedTuple):
         if (table := _entry(self.views, rule.name)) is None:
             return rule
         rule = (self.build or changed)(rule, {**table, "name": rule.name})
-        check_suits_a_view(rule)
+        check_view_rule(rule)
         return rule
 
     def breaker_settings(self, name: str, given: Table) -> dict[str, Any] | None:
@@ -119,14 +119,16 @@ def changed(rule: Rule | None, table: Table) -> Rule:
     return Rule(**found)
 
 
-def holds_code(value: object) -> bool:
-    return any(map(callable, values.several(value)))
+def has_callable(value: object) -> bool:
+    return any(map(callable, values.as_list(value)))
 
 
 def _replaced(rule: Rule | None, table: Table) -> Rule:
     """Replace a rule by a table in release 0.1's format, keeping callables that still apply."""
     kept = (
-        {name: value for name, value in rule._given().items() if holds_code(value)} if rule else {}
+        {name: value for name, value in rule._given().items() if has_callable(value)}
+        if rule
+        else {}
     )
     if (kept | dict(table)).get("rate") is None:
         still = ("when", "key") if table.get("concurrency_per_key") else ("when",)
@@ -138,7 +140,9 @@ def has_path(table: Table) -> bool:
     return table.get("path", False) not in (False, None)
 
 
-def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str, dict[str, Any]]:
+def _parse_breakers(
+    tables: Mapping[str, Table], *, is_legacy_format: bool
+) -> dict[str, dict[str, Any]]:
     """Validate breakers' tables. A setting that is ``false`` returns to its default.
 
     In release 0.1's format, so does one that is omitted.
@@ -148,7 +152,7 @@ def _parse_breakers(tables: Mapping[str, Table], *, are_whole: bool) -> dict[str
     for name, table in tables.items():
         reject_unknown(f"breaker {show(name)}", table, _BREAKER_DEFAULTS)
         settings = _BREAKER_DEFAULTS | found[name]
-        wanted = settings if are_whole else table
+        wanted = settings if is_legacy_format else table
         found[name] = {each: settings[each] for each in wanted if each not in CODE_ONLY}
     return found
 
@@ -166,8 +170,8 @@ def overlay(
     """
     if len(changes.rules) > MAX_NAMES:
         raise ConfigError(f"give at most {MAX_NAMES:,} rules")
-    rules, are_whole = {rule.name: rule for rule in code}, changes.are_whole
-    build = memoize(_replaced if are_whole else changed)
+    rules, is_legacy_format = {rule.name: rule for rule in code}, changes.is_legacy_format
+    build = memoize(_replaced if is_legacy_format else changed)
     breakers, for_views, for_limiters, seen = dict(changes.breakers), {}, {}, set()
     for table in changes.rules:
         if (name := name_of(table)) in seen:
@@ -175,7 +179,7 @@ def overlay(
         seen.add(name)
         if name not in rules and (name in views or name.startswith(VIEW)):
             for_views[name] = table
-        elif name not in rules and name in limiters and not (are_whole or has_path(table)):
+        elif name not in rules and name in limiters and not (is_legacy_format or has_path(table)):
             for_limiters[name] = table
             continue
         elif name in rules or name not in changes.existing:
@@ -183,5 +187,5 @@ def overlay(
         if (own := table.get("breaker")) is True or isinstance(own, Mapping):
             breakers[name] = {**({} if own is True else own), **breakers.get(name, {})}
     check_names_differ(rules.values())
-    settings = _parse_breakers(breakers, are_whole=are_whole)
+    settings = _parse_breakers(breakers, is_legacy_format=is_legacy_format)
     return Published(tuple(rules.values()), settings, for_views, for_limiters, build)

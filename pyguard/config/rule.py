@@ -89,12 +89,12 @@ class Rule(Frozen):
     def _parse(self) -> Parsed:
         self._read("name", values.name)
         self._read("when", values.optional(values.function("request")))
-        self._read("burst", values.optional(values.whole(1)))
+        self._read("burst", values.optional(values.integer(1)))
         self._read("cost", values.function("request") if callable(self.cost) else values.fixed_cost)
         self._read("charge_when", values.optional(values.function("status")))
         self._read("concurrency", values.optional(_concurrency))
-        self._read("concurrency_per_key", values.optional(values.whole(1)))
-        self._read("queue", values.optional(values.whole(0)))
+        self._read("concurrency_per_key", values.optional(values.integer(1)))
+        self._read("queue", values.optional(values.integer(0)))
         self._read("adaptive", values.flag)
         self._read("shadow", values.flag)
         return Parsed(
@@ -159,7 +159,7 @@ def _patterns(value: object) -> tuple[Pattern, ...]:
 
 def _concurrency(value: object) -> object:
     try:
-        return value if value == "auto" else values.whole(1)(value)
+        return value if value == "auto" else values.integer(1)(value)
     except ValueError as error:
         raise ValueError(f'{error}, or "auto"') from None
 
@@ -181,7 +181,7 @@ def _methods(value: object) -> frozenset[str]:
     if value is None:
         return frozenset()
     groups = values.one_or_more(_method_names)(value)
-    names = set(values.several(name for group in groups for name in group))
+    names = set(values.as_list(name for group in groups for name in group))
     return frozenset(names | {"HEAD"} if "GET" in names else names)  # HEAD runs GET's view
 
 
@@ -195,7 +195,7 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
             taken[label] = rule
 
 
-def idle_key(rule: Rule) -> str | None:
+def unused_key_warning(rule: Rule) -> str | None:
     """Return a warning if the rule has a ``key`` that none of its limits uses."""
     is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
     if not is_keyed or rule.rate is not None or rule.concurrency_per_key:
@@ -206,8 +206,8 @@ def idle_key(rule: Rule) -> str | None:
     )
 
 
-def check_suits_a_view(rule: Rule) -> None:
-    if complaint := idle_key(rule):
+def check_view_rule(rule: Rule) -> None:
+    if complaint := unused_key_warning(rule):
         raise ConfigError(complaint)
     for setting in ("priority", "max_wait"):
         if getattr(rule, setting) is not None:

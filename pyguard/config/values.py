@@ -24,7 +24,7 @@ def name(value: object) -> str:
     return str.__str__(value)
 
 
-def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
+def integer(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
     def check(value: object) -> int:
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise ValueError(f"must be a whole number from {least} to {most:,}")
@@ -33,7 +33,7 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
     return check
 
 
-def share(least: float, most: float) -> Callable[[object], float]:
+def fraction(least: float, most: float) -> Callable[[object], float]:
     def check(value: object) -> float:
         if (
             isinstance(value, bool)
@@ -109,7 +109,7 @@ def optional(check: Callable[[Any], T]) -> Callable[[object], T | None]:
     return lambda value: None if value is None else check(value)
 
 
-def several(value: object, most: int = MAX_ITEMS, what: str = "entries") -> list[Any]:
+def as_list(value: object, most: int = MAX_ITEMS, what: str = "entries") -> list[Any]:
     """Return a collection's items as a list. A single value gives one item, and None none."""
     # Not any iterable: text is one, and so is an address range.
     if isinstance(value, list | tuple | Set | ValuesView | deque | Iterator):
@@ -121,7 +121,7 @@ def several(value: object, most: int = MAX_ITEMS, what: str = "entries") -> list
 
 def one_or_more(check: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
     def check_all(value: object) -> tuple[T, ...]:
-        items = several(value)
+        items = as_list(value)
         if not items:
             raise ValueError("must not be empty")
         return tuple(check(item) for item in items)

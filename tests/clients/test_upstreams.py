@@ -8,7 +8,7 @@ import pytest
 from pyguard import Breaker, BreakerOpen
 from pyguard.clients.httpx import GuardedTransport
 
-PLACES = 500
+MAX_RECORDS = 500
 
 
 def answer(request):
@@ -52,16 +52,16 @@ def assert_opens(client, url):
         client.get(url)
 
 
-@pytest.mark.parametrize("others", [100, PLACES + 10])
+@pytest.mark.parametrize("others", [100, MAX_RECORDS + 10])
 def test_newcomer_gets_a_breaker(client, flood, others):
     flood(others)
     assert_opens(client, "http://sick.test")
 
 
 def test_new_upstream_takes_a_record_from_an_idle_worker(guard, client, flood, workers):
-    workers.hold(lambda: flood(PLACES))
+    workers.hold(lambda: flood(MAX_RECORDS))
     assert_opens(client, "http://sick.test")
-    assert len(served(guard)) == PLACES
+    assert len(served(guard)) == MAX_RECORDS
 
 
 def test_flood_evicts_only_its_own_and_memory_stays_bounded(guard, client, flood, workers):
@@ -71,7 +71,7 @@ def test_flood_evicts_only_its_own_and_memory_stays_bounded(guard, client, flood
     for _ in range(10):
         client.get("http://busy.test")
     with client.stream("GET", "http://streaming.test"):
-        flood(2 * PLACES)
+        flood(2 * MAX_RECORDS)
     kept = served(guard)
     assert {name: kept[name] for name in kept if not name.startswith("host")} == {
         "named": 0,
@@ -81,19 +81,22 @@ def test_flood_evicts_only_its_own_and_memory_stays_bounded(guard, client, flood
         "streaming": 1,
     }
     assert "host0" not in kept
-    assert f"host{2 * PLACES - 1}" in kept
-    assert len(kept) <= PLACES + 2
+    assert f"host{2 * MAX_RECORDS - 1}" in kept
+    assert len(kept) <= MAX_RECORDS + 2
     mine = [each for each in gc.get_objects() if type(each) is Breaker and "host" in each.name]
-    assert len([each for each in mine if each._force.__self__ is guard._parts.publisher]) <= PLACES
+    assert (
+        len([each for each in mine if each._force.__self__ is guard._parts.publisher])
+        <= MAX_RECORDS
+    )
 
 
 def test_upstream_that_was_busy_long_ago_is_evicted(guard, client, flood, clock):
     for _ in range(10):
         client.get("http://busy.test")
     clock.advance(3600)
-    flood(PLACES)
+    flood(MAX_RECORDS)
     assert "busy" not in served(guard)
-    assert f"host{PLACES - 1}" in served(guard)
+    assert f"host{MAX_RECORDS - 1}" in served(guard)
 
 
 def test_override_survives_its_upstreams_eviction(guard, client, flood, clock, workers):
@@ -103,7 +106,7 @@ def test_override_survives_its_upstreams_eviction(guard, client, flood, clock, w
         with pytest.raises(BreakerOpen):
             client.get("http://forced.test")
         clock.advance(3600)
-        flood(PLACES)
+        flood(MAX_RECORDS)
         assert "forced" not in served(guard)
 
 
@@ -117,7 +120,7 @@ def test_naming_an_upstream_that_has_been_called_keeps_its_settings(guard, clien
 
 def test_call_goes_through_while_every_other_breaker_is_open(guard, client, flood, clock, caplog):
     for _ in range(2):
-        flood(PLACES, "sick")
+        flood(MAX_RECORDS, "sick")
     assert [client.get("http://sick.test").status_code for _ in range(3)] == [500] * 3
     assert caplog.text.count("too many upstreams") == 1
     clock.advance(600)

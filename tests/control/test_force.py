@@ -8,7 +8,7 @@ from pyguard._control import publisher
 from pyguard._rules import live_registry as registry
 from pyguard._runtime import waiting
 from tests.support.clients import WSGIClient
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 
 
 def fail(breaker, times=1):
@@ -148,20 +148,20 @@ def test_change_is_in_force_on_return_though_another_thread_applies_it(
 
     def held_up(control):
         is_reading.set()
-        may_read.wait(PATIENCE)
+        may_read.wait(TIMEOUT)
         return read_live_config(control)
 
     def overtaken(control, change):
         update_live_config(control, change)
         other.start()
-        is_reading.wait(PATIENCE)
+        is_reading.wait(TIMEOUT)
 
     def release_once_it_waits(plan):
         run(lambda wake: (may_read.set() or seconds for seconds in plan(wake)))
 
     monkeypatch.setattr(registry, "read_live_config", held_up)
     monkeypatch.setattr(publisher, "update_live_config", overtaken)
-    monkeypatch.setattr(publisher, "_TIMEOUT_SECONDS", PATIENCE)
+    monkeypatch.setattr(publisher, "_TIMEOUT_SECONDS", TIMEOUT)
     monkeypatch.setattr(waiting, "run", release_once_it_waits)
     try:
         if call == "force":

@@ -14,7 +14,7 @@ from tests.control.test_changes import site
 from tests.control.test_publish import rule, served
 from tests.support.clients import WSGIClient
 from tests.support.processes import fork_without_hooks, run_python
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
 MANY = "".join(rule(f"r{number}", more=f'path = "/{number}"') for number in range(100))
@@ -33,7 +33,7 @@ def work(monkeypatch):
                 work.done.append(function.__name__)
             else:
                 work.has_begun.set()
-                work.go.wait(PATIENCE)
+                work.go.wait(TIMEOUT)
             return function(*args)
 
         return call
@@ -99,7 +99,7 @@ def test_forced_breaker_holds_while_rules_are_being_compiled(make_guard, publish
     client, operator = WSGIClient(make_guard(Rule("a", breaker=True))), make_guard()
     publish(MANY)
     assert client.get().status == 200
-    assert work.has_begun.wait(PATIENCE)
+    assert work.has_begun.wait(TIMEOUT)
     operator.breaker("a").force("open")
     assert client.get().status == 503
 
@@ -109,7 +109,7 @@ def test_change_that_comes_during_a_compile_needs_no_further_request(make_guard,
     for text in MANY, CLOSED:
         publish(text)
         served(guard)
-        assert work.has_begun.wait(PATIENCE)
+        assert work.has_begun.wait(TIMEOUT)
     work.go.set()
     wait_until(lambda: len(guard._parts.registry.published.rules) == 1)
     assert served(guard) == 0
@@ -136,7 +136,7 @@ def test_request_compiles_where_no_thread_can(make_guard, publish, monkeypatch, 
         raise RuntimeError("can't start new thread")
 
     if where == "no thread starts":
-        monkeypatch.setattr(pacing, "start_real", refuse)
+        monkeypatch.setattr(pacing, "start_os_thread", refuse)
     elif where == "uWSGI without threads":
         monkeypatch.setitem(sys.modules, "uwsgi", SimpleNamespace(has_threads=False))
     else:
@@ -153,7 +153,7 @@ def test_forked_worker_starts_with_the_rules(
     publish(CLOSED + MANY)
     if is_compiling:
         served(parent)
-        assert work.has_begun.wait(PATIENCE)
+        assert work.has_begun.wait(TIMEOUT)
 
     def first_requests():
         work.done.clear()

@@ -16,7 +16,7 @@ from kazoo.security import make_digest_acl
 from pyguard import BreakerOpen, ConfigError, Guard, Overload, RateLimited, Rule
 from pyguard import _pickling as pickling
 from tests.support.redis import RedisServer
-from tests.support.servers import PATIENCE, ROOT
+from tests.support.servers import ROOT, TIMEOUT
 from tests.support.waiting import wait_until
 
 RULE = Rule("login", path=["/login"], methods="POST", rate="5/minute", breaker={"min_calls": 3})
@@ -33,7 +33,7 @@ load = lambda: pickle.loads(data)
 sys.stdout.buffer.write(pickle.dumps({expression}))
 """
     command = [sys.executable, "-c", script]
-    done = subprocess.run(command, input=data, capture_output=True, cwd=ROOT, timeout=PATIENCE)
+    done = subprocess.run(command, input=data, capture_output=True, cwd=ROOT, timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr.decode()
     return pickle.loads(done.stdout), done.stderr.decode()
 

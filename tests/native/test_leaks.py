@@ -456,7 +456,7 @@ def test_upstreams_places(make_guard):
 
     def step():
         assert upstreams.for_call("http://engine.test:80") in upstreams.placed()
-        assert make_room(upstreams._parts.attachment, "http://other.test:80")
+        assert make_room(upstreams._attachment, "http://other.test:80")
 
     assert_flat(step)
 

@@ -17,7 +17,7 @@ from tests.overload.service import (
     outlast_max_wait,
     start,
 )
-from tests.support.servers import PATIENCE, read_answer
+from tests.support.servers import TIMEOUT, read_answer
 from tests.support.waiting import wait_until
 
 SILENCE = "does not say how long"
@@ -97,14 +97,14 @@ def test_workers_share_a_scale_that_outlives_the_one_that_samples(tmp_path):
 
     with start("gunicorn-sync", tmp_path, workers=2) as server:
         (tmp_path / "hot").touch()
-        wait_until(lambda: ask()[1] == 0.5, PATIENCE)
+        wait_until(lambda: ask()[1] == 0.5, TIMEOUT)
         with blocked(server):  # so that both have met a request
             assert ask()[1] == 0.5
         first, killed_at = samplers(), time.monotonic()
         for pid in first:
             os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not any(map(psutil.pid_exists, first)))  # or one may yet accept
-        wait_until(lambda: samplers() - first or not server.get("/scale"), PATIENCE)
+        wait_until(lambda: samplers() - first or not server.get("/scale"), TIMEOUT)
         assert ask()[1] == 0.5 or time.monotonic() - killed_at > 7  # it lapses after 10 s
         (tmp_path / "hot").unlink()
-        wait_until(lambda: ask()[1] == 1, PATIENCE)
+        wait_until(lambda: ask()[1] == 1, TIMEOUT)

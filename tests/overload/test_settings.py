@@ -10,7 +10,7 @@ def test_defaults():
     overload = Overload(0.25)
     assert (overload.cpu, overload.memory, overload.decay, overload.floor) == (0.8, 0.7, 0.2, 0.1)
     assert overload == copy.deepcopy(overload) == Overload(max_wait=0.25) != Overload(0.5)
-    with pytest.raises(AttributeError, match="cannot be changed"):
+    with pytest.raises(AttributeError, match="cannot assign to field"):
         overload.cpu = 0.5
 
 

@@ -1,4 +1,4 @@
-"""The compiled packages import only downwards. import-linter, which checks Python, cannot see them."""
+"""The compiled packages import only downwards. import-linter cannot see their cimports."""
 
 import re
 

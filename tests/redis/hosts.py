@@ -55,7 +55,7 @@ def connect(*guards):
 
 def wait_for_redis(*guards):
     wait_until(
-        lambda: not any(each._parts.store.cut_off or state(each)["in_outage"] for each in guards)
+        lambda: not any(g._parts.store.disconnected or state(g)["in_outage"] for g in guards)
     )
 
 

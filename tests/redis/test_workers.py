@@ -89,7 +89,7 @@ def test_outage_outlasts_the_worker_that_reported_it(redis_server, make_worker, 
     redis_server.stop()
     wait_until(lambda: health(guard) == DOWN)
     assert guard.limiter("ten", "10/day").allow()
-    wait_until(lambda: guard._parts.store.cut_off)
+    wait_until(lambda: guard._parts.store.disconnected)
     reporter.kill()
     wait_until(lambda: state(guard)["outages"] == 2)
     assert health(guard) == DOWN

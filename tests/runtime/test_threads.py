@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 
 PATCHES = {
     "threads": "",
@@ -43,7 +43,7 @@ def run(patch, options, then, early=""):
     name = uuid.uuid4().hex
     script = SCRIPT.format(patch=PATCHES[patch], name=name, options=options, then=then, early=early)
     done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=TIMEOUT
     )
     assert done.returncode == 7, done.stderr
     assert "Traceback" not in done.stderr

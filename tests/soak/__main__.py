@@ -14,7 +14,7 @@ from tests.soak.run import Run
 from tests.soak.schedule import USUAL, elder
 from tests.soak.verdicts import judge
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def report(record):
@@ -25,7 +25,7 @@ def report(record):
     verdicts = judge(record)
     for name, (figures, violations) in verdicts.items():
         print(f"{name:<29}{'FAILED' if violations else 'ok':<8}{figures}")
-        for violation in violations[:_MOST_SHOWN]:
+        for violation in violations[:_MAX_SHOWN]:
             print(f"    {violation}")
     return not any(verdict.violations for verdict in verdicts.values())
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.soak.record import PATIENCE, Span
+from tests.soak.record import TIMEOUT, Span
 from tests.support.waiting import wait_until
 
 
@@ -17,7 +17,7 @@ def _signal(worker, number):
 
 
 def _any_worker(host, fault):
-    return random.Random(fault.seed).choice(wait_until(host.workers, PATIENCE))
+    return random.Random(fault.seed).choice(wait_until(host.workers, TIMEOUT))
 
 
 def _kill(fleet, fault):

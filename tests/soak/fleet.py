@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from tests.soak import rules
-from tests.soak.record import PATIENCE, Usage
+from tests.soak.record import TIMEOUT, Usage
 from tests.soak.schedule import HOSTS
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
@@ -21,7 +21,7 @@ _WORKERS = [
     ("gunicorn-gthread", 2, ["--threads=4"]),
     ("gunicorn-gevent", 2, []),
 ]
-_SPARE_FROZEN_WORKERS = f"--timeout={2 * PATIENCE}"
+_SPARE_FROZEN_WORKERS = f"--timeout={2 * TIMEOUT}"
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Fleet:
             input=rules.text_of(release),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
         # While ZooKeeper is away it fails, and the host sends them later.
         assert done.returncode == 0 or "ZooKeeper" in done.stderr, done.stderr

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-PATIENCE = 60  # seconds for an answer or a recovery. Longer is taken for never.
+TIMEOUT = 60  # seconds for an answer or a recovery. Longer is taken for never.
 HUNG, DROPPED = "hung", "dropped"
 
 

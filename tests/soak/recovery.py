@@ -4,7 +4,7 @@ import time
 from http.client import HTTPException
 
 from tests.soak.load import REALTIME, new_device
-from tests.soak.record import PATIENCE, Recovery
+from tests.soak.record import TIMEOUT, Recovery
 from tests.soak.rules import marker
 
 
@@ -59,7 +59,7 @@ def slots(fleet, host):
 def wait_for(fleet, checks, since):
     """A ``Recovery`` for each check on each host. A host's checks must pass in their order."""
     left = {name: list(checks) for name in fleet.hosts}
-    deadline, found = time.monotonic() + PATIENCE, []
+    deadline, found = time.monotonic() + TIMEOUT, []
     while any(left.values()):
         for name, pending in left.items():
             while pending:

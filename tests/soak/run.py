@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.soak import recovery
 from tests.soak.faults import inflict
 from tests.soak.load import CROWD, FLOOD, FULL, GREEDY, Load, roam
-from tests.soak.record import PATIENCE, Outage, Record, Span
+from tests.soak.record import TIMEOUT, Outage, Record, Span
 from tests.soak.schedule import HOSTS, KINDS, REPLACE_WORKERS, storms
 from tests.soak.verdicts import stays_flat
 
@@ -60,7 +60,7 @@ class Run:
 
     def _let_threads_end(self):
         """Those of a ZooKeeper session that is closing may linger, and are no leak."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline and any(
             stays_flat(what, self._record).violations for what in ("threads", "descriptors")
         ):

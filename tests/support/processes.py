@@ -13,7 +13,7 @@ import traceback
 
 import pytest
 
-from tests.support.servers import PATIENCE, ROOT
+from tests.support.servers import ROOT, TIMEOUT
 
 _libc_fork = ctypes.PyDLL(None).fork
 forking = multiprocessing.get_context("fork")
@@ -47,7 +47,7 @@ class Worker:
 
     def result(self):
         """What it returned. The process has gone by then."""
-        assert self._results.poll(PATIENCE), "the worker hangs"
+        assert self._results.poll(TIMEOUT), "the worker hangs"
         value, error = self._results.recv()
         self.kill()
         assert error is None, error
@@ -78,7 +78,7 @@ class Workers(list):
 
     def race(self, count, function):
         """The results of ``function(index)`` in workers that leave a barrier together."""
-        barrier = forking.Barrier(count, timeout=PATIENCE)
+        barrier = forking.Barrier(count, timeout=TIMEOUT)
 
         def racer(index):
             barrier.wait()
@@ -98,7 +98,7 @@ class Workers(list):
 
         with done, tell:
             worker = self.start(holder)
-            ready = multiprocessing.connection.wait([done, worker._results], PATIENCE)
+            ready = multiprocessing.connection.wait([done, worker._results], TIMEOUT)
             assert done in ready, worker.result()
         return worker
 
@@ -117,5 +117,5 @@ def run_python(code, *options, python=sys.executable, cwd=ROOT):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )

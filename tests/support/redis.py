@@ -20,7 +20,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.retry import Retry
 
 from tests.support.proxy import Proxy
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
@@ -62,7 +62,7 @@ class RedisServer:
                 lines = ['save ""', "unixsocket socket", "repl-diskless-sync-delay 0", *lines]
             text = "\n".join(lines).format(port=self.port, spare_port=self.spare_port)
             (self.directory / "redis.conf").write_text(text + "\n")
-            options = {"socket_timeout": PATIENCE, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+            options = {"socket_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 0), "protocol": 2}
             self.client = redis.Redis(*self.address, **options, **self._login)
             self._cleanup.callback(self.client.close)
             self.start()
@@ -78,7 +78,7 @@ class RedisServer:
             self.process = subprocess.Popen(command, cwd=self.directory, stdout=log, stderr=log)
         self._cleanup.callback(self.stop)
         if wait:
-            wait_until(self._answers, PATIENCE)
+            wait_until(self._answers, TIMEOUT)
 
     def stop(self):
         """As in a crash: nothing is saved."""
@@ -121,7 +121,7 @@ class RedisServer:
 
 def _replicate(replica, primary):
     replica.command("REPLICAOF", *primary.address)
-    wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", PATIENCE)
+    wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", TIMEOUT)
 
 
 class Sentinels:
@@ -139,9 +139,9 @@ class Sentinels:
                 return self.sentinel.command("SENTINEL", "FAILOVER", "main")
             return None
 
-        wait_until(is_begun, PATIENCE)
+        wait_until(is_begun, TIMEOUT)
         question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")
-        wait_until(lambda: int(self.sentinel.command(*question)[1]) == self.replica.port, PATIENCE)
+        wait_until(lambda: int(self.sentinel.command(*question)[1]) == self.replica.port, TIMEOUT)
         self.primary, self.replica = self.replica, self.primary
 
 
@@ -179,14 +179,14 @@ class Cluster:
         def is_whole(node):
             return b"cluster_state:ok" in node.command("CLUSTER", "INFO")
 
-        wait_until(lambda: all(map(is_whole, self.nodes)), PATIENCE)
+        wait_until(lambda: all(map(is_whole, self.nodes)), TIMEOUT)
 
     def begin_move(self, key, source, target):
         """Until ``end_move``, the source answers ASK for the key."""
         target.command("CLUSTER", "SETSLOT", key_slot(key), "IMPORTING", self._id(source))
         source.command("CLUSTER", "SETSLOT", key_slot(key), "MIGRATING", self._id(target))
         keys = source.command("CLUSTER", "GETKEYSINSLOT", key_slot(key), 100)
-        source.command("MIGRATE", *target.address, "", 0, PATIENCE * 1000, "KEYS", *keys)
+        source.command("MIGRATE", *target.address, "", 0, TIMEOUT * 1000, "KEYS", *keys)
 
     def end_move(self, key, source, target):
         for node in (target, source):
@@ -195,14 +195,14 @@ class Cluster:
     def add_replica(self, replica, primary):
         for node in self.nodes:
             self._meet(replica, node)
-        wait_until(lambda: self._id(primary) in replica.command("CLUSTER", "NODES"), PATIENCE)
+        wait_until(lambda: self._id(primary) in replica.command("CLUSTER", "NODES"), TIMEOUT)
         replica.command("CLUSTER", "REPLICATE", self._id(primary))
-        wait_until(lambda: replica.client.info().get("master_link_status") == "up", PATIENCE)
+        wait_until(lambda: replica.client.info().get("master_link_status") == "up", TIMEOUT)
         # Until all know of each other, a takeover would go unheard.
         self.nodes = [*self.nodes, replica]
         self.wait_until_whole()
         for node in self.nodes:
-            wait_until(lambda n=node: b"slave" in n.command("CLUSTER", "NODES"), PATIENCE)
+            wait_until(lambda n=node: b"slave" in n.command("CLUSTER", "NODES"), TIMEOUT)
 
     def _id(self, node):
         return node.command("CLUSTER", "MYID")

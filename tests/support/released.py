@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 
 RELEASED = Path(sys.prefix, "released")  # holds its package, and its checkout under "source"
 
@@ -63,14 +63,14 @@ class Interpreter:
 
     def _call(self, mode, code):
         print(ascii((mode, code)), file=self.process.stdin, flush=True)
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the worker hangs"
+        assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "the worker hangs"
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read() if self.process.stderr else "the worker has died"
         value, error = ast.literal_eval(line)
         assert error is None, error
         return value
 
-    def exit(self, timeout=PATIENCE):
+    def exit(self, timeout=TIMEOUT):
         """Let its script end. Returns what it wrote to stderr, if that is a pipe."""
         _, errors = self.process.communicate(timeout=timeout)
         assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 60
+TIMEOUT = 60
 
 _GUNICORN = {
     "gunicorn-sync": [],
@@ -62,7 +62,7 @@ class Server(NamedTuple):
         with ExitStack() as cleanup:
             family = socket.AF_UNIX if isinstance(self.address, str) else socket.AF_INET
             connection = cleanup.enter_context(socket.socket(family))
-            connection.settimeout(PATIENCE)
+            connection.settimeout(TIMEOUT)
             connection.connect(self.address)
             cleanup.pop_all()
         return connection
@@ -170,7 +170,7 @@ def serve(kind, app, directory, *, workers=4, unix=False, ready="/healthz", env=
         cleanup.callback(_stop, process)
         server = Server(kind, address, process, directory)
         try:
-            wait_until(lambda: _answers(server, ready), PATIENCE)
+            wait_until(lambda: _answers(server, ready), TIMEOUT)
             yield server
         except Exception as error:
             error.add_note(f"The log of {kind} ends:\n{server.log[-4000:]}")

@@ -19,7 +19,7 @@ from kazoo.client import KazooClient
 from kazoo.retry import KazooRetry
 
 from tests.support.proxy import Proxy
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
@@ -70,7 +70,7 @@ def connect(hosts, **options):
     quiet = logging.Logger("tests.kazoo", logging.CRITICAL + 1)
     retry = KazooRetry(max_tries=-1, delay=0.05, max_delay=0.2)
     client = KazooClient(hosts, timeout=30, connection_retry=retry, logger=quiet, **options)
-    client.start(PATIENCE)
+    client.start(TIMEOUT)
     try:
         yield client
     finally:
@@ -123,7 +123,7 @@ class ZooKeeperServer:
             self.wait()
 
     def wait(self):
-        wait_until(lambda: self.mode, PATIENCE)
+        wait_until(lambda: self.mode, TIMEOUT)
 
     def stop(self):
         """As in a crash."""
@@ -180,7 +180,7 @@ class Ensemble(list):
     @property
     def leader(self):
         running = [server for server in self if server.process.poll() is None]
-        return wait_until(lambda: [each for each in running if each.mode == "leader"], PATIENCE)[0]
+        return wait_until(lambda: [each for each in running if each.mode == "leader"], TIMEOUT)[0]
 
 
 @pytest.fixture

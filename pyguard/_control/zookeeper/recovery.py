@@ -24,7 +24,7 @@ from pyguard.config.errors import show
 
 _WAIT = 15 * SECOND  # for other candidates: hosts need a new client once the data is lost
 _OLDEST = 86_400 * SECOND  # a host disconnected for longer may have entries withdrawn long ago
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 class Source(NamedTuple):
@@ -137,7 +137,7 @@ class Recovery:
                 return not config[subject].unsent_since and not session.get(nodes.path_of(subject))
             return False
 
-        if lost := list(filter(is_lost, config))[:_MOST_NAMED]:
+        if lost := list(filter(is_lost, config))[:_MAX_NAMED]:
             subjects = ", ".join(map(show, lost))
             logger().error("guard %s: no longer in force: %s; %s", show(self._name), subjects, why)
 

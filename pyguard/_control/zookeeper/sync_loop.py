@@ -14,7 +14,7 @@ from pyguard._control.zookeeper.session import Session
 from pyguard._control.zookeeper.settings import Ensemble
 from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
 from pyguard._native.shm.control import ControlBlock
-from pyguard._runtime.background import keep_running
+from pyguard._runtime.background import run_until
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard._runtime.threads import start_daemon
 from pyguard._state.live_config import in_sync_loop
@@ -46,7 +46,7 @@ class SyncLoop:
         self._ticked = self._reached = time.monotonic()
         self._logged: set[bool] = set()  # the kinds of failure logged in this outage, by is_refusal
         start_daemon(
-            lambda: keep_running(self._run, "the ZooKeeper thread", lambda: self._stopped),
+            lambda: run_until(self._run, "the ZooKeeper thread", lambda: self._stopped),
             "pyguard-zookeeper",
         )
 

@@ -7,7 +7,7 @@ import pytest
 from pyguard import Rule
 from tests.control.zookeeper.fleet import RULES, calls, connected, rule_names
 from tests.support.clients import WSGIClient
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 from tests.support.zookeeper import connect
 
@@ -26,9 +26,7 @@ def assert_all_flows(first, second):
     calls(first.breaker(name), 20, fail=True)
     first.breaker(name + "!").force("open")
     second.publish(RULES.format(name) + '\npath = "/none"')
-    wait_until(
-        lambda: voted.state == forced.state == "open" and name in rule_names(first), PATIENCE
-    )
+    wait_until(lambda: voted.state == forced.state == "open" and name in rule_names(first), TIMEOUT)
 
 
 def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
@@ -68,9 +66,9 @@ def test_host_rejoins_whatever_data_the_server_comes_back_with(
     wait_until(lambda: rule_names(second) == ["newer-29"])
     zookeeper_server.restart(lose_data=True, backup=backup)
     if backup:
-        wait_until(lambda: rule_names(first) == rule_names(second) == ["older"], PATIENCE)
+        wait_until(lambda: rule_names(first) == rule_names(second) == ["older"], TIMEOUT)
     else:
-        wait_until(lambda: len(logged("lost its data")) == 2, PATIENCE)
+        wait_until(lambda: len(logged("lost its data")) == 2, TIMEOUT)
         clock.advance(15)
         newcomer = bare_fleet.host()
         wait_until(lambda: rule_names(newcomer) == ["newer-29"])
@@ -92,7 +90,7 @@ def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
     assert other.publish(RULES.format("meanwhile"))
     assert other.breaker("released").force(None)
     zookeeper_proxy.restore()
-    wait_until(lambda: "meanwhile" in rule_names(cut_off), PATIENCE)
+    wait_until(lambda: "meanwhile" in rule_names(cut_off), TIMEOUT)
     assert cut_off.breaker("released").state == "closed"
     fleet.await_votes(2)
     assert len(fleet.children("hosts")) == 2

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from pyguard.middleware._core.drain import MOST_BYTES
+from pyguard.middleware._core.drain import MAX_BYTES
 from tests.overload.service import head, next_status
 from tests.support.servers import ALL_ASGI_SERVERS, WSGI_SERVERS, serve
 
@@ -62,22 +62,22 @@ def status_of(server, parts, method="POST"):
 
 @pytest.mark.parametrize("connection", ["close", "keep-alive"])
 @pytest.mark.parametrize("chunked", [False, True], ids=["sized", "chunked"])
-@pytest.mark.parametrize("size", [10, 60_000, 1 << 20, MOST_BYTES])
+@pytest.mark.parametrize("size", [10, 60_000, 1 << 20, MAX_BYTES])
 def test_unread_body_does_not_cost_the_answer(server, size, chunked, connection):
     assert status_of(server, upload(size, chunked=chunked, Connection=connection)) == 429
 
 
 def test_head_with_a_body_is_answered(server):
-    assert status_of(server, upload(MOST_BYTES, method="HEAD"), "HEAD") == 429
+    assert status_of(server, upload(MAX_BYTES, method="HEAD"), "HEAD") == 429
 
 
 def test_client_that_expects_100_and_waits_is_answered(hasty):
-    headers, _ = upload(MOST_BYTES, Expect="100-continue")
+    headers, _ = upload(MAX_BYTES, Expect="100-continue")
     assert status_of(hasty, [headers]) == 429
 
 
 def test_client_that_expects_100_and_does_not_wait_is_answered(server):
-    assert status_of(server, upload(MOST_BYTES, Expect="100-continue")) == 429
+    assert status_of(server, upload(MAX_BYTES, Expect="100-continue")) == 429
 
 
 @pytest.mark.parametrize("size", [0, 10, 60_000])
@@ -103,7 +103,7 @@ def test_stalled_client_does_not_hold_the_worker(hasty, size, wish):
 
 def test_upload_past_the_bound_is_cut_and_not_left_to_stall(server):
     wish = "close" if server.kind == "uvicorn" else "keep-alive"  # or uvicorn reads it all
-    headers, body = upload(4 * MOST_BYTES, Connection=wish)
+    headers, body = upload(4 * MAX_BYTES, Connection=wish)
     for _ in range(30):  # a stall takes a window that is full just then
         with server.connect() as connection:
             connection.settimeout(20)

@@ -5,7 +5,7 @@ import select
 import uuid
 from contextlib import contextmanager
 
-from tests.support.servers import ASGI_SERVERS, PATIENCE, read_answer, serve
+from tests.support.servers import ASGI_SERVERS, TIMEOUT, read_answer, serve
 from tests.support.waiting import wait_until
 
 
@@ -39,7 +39,7 @@ def holding(server, rule):
 def overfill_queue(server, path):
     """Send two requests to a queue of one. Return the first answer, and the other's connection."""
     both = [server.send(path), server.send(path)]
-    (answered,), _, _ = select.select(both, [], [], PATIENCE)
+    (answered,), _, _ = select.select(both, [], [], TIMEOUT)
     both.remove(answered)
     return read_answer(answered), both[0]
 

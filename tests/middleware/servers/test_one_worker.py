@@ -6,7 +6,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.middleware.servers import service
-from tests.support.servers import PATIENCE, read_answer
+from tests.support.servers import TIMEOUT, read_answer
 
 
 @pytest.fixture
@@ -62,12 +62,12 @@ def test_unix_socket_peer_can_be_trusted(start, kind, trusted, second_client):
 @pytest.mark.parametrize("protocol", ["websockets", "websockets-sansio"])
 def test_websocket_handshake_is_limited_and_an_open_socket_holds_no_slot(start, protocol):
     def open_socket(path):
-        return connect(f"ws://localhost{path}", sock=server.connect(), open_timeout=PATIENCE)
+        return connect(f"ws://localhost{path}", sock=server.connect(), open_timeout=TIMEOUT)
 
     with start("uvicorn", options=["--ws", protocol]) as server:
         with open_socket("/once/") as first, open_socket("/single/"), open_socket("/single/"):
             first.send("hello")
-            assert first.recv(PATIENCE) == "hello"
+            assert first.recv(TIMEOUT) == "hello"
             assert "RateLimit" in first.response.headers
         with pytest.raises(InvalidStatus) as refusal:
             open_socket("/once/")

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from pyguard import Overloaded
-from pyguard._native.shm.host import file_size, room_needed
+from pyguard._native.shm.host import file_size, space_needed
 from tests.support.released import ReleasedWorker
 from tests.support.waiting import wait_until
 
@@ -198,7 +198,7 @@ def test_process_that_has_a_dead_workers_id_does_not_keep_its_slot(make_guard, s
     path.chmod(0o600)
     # No id can be had again on demand, so the worker's cell is given that of an older process.
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
-        cells = range(len(memory) - (room_needed(1000) - file_size(1000)), len(memory), 16)
+        cells = range(len(memory) - (space_needed(1000) - file_size(1000)), len(memory), 16)
         heads = {at: struct.unpack_from("=Q", memory, at)[0] for at in cells}
         ((at, head),) = [(at, head) for at, head in heads.items() if head >> 42 == pid]
         struct.pack_into("=Q", memory, at, head ^ (pid ^ os.getpid()) << 42)

@@ -10,10 +10,10 @@ import pytest
 
 from pyguard import Guard, Overloaded, Rule
 from pyguard._native.shm.host import HEADER_SIZE
-from pyguard._native.shm.records import MAX_NAMES, PLACES
+from pyguard._native.shm.records import MAX_NAMES, MAX_RECORDS
 from tests.support.clients import WSGIClient
 from tests.support.processes import forking
-from tests.support.servers import PATIENCE, serve
+from tests.support.servers import TIMEOUT, serve
 from tests.support.waiting import wait_until
 
 
@@ -30,7 +30,7 @@ def churn(make_guard, workers):
         make_guard(*(Rule(os.urandom(8).hex(), concurrency=1) for _ in range(MAX_NAMES)))
 
     def churn():
-        for _ in range(PLACES // MAX_NAMES + 1):
+        for _ in range(MAX_RECORDS // MAX_NAMES + 1):
             workers.run(release)
 
     return churn
@@ -131,17 +131,17 @@ def test_limits_hold_with_more_names_in_use_than_records(make_guard, workers):
         rules = [Rule(f"{number}-{each}", concurrency=1) for each in range(MAX_NAMES)]
         return make_guard(*rules)
 
-    for number in range(PLACES // MAX_NAMES):
+    for number in range(MAX_RECORDS // MAX_NAMES):
         workers.hold(partial(release, number))
     guard = make_guard()
-    limiters = [guard.limiter(f"{each}", "2/day") for each in range(PLACES % MAX_NAMES + 20)]
+    limiters = [guard.limiter(f"{each}", "2/day") for each in range(MAX_RECORDS % MAX_NAMES + 20)]
     assert [sum(each.allow() for each in limiters) for _ in range(3)] == [len(limiters)] * 2 + [0]
 
 
 def test_workers_that_start_together_in_a_full_table_agree_on_records(make_guard, workers, churn):
     churn()
     names = [f"new-{number}" for number in range(100)]
-    everyone = forking.Barrier(4, timeout=PATIENCE)
+    everyone = forking.Barrier(4, timeout=TIMEOUT)
 
     def work(_):
         guard = make_guard()
@@ -256,7 +256,7 @@ def test_limit_is_exact_through_gunicorns_reloads(tmp_path):
             write(number)
             answers = pool.map(lambda _: server.get("/daily").status, range(45))
             server.process.send_signal(signal.SIGHUP)
-            wait_until(lambda release=b"%d" % number: server.get("/").body == release, PATIENCE)
+            wait_until(lambda release=b"%d" % number: server.get("/").body == release, TIMEOUT)
             statuses += answers
         with Guard("api", max_keys=1000) as guard:
             assert counts(guard, "rules")["daily"] == (100, 35)
