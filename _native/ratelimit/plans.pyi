@@ -1,7 +1,6 @@
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
-from pyguard._native.http.request import Request
 from pyguard._native.ratelimit.rate import Rate
 from pyguard._native.shm.records import Record
 
@@ -14,6 +13,6 @@ class Plans:
     def __init__(
         self,
         record: Record,
-        find: Callable[[Request], Plan | None],
+        find: Callable[[Any], Plan | None],
         build: Callable[[tuple[tuple[int, int], ...]], tuple[Rate, ...] | None],
     ) -> None: ...

@@ -225,9 +225,9 @@ class Scenes:
             offer(service.port, [*arrivals, Arrival(45, "/ready")], cues=cues)
         falls = [100 * (1 - new / old) for old, new in pairwise(scales) if new < old] or [0]
         settled = scales[15 * 4 : 25 * 4]
-        whole = next((tick / 4 for tick, scale in enumerate(scales[100:]) if scale == 1), math.inf)
+        back = next((tick / 4 for tick, scale in enumerate(scales[100:]) if scale == 1), math.inf)
         swing = 100 * (1 - min(settled) / max(settled))
         yield Figure("CPU: each fall", {PYGUARD: statistics.median(falls)}, least=19, most=21)
         yield Figure("CPU: the scale settles at", {PYGUARD: 100 * statistics.fmean(settled)})
         yield Figure("CPU: and swings by", {PYGUARD: swing}, most=21)  # a single fall
-        yield Figure("CPU: whole again after", {PYGUARD: whole}, "s", most=30)
+        yield Figure("CPU: back at 100% after", {PYGUARD: back}, "s", most=30)
