@@ -9,7 +9,7 @@ from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
-from ..overload.shedding cimport NORMAL, UNSET, Priority
+from ..overload.demand cimport NORMAL, UNSET, Priority
 
 from ..http.headers import STYLES
 from .permit import VIEW_PERMITS
@@ -64,6 +64,7 @@ cdef class RuleSet:
         self.everywhere = []
         for index, rule in enumerate(self.rules):
             self.has_max_wait |= rule.max_wait > 0
+            self.has_priority |= rule.priority != UNSET
             self.has_conditions |= rule.methods is not None or rule.when is not None
             for pattern in rule.patterns:
                 self.paths = self.paths or Paths()
@@ -173,6 +174,7 @@ cdef class Gate:
                 priority = rule.priority
             if rule.max_wait and not (is_doubtful and 0 < self.shedder.max_wait < rule.max_wait):
                 max_wait = min(max_wait or rule.max_wait, rule.max_wait)
+        request.priority = NORMAL if priority == UNSET else priority
         return self.shedder.sheds(request, priority, max_wait)
 
     cdef bint exempts(self, Request request) except -1:
@@ -308,7 +310,7 @@ cdef class Gate:
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
         matches = rules.matches(request)
-        if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait)
+        if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait or rules.has_priority)
                 and self.sheds(rules, matches, request)):
             permit.refusal = shed()
             count_request(self.attachment.host, WAS_SHED)

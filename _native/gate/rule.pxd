@@ -6,7 +6,7 @@ from ..ratelimit.charges cimport OnOutage
 from ..overload.adaptive_limit cimport AdaptiveLimit
 from ..ratelimit.plans cimport Plans
 from ..shm.records cimport Record
-from ..overload.shedding cimport Priority
+from ..overload.demand cimport Priority
 
 
 @cython.final

@@ -5,7 +5,7 @@ cimport cython
 from ..shm.layout cimport ERRORS
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport tally
-from ..overload.shedding cimport UNSET
+from ..overload.demand cimport UNSET
 
 from ..ratelimit.charges import ON_OUTAGE
 from ..overload.shedding import PRIORITIES

@@ -44,6 +44,7 @@ cdef class Request:
     cdef int fd
     cdef uint64_t lag
     cdef bint has_read_body
+    cdef int priority, standing  # its rank, which the gate sets: see demand.pxd
     cdef Address address
     cdef frozenset _other_methods
     cdef str shown_method  # the override method that `method` shows to a running callable

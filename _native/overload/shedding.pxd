@@ -3,14 +3,8 @@ from libc.stdint cimport uint64_t
 
 from ..shm.host cimport Attachment
 from ..http.request cimport Request
+from .demand cimport Priority
 from .skew cimport Skew
-
-
-cdef enum Priority:
-    LOW
-    NORMAL
-    HIGH
-    UNSET
 
 
 @cython.final

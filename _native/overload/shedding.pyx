@@ -14,6 +14,7 @@ from ..base.atomics cimport add
 from ..base.clock cimport MILLISECOND, NEVER, read_clock
 from ..shm.host cimport own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Queueing
+from .demand cimport HIGH, LOW, NORMAL, UNSET
 from .queueing cimport header_age, socket_age
 
 PRIORITIES = {"low": LOW, "normal": NORMAL, "high": HIGH}
@@ -77,7 +78,7 @@ cdef class Shedder:
         max_wait = max_wait or usual
         priority = NORMAL if priority == UNSET else priority
         if now < self.standing_until or now - self.last_empty >= interval:
-            shed = age > max(max_wait * FIFTHS[<int>priority] // 5, min(max_wait, TICK))
+            shed = age > max(max_wait * FIFTHS[priority + 1] // 5, min(max_wait, TICK))
             # It stands for as long as cutting is what keeps it short.
             if shed and now - self.last_empty >= interval // 4:
                 self.standing_until = now + interval
@@ -88,7 +89,7 @@ cdef class Shedder:
         add(&counts.ages[_bucket(age)], 1)
         add(&counts.total_age, age // 1000)
         if shed:
-            add(&counts.shed[<int>priority], 1)
+            add(&counts.shed[priority + 1], 1)
         else:
             self.skew.note_served(now)
         return shed

@@ -14,7 +14,7 @@ def overload_stats(gate: Gate) -> dict[str, Any]:
         "scale": scale,
         "cpu": cpu,
         "memory": memory,
-        "shed": {name: shed[number] for name, number in PRIORITIES.items()},
+        "shed": dict(zip(PRIORITIES, shed, strict=True)),
         "queue_age": {
             "bounds": [0.004 * 2**bucket for bucket in range(len(ages) - 1)],
             "counts": ages,
