@@ -14,7 +14,7 @@ from pyguard._runtime import waiting
 from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer, HeaderList
-from pyguard.middleware._core.drain import (
+from pyguard.middleware._core.drain_asgi import (
     drain_async,
     hangs_up_at_once,
     may_have_body,

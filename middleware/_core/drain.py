@@ -10,7 +10,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from importlib import import_module
@@ -20,8 +20,6 @@ from pyguard._native.overload.queueing import descriptor_of
 from pyguard._runtime.waiting import in_greenlet
 from pyguard.middleware._core.answers import has_body
 from pyguard.middleware._core.errors import Raw
-from pyguard.middleware._core.lag import descriptor_behind
-from pyguard.middleware._core.loops import run_for
 
 MAX_BYTES = 8 << 20
 _MAX_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
@@ -152,35 +150,3 @@ def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline
             return
         left -= len(data)
         tail = tail[-len(_LAST_CHUNK) :] + data[-len(_LAST_CHUNK) :]
-
-
-def may_have_body(scope: Raw) -> bool:
-    """Whether an ASGI request may have a body. Under HTTP/2 no header need announce one."""
-    headers = dict(scope.get("headers") or ())
-    if (length := headers.get(b"content-length")) is not None:
-        return bool(length != b"0")
-    return b"transfer-encoding" in headers or scope.get("method") in ("PATCH", "POST", "PUT")
-
-
-def server_drains(scope: Raw, receive: object) -> bool:
-    """Whether the server discards an unread body. Only uvicorn does, and only on keep-alive."""
-    if descriptor_behind(receive) < 0 or scope.get("http_version") != "1.1":
-        return False
-    return b"close" not in dict(scope["headers"]).get(b"connection", b"").lower()
-
-
-def hangs_up_at_once(scope: Raw) -> bool:
-    """Whether the server may close once the Content-Length is sent: granian, known by this key."""
-    return "http.response.pathsend" in (scope.get("extensions") or ())
-
-
-async def drain_async(read: Callable[[], Awaitable[int | None]]) -> None:
-    """Discard an ASGI body. ``read`` returns the size of its next part, or None at its end."""
-
-    async def discard() -> None:
-        left = MAX_BYTES
-        while left >= 0 and (size := await read()) is not None:
-            left -= size or 1
-
-    with suppress(Exception):  # outer middleware rejects the body, but the answer is sent
-        await run_for(_MAX_ASYNC_SECONDS, discard)

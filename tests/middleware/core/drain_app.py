@@ -12,14 +12,14 @@ import gunicorn.workers.gthread
 
 from pyguard import Guard, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
-from pyguard.middleware._core import drain
+from pyguard.middleware._core import drain, drain_asgi
 
 HOUR = 3600
 
 gunicorn.util.close_graceful.__defaults__ = (HOUR, *gunicorn.util.close_graceful.__defaults__[1:])
 gunicorn.workers.gthread.DEFAULT_WORKER_DATA_TIMEOUT = HOUR
 if seconds := os.environ.get("DRAIN_SECONDS"):
-    drain._MAX_SECONDS = drain._MAX_ASYNC_SECONDS = float(seconds)
+    drain._MAX_SECONDS = drain._MAX_ASYNC_SECONDS = drain_asgi._MAX_SECONDS = float(seconds)
 
 guard = Guard("uploads", [Rule("closed", path="/closed", rate="0/day")], max_keys=1000)
 
