@@ -9,6 +9,7 @@ from ..shm.layout cimport SERVED
 from ..breaker.outcomes cimport (
     ABANDONED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
 )
+from ..overload.demand cimport rank_of
 from ..shm.records cimport count
 from ..base.siphash cimport rehash
 from ..shm.slots cimport adaptive_slots_of, release_slot, take_slot
@@ -59,9 +60,10 @@ cdef class HeldSlots:
         now, worker_id = read_clock(self.attachment.clock), own_worker_id(self.attachment.host)
         rule.adaptive_limit.refresh(self.attachment.host.memory.load.resets)
         if self.take(adaptive_slots_of(rule.record.digest, worker_id),
-                     rule.adaptive_limit.allowance(worker_id, now), &self.slot, arrival):
+                     rule.adaptive_limit.allowance(worker_id, rank_of(0, 0), now),
+                     &self.slot, arrival):
             return True
-        rule.adaptive_limit.on_reject(now)
+        rule.adaptive_limit.on_reject(rank_of(0, 0), now)
         return False
 
     cdef object enter_breaker(self):
@@ -74,7 +76,8 @@ cdef class HeldSlots:
 
     cdef void begin(self) noexcept:
         if self.rule.adaptive_limit is not None:
-            self.rule.adaptive_limit.begin(&self.flight, read_clock(self.attachment.clock))
+            self.rule.adaptive_limit.begin(
+                &self.flight, rank_of(0, 0), read_clock(self.attachment.clock))
         if self.call.worker_id:
             count(self.rule.breaker._record, SERVED)
 

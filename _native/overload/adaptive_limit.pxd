@@ -41,9 +41,9 @@ cdef class AdaptiveLimit:
     cdef uint64_t changed, settled, probe_began, next_probe
 
     cpdef void refresh(self, uint64_t resets) noexcept
-    cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept
-    cdef void on_reject(self, uint64_t now) noexcept
-    cdef void begin(self, Flight* flight, uint64_t now) noexcept
+    cdef uint64_t allowance(self, uint64_t owner, int rank, uint64_t now) noexcept
+    cdef void on_reject(self, int rank, uint64_t now) noexcept
+    cdef void begin(self, Flight* flight, int rank, uint64_t now) noexcept
     cdef void end(self, Flight* flight, uint64_t now) noexcept
 
     cdef void recall(self) noexcept

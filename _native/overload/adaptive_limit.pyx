@@ -92,7 +92,7 @@ cdef class AdaptiveLimit:
         self.steady_throughput = self.steady_latency = self.came = self.came_before = self.went = 0
         self.last_rejected = self.window_began = self.probe_began = self.next_probe = 0
 
-    cdef uint64_t allowance(self, uint64_t owner, uint64_t now) noexcept:
+    cdef uint64_t allowance(self, uint64_t owner, int rank, uint64_t now) noexcept:
         """How many may be in flight now in the process that `owner` stands for."""
         if owner != self.owner:  # a fork does not inherit its parent's requests
             self.owner = owner
@@ -110,7 +110,7 @@ cdef class AdaptiveLimit:
                 self.is_relaxed = True
         return self.limit + self.stuck if self.limit else NEVER
 
-    cdef void on_reject(self, uint64_t now) noexcept:
+    cdef void on_reject(self, int rank, uint64_t now) noexcept:
         """The limit has kept a request out."""
         self.last_rejected = now
         self.round.refused += 1
@@ -120,7 +120,7 @@ cdef class AdaptiveLimit:
             self.stuck, self.stuck_since, self.live = self.stuck + self.live, now, 0
             self.set_limit(self.limit, now)
 
-    cdef void begin(self, Flight* flight, uint64_t now) noexcept:
+    cdef void begin(self, Flight* flight, int rank, uint64_t now) noexcept:
         self.pass_time(now)
         if self.live == 0:
             self.last_progress = now
