@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
 from .held_slots cimport HeldSlots
+from .priority cimport Turn
 from .rule cimport CompiledRule
 from ..overload.scaling cimport ScaledBuckets
 from ..shm.slots cimport Slot
@@ -29,7 +30,7 @@ cdef class AppliedRule:
 
 
 cdef AppliedRule find_open_breaker(AppliedRule applied)
-cdef AppliedRule take_all_slots(AppliedRule applied, uint64_t arrival)
+cdef AppliedRule take_all_slots(AppliedRule applied, const Turn* turn)
 cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexcept
 cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint64_t delay)
 cdef AppliedRule find_denying_in_outage(AppliedRule applied)

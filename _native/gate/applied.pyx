@@ -27,10 +27,10 @@ cdef AppliedRule find_open_breaker(AppliedRule applied):
     return applied
 
 
-cdef AppliedRule take_all_slots(AppliedRule applied, uint64_t arrival):
+cdef AppliedRule take_all_slots(AppliedRule applied, const Turn* turn):
     """Take each rule's slots. Stop at the first rule that has none free, and return it."""
     while applied is not None and (applied.held is None or applied.held.take_slots(
-            applied.key, applied.is_extra and not applied.needs_slot, arrival)):
+            applied.key, applied.is_extra and not applied.needs_slot, turn)):
         applied = applied.next
     return applied
 

@@ -317,6 +317,8 @@ cdef class Gate:
             for match in matches:
                 tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
             return permit
+        if self.rules.has_priority or rules.has_priority:
+            permit.use_priority(self.shedder.max_wait)
         preflight = request.is_preflight()
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]

@@ -9,7 +9,7 @@ from ..shm.layout cimport SERVED
 from ..breaker.outcomes cimport (
     ABANDONED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
 )
-from ..overload.demand cimport rank_of
+from .priority cimport note_sighting, outranks_others, place_of, take_in_turn
 from ..shm.records cimport count
 from ..base.siphash cimport rehash
 from ..shm.slots cimport adaptive_slots_of, release_slot, take_slot
@@ -31,40 +31,61 @@ cdef class HeldSlots:
         if self.rule is not None:
             self.release()
 
-    cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, uint64_t arrival) except -1:
-        """Take a slot, unless another request in this process has waited longer for it."""
+    cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, const Turn* turn) except -1:
+        """Take a slot, unless it is another request's turn."""
         cdef Host host = self.attachment.host
+        cdef uint64_t place
+        cdef bint by_priority
         if limit == 0:
             return True
         own_worker_id(host)
+        by_priority = self.goes_by_priority(resource, turn)
+        place = place_of(turn, slot != &self.key_slot)
         waiters = host.wait_queues.get(resource) if host.wait_queues else None
-        if waiters is None or 0 < arrival <= <uint64_t>(<list>waiters)[0].arrival:
-            if take_slot(host, resource, limit, slot):
+        if waiters is None or place <= <uint64_t>(<list>waiters)[0].place:
+            if (take_in_turn(host, resource, limit, turn, slot, &self.marker) if by_priority
+                    else take_slot(host, resource, limit, slot)):
                 return True
         self.would_refuse = True
-        self.full_resource = resource
+        self.full_resource, self.place = resource, place
+        if by_priority:
+            note_sighting(self.attachment, resource, turn.priority)
+            self.outranks = self.outranks or outranks_others(
+                self.attachment, resource, turn.priority)
         return self.rule.shadow
 
-    cdef bint take_slots(self, uint64_t key, bint is_extra, uint64_t arrival) except -1:
+    cdef bint take_slots(self, uint64_t key, bint is_extra, const Turn* turn) except -1:
         cdef CompiledRule rule = self.rule
         cdef uint64_t now, worker_id
         self.would_refuse = False
         # Rehashed, because a global key equals the rule's hash, which names its `concurrency`
         # slots.
-        if not self.take(rehash(key, 1), rule.concurrency_per_key, &self.key_slot, arrival):
+        if not self.take(rehash(key, 1), rule.concurrency_per_key, &self.key_slot, turn):
             return False
         if is_extra:
             return True
         if rule.adaptive_limit is None:
-            return self.take(rule.record.digest, rule.concurrency, &self.slot, arrival)
+            return self.take(rule.record.digest, rule.concurrency, &self.slot, turn)
         now, worker_id = read_clock(self.attachment.clock), own_worker_id(self.attachment.host)
         rule.adaptive_limit.refresh(self.attachment.host.memory.load.resets)
         if self.take(adaptive_slots_of(rule.record.digest, worker_id),
-                     rule.adaptive_limit.allowance(worker_id, rank_of(0, 0), now),
-                     &self.slot, arrival):
+                     rule.adaptive_limit.allowance(worker_id, turn.rank, now), &self.slot, turn):
             return True
-        rule.adaptive_limit.on_reject(rank_of(0, 0), now)
+        rule.adaptive_limit.on_reject(turn.rank, now)
         return False
+
+    cdef bint goes_by_priority(self, uint64_t resource, const Turn* turn) noexcept:
+        """Whether the resource is a numeric `concurrency`, under a guard that has priorities."""
+        return turn.max_wait != 0 and resource == self.rule.record.digest and not self.rule.shadow
+
+    cdef bint waits_by_priority(self) noexcept:
+        """Whether its priority lets the request wait for the slot that it last lacked."""
+        return self.outranks and self.full_resource == self.rule.record.digest
+
+    cdef uint64_t longest_wait(self, const Turn* turn, bint by_priority) noexcept:
+        if by_priority:
+            return max(self.rule.wait, self.rule.max_wait or turn.max_wait)
+        return self.rule.wait
 
     cdef object enter_breaker(self):
         """Start a call on the route's breaker. Return the refusal, or None if it is admitted."""
@@ -74,10 +95,9 @@ cdef class HeldSlots:
         self.would_refuse = True
         return None if self.rule.shadow else self.rule.breaker.refusal(verdict)
 
-    cdef void begin(self) noexcept:
+    cdef void begin(self, int rank) noexcept:
         if self.rule.adaptive_limit is not None:
-            self.rule.adaptive_limit.begin(
-                &self.flight, rank_of(0, 0), read_clock(self.attachment.clock))
+            self.rule.adaptive_limit.begin(&self.flight, rank, read_clock(self.attachment.clock))
         if self.call.worker_id:
             count(self.rule.breaker._record, SERVED)
 
@@ -106,6 +126,8 @@ cdef class HeldSlots:
         """Release the slots and end the breaker call with no result. Safe to repeat."""
         release_slot(self.attachment.host, &self.slot)
         release_slot(self.attachment.host, &self.key_slot)
+        if self.marker.cell != NULL:
+            release_slot(self.attachment.host, &self.marker)
         if self.flight.is_open:
             self.rule.adaptive_limit.end(&self.flight, read_clock(self.attachment.clock))
         if self.call.worker_id:

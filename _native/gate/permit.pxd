@@ -7,6 +7,7 @@ from ..ratelimit.charges cimport Charge
 from .applied cimport AppliedRule
 from ..http.headers cimport Style
 from ..ratelimit.store cimport Store
+from .priority cimport Turn
 from ..http.request cimport Request
 from .rule cimport CompiledRule
 
@@ -24,6 +25,7 @@ cdef class Permit:
     cdef readonly object refusal
     cdef readonly bint waiting
     cdef readonly bint may_wait
+    cdef readonly bint has_own_queue  # it waits or may wait for tokens or slots, or is under "auto"
     cdef readonly bint needs_finish  # whether `finish` must be called
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
@@ -34,8 +36,9 @@ cdef class Permit:
     cdef Charge inline_charges[INLINE_CHARGES]
     cdef bytearray spilled_charges  # holds `charges` once they outgrow the inline array
     cdef AppliedRule blocker  # the last rule that had no free slot
-    cdef uint64_t arrival  # its sequence number among this process's waiters, or 0
+    cdef Turn turn
 
+    cdef void use_priority(self, uint64_t max_wait) noexcept
     cdef int make_room(self, size_t more) except -1
     cdef int append(self, AppliedRule applied) except -1
     cdef int merge(self, Permit other) except -1

@@ -15,6 +15,8 @@ from ..http.headers cimport add_headers
 from .held_slots cimport new_held_slots
 from ..shm.layout cimport SERVED, SHADOWED, WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
+from ..overload.demand cimport HIGH, rank_of
+from .priority cimport default_max_wait
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
@@ -57,13 +59,17 @@ cdef class Permit:
 
     - `refusal` is set: answer with it. Nothing is held.
     - `waiting` is set: nothing is held yet, and a `Waiter` must finish the decision. Unless
-      `may_wait` is set too, the only wait is for a script call to Redis.
+      `may_wait` is set too, it is for a script call to Redis, which priority may then extend.
     - Otherwise the request is admitted. If `needs_finish` is set, call `finish` after the response.
     """
 
     def __cinit__(self):
         self.charges = self.inline_charges
         self.room = INLINE_CHARGES
+
+    cdef void use_priority(self, uint64_t max_wait) noexcept:
+        """Have priority decide who gets a slot. `max_wait` is the guard's, or 0."""
+        self.turn.max_wait = max_wait or default_max_wait()
 
     cdef int make_room(self, size_t more) except -1:
         cdef bytearray spilled
@@ -95,6 +101,7 @@ cdef class Permit:
             applied = applied.next
         self.size += other.size
         self.may_wait |= other.may_wait
+        self.has_own_queue |= other.has_own_queue
         self.needs_finish |= other.needs_finish
         self.has_breaker |= other.has_breaker
         other.applied_rules = None
@@ -149,7 +156,11 @@ cdef class Permit:
         applied.last = self.size
         self.append(applied)
         self.may_wait |= rule.wait > 0
+        self.has_own_queue |= rule.wait > 0
         if rule.holds:
+            self.has_own_queue |= not rule.shadow and (
+                rule.adaptive_limit is not None
+                or rule.concurrency > 0 and self.request.priority == HIGH)
             applied.key = host_digest(rule.record, key)
             applied.held = new_held_slots(rule, self.store.attachment)
             self.has_breaker |= rule.breaker is not None
@@ -201,11 +212,16 @@ cdef class Permit:
 
     cdef bint take_slots(self) except -1:
         """Take every slot and breaker call, or none. False with no refusal means "wait"."""
-        cdef AppliedRule applied = take_all_slots(self.applied_rules, self.arrival)
+        cdef AppliedRule applied
+        self.turn.priority = self.request.priority
+        self.turn.rank = rank_of(self.request.priority, self.request.standing)
+        applied = take_all_slots(self.applied_rules, &self.turn)
         if applied is not None:
             self.blocker = applied
             release_all(self.applied_rules)
-            if applied.rule.wait == 0:
+            if applied.held.waits_by_priority():
+                self.may_wait = self.has_own_queue = True
+            elif applied.rule.wait == 0:
                 self.refuse(applied, overloaded(applied.rule.record.name))
             return False
         applied = self.applied_rules
@@ -239,7 +255,7 @@ cdef class Permit:
                 applied.served = not shadowed
                 count(applied.rule.record, SHADOWED if shadowed else SERVED)
                 if applied.held is not None:
-                    applied.held.begin()
+                    applied.held.begin(self.turn.rank)
             applied = applied.next
         return 0
 

@@ -6,18 +6,23 @@ from libc.stdint cimport uint64_t
 from ..base.atomics cimport load, store, swap
 from ..ratelimit.charges cimport latest_due, longest_delay
 from .applied cimport AppliedRule
-from ..base.clock cimport SECOND, read_clock
+from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
+from .held_slots cimport HeldSlots
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport WAS_ABANDONED
 from ..ratelimit.store cimport NEEDS_REDIS, TAKE, TAKEN, PendingCall
 from .permit cimport Permit
+from .priority cimport AGES, mark_waiter, priority_queue_of
 from ..shm.records cimport count_request
-from ..shm.slots cimport queue_of, release_slot, take_slot
+from ..shm.slots cimport Slot, queue_of, release_slot, take_slot
 
 from .gate import CONTEXT_KEY
 from ..base.refusals import overloaded
 
 cdef uint64_t arrivals = 0
+# The least default for a priority's queue. At half of capacity, n are waiting 1 / 2 ** n of the
+# time, however many slots there are, so this loses under 0.5%.
+cdef uint64_t PRIORITY_QUEUE = 8
 
 
 # `first_sync_until` is the host's deadline for ZooKeeper's first answer. If it passed at most
@@ -58,7 +63,8 @@ cdef class Waiter:
 
     A waiter holds a slot in its rule's host-wide queue. While it waits for a concurrency slot it is
     also in this process's list of waiters, and `wake` is called when it reaches the front. Those
-    lists are in order of arrival, so a request that needs several slots keeps its turn in each.
+    lists are in order of priority and then arrival, so a request that needs several slots keeps its
+    turn in each. Other processes see its turn by a marker: see priority.pyx.
     """
 
     cdef Permit permit
@@ -67,12 +73,14 @@ cdef class Waiter:
     cdef int result
     cdef Host host
     cdef uint64_t default_queue, since, resource
-    cdef list waiters  # this process's waiters for `resource`, in order of arrival
+    cdef list waiters  # this process's waiters for `resource`, in order of `place`
+    cdef readonly uint64_t place
+    cdef Slot marker, priority_queue_slot
 
     def __init__(self, Permit permit not None, uint64_t default_queue, wake):
         global arrivals
         arrivals += 1
-        permit.arrival = arrivals
+        permit.turn.arrival = arrivals
         self.permit = permit
         self.host = permit.store.attachment.host
         self.default_queue = default_queue
@@ -82,10 +90,6 @@ cdef class Waiter:
     @property
     def store(self):
         return self.permit.store
-
-    @property
-    def arrival(self):
-        return self.permit.arrival
 
     @property
     def awaits_first_sync(self):
@@ -103,6 +107,31 @@ cdef class Waiter:
         return applied.queue_slot.cell != NULL or take_slot(
             self.host, queue_of(applied.rule.record.digest), limit, &applied.queue_slot)
 
+    cdef bint _queue_by_priority(self, AppliedRule applied) noexcept:
+        """Queue within a bound of its priority's own, which lower priorities cannot use up."""
+        cdef uint64_t rule = applied.rule.record.digest
+        cdef uint64_t limit = max(self.default_queue, PRIORITY_QUEUE)
+        if applied.rule.queue >= 0:
+            limit = applied.rule.queue
+        if self.priority_queue_slot.cell == NULL and not take_slot(
+                self.host, priority_queue_of(rule, self.permit.turn.priority), limit,
+                &self.priority_queue_slot):
+            return False
+        return applied.queue_slot.cell != NULL or take_slot(
+            self.host, queue_of(rule), NEVER, &applied.queue_slot)
+
+    cdef void _mark(self, HeldSlots held, uint64_t waited) noexcept:
+        """Show other processes this waiter's priority and age, if its slots go by priority."""
+        cdef Permit permit = self.permit
+        cdef uint64_t step, age
+        if held.goes_by_priority(self.resource, &permit.turn):
+            # One scale for all of the rule's waiters, or one could yield to a waiter behind it.
+            step = held.longest_wait(&permit.turn, True) // AGES + 1
+            age = min(waited // step + 1, <uint64_t>AGES)
+            if <int>age != permit.turn.age:
+                permit.turn.age = age
+                mark_waiter(self.host, self.resource, &permit.turn, &self.marker)
+
     cdef void _leave_queues(self, AppliedRule but) noexcept:
         cdef AppliedRule applied = self.permit.applied_rules
         while applied is not None:
@@ -110,13 +139,13 @@ cdef class Waiter:
                 release_slot(self.host, &applied.queue_slot)
             applied = applied.next
 
-    cdef int _join_waiters(self, uint64_t resource) except -1:
+    cdef int _join_waiters(self, uint64_t resource, uint64_t place) except -1:
         cdef Py_ssize_t index
         own_worker_id(self.host)
-        self.resource = resource
+        self.resource, self.place = resource, place
         self.waiters = self.host.wait_queues.setdefault(resource, [])
         index = len(self.waiters)
-        while index and (<Waiter>self.waiters[index - 1]).permit.arrival > self.permit.arrival:
+        while index and (<Waiter>self.waiters[index - 1]).place > place:
             index -= 1
         self.waiters.insert(index, self)
         return 0
@@ -127,6 +156,9 @@ cdef class Waiter:
         if waiters is None:
             return 0
         self.waiters = None
+        self.permit.turn.age = 0
+        release_slot(self.host, &self.marker)
+        release_slot(self.host, &self.priority_queue_slot)
         waiters.remove(self)
         if not waiters:
             self.host.wait_queues.pop(self.resource, None)
@@ -180,28 +212,41 @@ cdef class Waiter:
         return latest_due(permit.charges, permit.size)
 
     def advance(self):
-        """Try to take the slots. Return the nanoseconds left to wait, or 0 once decided."""
+        """Try to take the slots. Return the most nanoseconds to sleep, or 0 once decided."""
         cdef Permit permit = self.permit
-        cdef uint64_t waited
+        cdef AppliedRule blocker
+        cdef uint64_t waited, longest
+        cdef bint by_priority
         if not permit.waiting:
             return 0
+        waited = read_clock(permit.store.attachment.clock) - self.since
+        if self.waiters is not None:
+            self._mark(permit.blocker.held, waited)
         if permit.take_slots():
             permit.admit()
         if not permit.waiting:
             return 0
-        waited = read_clock(permit.store.attachment.clock) - self.since
-        self._leave_queues(permit.blocker)
-        if waited >= permit.blocker.rule.wait or not self._queue(permit.blocker):
-            permit.refuse(permit.blocker, overloaded(permit.blocker.rule.record.name))
-            return 0
-        if self.waiters is None or self.resource != permit.blocker.held.full_resource:
+        blocker = permit.blocker
+        self._leave_queues(blocker)
+        if self.resource != blocker.held.full_resource:
             self._leave_waiters()
-            self._join_waiters(permit.blocker.held.full_resource)
-        return permit.blocker.rule.wait - waited
+        by_priority = blocker.held.waits_by_priority() and self._queue_by_priority(blocker)
+        longest = blocker.held.longest_wait(&permit.turn, by_priority)
+        if waited >= longest or not self._queue(blocker):
+            permit.refuse(blocker, overloaded(blocker.rule.record.name))
+            return 0
+        if self.waiters is None:
+            self._join_waiters(blocker.held.full_resource, blocker.held.place)
+            self._mark(blocker.held, waited)
+        if by_priority and waited < SECOND and self.waiters[0] is self:
+            return min(longest - waited, MILLISECOND)  # a freed slot is idle until the next try
+        return longest - waited
 
     def leave(self):
         cdef Permit permit = self.permit
         self._leave_queues(None)
+        release_slot(self.host, &self.marker)
+        release_slot(self.host, &self.priority_queue_slot)
         if permit.waiting:  # it was cancelled
             permit.needs_finish = False
             if not permit.is_for_view:
