@@ -1,1 +1,1 @@
-"""Good answers a second under overload: `make avalanche`. The method is in docs/avalanche.md."""
+"""Good answers under overload: `make avalanche`. The method is in docs/avalanche-benchmark.md."""

@@ -1,0 +1,1 @@
+"""The services under load: a module for each framework, whose ``app`` the server imports."""
