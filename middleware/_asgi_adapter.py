@@ -16,9 +16,9 @@ from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.drain_asgi import (
     drain_async,
+    drain_elsewhere,
     hangs_up_at_once,
     may_have_body,
-    server_drains,
 )
 from pyguard.middleware._core.errors import Raw, excuse
 from pyguard.middleware._core.messages import (
@@ -240,7 +240,7 @@ class GuardedSend(SendWrapper):
         scope = self._permit.request.raw
         if self.has_read_body or not may_have_body(scope):
             return False
-        return not server_drains(scope, self._receive)
+        return not drain_elsewhere(scope, self._receive)
 
     async def _send_refusal(self, message: Raw) -> None:
         """Send a refusal, but end it only after the upload, or the server resets the connection."""

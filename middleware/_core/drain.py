@@ -1,33 +1,29 @@
-"""Drains a refused request's body, so that the client gets its answer, within time limits.
+"""Has a refused WSGI request's body drained, so that the client gets its answer.
 
 Closing a socket with unread data in it sends a reset, which can destroy the answer before the
-client has read it. Servers either do that, or wait for seconds on a client that is slow.
+client has read it. Servers either do that, or have the worker wait for seconds on a slow client.
+So the connection goes to the thread in ``linger``, and the worker never waits.
 """
 
-import _socket
-import os
-import select
-import socket
-import struct
-import time
+import fcntl
+import sys
+import termios
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+from pyguard._native.adapters import linger
 from pyguard._native.overload.queueing import descriptor_of
-from pyguard._runtime.waiting import in_greenlet
 from pyguard.middleware._core.answers import has_body
 from pyguard.middleware._core.errors import Raw
 
 MAX_BYTES = 8 << 20
-_MAX_SECONDS = 0.25  # so that a slow upload cannot hold a worker that has refused it
-_MAX_ASYNC_SECONDS = 2
-_SERVER_DISCARDS = 65536  # gunicorn's keep-alive workers discard this much themselves
+_MAX_SECONDS = 10.0
+_FRAMING = 1 << 18  # room for the bytes that chunks and TLS add to a body
+_SMALL = 65536  # the largest body that a worker reads, to keep the connection
 _LAST_CHUNK = b"0\r\n\r\n"
-_PAUSE = 0.002
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_ARRANGED = "pyguard.drains"  # a key of the environ
 
 
 class _Body(list[bytes]):
@@ -44,109 +40,94 @@ def refusal_body(environ: Raw, body: bytes) -> list[bytes]:
 
 
 def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
-    """The callable that drains the body when the server closes the response, if one is needed."""
-    connection = environ.get("gunicorn.socket")
-    if connection is None and "uwsgi.version" not in environ:
-        return None  # granian shows no socket, and a read of its input can stall the worker
-    if hasattr(connection, "cipher") or environ.get("SERVER_PROTOCOL", "")[:6] != "HTTP/1":
-        return None  # the bytes on the socket are not this request's own
-    if has_body(environ):
-        # uWSGI holds the headers back until there is some body, or until after this call.
-        return partial(_drain, environ, is_sent=connection is not None or not is_empty)
-    if connection is not None and not _keeps_alive(environ):
-        # gunicorn would wait for the client to hang up: a round trip, or two seconds.
-        with suppress(OSError):
-            connection.shutdown(socket.SHUT_RD)
+    """Arrange the drain before the headers go out. Returns what the body's ``close`` must call."""
+    environ[_ARRANGED] = True
+    if "gunicorn.socket" in environ:
+        # An HTTP/2 connection carries other requests too.
+        return _on_gunicorn(environ) if environ.get("SERVER_PROTOCOL", "")[:6] == "HTTP/1" else None
+    if "uwsgi.version" not in environ or not has_body(environ):
+        return None  # waitress has read the body, and granian shows no socket
+    if is_empty:  # uWSGI sends the headers of an empty response only after its ``close``
+        drain_after_close(descriptor_of(environ))
+        return None
+    return partial(_take_over, environ)
+
+
+def drain_behind_app(environ: Raw) -> None:
+    """Arrange the drain for a refusal that the app answers, and whose ``close`` is not ours."""
+    if _ARRANGED not in environ:
+        after_refusal(environ, is_empty=True)  # for which no call is needed
+
+
+def drain_after_close(fd: int) -> None:
+    """Drain a connection once the server has closed it. The server must not wait before that."""
+    linger.outlive(fd, _MAX_SECONDS, MAX_BYTES + _FRAMING)
+
+
+def _take_over(environ: Raw) -> None:
+    linger.take_over(descriptor_of(environ), _MAX_SECONDS, MAX_BYTES + _FRAMING)
+
+
+def _on_gunicorn(environ: Raw) -> Callable[[], None] | None:
+    response = _response_of(environ)
+    closes = response is not None and (response.must_close or response.req.should_close())
+    if not has_body(environ):
+        if closes:  # gunicorn would wait for the client to hang up: a round trip, or two seconds
+            linger.stop_reading(descriptor_of(environ))
+        return None
+    keeps = not closes and _has_arrived(environ)
+    drain = partial(_read_or_take_over if keeps else _take_over, environ)
+    if response is None:
+        return drain
+    if not keeps:
+        response.force_close()
+    end = response.close
+
+    def end_and_drain() -> None:
+        vars(response).pop("close", None)  # a reference cycle
+        end()
+        drain()
+
+    # Only gunicorn knows when the answer is written: outer middleware may close ours and buffer it.
+    response.close = end_and_drain
     return None
 
 
-def _keeps_alive(environ: Raw) -> bool:
-    if "gunicorn.socket" not in environ or not environ.get("wsgi.multithread"):
-        return False
-    header = environ.get("HTTP_CONNECTION", "").lower()
-    return "close" not in header and (environ["SERVER_PROTOCOL"] != "HTTP/1.0" or "keep-" in header)
+def _response_of(environ: Raw) -> Any:
+    """gunicorn's response, or None in a version without early hints.
 
-
-def _progress(environ: Raw) -> tuple[int | None, bytes]:
-    """The count of unread body bytes (None if chunked), and those in the server's buffer.
-
-    Only gunicorn exposes these. Too high a count means waiting for the client to hang up.
+    It drops an app's ``Connection`` header, and middleware hides its ``start_response``.
     """
-    reader = getattr(environ.get("wsgi.input"), "reader", None)
-    try:
-        held = reader.unreader.buf.getvalue()  # type: ignore[union-attr]
-    except AttributeError:
-        held = b""
-    if "HTTP_TRANSFER_ENCODING" in environ:
-        return None, held
-    length: Any = getattr(reader, "length", environ["CONTENT_LENGTH"])
-    try:
-        return int(length), held
-    except ValueError:
-        return None, held
+    for cell in getattr(environ.get("wsgi.early_hints"), "__closure__", None) or ():
+        if hasattr(found := cell.cell_contents, "force_close") and hasattr(found, "req"):
+            return found
+    return None
 
 
-def _drain(environ: Raw, *, is_sent: bool) -> None:
-    unread, held = _progress(environ)
-    deadline = time.monotonic() + (_MAX_ASYNC_SECONDS if in_greenlet() else _MAX_SECONDS)
-    with suppress(OSError), _duplicate(descriptor_of(environ)) as connection:
-        is_small = unread is not None and unread <= _SERVER_DISCARDS
-        if _keeps_alive(environ) and (
-            _arrives(connection, (unread or 0) - len(held), deadline)
-            if is_small
-            else unread is None and held.endswith(_LAST_CHUNK)
-        ):
-            return
-        if is_sent:
-            connection.shutdown(socket.SHUT_WR)
+def _has_arrived(environ: Raw) -> bool:
+    """Whether the rest of the body is small, and seems to be here. It consumes none of it."""
+    connection = environ["gunicorn.socket"]
+    with suppress(AttributeError, OSError):  # such as when middleware has replaced the input
+        reader = environ["wsgi.input"].reader
+        if "HTTP_TRANSFER_ENCODING" in environ:
+            return bool(reader.req.unreader.buf.getvalue().endswith(_LAST_CHUNK))
+        size = len(reader.unreader.buf.getvalue())
+        size += connection.pending() if hasattr(connection, "pending") else 0  # decrypted
+        size += int.from_bytes(fcntl.ioctl(connection, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return bool(reader.length <= min(size, _SMALL))
+    return False
+
+
+def _read_or_take_over(environ: Raw) -> None:
+    """Read a body that seems to be here, without waiting: TLS or a chunk's data can deceive."""
+    connection = environ["gunicorn.socket"]
+    timeout, is_read = connection.gettimeout(), False
+    with suppress(Exception):  # gunicorn has errors of its own for a malformed body
+        connection.settimeout(0)
         try:
-            _discard(connection, unread, held, deadline)
+            environ["wsgi.input"].read(_SMALL)
+            is_read = not environ["wsgi.input"].read(1)
         finally:
-            # Leave the server nothing to wait for or to parse: it could mistake the rest of the
-            # body for a new request.
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RD)
-            while is_sent and _receive(connection):
-                # It is still sending. Linux would leave it to stall for a minute on a full window.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-
-
-def _duplicate(fd: int) -> "closing[_socket.socket]":
-    """A duplicate of the socket, for us to close. It is raw, since gevent's ``recv`` waits."""
-    # With a default time-out set, a new socket would otherwise make the original non-blocking.
-    blocks = os.get_blocking(fd)
-    connection = _socket.socket(fileno=os.dup(fd))
-    connection.setblocking(blocks)
-    return closing(connection)
-
-
-def _receive(connection: _socket.socket, flags: int = 0) -> bytes | None:
-    """Read without blocking. Returns None if no data has come yet, and b"" at the end."""
-    try:
-        return connection.recv(1 << 17, flags | socket.MSG_DONTWAIT)
-    except BlockingIOError:
-        return None
-
-
-def _arrives(connection: _socket.socket, size: int, deadline: float) -> bool:
-    """Wait for ``size`` bytes but leave them to the server, so the connection stays usable."""
-    sleep = import_module("gevent").sleep if in_greenlet() else time.sleep
-    while size > 0 and len((data := _receive(connection, socket.MSG_PEEK)) or b"") < size:
-        if data == b"" or time.monotonic() >= deadline:
-            return False
-        sleep(_PAUSE)
-    return True
-
-
-def _discard(connection: _socket.socket, size: int | None, held: bytes, deadline: float) -> None:
-    """Read until the body ends, the client hangs up, or the time or size limit is reached."""
-    poll = import_module("gevent.select").poll() if in_greenlet() else select.poll()
-    poll.register(connection.fileno(), select.POLLIN)
-    most = MAX_BYTES + _SERVER_DISCARDS  # room for the framing of chunks
-    left, tail = (most if size is None else min(size, most)) - len(held), held
-    while left > 0 and not (size is None and tail.endswith(_LAST_CHUNK)):
-        seconds = deadline - time.monotonic()
-        if seconds <= 0 or not poll.poll(seconds * 1000) or not (data := _receive(connection)):
-            return
-        left -= len(data)
-        tail = tail[-len(_LAST_CHUNK) :] + data[-len(_LAST_CHUNK) :]
+            connection.settimeout(timeout)
+    if not is_read:
+        _take_over(environ)

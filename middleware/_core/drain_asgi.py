@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
-from pyguard.middleware._core.drain import MAX_BYTES
+from pyguard.middleware._core.drain import MAX_BYTES, drain_after_close
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.loops import run_for
 
@@ -18,12 +19,20 @@ def may_have_body(scope: Raw) -> bool:
     return b"transfer-encoding" in headers or scope.get("method") in ("PATCH", "POST", "PUT")
 
 
-def server_drains(scope: Raw, receive: object) -> bool:
-    """Whether the server discards an unread body. Only uvicorn does, and only on keep-alive."""
-    transport = getattr(getattr(receive, "__self__", None), "transport", None)
-    if not hasattr(transport, "get_extra_info") or scope.get("http_version") != "1.1":
+def drain_elsewhere(scope: Raw, receive: object) -> bool:
+    """Have the body drained without the loop's tasks, which only uvicorn allows. False if not.
+
+    uvicorn itself discards a body on a keep-alive connection. It closes any other without waiting.
+    """
+    transport: Any = getattr(getattr(receive, "__self__", None), "transport", None)
+    if not hasattr(transport, "get_extra_info") or scope.get("http_version") not in ("1.0", "1.1"):
         return False
-    return b"close" not in dict(scope["headers"]).get(b"connection", b"").lower()
+    wish = dict(scope["headers"]).get(b"connection", b"").lower()
+    if scope["http_version"] == "1.1" and b"close" not in wish:
+        return True
+    if (connection := transport.get_extra_info("socket")) is not None:
+        drain_after_close(connection.fileno())
+    return connection is not None
 
 
 def hangs_up_at_once(scope: Raw) -> bool:

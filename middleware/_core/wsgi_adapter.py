@@ -5,10 +5,10 @@ from typing import Any
 from wsgiref.types import StartResponse
 
 from pyguard._native.gate.gate import CONTEXT_KEY
-from pyguard._native.gate.permit import Permit
+from pyguard._native.gate.permit import ANSWERED, Permit
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer, HeaderList
-from pyguard.middleware._core.drain import refusal_body
+from pyguard.middleware._core.drain import drain_behind_app, refusal_body
 from pyguard.middleware._core.errors import watch_input
 
 
@@ -37,12 +37,14 @@ class WSGIAdapter(Adapter):
     ) -> Answer | None:
         """Check an error response for a refusal. Returns the answer to send instead, if any."""
         refusal = self.refusal_behind(permit, status, errors, exc_info and exc_info[1])
-        if refusal is None:
-            return None
-        if status == 500:
-            return self.replace(permit, refusal, headers)
-        answer = self.answer_from_view(permit.request.raw, refusal, asgi=False)
-        headers += answer.essential_headers(headers)
+        environ = permit.request.raw
+        if refusal is not None:
+            if status == 500:
+                return self.replace(permit, refusal, headers)
+            answer = self.answer_from_view(environ, refusal, asgi=False)
+            headers += answer.essential_headers(headers)
+        if ANSWERED in environ:
+            drain_behind_app(environ)
         return None
 
     def forget_headers(self, *parts_of_server: object) -> None:

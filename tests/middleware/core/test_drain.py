@@ -1,15 +1,18 @@
 """A refused client gets its answer, whatever it has yet to send, and does not hold a worker."""
 
-import socket
-from contextlib import contextmanager, suppress
+import http.client
+import ssl
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
 from pyguard.middleware._core.drain import MAX_BYTES
 from tests.overload.service import head, next_status
-from tests.support.servers import ALL_ASGI_SERVERS, WSGI_SERVERS, serve
+from tests.support.certificates import self_signed
+from tests.support.servers import ALL_ASGI_SERVERS, WSGI_SERVERS, Server, serve
 
 KINDS = [*(kind for kind in WSGI_SERVERS if kind != "gunicorn-preload"), *ALL_ASGI_SERVERS]
+GUNICORNS = ["gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent"]
 OPTIONS = {
     "gunicorn-asgi": ["--keep-alive", 60],
     "gunicorn-gevent": ["--keep-alive", 60],
@@ -21,10 +24,11 @@ OPTIONS = {
 
 
 @contextmanager
-def start(kind, directory, **env):
+def start(kind, directory, *, unix=False, options=(), **env):
     """One worker, which runs one request at a time unless it has an event loop."""
     app = f"tests.middleware.core.drain_app:{'asgi' if kind in ALL_ASGI_SERVERS else 'wsgi'}"
-    with serve(kind, app, directory, workers=1, env=env, options=OPTIONS.get(kind, ())) as server:
+    options = [*OPTIONS.get(kind, ()), *options]
+    with serve(kind, app, directory, workers=1, unix=unix, env=env, options=options) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -50,13 +54,31 @@ def upload(size, *, chunked=False, method="POST", **headers):
     return head("/closed", method, Content_Length=size, **headers), b"x" * size
 
 
+def next_answer(connection):
+    with closing(http.client.HTTPResponse(connection)) as response:
+        response.begin()
+        response.read()
+        return response
+
+
+def assert_served_during_upload(server, connection, path="/closed", **headers):
+    """The only worker serves another client while this one stalls, which then gets its answer."""
+    half = bytes(MAX_BYTES // 2)
+    connection.sendall(head(path, Content_Length=MAX_BYTES, **headers) + half)
+    assert server.get("/open").status == 200
+    connection.sendall(half)
+    answer = next_answer(connection)
+    assert answer.status == 429
+    # uWSGI sends an app's own answer as it is, and never says that it closes.
+    assert answer.will_close or (server.kind, headers.get("X_App")) == ("uwsgi", "handler")
+    assert connection.recv(1) == b""
+
+
 def status_of(server, parts, method="POST"):
     """As most clients do, it sends everything before it reads."""
     with server.connect() as connection:
         for part in parts:
             connection.sendall(part)
-        if method == "HEAD" and server.kind == "uwsgi":  # it answers once the upload has ended
-            connection.shutdown(socket.SHUT_WR)
         return next_status(connection, method)
 
 
@@ -84,8 +106,12 @@ def test_client_that_expects_100_and_does_not_wait_is_answered(server):
 def test_connection_that_is_kept_alive_can_be_used_again(server, size):
     with server.connect() as connection:
         connection.sendall(b"".join(upload(size)))
-        assert next_status(connection) == 429
-        if server.kind in ("gunicorn-sync", "uwsgi"):
+        answer = next_answer(connection)
+        assert answer.status == 429
+        # A larger body may be on its way still, and gunicorn then says that it closes.
+        closes = server.kind in ("gunicorn-sync", "uwsgi")
+        assert closes or size > 10 or not answer.will_close
+        if closes or answer.will_close:
             assert connection.recv(1) == b""
         else:
             connection.sendall(head("/open", "GET"))
@@ -122,3 +148,64 @@ def test_rest_of_a_body_is_never_taken_for_a_request(hasty):
                 connection.sendall((b"\r\n0\r\n\r\n" + inner) * 2000)
     assert hasty.get("/open").status == 200
     assert not (hasty.directory / "inner.entered").exists()
+
+
+@pytest.fixture(scope="module", params=[*GUNICORNS, "uwsgi"])
+def wsgi_server(request, tmp_path_factory):
+    with start(request.param, tmp_path_factory.mktemp("server"), DRAIN_SECONDS="120") as server:
+        yield server
+
+
+@pytest.mark.parametrize("path", ["/closed", "/view"])
+@pytest.mark.parametrize("app", ["bare", "flask", "django", "handler"])
+def test_worker_is_free_while_a_refused_client_uploads(wsgi_server, app, path):
+    with wsgi_server.connect() as connection:
+        assert_served_during_upload(wsgi_server, connection, path, X_App=app)
+
+
+def test_chunk_that_looks_like_the_last_does_not_hold_the_worker(wsgi_server):
+    with wsgi_server.connect() as stalled:
+        stalled.sendall(head("/closed", Transfer_Encoding="chunked") + b"ff\r\n0\r\n\r\n")
+        assert next_status(stalled) == 429
+        assert wsgi_server.get("/open").status == 200
+        assert stalled.recv(1) == b""
+
+
+def test_small_chunked_body_keeps_its_connection(wsgi_server):
+    with wsgi_server.connect() as connection:
+        for _ in range(1 if wsgi_server.kind in ("gunicorn-sync", "uwsgi") else 3):
+            connection.sendall(b"".join(upload(10, chunked=True)))
+            assert next_status(connection) == 429
+
+
+@pytest.mark.parametrize("kind", ["gunicorn-sync", "uwsgi"])
+def test_worker_is_free_on_a_unix_socket(kind, tmp_path):
+    with start(kind, tmp_path, unix=True, DRAIN_SECONDS="120") as server, server.connect() as slow:
+        assert_served_during_upload(server, slow)
+
+
+def test_answer_survives_middleware_that_buffers_it(tmp_path):
+    with start("gunicorn-sync", tmp_path, DRAIN_SECONDS="120") as server, server.connect() as slow:
+        assert_served_during_upload(server, slow, X_App="buffered")
+
+
+@pytest.mark.parametrize("kind", [*GUNICORNS, "uvicorn"])
+def test_worker_is_free_when_the_server_ends_tls(kind, tmp_path, monkeypatch):
+    pem = self_signed(tmp_path, "server", "IP:127.0.0.1")
+    context, connect = ssl.create_default_context(cafile=pem), Server.connect
+    monkeypatch.setattr(
+        Server, "connect", lambda it: context.wrap_socket(connect(it), server_hostname="127.0.0.1")
+    )
+    prefix = "--ssl-" if kind == "uvicorn" else "--"
+    options = [f"{prefix}certfile", pem, f"{prefix}keyfile", pem]
+    with start(kind, tmp_path, options=options, DRAIN_SECONDS="120") as server:
+        with server.connect() as slow:
+            assert_served_during_upload(server, slow, Connection="close")
+        with server.connect() as idle:
+            idle.sendall(head("/closed", "GET", Connection="close"))
+            assert next_status(idle) == 429
+            assert server.get("/open").status == 200
+        with server.connect() as kept:
+            for _ in range(1 if kind == "gunicorn-sync" else 3):
+                kept.sendall(b"".join(upload(10)))
+                assert next_status(kept) == 429
