@@ -64,6 +64,8 @@ cdef struct Connection:
     uint64_t device, inode
     int64_t bytes_left
     double deadline
+    bint is_ended  # the client has been sent the end of the stream
+    double quiet, ends_at  # if not, it is sent that after this many seconds without input
 
 
 # The mutex guards the next three. It is held for one connection's calls, none of which blocks.
@@ -88,15 +90,18 @@ def take_over(int fd, double seconds, int64_t size):
         shutdown(fd, SHUT_RD)
         return
     close(pair[1])
-    _add(fd, -1, seconds, size)
+    _add(fd, True, seconds, size, 0)
     dup2(pair[0], fd)
     fcntl(fd, F_SETFD, FD_CLOEXEC)
     close(pair[0])
 
 
-def outlive(int fd, double seconds, int64_t size):
-    """Keep a connection open when the server closes it, and from then on discard its input."""
-    _add(fd, fd, seconds, size)
+def outlive(int fd, double seconds, int64_t size, double quiet=0):
+    """Keep a connection open when the server closes it, and from then on discard its input.
+
+    The client sees the end of the stream once it has sent nothing for `quiet` seconds.
+    """
+    _add(fd, False, seconds, size, quiet)
 
 
 def stop_reading(int fd):
@@ -104,7 +109,7 @@ def stop_reading(int fd):
     shutdown(fd, SHUT_RD)
 
 
-cdef void _add(int fd, int server_fd, double seconds, int64_t size) noexcept nogil:
+cdef void _add(int fd, bint is_ours, double seconds, int64_t size, double quiet) noexcept nogil:
     global count, has_thread
     cdef struct_stat status
     if fstat(fd, &status) < 0:
@@ -112,12 +117,14 @@ cdef void _add(int fd, int server_fd, double seconds, int64_t size) noexcept nog
     _lock()
     has_thread = has_thread or _start_thread()
     _drop_oldest(_capacity() - 1)
-    if has_thread:
-        fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)
-        if fd >= 0:
-            connections[count] = Connection(
-                fd, server_fd, status.st_dev, status.st_ino, size, _now() + seconds)
-            count += 1
+    cdef int duplicate = fcntl(fd, F_DUPFD_CLOEXEC, 0) if has_thread else -1
+    cdef double now = _now()
+    if duplicate >= 0:
+        connections[count] = Connection(
+            fd=duplicate, server_fd=-1 if is_ours else fd, device=status.st_dev,
+            inode=status.st_ino, bytes_left=size, deadline=now + seconds, is_ended=is_ours,
+            quiet=quiet, ends_at=now + quiet)
+        count += 1
     _unlock()
 
 
@@ -198,17 +205,21 @@ cdef void* _run(void* unused) noexcept nogil:
 
 cdef bint _tend(Connection* connection, bint is_readable) noexcept nogil:
     """Discard what has arrived. False if the connection is to be closed."""
-    if _now() >= connection.deadline:
+    cdef double now = _now()
+    if now >= connection.deadline:
         return False
-    if connection.server_fd >= 0:
-        if _refers_to(connection.server_fd, connection):
-            return True
-    elif not is_readable:
+    if connection.server_fd >= 0 and _refers_to(connection.server_fd, connection):
+        return True
+    connection.server_fd = -1
+    if is_readable:
+        connection.ends_at = now + connection.quiet
+    cdef bint must_end = not connection.is_ended and now >= connection.ends_at
+    if not (is_readable or must_end):
         return True
     if not _refers_to(connection.fd, connection):
         return False
-    if connection.server_fd >= 0:
-        connection.server_fd = -1
+    if must_end:
+        connection.is_ended = True
         shutdown(connection.fd, SHUT_WR)
     # With MSG_TRUNC, Linux discards TCP's data without copying it.
     cdef ssize_t size = recv(

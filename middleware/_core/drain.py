@@ -15,11 +15,12 @@ from typing import Any
 
 from pyguard._native.adapters import linger
 from pyguard._native.overload.queueing import descriptor_of
-from pyguard.middleware._core.answers import has_body
+from pyguard.middleware._core.answers import HeaderList, has_body
 from pyguard.middleware._core.errors import Raw
 
 MAX_BYTES = 8 << 20
 _MAX_SECONDS = 10.0
+_QUIET_SECONDS = 1.0  # without input, after which an upload is taken to have ended
 _FRAMING = 1 << 18  # room for the bytes that chunks and TLS add to a body
 _SMALL = 65536  # the largest body that a worker reads, to keep the connection
 _LAST_CHUNK = b"0\r\n\r\n"
@@ -47,25 +48,36 @@ def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
         return _on_gunicorn(environ) if environ.get("SERVER_PROTOCOL", "")[:6] == "HTTP/1" else None
     if "uwsgi.version" not in environ or not has_body(environ):
         return None  # waitress has read the body, and granian shows no socket
-    if is_empty:  # uWSGI sends the headers of an empty response only after its ``close``
+    if _has_uwsgi_router():  # which cuts the client off as soon as it sees the end of the stream
+        drain_after_close(descriptor_of(environ), _QUIET_SECONDS)
+    elif is_empty:  # uWSGI sends the headers of an empty response only after its ``close``
         drain_after_close(descriptor_of(environ))
-        return None
-    return partial(_take_over, environ)
+    else:
+        return partial(_take_over, environ)
+    return None
 
 
-def drain_behind_app(environ: Raw) -> None:
+def drain_behind_app(environ: Raw, headers: HeaderList) -> None:
     """Arrange the drain for a refusal that the app answers, and whose ``close`` is not ours."""
+    names = (name.lower() for name, _ in headers)
+    if "uwsgi.version" in environ and has_body(environ) and "connection" not in names:
+        headers.append(("Connection", "close"))  # or the client's next request would be discarded
     if _ARRANGED not in environ:
         after_refusal(environ, is_empty=True)  # for which no call is needed
 
 
-def drain_after_close(fd: int) -> None:
+def drain_after_close(fd: int, quiet: float = 0) -> None:
     """Drain a connection once the server has closed it. The server must not wait before that."""
-    linger.outlive(fd, _MAX_SECONDS, MAX_BYTES + _FRAMING)
+    linger.outlive(fd, _MAX_SECONDS, MAX_BYTES + _FRAMING, quiet)
 
 
 def _take_over(environ: Raw) -> None:
     linger.take_over(descriptor_of(environ), _MAX_SECONDS, MAX_BYTES + _FRAMING)
+
+
+def _has_uwsgi_router() -> bool:
+    options = getattr(sys.modules.get("uwsgi"), "opt", ())
+    return any(name in options for name in ("http", "https", "https2"))
 
 
 def _on_gunicorn(environ: Raw) -> Callable[[], None] | None:

@@ -44,7 +44,7 @@ class WSGIAdapter(Adapter):
             answer = self.answer_from_view(environ, refusal, asgi=False)
             headers += answer.essential_headers(headers)
         if ANSWERED in environ:
-            drain_behind_app(environ)
+            drain_behind_app(environ, headers)
         return None
 
     def forget_headers(self, *parts_of_server: object) -> None:

@@ -24,7 +24,7 @@ HOUR = 3600
 gunicorn.util.close_graceful.__defaults__ = (HOUR, *gunicorn.util.close_graceful.__defaults__[1:])
 gunicorn.workers.gthread.DEFAULT_WORKER_DATA_TIMEOUT = HOUR
 if seconds := os.environ.get("DRAIN_SECONDS"):
-    drain._MAX_SECONDS = drain_asgi._MAX_SECONDS = float(seconds)
+    drain._MAX_SECONDS = drain._QUIET_SECONDS = drain_asgi._MAX_SECONDS = float(seconds)
 
 guard = Guard("uploads", [Rule("closed", path="/closed", rate="0/day")], max_keys=1000)
 

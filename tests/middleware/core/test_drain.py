@@ -1,6 +1,7 @@
 """A refused client gets its answer, whatever it has yet to send, and does not hold a worker."""
 
 import http.client
+import socket
 import ssl
 from contextlib import closing, contextmanager, suppress
 
@@ -69,8 +70,7 @@ def assert_served_during_upload(server, connection, path="/closed", **headers):
     connection.sendall(half)
     answer = next_answer(connection)
     assert answer.status == 429
-    # uWSGI sends an app's own answer as it is, and never says that it closes.
-    assert answer.will_close or (server.kind, headers.get("X_App")) == ("uwsgi", "handler")
+    assert answer.will_close
     assert connection.recv(1) == b""
 
 
@@ -182,6 +182,17 @@ def test_small_chunked_body_keeps_its_connection(wsgi_server):
 def test_worker_is_free_on_a_unix_socket(kind, tmp_path):
     with start(kind, tmp_path, unix=True, DRAIN_SECONDS="120") as server, server.connect() as slow:
         assert_served_during_upload(server, slow)
+
+
+def test_upload_through_uwsgis_http_router_gets_its_answer(tmp_path):
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        address = reservation.getsockname()
+        options = ["--socket", tmp_path / "inner", "--http-to", tmp_path / "inner"]
+        options += ["--http", "{}:{}".format(*address)]
+        with start("uwsgi", tmp_path, options=options, DRAIN_SECONDS="120") as server:
+            assert status_of(server._replace(address=address), upload(MAX_BYTES)) == 429
 
 
 def test_answer_survives_middleware_that_buffers_it(tmp_path):

@@ -1,6 +1,7 @@
 """The thread that discards what refused clients send, and its limits."""
 
 import os
+import select
 import socket
 
 import pytest
@@ -69,6 +70,18 @@ def test_outlived_connection_is_the_servers_until_it_closes(pair):
     server.close()
     client.sendall(bytes(8 << 20))
     assert (client.recv(10), client.recv(10)) == (b"request", b"")
+
+
+def test_end_of_the_stream_waits_until_the_client_is_quiet():
+    for quiet in (HOUR, 0.05):
+        client, server = socket.socketpair()
+        with client:
+            with server:
+                linger.outlive(server.fileno(), HOUR, PLENTY, quiet)
+            client.sendall(bytes(8 << 20))
+            assert bool(select.select([client], [], [], 0 if quiet == HOUR else 60)[0]) == (
+                quiet < 1
+            )
 
 
 def test_client_is_cut_at_the_time_limit(pair):
