@@ -31,11 +31,7 @@ class ASGIMiddleware:
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        gate = self._gate
-        if gate.limits_queue_age:
-            permit = self._adapter.admit(scope, True, None, receive)
-        else:
-            permit = gate.admit(scope, True, self._adapter, receive)
+        permit = self._gate.admit(scope, True, self._adapter, receive)
         wrapper = GuardedSend(self._hooks, permit, receive, send)
         try:
             if permit.waiting and not await wrapper.wait():

@@ -62,7 +62,7 @@ def _without_secrets(value: Any) -> Any:
 
 def _without_rules(settings: GuardSettings) -> GuardSettings:
     """Drop the rules and callables: a limiter or a breaker needs none, and pickle may fail."""
-    overload = settings.overload and replace(settings.overload, sampler=None)
+    overload = settings.overload and replace(settings.overload, key="ip", sampler=None)
     exempt = settings.exempt._replace(tests=[])
     return settings._replace(
         rules=(), breakers={}, exempt=exempt, on_refusal=None, overload=overload

@@ -164,6 +164,8 @@ def _overload(load: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("cpu_ratio", "The share of CPU in use.", "", [(load["cpu"],)])
     yield _gauge("memory_ratio", "The share of memory in use.", "", [(load["memory"],)])
     yield _counter("shed", "Requests shed by queue age.", "priority", load["shed"].items())
+    text = "0 if the server gives no signal of how long requests queue."
+    yield _gauge("queue_signal", text, "", [(load["has_signal"],)])
     age = load["queue_age"]
     bounds = [*map(repr, age["bounds"]), "+Inf"]
     buckets = list(zip(bounds, accumulate(age["counts"]), strict=True))

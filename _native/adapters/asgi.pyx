@@ -154,6 +154,7 @@ cdef class SendWrapper:
     @cython.final
     cdef object start(self, kind, message):
         cdef list headers
+        self._permit.free_worker()
         self.status = message.get("status", 101)
         self.has_open_socket = kind == "websocket.accept"
         if self.status >= 500 or self.status >= 400 and self._refusal_log.errors is not None:

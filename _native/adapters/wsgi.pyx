@@ -154,16 +154,20 @@ cdef class StartResponse:
         cdef bint is_list = type(body) is list or type(body) is tuple
         if self.answer is None:
             if is_list and not self.permit.needs_finish:
+                self.permit.free_worker()
                 return body
             if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
                 if self.permit.needs_finish:
                     self.permit.answered(self.status)
                     _finish_on_close(body, self.permit, self.status)
+                self.permit.free_worker()
                 return body
             wrapped = SizedBody.__new__(SizedBody) if is_list else Body.__new__(Body)
             wrapped.begin(self, body)
             if is_list and self.unsent < 0 and len(body) == 1:
                 self.unsent = len(body[0])
+            if self.permit.in_flight is not None:
+                self.permit.in_flight.answered()
             if self.answer is None:  # a generator calls start_response only in begin()
                 return wrapped
         _close(body)

@@ -18,12 +18,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#ifdef __linux__
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-#endif
-
 /* The clock of Python's time.monotonic(), whose readings are compared with ours. */
 #ifdef __APPLE__
 #define PG_MONOTONIC CLOCK_UPTIME_RAW
@@ -121,19 +115,6 @@ static inline int64_t pg_process_start(pid_t pid) {
 static inline int pg_was_raised(const siginfo_t *info) {
 #ifdef __linux__
     if (pg_uses_linux()) return info->si_code == SI_TKILL && info->si_pid == getpid();
-#endif
-    return 0;
-}
-
-/* How long ago a TCP connection's latest byte came. Returns 0 if that is not known. */
-static inline int pg_since_data(int fd, uint32_t *milliseconds) {
-#ifdef __linux__
-    struct tcp_info info;
-    socklen_t size = sizeof info;
-    if (pg_uses_linux() && getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
-        *milliseconds = info.tcpi_last_data_recv;
-        return 1;
-    }
 #endif
     return 0;
 }

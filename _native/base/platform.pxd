@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t
 from posix.fcntl cimport flock
 from posix.signal cimport siginfo_t
 from posix.types cimport off_t, pid_t
@@ -11,4 +11,3 @@ cdef extern from "platform.h" nogil:
     bint make_writable "pg_make_writable"(char* start, size_t size)
     int64_t process_start "pg_process_start"(pid_t pid)
     bint was_raised "pg_was_raised"(const siginfo_t* info)
-    bint since_data "pg_since_data"(int fd, uint32_t* milliseconds)

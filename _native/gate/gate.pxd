@@ -8,7 +8,7 @@ from ..http.paths cimport Match, Paths
 from .permit cimport Permit
 from ..http.request cimport Proxies, Request
 from .rule cimport CompiledRule
-from ..overload.shedding cimport Shedder
+from ..overload.shedding cimport InFlight, Shedder
 
 
 @cython.final
@@ -30,6 +30,7 @@ cdef class RequestContext:
     cdef readonly Request request
     cdef public object user, native  # the framework's user and request, which the adapter sets
     cdef list applied_limits
+    cdef InFlight in_flight
 
 
 @cython.final
@@ -45,7 +46,7 @@ cdef class Gate:
     cdef tuple exempt_tests
 
     cdef bint exempts(self, Request request) except -1
-    cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1
+    cdef bint sheds(self, RuleSet rules, list matches, Permit permit) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request)
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt)

@@ -22,11 +22,11 @@ cdef frozenset USUAL_METHODS = frozenset(
     ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
 
 
-cdef bint _test_as(object test, Request request, str method) except -1:
-    """Call `test` as if a method-override layer had changed the request's method to `method`."""
+cdef object _call_as(object function, Request request, str method):
+    """Call `function` as if a method-override layer had changed the method to `method`."""
     request.shown_method = method
     try:
-        return test(request)
+        return function(request)
     finally:
         request.shown_method = None
 
@@ -39,7 +39,7 @@ cdef bint _applies(CompiledRule rule, Request request) except -1:
     if not request.other_methods():
         return False
     for method in request.other_methods() & (rule.methods or USUAL_METHODS):
-        if rule.when is None or _test_as(rule.when, request, method):
+        if rule.when is None or _call_as(rule.when, request, method):
             return True
     return False
 
@@ -48,9 +48,20 @@ cdef bint _is_true_for_every_method(object test, Request request) except -1:
     if not test(request):
         return False
     for method in request.other_methods():
-        if method not in USUAL_METHODS or not _test_as(test, request, method):
+        if method not in USUAL_METHODS or not _call_as(test, request, method):
             return False
     return True
+
+
+cdef Priority _priority(CompiledRule rule, Request request) except? UNSET:
+    """The lowest that the rule gives, under the request's own method and its override methods."""
+    cdef int priority
+    if rule.find_priority is None:
+        return rule.priority
+    priority = rule.find_priority(request)
+    for method in request.other_methods() & USUAL_METHODS:
+        priority = min(priority, <int>_call_as(rule.find_priority, request, method))
+    return <Priority>priority
 
 
 @cython.final
@@ -64,7 +75,7 @@ cdef class RuleSet:
         self.everywhere = []
         for index, rule in enumerate(self.rules):
             self.has_max_wait |= rule.max_wait > 0
-            self.has_priority |= rule.priority != UNSET
+            self.has_priority |= rule.priority != UNSET or rule.find_priority is not None
             self.has_conditions |= rule.methods is not None or rule.when is not None
             for pattern in rule.patterns:
                 self.paths = self.paths or Paths()
@@ -108,6 +119,8 @@ cdef class RequestContext:
         if isinstance(method, str) and method != self.request.method_name():
             self.request._other_methods = self.request.other_methods() | {method.upper()}
         permit = self.gate.enter_view(self.request, rules)
+        if permit.has_own_queue and self.in_flight is not None:
+            self.in_flight.leave_app_queue()
         self.applied_limits.append(limit)  # last, so an interrupted check can be retried
         return permit
 
@@ -158,9 +171,10 @@ cdef class Gate:
     def limits_queue_age(self):
         return self.shedder.max_wait > 0 or self.rules.has_max_wait
 
-    cdef bint sheds(self, RuleSet rules, list matches, Request request) except -1:
+    cdef bint sheds(self, RuleSet rules, list matches, Permit permit) except -1:
         """Whether to shed the request, by the lowest priority and `max_wait` among its rules."""
-        cdef Priority priority = UNSET
+        cdef Request request = permit.request
+        cdef Priority priority = UNSET, given
         cdef uint64_t max_wait = 0
         cdef bint is_doubtful
         cdef CompiledRule rule
@@ -170,12 +184,14 @@ cdef class Gate:
             # The app may ignore an override method, so that method cannot earn better treatment.
             is_doubtful = (rule.methods is not None and request.method_name() not in rule.methods
                            or rule.when is not None and len(request.other_methods()))
-            if rule.priority < priority and not (is_doubtful and rule.priority > NORMAL):
-                priority = rule.priority
+            given = _priority(rule, request)
+            if given < priority and not (is_doubtful and given > NORMAL):
+                priority = given
             if rule.max_wait and not (is_doubtful and 0 < self.shedder.max_wait < rule.max_wait):
                 max_wait = min(max_wait or rule.max_wait, rule.max_wait)
         request.priority = NORMAL if priority == UNSET else priority
-        return self.shedder.sheds(request, priority, max_wait)
+        return permit.in_flight is not None and self.shedder.sheds(
+            permit.in_flight, request, max_wait)
 
     cdef bint exempts(self, Request request) except -1:
         if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
@@ -255,15 +271,15 @@ cdef class Gate:
         refresh(self.attachment)
         # The adapter found the exempt view by the real method, which an override may change.
         is_exempt = is_exempt and not request.other_methods()
+        permit = self.new_permit(request)
+        if (self.shedder.max_wait or self.rules.has_max_wait) and self.attachment.enabled:
+            context.in_flight = permit.in_flight = self.shedder.arrive(request)
         first_sync = self.attachment.first_sync
         if first_sync is not None and first_sync.holds_requests() and not (
                 is_exempt or self.exempts(request)):
-            permit = self.new_permit(request)
             permit.waiting = True  # no rules yet: the waiter sleeps, then calls `resume`
             return permit
-        if not is_exempt:
-            return self.decide(self.rules, self.new_permit(request))
-        return self.count_exempt(self.new_permit(request))
+        return self.count_exempt(permit) if is_exempt else self.decide(self.rules, permit)
 
     def admit(self, raw, bint asgi, adapter, receive=None):
         """Like the method `receive`, but from an environ or scope."""
@@ -310,9 +326,10 @@ cdef class Gate:
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
         matches = rules.matches(request)
-        if (not is_for_view and (self.shedder.max_wait or rules.has_max_wait or rules.has_priority)
-                and self.sheds(rules, matches, request)):
+        if (not is_for_view and (permit.in_flight is not None or rules.has_priority)
+                and self.sheds(rules, matches, permit)):
             permit.refusal = shed()
+            permit.in_flight.end()
             count_request(self.attachment.host, WAS_SHED)
             for match in matches:
                 tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
@@ -329,4 +346,6 @@ cdef class Gate:
         if preflight:
             keep_on_host(permit)
         permit.enter()
+        if permit.in_flight is not None:
+            permit.in_flight.begin(request, permit.has_own_queue)
         return permit

@@ -9,6 +9,7 @@ from ..http.headers cimport Style
 from ..ratelimit.store cimport Store
 from .priority cimport Turn
 from ..http.request cimport Request
+from ..overload.shedding cimport InFlight
 from .rule cimport CompiledRule
 
 
@@ -29,6 +30,7 @@ cdef class Permit:
     cdef readonly bint needs_finish  # whether `finish` must be called
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
+    cdef InFlight in_flight  # None unless the guard sheds by queue age
     cdef AppliedRule applied_rules
     cdef PyObject* last_applied  # borrowed
     cdef Charge* charges
@@ -55,6 +57,7 @@ cdef class Permit:
     cdef int refuse(self, AppliedRule applied, object refusal) except -1
     cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
+    cdef int free_worker(self) except -1
     cpdef uploaded(self)
     cpdef answered(self, int status)
     cpdef abandoned(self)

@@ -263,6 +263,7 @@ cdef class Permit:
         cdef size_t i
         self.refusal = refusal
         self.waiting = self.needs_finish = False
+        self.free_worker()
         count_refused(self.applied_rules, applied, refusal)
         if not self.is_for_view:
             count_request(self.store.attachment.host, WAS_REFUSED)
@@ -292,6 +293,10 @@ cdef class Permit:
         cdef list headers = []
         self.add_headers_to(headers, binary)
         return headers
+
+    cdef int free_worker(self) except -1:
+        """Tell the shedder that the request's work is done, if nothing else needs `finish`."""
+        return 0 if self.in_flight is None else self.in_flight.end()
 
     cpdef uploaded(self):
         """Tell route breakers that the request's body has arrived. Latency is timed from here."""
@@ -327,6 +332,7 @@ cdef class Permit:
         the response was cut short.
         """
         cdef AppliedRule applied
+        self.free_worker()
         self.merge_view_permits()
         if not status and isinstance(error, Refused):
             self.mark_refused_by_view()

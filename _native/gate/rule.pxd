@@ -30,5 +30,6 @@ cdef class CompiledRule:
     cdef bint shadow
     cdef bint adaptive, is_global
     cdef Priority priority
+    cdef object find_priority  # replaces `priority` if that is a callable
     cdef uint64_t max_wait
     cdef OnOutage on_outage

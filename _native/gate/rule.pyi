@@ -34,6 +34,6 @@ class CompiledRule:
         on_outage: str,
         adaptive: bool,
         is_global: bool,
-        priority: str | None,
+        priority: str | Callable[[Request], int] | None,
         max_wait: int,
     ) -> None: ...

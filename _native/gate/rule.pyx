@@ -50,6 +50,7 @@ cdef class CompiledRule:
         self.shadow = shadow
         self.adaptive = adaptive and not shadow
         self.is_global = is_global
-        self.priority = UNSET if shadow else PRIORITIES.get(priority, UNSET)
+        self.priority = UNSET if shadow or callable(priority) else PRIORITIES.get(priority, UNSET)
+        self.find_priority = priority if callable(priority) and not shadow else None
         self.max_wait = 0 if shadow else max_wait
         self.on_outage = ON_OUTAGE[on_outage]

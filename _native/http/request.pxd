@@ -40,10 +40,6 @@ cdef class Request:
     cdef str other_path  # a second path that some frameworks route on: see `route`
     cdef bint located, has_address, from_proxy, had_first_hop
     cdef public object _receive  # the ASGI server's `receive`
-    # What an ASGI adapter knows of the request's queue time: see queueing.pyx.
-    cdef int fd
-    cdef uint64_t lag
-    cdef bint has_read_body
     cdef int priority, standing  # its rank, which the gate sets: see demand.pxd
     cdef Address address
     cdef frozenset _other_methods

@@ -4,7 +4,6 @@ cimport cython
 from libc.stdint cimport uint32_t
 
 from .address cimport format_address, parse_address, prefix_mask
-from ..base.clock cimport NEVER
 from .methods cimport named_methods
 
 from collections.abc import Mapping
@@ -81,8 +80,6 @@ cdef Request new_request(object raw, bint asgi, Proxies proxies):
     request.fields = <dict>raw if type(raw) is dict else dict(raw)
     request.asgi = asgi
     request.proxies = proxies
-    request.fd = -1
-    request.lag = NEVER
     return request
 
 
@@ -127,11 +124,6 @@ cdef class Request:
     def scope(self):
         """The ASGI scope; ``None`` under WSGI."""
         return self.raw if self.asgi else None
-
-    def _note_wait(self, int fd, lag, bint reads_body_first):
-        self.fd = fd
-        self.lag = NEVER if lag is None else lag
-        self.has_read_body = reads_body_first and self.has_body()
 
     cdef bint has(self, str key) except -1:
         return key in self.fields if self.raw is self.fields else key in self.raw

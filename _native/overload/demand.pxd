@@ -79,3 +79,15 @@ cdef inline double allowed_wait(const Demand* demand, int rank) noexcept:
         if demand.asked[rank] - demand.shed[rank] < 0.06 * served:  # newcomers keep 5%
             return min(1, 2 * _cut_wait(demand, rank + 1))
     return _cut_wait(demand, rank)
+
+
+cdef inline double excess(const Demand* demand, int rank) noexcept:
+    """The share of all requests that is being shed, as far as that has reached this rank."""
+    cdef double asked = 0, shed = 0, reached = 0
+    cdef int other
+    for other in range(RANKS):
+        asked += demand.asked[other]
+        shed += demand.shed[other]
+        if other >= rank:
+            reached = max(reached, pressure(demand, other))
+    return reached * shed / asked if reached else 0

@@ -1,19 +1,54 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ..shm.host cimport Attachment
 from ..http.request cimport Request
-from .demand cimport Priority
-from .skew cimport Skew
+from ..shm.host cimport Attachment
+from .adaptive_limit cimport Flight
+from .app_queue cimport AppQueue
+from .clients cimport Clients, Place
+from .delay cimport Signals
+from .demand cimport Demand
+from .server_queue cimport ServerQueue
+from .workers cimport WorkerCount
 
 
 @cython.final
 cdef class Shedder:
     cdef Attachment attachment
     cdef uint64_t max_wait
+    cdef tuple key
+    cdef public object find_queue
     cdef object warn
-    cdef Skew skew
-    cdef uint64_t last_seen, last_empty, standing_until
+    cdef Clients clients
+    cdef AppQueue app_queue
+    # The rest belongs to the process that `owner` names.
+    cdef uint64_t owner, resets
+    cdef ServerQueue queue
+    cdef uint64_t next_search
+    cdef WorkerCount workers
+    cdef uint64_t running
+    cdef Demand demand
 
-    cdef uint64_t age_of(self, Request request, uint64_t max_wait) except? 0
-    cdef bint sheds(self, Request request, Priority priority, uint64_t max_wait) except -1
+    cdef int refresh(self, Request request, uint64_t now) except -1
+    cdef InFlight arrive(self, Request request)
+    cdef bint holds_too_many(self, const Place* place, uint64_t max_wait) noexcept
+    cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1
+    cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class InFlight:
+    cdef Shedder shedder  # None once it has ended
+    cdef ServerQueue queue
+    cdef uint64_t owner, arrived, max_wait
+    cdef Signals signals
+    cdef Place place
+    cdef Flight app_flight
+    cdef bint is_shed, is_running
+
+    cdef int begin(self, Request request, bint has_own_queue) except -1
+    cdef void leave_app_queue(self) noexcept
+    cdef int answered(self) except -1
+    cdef int end(self) except -1

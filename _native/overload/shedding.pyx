@@ -1,26 +1,24 @@
-"""Sheds requests by how long they have queued, after CoDel.
+"""Sheds requests whose delay (delay.pxd) is more than their rank is allowed (demand.pxd).
 
-A burst may use all of `max_wait`. But a queue that has not been empty for twice that long is
-*standing*: it adds delay and no throughput. It is then cut to a fifth of `max_wait` for low
-priority and two fifths for normal. Low priority is served only from a queue shorter than normal
-ones may stand in, so it goes first, and high priority last.
-
-Threaded and async workers each have a queue of their own, so this state is the process's.
+Threaded and async workers each have a queue of their own, so demand is counted by each process.
+Clients are known to the whole host (clients.pyx).
 """
 
 cimport cython
 
-from ..base.atomics cimport add
-from ..base.clock cimport MILLISECOND, NEVER, read_clock
-from ..shm.host cimport own_worker_id
+from ..base.atomics cimport add, store
+from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
+from ..http.keys cimport KeyHashes, hash_key
+from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Queueing
-from .demand cimport HIGH, LOW, NORMAL, UNSET
-from .queueing cimport header_age, socket_age
+from .clients cimport holds_loop, may_run_another, note_begin, note_end, note_shed
+from .delay cimport estimate_delay, has_signal
+from .demand cimport (
+    HEAVY, HIGH, LOW, NORMAL, RANKS, allowed_wait, decay, excess, note_request, rank_of,
+)
+from .queueing cimport read_request
 
 PRIORITIES = {"low": LOW, "normal": NORMAL, "high": HIGH}
-
-cdef uint64_t[3] FIFTHS = [1, 2, 5]
-cdef uint64_t TICK = 10 * MILLISECOND  # the kernel's ages are no finer, at worst
 
 
 cdef inline size_t _bucket(uint64_t age) noexcept:
@@ -33,13 +31,21 @@ cdef inline size_t _bucket(uint64_t age) noexcept:
 
 @cython.final
 cdef class Shedder:
-    """A `max_wait` of 0 leaves it to the rules. `warn` is told once of "silence" and of "skew"."""
+    """A `max_wait` of 0 leaves it to the rules, and an empty `key` turns fairness off.
 
-    def __init__(self, Attachment attachment not None, uint64_t max_wait, warn):
+    `find_queue(request, queue)` returns the server's queue, given the one that it returned last, or
+    None. `warn()` is called for each request that has no signal of delay.
+    """
+
+    def __init__(self, Attachment attachment not None, uint64_t max_wait, key, find_queue,
+                 pool_waiting, warn):
         self.attachment = attachment
         self.max_wait = max_wait
+        self.key = tuple(key)
+        self.find_queue = find_queue
         self.warn = warn
-        self.skew = Skew(attachment, warn)
+        self.clients = Clients(attachment.host)
+        self.app_queue = AppQueue(max_wait, pool_waiting)
 
     def counts(self):
         """The host's requests shed by priority, its requests by age, and their total age in µs."""
@@ -50,46 +56,155 @@ cdef class Shedder:
             sum([stripes[s].total_age for s in range(STRIPES)]),
         )
 
-    cdef uint64_t age_of(self, Request request, uint64_t max_wait) except? 0:
-        cdef uint64_t age = socket_age(request), stamped = header_age(request)
-        if age == NEVER:
-            age = request.lag
-        if stamped == NEVER:
-            return age
-        stamped = self.skew.true_age(request, stamped, max_wait)
-        return stamped if age == NEVER else max(age, stamped)
+    @property
+    def has_signal(self):
+        """False if the host's latest request had no signal of delay."""
+        return not self.attachment.host.extension.has_no_signal
 
-    cdef bint sheds(self, Request request, Priority priority, uint64_t max_wait) except -1:
-        """`max_wait` is the rules' own, or 0."""
-        cdef uint64_t age, now, interval, usual = self.max_wait or max_wait
-        cdef Queueing* counts
-        cdef bint shed
-        if usual == 0:
+    cdef int refresh(self, Request request, uint64_t now) except -1:
+        """Start afresh after a fork or a reset. Look for the queue again each second."""
+        cdef Host host = self.attachment.host
+        cdef int rank
+        if self.owner != own_worker_id(host) or self.resets != host.memory.load.resets:
+            self.workers, self.queue, self.running = WorkerCount(host), None, 0
+            self.owner, self.resets = own_worker_id(host), host.memory.load.resets
+            self.clients.has_totals = False
+            self.app_queue.reset()
+            for rank in range(RANKS):
+                self.demand.asked[rank] = self.demand.shed[rank] = 0
+        if self.queue is not None and self.queue.loop is not None and self.queue.loop.has_stopped():
+            self.queue = None
+        if self.queue is None or now >= self.next_search:
+            self.next_search = now + SECOND
+            self.queue = <ServerQueue?>self.find_queue(request, self.queue)
+            self.workers.raise_to(self.queue.threads)
+        return 0
+
+    cdef InFlight arrive(self, Request request):
+        """Take a request from the server's queue. Exempt ones must be counted too."""
+        cdef InFlight flight = InFlight.__new__(InFlight)
+        cdef uint64_t now = read_clock(self.attachment.clock)
+        self.refresh(request, now)
+        flight.queue, flight.arrived, flight.owner = self.queue, now, self.owner ^ self.resets << 32
+        flight.queue.take(self.attachment.host, &flight.signals, self.running,
+                          flight.queue.now(self.attachment.clock, now))
+        flight.shedder = self
+        return flight
+
+    cdef bint holds_too_many(self, const Place* place, uint64_t max_wait) noexcept:
+        """Whether a heavy client with slow requests has half of the workers already.
+
+        On an event loop, a slow request may be a long poll that holds nothing. It counts only if
+        it holds the loop itself, or while there is a queue for a pool in the app.
+        """
+        cdef uint64_t each = 1
+        if self.queue.loop is not None and not holds_loop(place):
+            each = self.app_queue.workers()
+        return (each and self.workers.own and self.clients.is_slow(place, max_wait)
+                and not may_run_another(place, each * self.workers.total()))
+
+    cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1:
+        """Decide on a request, and set its `standing`. `max_wait` is its rules' own, or 0."""
+        cdef Signals* signals = &flight.signals
+        cdef uint64_t now = flight.arrived, delay
+        cdef KeyHashes key = KeyHashes(0, 0)
+        cdef int rank
+        flight.max_wait = max_wait = max_wait or self.max_wait
+        if max_wait == 0:
             return False
-        age = self.age_of(request, usual)
-        if age == NEVER:
-            self.warn("silence")
-            return False
-        now = read_clock(self.attachment.clock)
-        interval = 2 * usual
-        if age <= max(usual // 10, TICK) or now - min(now, age) > self.last_seen + interval:
-            self.last_empty = now
-        self.last_seen = now
-        max_wait = max_wait or usual
-        priority = NORMAL if priority == UNSET else priority
-        if now < self.standing_until or now - self.last_empty >= interval:
-            shed = age > max(max_wait * FIFTHS[priority + 1] // 5, min(max_wait, TICK))
-            # It stands for as long as cutting is what keeps it short.
-            if shed and now - self.last_empty >= interval // 4:
-                self.standing_until = now + interval
-        else:
-            shed = age > max_wait
-        host = self.attachment.host
-        counts = &host.memory.queueing[own_worker_id(host) % STRIPES]
-        add(&counts.ages[_bucket(age)], 1)
-        add(&counts.total_age, age // 1000)
-        if shed:
-            add(&counts.shed[priority + 1], 1)
-        else:
-            self.skew.note_served(now)
-        return shed
+        if self.key:
+            hash_key(&self.attachment.host.secret, self.key, request, None, &key)
+            self.clients.find(&flight.place, key.first, now)
+            request.standing = self.clients.standing(&flight.place, max_wait, now)
+        signals.last_byte = signals.connection = signals.stamp = NEVER
+        if signals.since_empty > MILLISECOND or not flight.queue.is_trusted:
+            read_request(request, signals)
+        if self.max_wait:
+            signals.in_app = self.app_queue.delay(request, now)
+        rank = rank_of(request.priority, request.standing)
+        decay(&self.demand, now, self.max_wait or max_wait)
+        delay = estimate_delay(signals, excess(&self.demand, rank))
+        flight.is_shed = delay > MILLISECOND and delay > max_wait * allowed_wait(&self.demand, rank)
+        note_request(&self.demand, rank, flight.is_shed)
+        if flight.is_shed:
+            self.app_queue.on_reject(now)
+            if flight.queue.threads == 0:  # they are all busy, so they can be counted
+                self.workers.raise_to(self.running + 1)
+        elif request.standing == HEAVY and request.priority != HIGH:
+            flight.is_shed = self.holds_too_many(&flight.place, max_wait)
+        if flight.is_shed and self.key:
+            note_shed(&flight.place, now)
+        self.count(flight, request, delay)
+        return flight.is_shed
+
+    cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1:
+        cdef Host host = self.attachment.host
+        cdef Queueing* counts = &host.memory.queueing[self.owner % STRIPES]
+        cdef bint is_blind = not has_signal(&flight.signals, flight.queue.is_trusted)
+        if flight.is_shed:
+            add(&counts.shed[request.priority - <int>LOW], 1)
+        if host.extension.has_no_signal != <uint64_t>is_blind:
+            store(&host.extension.has_no_signal, is_blind)
+        if is_blind:
+            self.warn()
+            return 0
+        add(&counts.ages[_bucket(delay)], 1)
+        if delay:
+            add(&counts.total_age, delay // 1000)
+        return 0
+
+
+@cython.final
+@cython.no_gc  # so that the collector cannot clear `shedder` before the request has ended
+@cython.freelist(8)
+cdef class InFlight:
+    """One request, from the server's queue until its worker is free. It ends when it is freed."""
+
+    def __dealloc__(self):
+        self.end()
+
+    cdef int begin(self, Request request, bint has_own_queue) except -1:
+        """Note that it is admitted. A wait that a rule allows is no queue in the app."""
+        cdef Shedder shedder = self.shedder
+        if shedder is None or self.max_wait == 0:
+            return 0
+        self.is_running = True
+        shedder.running += 1
+        if shedder.key:
+            note_begin(&self.place, self.arrived)
+        if self.queue.loop is not None:
+            self.queue.loop.admit(self.queue.now(shedder.attachment.clock, self.arrived))
+        if shedder.max_wait and not has_own_queue:
+            shedder.app_queue.begin(&self.app_flight, request, self.arrived)
+        return 0
+
+    cdef void leave_app_queue(self) noexcept:
+        if self.app_flight.is_open and self.shedder is not None:
+            self.shedder.app_queue.end(&self.app_flight, read_clock(self.shedder.attachment.clock))
+
+    cdef int answered(self) except -1:
+        """Note that its response has begun. On an event loop, a stream holds no worker."""
+        if self.queue.loop is not None:
+            return self.end()
+        self.leave_app_queue()
+        return 0
+
+    cdef int end(self) except -1:
+        """Note that its worker is free. Safe to repeat."""
+        cdef Shedder shedder = self.shedder
+        cdef uint64_t now, server_now, held = 0
+        self.shedder = None
+        if shedder is None or self.owner != (
+                shedder.attachment.host.mapping.worker_id ^ shedder.resets << 32):
+            return 0
+        now = read_clock(shedder.attachment.clock)
+        server_now = self.queue.now(shedder.attachment.clock, now)
+        if self.is_running:
+            shedder.running -= 1
+            if self.queue.loop is not None:
+                held = self.queue.loop.answer(self.max_wait, server_now)
+            if shedder.key:
+                note_end(&self.place, held > self.max_wait, now)
+            if self.app_flight.is_open:
+                shedder.app_queue.end(&self.app_flight, now)
+        return self.queue.leave(shedder.attachment.host, self.is_shed, server_now)

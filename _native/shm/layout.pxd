@@ -26,7 +26,6 @@ cdef enum:
     SLOT_CELLS = 32768
     TIMER_CELLS = 8192
     LABEL_BYTES = 216
-    LAGGARDS = 64
     AGE_BUCKETS = 12
     LEASES = 2048
     LEASE_WAYS = 4
@@ -41,6 +40,9 @@ cdef enum:
     PLAN_SETS = 32768
     PLAN_WAYS = 4
     WORKERS = 1024
+    INTAKES = 256
+    CLIENT_SETS = 12288
+    CLIENT_WAYS = 4
 
 cdef enum Counter:
     SERVED
@@ -144,10 +146,10 @@ cdef struct Control:
 cdef struct Load:
     # Stored by the elected worker, in millionths. The scale is valid until `scaled_until`.
     uint64_t scaled_until, capacity, refill, cpu, memory
-    uint64_t skew  # stored by any worker: how far all proxies' clocks are behind, see skew.pyx
-    uint64_t resets  # added to by any worker, which makes every adaptive limit start afresh
+    uint64_t _skew  # used only by release 0.1
+    uint64_t resets  # added to by any worker, which makes shedding and adaptive limits start afresh
     uint64_t _aligned
-    uint64_t laggards[LAGGARDS]  # stored by any worker: proxy:40 milliseconds:24, see skew.pyx
+    uint64_t _proxy_skews[64]  # used only by release 0.1
 
 
 cdef struct Queueing:
@@ -155,6 +157,11 @@ cdef struct Queueing:
     uint64_t shed[3]  # by priority
     uint64_t total_age  # microseconds
     uint64_t ages[AGE_BUCKETS]
+
+
+cdef struct Intake:  # of the processes that share a listening socket: see server_queue.pyx
+    uint64_t taken  # added to by each, for each request
+    uint64_t found_empty  # stored by each: when it last found no request waiting
 
 
 cdef struct Memory:
@@ -207,8 +214,11 @@ cdef struct Extension:
     # When the host stops waiting for ZooKeeper. Swapped by the first worker to wait. The elected
     # one clears it, or renews it in an outage.
     uint64_t first_sync_until
-    uint64_t _aligned
+    uint64_t has_no_signal  # stored by any worker: its latest request had no signal of delay
     Pair workers[WORKERS]  # swapped by a process that takes a worker id: see liveness.pyx
+    Intake intakes[INTAKES]
+    uint64_t _aligned[6]
+    Pair clients[CLIENT_SETS][CLIENT_WAYS]  # swapped by any worker: see clients.pyx
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

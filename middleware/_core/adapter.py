@@ -12,7 +12,6 @@ from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
-from pyguard.middleware._core.lag import descriptor_behind, loop_lag
 
 
 class Adapter:
@@ -34,18 +33,10 @@ class Adapter:
         self._answers = Answers(parts_of(guard).settings.on_refusal)
 
     def admit(
-        self,
-        raw: Raw,
-        asgi: bool,
-        path: str | None = None,
-        receive: object = None,
-        is_exempt: bool = False,
+        self, raw: Raw, asgi: bool, path: str | None = None, is_exempt: bool = False
     ) -> Permit:
-        """Pass a request through the gate. Under ASGI, no ``receive`` means the body is read."""
+        """Pass a request through the gate. ``path`` is the framework's, if it routes on another."""
         request = self.gate.proxies.request(raw, asgi, path)
-        request._receive = receive
-        if asgi and self.gate.limits_queue_age:
-            request._note_wait(descriptor_behind(receive), loop_lag(), receive is None)
         return self.gate.receive(request, self, is_exempt)
 
     def refuse(self, permit: Permit, refusal: Refused) -> Answer:

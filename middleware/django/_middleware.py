@@ -63,7 +63,7 @@ class GuardMiddleware(DjangoFastPath):
             self._load_views()
         is_exempt = bool(_exemptions.in_use) and self._exemptions.may_apply(request)
         scope, path = getattr(request, "scope", None), request.path_info
-        permit = self._adapter.admit(scope or request.META, bool(scope), path, None, is_exempt)
+        permit = self._adapter.admit(scope or request.META, bool(scope), path, is_exempt)
         if is_exempt:
             note_unchecked(permit)
         call = self._adapter.call_async if self._is_async else self._adapter.call

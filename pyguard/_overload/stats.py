@@ -15,6 +15,7 @@ def overload_stats(gate: Gate) -> dict[str, Any]:
         "cpu": cpu,
         "memory": memory,
         "shed": dict(zip(PRIORITIES, shed, strict=True)),
+        "has_signal": gate.shedder.has_signal,
         "queue_age": {
             "bounds": [0.004 * 2**bucket for bucket in range(len(ages) - 1)],
             "counts": ages,

@@ -11,11 +11,13 @@ from pyguard._native.http.address import Networks
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Proxies, Request
 from pyguard._native.overload.adaptive_limit import AdaptiveLimit
-from pyguard._native.overload.shedding import Shedder
+from pyguard._native.overload.shedding import PRIORITIES, Shedder
 from pyguard._native.ratelimit.plans import Plan, Plans
 from pyguard._native.ratelimit.rate import Rate
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
+from pyguard._overload.pools import pool_waiting
+from pyguard._overload.servers import QueueFinder
 from pyguard._rules.key_forms import normalizer
 from pyguard._rules.proxies import ProxyWatch
 from pyguard._runtime.logs import BadResult, catch_errors, logger
@@ -23,23 +25,23 @@ from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
+from pyguard.config.overload import Overload
 from pyguard.config.rates import make_rates, parse_rates
-from pyguard.config.rule import Rule, unused_key_warning
+from pyguard.config.rule import Rule, parse_priority, unused_key_warning
 
 T = TypeVar("T")
 
-_QUEUE_AGE = {
-    "silence": "This server does not say how long a request has queued, so such requests are never "
-    "shed. Serve on plain TCP with gunicorn or uWSGI, or have a trusted proxy set X-Request-Start.",
-    "skew": "X-Request-Start has made every request of a proxy look old for seconds on end. Its "
-    "clock is probably behind; the difference is allowed for.",
-}
+_NO_SIGNAL = (
+    "This server does not say how long a request has queued, so none is shed for that. Have a "
+    "trusted proxy set X-Request-Start, or serve with gunicorn, uWSGI, waitress, granian or ASGI."
+)
 _EFFECTS = {  # what happens when each callable fails, for the log
     "when": "the rule applies",
     "rate": "the key's last rate applies, or else the lowest that the rule has given",
     "key": "the client's address is used instead",
     "cost": "the request costs 1",
     "charge_when": "the charge stays",
+    "priority": "the priority is normal",
 }
 
 
@@ -59,9 +61,13 @@ def _checked(function: Callable[[Request], object], parse: Callable[[Any], Any])
 
 
 def _catching(
-    rule: Rule, record: Record, setting: str, function: Callable[..., T], instead: T
+    owner: Rule | Overload,
+    record: Record | None,
+    setting: str,
+    function: Callable[..., T],
+    instead: T,
 ) -> Callable[..., T]:
-    what, count = f"{rule._owner}: {setting}", partial(count_error, record)
+    what, count = f"{owner._owner}: {setting}", record and partial(count_error, record)
     return catch_errors(function, what, instead, _EFFECTS[setting], count)
 
 
@@ -71,11 +77,11 @@ def _test(rule: Rule, record: Record, setting: str) -> Callable[..., bool] | Non
     return _catching(rule, record, setting, _as_bool(function), True)
 
 
-def _key_part(rule: Rule, record: Record, key: Key) -> KeyPart:
+def _key_part(owner: Rule | Overload, record: Record | None, key: Key) -> KeyPart:
     if key.function is None:
         return KeyPart(key.source, key.name, normalizer(key.source))
     find = _checked(key.function, values.optional(normalize_key))
-    return KeyPart(key.source, "", _catching(rule, record, "key", find, None))
+    return KeyPart(key.source, "", _catching(owner, record, "key", find, None))
 
 
 def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
@@ -100,6 +106,13 @@ def _cost(rule: Rule, record: Record) -> float | Callable[[Request], float]:
     if not callable(rule.cost):
         return values.cost(rule.cost)
     return _catching(rule, record, "cost", _checked(rule.cost, values.cost), 1.0)
+
+
+def _priority(rule: Rule, record: Record) -> str | Callable[[Request], int] | None:
+    if not callable(priority := rule._parsed.priority):
+        return priority
+    find = _checked(priority, lambda value: PRIORITIES[parse_priority(value) or "normal"])
+    return _catching(rule, record, "priority", find, PRIORITIES["normal"])
 
 
 def compile_rule(
@@ -127,23 +140,27 @@ def compile_rule(
         shadow=rule.shadow,
         adaptive=rule.adaptive,
         is_global=is_global,
-        priority=parsed.priority,
+        priority=_priority(rule, record),
         max_wait=parsed.max_wait,
         on_outage=parsed.on_outage or ("share" if is_global else "local"),
     )
+
+
+def _shedder(overload: Overload, store: Store) -> Shedder:
+    key = [_key_part(overload, None, each) for each in overload._key if each.source != "global"]
+    warn = cache(lambda: logger().warning(_NO_SIGNAL))
+    return Shedder(store.attachment, overload._parsed, key, QueueFinder(), pool_waiting, warn)
 
 
 def build_gate(settings: GuardSettings, store: Store) -> Gate:
     """Build a gate with no rules. The registry installs them."""
     trust, exempt = settings.trusted_proxies, settings.exempt
     ranges = Networks(trust.ranges)
-    max_wait = settings.overload._parsed if settings.overload else 0
-    warn_of_queue_age = cache(lambda topic: logger().warning(_QUEUE_AGE[topic]))
     watch = ProxyWatch(store.attachment.now, has_trust=any(trust))
     return Gate(
         store,
         Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch),
-        Shedder(store.attachment, max_wait, warn_of_queue_age),
+        _shedder(settings.overload or Overload(None), store),
         headers=settings.headers,
         exempt_paths=exempt.paths,
         exempt_networks=Networks(exempt.ranges),

@@ -58,7 +58,7 @@ def to_json(value: Any) -> Any:
 
 
 def with_placeholders(value: Any, setting: str = "") -> Any:
-    """Undo ``plain``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
+    """Undo ``to_json``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
     if value == CODE:
         return lambda _: {"when": True, "cost": 1}.get(setting)
     if isinstance(value, dict):
@@ -123,6 +123,8 @@ def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
 def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
     exempt, trust, redis = settings.exempt, settings.trusted_proxies, settings.redis
     overload = settings.overload and settings.overload._given() | {"sampler": None}
+    if overload:
+        overload.pop("key", None)  # the command sheds nothing, and that of release 0.1 has no `key`
     return {
         "name": settings.name,
         "arguments": {

@@ -114,7 +114,8 @@ class Dashboard:
         )
         yield ["Keys", f"{use}, {self._figure('keys', 'evictions')} evicted"]
         if load := self._stats.get("overload"):
-            yield ["Queue age", _queue_age(load["queue_age"])]
+            blind = styled("NO SIGNAL from this server: set X-Request-Start in a proxy", "bold red")
+            yield ["Queue age", _queue_age(load["queue_age"]) if load["has_signal"] else blind]
             readings = f"CPU {load['cpu']:.0%}, memory {load['memory']:.0%}"
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):

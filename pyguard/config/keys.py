@@ -4,10 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pyguard._native.http.request import Request
 from pyguard.config import values
 from pyguard.config.errors import suggest
 
 TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"  # what HTTP allows in a method or a header's name
+
+KeySetting = str | Callable[[Request], object]
 
 _UNNAMED = ("ip", "global")
 _NAMED = ("header", "query", "cookie", "param")

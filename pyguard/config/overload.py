@@ -1,6 +1,6 @@
 """The settings of overload control."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
+from pyguard.config.keys import Key, KeySetting, parse_key
 
 parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
 
@@ -22,7 +23,9 @@ class Overload(Frozen):
         Guard("api", overload=Overload(max_wait=0.25))
 
     ``max_wait`` has no default, since only you know how long your clients wait; ``None`` turns
-    queue age off. ``sampler`` returns ``(cpu, memory)`` as fractions, in place of the host's own.
+    queue age off. ``key`` tells clients apart, so that heavy ones are shed first: by default their
+    address, and ``"global"`` turns that off. ``sampler`` returns ``(cpu, memory)`` as fractions, in
+    place of the host's own.
     """
 
     _owner = "overload"
@@ -33,8 +36,10 @@ class Overload(Frozen):
     decay: float = 0.2
     floor: float = 0.1
     _: KW_ONLY
+    key: KeySetting | Sequence[KeySetting] = "ip"
     sampler: Callable[[], tuple[float, float]] | None = None
     _parsed: int = field(init=False)  # max_wait in nanoseconds, or 0
+    _key: tuple[Key, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         if self.max_wait is _NOT_GIVEN:
@@ -47,7 +52,14 @@ class Overload(Frozen):
         self._read("decay", values.fraction(0.1, 0.5))
         self._read("floor", values.fraction(0.001, 1))
         self._read("sampler", values.optional(values.function()))
+        object.__setattr__(self, "_key", self._read("key", values.one_or_more(_client_key)))
         object.__setattr__(self, "_parsed", self._read("max_wait", parse_max_wait) or 0)
+
+
+def _client_key(value: object) -> Key:
+    if (key := parse_key(value)).source == "param":
+        raise ValueError("only a rule has a path with params; give a callable that reads the path")
+    return key
 
 
 def parse_overload(value: object) -> Overload:

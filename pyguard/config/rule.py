@@ -15,18 +15,18 @@ from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import Duration, duration
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
-from pyguard.config.keys import TOKEN, Key, parse_key
+from pyguard.config.keys import TOKEN, Key, KeySetting, parse_key
 from pyguard.config.overload import parse_max_wait
 from pyguard.config.patterns import Pattern, parse_pattern
 from pyguard.config.rates import parse_rates
 
-KeySetting = str | Callable[[Request], object]
 Rates = str | tuple[int, float] | None  # a pair is a count and seconds
 RateSetting = Rates | Callable[[Request], Rates]
 Priority = Literal["low", "normal", "high"]
 OnOutage = Literal["local", "share", "deny"]
 
 parse_wait = duration(0, MAX_WAIT)
+parse_priority = values.optional(values.one_of(PRIORITIES))
 parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
 
 
@@ -40,7 +40,7 @@ class Parsed(NamedTuple):
     wait: int
     breaker: dict[str, Any] | None
     on_outage: str | None
-    priority: str | None
+    priority: str | Callable[[Request], object] | None
     max_wait: int
 
 
@@ -71,7 +71,7 @@ class Rule(Frozen):
     wait: Duration | None = None
     queue: int | None = None
     breaker: bool | BreakerOptions | None = False
-    priority: Priority | None = None
+    priority: Priority | Callable[[Request], Priority | None] | None = None
     max_wait: Duration | None = None
     adaptive: bool = False
     shadow: bool = False
@@ -104,7 +104,7 @@ class Rule(Frozen):
             key=self._read("key", values.one_or_more(parse_key)),
             wait=self._read("wait", values.optional(parse_wait)) or 0,
             breaker=self._breaker(),
-            priority=self._read("priority", values.optional(values.one_of(PRIORITIES))),
+            priority=self._read("priority", _priority),
             max_wait=self._read("max_wait", parse_max_wait) or 0,
             on_outage=self._read("on_outage", parse_on_outage),
         )
@@ -141,7 +141,7 @@ class Rule(Frozen):
                 self._fail("wait", "needs a rate or concurrency to wait for")
         if self.shadow and self.concurrency == "auto":
             self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
-        if self.queue and not parsed.wait:
+        if self.queue and not (parsed.wait or isinstance(self.concurrency, int)):
             self._fail("queue", "needs a wait")
         for part in parsed.key:
             if part.source == "param" and not (
@@ -155,6 +155,10 @@ class Rule(Frozen):
 
 def _patterns(value: object) -> tuple[Pattern, ...]:
     return () if value is None else values.one_or_more(parse_pattern)(value)
+
+
+def _priority(value: object) -> str | Callable[[Request], object] | None:
+    return values.function("request")(value) if callable(value) else parse_priority(value)
 
 
 def _concurrency(value: object) -> object:

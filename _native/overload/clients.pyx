@@ -1,0 +1,189 @@
+"""Tells heavy clients, newcomers and regular clients apart, in a table of fixed size for the host.
+
+A client gets an entry when it is first served, so invented keys that are shed take no room. All
+counts are halved every 4 s. Any worker changes an entry, by one swap. One that is killed leaves its
+requests counted as running, so that count is dropped after a minute at most.
+"""
+
+cimport cython
+from libc.string cimport memset
+
+from ..base.atomics cimport load_pair, load_relaxed, swap_pair
+from ..base.clock cimport MILLISECOND
+from ..shm.layout cimport CLIENT_SETS, CLIENT_WAYS
+from .demand cimport HEAVY, NEWCOMER, REGULAR
+
+
+cdef enum:
+    HALVING = 12  # every 2**12 milliseconds
+    PERIOD = 15  # requests that have run for two periods of 2**15 milliseconds are not counted
+    REQUEST = 16  # in `served`
+    RECENT = REQUEST // 4  # what is left of one request after 8 to 12 s
+    IS_REPEAT = 1
+    HOLDS_LOOP = 2  # one of its requests has held an event loop for longer than `max_wait`
+    FEW = 8  # requests, which never make a client heavy
+    TOTALS_LAST = 250  # milliseconds
+
+cdef enum Event:
+    SHED
+    BEGIN
+    END
+    END_AFTER_HOLDING
+
+cdef union Entry:
+    Pair pair
+    Client client
+
+
+cdef inline uint32_t _boundaries(uint32_t since, uint32_t span, int bits) noexcept:
+    """How many multiples of 2**bits lie in a span of time."""
+    return ((since & ((1U << bits) - 1)) + span) >> bits
+
+
+cdef inline void _age(Client* client, uint32_t now) noexcept:
+    cdef uint32_t span = now - client.updated, halvings, periods
+    if span == 0 or client.updated - now < 1000:  # another worker has read the clock after us
+        return
+    if span >> (PERIOD + 1):
+        memset(client, 0, sizeof(Client))
+    else:
+        halvings = _boundaries(client.updated, span, HALVING)
+        periods = _boundaries(client.updated, span, PERIOD)
+        client.used = (client.used + span * (client.running + client.running_before)) >> halvings
+        client.served >>= halvings
+        client.shed >>= halvings
+        if periods:
+            client.running_before = client.running if periods == 1 else 0
+            client.running = 0
+    client.updated = now
+
+
+cdef inline uint32_t _weight(const Client* client) noexcept:
+    """How much the entry is worth keeping. 0 for one that has expired."""
+    return client.served + REQUEST * (client.running + client.running_before)
+
+
+cdef void _record(Place* place, Event event, uint32_t now) noexcept:
+    cdef Entry entry
+    cdef Pair seen
+    cdef Client* client = &entry.client
+    cdef uint8_t* running
+    for _ in range(100):
+        entry.pair = seen = load_pair(place.entry)
+        _age(client, now)
+        if client.tag != place.tag or _weight(client) == 0:
+            if event != BEGIN:
+                return
+            client[0] = Client(now, 0, place.tag, 0, 0, 0, 0, 0)
+        if event == SHED:
+            client.shed += (255 - client.shed) // 8
+        elif event == BEGIN:
+            client.flags |= IS_REPEAT if client.served >= RECENT else 0
+            client.served = min(client.served + REQUEST, 0xFFFF)
+            client.running += client.running < 255
+            client.shed -= (client.shed + 7) // 8
+            place.began = client.updated
+        else:
+            periods = _boundaries(place.began, client.updated - place.began, PERIOD)
+            running = &client.running_before if periods else &client.running
+            running[0] -= running[0] > 0 and periods < 2
+            client.flags |= HOLDS_LOOP if event == END_AFTER_HOLDING else 0
+        if swap_pair(place.entry, seen, entry.pair.head, entry.pair.tail):
+            return
+
+
+cdef void note_shed(Place* place, uint64_t now) noexcept:
+    _record(place, SHED, now // MILLISECOND)
+
+
+cdef void note_begin(Place* place, uint64_t now) noexcept:
+    _record(place, BEGIN, now // MILLISECOND)
+
+
+cdef void note_end(Place* place, bint held_loop, uint64_t now) noexcept:
+    _record(place, END_AFTER_HOLDING if held_loop else END, now // MILLISECOND)
+
+
+cdef bint holds_loop(const Place* place) noexcept:
+    return place.client.flags & HOLDS_LOOP
+
+
+cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
+    """Whether a slow client is under half of the workers. It may use one until it floods."""
+    cdef uint64_t running = place.client.running + place.client.running_before
+    return running < workers // 2 or running == 0 and place.client.shed < 128
+
+
+@cython.final
+cdef class Clients:
+    """One process's view of the table, with totals that it adds up when a client may be heavy."""
+
+    def __init__(self, Host host not None):
+        self.host = host
+
+    cdef void find(self, Place* place, uint64_t key, uint64_t now) noexcept:
+        """Find the client's entry, or else the one that it would replace."""
+        cdef Pair* ways = self.host.extension.clients[(key >> 16) % CLIENT_SETS]
+        cdef Entry entry
+        cdef uint32_t least = 0xFFFFFFFF
+        cdef size_t way
+        place.tag = key & 0xFFFF
+        for way in range(CLIENT_WAYS):
+            entry.pair = Pair(load_relaxed(&ways[way].head), load_relaxed(&ways[way].tail))
+            _age(&entry.client, now // MILLISECOND)
+            if entry.client.tag == place.tag and _weight(&entry.client):
+                place.entry, place.client = &ways[way], entry.client
+                return
+            if _weight(&entry.client) < least:
+                place.entry, least = &ways[way], _weight(&entry.client)
+
+    cdef Standing standing(self, const Place* place, uint64_t max_wait, uint64_t now) noexcept:
+        """A client is heavy if it asks for 1.5 times what the other repeat clients use on average.
+
+        What it asks for includes what was shed. Otherwise a flood that is being shed well would
+        soon look modest.
+        """
+        cdef const Client* client = &place.client
+        cdef Totals* totals = &self.totals
+        cdef double asked = client.used * 256.0 / (256 - min(client.shed, 224)), others, repeats
+        if _weight(client) < RECENT:
+            return NEWCOMER
+        if client.served < FEW * REQUEST and client.shed < 128 and asked * MILLISECOND < max_wait:
+            return REGULAR
+        self.add_up(now // MILLISECOND)
+        others = totals.served - client.served
+        if others < RECENT or asked <= FEW * REQUEST * max(totals.used - client.used, 1) / others:
+            return REGULAR
+        repeats = totals.repeats - (client.flags & IS_REPEAT)
+        others = totals.repeat_used - client.used * (client.flags & IS_REPEAT)
+        return HEAVY if repeats < 1 or asked > 1.5 * others / repeats else REGULAR
+
+    cdef bint is_slow(self, const Place* place, uint64_t max_wait) noexcept:
+        """Whether a heavy client's average request outlasts `max_wait`, while others are active.
+
+        It takes three requests of others, so that an occasional probe does not count.
+        """
+        cdef const Client* client = &place.client
+        return (<double>client.used * MILLISECOND * REQUEST > <double>max_wait * client.served
+                and self.totals.served - client.served >= 3 * REQUEST)
+
+    cdef void add_up(self, uint32_t now) noexcept:
+        cdef Pair* entries = self.host.extension.clients[0]
+        cdef Totals* totals = &self.totals
+        cdef Entry entry
+        cdef size_t i
+        if (self.has_totals and now - totals.at < TOTALS_LAST
+                and not _boundaries(totals.at, now - totals.at, HALVING)):
+            return
+        totals[0], self.has_totals = Totals(now, 0, 0, 0, 0), True
+        for i in range(<size_t>CLIENT_SETS * CLIENT_WAYS):
+            entry.pair = entries[i]
+            if entry.pair.tail == 0:
+                continue
+            _age(&entry.client, now)
+            if _weight(&entry.client) >= RECENT:
+                totals.used += entry.client.used
+                totals.served += entry.client.served
+                if entry.client.flags & IS_REPEAT:
+                    totals.repeat_used += entry.client.used
+                    totals.repeats += 1

@@ -1,0 +1,100 @@
+"""Watches the queue from which this process takes its requests, to bound the wait of each.
+
+A worker looks at the queue when a request starts and when it ends, but at most every 10 ms. So it
+has always just looked when it becomes free. A request that had not arrived by the latest look
+therefore found a free worker, and has not waited, however old its connection or its stamp may be.
+"""
+
+cimport cython
+
+from ..base.atomics cimport add, load, store
+from ..base.clock cimport MILLISECOND, NEVER, read_clock
+from ..shm.layout cimport INTAKES
+from .arrivals cimport add_sample, arrival_of, had_arrived, restart
+
+SOME = -1
+cdef uint64_t LOOK_EVERY = 10 * MILLISECOND
+
+
+@cython.final
+cdef class ServerQueue:
+    """`length(is_start)` returns how many requests wait, or SOME if it cannot count them.
+
+    - With no `length` and no `loop`, no queue is visible.
+    - `listener` is the inode of a socket from which other processes take requests too, or 0.
+    - `threads` is how many requests the process runs at once, or 0 if that is unknown.
+    - `looks_always` is for a `length` that must see each request start and end.
+    - Unless it `is_trusted`, `length` serves only as a bound on the other signals.
+    """
+
+    def __init__(self, length=None, *, LoopTurns loop=None, uint64_t listener=0, uint64_t threads=0,
+                 bint looks_always=False, bint is_trusted=True, Attachment fake_clock=None):
+        self.length = length
+        self.loop = loop
+        self.listener = listener
+        self.threads = threads
+        self.looks_always = looks_always
+        self.is_trusted = is_trusted
+        self.attachment = fake_clock
+        if fake_clock is not None:
+            self.clock = fake_clock.clock
+
+    cdef uint64_t now(self, Clock clock, uint64_t now) noexcept:
+        """The time here, given that of the guard's clock. A server does not follow a fake one."""
+        return now if clock == self.clock else read_clock(self.clock)
+
+    cdef Intake* intake(self, Host host) noexcept:
+        if self.listener:
+            return &host.extension.intakes[self.listener % INTAKES]
+        return &self.own_intake
+
+    cdef int look(self, Intake* intake, bint is_start, uint64_t now) except -1:
+        cdef long long waiting
+        self.next_look = 0 if self.looks_always else now + LOOK_EVERY
+        waiting = 0 if self.length is None else self.length(is_start)
+        self.is_length_unknown = waiting < 0
+        if waiting > 0:
+            add_sample(&self.arrivals, now, load(&intake.taken), waiting)
+        elif waiting == 0:
+            restart(&self.arrivals, now, load(&intake.taken))
+            store(&intake.found_empty, now)
+        return 0
+
+    cdef int take(self, Host host, Signals* signals, uint64_t running, uint64_t now) except -1:
+        """Count a new request, and start its signals."""
+        cdef Intake* intake = self.intake(host)
+        cdef uint64_t number, empty, earliest, latest
+        if self.length is None and self.loop is None:
+            signals.since_empty = signals.at_most = NEVER
+            return 0
+        add(&intake.taken, 1)
+        number, empty = load(&intake.taken), min(now, load(&intake.found_empty))
+        if self.is_length_unknown and empty:
+            if now >= self.next_look:
+                self.look(intake, True, now)
+            if self.is_length_unknown or not self.looks_always:
+                signals.since_empty = signals.at_most = now - empty
+                signals.maybe = now - empty if self.is_length_unknown and self.is_trusted else 0
+        elif had_arrived(&self.arrivals, number):
+            earliest, latest = arrival_of(&self.arrivals, number, empty)
+            if now >= self.next_look:
+                self.look(intake, True, now)
+            signals.since_empty = now - empty
+            signals.at_most = now - min(now, earliest)
+            # With nothing behind it, it may be a new request in the place of one that never came.
+            if had_arrived(&self.arrivals, number + 1):
+                signals.at_least = now - min(now, latest)
+        else:
+            restart(&self.arrivals, now, number)
+            store(&intake.found_empty, now)
+            if now >= self.next_look:
+                self.look(intake, True, now)
+        if self.loop is not None:
+            self.loop.measure(signals, running, now)
+        return 0
+
+    cdef int leave(self, Host host, bint was_shed, uint64_t now) except -1:
+        """Note that a worker is free. Shedding must stop as soon as an uncounted queue is gone."""
+        if now >= self.next_look or was_shed and self.is_length_unknown:
+            self.look(self.intake(host), False, now)
+        return 0
