@@ -7,7 +7,6 @@ while the old rules serve.
 
 import logging
 import os
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Collection
@@ -24,6 +23,7 @@ from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
 from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_threads
 from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.threads import unpatched
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.config.errors import ConfigError, show
@@ -52,11 +52,12 @@ class _Job:
         self._work = catch_errors(work, what, failed, "it will be tried again")
         self._retry = retry
         self._is_due = False
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+        self._locks: dict[int, Any] = {}  # by process: a fork may copy a held lock
 
     def run(self) -> None:
         self._is_due = True
-        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        # Not gevent's lock, which switches greenlets when it is busy.
+        lock = self._locks.setdefault(os.getpid(), unpatched("_thread", "allocate_lock")())
         while self._is_due and lock.acquire(blocking=False):
             self._is_due, has_failed = False, True
             try:

@@ -127,7 +127,9 @@ def test_publish_applies_a_large_change_before_it_returns(make_guard, work):
     assert served(guard) == 0
 
 
-@pytest.mark.parametrize("where", ["no thread starts", "uWSGI without threads", "uWSGI's parent"])
+@pytest.mark.parametrize(
+    "where", ["no thread starts", "thread dies", "uWSGI without threads", "uWSGI's parent"]
+)
 def test_request_compiles_where_no_thread_can(make_guard, publish, monkeypatch, where):
     guard = make_guard()
     publish(CLOSED + MANY)
@@ -137,6 +139,9 @@ def test_request_compiles_where_no_thread_can(make_guard, publish, monkeypatch, 
 
     if where == "no thread starts":
         monkeypatch.setattr(pacing, "start_os_thread", refuse)
+    elif where == "thread dies":
+        monkeypatch.setattr(pacing, "start_os_thread", lambda _: None)
+        monkeypatch.setattr(pacing, "_START_SECONDS", 0)
     elif where == "uWSGI without threads":
         monkeypatch.setitem(sys.modules, "uwsgi", SimpleNamespace(has_threads=False))
     else:
@@ -177,3 +182,23 @@ def test_large_change_applies_under_gevent(state_dir):
     """)
     assert (result.returncode, result.stdout) == (0, "0\n"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_large_change_applies_under_gevent_with_no_descriptor_left(state_dir):
+    result = run_python(f"""
+        import gevent.monkey; gevent.monkey.patch_all()
+        import contextlib, os, resource
+        from pyguard import Guard
+        from tests.support.clients import WSGIClient
+        worker, other = (Guard("test", state_dir={str(state_dir)!r}, max_keys=100) for _ in "12")
+        other.publish({MANY!r})
+        client = WSGIClient(worker)
+        client.get(), worker.rules  # gevent imports what a thread needs
+        other.publish({CLOSED!r})
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(1)
+        print(client.get().status)
+    """)
+    assert (result.returncode, result.stdout) == (0, "429\n"), result.stderr
