@@ -19,6 +19,7 @@ from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES
+from pyguard._rules.key_forms import normalizer
 from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
 from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_threads
@@ -210,7 +211,10 @@ class LiveRegistry(Registry):
         self._update_breakers()
         tables = config[RULES].content if RULES in config else None
         _, old, text = self._latest
-        self._latest = version, tables, text if tables == old else ascii(tables)
+        if tables != old and "cookie" in (text := ascii(tables)).lower():
+            # Import its parser here. A child forked while a thread imports it would hang.
+            normalizer("cookie")
+        self._latest = version, tables, text
 
     def _update_rules(self) -> None:
         version, tables, text = self._latest

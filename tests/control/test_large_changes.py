@@ -1,19 +1,21 @@
 """A request compiles a small change to the rules itself, and leaves a large one to a thread."""
 
 import os
+import subprocess
 import sys
+import textwrap
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from pyguard import Rule
+from pyguard import Guard, Rule
 from pyguard._rules import pacing, registry
 from pyguard.config import published
 from tests.control.test_changes import site
 from tests.control.test_publish import rule, served
 from tests.support.clients import WSGIClient
-from tests.support.processes import fork_without_hooks, run_python
+from tests.support.processes import ROOT, fork_without_hooks, run_python
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
@@ -202,3 +204,34 @@ def test_large_change_applies_under_gevent_with_no_descriptor_left(state_dir):
         print(client.get().status)
     """)
     assert (result.returncode, result.stdout) == (0, "429\n"), result.stderr
+
+
+def test_compiling_thread_imports_nothing(state_dir):
+    """A child forked during the import would wait for ever for that module's lock."""
+    text = CLOSED + MANY + rule("cookies", more='key = "Cookie:id"')
+    with Guard("test", state_dir=state_dir, max_keys=100) as other:
+        code = f"""
+            import sys, threading
+            from pyguard import Guard
+            from tests.support.clients import WSGIClient
+            worker, in_thread = Guard("test", state_dir={str(state_dir)!r}, max_keys=100), []
+            client, own = WSGIClient(worker), threading.get_ident()
+
+            def note(event, arguments):
+                if event == "import" and threading.get_ident() != own:
+                    in_thread.append(arguments[0])
+
+            sys.addaudithook(note)
+            print("werkzeug" in sys.modules, flush=True)
+            while client.get().status == 200:
+                pass
+            print(in_thread)
+        """
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as worker:
+            try:
+                assert worker.stdout.readline() == "False\n"
+                other.publish(text)
+                assert worker.communicate(timeout=TIMEOUT)[0] == "[]\n"
+            finally:
+                worker.kill()
