@@ -196,7 +196,8 @@ class LiveRegistry(Registry):
             return False
         if old is None:
             return True
-        size = _PER_RULE * (len(self.published.rules) + len(self.published.views))
+        in_force = len(self.published.rules) + len(self.published.views)
+        size = _PER_RULE * max(in_force, len(self._mentioned))  # more, if the old were ignored
         size += _PER_BREAKER * len(self.published.breakers)
         return size > _SMALL_CHANGE or size + stored_rules.size_of_change(old, new) > _SMALL_CHANGE
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyguard import Guard, Rule
+from pyguard import Guard, Overload, Rule
 from pyguard._rules import pacing, registry
 from pyguard.config import published
 from tests.control.test_changes import site
@@ -235,3 +235,16 @@ def test_compiling_thread_imports_nothing(state_dir):
                 assert worker.communicate(timeout=TIMEOUT)[0] == "[]\n"
             finally:
                 worker.kill()
+
+
+def test_correction_of_a_large_ignored_change_is_left_to_a_thread(make_guard, work):
+    other = make_guard(overload=Overload())
+    many = CLOSED + "".join(rule(f"r{each}", more=f'path = "/{each}"') for each in range(300))
+    other.publish(many + rule("last", more="adaptive = true"))
+    guard = make_guard()
+    assert guard.rules == ()
+    other.publish(many + rule("last"))
+    work.done.clear()
+    assert (served(guard), work.done) == (20, [])
+    work.go.set()
+    wait_until(lambda: served(guard) == 0)
