@@ -27,6 +27,8 @@ _TIMEOUT_SECONDS = 5
 
 
 class Publisher:
+    """Changes the live config, and waits until this process and ZooKeeper have the change."""
+
     def __init__(self, name: str, attachment: Attachment, *, has_fleet: bool) -> None:
         self._name = name
         self._attachment = attachment
@@ -91,7 +93,7 @@ class Publisher:
     def wait_until_applied(self, read_state: ReadState | None = None) -> None:
         """Wait for this process to apply the latest config, which another thread may be doing.
 
-        ``look`` is repeated until it has run under the latest version.
+        ``read_state`` is repeated until it has run under the latest version.
         """
         waiting.run(lambda _: self._until_applied(read_state))
 

@@ -168,9 +168,7 @@ def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
     for setting, value in table.items():
         if setting != "breaker":
             full[setting] = RULE_DEFAULTS[setting] if value is False else value
-    if isinstance(
-        rate := full.get("rate"), list
-    ):  # release 0.1 cannot read a (count, seconds) pair
+    if isinstance(rate := full.get("rate"), list):  # release 0.1 cannot read a pair
         full["rate"] = f"{rate[0]}/{rate[1]:f}s"
     if isinstance(breaker := full.get("breaker"), dict):
         full["breaker"] = _only(_OF_BREAKERS, breaker)

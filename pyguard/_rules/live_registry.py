@@ -46,7 +46,7 @@ class _Targets(NamedTuple):
 
 
 class _Job:
-    """Work that one thread does at a time. Another does not wait, but has it done again."""
+    """Work that one thread does at a time. A second caller leaves it to the first to repeat."""
 
     def __init__(self, work: Callable[[], object], what: str, retry: Callable[[], None]) -> None:
         failed: object = True  # what the wrapped work returns if it raises
@@ -78,8 +78,8 @@ class LiveRegistry(Registry):
         what, retry = f"guard {show(settings.name)}", gate.attachment.refresh_next_time
         self._reading = _Job(self._read, f"{what}: reading published rules and overrides", retry)
         self._compiling = _Job(self._update_rules, f"{what}: compiling published rules", retry)
-        self._latest: tuple[int, Table | None, str] = (0, None, "None")  # see _read
-        self._text: str | None = "None"  # of the installed tables; None during an install
+        self._latest: tuple[int, Table | None, str] = (0, None, "None")  # version, tables, repr
+        self._text: str | None = "None"  # the installed tables' repr; None during an install
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
         self._targets = _Targets()
@@ -111,7 +111,7 @@ class LiveRegistry(Registry):
         return view_rule
 
     def _retarget(self, name: str) -> None:
-        """A view or limiter has this name, so a table that was applied as a new rule is for it."""
+        """Give a new view rule or limiter its published table, if that was applied as a rule."""
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
         publisher, control = self._publisher, self._publisher.control

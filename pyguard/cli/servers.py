@@ -1,7 +1,7 @@
 """The command's calls to Redis. They do not register it as a host."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from click import ClickException
@@ -44,9 +44,11 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
 
 
 class Redis:
+    """Blocking connections to the primaries of a deployment."""
+
     def __init__(self, deployment: Deployment) -> None:
         self._topology = topology_of(deployment, _TIMEOUT_SECONDS)
-        self.primaries = self._topology.discover()
+        self._primaries = self._topology.discover()
         self._connections: dict[Address, Any] = {}
 
     def probe(self, prefix: bytes) -> None:
@@ -64,12 +66,12 @@ class Redis:
             if not peek.answer(script_call, b" ".join(replies)):
                 raise RedisError("its reply is not the script's")
 
-    def delete(self, keys: Iterable[bytes]) -> int:
-        return sum(self._call_owner(key, "DEL", key) for key in keys)
+    def delete(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._call_owner(key, "DEL", key)
 
-    def delete_all(self, prefix: bytes) -> int:
-        deleted = 0
-        for address in self.primaries:
+    def delete_all(self, prefix: bytes) -> None:
+        for address in self._primaries:
             connection, cursor = self._connection(address), None
             while cursor != b"0":
                 connection.send_command("SCAN", cursor or 0, "MATCH", prefix + b"*", "COUNT", 1000)
@@ -77,8 +79,8 @@ class Redis:
                 if keys:  # one command each, since a cluster takes only one slot in a command
                     commands = [("DEL", key) for key in keys]
                     connection.send_packed_command(connection.pack_commands(commands))
-                    deleted += sum(connection.read_response() for _ in keys)
-        return deleted
+                    for _ in keys:
+                        connection.read_response()
 
     def close(self) -> None:
         for connection in self._connections.values():
@@ -97,11 +99,8 @@ class Redis:
 
 @contextmanager
 def reach_redis(deployment: Deployment) -> Iterator[Redis]:
-    redis = None
     try:
-        yield (redis := Redis(deployment))
+        with closing(Redis(deployment)) as redis:
+            yield redis
     except (RedisError, OSError) as error:
         raise ClickException(f"Redis failed: {deployment.describe(error)}") from None
-    finally:
-        if redis is not None:
-            redis.close()

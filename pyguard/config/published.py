@@ -125,11 +125,8 @@ def has_callable(value: object) -> bool:
 
 def _replaced(rule: Rule | None, table: Table) -> Rule:
     """Replace a rule by a table in release 0.1's format, keeping callables that still apply."""
-    kept = (
-        {name: value for name, value in rule._given().items() if has_callable(value)}
-        if rule
-        else {}
-    )
+    given = rule._given() if rule else {}
+    kept = {name: value for name, value in given.items() if has_callable(value)}
     if (kept | dict(table)).get("rate") is None:
         still = ("when", "key") if table.get("concurrency_per_key") else ("when",)
         kept = {name: kept[name] for name in still if name in kept}

@@ -40,7 +40,7 @@ class SyncLoop:
         self._ensemble = ensemble
         self._control = control
         self._reconciler = reconciler
-        self._after_pass = catch_errors(after_pass, "background work", None, "it carries on")
+        self._after_pass = catch_errors(after_pass, "background work", None, "it continues")
         self._event = threading.Event()
         self._stopped = False
         self._ticked = self._reached = time.monotonic()
