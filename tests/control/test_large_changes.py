@@ -208,14 +208,13 @@ def test_large_change_applies_under_gevent_with_no_descriptor_left(state_dir):
 
 def test_compiling_thread_imports_nothing(state_dir):
     """A child forked during the import would wait for ever for that module's lock."""
-    text = CLOSED + MANY + rule("cookies", more='key = "Cookie:id"')
+    text = MANY + rule("cookies", more='key = "Cookie:id"')
     with Guard("test", state_dir=state_dir, max_keys=100) as other:
         code = f"""
             import sys, threading
             from pyguard import Guard
-            from tests.support.clients import WSGIClient
             worker, in_thread = Guard("test", state_dir={str(state_dir)!r}, max_keys=100), []
-            client, own = WSGIClient(worker), threading.get_ident()
+            limiter, own = worker.limiter("any", "1000000/second"), threading.get_ident()
 
             def note(event, arguments):
                 if event == "import" and threading.get_ident() != own:
@@ -223,8 +222,8 @@ def test_compiling_thread_imports_nothing(state_dir):
 
             sys.addaudithook(note)
             print("werkzeug" in sys.modules, flush=True)
-            while client.get().status == 200:
-                pass
+            while len(worker._parts.registry.published.rules) < 100:
+                limiter.peek("key")
             print(in_thread)
         """
         command = [sys.executable, "-c", textwrap.dedent(code)]
@@ -238,7 +237,7 @@ def test_compiling_thread_imports_nothing(state_dir):
 
 
 def test_correction_of_a_large_ignored_change_is_left_to_a_thread(make_guard, work):
-    other = make_guard(overload=Overload())
+    other = make_guard(overload=Overload(max_wait=None))
     many = CLOSED + "".join(rule(f"r{each}", more=f'path = "/{each}"') for each in range(300))
     other.publish(many + rule("last", more="adaptive = true"))
     guard = make_guard()
