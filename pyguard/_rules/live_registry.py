@@ -190,9 +190,11 @@ class LiveRegistry(Registry):
             self._compiling.run()
 
     def _needs_thread(self) -> bool:
-        old, new = self._text, self._latest[2]
+        old, (_, tables, new) = self._text, self._latest
+        if old == new or tables is None:  # a reset between tests must withdraw the rules at once
+            return False
         is_starting = self._started_in != os.getpid() or self._gate.attachment.first_sync
-        if old == new or is_starting or is_uwsgi_parent() or is_uwsgi_without_threads():
+        if is_starting or is_uwsgi_parent() or is_uwsgi_without_threads():
             return False
         if old is None:
             return True

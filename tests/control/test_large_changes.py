@@ -247,3 +247,10 @@ def test_correction_of_a_large_ignored_change_is_left_to_a_thread(make_guard, wo
     assert (served(guard), work.done) == (20, [])
     work.go.set()
     wait_until(lambda: served(guard) == 0)
+
+
+def test_reset_withdraws_a_large_change_before_the_next_request(make_guard, work):
+    guard = make_guard()
+    guard.publish(CLOSED + MANY)
+    guard.reset()
+    assert served(guard) == 20
