@@ -254,3 +254,15 @@ def test_reset_withdraws_a_large_change_before_the_next_request(make_guard, work
     guard.publish(CLOSED + MANY)
     guard.reset()
     assert served(guard) == 20
+
+
+def test_guard_can_be_closed_while_rules_are_being_compiled(make_guard, publish, work, caplog):
+    guard, before = make_guard(), threads()
+    publish(CLOSED + MANY)
+    served(guard)
+    assert work.has_begun.wait(TIMEOUT)
+    guard.close()
+    work.go.set()
+    wait_until(lambda: threads() <= before)
+    assert served(guard) == 20
+    assert "ERROR" not in caplog.text
