@@ -1,8 +1,8 @@
 """Guards the calls that are made with ``httpx``."""
 
-import copy
 import time
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 import anyio
@@ -59,12 +59,11 @@ def guard_client(
         raise ConfigError(f"guard_client: needs an httpx client, not {type(client).__name__}")
     if isinstance(client._transport, GuardedTransport | AsyncGuardedTransport):
         raise ConfigError("guard_client: this client is guarded already")
-    routes = _Routes(copy.copy(client))
-    if isinstance(client, httpx.Client):
-        client._transport = GuardedTransport(guard, routes, timeout=timeout, **settings)
-    else:
-        client._transport = AsyncGuardedTransport(guard, routes, timeout=timeout, **settings)
-    client._mounts = {}
+    kind: Any = GuardedTransport if isinstance(client, httpx.Client) else AsyncGuardedTransport
+    guarded = partial(kind, guard, timeout=timeout, **settings)
+    client._transport = guarded(client._transport)
+    # Proxies are mounts too. A mount of None means the client's own transport.
+    client._mounts = {url: mount and guarded(mount) for url, mount in client._mounts.items()}
     return client
 
 
@@ -156,38 +155,6 @@ class AsyncGuardedTransport(httpx.AsyncBaseTransport):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
-
-
-class _Routes(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """Sends by the transport that a client would choose: its own, a proxy's or a mounted one."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._transports = [client._transport, *filter(None, client._mounts.values())]
-
-    def handle_request(self, request: httpx.Request) -> Any:
-        return self._client._transport_for_url(request.url).handle_request(request)
-
-    async def handle_async_request(self, request: httpx.Request) -> Any:
-        return await self._client._transport_for_url(request.url).handle_async_request(request)
-
-    def __enter__(self) -> Self:
-        for transport in self._transports:
-            transport.__enter__()
-        return self
-
-    async def __aenter__(self) -> Self:
-        for transport in self._transports:
-            await transport.__aenter__()
-        return self
-
-    def close(self) -> None:
-        for transport in self._transports:
-            transport.close()
-
-    async def aclose(self) -> None:
-        for transport in self._transports:
-            await transport.aclose()
 
 
 def _prepare(caller: Caller, request: httpx.Request) -> Call:
