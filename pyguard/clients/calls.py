@@ -1,10 +1,10 @@
-"""The decisions for one outbound call and its retries. Each client's loop sends and sleeps."""
+"""One outbound call and its retries, the same for every HTTP library."""
 
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pyguard._native.base.refusals import BreakerOpen, Refused
 from pyguard._native.breaker.calls import CallPermit
@@ -79,6 +79,21 @@ class Call:
         self._is_event_stream = False
         self._attempts = 0
         self._permit: CallPermit | None = None
+
+    def send(self, attempt: Callable[[], Any]) -> Any:
+        """Call ``attempt`` until it needs no retry. Return its last response, or raise."""
+        while True:
+            self.begin()
+            try:
+                response = attempt()
+            except BaseException as error:
+                if (pause := self.raised(error)) is None:
+                    raise
+            else:
+                if (pause := self.answered(response.status_code, response.headers)) is None:
+                    return response
+                response.close()
+            time.sleep(pause)
 
     def begin(self) -> None:
         """Start an attempt, or raise ``BreakerOpen`` or ``Overloaded``."""

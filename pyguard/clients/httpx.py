@@ -1,6 +1,5 @@
 """Guards the calls that are made with ``httpx``."""
 
-import time
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
@@ -90,19 +89,7 @@ class GuardedTransport(httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         call = _prepare(self._caller, request)
-        while True:
-            call.begin()
-            try:
-                response = self._transport.handle_request(request)
-            except BaseException as error:
-                if (pause := call.raised(error)) is None:
-                    raise
-            else:
-                pause = call.answered(response.status_code, response.headers)
-                if pause is None:
-                    return _track_body(response, call)
-                response.close()
-            time.sleep(pause)
+        return _track_body(call.send(partial(self._transport.handle_request, request)), call)
 
     def __enter__(self) -> Self:
         self._transport.__enter__()

@@ -1,6 +1,5 @@
 """Guards the calls that are made with ``requests``."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self, Unpack
@@ -82,38 +81,18 @@ class GuardedAdapter(BaseAdapter):
         call = self._caller.call(
             request.method or "", request.url or "", is_replayable=is_replayable
         )
-        while True:
-            call.begin()
-            try:
-                response = self._adapter.send(
-                    request,
-                    stream=stream,
-                    timeout=timeout,
-                    verify=verify,
-                    cert=cert,
-                    proxies=proxies,
-                )
-            except BaseException as error:
-                if (pause := call.raised(error)) is None:
-                    raise
-            else:
-                pause = call.answered(response.status_code, response.headers)
-                if pause is None:
-                    return self._track_body(response, call)
-                response.close()
-            time.sleep(pause)
-
-    def close(self) -> None:
-        self._adapter.close()
-
-    def _track_body(self, response: Response, call: Call) -> Response:
+        options = {"stream": stream, "verify": verify, "cert": cert, "proxies": proxies}
+        response = call.send(lambda: self._adapter.send(request, timeout=timeout, **options))
         # Digest authentication sends its second request through this.
-        response.connection = self  # type: ignore[assignment]
-        if response.raw is None or response._content_consumed:  # type: ignore[attr-defined]
+        response.connection = self
+        if response.raw is None or response._content_consumed:
             call.end()
         else:
             response.raw = _Body(response.raw, call)
-        return response
+        return response  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._adapter.close()
 
 
 class _Body:
