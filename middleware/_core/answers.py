@@ -28,17 +28,7 @@ _STATUS_LINES = {status: f"{status} {phrase}" for status, phrase in HTTP_STATUS_
 # The app's CORS middleware never sees a refusal. "*" is safe: browsers do not accept it for a
 # request with cookies.
 _CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", _EXPOSED))
-_ESSENTIAL = {
-    "access-control-allow-origin",
-    "access-control-expose-headers",
-    "cache-control",
-    "ratelimit",
-    "ratelimit-policy",
-    "retry-after",
-    "x-ratelimit-limit",
-    "x-ratelimit-remaining",
-    "x-ratelimit-reset",
-}
+_ESSENTIAL = {"cache-control", *_EXPOSED.lower().split(", "), *(name.lower() for name, _ in _CORS)}
 _REPEATABLE = {"access-control-expose-headers", "ratelimit", "ratelimit-policy", "set-cookie"}
 _DESCRIBES_THE_500 = re.compile(
     "(?i)content-(?!security).*|cache-control|etag|expires|last-modified|retry-after"
@@ -133,22 +123,15 @@ def _from_user(result: Any) -> Answer | None:
     ):
         raise BadResult("returned a status or a header that HTTP does not allow")
     del checked["Content-Length"]
-    if code not in _NO_CONTENT:
-        checked.setdefault("Content-Type", "text/plain; charset=utf-8")
+    if code in _NO_CONTENT:
+        return Answer(code, checked.to_wsgi_list(), b"")
+    checked.setdefault("Content-Type", "text/plain; charset=utf-8")
+    checked["Content-Length"] = str(len(content))
     return Answer(code, checked.to_wsgi_list(), content)
 
 
 def _latin1(value: object) -> str:
     return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
-
-
-def _with_defaults(custom: Answer, defaults: HeaderList) -> Answer:
-    status, headers, body, _ = custom
-    given = {name.lower() for name, _ in headers}
-    headers += [(name, value) for name, value in defaults if name.lower() not in given]
-    if status in _NO_CONTENT:
-        return Answer(status, headers, b"")
-    return Answer(status, [*headers, ("Content-Length", str(len(body)))], body)
 
 
 def failure_logger(what: str) -> Callable[[BaseException], None]:
@@ -179,9 +162,10 @@ class Answers:
             # The worker waits for this client to hang up, and uWSGI would not tell it to.
             headers.append(("Connection", "close"))
         if self._custom and (custom := self._custom(request, refusal)):
-            status, headers, body, is_default = _with_defaults(
-                custom, headers + _default_headers(retry_after)
-            )
+            status, _, body, is_default = custom
+            given = {name.lower() for name, _ in custom.headers}
+            ours = headers + _default_headers(retry_after)
+            headers = custom.headers + [it for it in ours if it[0].lower() not in given]
         else:
             kind: type = type(refusal)
             status, is_default = refusal.status, True
