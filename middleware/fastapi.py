@@ -6,12 +6,11 @@ from typing import Annotated, Any
 from starlette.requests import HTTPConnection
 
 from pyguard._native.gate.gate import CONTEXT_KEY
-from pyguard.config import values
-from pyguard.config.errors import ConfigError, read, show
+from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
 from pyguard.middleware._core.view_keys import native_request
-from pyguard.middleware._core.view_limits import Limit
+from pyguard.middleware._core.view_limits import Limit, View
 from pyguard.middleware._frameworks.starlette_routes import Dependency, find_limit
 
 __all__ = ["default_limit", "limit", "native_request"]
@@ -33,11 +32,7 @@ def limit(
     it, that key is the user of Starlette's ``AuthenticationMiddleware``, or ``state.user``.
     It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
     """
-    dependency = _dependency(guard, rate, user, settings)
-    dependency.limit.overrides_defaults = read(
-        "limit", "override_defaults", override_defaults, values.flag
-    )
-    return dependency
+    return _dependency(guard, rate, user, settings, overrides=override_defaults)
 
 
 def default_limit(
@@ -51,18 +46,16 @@ def default_limit(
 
     app = FastAPI(dependencies=[Depends(default_limit(guard, "200/day"))])
     """
-    dependency = _dependency(guard, rate, user, settings)
-    dependency.limit.is_default = True
-    return dependency
+    return _dependency(guard, rate, user, settings, is_default=True)
 
 
 def _dependency(
-    guard: Guard, rate: RateSetting, user: Callable[..., Any] | None, settings: dict[str, Any]
+    guard: Guard, rate: RateSetting, user: View | None, settings: dict[str, Any], **flags: Any
 ) -> Dependency:
     if not isinstance(guard, Guard):
         raise ConfigError(f'limit {show(guard)}: give the guard first: limit(guard, "5/minute")')
     settings = settings if user is None else {"key": "user", **settings}
-    wanted = Limit(rate, settings, lambda request: native_request(request).path_params)
+    wanted = Limit(rate, settings, lambda request: native_request(request).path_params, **flags)
     wanted.register(guard)
 
     async def check(connection: HTTPConnection, found: object) -> None:

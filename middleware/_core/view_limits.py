@@ -17,7 +17,7 @@ from pyguard._native.gate.permit import Permit
 from pyguard._rules.registry import ViewRule
 from pyguard._runtime.logs import logger
 from pyguard.config import values
-from pyguard.config.errors import ConfigError
+from pyguard.config.errors import ConfigError, read
 from pyguard.config.published import VIEW, outline
 from pyguard.config.rule import RateSetting, Rule, check_adaptive, check_view_rule
 from pyguard.guard import Guard, parts_of
@@ -81,11 +81,9 @@ class Limit:
 
     A limit ``is_late`` if it has callables, which may need to run after authentication. Limits with
     equal ``outline`` differ at most in their callables; those with equal ``effect`` are the same.
-    ``wrap`` is applied to each setting that is a callable of the request.
+    ``wrap`` is applied to each setting that is a callable of the request. A limit that
+    ``is_default`` is for the views that have no limit of their own.
     """
-
-    is_default = False  # it is for the views that have no limit of their own
-    overrides_defaults = True
 
     def __init__(
         self,
@@ -93,7 +91,12 @@ class Limit:
         settings: Mapping[str, Any],
         find_params: FindParams,
         wrap: Callable[[View], View] | None = None,
+        *,
+        is_default: bool = False,
+        overrides: bool = True,
     ) -> None:
+        self.is_default = is_default
+        self._overrides = read("limit", "override_defaults", overrides, values.flag)
         self._settings = {"rate": rate, **settings}
         self.name: str | None = self._settings.pop("name", None)
         self.effect = {name: _comparable(value) for name, value in self._settings.items()}
@@ -121,7 +124,7 @@ class Limit:
         """Whether this limit replaces the default limits, for a request with this method."""
         methods = self._rule._parsed.methods
         is_enforced = not self._rule.shadow and (not methods or method in methods)
-        return self.overrides_defaults and is_enforced
+        return self._overrides and is_enforced
 
     def register(self, guard: Guard) -> None:
         """Check the limit at start-up, and register it if it has a name. Raises ``ConfigError``."""

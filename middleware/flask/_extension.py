@@ -87,7 +87,7 @@ class FlaskGuard:
         It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
         It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
         """
-        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
+        limit = FlaskLimit(rate, settings, self._marks, overrides=override_defaults)
 
         def decorate(target: Any) -> Any:
             _check_is_target(target)
@@ -112,8 +112,9 @@ class FlaskGuard:
         """
         if (label := _scope_label(scope)) is None:
             raise ConfigError(f"default_limit {show(scope)}: give an app or a blueprint first")
-        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
-        limit.is_default = True
+        limit = FlaskLimit(
+            rate, settings, self._marks, overrides=override_defaults, is_default=True
+        )
         self._mark(scope, self._place(limit, scope, f"{label}-default"))
 
     def exempt(self, target: T) -> T:

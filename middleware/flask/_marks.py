@@ -15,8 +15,6 @@ from typing import Any
 
 from flask import Flask, request
 
-from pyguard.config import values
-from pyguard.config.errors import read
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_limits import Limit, Placement, wrapped_views
 from pyguard.middleware._core.view_names import NameAllocator
@@ -29,11 +27,12 @@ Mark = Placement | None  # None is an exemption
 
 
 class FlaskLimit(Limit):
+    """A limit that knows its extension's marks, and how many apps that had when it was made."""
+
     def __init__(
-        self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", overrides: bool
+        self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", **flags: Any
     ) -> None:
-        super().__init__(rate, settings, lambda _: request.view_args or {})
-        self.overrides_defaults = read("limit", "override_defaults", overrides, values.flag)
+        super().__init__(rate, settings, lambda _: request.view_args or {}, **flags)
         self.marks = marks
         self.apps_before = marks.apps
 
