@@ -1,6 +1,7 @@
 """Classifies an error as the route's failure, the client's mistake, or a refusal."""
 
 from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
 from typing import Any
 
 from pyguard._native.base.refusals import Refused, find_refusal
@@ -90,18 +91,14 @@ class _WatchedInput:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._stream, name)
-        return _watched(self._environ, found) if name.startswith("read") else found
+        return partial(self._read, found) if name.startswith("read") else found
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(_watched(self._environ, self._stream.readline), b"")
+        return iter(partial(self._read, self._stream.readline), b"")
 
-
-def _watched(environ: Raw, read: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def _read(self, read: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return read(*args, **kwargs)
         except BaseException:  # a time-out too: the client was slow
-            excuse(environ)
+            excuse(self._environ)
             raise
-
-    return call

@@ -56,7 +56,7 @@ class LimitTable:
     """The limits of one app's views, named from all of its routes."""
 
     def __init__(self, routes: Iterable[Route], allocator: NameAllocator) -> None:
-        self._allocator = allocator
+        self.allocator = allocator
         self._addresses: dict[Hashable, str] = {}
         self._limits: dict[tuple[Placement, Hashable], ViewLimit] = {}
         self._firsts: dict[Placement, ViewLimit] = {}
@@ -75,11 +75,8 @@ class LimitTable:
         self._views_by_label: Counter[object] = Counter(self._labels.values())
         for family in _families(covered):
             self._name_family(family)
-
-    @property
-    def limits(self) -> list[ViewLimit]:
-        """The limits named from the routes, without default limits, which may be very many."""
-        return [limit for (its, _), limit in self._limits.items() if not its.limit.is_default]
+        # Without default limits, which may be very many.
+        self.limits = [it for (its, _), it in self._limits.items() if not its.limit.is_default]
 
     def listed(self, placement: Placement, view: Hashable) -> ViewLimit | None:
         """The limit that the routes give a placement. A view that calls another gets its limit."""
@@ -92,7 +89,7 @@ class LimitTable:
 
     def _name_family(self, family: Family) -> None:
         first = next(iter(family.values()))
-        shared = self._allocator.free_name(first, self._names)
+        shared = self.allocator.free_name(first, self._names)
         if first.limit.is_default:  # so that a new route takes over no other's name
             self._names.add(shared)
 
@@ -125,7 +122,7 @@ class LimitTable:
         if address not in known:
             taken = set(self._names)
             while True:
-                taken.add(name := self._allocator.free_name(placement, taken))
+                taken.add(name := self.allocator.free_name(placement, taken))
                 name = name if address is None else with_address(name, address)
                 if not context.has_applied(self._latest_unlisted.get(name)):
                     break

@@ -25,7 +25,7 @@ from pyguard.middleware._core.view_names import LimitTable, NameAllocator, Route
 _ROUTES = "_pyguard_routes"  # an attribute of the outermost router, so it is freed with the app
 _NO_ROUTE = "pyguard.middleware.fastapi.limit.<locals>.check"  # a stored name: never change it
 _MAX_CHOICES = 100  # values searched in a dict, such as one with a limit for each plan
-_allocators: weakref.WeakKeyDictionary[Guard, NameAllocator] = weakref.WeakKeyDictionary()
+# Each guard's table for requests with no known route. All its apps share that table's allocator.
 _unrouted: weakref.WeakKeyDictionary[Guard, LimitTable] = weakref.WeakKeyDictionary()
 
 
@@ -77,17 +77,15 @@ def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
         for root in roots:
             routes: _RouteIndex | None = getattr(root, _ROUTES, None)
             if routes is None or (is_fresh and not routes.is_current(root)):
-                setattr(root, _ROUTES, routes := _RouteIndex(root, _allocator_of(guard)))
+                setattr(root, _ROUTES, routes := _RouteIndex(root, _unrouted_of(guard).allocator))
             if entries := routes.by_endpoint.get(id(endpoint)):
                 return routes.table, entries[0] if len(entries) == 1 else _match(entries, scope)
-    table = _unrouted.get(guard) or _unrouted.setdefault(
-        guard, LimitTable((), _allocator_of(guard))
-    )
-    return table, _Entry(None, None, None, label_of(endpoint) if endpoint else _NO_ROUTE, [])
+    label = label_of(endpoint) if endpoint else _NO_ROUTE
+    return _unrouted_of(guard), _Entry(None, None, None, label, [])
 
 
-def _allocator_of(guard: Guard) -> NameAllocator:
-    return _allocators.setdefault(guard, NameAllocator())
+def _unrouted_of(guard: Guard) -> LimitTable:
+    return _unrouted.get(guard) or _unrouted.setdefault(guard, LimitTable((), NameAllocator()))
 
 
 def _match(entries: list[_Entry], scope: Raw) -> _Entry:

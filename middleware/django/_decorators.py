@@ -195,9 +195,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with _rest_framework.after_authentication(
-                self, view_class, request, check_authenticated
-            ):
+            with _rest_framework.after_authentication(self, request, check_authenticated):
                 return view(*args, **kwargs)
         if (refusal := check(request, context)) is None:
             return view(*args, **kwargs)
@@ -213,9 +211,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with _rest_framework.after_authentication(
-                self, view_class, request, check_authenticated
-            ):
+            with _rest_framework.after_authentication(self, request, check_authenticated):
                 return await view(*args, **kwargs)
         if (refusal := await check_async(request, context)) is None:
             return await view(*args, **kwargs)

@@ -36,9 +36,7 @@ def function_under(handler: object) -> object:
 
 
 @contextmanager
-def after_authentication(
-    view: Any, view_class: type, request: HttpRequest, check: Check
-) -> Iterator[None]:
+def after_authentication(view: Any, request: HttpRequest, check: Check) -> Iterator[None]:
     """Run ``check`` after ``view`` authenticates. It is an instance, or made by ``as_view``."""
     if hasattr(view, "dispatch"):
         view.initial = _initial
@@ -52,7 +50,7 @@ def after_authentication(
     finally:
         is_pending = request.META.pop(_PENDING, None)
         if is_pending and hasattr(request, "auth") and not was_authenticated:
-            _report_skipped(label_of(view_class))
+            _report_skipped(label_of(view))
 
 
 @functools.lru_cache(1024)  # once for each

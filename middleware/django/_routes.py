@@ -109,14 +109,11 @@ class URLConfLimits:
                 routes.append(route)
                 self._origins.setdefault(route.view, (route.label, module))
         self._root = root
-        self._limits = LimitTable(routes, NameAllocator())
+        self._table = LimitTable(routes, NameAllocator())
+        self.limits = self._table.limits
         self._names = {limit.name for limit in self.limits}
         self._covered = {(each, route.view) for route in routes for each in route.placements}
         self._renamed: dict[tuple[ViewLimit, str], ViewLimit] = {}
-
-    @property
-    def limits(self) -> list[ViewLimit]:
-        return self._limits.limits
 
     def find(
         self, placement: Placement, decorated: object, callback: object, context: RequestContext
@@ -128,7 +125,7 @@ class URLConfLimits:
             return root.find(placement, decorated, callback, context)
         if (placement, view) not in self._covered:
             view = routed
-        limit = self._limits.find(placement, view, context)
+        limit = self._table.find(placement, view, context)
         if root is None or placement.limit.named or view not in self._origins:
             return limit
         # Other URLconfs are discovered only as requests come, and names must not depend on that
