@@ -5,6 +5,7 @@ low traffic. It is refilled at most once a window, and only by a success: so how
 calls come, an upstream that fails them all gets at most 1.2 times as many, plus three.
 
 The state is one pair:  window:61 due:1 reserve spent:2 | credit of this window:32, of the last:32
+`due` is set while a success may refill the reserve.
 """
 
 cimport cython

@@ -17,7 +17,7 @@ _log_failure = failure_logger("an exception handler")
 
 
 def hook_starlette(wrapped: object) -> Any:
-    """Add our handler to every Starlette app in ``wrapped``. Returns the unmounted one, if any."""
+    """Add our handler to every Starlette app in ``wrapped``. Returns the main app, if any."""
     root = None
     for app, is_mounted in _apps(wrapped):
         # Without this, each app would pass a refusal to its handler for server errors.

@@ -135,7 +135,7 @@ def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
 
 
 def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
-    """The limit that the routes list, for a decorator that calls ``limit`` on each request."""
+    """The equal limit from ``method_decorator``'s trial run, if each request makes a new one."""
     used = [getattr(mark, "limit", mark) for mark in _routes.marks_of(target)]
     for base in type(method.__self__).__mro__:
         for layer in wrapped_views(vars(base).get(target.__name__)):

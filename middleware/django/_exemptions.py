@@ -24,7 +24,7 @@ _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE")
 
 
 class _Exemption:
-    """The value of a view's ``EXEMPT`` attribute."""
+    """The value of a view's ``EXEMPT`` attribute. Unlike a flag, it can be in a weak set."""
 
 
 # Empty until some view is exempt, so that no request is routed twice for nothing.

@@ -141,7 +141,10 @@ class FlaskGuard:
         return placement
 
     def _name_early(self, placement: Placement, target: object) -> ViewLimit | None:
-        """Name a limit early, to register it at once. Only a label's first view has sure names."""
+        """Name a limit before the routes are known, so that it is registered at start-up.
+
+        Returns ``None`` for a later view of the same label, whose names depend on the routes.
+        """
         view = (identity_of(target), self._marks.apps)  # a factory's next run decorates it anew
         first, limits = self._first_views.setdefault(placement.label, (view, {}))
         if placement.limit.named or first != view:

@@ -55,7 +55,7 @@ class AppHooks:
             self.refresh()
 
     def refresh(self) -> None:
-        """Plan again at the next request, before the gate."""
+        """Drop the plans, so that the next request makes new ones before it passes the gate."""
         self._plans = None
         for middleware in self.middlewares:
             middleware._is_exempt = self._first_request

@@ -74,7 +74,11 @@ class Marks:
         return [mark for mark in marks if mark not in outdated]
 
     def _outdated(self, marks: list[Any]) -> Iterator[Mark]:
-        """The outdated marks. A factory that limits a shared blueprint or class adds one a run."""
+        """The marks that an app factory's latest run has repeated.
+
+        A factory that limits a shared blueprint or class marks it again on each run. A run is known
+        by how many apps the extension had been given before it.
+        """
         while marks:
             kind = _kind(marks[0])
             runs: defaultdict[int, list[Mark]] = defaultdict(list)
