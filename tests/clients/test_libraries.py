@@ -216,6 +216,15 @@ def test_guarded_client_keeps_its_own_transports(guard, make_upstream, monkeypat
     assert guard.stats()["breakers"][upstream.url]["served"] == 3
 
 
+@pytest.mark.parametrize("client", [httpx.Client, httpx.AsyncClient])
+def test_host_that_skips_the_proxy_is_guarded_once(guard, make_upstream, monkeypatch, client):
+    upstream, proxy = make_upstream(200), make_upstream(203)
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", httpx.URL(upstream.url).host)
+    assert fetch(guarded_httpx.guard_client(guard, client()), upstream.url).status_code == 200
+    assert guard.stats()["breakers"][upstream.url]["served"] == 1
+
+
 def test_only_an_unguarded_client_can_be_guarded(guard):
     with pytest.raises(ConfigError, match="needs an httpx client, not Session"):
         guarded_httpx.guard_client(guard, requests.Session())
