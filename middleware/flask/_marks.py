@@ -27,7 +27,7 @@ Mark = Placement | None  # None is an exemption
 
 
 class FlaskLimit(Limit):
-    """A limit that knows its extension's marks, and how many apps that had when it was made."""
+    """A limit of one ``FlaskGuard``. ``apps_before`` tells the runs of an app factory apart."""
 
     def __init__(
         self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", **flags: Any
