@@ -114,10 +114,9 @@ class Breaker(StateMachine):
             self._apply()
 
     def _apply(self) -> None:
-        given = self._given
-        if self._published is not None:
-            given = {name: given[name] for name in CODE_ONLY if name in given} | self._published
-        settings = BreakerSettings(**given)
+        given, published = dict(self._given), self._published
+        code_only = {name: given[name] for name in CODE_ONLY if name in given}
+        settings = BreakerSettings(**(given if published is None else code_only | published))
         listener = settings.on_change and catch_errors(
             settings.on_change,
             f"breaker {show(self.name)}: on_change",
@@ -126,6 +125,8 @@ class Breaker(StateMachine):
         )
         # Not a bound method: that cycle would keep a dropped breaker's record held.
         self._configure(settings, functools.partial(_report_transition, self.name, listener))
+        if (given, published) != (self._given, self._published):
+            self._apply()  # another thread has changed them, and we may have overwritten its work
 
 
 def _report_transition(name: str, listener: Callable[..., Any] | None, old: int, new: int) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pyguard import BreakerOpen, BreakerState, ConfigError, Overloaded, RateLimited, Rule
+from pyguard.config.breaker import BreakerSettings
 
 
 @pytest.fixture
@@ -314,3 +315,18 @@ def test_newcomer_finds_it_open_with_its_original_deadline(make_guard, clock, st
         with pytest.raises(BreakerOpen) as refusal:
             make_guard(state_dir=state_dir).breaker("b").permit()
     assert refusal.value.retry_after == 1
+
+
+def test_settings_published_while_others_are_being_applied_win(guard, monkeypatch):
+    breaker = guard.breaker("engine")
+    play(breaker, ".")  # the first call applies the live config, which is empty
+
+    def publish_meanwhile(**given):
+        monkeypatch.setattr("pyguard.breaker.BreakerSettings", BreakerSettings)
+        breaker._publish({"concurrency": 1})  # as the thread that compiles rules may
+        return BreakerSettings(**given)
+
+    monkeypatch.setattr("pyguard.breaker.BreakerSettings", publish_meanwhile)
+    breaker._adopt({"concurrency": 5})
+    with breaker.permit(), pytest.raises(Overloaded):
+        breaker.permit()
