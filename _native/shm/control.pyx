@@ -48,10 +48,12 @@ cdef class ControlBlock:
 
     cdef tuple _read(self, uint64_t* word):
         cdef uint64_t version = load(word)
-        if version == 0:
-            return 0, b""
-        return version, read_at(
-            &self.host.mapping, self._region(word, version), version % REGION_BYTES)
+        while version:
+            data = read_at(&self.host.mapping, self._region(word, version), version % REGION_BYTES)
+            if load(word) == version:  # otherwise a writer may have reused the region meanwhile
+                return version, data
+            version = load(word)
+        return 0, b""
 
     cdef bint _lock_region(self, uint64_t version, short kind) noexcept:
         return lock_region(&self.host.mapping.locks, (version >> 24) % REGIONS, kind)

@@ -35,17 +35,9 @@ class ConfigEntry(NamedTuple):
 LiveConfig = dict[str, ConfigEntry]
 
 
-def read_stable(read: Callable[[], tuple[int, bytes]]) -> tuple[int, bytes]:
-    """Read a version and its bytes until the version is stable: a writer may reuse the region."""
-    version, data = read()
-    while (again := read())[0] != version:
-        version, data = again
-    return version, data
-
-
 def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
     """Return the config's version and its entries, which are ``None`` if they are damaged."""
-    version, data = read_stable(control.read_live_config)
+    version, data = control.read_live_config()
     try:
         entries = json.loads(zlib.decompress(data)) if version else {}
     except zlib.error:

@@ -20,7 +20,6 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
 from pyguard._native.shm.records import MAX_RECORDS
 from pyguard._runtime.logs import logger
-from pyguard._state.live_config import read_stable
 from pyguard._state.logins import CODE as CODE
 from pyguard._state.logins import share_login, without_secrets
 from pyguard.config.breaker import CODE_ONLY
@@ -241,7 +240,7 @@ class Manifest:
         self._change(lambda old: old or self._own)
 
     def _read(self) -> tuple[int, dict[str, Any]]:
-        version, data = read_stable(self._control.read_manifest)
+        version, data = self._control.read_manifest()
         if version == (last := self._last)[0]:
             return last
         try:
