@@ -34,7 +34,6 @@ _MAX_BYTES_WITH_EARLIER = 1_000_000
 _ATTEMPTS = 200  # a failed attempt almost always means that another worker's succeeded
 _UNBATCHED_VIEWS = 32
 _KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
-_FILES = ("path", "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
 _ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
 
@@ -100,19 +99,19 @@ def describe_rule(rule: Rule) -> dict[str, Any]:
     return dict(to_json(table))
 
 
-def _with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Redis options with absolute paths, since the command may be run from any directory."""
-    return {
-        name: os.path.abspath(value) if name in _FILES else value for name, value in options.items()
-    }
+def _deployment(redis: Any) -> Any:
+    """How to reach Redis. A socket's path is made absolute: the command runs in any directory."""
+    options, *sentinels = (
+        each | {"path": os.path.abspath(each["path"])} if "path" in each else each
+        for each in (redis.options, *redis.sentinels)
+    )
+    return to_json(redis._asdict() | {"options": options, "sentinels": sentinels})
 
 
 def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
     """How to reach ZooKeeper. The login is left out: it could change every host's rules."""
     found = {name: options[name] for name in _ZOOKEEPER_FLAGS if name in options}
-    found |= {
-        name: os.path.abspath(options[name]) for name in _ZOOKEEPER_FILES if options.get(name)
-    }
+    found |= {name: options[name] for name in _ZOOKEEPER_FILES if options.get(name)}
     return {
         "options": to_json(found | {"hosts": options["hosts"] + chroot}),
         "has_login": bool(options["auth_data"] or options.get("sasl_options")),
@@ -138,13 +137,7 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
         },
         "zookeeper": settings.zookeeper and _ensemble(*settings.zookeeper),
         "prefix": prefix and prefix.decode(),
-        "redis": redis
-        and to_json(
-            redis._replace(
-                options=_with_absolute_paths(redis.options),
-                sentinels=tuple(map(_with_absolute_paths, redis.sentinels)),
-            )._asdict()
-        ),
+        "redis": redis and _deployment(redis),
     }
 
 
