@@ -7,7 +7,6 @@ caches it, so that the next task finds its connections already made.
 import copyreg
 import os
 import re
-import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +20,7 @@ from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
 from pyguard._state.logins import with_login, without_secrets
 from pyguard._state.manifest import Manifest, to_json
+from pyguard._state.mapped import opening
 from pyguard.breaker import Breaker
 from pyguard.config.environment import FROM_ENVIRONMENT
 from pyguard.config.errors import ConfigError, show
@@ -31,7 +31,6 @@ from pyguard.limiter import Limiter
 _SECRET = r"user|pass|credential|connect_func|auth_data|sasl"  # in the name of an option
 
 _cache: deque[Parts] = deque(maxlen=32)  # keeps the guards that unpickling opened alive
-_locks: dict[int, threading.RLock] = {}  # by process, since a fork may come while one is held
 
 
 class Recipe(NamedTuple):
@@ -166,7 +165,7 @@ def _open(recipe: Recipe) -> Parts:
 
 
 def load_parts(recipe: Recipe) -> Parts:
-    with _locks.setdefault(os.getpid(), threading.RLock()):
+    with opening():
         return _find(recipe) or _open(recipe)
 
 

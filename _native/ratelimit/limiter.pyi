@@ -23,9 +23,6 @@ class Decision:
 class PublishedTable:
     table: Mapping[str, Any] | None
 
-@final
-class Quota: ...
-
 class Buckets:
     def __init__(
         self,

@@ -254,7 +254,7 @@ class Link:
         elif call and again and line.startswith(b"-NOSCRIPT"):
             call.redirects += 1
             wire.pending.popleft()
-            wire.forget_scripts()
+            wire.loaded.clear()
             wire.send(call)
         elif call and again and line.startswith((b"-MOVED ", b"-ASK ")):
             call.redirects += 1

@@ -59,23 +59,20 @@ class Wire:
         self.socket = connection._sock
         self.socket.setblocking(False)
         self.pending: deque[Call | None] = deque()
-        self._loaded: set[Script] = set()
+        self.loaded: set[Script] = set()  # the scripts whose source has been sent
         self._unsent = bytearray()
         self._unread = b""
 
     def send(self, call: Call) -> None:
         # A script's first call carries its source, which costs no round trip.
         script = call.script
-        how = (b"EVALSHA", script.sha) if script in self._loaded else (b"EVAL", script.source)
+        how = (b"EVALSHA", script.sha) if script in self.loaded else (b"EVAL", script.source)
         data = _pack(*how, b"%d" % len(call.keys), *call.keys, *call.arguments)
-        self._loaded.add(script)
+        self.loaded.add(script)
         self.pending += (None, call) if call.asking else (call,)
         self._unsent += _pack(b"ASKING") + data if call.asking else data
         self.flush()
         call.deadline = min(call.deadline, time.monotonic() + call.timeout)
-
-    def forget_scripts(self) -> None:
-        self._loaded.clear()
 
     def flush(self) -> None:
         try:

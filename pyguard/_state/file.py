@@ -35,13 +35,17 @@ _opened_as_root: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.We
 def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) -> Host:
     """Open the state file of the guard ``name``. ``now`` is the time on an injected clock."""
     given = given_directory(state_dir)
-    with _explained(name, max_keys), opening():
-        if os.geteuid() == 0:
-            host = _opened_as_root[name, given] = _open(name, given, max_keys, now)
-        elif (earlier := _opened_as_root.get((name, given))) and earlier.attached:
-            host = earlier
-        else:
-            host = _open(name, given, max_keys, now)
+    try:
+        with opening():
+            if os.geteuid() == 0:
+                host = _opened_as_root[name, given] = _open(name, given, max_keys, now)
+            elif (earlier := _opened_as_root.get((name, given))) and earlier.attached:
+                host = earlier
+            else:
+                host = _open(name, given, max_keys, now)
+    except OSError as error:
+        advice = _advice(error, max_keys)
+        raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
     if host.max_keys != max_keys:
         logger().warning(
             "guard %s: max_keys stays at %d until all workers that use its state have stopped",
@@ -65,25 +69,18 @@ def private_host(max_keys: int) -> Host:
     return host
 
 
-@contextmanager
-def _explained(name: str, max_keys: int) -> Iterator[None]:
-    """Turn an ``OSError`` into a ``ConfigError`` that says what to do."""
-    try:
-        yield
-    except OSError as error:
-        advice = "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            advice = (
-                f"the state directory is too full for {space_needed(max_keys) / 1e6:.1f} MB: "
-                "make room, lower max_keys, or set state_dir to another"
-            )
-        elif error.errno == errno.ENOMEM:
-            advice = f"there is no memory for {space_needed(max_keys) / 1e6:.1f} MB: lower max_keys"
-        elif error.errno in (errno.EMFILE, errno.ENFILE):
-            advice = "raise the limit on open files, or close some"
-        elif error.errno == errno.ENOLCK:
-            advice = "its file system cannot lock files: set state_dir to a local one"
-        raise ConfigError(f"guard {show(name)}: state_dir: {error}; {advice}") from error
+def _advice(error: OSError, max_keys: int) -> str:
+    size = f"{space_needed(max_keys) / 1e6:.1f} MB"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "make room, lower max_keys, or set state_dir to another"
+        return f"the state directory is too full for {size}: {remedy}"
+    if error.errno == errno.ENOMEM:
+        return f"there is no memory for {size}: lower max_keys"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return "raise the limit on open files, or close some"
+    if error.errno == errno.ENOLCK:
+        return "its file system cannot lock files: set state_dir to a local one"
+    return "set state_dir or PYGUARD_STATE_DIR to a directory that this user can write"
 
 
 def _open(name: str, given: str, max_keys: int, now: int | None) -> Host:
