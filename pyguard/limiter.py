@@ -36,7 +36,7 @@ def _settings_for(name: str, given: Table, published: Table | None) -> LimiterSe
         return change_limiter(name, given, {})
 
 
-def _redeem(store: Store, reservation: Reservation) -> None:
+def _await_tokens(store: Store, reservation: Reservation) -> None:
     if reservation.script_call or reservation.due:
         waiting.run(partial(waiting.wait_for_reservation, reservation, store))
 
@@ -69,8 +69,8 @@ class Limiter(Buckets):
     ) -> None:
         self._given = given or {}
         published = published or PublishedTable()
-        resolve = partial(_settings_for, record.name, self._given)
-        super().__init__(record, store, rates, on_outage, published, resolve, _redeem, _await_reply)
+        callables = partial(_settings_for, record.name, self._given), _await_tokens, _await_reply
+        super().__init__(record, store, rates, on_outage, published, *callables)
 
     @property
     def name(self) -> str:
@@ -86,7 +86,7 @@ class Limiter(Buckets):
         Redis is unavailable and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
         reservation = self._reserve(key, cost, self._max_delay(wait))
-        _redeem(self._store, reservation)
+        _await_tokens(self._store, reservation)
         return self._granted(reservation)
 
     async def acquire_async(

@@ -21,7 +21,7 @@ from pyguard._runtime.threads import start_daemon
 
 _TICK = 0.1
 _MIN_BACKOFF, _MAX_BACKOFF = 0.25, 2.0
-_STEADY = 10  # seconds of good service, after which the backoff starts short again
+_STEADY_SECONDS = 10  # of good service, after which the backoff starts short again
 _MAX_REDIRECTS = 5
 
 
@@ -73,8 +73,8 @@ class Link:
         for thread in self._threads:
             thread.join()
 
-    def disown(self) -> None:
-        """In a forked child: close its copies of the sockets, sending nothing on them."""
+    def close_sockets(self) -> None:
+        """Close this process's descriptors. It sends nothing, so a forked child may call it."""
         for wire in self._wires.values():
             wire.socket.close()
 
@@ -158,9 +158,9 @@ class Link:
                 self.fail(error)
             finally:
                 with self._lock:
-                    self.disown()
+                    self.close_sockets()
                     self._wires = {}
-            if time.monotonic() - began > _STEADY:
+            if time.monotonic() - began > _STEADY_SECONDS:
                 backoff = _MIN_BACKOFF
             if self._broken:
                 self._closed.wait(backoff)

@@ -58,7 +58,7 @@ class RedisStore(FleetStore):
         self._last_heartbeat = 0.0
         self._unprobed: set[bytes] = set()  # a key for each server that has yet to pass its probe
         self._has_failed = False  # since this process last heard from Redis
-        self._has_warned = False  # this process reported the outage, as one that may pass
+        self._has_warned = False  # it logged this outage as a warning, not yet as an error
 
     def close(self) -> None:
         if link := self._links.get(os.getpid()):
@@ -103,7 +103,7 @@ class RedisStore(FleetStore):
         if (first := self._links.setdefault(pid, link)) is not link:
             return first
         for ancestor in self._links.keys() - {pid}:
-            self._links.pop(ancestor).disown()
+            self._links.pop(ancestor).close_sockets()
             self._has_failed = self._has_warned = False
         try:
             link.start()

@@ -55,7 +55,7 @@ def run_until(work: Callable[[], object], what: str, is_over: Callable[[], bool]
 
 
 class Background:
-    """One guard's background thread. A stand-in leads only until another worker is available."""
+    """One guard's background thread. A stand-in leads only while no ordinary worker can."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ def guarded(breaker: StateMachine, function: Function) -> Function:
 
 
 def _function(breaker: StateMachine, function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:  # what introspection sees: see `Guarded`
         return _function(breaker, function)(*args, **kwargs)
 
     return Guarded(breaker, function, _finish_later, call)

@@ -18,7 +18,7 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 
 Sleeps = Generator[float, None, None]
-Plan = Callable[[Callable[[], object]], Sleeps]  # given a function that cuts a sleep short
+Wait = Callable[[Callable[[], object]], Sleeps]  # given a function that cuts a sleep short
 
 # Other processes free slots, and tests move a fake clock, without telling anyone.
 _POLL = 0.002
@@ -47,8 +47,8 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
         if due := waiter.settle():
             yield from _pause(waiter.store.attachment, due)
         while left := waiter.advance():
-            may_wait = waiter.store.attachment.is_real_time and not waiter.is_first
-            yield left / 1e9 if may_wait else min(left / 1e9, _POLL)
+            can_skip_polling = waiter.store.attachment.is_real_time and not waiter.is_first
+            yield left / 1e9 if can_skip_polling else min(left / 1e9, _POLL)
     finally:
         waiter.leave()
 
@@ -88,14 +88,14 @@ def _new_event() -> Any:
     return event
 
 
-def run(plan: Plan) -> None:
+def run(waiting: Wait) -> None:
     event = _new_event()
 
     def wake() -> None:
         with suppress(RuntimeError):  # it is set already
             event.release()
 
-    sleeps = plan(wake)
+    sleeps = waiting(wake)
     try:
         for seconds in sleeps:
             event.acquire(True, seconds)
@@ -144,9 +144,9 @@ class _TrioEvent:
         self._event = self._trio.Event()
 
 
-async def run_async(plan: Plan) -> None:
+async def run_async(waiting: Wait) -> None:
     event = _AsyncioEvent() if on_asyncio() else _TrioEvent()
-    with closing(plan(event.set)) as sleeps:
+    with closing(waiting(event.set)) as sleeps:
         for seconds in sleeps:
             await event.sleep(seconds)
 

@@ -20,7 +20,7 @@ CODE = {"$": "code"}  # in a manifest, replaces a callable, a secret, or any oth
 _SECRET = r"user|pass|secret|token|credential"  # in the name of a connection's option
 _MARK_BYTES = 7
 
-Redis = dict[str, Any]  # a ``Deployment``, as JSON has it
+Redis = dict[str, Any]  # a ``Deployment``, in its JSON form
 Address = list[int]
 
 

@@ -56,7 +56,7 @@ def to_json(value: Any) -> Any:
 
 
 def with_placeholders(value: Any, setting: str = "") -> Any:
-    """Undo ``plain``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
+    """Undo ``to_json``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
     if value == CODE:
         return lambda _: {"when": True, "cost": 1}.get(setting)
     if isinstance(value, dict):
@@ -163,6 +163,8 @@ def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any
 
 
 class Manifest:
+    """One guard's reader and writer of its host's manifest."""
+
     def __init__(self, control: ControlBlock) -> None:
         self._control = control
         self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version

@@ -19,6 +19,7 @@ _opening: dict[int, threading.RLock] = {}
 
 
 def opening() -> threading.RLock:
+    """The lock that a thread holds while it looks for a state file and opens it."""
     return _opening.setdefault(os.getpid(), threading.RLock())
 
 
