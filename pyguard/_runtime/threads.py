@@ -16,11 +16,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 _TIMEOUT_SECONDS = 1
 _LAST_GREENLET_SECONDS = 30
+_SPARE_DESCRIPTORS = 8
 
 
 class _UnsafeThread(NamedTuple):
@@ -44,8 +45,26 @@ def unpatched(module: str, name: str) -> Any:
 
 
 def start_os_thread(work: Callable[[], object]) -> None:
-    """Start an OS thread, even under gevent: greenlets cannot starve it, nor a fork copy it."""
-    unpatched("_thread", "start_new_thread")(_haltable(work), ())
+    """Start an OS thread, even under gevent: greenlets cannot starve it, nor a fork copy it.
+
+    Under gevent it opens a hub, and libev aborts the process if no descriptor is free for that. So
+    this raises ``OSError`` unless a few are, and lets no greenlet take them until the hub is open.
+    """
+    start = unpatched("_thread", "start_new_thread")
+    if not _is_patched():
+        start(work, ())
+        return
+    with ExitStack() as spare:
+        for _ in range(_SPARE_DESCRIPTORS):
+            spare.callback(unpatched("os", "close"), os.open(os.devnull, os.O_RDONLY))
+    starting = _held_lock()
+
+    def run() -> None:
+        starting.release()
+        work()
+
+    start(_haltable(run), ())
+    starting.acquire(True, _TIMEOUT_SECONDS)
 
 
 def start_daemon(work: Callable[[], object], name: str) -> threading.Thread:
@@ -55,10 +74,14 @@ def start_daemon(work: Callable[[], object], name: str) -> threading.Thread:
     return thread
 
 
+def _is_patched() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_anything_patched())
+
+
 def _haltable(work: Callable[[], object]) -> Callable[[], object]:
     """Under gevent, wrap ``work`` so that its thread can be halted at exit."""
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_anything_patched():
+    if not _is_patched():
         return work
     gevent = importlib.import_module("gevent")
     # Under gevent, two real threads that import one module deadlock. A hub imports these.

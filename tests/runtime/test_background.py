@@ -139,3 +139,31 @@ assert engine.force("closed")
     done = run_python(script)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_background_thread_waits_for_descriptors_under_gevent():
+    done = run_python("""
+        import gevent.monkey; gevent.monkey.patch_all()
+        import contextlib, os, resource
+        from pyguard import Guard, Overload, Rule
+        from tests.support.waiting import wait_until
+        samples, taken = [], []
+        def make(name):
+            overload = Overload(None, sampler=lambda: samples.append(name) or (0, 0))
+            return Guard(name, [Rule("r", rate="9/second", adaptive=True)], max_keys=10,
+                         overload=overload)
+        first, second = make("first"), make("second")
+        first.limiter("any", "9/second").allow()  # gevent imports what a thread needs
+        wait_until(lambda: samples)
+        limiter = second.limiter("any", "9/second")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.dup(1))
+        assert limiter.allow()
+        gevent.monkey.get_original("time", "sleep")(0.1)  # a thread, if there is one, gets to run
+        for fd in taken:
+            gevent.monkey.get_original("os", "close")(fd)
+        wait_until(lambda: limiter.peek() and "second" in samples)
+    """)
+    assert done.returncode == 0, done.stderr
