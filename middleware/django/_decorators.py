@@ -135,7 +135,7 @@ def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
 
 
 def _from_trial_run(wanted: Limit, target: Any, method: Any) -> Limit:
-    """The limit that the routes list, for a decorator that calls ``limit`` on each request."""
+    """The equal limit from ``method_decorator``'s trial run, if each request makes a new one."""
     used = [getattr(mark, "limit", mark) for mark in _routes.marks_of(target)]
     for base in type(method.__self__).__mro__:
         for layer in wrapped_views(vars(base).get(target.__name__)):
@@ -195,9 +195,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return adapter.call(permit, request, lambda _: call(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with _rest_framework.after_authentication(
-                self, view_class, request, check_authenticated
-            ):
+            with _rest_framework.after_authentication(self, request, check_authenticated):
                 return view(*args, **kwargs)
         if (refusal := check(request, context)) is None:
             return view(*args, **kwargs)
@@ -213,9 +211,7 @@ def _limited(view: View, placement: Placement, owner: Any = None) -> View:
             adapter, permit = admit_without_middleware(request)
             return await adapter.call_async(permit, request, lambda _: call_async(*args, **kwargs))
         if is_late and _has_yet_to_authenticate(request, view_class):
-            with _rest_framework.after_authentication(
-                self, view_class, request, check_authenticated
-            ):
+            with _rest_framework.after_authentication(self, request, check_authenticated):
                 return await view(*args, **kwargs)
         if (refusal := await check_async(request, context)) is None:
             return await view(*args, **kwargs)

@@ -87,7 +87,7 @@ class FlaskGuard:
         It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
         It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
         """
-        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
+        limit = FlaskLimit(rate, settings, self._marks, overrides=override_defaults)
 
         def decorate(target: Any) -> Any:
             _check_is_target(target)
@@ -112,8 +112,9 @@ class FlaskGuard:
         """
         if (label := _scope_label(scope)) is None:
             raise ConfigError(f"default_limit {show(scope)}: give an app or a blueprint first")
-        limit = FlaskLimit(rate, settings, self._marks, override_defaults)
-        limit.is_default = True
+        limit = FlaskLimit(
+            rate, settings, self._marks, overrides=override_defaults, is_default=True
+        )
         self._mark(scope, self._place(limit, scope, f"{label}-default"))
 
     def exempt(self, target: T) -> T:
@@ -140,7 +141,10 @@ class FlaskGuard:
         return placement
 
     def _name_early(self, placement: Placement, target: object) -> ViewLimit | None:
-        """Name a limit early, to register it at once. Only a label's first view has sure names."""
+        """Name a limit before the routes are known, so that it is registered at start-up.
+
+        Returns ``None`` for a later view of the same label, whose names depend on the routes.
+        """
         view = (identity_of(target), self._marks.apps)  # a factory's next run decorates it anew
         first, limits = self._first_views.setdefault(placement.label, (view, {}))
         if placement.limit.named or first != view:

@@ -15,8 +15,6 @@ from typing import Any
 
 from flask import Flask, request
 
-from pyguard.config import values
-from pyguard.config.errors import read
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_limits import Limit, Placement, wrapped_views
 from pyguard.middleware._core.view_names import NameAllocator
@@ -29,11 +27,12 @@ Mark = Placement | None  # None is an exemption
 
 
 class FlaskLimit(Limit):
+    """A limit of one ``FlaskGuard``. ``apps_before`` tells the runs of an app factory apart."""
+
     def __init__(
-        self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", overrides: bool
+        self, rate: RateSetting, settings: Mapping[str, Any], marks: "Marks", **flags: Any
     ) -> None:
-        super().__init__(rate, settings, lambda _: request.view_args or {})
-        self.overrides_defaults = read("limit", "override_defaults", overrides, values.flag)
+        super().__init__(rate, settings, lambda _: request.view_args or {}, **flags)
         self.marks = marks
         self.apps_before = marks.apps
 
@@ -75,7 +74,11 @@ class Marks:
         return [mark for mark in marks if mark not in outdated]
 
     def _outdated(self, marks: list[Any]) -> Iterator[Mark]:
-        """The outdated marks. A factory that limits a shared blueprint or class adds one a run."""
+        """The marks that an app factory's latest run has repeated.
+
+        A factory that limits a shared blueprint or class marks it again on each run. A run is known
+        by how many apps the extension had been given before it.
+        """
         while marks:
             kind = _kind(marks[0])
             runs: defaultdict[int, list[Mark]] = defaultdict(list)

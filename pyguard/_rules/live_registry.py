@@ -7,7 +7,6 @@ while the old rules serve.
 
 import logging
 import os
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Collection
@@ -20,10 +19,12 @@ from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES
+from pyguard._rules.key_forms import normalizer
 from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
 from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_threads
 from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.threads import unpatched
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.config.errors import ConfigError, show
@@ -45,18 +46,19 @@ class _Targets(NamedTuple):
 
 
 class _Job:
-    """Work that one thread does at a time. Another does not wait, but has it done again."""
+    """Work that one thread does at a time. A second caller leaves it to the first to repeat."""
 
     def __init__(self, work: Callable[[], object], what: str, retry: Callable[[], None]) -> None:
         failed: object = True  # what the wrapped work returns if it raises
         self._work = catch_errors(work, what, failed, "it will be tried again")
         self._retry = retry
         self._is_due = False
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+        self._locks: dict[int, Any] = {}  # by process: a fork may copy a held lock
 
     def run(self) -> None:
         self._is_due = True
-        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        # Not gevent's lock, which switches greenlets when it is busy.
+        lock = self._locks.setdefault(os.getpid(), unpatched("_thread", "allocate_lock")())
         while self._is_due and lock.acquire(blocking=False):
             self._is_due, has_failed = False, True
             try:
@@ -76,8 +78,8 @@ class LiveRegistry(Registry):
         what, retry = f"guard {show(settings.name)}", gate.attachment.refresh_next_time
         self._reading = _Job(self._read, f"{what}: reading published rules and overrides", retry)
         self._compiling = _Job(self._update_rules, f"{what}: compiling published rules", retry)
-        self._latest: tuple[int, Table | None, str] = (0, None, "None")  # see _read
-        self._text: str | None = "None"  # of the installed tables; None during an install
+        self._latest: tuple[int, Table | None, str] = (0, None, "None")  # version, tables, repr
+        self._text: str | None = "None"  # the installed tables' repr; None during an install
         self._changes = Changes()  # what those tables say
         self._mentioned: Collection[str] = ()  # the names of their rules
         self._targets = _Targets()
@@ -109,7 +111,7 @@ class LiveRegistry(Registry):
         return view_rule
 
     def _retarget(self, name: str) -> None:
-        """A view or limiter has this name, so a table that was applied as a new rule is for it."""
+        """Give a new view rule or limiter its published table, if that was applied as a rule."""
         if not self._gate.attachment.enabled or any(name in names for names in self._targets):
             return
         publisher, control = self._publisher, self._publisher.control
@@ -188,13 +190,16 @@ class LiveRegistry(Registry):
             self._compiling.run()
 
     def _needs_thread(self) -> bool:
-        old, new = self._text, self._latest[2]
+        old, (_, tables, new) = self._text, self._latest
+        if old == new or tables is None:  # a reset between tests must withdraw the rules at once
+            return False
         is_starting = self._started_in != os.getpid() or self._gate.attachment.first_sync
-        if old == new or is_starting or is_uwsgi_parent() or is_uwsgi_without_threads():
+        if is_starting or is_uwsgi_parent() or is_uwsgi_without_threads():
             return False
         if old is None:
             return True
-        size = _PER_RULE * (len(self.published.rules) + len(self.published.views))
+        in_force = len(self.published.rules) + len(self.published.views)
+        size = _PER_RULE * max(in_force, len(self._mentioned))  # more, if the old were ignored
         size += _PER_BREAKER * len(self.published.breakers)
         return size > _SMALL_CHANGE or size + stored_rules.size_of_change(old, new) > _SMALL_CHANGE
 
@@ -209,7 +214,10 @@ class LiveRegistry(Registry):
         self._update_breakers()
         tables = config[RULES].content if RULES in config else None
         _, old, text = self._latest
-        self._latest = version, tables, text if tables == old else ascii(tables)
+        if tables != old and "cookie" in (text := ascii(tables)).lower():
+            # Import its parser here. A child forked while a thread imports it would hang.
+            normalizer("cookie")
+        self._latest = version, tables, text
 
     def _update_rules(self) -> None:
         version, tables, text = self._latest

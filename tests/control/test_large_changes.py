@@ -1,19 +1,21 @@
 """A request compiles a small change to the rules itself, and leaves a large one to a thread."""
 
 import os
+import subprocess
 import sys
+import textwrap
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from pyguard import Rule
+from pyguard import Guard, Overload, Rule
 from pyguard._rules import pacing, registry
 from pyguard.config import published
 from tests.control.test_changes import site
 from tests.control.test_publish import rule, served
 from tests.support.clients import WSGIClient
-from tests.support.processes import fork_without_hooks, run_python
+from tests.support.processes import ROOT, fork_without_hooks, run_python
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
@@ -127,7 +129,9 @@ def test_publish_applies_a_large_change_before_it_returns(make_guard, work):
     assert served(guard) == 0
 
 
-@pytest.mark.parametrize("where", ["no thread starts", "uWSGI without threads", "uWSGI's parent"])
+@pytest.mark.parametrize(
+    "where", ["no thread starts", "thread dies", "uWSGI without threads", "uWSGI's parent"]
+)
 def test_request_compiles_where_no_thread_can(make_guard, publish, monkeypatch, where):
     guard = make_guard()
     publish(CLOSED + MANY)
@@ -137,6 +141,9 @@ def test_request_compiles_where_no_thread_can(make_guard, publish, monkeypatch, 
 
     if where == "no thread starts":
         monkeypatch.setattr(pacing, "start_os_thread", refuse)
+    elif where == "thread dies":
+        monkeypatch.setattr(pacing, "start_os_thread", lambda _: None)
+        monkeypatch.setattr(pacing, "_START_SECONDS", 0)
     elif where == "uWSGI without threads":
         monkeypatch.setitem(sys.modules, "uwsgi", SimpleNamespace(has_threads=False))
     else:
@@ -177,3 +184,85 @@ def test_large_change_applies_under_gevent(state_dir):
     """)
     assert (result.returncode, result.stdout) == (0, "0\n"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_large_change_applies_under_gevent_with_no_descriptor_left(state_dir):
+    result = run_python(f"""
+        import gevent.monkey; gevent.monkey.patch_all()
+        import contextlib, os, resource
+        from pyguard import Guard
+        from tests.support.clients import WSGIClient
+        worker, other = (Guard("test", state_dir={str(state_dir)!r}, max_keys=100) for _ in "12")
+        other.publish({MANY!r})
+        client = WSGIClient(worker)
+        client.get(), worker.rules  # gevent imports what a thread needs
+        other.publish({CLOSED!r})
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(1)
+        print(client.get().status)
+    """)
+    assert (result.returncode, result.stdout) == (0, "429\n"), result.stderr
+
+
+def test_compiling_thread_imports_nothing(state_dir):
+    """A child forked during the import would wait for ever for that module's lock."""
+    text = MANY + rule("cookies", more='key = "Cookie:id"')
+    with Guard("test", state_dir=state_dir, max_keys=100) as other:
+        code = f"""
+            import sys, threading
+            from pyguard import Guard
+            worker, in_thread = Guard("test", state_dir={str(state_dir)!r}, max_keys=100), []
+            limiter, own = worker.limiter("any", "1000000/second"), threading.get_ident()
+
+            def note(event, arguments):
+                if event == "import" and threading.get_ident() != own:
+                    in_thread.append(arguments[0])
+
+            sys.addaudithook(note)
+            print("werkzeug" in sys.modules, flush=True)
+            while len(worker._parts.registry.published.rules) < 100:
+                limiter.peek("key")
+            print(in_thread)
+        """
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as worker:
+            try:
+                assert worker.stdout.readline() == "False\n"
+                other.publish(text)
+                assert worker.communicate(timeout=TIMEOUT)[0] == "[]\n"
+            finally:
+                worker.kill()
+
+
+def test_correction_of_a_large_ignored_change_is_left_to_a_thread(make_guard, work):
+    other = make_guard(overload=Overload(max_wait=None))
+    many = CLOSED + "".join(rule(f"r{each}", more=f'path = "/{each}"') for each in range(300))
+    other.publish(many + rule("last", more="adaptive = true"))
+    guard = make_guard()
+    assert guard.rules == ()
+    other.publish(many + rule("last"))
+    work.done.clear()
+    assert (served(guard), work.done) == (20, [])
+    work.go.set()
+    wait_until(lambda: served(guard) == 0)
+
+
+def test_reset_withdraws_a_large_change_before_the_next_request(make_guard, work):
+    guard = make_guard()
+    guard.publish(CLOSED + MANY)
+    guard.reset()
+    assert served(guard) == 20
+
+
+def test_guard_can_be_closed_while_rules_are_being_compiled(make_guard, publish, work, caplog):
+    guard, before = make_guard(), threads()
+    publish(CLOSED + MANY)
+    served(guard)
+    assert work.has_begun.wait(TIMEOUT)
+    guard.close()
+    work.go.set()
+    wait_until(lambda: threads() <= before)
+    assert served(guard) == 20
+    assert "ERROR" not in caplog.text
