@@ -9,11 +9,10 @@ from .demand cimport Standing
 cdef struct Client:  # one entry of `Extension.clients`
     uint32_t updated  # in milliseconds, as is `used`
     uint32_t used  # the time for which its requests have run, those in flight included
-    uint16_t tag  # of its key's hash
+    uint16_t tag  # 14 bits of its key's hash, and two flags
     uint16_t served  # in sixteenths of a request
+    uint16_t shed  # requests
     uint8_t running, running_before  # in flight, by the period in which they began
-    uint8_t shed  # the share of its latest requests, in 256ths
-    uint8_t flags
 
 cdef struct Place:  # of the client of one request
     Pair* entry

@@ -21,6 +21,7 @@ cdef enum:
     RECENT = REQUEST // 4  # what is left of one request after 8 to 12 s
     IS_REPEAT = 1
     HOLDS_LOOP = 2  # one of its requests has held an event loop for longer than `max_wait`
+    FLAGS = 3
     FEW = 8  # requests, which never make a client heavy
     TOTALS_LAST = 250  # milliseconds
 
@@ -71,23 +72,22 @@ cdef void _record(Place* place, Event event, uint32_t now) noexcept:
     for _ in range(100):
         entry.pair = seen = load_pair(place.entry)
         _age(client, now)
-        if client.tag != place.tag or _weight(client) == 0:
+        if client.tag & ~FLAGS != place.tag or _weight(client) == 0:
             if event != BEGIN:
                 return
-            client[0] = Client(now, 0, place.tag, 0, 0, 0, 0, 0)
+            client[0] = Client(now, 0, place.tag, 0, 0, 0, 0)
         if event == SHED:
-            client.shed += (255 - client.shed) // 8
+            client.shed += client.shed < 0xFFFF
         elif event == BEGIN:
-            client.flags |= IS_REPEAT if client.served >= RECENT else 0
+            client.tag |= IS_REPEAT if client.served >= RECENT else 0
             client.served = min(client.served + REQUEST, 0xFFFF)
             client.running += client.running < 255
-            client.shed -= (client.shed + 7) // 8
             place.began = client.updated
         else:
             periods = _boundaries(place.began, client.updated - place.began, PERIOD)
             running = &client.running_before if periods else &client.running
             running[0] -= running[0] > 0 and periods < 2
-            client.flags |= HOLDS_LOOP if event == END_AFTER_HOLDING else 0
+            client.tag |= HOLDS_LOOP if event == END_AFTER_HOLDING else 0
         if swap_pair(place.entry, seen, entry.pair.head, entry.pair.tail):
             return
 
@@ -105,13 +105,13 @@ cdef void note_end(Place* place, bint held_loop, uint64_t now) noexcept:
 
 
 cdef bint holds_loop(const Place* place) noexcept:
-    return place.client.flags & HOLDS_LOOP
+    return place.client.tag & HOLDS_LOOP
 
 
 cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
     """Whether a slow client is under half of the workers. It may use one until it floods."""
     cdef uint64_t running = place.client.running + place.client.running_before
-    return running < workers // 2 or running == 0 and place.client.shed < 128
+    return running < workers // 2 or running == 0 and place.client.shed < 4
 
 
 @cython.final
@@ -127,11 +127,11 @@ cdef class Clients:
         cdef Entry entry
         cdef uint32_t least = 0xFFFFFFFF
         cdef size_t way
-        place.tag = key & 0xFFFF
+        place.tag = key & 0xFFFF & ~FLAGS
         for way in range(CLIENT_WAYS):
             entry.pair = Pair(load_relaxed(&ways[way].head), load_relaxed(&ways[way].tail))
             _age(&entry.client, now // MILLISECOND)
-            if entry.client.tag == place.tag and _weight(&entry.client):
+            if entry.client.tag & ~FLAGS == place.tag and _weight(&entry.client):
                 place.entry, place.client = &ways[way], entry.client
                 return
             if _weight(&entry.client) < least:
@@ -145,17 +145,18 @@ cdef class Clients:
         """
         cdef const Client* client = &place.client
         cdef Totals* totals = &self.totals
-        cdef double asked = client.used * 256.0 / (256 - min(client.shed, 224)), others, repeats
-        if _weight(client) < RECENT:
+        cdef double requests = client.served + REQUEST * client.shed
+        cdef double asked = client.used * requests / max(client.served, 1), others, repeats
+        if _weight(client) == 0:
             return NEWCOMER
-        if client.served < FEW * REQUEST and client.shed < 128 and asked * MILLISECOND < max_wait:
+        if requests < FEW * REQUEST and asked * MILLISECOND < max_wait:
             return REGULAR
         self.add_up(now // MILLISECOND)
         others = totals.served - client.served
         if others < RECENT or asked <= FEW * REQUEST * max(totals.used - client.used, 1) / others:
             return REGULAR
-        repeats = totals.repeats - (client.flags & IS_REPEAT)
-        others = totals.repeat_used - client.used * (client.flags & IS_REPEAT)
+        repeats = totals.repeats - (client.tag & IS_REPEAT)
+        others = totals.repeat_used - client.used * (client.tag & IS_REPEAT)
         return HEAVY if repeats < 1 or asked > 1.5 * others / repeats else REGULAR
 
     cdef bint is_slow(self, const Place* place, uint64_t max_wait) noexcept:
@@ -184,6 +185,6 @@ cdef class Clients:
             if _weight(&entry.client) >= RECENT:
                 totals.used += entry.client.used
                 totals.served += entry.client.served
-                if entry.client.flags & IS_REPEAT:
+                if entry.client.tag & IS_REPEAT:
                     totals.repeat_used += entry.client.used
                     totals.repeats += 1

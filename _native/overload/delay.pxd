@@ -15,6 +15,7 @@ cdef struct Signals:
     uint64_t since_empty  # since a worker that could have taken it found nothing waiting
     uint64_t at_least, at_most  # NEVER for `at_most` and `since_empty` if no queue is visible
     uint64_t maybe  # the age of a queue whose length is unknown
+    bint is_loop
     # From the request itself: see queueing.pyx. Each is NEVER if it is not available.
     uint64_t last_byte  # too low if more of the request came while it waited
     uint64_t connection  # too high if the client connected early, or sent slowly
@@ -24,18 +25,15 @@ cdef struct Signals:
     uint64_t on_loop, in_app
 
 
-cdef inline bint has_signal(const Signals* signals, bint is_queue_trusted) noexcept:
-    return (is_queue_trusted and signals.at_most != NEVER
-            or signals.last_byte != NEVER or signals.stamp != NEVER)
+cdef inline uint64_t estimate_delay(
+    const Signals* signals, double pressure, double excess
+) noexcept:
+    """Guesses count for little until `pressure` (demand.pxd) shows that the overload is real.
 
-
-cdef inline uint64_t estimate_delay(const Signals* signals, double excess) noexcept:
-    """`excess` is the share of the load that does not fit, from 0 to 1.
-
-    In a queue that has stood for a time t, the first request has waited about t x `excess`. With no
-    sign of overload yet, a quarter is assumed: a healthy service is seldom busy for so long.
+    If a share `excess` of the load does not fit, the first request of a queue that has stood for a
+    time t has waited up to t x `excess`, and the average one half of that.
     """
-    cdef double weight = max(0.25, excess)
+    cdef double weight = max(0.125 if signals.is_loop else 0.25, pressure * excess / 2)
     cdef uint64_t tick = 10 * MILLISECOND  # the kernel's ages are no finer, at worst
     cdef uint64_t waited = max(signals.at_least, <uint64_t>(weight * signals.maybe))
     cdef uint64_t ceiling = signals.last_byte if signals.is_complete else signals.connection
@@ -47,4 +45,4 @@ cdef inline uint64_t estimate_delay(const Signals* signals, double excess) noexc
         waited = max(waited, min(signals.last_byte, signals.since_empty))
     if signals.stamp != NEVER and signals.stamp <= signals.at_most:
         waited = max(waited, signals.stamp)
-    return waited + max(<uint64_t>(weight * signals.on_loop), signals.in_app)
+    return waited + max(<uint64_t>(max(0.5, pressure) * signals.on_loop), signals.in_app)

@@ -81,13 +81,19 @@ cdef inline double allowed_wait(const Demand* demand, int rank) noexcept:
     return _cut_wait(demand, rank)
 
 
-cdef inline double excess(const Demand* demand, int rank) noexcept:
-    """The share of all requests that is being shed, as far as that has reached this rank."""
-    cdef double asked = 0, shed = 0, reached = 0
-    cdef int other
-    for other in range(RANKS):
-        asked += demand.asked[other]
-        shed += demand.shed[other]
-        if other >= rank:
-            reached = max(reached, pressure(demand, other))
-    return reached * shed / asked if reached else 0
+cdef inline double pressure_from(const Demand* demand, int rank) noexcept:
+    """The greatest `pressure` of this rank and those above it."""
+    cdef double greatest = 0
+    for rank in range(rank, RANKS):
+        greatest = max(greatest, pressure(demand, rank))
+    return greatest
+
+
+cdef inline double excess(const Demand* demand) noexcept:
+    """The share of all requests that is being shed."""
+    cdef double asked = 0, shed = 0
+    cdef int rank
+    for rank in range(RANKS):
+        asked += demand.asked[rank]
+        shed += demand.shed[rank]
+    return shed / max(asked, 1)

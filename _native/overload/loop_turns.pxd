@@ -7,8 +7,9 @@ from .delay cimport Signals
 
 
 cdef enum:
-    # From accept to the gate, a request takes up to this many turns of the loop.
-    TURNS = 10
+    # From accept to the gate, a request takes 4 turns of the loop in a plain server, and up to this
+    # many behind TLS and a framework's middleware.
+    TURNS = 48
 
 
 @cython.final

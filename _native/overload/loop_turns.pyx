@@ -65,6 +65,7 @@ cdef class LoopTurns:
         if self.runs_in_order or self.quick_turns < TURNS:
             signals.at_least = max(signals.at_least, this_turn)
         signals.maybe = max(signals.maybe, last_turns)
+        signals.is_loop = True
         signals.at_most += last_turns
         signals.since_empty += since_idle
         # Many requests can pass the gate in one turn, await something, and only then hold the loop.

@@ -20,7 +20,7 @@ cdef uint64_t LOOK_EVERY = 10 * MILLISECOND
 cdef class ServerQueue:
     """`length(is_start)` returns how many requests wait, or SOME if it cannot count them.
 
-    - With no `length` and no `loop`, no queue is visible.
+    - With no `length`, no queue is visible.
     - `listener` is the inode of a socket from which other processes take requests too, or 0.
     - `threads` is how many requests the process runs at once, or 0 if that is unknown.
     - `looks_always` is for a `length` that must see each request start and end.
@@ -34,7 +34,7 @@ cdef class ServerQueue:
         self.listener = listener
         self.threads = threads
         self.looks_always = looks_always
-        self.is_trusted = is_trusted
+        self.is_trusted = is_trusted and length is not None
         self.attachment = fake_clock
         if fake_clock is not None:
             self.clock = fake_clock.clock
@@ -51,7 +51,7 @@ cdef class ServerQueue:
     cdef int look(self, Intake* intake, bint is_start, uint64_t now) except -1:
         cdef long long waiting
         self.next_look = 0 if self.looks_always else now + LOOK_EVERY
-        waiting = 0 if self.length is None else self.length(is_start)
+        waiting = self.length(is_start)
         self.is_length_unknown = waiting < 0
         if waiting > 0:
             add_sample(&self.arrivals, now, load(&intake.taken), waiting)
@@ -64,7 +64,7 @@ cdef class ServerQueue:
         """Count a new request, and start its signals."""
         cdef Intake* intake = self.intake(host)
         cdef uint64_t number, empty, earliest, latest
-        if self.length is None and self.loop is None:
+        if self.length is None:
             signals.since_empty = signals.at_most = NEVER
             return 0
         add(&intake.taken, 1)
@@ -91,10 +91,13 @@ cdef class ServerQueue:
                 self.look(intake, True, now)
         if self.loop is not None:
             self.loop.measure(signals, running, now)
+            if not self.listener:  # requests come from somewhere unseen, such as a test client
+                signals.since_empty = signals.at_most = NEVER
         return 0
 
     cdef int leave(self, Host host, bint was_shed, uint64_t now) except -1:
         """Note that a worker is free. Shedding must stop as soon as an uncounted queue is gone."""
-        if now >= self.next_look or was_shed and self.is_length_unknown:
+        if self.length is not None and (
+                now >= self.next_look or was_shed and self.is_length_unknown):
             self.look(self.intake(host), False, now)
         return 0

@@ -12,9 +12,10 @@ from ..http.keys cimport KeyHashes, hash_key
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Queueing
 from .clients cimport holds_loop, may_run_another, note_begin, note_end, note_shed
-from .delay cimport estimate_delay, has_signal
+from .delay cimport estimate_delay
 from .demand cimport (
-    HEAVY, HIGH, LOW, NORMAL, RANKS, allowed_wait, decay, excess, note_request, rank_of,
+    HEAVY, HIGH, LOW, NORMAL, RANKS, allowed_wait, decay, excess, note_request, pressure_from,
+    rank_of,
 )
 from .queueing cimport read_request
 
@@ -123,7 +124,7 @@ cdef class Shedder:
             signals.in_app = self.app_queue.delay(request, now)
         rank = rank_of(request.priority, request.standing)
         decay(&self.demand, now, self.max_wait or max_wait)
-        delay = estimate_delay(signals, excess(&self.demand, rank))
+        delay = estimate_delay(signals, pressure_from(&self.demand, rank), excess(&self.demand))
         flight.is_shed = delay > MILLISECOND and delay > max_wait * allowed_wait(&self.demand, rank)
         note_request(&self.demand, rank, flight.is_shed)
         if flight.is_shed:
@@ -140,7 +141,8 @@ cdef class Shedder:
     cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1:
         cdef Host host = self.attachment.host
         cdef Queueing* counts = &host.memory.queueing[self.owner % STRIPES]
-        cdef bint is_blind = not has_signal(&flight.signals, flight.queue.is_trusted)
+        cdef bint is_blind = not flight.queue.is_trusted and (
+            flight.signals.last_byte == flight.signals.stamp == NEVER)
         if flight.is_shed:
             add(&counts.shed[request.priority - <int>LOW], 1)
         if host.extension.has_no_signal != <uint64_t>is_blind:

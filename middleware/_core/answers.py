@@ -159,7 +159,7 @@ class Answers:
         if "Origin" in request.headers if environ is None else "HTTP_ORIGIN" in environ:
             headers += _CORS
         if environ is not None and "uwsgi.version" in environ and has_body(environ):
-            # The worker waits for this client to hang up, and uWSGI would not tell it to.
+            # The connection ends after this answer, and uWSGI would not say so.
             headers.append(("Connection", "close"))
         if self._custom and (custom := self._custom(request, refusal)):
             status, _, body, is_default = custom

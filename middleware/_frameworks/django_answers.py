@@ -64,9 +64,7 @@ def respond(request: HttpRequest, answer: Answer) -> RefusalResponse:
                 response.cookies.load(value)
         else:
             response[name] = f"{response[name]}, {value}" if name in response else value
-    # If Django drops this private attribute, the drain only waits in vain for a body.
-    is_unread = not hasattr(request, "scope") and not getattr(request, "_read_started", False)
-    if is_unread and (drain := after_refusal(request.META, is_empty=not answer.body)):
+    if not hasattr(request, "scope") and (drain := after_refusal(request.META, is_empty=not answer.body)):
         response.on_close = (drain,)
     return response
 

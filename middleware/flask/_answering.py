@@ -94,10 +94,9 @@ class _FlaskAdapter(WSGIAdapter):
         headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
         answer = answer._replace(headers=headers)
         response = make_response(self._flask, answer, self._find_handler(refusal, answer))
-        if "stream" not in vars(request):  # nothing has begun to read the body
-            is_empty = request.method == "HEAD" or response.content_length == 0
-            if close := after_refusal(request.environ, is_empty=is_empty):
-                response.call_on_close(close)
+        is_empty = request.method == "HEAD" or response.content_length == 0
+        if close := after_refusal(request.environ, is_empty=is_empty):
+            response.call_on_close(close)
         return response
 
     def _find_handler(self, refusal: Refused, answer: Answer) -> tuple[Handler, Exception] | None:

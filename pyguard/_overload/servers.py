@@ -52,7 +52,8 @@ class QueueFinder:
             return ServerQueue(length(), threads=1)
         if server == "uwsgi":
             return ServerQueue(length(), threads=getattr(sys.modules["uwsgi"], "cores", 1))
-        if "wsgi.input" in raw and listening_sockets():
+        ports = [str(local_address(fd)) for fd in listening_sockets()]
+        if "SERVER_SOFTWARE" in raw or raw.get("SERVER_PORT") in ports:
             return ServerQueue(IdleGaps(), looks_always=True, is_trusted=server == "granian")
         return ServerQueue()  # a test client, or a serverless platform
 
