@@ -24,6 +24,7 @@ CAPACITY_SECONDS = 2
 PLAIN = Arrival(0)
 
 Results = Iterator[Figure | Plot]
+Cue = tuple[float, Callable[[Service], object]]  # what to do to the service, and when
 
 
 class Trial(NamedTuple):
@@ -32,7 +33,7 @@ class Trial(NamedTuple):
     deployment: Deployment
     arrivals: Sequence[Arrival]
     follow: Follow | None = None
-    cues: Sequence[tuple[float, Callable[[Service], object]]] = ()
+    cues: Sequence[Cue] = ()
     gain: float = 1  # about how many requests in a second ``follow`` makes of one arrival
 
     @property

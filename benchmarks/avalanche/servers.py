@@ -9,7 +9,7 @@ from .setups import Setup
 
 PROCESSES = {"sync": WORKERS, "uwsgi": WORKERS, "gthread": WORKERS // 2}  # the others have one
 
-_GUNICORN = {
+_GUNICORN: dict[str, list[object]] = {
     "sync": ["--preload"],
     "gthread": ["--preload", "--threads", 2],
     "gevent": ["--worker-class", "gevent"],

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import pairwise
 
 from ..apps.common import HANDLER, WORKERS
-from ..bench import Bench, Results, Trial
+from ..bench import Bench, Cue, Results, Trial
 from ..chart import Plot
 from ..figures import Figure, good_rate, good_share, recovery
 from ..setups import POOL, SYNC
@@ -129,7 +129,7 @@ def cpu(bench: Bench) -> Results:
         scales.append(service.guard.scale)
 
     dial = partial(Service.dial, handler=1.5 * cores / 60)
-    cues = [(0, dial), *((tick / 4, read_scale) for tick in range(180))]
+    cues: list[Cue] = [(0, dial), *((tick / 4, read_scale) for tick in range(180))]
     arrivals = poisson(80, 0, 25, path="/burn") + poisson(5, 25, 45, path="/burn")
     deployment = Deployment(SYNC, PYGUARD, "adaptive", processes=2 * cores)
     bench.compare([Trial(deployment, [*arrivals, Arrival(45, "/ready")], cues=cues)])
