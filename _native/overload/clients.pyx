@@ -109,9 +109,15 @@ cdef bint holds_loop(const Place* place) noexcept:
 
 
 cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
-    """Whether a slow client is under half of the workers. It may use one until it floods."""
+    """Whether a slow client is within its half of the workers.
+
+    One that keeps asking for more gets less than half, since others that fill the rest would queue
+    without end. For the same reason it may use a lone worker only until then.
+    """
     cdef uint64_t running = place.client.running + place.client.running_before
-    return running < workers // 2 or running == 0 and place.client.shed < 4
+    if place.client.shed < 4:
+        return running < max(workers // 2, 1)
+    return workers > 1 and running < max((workers - 1) // 2, 1)
 
 
 @cython.final

@@ -10,7 +10,8 @@ for the higher ranks. If those are shed too, the ranks below them get only an em
 from libc.math cimport exp
 from libc.stdint cimport uint64_t
 
-from ..base.clock cimport MILLISECOND
+from ..base.clock cimport MILLISECOND, SECOND
+from ..shm.layout cimport RANKS, Demand
 
 
 cdef enum Priority:
@@ -24,13 +25,6 @@ cdef enum Standing:
     NEWCOMER
     REGULAR
 
-cdef enum:
-    RANKS = 9
-
-cdef struct Demand:  # recent requests by rank; the counts decay
-    uint64_t decayed_at
-    double asked[RANKS]
-    double shed[RANKS]
 
 
 cdef inline int rank_of(int priority, int standing) noexcept:
@@ -41,12 +35,16 @@ cdef inline void decay(Demand* demand, uint64_t now, uint64_t max_wait) noexcept
     """Age the counts, which fall to 1/e in four times `max_wait`, or half a second at least."""
     cdef double factor
     cdef int rank
-    if now - demand.decayed_at >= 10 * MILLISECOND:
+    # Another worker may have read the clock just after this one.
+    if now - demand.decayed_at >= 10 * MILLISECOND and demand.decayed_at - now > SECOND:
         factor = exp(-<double>(now - demand.decayed_at) / max(4 * max_wait, 500 * MILLISECOND))
         demand.decayed_at = now
         for rank in range(RANKS):
-            demand.asked[rank] *= factor
-            demand.shed[rank] *= factor
+            if 0 <= demand.shed[rank] <= 2 * demand.asked[rank] < 1e12:
+                demand.asked[rank] *= factor
+                demand.shed[rank] *= factor
+            else:  # junk in the state file
+                demand.asked[rank] = demand.shed[rank] = 0
 
 
 cdef inline void note_request(Demand* demand, int rank, bint is_shed) noexcept:

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.clock cimport Clock
 from ..shm.host cimport Attachment, Host
-from ..shm.layout cimport Intake
+from ..shm.layout cimport Demand, Intake
 from .arrivals cimport Arrivals
 from .delay cimport Signals
 from .loop_turns cimport LoopTurns
@@ -25,6 +25,7 @@ cdef class ServerQueue:
 
     cdef uint64_t now(self, Clock clock, uint64_t now) noexcept
     cdef Intake* intake(self, Host host) noexcept
+    cdef Demand* demand(self, Host host) noexcept
     cdef int look(self, Intake* intake, bint is_start, uint64_t now) except -1
     cdef int take(self, Host host, Signals* signals, uint64_t running, uint64_t now) except -1
     cdef int leave(self, Host host, bint was_shed, uint64_t now) except -1

@@ -48,6 +48,10 @@ cdef class ServerQueue:
             return &host.extension.intakes[self.listener % INTAKES]
         return &self.own_intake
 
+    cdef Demand* demand(self, Host host) noexcept:
+        """Workers that share a queue must agree on what to shed, or one would do all of it."""
+        return &self.own_intake.demand if self.loop is not None else &self.intake(host).demand
+
     cdef int look(self, Intake* intake, bint is_start, uint64_t now) except -1:
         cdef long long waiting
         self.next_look = 0 if self.looks_always else now + LOOK_EVERY

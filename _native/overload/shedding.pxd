@@ -7,7 +7,6 @@ from .adaptive_limit cimport Flight
 from .app_queue cimport AppQueue
 from .clients cimport Clients, Place
 from .delay cimport Signals
-from .demand cimport Demand
 from .server_queue cimport ServerQueue
 from .workers cimport WorkerCount
 
@@ -27,7 +26,6 @@ cdef class Shedder:
     cdef uint64_t next_search
     cdef WorkerCount workers
     cdef uint64_t running
-    cdef Demand demand
 
     cdef int refresh(self, Request request, uint64_t now) except -1
     cdef InFlight arrive(self, Request request)

@@ -1,8 +1,4 @@
-"""Sheds requests whose delay (delay.pxd) is more than their rank is allowed (demand.pxd).
-
-Threaded and async workers each have a queue of their own, so demand is counted by each process.
-Clients are known to the whole host (clients.pyx).
-"""
+"""Sheds requests whose delay (delay.pxd) is more than their rank is allowed (demand.pxd)."""
 
 cimport cython
 
@@ -10,12 +6,11 @@ from ..base.atomics cimport add, store
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
 from ..http.keys cimport KeyHashes, hash_key
 from ..shm.host cimport Host, own_worker_id
-from ..shm.layout cimport AGE_BUCKETS, STRIPES, Queueing
+from ..shm.layout cimport AGE_BUCKETS, STRIPES, Demand, Queueing
 from .clients cimport holds_loop, may_run_another, note_begin, note_end, note_shed
 from .delay cimport estimate_delay
 from .demand cimport (
-    HEAVY, HIGH, LOW, NORMAL, RANKS, allowed_wait, decay, excess, note_request, pressure_from,
-    rank_of,
+    HEAVY, HIGH, LOW, NORMAL, allowed_wait, decay, excess, note_request, pressure_from, rank_of,
 )
 from .queueing cimport read_request
 
@@ -65,14 +60,11 @@ cdef class Shedder:
     cdef int refresh(self, Request request, uint64_t now) except -1:
         """Start afresh after a fork or a reset. Look for the queue again each second."""
         cdef Host host = self.attachment.host
-        cdef int rank
         if self.owner != own_worker_id(host) or self.resets != host.memory.load.resets:
             self.workers, self.queue, self.running = WorkerCount(host), None, 0
             self.owner, self.resets = own_worker_id(host), host.memory.load.resets
             self.clients.has_totals = False
             self.app_queue.reset()
-            for rank in range(RANKS):
-                self.demand.asked[rank] = self.demand.shed[rank] = 0
         if self.queue is not None and self.queue.loop is not None and self.queue.loop.has_stopped():
             self.queue = None
         if self.queue is None or now >= self.next_search:
@@ -108,6 +100,7 @@ cdef class Shedder:
         """Decide on a request, and set its `standing`. `max_wait` is its rules' own, or 0."""
         cdef Signals* signals = &flight.signals
         cdef uint64_t now = flight.arrived, delay
+        cdef Demand* demand = flight.queue.demand(self.attachment.host)
         cdef KeyHashes key = KeyHashes(0, 0)
         cdef int rank
         flight.max_wait = max_wait = max_wait or self.max_wait
@@ -123,10 +116,10 @@ cdef class Shedder:
         if self.max_wait:
             signals.in_app = self.app_queue.delay(request, now)
         rank = rank_of(request.priority, request.standing)
-        decay(&self.demand, now, self.max_wait or max_wait)
-        delay = estimate_delay(signals, pressure_from(&self.demand, rank), excess(&self.demand))
-        flight.is_shed = delay > MILLISECOND and delay > max_wait * allowed_wait(&self.demand, rank)
-        note_request(&self.demand, rank, flight.is_shed)
+        decay(demand, now, self.max_wait or max_wait)
+        delay = estimate_delay(signals, pressure_from(demand, rank), excess(demand))
+        flight.is_shed = delay > MILLISECOND and delay > max_wait * allowed_wait(demand, rank)
+        note_request(demand, rank, flight.is_shed)
         if flight.is_shed:
             self.app_queue.on_reject(now)
             if flight.queue.threads == 0:  # they are all busy, so they can be counted

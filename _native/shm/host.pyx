@@ -174,6 +174,7 @@ cdef class Host:
         store(&self.memory.evictions, 0)
         store(&self.memory.redis.calls, 0)
         store(&self.memory.redis.outages, 0)
+        memset(self.extension.intakes, 0, sizeof(self.extension.intakes))
         memset(self.extension.clients, 0, sizeof(self.extension.clients))
         add(&self.memory.load.resets, 1)
         add(&self.memory.control.changes, 1)

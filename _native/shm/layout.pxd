@@ -40,6 +40,7 @@ cdef enum:
     PLAN_SETS = 32768
     PLAN_WAYS = 4
     WORKERS = 1024
+    RANKS = 9
     INTAKES = 256
     CLIENT_SETS = 12288
     CLIENT_WAYS = 4
@@ -80,7 +81,7 @@ cdef enum:  # the head of `Circuit.state`:  epoch:32 successes:27 flags:5
 
 
 cdef struct KeySet:
-    # Swapped by any worker: see bucket.pxd for the bits, and table.pyx for inserts.
+    # Swapped by any worker: see entry.pxd for the bits, and table.pyx for inserts.
     Pair entries[WAYS]
     # The 24 bits of each hash that the entry has no room for, and when it was last refused.
     # Stored by any worker. A stale one misleads eviction or a resize about one key.
@@ -159,9 +160,17 @@ cdef struct Queueing:
     uint64_t ages[AGE_BUCKETS]
 
 
+cdef struct Demand:  # recent requests by rank: see demand.pxd
+    uint64_t decayed_at
+    double asked[RANKS]
+    double shed[RANKS]
+
+
 cdef struct Intake:  # of the processes that share a listening socket: see server_queue.pyx
     uint64_t taken  # added to by each, for each request
     uint64_t found_empty  # stored by each: when it last found no request waiting
+    Demand demand  # stored by each; a race loses a count
+    uint64_t _aligned[3]
 
 
 cdef struct Memory:
@@ -216,8 +225,8 @@ cdef struct Extension:
     uint64_t first_sync_until
     uint64_t has_no_signal  # stored by any worker: its latest request had no signal of delay
     Pair workers[WORKERS]  # swapped by a process that takes a worker id: see liveness.pyx
-    Intake intakes[INTAKES]
     uint64_t _aligned[6]
+    Intake intakes[INTAKES]
     Pair clients[CLIENT_SETS][CLIENT_WAYS]  # swapped by any worker: see clients.pyx
 
 
