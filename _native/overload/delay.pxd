@@ -31,9 +31,10 @@ cdef inline uint64_t estimate_delay(
     """Guesses count for little until `pressure` (demand.pxd) shows that the overload is real.
 
     If a share `excess` of the load does not fit, the first request of a queue that has stood for a
-    time t has waited up to t x `excess`, and the average one half of that.
+    time t has waited up to t x `excess`. Shedding on such a guess empties the queue, and workers
+    then idle until the next arrival. So the guess is kept low, the more so the rarer arrivals are.
     """
-    cdef double weight = max(0.125 if signals.is_loop else 0.25, pressure * excess / 2)
+    cdef double weight = max(0.125 if signals.is_loop else 0.25, pressure * excess * excess / 2)
     cdef uint64_t tick = 10 * MILLISECOND  # the kernel's ages are no finer, at worst
     cdef uint64_t waited = max(signals.at_least, <uint64_t>(weight * signals.maybe))
     cdef uint64_t ceiling = signals.last_byte if signals.is_complete else signals.connection
