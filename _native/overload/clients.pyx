@@ -22,6 +22,7 @@ cdef enum:
     IS_REPEAT = 1
     HOLDS_LOOP = 2  # one of its requests has held an event loop for longer than `max_wait`
     FLAGS = 3
+    FLOOD = 4  # requests shed
     FEW = 8  # requests, which never make a client heavy
     TOTALS_LAST = 250  # milliseconds
 
@@ -50,9 +51,11 @@ cdef inline void _age(Client* client, uint32_t now) noexcept:
     else:
         halvings = _boundaries(client.updated, span, HALVING)
         periods = _boundaries(client.updated, span, PERIOD)
-        client.used = (client.used + span * (client.running + client.running_before)) >> halvings
-        client.served >>= halvings
+        client.used += span * (client.running + client.running_before)
         client.shed >>= halvings
+        if client.served > REQUEST or client.shed < FLOOD:  # keep the cost of a flood's request
+            client.used >>= halvings
+            client.served >>= halvings
         if periods:
             client.running_before = client.running if periods == 1 else 0
             client.running = 0
@@ -115,7 +118,7 @@ cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
     without end. For the same reason it may use a lone worker only until then.
     """
     cdef uint64_t running = place.client.running + place.client.running_before
-    if place.client.shed < 4:
+    if place.client.shed < FLOOD:
         return running < max(workers // 2, 1)
     return workers > 1 and running < max((workers - 1) // 2, 1)
 

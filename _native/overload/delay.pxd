@@ -13,9 +13,9 @@ from ..base.clock cimport MILLISECOND, NEVER
 cdef struct Signals:
     # From watching the server's queues and its event loop: see server_queue.pyx.
     uint64_t since_empty  # since a worker that could have taken it found nothing waiting
-    uint64_t at_least, at_most  # NEVER for `at_most` and `since_empty` if no queue is visible
-    uint64_t maybe  # the age of a queue whose length is unknown
-    bint is_loop
+    uint64_t at_most  # this and `since_empty` are NEVER if no queue is visible
+    uint64_t likely  # a low estimate
+    uint64_t uncounted  # for how long a queue of unknown length has stood
     # From the request itself: see queueing.pyx. Each is NEVER if it is not available.
     uint64_t last_byte  # too low if more of the request came while it waited
     uint64_t connection  # too high if the client connected early, or sent slowly
@@ -34,14 +34,13 @@ cdef inline uint64_t estimate_delay(
     time t has waited up to t x `excess`. Shedding on such a guess empties the queue, and workers
     then idle until the next arrival. So the guess is kept low, the more so the rarer arrivals are.
     """
-    cdef double weight = max(0.125 if signals.is_loop else 0.25, pressure * excess * excess / 2)
-    cdef uint64_t tick = 10 * MILLISECOND  # the kernel's ages are no finer, at worst
-    cdef uint64_t waited = max(signals.at_least, <uint64_t>(weight * signals.maybe))
+    cdef double weight = max(0.25, pressure * excess * excess / 2)
+    cdef uint64_t waited = max(signals.likely, <uint64_t>(weight * signals.uncounted))
     cdef uint64_t ceiling = signals.last_byte if signals.is_complete else signals.connection
-    if signals.connection != NEVER and signals.connection <= signals.at_most != NEVER:
+    if signals.at_most != NEVER and signals.connection <= signals.at_most:
         waited = max(waited, signals.connection)
-    if ceiling != NEVER:
-        waited = min(waited, ceiling + tick)
+    if ceiling != NEVER:  # the kernel's ages may be 10 ms coarse
+        waited = min(waited, ceiling + 10 * MILLISECOND)
     if signals.last_byte != NEVER:
         waited = max(waited, min(signals.last_byte, signals.since_empty))
     if signals.stamp != NEVER and signals.stamp <= signals.at_most:

@@ -1,7 +1,8 @@
 """Watches an event loop for delay. A loop accepts connections at once, so its queue is its turns.
 
 A ticker on the loop calls `tick`: every 10 ms while the loop keeps up, and in every turn while it
-does not. A request has waited for at least the present turn, and at most the last `TURNS`.
+does not. A request has waited for at least the present turn, and at most the last `TURNS`. How many
+it really takes depends on the server and on the middleware outside the guard, so that is learnt.
 """
 
 cimport cython
@@ -35,14 +36,16 @@ cdef class LoopTurns:
             self.blocked += now - self.due
             self.quick_turns = 0
             if was_idle:
-                self.busy_since = self.due
+                self.busy_since, self.first_turns = self.due, 1
         elif not was_idle:
             self.quick_turns += 1
         if self.quick_turns < TURNS:
             self.turn = (self.turn + 1) % TURNS
             self.turns[self.turn] = self.due
+            self.first_turns += self.first_turns > 0
             self.due = now
             return 0
+        self.first_turns = 0
         self.cost *= 0.95  # requests that leave the loop idle are waiting for something else
         self.due = 0 if now > self.last_request + STOP_AFTER else now + PERIOD
         return PERIOD / 1e9 if self.due else None
@@ -50,6 +53,12 @@ cdef class LoopTurns:
     cdef bint has_stopped(self) except -1:
         """A loop that is run afresh for each request, as on AWS Lambda, is not a blocked one."""
         return self.run is not None and self.run() is None
+
+    cdef uint64_t span_of(self, size_t turns, uint64_t now) noexcept:
+        """The time since the start of that many turns ago, or since the loop was idle."""
+        cdef size_t back = min(max(turns, 1), <size_t>TURNS) - 1
+        cdef uint64_t start = self.turns[(self.turn + TURNS - back) % TURNS]
+        return now - min(now, max(start, self.busy_since))
 
     cdef int measure(self, Signals* signals, uint64_t running, uint64_t now) except -1:
         """Add the loop's delays to the signals of a new request."""
@@ -61,11 +70,15 @@ cdef class LoopTurns:
         since_idle = last_turns = this_turn = now - min(now, self.due)
         if self.quick_turns < TURNS:
             since_idle = now - min(now, self.busy_since)
-            last_turns = min(since_idle, now - min(now, self.turns[(self.turn + 1) % TURNS]))
+            last_turns = self.span_of(TURNS, now)
+            if self.first_turns:  # this request arrived during the first slow turn
+                self.depth = max(self.first_turns - 1, (7 * self.depth + self.first_turns - 1) / 8)
+                self.first_turns = 0
+            # Halved, since it may have come at any time in the first of those turns.
+            signals.likely = max(signals.likely, self.span_of(<size_t>(self.depth + 0.5), now) // 2)
         if self.runs_in_order or self.quick_turns < TURNS:
-            signals.at_least = max(signals.at_least, this_turn)
-        signals.maybe = max(signals.maybe, last_turns)
-        signals.is_loop = True
+            signals.likely = max(signals.likely, this_turn)
+        signals.uncounted = max(signals.uncounted, last_turns // 2)  # in case `depth` is too low
         signals.at_most += last_turns
         signals.since_empty += since_idle
         # Many requests can pass the gate in one turn, await something, and only then hold the loop.

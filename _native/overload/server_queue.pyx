@@ -78,7 +78,7 @@ cdef class ServerQueue:
                 self.look(intake, True, now)
             if self.is_length_unknown or not self.looks_always:
                 signals.since_empty = signals.at_most = now - empty
-                signals.maybe = now - empty if self.is_length_unknown and self.is_trusted else 0
+                signals.uncounted = (now - empty) * (self.is_length_unknown and self.is_trusted)
         elif had_arrived(&self.arrivals, number):
             earliest, latest = arrival_of(&self.arrivals, number, empty)
             if now >= self.next_look:
@@ -87,7 +87,7 @@ cdef class ServerQueue:
             signals.at_most = now - min(now, earliest)
             # With nothing behind it, it may be a new request in the place of one that never came.
             if had_arrived(&self.arrivals, number + 1):
-                signals.at_least = now - min(now, latest)
+                signals.likely = now - min(now, latest)
         else:
             restart(&self.arrivals, now, number)
             store(&intake.found_empty, now)
