@@ -23,7 +23,7 @@ cdef enum:
     HOLDS_LOOP = 2  # one of its requests has held an event loop for longer than `max_wait`
     FLAGS = 3
     FLOOD = 4  # requests shed
-    FEW = 8  # requests, which never make a client heavy
+    FEW = 8  # requests
     TOTALS_LAST = 250  # milliseconds
 
 cdef enum Event:
@@ -149,24 +149,27 @@ cdef class Clients:
     cdef Standing standing(self, const Place* place, uint64_t max_wait, uint64_t now) noexcept:
         """A client is heavy if it asks for 1.5 times what the other repeat clients use on average.
 
+        To that is added the time of a few of their requests, by which equal clients differ.
         What it asks for includes what was shed. Otherwise a flood that is being shed well would
         soon look modest.
         """
         cdef const Client* client = &place.client
         cdef Totals* totals = &self.totals
         cdef double requests = client.served + REQUEST * client.shed
-        cdef double asked = client.used * requests / max(client.served, 1), others, repeats
+        cdef double asked = client.used * requests / max(client.served, 1)
+        cdef double others, repeats, margin
         if _weight(client) == 0:
             return NEWCOMER
         if requests < FEW * REQUEST and asked * MILLISECOND < max_wait:
             return REGULAR
         self.add_up(now // MILLISECOND)
         others = totals.served - client.served
-        if others < RECENT or asked <= FEW * REQUEST * max(totals.used - client.used, 1) / others:
+        if others < RECENT:
             return REGULAR
+        margin = FEW * REQUEST * max(totals.used - client.used, 1) / others
         repeats = totals.repeats - (client.tag & IS_REPEAT)
-        others = totals.repeat_used - client.used * (client.tag & IS_REPEAT)
-        return HEAVY if repeats < 1 or asked > 1.5 * others / repeats else REGULAR
+        others = max(totals.repeat_used - client.used * (client.tag & IS_REPEAT), 0)
+        return HEAVY if asked > margin + 1.5 * others / max(repeats, 1) else REGULAR
 
     cdef bint is_slow(self, const Place* place, uint64_t max_wait) noexcept:
         """Whether a heavy client's average request outlasts `max_wait`, while others are active.
