@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import final
 
 from pyguard._native.shm.records import Record
@@ -5,7 +6,7 @@ from pyguard._native.shm.records import Record
 @final
 class AdaptiveLimit:
     max_wait: int
-    def __init__(self, record: Record) -> None: ...
+    def __init__(self, record: Record, pool_waiting: Callable[[], int]) -> None: ...
     @property
     def limit(self) -> int: ...
     @property

@@ -10,6 +10,7 @@ from pyguard._native.gate.rule import CompiledRule
 from pyguard._native.overload.adaptive_limit import AdaptiveLimit
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES, Record
+from pyguard._overload.pools import pool_waiting
 from pyguard._rules.compiler import compile_rule
 from pyguard._rules.pacing import pace
 from pyguard._rules.upstreams import UpstreamBreakers
@@ -191,6 +192,8 @@ class Registry:
             self._update_limiter(name, cell)
         pace()
         for kind, name in set(self._records) - self._names(published):
+            if (kind, name) in self._in_code:  # another thread has added it meanwhile
+                continue
             del self._records[kind, name]
             if kind == "breaker":
                 del self.breakers[name]
@@ -209,7 +212,7 @@ class Registry:
             self._adaptive_limits.pop(rule.name, None)
             return None
         adaptive_limit = self._adaptive_limits.setdefault(
-            rule.name, AdaptiveLimit(self._record("rule", rule.name))
+            rule.name, AdaptiveLimit(self._record("rule", rule.name), pool_waiting)
         )
         overload = self._settings.overload
         adaptive_limit.max_wait = rule._parsed.max_wait or (overload._parsed if overload else 0)

@@ -87,7 +87,8 @@ def test_request_may_wait_for_a_slot(serve, clock):
     wait_until(lambda: any(call.answer.done() for call in pair))
     refused, waiter = sorted(pair, key=lambda call: not call.answer.done())
     assert (refused.answer.result().status, waiter.raw) == (503, None)
-    calls[0].finish()
+    for call in calls:  # refusals have lowered the limit
+        call.finish()
     assert waiter.admitted().finish().status == 200
 
 
@@ -95,9 +96,9 @@ def test_request_that_another_rule_refuses_teaches_it_nothing(serve, clock):
     client = serve(Rule("one", concurrency=1))
     call = client.start().admitted()
     assert client.statuses(20) == [503] * 20
-    clock.advance(0.5)
+    clock.advance(0.1)
     call.finish()
-    assert auto(client) == {"limit": None, "in_flight": 0, "baseline": 0.5}
+    assert auto(client) == {"limit": None, "in_flight": 0, "baseline": pytest.approx(0.1)}
 
 
 def test_request_that_raises_is_no_longer_in_flight(serve):

@@ -1,0 +1,60 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from .flights cimport Flight, Flights
+
+
+cdef struct Round:  # sums over the requests that have ended since a time
+    uint64_t since
+    double count, latency, squares, in_flight
+    double least  # latency; 0 if a request overtook the others
+
+cdef struct Mark:  # an earlier round, to compare with
+    uint64_t at
+    double latency, in_flight
+
+cdef struct Window:  # arrivals and ends since a time
+    uint64_t since, ended_before
+    double came, went
+    double waiting  # for a thread, when it began; infinite if nobody asked
+    int surges  # in a row, before it
+
+cdef struct Estimate:  # all that a reset forgets; in seconds
+    double throughput  # 0 while no queue is known
+    double baseline  # the latency with no queue
+    double latency, peak  # the latest mean, and the best throughput
+    double floor  # stands in for a lower baseline, so that a round cuts the limit by half at most
+    bint is_guess  # no round has ended since the queue was found
+    int rounds, rises
+    uint64_t rejected_at
+    Round round
+    Mark first, mark  # the first rise, and the latest rise or cut
+    Window window
+
+
+@cython.final
+cdef class QueueEstimator:
+    cdef double max_wait  # in seconds
+    cdef bint is_strict
+    cdef object pool_waiting
+    cdef Flights flights
+    cdef Estimate known
+
+    cdef void reset(self) noexcept
+    cdef double limit(self, double share) noexcept
+    cdef double wait(self) noexcept
+    cdef void on_reject(self, uint64_t now) noexcept
+    cdef void begin(self, Flight* flight, uint64_t now) noexcept
+    cdef void end(self, Flight* flight, uint64_t now) noexcept
+
+    cdef void age(self, uint64_t now) noexcept
+    cdef bint is_long(self, double throughput) noexcept
+    cdef bint sees_surges(self) noexcept
+    cdef bint is_hurried(self) noexcept
+    cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
+    cdef void lift(self, uint64_t now) noexcept
+    cdef double ask_pools(self) noexcept
+    cdef void watch_window(self, double span, uint64_t now) noexcept
+    cdef void watch_round(self, double span, uint64_t now) noexcept
+    cdef bint is_queue(self, double in_flight, double throughput) noexcept
+    cdef void adjust(self, uint64_t now) noexcept

@@ -1,0 +1,248 @@
+"""Finds a queue inside this process, and estimates its throughput, from when requests end.
+
+A queue shows in one of two ways. In *rounds* of requests that end in order, even the quickest is
+slower each time: a service that has only become slower rises once, and one with a long tail keeps
+some quick requests. Or, if requests queue several times and so end too late to be the warning,
+there is a *surge*: in two *windows* running, far more arrive than end.
+
+From then on, Little's law gives the limit: throughput x (baseline + an allowed wait). The baseline
+rises only if latency does not follow a cut of the limit, so overload is never learnt as normal.
+While requests are refused it decays, which repeats that experiment now and then.
+
+It is told the time, and the GIL is its lock.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, sqrt
+from libc.string cimport memset
+
+from ..base.clock cimport SECOND
+from .flights cimport (
+    close_flight, ended_during, forget_flights, has_overtaken, next_generation, open_flight,
+    was_left_behind,
+)
+
+cdef uint64_t LIFT_AFTER = 30 * SECOND
+cdef double CROWD = 8  # among fewer requests, order and growth may be chance
+cdef double STEEP = 0.15  # seconds of latency gained each second, as at 1.18 times capacity
+cdef double DECAY = 0.98  # of the baseline, in each round
+
+
+cdef inline double _seconds(uint64_t since, uint64_t now) noexcept:
+    return (now - since) * 1e-9 if now > since else 0
+
+
+cdef inline Round _new_round(uint64_t now) noexcept:
+    return Round(now, 0, 0, 0, 0, INFINITY)
+
+
+@cython.final
+cdef class QueueEstimator:
+    """A strict one, for traffic that nobody has said shares a pool, needs more evidence."""
+
+    def __init__(self, double max_wait, pool_waiting, bint is_strict):
+        self.max_wait, self.pool_waiting, self.is_strict = max_wait, pool_waiting, is_strict
+        forget_flights(&self.flights)
+        self.reset()
+
+    cdef void reset(self) noexcept:
+        memset(&self.known, 0, sizeof(Estimate))
+        self.lift(0)
+
+    cdef double limit(self, double share) noexcept:
+        """How many may be in flight, if a new one may wait for this share of `max_wait`."""
+        cdef double baseline = max(self.known.baseline, self.known.floor)
+        # An estimate is no finer than a share of the baseline, so a longer one replaces `max_wait`.
+        return max(1.0, self.known.throughput * (baseline + share * max(self.max_wait, baseline)))
+
+    cdef double wait(self) noexcept:
+        """The share of `max_wait` that a new request would wait: the inverse of `limit`."""
+        cdef double baseline = max(self.known.baseline, self.known.floor)
+        if self.known.throughput == 0 or self.flights.counted == 0:
+            return 0
+        return (max(0.0, (self.flights.counted + 0.5) / self.known.throughput - baseline)
+                / max(self.max_wait, baseline))
+
+    cdef void on_reject(self, uint64_t now) noexcept:
+        cdef Window* window = &self.known.window
+        self.known.rejected_at = now
+        self.age(now)
+        # If the pools' backlog has gone and no request has ended, they were not waiting in it.
+        if (self.known.is_guess and window.waiting < INFINITY
+                and window.ended_before == self.flights.ended
+                and _seconds(window.since, now) > self.max_wait / 4):
+            window.since = now
+            if self.ask_pools() == 0:
+                self.lift(now)
+
+    cdef void begin(self, Flight* flight, uint64_t now) noexcept:
+        cdef Estimate* known = &self.known
+        cdef double span = _seconds(known.window.since, now)
+        open_flight(&self.flights, flight, now)
+        if known.throughput == 0:
+            known.window.came += 1
+            if span >= self.max_wait / 4 and (span >= 1.5 * known.baseline or self.is_hurried()):
+                self.watch_window(span, now)
+        elif now > known.rejected_at + LIFT_AFTER:
+            self.lift(now)
+
+    cdef void end(self, Flight* flight, uint64_t now) noexcept:
+        cdef Estimate* known = &self.known
+        cdef Round* round = &known.round
+        cdef double latency = max(_seconds(flight.began, now), 1e-6), span
+        cdef double passed = ended_during(&self.flights, flight)
+        cdef bint overtook = flight.ahead >= CROWD and has_overtaken(&self.flights, flight)
+        cdef bint was_counted = close_flight(&self.flights, flight)
+        known.window.went += 1
+        if flight.generation == self.flights.generation:
+            self.age(now)
+        # A quick request that overtook the crowd, or one that the crowd left behind, was not in it.
+        if (overtook and latency <= max(min(1.5 * known.baseline, self.max_wait / 2),
+                                        self.max_wait / 10)
+                or not was_counted and was_left_behind(&self.flights, flight)):
+            return
+        self.flights.ended += 1
+        if known.is_guess and flight.began <= known.mark.at:  # the backlog is draining
+            known.throughput = max(known.throughput, passed / latency)
+            round[0] = _new_round(now)
+            return
+        if known.throughput and not was_counted:  # others queued behind more than they counted
+            known.latency, round[0] = max(known.latency, latency), _new_round(now)
+            return
+        if known.is_guess and flight.began < round.since:
+            return
+        if known.baseline == 0:
+            round.since, known.baseline = now, min(latency, self.max_wait / 2)
+        round.count += 1
+        round.latency += latency
+        round.squares += latency * latency
+        round.in_flight += flight.ahead + 1
+        round.least = min(round.least, 0 if overtook else latency)
+        span = _seconds(round.since, now)
+        if known.throughput == 0:
+            # While the number in flight soars, each end that it waits for is costly.
+            if (round.count >= (2 if self.flights.counted > 3 * flight.ahead + 2 * CROWD else 4)
+                    and 4 * span * round.count >= round.latency and span >= 0.005):
+                self.watch_round(span, now)
+        elif (round.count >= max(16.0, 3 * round.in_flight / round.count) and span > known.latency
+              or round.count >= 3 and span > max(1.0, 4 * round.latency / round.count)):
+            self.adjust(now)
+
+    cdef void age(self, uint64_t now) noexcept:
+        if _seconds(self.flights.generation_began, now) > max(1.0, 3 * self.known.latency):
+            next_generation(&self.flights, now)
+
+    cdef bint is_long(self, double throughput) noexcept:
+        """Whether more are in flight than this throughput can end in time."""
+        cdef double allowed = self.known.baseline + max(self.max_wait, self.known.baseline)
+        return self.flights.counted >= max(CROWD, throughput * allowed)
+
+    cdef bint sees_surges(self) noexcept:
+        """Many long polls that begin together look like a surge, so a strict one does not judge."""
+        return not self.is_strict and self.known.rounds >= 4
+
+    cdef bint is_hurried(self) noexcept:
+        """Whether to ask the pools again soon, in a window too short to show a surge."""
+        return self.known.window.waiting < INFINITY and (
+            self.known.window.waiting > 0 or not self.sees_surges())
+
+    cdef void engage(self, double throughput, double latency, uint64_t now) noexcept:
+        self.known.throughput, self.known.floor = throughput, (latency - self.max_wait) / 2
+        self.known.is_guess, self.known.rejected_at = True, now
+        self.known.round, self.known.mark = _new_round(now), Mark(now, 0, 0)
+
+    cdef void lift(self, uint64_t now) noexcept:
+        self.known.throughput = self.known.rises = self.known.is_guess = 0
+        self.known.round, self.known.mark = _new_round(now), Mark(0, 0, 0)
+        self.known.window = Window(now, self.flights.ended, 0, 0, INFINITY, 0)
+
+    cdef double ask_pools(self) noexcept:
+        return self.pool_waiting()
+
+    cdef void watch_window(self, double span, uint64_t now) noexcept:
+        """Look for a surge: a growing backlog in the pools, or arrivals far above the peak."""
+        cdef Estimate* known = &self.known
+        cdef Window last = known.window
+        cdef double growth = last.came - last.went, waiting = INFINITY
+        cdef double throughput = (self.flights.ended - last.ended_before) / span
+        cdef bint is_surge, is_backlog
+        known.peak += (throughput - known.peak) * (0.25 if throughput > known.peak else 0.01)
+        is_surge = (self.sees_surges()
+                    and 1.5 * known.baseline <= span < max(3 * known.baseline, self.max_wait / 2)
+                    and last.came > max(5 * last.went + 6, 2 * known.peak * span))
+        known.window = Window(
+            now, self.flights.ended, 0, 0, INFINITY, last.surges + 1 if is_surge else 0)
+        if self.is_long(known.peak / 2) and (growth > sqrt(last.came) or known.rises >= 2):
+            known.window.waiting = waiting = self.ask_pools()
+        is_backlog = CROWD <= waiting < INFINITY and waiting - last.waiting >= max(1.0, growth / 4)
+        if known.throughput == 0 and (is_backlog and self.is_long(1.25 * known.peak)
+                                      or known.window.surges >= 2 and self.is_long(2 * known.peak)):
+            known.window.waiting = waiting if is_backlog else INFINITY
+            self.engage(max(known.peak, 1 / span), 0, now)
+
+    cdef void watch_round(self, double span, uint64_t now) noexcept:
+        """Look for rises of the least latency, and learn the baseline while nothing piles up."""
+        cdef Estimate* known = &self.known
+        cdef Round round = known.round
+        cdef Mark* mark = &known.mark
+        cdef double in_flight = round.in_flight / round.count, throughput = round.count / span
+        known.round, known.latency = _new_round(now), round.latency / round.count
+        known.rounds = min(known.rounds + 1, 4)
+        if (round.least <= 0.8 * mark.latency or mark.at == 0
+                or _seconds(mark.at, now) > 4 * (mark.latency + max(span, self.max_wait))):
+            mark[0], known.rises = Mark(now, round.least, in_flight), 0
+        elif round.least > 1.1 * mark.latency + self.max_wait / 10:
+            mark.at, mark.latency = now, round.least
+            known.rises += 1
+            if known.rises == 1:
+                known.first = mark[0]
+            elif self.is_queue(in_flight, throughput):
+                known.window.waiting = INFINITY
+                self.engage(throughput, known.latency, now)
+                return
+        if ((known.rises == 0 or in_flight < 1.25 * mark.in_flight)
+                and self.flights.counted < 1.5 * throughput * known.latency + 2):
+            known.baseline += (known.latency - known.baseline) * min(span / 2, 0.5)
+
+    cdef bint is_queue(self, double in_flight, double throughput) noexcept:
+        """Whether the rises so far, with these means of the latest round, are enough."""
+        cdef Mark first = self.known.first, last = self.known.mark
+        # Long latencies vary enough to rise twice by chance, so they get a third if there is time.
+        cdef bint two_will_do = not self.is_strict and (
+            first.latency <= self.max_wait or self.flights.counted > 64 * in_flight)
+        if (self.known.rises < 3 - two_will_do or last.latency < 1.5 * self.known.baseline
+                or in_flight < 1.5 * first.in_flight + 1 or not self.is_long(1.25 * throughput)):
+            return False
+        # A service that slows gradually rises too, but gently, and few more are in flight.
+        return not self.is_strict or (
+            last.latency - first.latency > STEEP * _seconds(first.at, last.at)
+            and self.flights.counted >= 1.25 * in_flight + 2 * sqrt(in_flight))
+
+    cdef void adjust(self, uint64_t now) noexcept:
+        """Measure the throughput under the limit. The mark is the round before a cut."""
+        cdef Estimate* known = &self.known
+        cdef Round round = known.round
+        cdef Mark* mark = &known.mark
+        cdef double latency = round.latency / round.count, in_flight = round.in_flight / round.count
+        cdef double error = sqrt(max(0.0, round.squares / round.count - latency ** 2) / round.count)
+        cdef double throughput = in_flight / latency
+        cdef bint has_rejected = known.rejected_at > round.since
+        cdef bint was_cut = in_flight < 0.75 * mark.in_flight
+        cdef double halfway = mark.latency * sqrt(in_flight / mark.in_flight) if was_cut else 0
+        if in_flight >= 1.5 and latency - error > 1.2 * known.latency:
+            mark.in_flight = 0  # the service may be changing, so there is nothing to compare
+        elif in_flight < 1.5 or was_cut and latency - error > halfway:
+            # Latency did not follow the cut, so there is no queue left.
+            if was_cut:
+                throughput = max(throughput, mark.in_flight / mark.latency)
+            known.baseline, mark.in_flight = latency, 0
+        elif in_flight >= 0.95 * mark.in_flight or latency + error < halfway:
+            mark[0] = Mark(now, latency, in_flight)
+        known.baseline = min(known.baseline * (DECAY if has_rejected else 1), latency + 2 * error)
+        if not has_rejected and latency < known.baseline + max(self.max_wait, known.baseline):
+            throughput = max(throughput, known.throughput)  # it served all, and could serve more
+        elif latency < 1.05 * known.baseline:  # it refused with no queue
+            throughput *= 1.4
+        known.throughput, known.latency = throughput, latency
+        known.floor, known.is_guess = (latency - self.max_wait) / 2, False
+        known.round = _new_round(now)
