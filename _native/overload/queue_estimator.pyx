@@ -124,8 +124,12 @@ cdef class QueueEstimator:
             if (round.count >= (2 if self.flights.counted > 3 * flight.ahead + 2 * CROWD else 4)
                     and 4 * span * round.count >= round.latency and span >= 0.005):
                 self.watch_round(span, now)
-        elif (round.count >= max(16.0, 3 * round.in_flight / round.count) and span > known.latency
-              or round.count >= 3 and span > max(1.0, 4 * round.latency / round.count)):
+            return
+        latency = round.latency / round.count
+        if (round.count >= max(16.0, 3 * round.in_flight / round.count) and span > known.latency
+                or round.count >= 3 and span > max(1.0, 4 * latency)
+                # Under too high a limit, the queue would grow faster than the round.
+                or round.count >= 16 and latency > 2 * known.latency + self.max_wait):
             self.adjust(now)
 
     cdef void age(self, uint64_t now) noexcept:
@@ -243,6 +247,8 @@ cdef class QueueEstimator:
             throughput = max(throughput, known.throughput)  # it served all, and could serve more
         elif latency < 1.05 * known.baseline:  # it refused with no queue
             throughput *= 1.4
+        if not known.is_guess:  # a round may have only the hits of a cache
+            throughput = min(throughput, 3 * known.throughput)
         known.throughput, known.latency = throughput, latency
         known.floor, known.is_guess = (latency - self.max_wait) / 2, False
         known.round = _new_round(now)

@@ -91,8 +91,9 @@ def test_invented_paths_do_not_get_round_the_limit(service):
     assert found.good(10, 15) > 0.9 * 80
 
 
-def test_hits_of_a_cache_do_not_excuse_its_misses(service):
-    found = service(4, fixed(0.05), bypass=0.9).run(steps(400, 5, 2400), 15)
+@pytest.mark.parametrize("seed", [0, 2])
+def test_hits_of_a_cache_do_not_excuse_its_misses(seed):
+    found = Service(AppQueueDoor, seed, 4, fixed(0.05), bypass=0.9).run(steps(400, 5, 2400), 15)
     assert found.good(10, 15) > 0.9 * 80
 
 
