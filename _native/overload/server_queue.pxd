@@ -16,6 +16,7 @@ cdef class ServerQueue:
     cdef object length
     cdef readonly LoopTurns loop
     cdef public uint64_t listener
+    cdef public bint sees_all
     cdef uint64_t threads
     cdef bint looks_always, is_trusted
     cdef Intake own_intake

@@ -9,6 +9,7 @@ SOME: int
 @final
 class ServerQueue:
     listener: int
+    sees_all: bool
     def __init__(
         self,
         length: Callable[[bool], int] | None = None,

@@ -22,6 +22,7 @@ cdef class ServerQueue:
 
     - With no `length`, no queue is visible.
     - `listener` is the inode of a socket from which other processes take requests too, or 0.
+    - An idle `loop` bounds the other signals only once `sees_all` says that a server runs on it.
     - `threads` is how many requests the process runs at once, or 0 if that is unknown.
     - `looks_always` is for a `length` that must see each request start and end.
     - Unless it `is_trusted`, `length` serves only as a bound on the other signals.
@@ -95,7 +96,7 @@ cdef class ServerQueue:
                 self.look(intake, True, now)
         if self.loop is not None:
             self.loop.measure(signals, running, now)
-            if not self.listener:  # requests come from somewhere unseen, such as a test client
+            if not self.sees_all:
                 signals.since_empty = signals.at_most = NEVER
         return 0
 

@@ -64,7 +64,9 @@ def respond(request: HttpRequest, answer: Answer) -> RefusalResponse:
                 response.cookies.load(value)
         else:
             response[name] = f"{response[name]}, {value}" if name in response else value
-    if not hasattr(request, "scope") and (drain := after_refusal(request.META, is_empty=not answer.body)):
+    if not hasattr(request, "scope") and (
+        drain := after_refusal(request.META, is_empty=not answer.body)
+    ):
         response.on_close = (drain,)
     return response
 

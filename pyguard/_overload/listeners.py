@@ -11,8 +11,8 @@ Address = int | bytes  # a port, or the path of a Unix socket
 def address_in(scope: object) -> Address | None:
     """The address in an ASGI scope's ``server``. Some servers give none for a Unix socket."""
     match scope:
-        case {"server": [str(), int(port)]}:
-            return port
+        case {"server": [str(), int() | str() as port]} if str(port).isdecimal():
+            return int(port)
         case {"server": [str(path), None]}:
             return os.fsencode(path)
     paths = [each for each in map(local_address, listening_sockets()) if isinstance(each, bytes)]

@@ -35,6 +35,8 @@ class QueueFinder:
         self._listeners.add(address_in(raw) if is_asgi else _wsgi_address(raw))
         if loop is not None or (server[1] in ("uwsgi", "gunicorn") and not _server_pool()):
             queue.listener = self._listeners.inode
+        if loop is not None and not queue.sees_all:
+            queue.sees_all = bool(queue.listener) or _is_from_socket(raw)
         return queue
 
     def _new_queue(self, raw: Any, loop: object) -> ServerQueue:
@@ -65,6 +67,12 @@ class QueueFinder:
             return sum(each for each in lengths if each > 0) or min(lengths)
 
         return length
+
+
+def _is_from_socket(raw: Any) -> bool:
+    """Whether a request that names none of our sockets came through one, not from a test client."""
+    host = (raw.get("server") or [""])[0]
+    return "SERVER_SOFTWARE" in raw or (not host[:1].isalpha() and bool(listening_sockets()))
 
 
 def _wsgi_server(environ: Any) -> str:

@@ -343,8 +343,8 @@ def test_refusal_by_a_breaker(make_guard, sender):
 
 @pytest.mark.parametrize(("age", "status"), [(0, 200), (400, 503)])
 def test_shedding(make_guard, sender, age, status):
-    overload = Overload(300, sampler=lambda: (0, 0))
-    guard = make_guard(Rule("r", priority="low"), overload=overload, trusted_proxies=1)
+    overload = Overload(300, key=["ip", lambda request: request.path], sampler=lambda: (0, 0))
+    guard = make_guard(Rule("r", priority=lambda _: "low"), overload=overload, trusted_proxies=1)
     assert_flat(sender(guard, status, headers={"X-Request-Start": f"t={time.time() - age:.3f}"}))
 
 

@@ -1,6 +1,5 @@
 """A service that sheds. /block/NAME stops its worker, loop and all, until NAME.released exists."""
 
-import asyncio
 import os
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from gevent.monkey import get_original
 
 from pyguard import Guard, Overload, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
-from pyguard.middleware._core.lag import loop_lag
 from tests.overload.service import MAX_WAIT
 
 _sleep = get_original("time", "sleep")
@@ -24,9 +22,11 @@ guard = Guard(
     rules=[
         Rule("closed", path="/closed", rate="0/day"),
         Rule("patient", path=["/closed", "/patient", "/block/*", "/scale"], max_wait=600),
+        Rule("hasty", path="/hasty", max_wait=0.1),
+        Rule("minute", path="/minute", max_wait=60),
     ],
     exempt=["/healthz"],
-    trusted_proxies=["unix"],
+    trusted_proxies=["unix", "127.0.0.1"],
     overload=Overload(MAX_WAIT, decay=0.5, floor=0.5, sampler=_sample),
     max_keys=1000,
 )
@@ -49,9 +49,6 @@ def _wsgi(environ, start_response):
 
 async def _asgi(scope, receive, send):
     if scope["type"] == "http":
-        # The loop's timer, if it is late already, would be set anew just after the block.
-        while scope["path"].startswith("/block/") and loop_lag():
-            await asyncio.sleep(0)
         body = _view(scope["path"])
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body", "body": body})

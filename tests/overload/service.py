@@ -5,18 +5,24 @@ import time
 import uuid
 from contextlib import closing, contextmanager
 
-from tests.support.servers import read_answer, serve
+from tests.support.servers import ALL_ASGI_SERVERS, read_answer, serve
 from tests.support.waiting import wait_until
 
 MAX_WAIT = 0.5
 KINDS = ["gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "uwsgi", "uvicorn"]
 KEEPING_ALIVE = ["gunicorn-gthread", "gunicorn-gevent", "uvicorn"]
+EVERY_KIND = [*KINDS, "waitress", "granian-wsgi", "granian-asgi", "gunicorn-asgi", "hypercorn"]
+_ONE_THREAD = {
+    "gunicorn-gthread": ["--worker-class", "gthread", "--threads", 1],
+    "waitress": ["--threads=1"],
+    "granian-wsgi": ["--blocking-threads", 1],
+}
 
 
 def start(kind, directory, workers=1, **options):
     """Each worker runs one request at a time, unless it has an event loop."""
-    app = f"tests.overload.apps:{'asgi' if kind == 'uvicorn' else 'wsgi'}"
-    threads = ["--worker-class", "gthread", "--threads", 1] if "gthread" in kind else []
+    app = f"tests.overload.apps:{'asgi' if kind in ALL_ASGI_SERVERS else 'wsgi'}"
+    threads = _ONE_THREAD.get(kind, [])
     patience = {"gunicorn": ["--keep-alive", 60], "uvicorn": ["--timeout-keep-alive", 60]}
     extra = threads + patience.get(kind.split("-")[0], [])
     return serve(kind, app, directory, workers=workers, options=extra, **options)

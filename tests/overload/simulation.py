@@ -16,6 +16,8 @@ from pyguard.middleware._core.adapter import Adapter
 
 MAX_WAIT, DEADLINE = 0.25, 0.5
 REFUSAL = 0.0003  # seconds of a worker's time
+HOPS = {"plain loop": (4, 0, 0), "loop that awaits": (4, 3, 0), "loop with layers": (25, 3, 15)}
+CAPACITY = {"counted": 80, "uncounted": 80} | dict.fromkeys(HOPS, 20)  # calls a second
 _addresses = (f"10.{n >> 16}.{n >> 8 & 255}.{n & 255}" for n in itertools.count(1))
 
 
@@ -126,7 +128,7 @@ class Prefork(_Server):
 
 
 class EventLoop(_Server):
-    """Handlers hold the loop. ``hops`` are the turns before the gate, the handler and the answer."""
+    """Handlers hold the loop. ``hops`` are the turns before the gate, handler and answer."""
 
     STEP = 0.00002
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.overload.service import (
+    EVERY_KIND,
     KEEPING_ALIVE,
     KINDS,
     MAX_WAIT,
@@ -66,25 +67,42 @@ def test_idle_connection_is_not_queueing(kind, tmp_path):
         assert_pause_is_no_queueing(connection, head("/", "GET"))
 
 
-@pytest.mark.parametrize("kind", ["gunicorn-sync", "uwsgi"])
-def test_unix_socket_has_only_the_header_and_says_so_once(kind, tmp_path):
-    with start(kind, tmp_path, unix=True) as server:
-        with blocked(server):
-            queued = server.send("/")
-            outlast_max_wait()
-        assert read_answer(queued).status == 200
-        assert server.get("/", {"X-Request-Start": f"t={time.time() - 5:.3f}"}).status == 503
-        assert server.log.count(SILENCE) == 1
+def queue_up(server, **request):
+    """The statuses of thirty requests that wait behind a blocked worker."""
+    with blocked(server):
+        queued = [server.send("/hasty", **request) for _ in range(30)]
+        outlast_max_wait()
+    return [read_answer(connection).status for connection in queued]
 
 
-def test_loop_lag_sheds_on_a_unix_socket(tmp_path):
-    with start("uvicorn", tmp_path, unix=True) as server:
-        with blocked(server):
-            queued = server.send("/")
-            outlast_max_wait()
-        assert read_answer(queued).status == 503
-        wait_until(lambda: server.get("/").status == 200)
+@pytest.mark.parametrize("unix", [False, True], ids=["tcp", "unix"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_every_server_sees_its_queue_and_excuses_a_proxys_clock(kind, unix, tmp_path):
+    with start(kind, tmp_path, unix=unix) as server:
+        behind = {"X-Request-Start": f"t={time.time() - 500:.3f}"}
+        assert [server.get("/minute", behind).status for _ in range(3)] == [200] * 3
+        assert 503 in queue_up(server)
+        wait_until(lambda: server.get("/hasty").status == 200)
         assert SILENCE not in server.log
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("kind", ["gunicorn-sync", "gunicorn-gthread", "uvicorn"])
+def test_queue_is_seen_without_linuxs_calls(kind, tmp_path):
+    with start(kind, tmp_path, env={"PYGUARD_POSIX": "1"}) as server:
+        assert 503 in queue_up(server)
+        wait_until(lambda: server.get("/hasty").status == 200)
+
+
+@pytest.mark.parametrize("kind", ["gunicorn-sync", "gunicorn-gthread", "uwsgi"])
+def test_upload_that_is_still_arriving_has_queued_all_the_same(kind, tmp_path):
+    with start(kind, tmp_path) as server:
+        with blocked(server):
+            upload = server.connect()
+            upload.sendall(head("/", Content_Length=3) + b"a")
+            outlast_max_wait()
+            upload.sendall(b"bc")
+        assert read_answer(upload).status == 503
 
 
 def test_workers_share_a_scale_that_outlives_the_one_that_samples(tmp_path):

@@ -67,3 +67,11 @@ def test_file_has_an_overload_table(tmp_path, text, expected):
     path.write_text(f'name = "api"\n[overload]\n{text}')
     with Guard.from_file(path) as guard:
         assert guard._parts.settings.overload == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("heder:X-Key", 'did you mean "header"'), ("param:team", "only a rule")]
+)
+def test_bad_key_is_named(key, message):
+    with pytest.raises(ConfigError, match=f"overload: key.*{message}"):
+        Overload(0.25, key=key)

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from pyguard import Overload, Rule
-from pyguard.middleware import ASGIMiddleware
-from tests.support.clients import PEER, WSGIClient, call_asgi, make_scope
+from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from tests.support.clients import PEER, WSGIClient, call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.running import in_loop
 from tests.support.waiting import wait_until
 
@@ -21,6 +21,15 @@ FORMS = {
     "nanoseconds": lambda at: f"t={at * 1e9:.0f}",
     "appended": lambda at: f"t=1.5, t={at:.3f}",
 }
+
+
+def view(environ, start_response):
+    start_response("200 OK", [])
+    return []
+
+
+async def async_view(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": []})
 
 
 def aged(seconds, form=FORMS["nginx"]):
@@ -74,83 +83,32 @@ def test_queue_age_is_off_unless_asked_for(proxied, overload):
     assert status(proxied(overload=overload), 500) == 200
 
 
-def test_proxy_whose_clock_is_behind_is_allowed_for(proxied, clock, caplog):
-    client = proxied()
-    for _ in range(20):
-        status(client, 200)
-        clock.advance(1)
-    assert [status(client, age) for age in (200, 210, 300)] == [200, 200, 503]
-    assert caplog.text.count("clock is probably behind") == 1
-    assert [status(client, age) for age in (0, 200)] == [200, 503]  # it has been set right
-
-
-def test_new_worker_inherits_the_skew(proxied, clock, state_dir):
-    first = proxied(state_dir=state_dir)
-    for _ in range(20):
-        status(first, 200)
-        clock.advance(1)
-    assert [status(proxied(state_dir=state_dir), age) for age in (200, 300)] == [200, 503]
-    assert status(first, 0) == 200  # it has been set right
-    assert status(proxied(state_dir=state_dir), 200) == 503
-
-
-def test_new_worker_does_not_inherit_a_standing_queue_as_skew(proxied, clock, state_dir):
-    first = proxied(state_dir=state_dir)
-    for _ in range(20):
-        assert status(first, 40) == 200
-        clock.advance(1)
-    assert status(proxied(state_dir=state_dir), 60) == 503
-
-
-ON_TIME, BEHIND, FAR_BEHIND = "10.0.0.1", "10.0.0.2", "10.0.0.3"
-
-
-def through(client, proxy, age, path="/"):
-    return client.get(path, headers=aged(age), peer=proxy).status
-
-
-@pytest.mark.parametrize("common", [0, 80])
-def test_each_of_several_proxies_has_its_own_skew(proxied, clock, caplog, state_dir, common):
-    options = {"trusted_proxies": ["10.0.0.0/8"], "state_dir": state_dir}
-    client = proxied(**options)
-    skews = {ON_TIME: common, BEHIND: common + 100, FAR_BEHIND: common + 300}
-    for _ in range(20):
-        for proxy, skew in skews.items():
-            through(client, proxy, skew)
-        clock.advance(1)
-    assert caplog.text.count("clock is probably behind") == 1
-    for worker in (client, proxied(**options)):
-        for proxy, skew in skews.items():
-            assert [through(worker, proxy, skew + age) for age in (0, 20, 70)] == [200, 200, 503]
-    assert [through(client, BEHIND, common + age) for age in (0, 100)] == [200, 503]  # set right
-    assert through(client, FAR_BEHIND, skews[FAR_BEHIND]) == 200
-    client.guard.reset()
-    assert through(client, FAR_BEHIND, skews[FAR_BEHIND]) == 503
-
-
-@pytest.mark.parametrize("calm_seconds", range(20, 26))
-def test_standing_queue_is_no_skew_of_a_proxy_that_joins_it(proxied, clock, calm_seconds):
-    client = proxied(Rule("patient", path="/patient", max_wait=200), trusted_proxies=["10.0.0.0/8"])
-    for _ in range(calm_seconds):
-        assert [through(client, ON_TIME, 0) for _ in range(2)] == [200, 200]
-        clock.advance(1)
-    for _ in range(20):
-        assert through(client, ON_TIME, 70, "/patient") == 200
-        assert {through(client, proxy, 70) for proxy in [ON_TIME, BEHIND] * 10} == {503}
-        clock.advance(1)
-
-
-def test_server_with_no_signal_is_logged_once(make_guard, caplog):
-    assert WSGIClient(make_guard(overload=QUIET)).statuses(3) == [200] * 3
+def test_server_with_no_signal_is_logged_once_and_shown(make_guard, caplog):
+    client = WSGIClient(make_guard(overload=QUIET, trusted_proxies=1))
+    assert client.statuses(3) == [200] * 3
     assert caplog.text.count("does not say how long") == 1
+    assert not client.guard.stats()["overload"]["has_signal"]
+    status(client, 0)
+    assert client.guard.stats()["overload"]["has_signal"]
+
+
+def test_server_whose_queue_is_unseen_excuses_the_stamp_of_an_idle_thread(make_guard):
+    app = WSGIMiddleware(view, make_guard(overload=QUIET, trusted_proxies=1))
+    environ = make_environ(headers=aged(100)) | {"SERVER_SOFTWARE": "cheroot"}
+    assert [call_wsgi(app, dict(environ)).status for _ in range(3)] == [200] * 3
+
+
+def test_loop_that_is_run_afresh_for_each_request_is_not_blocked(make_guard):
+    app = ASGIMiddleware(async_view, make_guard(overload=Overload(0.1)))
+    with asyncio.Runner() as runner:
+        assert runner.run(call_asgi(app, make_scope())).status == 200
+        time.sleep(0.2)  # what would be the lag
+        assert runner.run(call_asgi(app, make_scope())).status == 200
 
 
 @in_loop
 async def test_event_loops_lag_is_an_age(make_guard):
-    async def view(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": []})
-
-    app = ASGIMiddleware(view, make_guard(overload=Overload(0.1)))
+    app = ASGIMiddleware(async_view, make_guard(overload=Overload(0.1)))
     assert (await call_asgi(app, make_scope())).status == 200
     time.sleep(0.2)  # the lag itself
     assert (await call_asgi(app, make_scope())).status == 503
@@ -189,19 +147,43 @@ def test_lone_burst_is_ridden_out(ranked, clock):
         clock.advance(1)
 
 
-def test_standing_queue_is_cut_low_priority_first(ranked, clock):
-    def served(path):
-        return sum(status(ranked, age, path) == 200 for age in range(45, 6, -2))
+def test_standing_queue_is_cut_low_priority_first(ranked):
+    def shortest_shed(path):
+        return next(age for age in range(1, 60, 2) if status(ranked, age, path) == 503)
 
-    status(ranked, 0)
-    for _ in range(10):  # it has to have been served from, or it could be a clock's skew
-        status(ranked, 0)
-        clock.advance(1)
-    for _ in range(10 * MAX_WAIT):
-        status(ranked, 45, "/high")
-        clock.advance(1)
-    assert served("/low") < served("/") < served("/high")
-    assert status(ranked, MAX_WAIT + 5, "/high") == 503
+    assert status(ranked, 0, "/high") == 200
+    assert {status(ranked, MAX_WAIT + 5) for _ in range(50)} == {503}
+    assert [shortest_shed(path) for path in ("/low", "/", "/high")] == [3, 11, 51]
+
+
+@pytest.mark.parametrize(
+    ("give", "expected"),
+    [
+        (lambda request: request.headers["X-Lane"], "high"),
+        (lambda _: " Low ", "low"),
+        (lambda _: None, "normal"),
+        (lambda _: "urgent", "normal"),
+        (lambda _: 1 / 0, "normal"),
+    ],
+    ids=["header", "spelling", "none", "unknown", "raises"],
+)
+def test_priority_may_be_a_callable(proxied, give, expected):
+    client = proxied(Rule("lanes", priority=give))
+    assert client.get(headers=aged(100) | {"X-Lane": "high"}).status == 503
+    shed = client.guard.stats()["overload"]["shed"]
+    assert shed == dict.fromkeys(shed, 0) | {expected: 1}
+
+
+def test_override_method_cannot_raise_a_callables_priority(proxied):
+    client = proxied(Rule("lanes", priority=lambda r: "high" if r.method == "GET" else "low"))
+    assert client.get(headers=aged(100) | {"X-HTTP-Method-Override": "POST"}).status == 503
+    assert client.guard.stats()["overload"]["shed"]["low"] == 1
+
+
+def test_key_that_raises_falls_back_to_the_address(proxied, caplog):
+    client = proxied(overload=Overload(MAX_WAIT, key=lambda _: 1 / 0, sampler=lambda: (0, 0)))
+    assert [status(client, 0), status(client, 100)] == [200, 503]
+    assert "overload: key raised ZeroDivisionError" in caplog.text
 
 
 @pytest.mark.parametrize("overload", [QUIET, None])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from pyguard import Guard, Overload, Rule
+from tests.support.queues import hide_queue
 
 TOUCHY = {"min_calls": 1, "recovery": 3600}
 LOGIN = {"rate": "2/day", "name": "login", "charge_when": lambda status: status == 401}
@@ -22,6 +23,7 @@ guard = Guard(
     overload=Overload(max_wait=100, cpu=None, memory=None),
     max_keys=1000,
 )
+hide_queue(guard)
 quota = guard.limiter("quota", "0/day")
 
 

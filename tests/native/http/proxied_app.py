@@ -16,6 +16,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from pyguard import Guard, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
+from tests.support.queues import hide_queue
 
 
 def note_client(request):
@@ -28,7 +29,8 @@ def make_guard(name, trusted):
         Rule("once", path="/once", rate="1/day"),
         Rule("fresh", path="/fresh", max_wait=30),
     ]
-    return Guard(name, rules, exempt=["192.0.2.0/24"], trusted_proxies=trusted, max_keys=1000)
+    guard = Guard(name, rules, exempt=["192.0.2.0/24"], trusted_proxies=trusted, max_keys=1000)
+    return hide_queue(guard)
 
 
 # X-Trust chooses the guard, so that one server serves each setting.
