@@ -100,6 +100,7 @@ bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 .PHONY: avalanche
 avalanche: build $(VENV)/.group-avalanche ## Overload a service, bare and guarded; ARGS picks scenes
 	@scripts/provide-server usr/bin/redis-server redis-server redis-tools
+	@scripts/provide-server usr/bin/openssl openssl
 	$(BIN)/python -m benchmarks.avalanche $(ARGS)
 
 dist: $(VENV)/.group-test ## Build an sdist and a wheel in dist/

@@ -193,7 +193,7 @@ cdef void* _run(void* unused) noexcept nogil:
             _unlock()
             return NULL
         _unlock()
-        poll(polled, <unsigned int>watched, TICK_MS)
+        poll(polled, min(<size_t>watched, <size_t>MAX_CONNECTIONS), TICK_MS)
         # A worker may move a connection meanwhile. That costs it a needless read, or one turn.
         for index in reversed(range(watched)):
             _lock()

@@ -19,6 +19,9 @@ cdef struct Window:  # arrivals and ends since a time
     double waiting  # for a thread, when it began; infinite if nobody asked
     int surges  # in a row, before it
 
+cdef struct Backlog:  # when the pools were last asked between windows
+    double in_flight, waiting
+
 cdef struct Estimate:  # all that a reset forgets; in seconds
     double throughput  # 0 while no queue is known
     double baseline  # the latency with no queue
@@ -30,6 +33,7 @@ cdef struct Estimate:  # all that a reset forgets; in seconds
     Round round
     Mark first, mark  # the first rise, and the latest rise or cut
     Window window
+    Backlog backlog
 
 
 @cython.final
@@ -54,6 +58,7 @@ cdef class QueueEstimator:
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
     cdef void lift(self, uint64_t now) noexcept
     cdef double ask_pools(self) noexcept
+    cdef void watch_backlog(self, uint64_t now) noexcept
     cdef void watch_window(self, double span, uint64_t now) noexcept
     cdef void watch_round(self, double span, uint64_t now) noexcept
     cdef bint is_queue(self, double in_flight, double throughput) noexcept

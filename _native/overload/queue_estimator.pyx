@@ -3,7 +3,8 @@
 A queue shows in one of two ways. In *rounds* of requests that end in order, even the quickest is
 slower each time: a service that has only become slower rises once, and one with a long tail keeps
 some quick requests. Or, if requests queue several times and so end too late to be the warning,
-there is a *surge*: in two *windows* running, far more arrive than end.
+there is a *surge*: in two *windows* running, far more arrive than end. A growing backlog in the
+process's thread pools gives either away sooner.
 
 From then on, Little's law gives the limit: throughput x (baseline + an allowed wait). The baseline
 rises only if latency does not follow a cut of the limit, so overload is never learnt as normal.
@@ -83,6 +84,8 @@ cdef class QueueEstimator:
             known.window.came += 1
             if span >= self.max_wait / 4 and (span >= 1.5 * known.baseline or self.is_hurried()):
                 self.watch_window(span, now)
+            elif self.flights.counted >= 1.2 * known.backlog.in_flight + 4:
+                self.watch_backlog(now)
         elif now > known.rejected_at + LIFT_AFTER:
             self.lift(now)
 
@@ -163,6 +166,25 @@ cdef class QueueEstimator:
     cdef double ask_pools(self) noexcept:
         return self.pool_waiting()
 
+    cdef void watch_backlog(self, uint64_t now) noexcept:
+        """Catch a flood at once, if all that it adds is waiting for a thread.
+
+        The requests that are not waiting then give the pool's size, and so its throughput. If they
+        are many, and that is far above the peak, they may be waiting for something else.
+        """
+        cdef Estimate* known = &self.known
+        cdef Backlog last = known.backlog
+        cdef double in_flight = self.flights.counted, throughput
+        if known.rounds == 0 or not self.is_long(known.peak / 2):
+            return
+        known.backlog = Backlog(in_flight, self.ask_pools())
+        throughput = (in_flight - 1 - known.backlog.waiting) / known.baseline
+        if (known.throughput == 0 and throughput >= max(0.75 * known.peak, 0.5 / known.baseline)
+                and throughput <= max(4 * known.peak, CROWD / known.baseline)
+                and known.backlog.waiting - last.waiting >= (in_flight - last.in_flight) / 2
+                and self.is_long(0.6 * throughput)):
+            self.engage(throughput, 0, now)
+
     cdef void watch_window(self, double span, uint64_t now) noexcept:
         """Look for a surge: a growing backlog in the pools, or arrivals far above the peak."""
         cdef Estimate* known = &self.known
@@ -170,6 +192,8 @@ cdef class QueueEstimator:
         cdef double growth = last.came - last.went, waiting = INFINITY
         cdef double throughput = (self.flights.ended - last.ended_before) / span
         cdef bint is_surge, is_backlog
+        known.backlog.in_flight = min(known.backlog.in_flight, <double>self.flights.counted)
+        known.backlog.waiting = min(known.backlog.waiting, known.backlog.in_flight)
         known.peak += (throughput - known.peak) * (0.25 if throughput > known.peak else 0.01)
         is_surge = (self.sees_surges()
                     and 1.5 * known.baseline <= span < max(3 * known.baseline, self.max_wait / 2)

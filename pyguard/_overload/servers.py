@@ -1,21 +1,17 @@
 """Works out where requests queue under this server, and how that queue can be seen."""
 
-import os
 import sys
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from pyguard._native.http.request import Request
 from pyguard._native.overload.queueing import descriptor_of
-from pyguard._native.overload.server_queue import SOME, ServerQueue
+from pyguard._native.overload.server_queue import ServerQueue
 from pyguard._native.overload.sockets import listening_sockets, local_address
+from pyguard._overload.idle_gaps import IdleGaps
 from pyguard._overload.listeners import Listeners, address_in
 from pyguard._overload.tickers import current_loop, watch
-
-_IDLE_SECONDS = 0.0003  # more than a server needs to hand a waiting request to a free thread
 
 
 class QueueFinder:
@@ -99,38 +95,3 @@ def _server_pool() -> Any:
     if getattr(getattr(thread, "_target", None), "__module__", "") == "concurrent.futures.thread":
         return thread._args[0]()
     return None
-
-
-class IdleGaps:
-    """Infers whether requests wait, for a server whose queue is out of sight.
-
-    A thread that goes straight from one request to the next has found one waiting. Time in which
-    the process was computing does not count as a gap: the thread may have waited for the GIL.
-    """
-
-    def __init__(self) -> None:
-        self._thread = threading.local()
-        self._running = 0
-        self._fewest_descriptors = sys.maxsize
-        self._counted_at = 0.0
-
-    def __call__(self, is_start: bool) -> int:
-        now = time.monotonic()
-        idle = now - time.process_time()
-        self._running += 1 if is_start else -1
-        if not is_start:
-            self._thread.idle = idle
-            return SOME
-        was_idle = idle - getattr(self._thread, "idle", 0) > _IDLE_SECONDS
-        if now - self._counted_at > (1 if was_idle else 0.01):
-            self._counted_at = now
-            was_idle |= self._has_no_other_connection()
-        return 0 if was_idle else SOME
-
-    def _has_no_other_connection(self) -> bool:
-        """Clients that ask again at once leave no gaps either, but none of them is waiting."""
-        with suppress(OSError):
-            others = (os.stat("/dev/fd").st_size or len(os.listdir("/dev/fd"))) - self._running
-            self._fewest_descriptors = min(self._fewest_descriptors, others)
-            return others <= self._fewest_descriptors + 1
-        return False

@@ -1,12 +1,15 @@
 """The service in Django: a sync view under WSGI, and an async one under ASGI."""
 
 import os
+from typing import Any
 
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpRequest, HttpResponse
 from django.urls import path
+
+from pyguard.middleware import ASGIMiddleware
 
 from .common import get_guard, is_guarded, setting, work, work_async
 
@@ -48,4 +51,6 @@ urlpatterns = [
     path("work", async_view if IS_ASGI else view),
     path("ready", lambda _: HttpResponse(str(os.getpid()))),
 ]
-app = get_asgi_application() if IS_ASGI else get_wsgi_application()
+app: Any = get_asgi_application() if IS_ASGI else get_wsgi_application()
+if is_guarded("outside"):
+    app = ASGIMiddleware(app, get_guard())

@@ -5,7 +5,8 @@ from . import fairness, healthy, incidents, overload
 SCENES = {
     scene.__name__: scene
     for scene in (
-        *(overload.servers, overload.uploads, overload.tls, overload.redis, overload.cold),
+        *(overload.servers, overload.uploads, overload.tls, overload.redis),
+        *(overload.outside, overload.cold),
         *(healthy.healthy, healthy.burst),
         *(fairness.flood, fairness.several, fairness.slow, fairness.invented),
         *(fairness.visits, fairness.priority, fairness.uploader),

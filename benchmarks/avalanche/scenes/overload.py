@@ -82,6 +82,12 @@ def redis(bench: Bench) -> Results:
     return _steady(bench, "redis", [Load(each, 10) for each in bench.chosen(setups)], 90)
 
 
+def outside(bench: Bench) -> Results:
+    """``ASGIMiddleware`` around Django refuses before Django has spent anything on a request."""
+    setups = [each._replace(framework="django-asgi", place="outside") for each in (LOOP, POOL)]
+    return _steady(bench, "outside", [Load(each, 10) for each in bench.chosen(setups)], 90)
+
+
 def cold(bench: Bench) -> Results:
     """A host that has served nothing starts into ten times its capacity."""
     cases = [(POOL, "/orders", "auto"), (POOL, "/orders", "none"), (SYNC, "/work", "none")]
