@@ -169,7 +169,7 @@ def _overload(load: dict[str, Any]) -> Iterator[Metric]:
     age = load["queue_age"]
     bounds = [*map(repr, age["bounds"]), "+Inf"]
     buckets = list(zip(bounds, accumulate(age["counts"]), strict=True))
-    text = "How long requests queued before the gate."
+    text = "The estimated delay of requests in queues."
     yield HistogramMetricFamily("pyguard_queue_age_seconds", text, buckets, age["sum"])
 
 

@@ -1,0 +1,47 @@
+"""What shedding adds to a request that has not queued, and what fairness adds to that."""
+
+import itertools
+import socket
+
+import pytest
+from werkzeug.test import create_environ
+
+from benchmarks.report import Added, Row, at_most
+from benchmarks.test_middleware import HEADERS, LOOSE, PATH, wsgi_app
+from pyguard import Overload, Rule
+from pyguard.middleware import WSGIMiddleware
+
+ROWS = [
+    Row('Overload with key="global", added to a rule', Added("unfair", "no Overload")),
+    Row("Fairness, added to that", Added("fair", "unfair"), target=at_most(150)),
+]
+SETTINGS = {"no Overload": None, "unfair": Overload(0.25, key="global"), "fair": Overload(0.25)}
+CLIENTS = 1000
+
+
+@pytest.fixture
+def connection():
+    """One that a listening socket has accepted, as gunicorn gives to the app."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        yield accepted
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_overload(time_statement, make_guard, connection, name):
+    guard = make_guard(Rule("address", rate=LOOSE), overload=SETTINGS[name])
+    environ = create_environ(PATH, headers=HEADERS) | {"gunicorn.socket": connection}
+    environs = [environ | {"REMOTE_ADDR": f"11.0.{n >> 8}.{n & 255}"} for n in range(CLIENTS)]
+    time_statement(
+        name,
+        "b''.join(app(next(environs).copy(), start_response))",
+        app=WSGIMiddleware(wsgi_app, guard),
+        environs=itertools.cycle(environs),
+        start_response=lambda status, headers: None,
+    )
+    stats = guard.stats()
+    assert stats["requests"]["shed"] == 0
+    assert SETTINGS[name] is None or sum(stats["overload"]["queue_age"]["counts"]) > CLIENTS
