@@ -141,7 +141,7 @@ class Rule(Frozen):
                 self._fail("wait", "needs a rate or concurrency to wait for")
         if self.shadow and self.concurrency == "auto":
             self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
-        if self.queue and not (parsed.wait or isinstance(self.concurrency, int)):
+        if self.queue and not parsed.wait:
             self._fail("queue", "needs a wait")
         for part in parsed.key:
             if part.source == "param" and not (

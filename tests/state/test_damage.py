@@ -118,16 +118,20 @@ try:
         os.write(writer, bytes(4096))
 except BlockingIOError:
     os.set_blocking(writer, True)
-parent = os.getpid()
-os.truncate(path, 0)
+parent, (has_forked, child_is_ready) = os.getpid(), os.pipe()
 if os.fork() == 0:
     os.close(writer)
+    os.write(child_is_ready, b"x")  # its fork hooks, which read the file, have run
+    while os.path.getsize(path):
+        time.sleep(0.001)
     while open(f"/proc/{parent}/stat").read().rpartition(")")[2].split()[0] != "S":
         time.sleep(0.001)
     limiter.allow("other")
     while os.read(reader, 65536):
         pass
     os._exit(0)
+os.read(has_forked, 1)
+os.truncate(path, 0)
 faulthandler.enable(writer)  # it blocks on the full pipe until the child has repaired the file
 print(limiter.allow(), limiter.allow())
 """

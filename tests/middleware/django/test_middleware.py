@@ -150,6 +150,8 @@ def test_headers_are_added_without_djangos_private_store(make_guard):
         response.headers = {}
         return response
 
-    with override_settings(PYGUARD=make_guard(Rule("one", rate="1/minute"))):
-        response = GuardMiddleware(view)(RequestFactory().get("/"))
-    assert response.headers["RateLimit-Policy"] == '"one";q=1;w=60'
+    with override_settings(PYGUARD=make_guard(Rule("two", rate="2/minute"))):
+        middleware = GuardMiddleware(view)
+        middleware(RequestFactory().get("/"))  # a host's first may be left for `process_view`
+        response = middleware(RequestFactory().get("/"))
+    assert response.headers["RateLimit-Policy"] == '"two";q=2;w=60'
