@@ -3,10 +3,8 @@
 A thread waits 5 ms for a busy one to release the GIL, and a request needs it after each I/O.
 """
 
-import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from contextvars import ContextVar
 
 from pyguard._runtime.threads import start_os_thread, unpatched
@@ -14,19 +12,11 @@ from pyguard._state.live_config import in_sync_loop
 
 _SLICE_SECONDS = 0.0005
 _START_SECONDS = 1
-_SPARE_DESCRIPTORS = 8
 _slice_end = ContextVar("slice_end", default=0.0)  # 0 in a thread that is not paced
 
 
 def start_paced(work: Callable[[], object]) -> None:
-    """Start a thread in which ``pace`` takes effect. Raises if it does not start.
-
-    Under gevent the thread opens an event loop, and libev aborts the process if that finds no
-    descriptor. So check for some, and let no greenlet take them until the thread has started.
-    """
-    with ExitStack() as spare:
-        for _ in range(_SPARE_DESCRIPTORS):
-            spare.callback(unpatched("os", "close"), os.open(os.devnull, os.O_RDONLY))
+    """Start a thread in which ``pace`` takes effect. Raises if it does not start."""
     starting = unpatched("_thread", "allocate_lock")()
     starting.acquire()
 
