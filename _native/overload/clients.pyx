@@ -20,7 +20,7 @@ cdef enum:
     REQUEST = 16  # in `served`
     RECENT = REQUEST // 4  # what is left of one request after 8 to 12 s
     IS_REPEAT = 1
-    HOLDS_LOOP = 2  # one of its requests has held an event loop for longer than `max_wait`
+    HOLDS_LOOP = 2  # its latest request held an event loop for longer than `max_wait`
     FLAGS = 3
     FLOOD = 4  # requests shed
     FEW = 8  # requests
@@ -56,6 +56,8 @@ cdef inline void _age(Client* client, uint32_t now) noexcept:
         if client.served > REQUEST or client.shed < FLOOD:  # keep the cost of a flood's request
             client.used >>= halvings
             client.served >>= halvings
+        elif periods:  # only a request that is served can show that the client has changed
+            client.shed = FLOOD - 1
         if periods:
             client.running_before = client.running if periods == 1 else 0
             client.running = 0
@@ -90,7 +92,7 @@ cdef void _record(Place* place, Event event, uint32_t now) noexcept:
             periods = _boundaries(place.began, client.updated - place.began, PERIOD)
             running = &client.running_before if periods else &client.running
             running[0] -= running[0] > 0 and periods < 2
-            client.tag |= HOLDS_LOOP if event == END_AFTER_HOLDING else 0
+            client.tag = client.tag & ~HOLDS_LOOP | HOLDS_LOOP * (event == END_AFTER_HOLDING)
         if swap_pair(place.entry, seen, entry.pair.head, entry.pair.tail):
             return
 
@@ -115,7 +117,8 @@ cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
     """Whether a slow client is within its half of the workers.
 
     One that keeps asking for more gets less than half, since others that fill the rest would queue
-    without end. For the same reason it may use a lone worker only until then.
+    without end. For the same reason it may use a lone worker only until then, and from then on
+    about twice a minute.
     """
     cdef uint64_t running = place.client.running + place.client.running_before
     if place.client.shed < FLOOD:

@@ -137,3 +137,21 @@ def test_requests_of_a_killed_worker_stop_counting_against_their_client(make_gua
     never_ended = [server.admit(server.idle[0], Call(0, HEAVY[0])) for _ in range(2)]
     assert served([Call(5, HEAVY[0]), Call(68, HEAVY[0])]) == [False, True]
     assert [permit.refusal for permit in never_ended] == [None, None]
+
+
+def test_one_request_that_held_the_loop_does_not_mark_its_client(make_guard, clock):
+    guard = make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))
+    server, polls = EventLoop(clock, guard, (0, 0, 0)), []
+    for second in range(5, 15):
+        server.at(second, lambda: polls.append(server.admit(server.adapter, Call(0, HEAVY[0]))))
+    cold_start = [Call(1, HEAVY[0], 0.4), Call(2, HEAVY[0], 0.001)]
+    server.run(cold_start + poisson(5, 0, 15, REGULARS, seconds=0.001))
+    assert [permit.refusal for permit in polls] == [None] * 10
+
+
+def test_client_that_was_slow_is_not_kept_from_a_lone_worker_for_ever(make_guard, clock):
+    server = Prefork(clock, [make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))])
+    slow = poisson(8, 1, 3, HEAVY[:1], seconds=1)
+    quick = [Call(3 + each / 5, HEAVY[0], 0.001) for each in range(600)]
+    results = server.run(poisson(2, 0, 123, REGULARS, seconds=0.001) + slow + quick)
+    assert all(each.is_served for each in results if each.call in quick[-100:])
