@@ -49,6 +49,21 @@ cdef inline void add_sample(
     arrivals.size = kept + 1
 
 
+cdef inline void postpone(Arrivals* arrivals, uint64_t span) noexcept:
+    """Leave a span of time since the latest sample out of every request's wait."""
+    cdef size_t i
+    for i in range(arrivals.size):
+        arrivals.samples[i].at += span
+
+
+cdef inline uint64_t last_absent(const Arrivals* arrivals, uint64_t number) noexcept:
+    """The time of the latest sample at which that request had not arrived, or 0."""
+    cdef size_t i = arrivals.size
+    while i and arrivals.samples[i - 1].arrived >= number:
+        i -= 1
+    return arrivals.samples[i - 1].at if i else 0
+
+
 cdef inline (uint64_t, uint64_t) arrival_of(
     Arrivals* arrivals, uint64_t number, uint64_t not_before
 ) noexcept:

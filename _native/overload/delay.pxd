@@ -16,6 +16,7 @@ cdef struct Signals:
     uint64_t at_most  # this and `since_empty` are NEVER if no queue is visible
     uint64_t likely  # a low estimate
     uint64_t uncounted  # for how long a queue of unknown length has stood
+    uint64_t by_connections  # a bound on those two guesses, from the number of open connections
     # From the request itself: see queueing.pyx. Each is NEVER if it is not available.
     uint64_t last_byte  # too low if more of the request came while it waited
     uint64_t connection  # too high if the client connected early, or sent slowly
@@ -37,6 +38,7 @@ cdef inline uint64_t estimate_delay(
     cdef double weight = max(0.25, pressure * excess * excess / 2)
     cdef uint64_t waited = max(signals.likely, <uint64_t>(weight * signals.uncounted))
     cdef uint64_t ceiling = signals.last_byte if signals.is_complete else signals.connection
+    waited = min(waited, signals.by_connections)
     if signals.at_most != NEVER and signals.connection <= signals.at_most:
         waited = max(waited, signals.connection)
     if ceiling != NEVER:  # the kernel's ages may be 10 ms coarse

@@ -26,7 +26,6 @@ cdef enum Standing:
     REGULAR
 
 
-
 cdef inline int rank_of(int priority, int standing) noexcept:
     return 3 * (priority - <int>LOW) + standing - <int>HEAVY
 

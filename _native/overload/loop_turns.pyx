@@ -32,6 +32,8 @@ cdef class LoopTurns:
         """Return the seconds until the next tick: 0 for the next turn, or None to stop."""
         cdef uint64_t now = read_clock(self.clock)
         cdef bint was_idle = self.quick_turns >= TURNS
+        if self.has_stopped():  # the loop is being run again, and has a new ticker
+            return None
         if now > self.due + SLOW_TURN:
             self.blocked += now - self.due
             self.quick_turns = 0

@@ -23,10 +23,17 @@ cdef class ServerQueue:
     cdef Arrivals arrivals
     cdef uint64_t next_look
     cdef bint is_length_unknown
+    cdef uint64_t last_event  # when a request last started or ended
+    cdef uint64_t stood_since  # of a queue of unknown length, less the time that is not counted
+    cdef public object connections
+    cdef Arrivals most_arrivals  # if every connection had a request waiting
+    cdef uint64_t taken_here, next_count
 
     cdef uint64_t now(self, Clock clock, uint64_t now) noexcept
     cdef Intake* intake(self, Host host) noexcept
     cdef Demand* demand(self, Host host) noexcept
     cdef int look(self, Intake* intake, bint is_start, uint64_t now) except -1
+    cdef void skip_absence(self, uint64_t empty, uint64_t now) noexcept
+    cdef int bound_by_connections(self, Signals* signals, uint64_t now) except -1
     cdef int take(self, Host host, Signals* signals, uint64_t running, uint64_t now) except -1
     cdef int leave(self, Host host, bint was_shed, uint64_t now) except -1

@@ -10,6 +10,7 @@ SOME: int
 class ServerQueue:
     listener: int
     sees_all: bool
+    connections: Callable[[], int] | None
     def __init__(
         self,
         length: Callable[[bool], int] | None = None,

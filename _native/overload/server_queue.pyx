@@ -10,10 +10,11 @@ cimport cython
 from ..base.atomics cimport add, load, store
 from ..base.clock cimport MILLISECOND, NEVER, read_clock
 from ..shm.layout cimport INTAKES
-from .arrivals cimport add_sample, arrival_of, had_arrived, restart
+from .arrivals cimport add_sample, arrival_of, had_arrived, last_absent, postpone, restart
 
 SOME = -1
 cdef uint64_t LOOK_EVERY = 10 * MILLISECOND
+cdef uint64_t LONGEST_ABSENCE = 50 * MILLISECOND
 
 
 @cython.final
@@ -26,6 +27,7 @@ cdef class ServerQueue:
     - `threads` is how many requests the process runs at once, or 0 if that is unknown.
     - `looks_always` is for a `length` that must see each request start and end.
     - Unless it `is_trusted`, `length` serves only as a bound on the other signals.
+    - `connections()`, if set, returns how many requests can be waiting at most, or SOME.
     """
 
     def __init__(self, length=None, *, LoopTurns loop=None, uint64_t listener=0, uint64_t threads=0,
@@ -65,21 +67,53 @@ cdef class ServerQueue:
             store(&intake.found_empty, now)
         return 0
 
+    cdef void skip_absence(self, uint64_t empty, uint64_t now) noexcept:
+        """Count only the start of a long time in which no request has started or ended.
+
+        What was seen waiting may never have reached the guard: a probe that only connects, or a
+        file that outer middleware serves. The worker was then idle, and this request is a new one.
+        """
+        cdef uint64_t absence = now - min(now, self.last_event)
+        self.stood_since = min(now, max(self.stood_since, empty))
+        self.last_event = now
+        if absence > LONGEST_ABSENCE:
+            postpone(&self.arrivals, absence - LONGEST_ABSENCE)
+            self.stood_since = min(now, self.stood_since + absence - LONGEST_ABSENCE)
+
+    cdef int bound_by_connections(self, Signals* signals, uint64_t now) except -1:
+        """With n connections open, a request came after the one that was taken n before it.
+
+        Clients that each ask again at once keep a queue standing for ever, but it is a short one.
+        """
+        cdef long long most
+        self.taken_here += 1
+        signals.by_connections = now - min(now, last_absent(&self.most_arrivals, self.taken_here))
+        if signals.uncounted > 4 * LOOK_EVERY and now >= self.next_count:
+            self.next_count = now + LOOK_EVERY
+            most = self.connections()
+            if most >= 0:
+                add_sample(&self.most_arrivals, now, self.taken_here, most)
+                self.next_count += min(most, 50_000) * MILLISECOND // 50  # many take long to count
+        return 0
+
     cdef int take(self, Host host, Signals* signals, uint64_t running, uint64_t now) except -1:
         """Count a new request, and start its signals."""
         cdef Intake* intake = self.intake(host)
         cdef uint64_t number, empty, earliest, latest
+        signals.by_connections = NEVER
         if self.length is None:
             signals.since_empty = signals.at_most = NEVER
             return 0
         add(&intake.taken, 1)
         number, empty = load(&intake.taken), min(now, load(&intake.found_empty))
+        self.skip_absence(empty, now)
         if self.is_length_unknown and empty:
             if now >= self.next_look:
                 self.look(intake, True, now)
             if self.is_length_unknown or not self.looks_always:
                 signals.since_empty = signals.at_most = now - empty
-                signals.uncounted = (now - empty) * (self.is_length_unknown and self.is_trusted)
+            if self.is_length_unknown and self.is_trusted:
+                signals.uncounted = now - min(now, self.stood_since)
         elif had_arrived(&self.arrivals, number):
             earliest, latest = arrival_of(&self.arrivals, number, empty)
             if now >= self.next_look:
@@ -89,6 +123,9 @@ cdef class ServerQueue:
             # With nothing behind it, it may be a new request in the place of one that never came.
             if had_arrived(&self.arrivals, number + 1):
                 signals.likely = now - min(now, latest)
+        elif self.next_look == 0 and not self.looks_always:  # a new worker was not free before
+            signals.since_empty = now - empty
+            self.look(intake, True, now)
         else:
             restart(&self.arrivals, now, number)
             store(&intake.found_empty, now)
@@ -98,10 +135,13 @@ cdef class ServerQueue:
             self.loop.measure(signals, running, now)
             if not self.sees_all:
                 signals.since_empty = signals.at_most = NEVER
+        if self.connections is not None and signals.at_most != NEVER:
+            self.bound_by_connections(signals, now)
         return 0
 
     cdef int leave(self, Host host, bint was_shed, uint64_t now) except -1:
         """Note that a worker is free. Shedding must stop as soon as an uncounted queue is gone."""
+        self.last_event = now
         if self.length is not None and (
                 now >= self.next_look or was_shed and self.is_length_unknown):
             self.look(self.intake(host), False, now)

@@ -29,7 +29,7 @@ cdef class Shedder:
 
     cdef int refresh(self, Request request, uint64_t now) except -1
     cdef InFlight arrive(self, Request request)
-    cdef bint holds_too_many(self, const Place* place, uint64_t max_wait) noexcept
+    cdef bint holds_too_many(self, InFlight flight) noexcept
     cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1
     cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1
 

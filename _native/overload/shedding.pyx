@@ -84,22 +84,23 @@ cdef class Shedder:
         flight.shedder = self
         return flight
 
-    cdef bint holds_too_many(self, const Place* place, uint64_t max_wait) noexcept:
+    cdef bint holds_too_many(self, InFlight flight) noexcept:
         """Whether a heavy client with slow requests has half of the workers already.
 
         On an event loop, a slow request may be a long poll that holds nothing. It counts only if
         it holds the loop itself, or while there is a queue for a pool in the app.
         """
+        cdef const Place* place = &flight.place
         cdef uint64_t each = 1
-        if self.queue.loop is not None and not holds_loop(place):
+        if flight.queue.loop is not None and not holds_loop(place):
             each = self.app_queue.workers()
-        return (each and self.workers.own and self.clients.is_slow(place, max_wait)
+        return (each and self.workers.own and self.clients.is_slow(place, flight.max_wait)
                 and not may_run_another(place, each * self.workers.total()))
 
     cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1:
         """Decide on a request, and set its `standing`. `max_wait` is its rules' own, or 0."""
         cdef Signals* signals = &flight.signals
-        cdef uint64_t now = flight.arrived, delay
+        cdef uint64_t now = flight.arrived, delay, judged
         cdef Demand* demand = flight.queue.demand(self.attachment.host)
         cdef KeyHashes key = KeyHashes(0, 0)
         cdef int rank
@@ -117,15 +118,19 @@ cdef class Shedder:
             signals.in_app = self.app_queue.delay(request, now)
         rank = rank_of(request.priority, request.standing)
         decay(demand, now, self.max_wait or max_wait)
-        delay = estimate_delay(signals, pressure_from(demand, rank), excess(demand))
-        flight.is_shed = delay > MILLISECOND and delay > max_wait * allowed_wait(demand, rank)
+        judged = delay = estimate_delay(signals, pressure_from(demand, rank), excess(demand))
+        # The estimate errs low, which must not let it in while a higher priority is being shed.
+        if (signals.at_most != NEVER
+                and pressure_from(demand, rank_of(request.priority + 1, HEAVY)) == 1):
+            judged = max(delay, signals.at_most)
+        flight.is_shed = judged > MILLISECOND and judged > max_wait * allowed_wait(demand, rank)
         note_request(demand, rank, flight.is_shed)
         if flight.is_shed:
             self.app_queue.on_reject(now)
             if flight.queue.threads == 0:  # they are all busy, so they can be counted
                 self.workers.raise_to(self.running + 1)
         elif request.standing == HEAVY and request.priority != HIGH:
-            flight.is_shed = self.holds_too_many(&flight.place, max_wait)
+            flight.is_shed = self.holds_too_many(flight)
         if flight.is_shed and self.key:
             note_shed(&flight.place, now)
         self.count(flight, request, delay)

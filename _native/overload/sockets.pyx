@@ -4,6 +4,7 @@ Linux's structures are given here by their offsets, which are fixed: C libraries
 the kernel, and other systems have none. Those can say only whether a queue is empty.
 """
 
+from libc.errno cimport ENOTSOCK, errno
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memset
 from posix.unistd cimport close
@@ -23,7 +24,8 @@ cdef extern from "<sys/socket.h>":
     ctypedef unsigned int socklen_t
     struct sockaddr:
         pass
-    const int AF_INET, AF_INET6, AF_UNIX, MSG_DONTWAIT, SOCK_DGRAM, SOL_SOCKET, SO_ACCEPTCONN
+    const int AF_INET, AF_INET6, AF_UNIX, MSG_DONTWAIT, SOCK_DGRAM
+    const int SOL_SOCKET, SO_ACCEPTCONN, SO_TYPE
     int socket(int, int, int)
     int getsockname(int, sockaddr*, socklen_t*)
     int getsockopt(int, int, int, void*, socklen_t*)
@@ -119,6 +121,16 @@ cdef bint _is_listening(int fd) noexcept:
 def listening_sockets():
     """The descriptors of this process's listening sockets."""
     return [fd for fd in range(SEARCHED) if _is_listening(fd)]
+
+
+def count_files():
+    """How many of this process's descriptors are not sockets, at least."""
+    cdef int fd, kind, files = 0
+    cdef socklen_t size = sizeof(kind)
+    for fd in range(SEARCHED):
+        if getsockopt(fd, SOL_SOCKET, SO_TYPE, &kind, &size) != 0 and errno == ENOTSOCK:
+            files += 1
+    return files
 
 
 def local_address(int fd):

@@ -1,11 +1,11 @@
 """Infers whether requests wait, for a WSGI server whose queue is out of sight."""
 
-import os
 import sys
 import threading
 import time
 
 from pyguard._native.overload.server_queue import SOME
+from pyguard._overload.connections import open_descriptors
 
 _HANDOVER = 0.0003  # seconds: more than a server needs to hand a waiting request to a free thread
 _PREEMPTED = 0.02  # the same, if the thread also waits for a processor
@@ -36,7 +36,7 @@ class IdleGaps:
             return SOME
         gap = idle_clock - getattr(self._thread, "ended", -sys.maxsize)
         if now - self._counted_at > _COUNT_EVERY:
-            self._counted_at, self._others = now, _open_descriptors() - self._running
+            self._counted_at, self._others = now, open_descriptors() - self._running
             self._fewest = min(self._fewest, self._others)
         # Clients that ask again at once leave no gap either, but none of them is waiting.
         has_connections = self._others > self._fewest + 1
@@ -45,12 +45,3 @@ class IdleGaps:
             return SOME
         self._when_idle = self._others
         return 0
-
-
-def _open_descriptors() -> int:
-    """Since Linux 6.2, the directory's size is the count."""
-    try:
-        size = os.stat("/dev/fd").st_size if sys.platform == "linux" else 0
-        return size or len(os.listdir("/dev/fd"))
-    except OSError:
-        return sys.maxsize // 2  # none is free

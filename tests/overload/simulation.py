@@ -15,6 +15,7 @@ from pyguard.guard import parts_of
 from pyguard.middleware._core.adapter import Adapter
 
 MAX_WAIT, DEADLINE = 0.25, 0.5
+UNGUARDED = "/static"  # under a pre-fork server, outer middleware answers this at once
 REFUSAL = 0.0003  # seconds of a worker's time
 HOPS = {"plain loop": (4, 0, 0), "loop that awaits": (4, 3, 0), "loop with layers": (25, 3, 15)}
 CAPACITY = {"counted": 80, "uncounted": 80} | dict.fromkeys(HOPS, 20)  # calls a second
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     seconds: float = 0.05
     path: str = "/"
     calls_left: int = 0  # of a visit, each sent when the one before is answered
+    pause: float = 0.01  # before each of those
 
 
 class Result(NamedTuple):
@@ -89,7 +91,7 @@ class _Server:
     def answer(self, call, began, is_served):
         self.results.append(Result(call, began - call.came, self.now, is_served))
         if call.calls_left and self.results[-1].is_good:
-            following = call._replace(came=self.now + 0.01, calls_left=call.calls_left - 1)
+            following = call._replace(came=self.now + call.pause, calls_left=call.calls_left - 1)
             self.at(following.came, self.arrive, following)
 
 
@@ -117,6 +119,8 @@ class Prefork(_Server):
         if not self.backlog:
             return self.idle.append(adapter)
         call = self.backlog.popleft()
+        if call.path == UNGUARDED:
+            return self.take(adapter)
         permit = self.admit(adapter, call)
         seconds = REFUSAL if permit.refusal else call.seconds
         return self.at(self.now + seconds, self.finish, adapter, permit, call, self.now)
@@ -135,13 +139,21 @@ class EventLoop(_Server):
     def __init__(self, clock, guard, hops):
         super().__init__(clock)
         self.adapter, self.hops = Adapter(guard), hops
-        self.ready, self.is_awake = [], False
+        self.ready, self.is_awake, self.connections = [], False, 0
         attachment = parts_of(guard).attachment
         self.turns = LoopTurns(lambda _: self.soon(self.ticker()), True, attachment)
         queue = ServerQueue(
             lambda _: 0, loop=self.turns, listener=7, threads=1, fake_clock=attachment
         )
+        queue.sees_all = True
+        queue.connections = lambda: self.connections + self.unaccepted()
         parts_of(guard).gate.shedder.find_queue = lambda *_: queue
+
+    def unaccepted(self, index=0):
+        """The calls that have come during this turn: those at the top of the heap."""
+        if index >= len(self.events) or self.events[index][0] > self.now:
+            return 0
+        return 1 + self.unaccepted(2 * index + 1) + self.unaccepted(2 * index + 2)
 
     def soon(self, task):
         if not self.is_awake:
@@ -166,6 +178,7 @@ class EventLoop(_Server):
             self.at(self.now + seconds, self.soon, self.ticker())
 
     def arrive(self, call):
+        self.connections += 1
         self.soon(self.request(call))
 
     def request(self, call):
@@ -178,4 +191,5 @@ class EventLoop(_Server):
         self.move_to(self.now + (REFUSAL if permit.refusal else call.seconds))
         permit.finish(200, None, True)
         yield from [None] * before_answer
+        self.connections -= 1
         self.answer(call, began, not permit.refusal)

@@ -7,12 +7,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pyguard import Rule
+from pyguard import Overload, Rule
 from tests.overload.simulation import (
     CAPACITY,
     HOPS,
     MAX_WAIT,
+    UNGUARDED,
     Call,
+    EventLoop,
+    Prefork,
     clients,
     good_rate,
     poisson,
@@ -72,6 +75,22 @@ def test_burst_after_a_quiet_hour_loses_nothing(simulate, kind):
     size, (client,) = round(CAPACITY[kind] * MAX_WAIT), clients(1)
     results = simulate(kind, [Call(0, client)] + [Call(3600, client)] * size)
     assert all(result.is_served for result in results)
+
+
+@pytest.mark.parametrize("can_count", [True, False])
+def test_requests_that_never_reach_the_guard_leave_no_queue_behind(make_guard, clock, can_count):
+    guard = make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))
+    server, (client,) = Prefork(clock, [guard], can_count), clients(1)
+    page = [Call(1, client), *[Call(1.01, client, path=UNGUARDED)] * 4]
+    server.at(10, server.backlog.append, Call(10, client))  # two come before the worker wakes
+    assert [result.is_served for result in server.run([*page, Call(10, client)])] == [True] * 3
+
+
+def test_clients_that_ask_again_at_once_are_not_shed_for_a_short_queue(make_guard, clock):
+    guard = make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))
+    calls = [Call(0, *clients(1), seconds=0.001, calls_left=40, pause=0)] * 100
+    results = EventLoop(clock, guard, (1, 0, 0)).run(calls)
+    assert [result.is_served for result in results] == [True] * 4100
 
 
 @pytest.mark.parametrize("kind", CAPACITY)
