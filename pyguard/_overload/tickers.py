@@ -28,7 +28,7 @@ def current_loop(*, is_asgi: bool) -> Any:
 def watch(loop: Any, *, runs_in_order: bool) -> LoopTurns:
     if hasattr(loop, "switch"):
         return LoopTurns(partial(_on_gevent, loop), runs_in_order)
-    start = partial(_on_asyncio, loop) if hasattr(loop, "call_soon") else _on_trio
+    start = partial(_on_asyncio, loop) if hasattr(loop, "call_soon") else partial(_on_trio, loop)
     turns = LoopTurns(start, runs_in_order)
     _note_run(turns)
     return turns
@@ -55,15 +55,19 @@ def _on_asyncio(loop: Any, turns: LoopTurns) -> None:
         loop.call_soon_threadsafe(tick, context=context)
 
 
-def _on_trio(turns: LoopTurns) -> None:
+def _on_trio(token: Any, turns: LoopTurns) -> None:
     trio = sys.modules["trio"]
 
     async def run() -> None:
         while (seconds := turns.tick()) is not None:
             await trio.sleep(seconds)
 
-    with suppress(RuntimeError):  # not in the loop's thread
-        trio.lowlevel.spawn_system_task(run, context=Context())
+    def spawn() -> None:
+        with suppress(RuntimeError):  # the run is ending
+            trio.lowlevel.spawn_system_task(run, context=Context())
+
+    with suppress(trio.RunFinishedError):
+        token.run_sync_soon(spawn)
 
 
 def _on_gevent(hub: Any, turns: LoopTurns) -> None:
@@ -74,4 +78,4 @@ def _on_gevent(hub: Any, turns: LoopTurns) -> None:
             timer = hub.loop.timer(seconds, ref=False)
             timer.start(tick, timer, update=True)
 
-    tick(None)
+    hub.loop.run_callback_threadsafe(tick, None)

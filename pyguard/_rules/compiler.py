@@ -11,6 +11,7 @@ from pyguard._native.http.address import Networks
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Proxies, Request
 from pyguard._native.overload.adaptive_limit import AdaptiveLimit
+from pyguard._native.overload.server_queue import ServerQueue
 from pyguard._native.overload.shedding import PRIORITIES, Shedder
 from pyguard._native.ratelimit.plans import Plan, Plans
 from pyguard._native.ratelimit.rate import Rate
@@ -149,7 +150,11 @@ def compile_rule(
 def _shedder(overload: Overload, store: Store) -> Shedder:
     key = [_key_part(overload, None, each) for each in overload._key if each.source != "global"]
     warn = cache(lambda: logger().warning(_NO_SIGNAL))
-    return Shedder(store.attachment, overload._parsed, key, QueueFinder(), pool_waiting, warn)
+    # It reads private attributes of servers, which another version may lack.
+    find_queue = catch_errors(
+        QueueFinder(), "overload: the search for the server's queue", ServerQueue(), "none is seen"
+    )
+    return Shedder(store.attachment, overload._parsed, key, find_queue, pool_waiting, warn)
 
 
 def build_gate(settings: GuardSettings, store: Store) -> Gate:
