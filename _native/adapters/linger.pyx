@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uint64_t
 from posix.fcntl cimport F_GETFD, F_SETFD, FD_CLOEXEC, fcntl
 from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
-from posix.stat cimport fstat, struct_stat
+from posix.stat cimport S_ISSOCK, fstat, struct_stat
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 from posix.unistd cimport close, dup2
 
@@ -53,6 +53,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     MAX_CONNECTIONS = 1024
     FEW_CONNECTIONS = 4  # in a process that is short of descriptors
+    SELECTABLE = 1024  # FD_SETSIZE
     TICK_MS = 10  # how soon the thread notices a new connection
     IDLE_TICKS = 100  # after which the thread ends
     PAUSE_NS = 1_000_000  # lets packets gather, so that one call discards many
@@ -85,12 +86,15 @@ def take_over(int fd, double seconds, int64_t size):
     for, and cannot take the rest of the body for a request.
     """
     cdef int[2] pair
+    cdef struct_stat status
+    if not _is_socket(fd, &status):
+        return
     shutdown(fd, SHUT_WR)
     if socketpair(AF_UNIX, SOCK_STREAM, 0, pair) < 0:
         shutdown(fd, SHUT_RD)
         return
     close(pair[1])
-    _add(fd, True, seconds, size, 0)
+    _add(fd, &status, True, seconds, size, 0)
     dup2(pair[0], fd)
     fcntl(fd, F_SETFD, FD_CLOEXEC)
     close(pair[0])
@@ -101,7 +105,9 @@ def outlive(int fd, double seconds, int64_t size, double quiet=0):
 
     The client sees the end of the stream once it has sent nothing for `quiet` seconds.
     """
-    _add(fd, False, seconds, size, quiet)
+    cdef struct_stat status
+    if _is_socket(fd, &status):
+        _add(fd, &status, False, seconds, size, quiet)
 
 
 def stop_reading(int fd):
@@ -109,15 +115,27 @@ def stop_reading(int fd):
     shutdown(fd, SHUT_RD)
 
 
-cdef void _add(int fd, bint is_ours, double seconds, int64_t size, double quiet) noexcept nogil:
+cdef bint _is_socket(int fd, struct_stat* status) noexcept nogil:
+    """A file must never be replaced, and to close a duplicate of it would release its locks."""
+    return fstat(fd, status) == 0 and S_ISSOCK(status.st_mode)
+
+
+cdef int _duplicate(int fd) noexcept nogil:
+    """Leave the low numbers to the app if there is room above: `select` takes no others."""
+    cdef rlimit limit
+    getrlimit(RLIMIT_NOFILE, &limit)
+    cdef int lowest = SELECTABLE if limit.rlim_cur >= 2 * SELECTABLE else 3  # past stderr
+    return fcntl(fd, F_DUPFD_CLOEXEC, lowest)
+
+
+cdef void _add(
+    int fd, const struct_stat* status, bint is_ours, double seconds, int64_t size, double quiet
+) noexcept nogil:
     global count, has_thread
-    cdef struct_stat status
-    if fstat(fd, &status) < 0:
-        return
     _lock()
     has_thread = has_thread or _start_thread()
     _drop_oldest(_capacity() - 1)
-    cdef int duplicate = fcntl(fd, F_DUPFD_CLOEXEC, 0) if has_thread else -1
+    cdef int duplicate = _duplicate(fd) if has_thread else -1
     cdef double now = _now()
     if duplicate >= 0:
         connections[count] = Connection(

@@ -1,6 +1,7 @@
 """The thread that discards what refused clients send, and its limits."""
 
 import os
+import resource
 import select
 import socket
 
@@ -103,6 +104,26 @@ def test_descriptor_that_is_not_open_is_ignored():
     linger.stop_reading(-1)
 
 
+def test_file_is_left_alone(tmp_path):
+    with (tmp_path / "data").open("wb") as file:
+        linger.take_over(file.fileno(), HOUR, PLENTY)
+        file.write(b"data")
+    assert (tmp_path / "data").read_bytes() == b"data"
+
+
+@pytest.mark.skipif(0 < resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 9000, reason="a low limit")
+def test_app_can_still_select_on_a_new_socket():
+    run("""
+    import fcntl
+    resource.setrlimit(resource.RLIMIT_NOFILE, (9000, 9000))
+    clients = []
+    for _ in range(1024):
+        with refused() as client:
+            clients.append(fcntl.fcntl(client, fcntl.F_DUPFD, 4000))
+    select.select(socket.socketpair(), [], [], 0)
+    """)
+
+
 def test_oldest_are_dropped_past_an_eighth_of_the_descriptors():
     run("""
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -143,6 +164,7 @@ def test_forked_child_drains_its_own_connections_and_keeps_none_of_its_parents()
 
 def test_daemon_keeps_the_sockets_that_reuse_our_descriptors():
     run("""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # so that ours have low numbers
     clients = [refused().detach() for _ in range(3)]
     os.closerange(3, 100)
     pairs = [socket.socketpair() for _ in range(10)]
