@@ -6,6 +6,7 @@ So the connection goes to the thread in ``linger``, and the worker never waits.
 """
 
 import fcntl
+import os
 import sys
 import termios
 from collections.abc import Callable
@@ -53,7 +54,7 @@ def after_refusal(environ: Raw, *, is_empty: bool) -> Callable[[], None] | None:
     elif is_empty:  # uWSGI sends the headers of an empty response only after its ``close``
         drain_after_close(descriptor_of(environ))
     else:
-        return partial(_take_over, environ)
+        return partial(_end_on_uwsgi, environ, _identity(descriptor_of(environ)))
     return None
 
 
@@ -73,6 +74,18 @@ def drain_after_close(fd: int, quiet: float = 0) -> None:
 
 def _take_over(environ: Raw) -> None:
     linger.take_over(descriptor_of(environ), _MAX_SECONDS, MAX_BYTES + _FRAMING)
+
+
+def _identity(fd: int) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return fd, os.fstat(fd).st_ino
+    return None
+
+
+def _end_on_uwsgi(environ: Raw, refused: tuple[int, int] | None) -> None:
+    """uWSGI names only the current connection, and outer middleware may close a body late."""
+    if _identity(descriptor_of(environ)) == refused:
+        _take_over(environ)
 
 
 def _has_uwsgi_router() -> bool:

@@ -69,6 +69,14 @@ def _buffered(environ, start_response):
     return chunks
 
 
+def _closes_late(environ, start_response):
+    """Middleware that closes each response only during the next request."""
+    while _unclosed:
+        getattr(_unclosed.pop(), "close", list)()
+    _unclosed.append(_bare(environ, start_response))
+    return list(_unclosed[0])
+
+
 def wsgi(environ, start_response):
     return _APPS[environ.get("HTTP_X_APP", "bare")](environ, start_response)
 
@@ -81,11 +89,13 @@ django.conf.settings.configure(
     ROOT_URLCONF=__name__,
 )
 _bare = WSGIMiddleware(_wsgi, guard)
+_unclosed = []
 _APPS = {
     "bare": _bare,
     "buffered": _buffered,
     "django": django.core.wsgi.get_wsgi_application(),
     "flask": _flask(has_handler=False),
+    "late": _closes_late,
     "handler": WSGIMiddleware(_flask(has_handler=True), guard),
 }
 FlaskGuard(guard).init_app(_APPS["flask"])

@@ -200,6 +200,11 @@ def test_answer_survives_middleware_that_buffers_it(tmp_path):
         assert_served_during_upload(server, slow, X_App="buffered")
 
 
+def test_refusal_that_is_closed_late_does_not_end_another_connection(wsgi_server):
+    assert status_of(wsgi_server, upload(10, X_App="late")) == 429
+    assert status_of(wsgi_server, [head("/open", X_App="late")], "GET") == 200
+
+
 @pytest.mark.parametrize("kind", [*GUNICORNS, "uvicorn"])
 def test_worker_is_free_when_the_server_ends_tls(kind, tmp_path, monkeypatch):
     pem = self_signed(tmp_path, "server", "IP:127.0.0.1")
