@@ -10,6 +10,7 @@ from .applied cimport (
     can_wait_for_tokens, count_refused, count_refused_by_view, find_by_delay,
     find_denying_in_outage, find_open_breaker, release_all, take_all_slots, undo_scaled,
 )
+from .finishing cimport finish_all, tell_all
 from ..base.clock cimport as_seconds
 from ..http.headers cimport add_headers
 from .held_slots cimport new_held_slots
@@ -22,12 +23,9 @@ from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, redis_unavailable
+from .finishing import EXCUSED, RAISED  # no-cython-lint
 
-# Keys in the environ or scope.
-# True if a failure is not the route's fault, so that its breaker ignores it.
-EXCUSED = "pyguard.excused"
-# The exception that a framework has turned into its own 500.
-RAISED = "pyguard.raised"
+# Keys in the environ or scope, like those two.
 # True once a refusal has been turned into a response, which other adapters then leave alone.
 ANSWERED = "pyguard.answered"
 # A list of the permits from the view's limits. None in it means that the view raised a refusal.
@@ -314,15 +312,9 @@ cdef class Permit:
         self.tell_breakers(note_abandoned)
 
     cdef int tell_breakers(self, CallEvent event) except -1:
-        cdef AppliedRule applied
         self.merge_view_permits()
-        if not self.has_breaker or self.finished or self.request.has(EXCUSED):
-            return 0
-        applied = self.applied_rules
-        while applied is not None:
-            if applied.held is not None and applied.held.call.worker_id:
-                event(applied.rule.breaker, &applied.held.call)
-            applied = applied.next
+        if self.has_breaker and not (self.finished or self.request.has(EXCUSED)):
+            tell_all(self.applied_rules, event)
         return 0
 
     cpdef finish(self, int status, object error, bint complete):
@@ -331,26 +323,12 @@ cdef class Permit:
         `status` is 0 if none was given, `error` is what the app raised, and `complete` is false if
         the response was cut short.
         """
-        cdef AppliedRule applied
         self.free_worker()
         self.merge_view_permits()
         if not status and isinstance(error, Refused):
             self.mark_refused_by_view()
-        applied = self.applied_rules
         if self.finished or not self.needs_finish:
             return
         self.finished = True
-        if isinstance(error, Exception) and not status:
-            status = error.status if isinstance(error, Refused) else 500
-        elif error is None and status >= 500:
-            error = self.request.raw.pop(RAISED, None)
-        try:
-            while applied is not None:
-                if applied.held is not None and applied.held.call.worker_id:
-                    applied.held.judge(status, error, complete, self.request.raw.get(EXCUSED))
-                if (status and applied.rule.charge_when is not None
-                        and not applied.rule.charge_when(status)):
-                    self.store.refund(self.charges + applied.first, applied.last - applied.first)
-                applied = applied.next
-        finally:
-            release_all(self.applied_rules)
+        finish_all(self.applied_rules, self.store, self.charges, self.request.raw,
+                   status, error, complete)

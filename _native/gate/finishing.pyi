@@ -1,0 +1,2 @@
+EXCUSED: str
+RAISED: str
