@@ -19,7 +19,7 @@ cdef class AppQueue:
     cdef int begin(self, Flight* flight, Request request, uint64_t now) except -1
     cdef void end(self, Flight* flight, uint64_t now) noexcept
     cdef void on_reject(self, uint64_t now) noexcept
-    cdef uint64_t workers(self) noexcept
+    cpdef uint64_t workers(self) noexcept
     cdef void reset(self) noexcept
 
     cdef bint may_try(self, uint64_t now) noexcept

@@ -9,7 +9,6 @@ cimport cython
 from libc.string cimport memset
 
 from ..base.clock cimport SECOND
-from .demand cimport Demand, allowed_wait, decay, note_request
 from .flights cimport forget_flights, has_overtaken, open_uncounted
 from .queue_estimator cimport Estimate
 from .routes cimport new_route, note_end, note_queueing, place_of, route_tag
@@ -86,7 +85,7 @@ cdef class AppQueue:
         if self.estimator.wait():
             self.estimator.on_reject(now)
 
-    cdef uint64_t workers(self) noexcept:
+    cpdef uint64_t workers(self) noexcept:
         """The pool's size as far as it is known, or 0 if no queue is."""
         cdef Estimate* known = &self.estimator.known
         if known.throughput == 0:
@@ -104,36 +103,3 @@ cdef class AppQueue:
     cdef void forget_routes(self) noexcept:
         memset(self.routes, 0, sizeof(self.routes))
         self.has_routes, self.trial_began = False, 0
-
-
-@cython.final
-cdef class Simulator:
-    """Feeds an `AppQueue` as the shedder does, at times that a test chooses."""
-
-    cdef AppQueue queue
-    cdef Demand demand
-
-    def __init__(self, AppQueue queue not None):
-        self.queue = queue
-
-    def workers(self):
-        return self.queue.workers()
-
-    def reset(self):
-        self.queue.reset()
-
-    def admit(self, Request request not None, uint64_t now):
-        """Return what to pass to `end`, or None if the request is shed."""
-        cdef Flight flight
-        cdef uint64_t max_wait = self.queue.max_wait
-        decay(&self.demand, now, max_wait)
-        is_shed = self.queue.delay(request, now) > max_wait * allowed_wait(&self.demand, 0)
-        note_request(&self.demand, 0, is_shed)
-        if is_shed:
-            self.queue.on_reject(now)
-            return None
-        self.queue.begin(&flight, request, now)
-        return flight
-
-    def end(self, Flight flight, uint64_t now):
-        self.queue.end(&flight, now)

@@ -4,6 +4,7 @@ SIMULATION_SEEDS=10 runs each case with more seeds, which is worth doing after a
 """
 
 import bisect
+import gc
 import heapq
 import itertools
 import math
@@ -12,11 +13,10 @@ import random
 from collections import deque, namedtuple
 from functools import partial
 
-from pyguard._native.http.address import Networks
-from pyguard._native.http.request import Proxies
-from pyguard._native.overload.app_queue import AppQueue, Simulator
+from pyguard._native.overload.app_queue import AppQueue
+from pyguard._native.overload.server_queue import ServerQueue
+from pyguard.guard import parts_of
 from pyguard.middleware._core.adapter import Adapter
-from tests.support.clients import make_environ
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 1)))
 DEADLINE = 0.5
@@ -79,12 +79,12 @@ HEALTHY = {
 Answer = namedtuple("Answer", "end took path")
 
 
-class AutoDoor:
+class Door:
     """A guard's gate. ``admit`` returns what ends the request, or None if it is shed."""
 
     def __init__(self, guard, clock):
         self.guard, self.clock, self.epoch = guard, clock, clock._memory[0]
-        self.adapter, self.environ = Adapter(guard), make_environ()
+        self.adapter, self.environ = Adapter(guard), {"REQUEST_METHOD": "GET"}
 
     def set_time(self, now):
         self.clock._memory[0] = self.epoch + int(now * 1e9)  # advance() parses, and is slow
@@ -93,25 +93,25 @@ class AutoDoor:
         permit = self.adapter.admit(self.environ | {"PATH_INFO": path}, asgi=False)
         return None if permit.refusal else partial(permit.finish, 200, None, True)
 
+
+class AutoDoor(Door):
     def is_limited(self):
         return self.guard.stats()["rules"]["all"]["auto"]["limit"] is not None
 
 
-class AppQueueDoor:
-    def __init__(self, pool_waiting):
-        self.simulator = Simulator(AppQueue(250_000_000, pool_waiting))
-        self.proxies = Proxies(Networks([]), False, 0, 64, None)
+class AppQueueDoor(Door):
+    """One with only ``Overload``, on a server whose own queue is always empty."""
 
-    def set_time(self, now):
-        self.now = int((1000 + now) * 1e9)
-
-    def admit(self, path):
-        request = self.proxies.request({"REQUEST_METHOD": "GET", "PATH_INFO": path}, False)
-        flight = self.simulator.admit(request, self.now)
-        return flight and (lambda: self.simulator.end(flight, self.now))
+    def __init__(self, guard, clock):
+        super().__init__(guard, clock)
+        parts = parts_of(guard)
+        queue = ServerQueue(lambda _: 0, fake_clock=parts.attachment)
+        parts.gate.shedder.find_queue = lambda *_: queue
+        held = gc.get_referents(parts.gate.shedder)  # Python cannot name its attribute
+        (self.app_queue,) = (each for each in held if isinstance(each, AppQueue))
 
     def is_limited(self):
-        return self.simulator.workers() > 0
+        return self.app_queue.workers() > 0
 
 
 class Service:

@@ -12,7 +12,6 @@ from tests.overload.simulated_pool import (
     LOADS,
     SEEDS,
     UNLIMITED,
-    AppQueueDoor,
     Service,
     changing,
     fixed,
@@ -32,8 +31,8 @@ SLOW_BUT_HEALTHY = {
 
 
 @pytest.fixture(params=SEEDS, ids="seed{}".format)
-def service(request):
-    return lambda *args, door=AppQueueDoor, **more: Service(door, request.param, *args, **more)
+def service(request, plain_door):
+    return lambda *args, door=plain_door, **more: Service(door, request.param, *args, **more)
 
 
 @pytest.mark.parametrize("load", LOADS)
@@ -47,22 +46,22 @@ def test_storm_of_long_polls_is_no_surge(service):
     assert found.run(steps(20, 5, 600), 20).shed == []
 
 
-def test_backlog_of_a_background_job_is_no_queue(service):
-    found = service(UNLIMITED, fixed(5), door=lambda _: AppQueueDoor(lambda: 1000))
+def test_backlog_of_a_background_job_is_no_queue(service, plain_door):
+    found = service(UNLIMITED, fixed(5), door=lambda _: plain_door(lambda: 1000))
     assert found.run(steps(400), 10).shed == []
 
 
-def test_backlog_that_goes_while_no_request_ends_was_not_theirs(service):
+def test_backlog_that_goes_while_no_request_ends_was_not_theirs(service, plain_door):
     def lookups():
         return int(400 * found.now) if found.now < 0.3 else 0
 
-    found = service(UNLIMITED, fixed(5), door=lambda _: AppQueueDoor(lookups))
+    found = service(UNLIMITED, fixed(5), door=lambda _: plain_door(lookups))
     assert found.run(steps(400), 10).shed[-1] < 0.4
 
 
-def test_pools_are_not_read_while_requests_end_as_they_come(service):
+def test_pools_are_not_read_while_requests_end_as_they_come(service, plain_door):
     calls = []
-    found = service(40, fixed(0.05), door=lambda _: AppQueueDoor(lambda: calls.append(1) or 0))
+    found = service(40, fixed(0.05), door=lambda _: plain_door(lambda: calls.append(1) or 0))
     found.run(steps(200), 2)
     calls.clear()
     found.run(steps(200), 12)
@@ -92,8 +91,8 @@ def test_invented_paths_do_not_get_round_the_limit(service):
 
 
 @pytest.mark.parametrize("seed", [0, 2])
-def test_hits_of_a_cache_do_not_excuse_its_misses(seed):
-    found = Service(AppQueueDoor, seed, 4, fixed(0.05), bypass=0.9).run(steps(400, 5, 2400), 15)
+def test_hits_of_a_cache_do_not_excuse_its_misses(plain_door, seed):
+    found = Service(plain_door, seed, 4, fixed(0.05), bypass=0.9).run(steps(400, 5, 2400), 15)
     assert found.good(10, 15) > 0.9 * 80
 
 
@@ -109,13 +108,13 @@ def test_few_slow_requests_that_fill_the_pool_are_a_queue(service):
 
 def test_size_of_the_pool_is_known_only_with_a_queue(service):
     found = service(8, fixed(0.05)).run(steps(100), 5)
-    assert found.door.simulator.workers() == 0
-    assert 5 <= found.run(steps(800), 8).door.simulator.workers() <= 10
+    assert found.door.app_queue.workers() == 0
+    assert 5 <= found.run(steps(800), 8).door.app_queue.workers() <= 10
 
 
 def test_reset_forgets_the_queue_and_the_requests_in_it(service):
     found = service(4, fixed(0.05)).run(steps(400), 5)
-    found.door.simulator.reset()
+    found.door.guard.reset()
     found.shed.clear()
     assert found.run(steps(40), 10).shed == []
     assert found.run(steps(400), 16).good(13, 16) > 0.9 * 80

@@ -5,13 +5,11 @@ from functools import partial
 
 import pytest
 
-from pyguard import Rule
 from tests.overload.simulated_pool import (
     HEALTHY,
     LOADS,
     SEEDS,
     UNLIMITED,
-    AppQueueDoor,
     AutoDoor,
     Service,
     changing,
@@ -20,17 +18,7 @@ from tests.overload.simulated_pool import (
     steps,
 )
 
-RULES = [Rule("all", concurrency="auto"), Rule("high", path="/high", priority="high")]
 only_auto = pytest.mark.parametrize("door", ["auto"], indirect=True)
-
-
-@pytest.fixture(params=["auto", "no rule"])
-def door(request, make_guard, clock, monkeypatch):
-    def auto(pool_waiting, **settings):
-        monkeypatch.setattr("pyguard._rules.registry.pool_waiting", pool_waiting)
-        return AutoDoor(make_guard(*RULES, **settings), clock)
-
-    return auto if request.param == "auto" else AppQueueDoor
 
 
 @pytest.fixture(params=SEEDS, ids="seed{}".format)
