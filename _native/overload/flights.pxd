@@ -17,7 +17,7 @@ cdef struct Flight:  # one request, from its admission to its end
 cdef struct Flights:
     uint64_t counted, newest  # in flight, of two generations and of the latest
     uint64_t generation, generation_began
-    uint64_t closed  # ever
+    uint64_t opened, closed  # ever
     uint64_t ended  # those of them that may have stood in a queue
 
 
@@ -28,6 +28,7 @@ cdef inline void open_uncounted(const Flights* flights, Flight* flight, uint64_t
 cdef inline void open_flight(Flights* flights, Flight* flight, uint64_t now) noexcept:
     open_uncounted(flights, flight, now)
     flight.generation = flights.generation
+    flights.opened += 1
     flights.counted += 1
     flights.newest += 1
 

@@ -16,11 +16,13 @@ cdef struct Mark:  # an earlier round, to compare with
 cdef struct Window:  # arrivals and ends since a time
     uint64_t since, ended_before
     double came, went
-    double waiting  # for a thread, when it began; infinite if nobody asked
     int surges  # in a row, before it
 
-cdef struct Backlog:  # when the pools were last asked between windows
-    double in_flight, waiting
+cdef struct Backlog:  # at the latest step of the number in flight
+    double in_flight, waiting  # for a thread; infinite if the pools were not asked
+    int steps  # up, in a row, with which it has kept pace
+    int doubts  # times that it has grown by itself under the limit
+    uint64_t since  # the first step began; under the limit, the pools were last asked
 
 cdef struct Estimate:  # all that a reset forgets; in seconds
     double throughput  # 0 while no queue is known
@@ -53,12 +55,11 @@ cdef class QueueEstimator:
 
     cdef void age(self, uint64_t now) noexcept
     cdef bint is_long(self, double throughput) noexcept
-    cdef bint sees_surges(self) noexcept
-    cdef bint is_hurried(self) noexcept
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept
     cdef void lift(self, uint64_t now) noexcept
     cdef double ask_pools(self) noexcept
-    cdef void watch_backlog(self, uint64_t now) noexcept
+    cdef void watch_backlog(self, double in_flight, uint64_t now) noexcept
+    cdef void doubt_backlog(self, uint64_t now) noexcept
     cdef void watch_window(self, double span, uint64_t now) noexcept
     cdef void watch_round(self, double span, uint64_t now) noexcept
     cdef bint is_queue(self, double in_flight, double throughput) noexcept

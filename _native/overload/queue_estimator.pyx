@@ -3,8 +3,8 @@
 A queue shows in one of two ways. In *rounds* of requests that end in order, even the quickest is
 slower each time: a service that has only become slower rises once, and one with a long tail keeps
 some quick requests. Or, if requests queue several times and so end too late to be the warning,
-there is a *surge*: in two *windows* running, far more arrive than end. A growing backlog in the
-process's thread pools gives either away sooner.
+there is a *surge*: in two *windows* running, far more arrive than end. A backlog in the process's
+thread pools gives either away sooner, if it grows in step with the number in flight.
 
 From then on, Little's law gives the limit: throughput x (baseline + an allowed wait). The baseline
 rises only if latency does not follow a cut of the limit, so overload is never learnt as normal.
@@ -14,7 +14,7 @@ It is told the time, and the GIL is its lock.
 """
 
 cimport cython
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport INFINITY, fabs, sqrt
 from libc.string cimport memset
 
 from ..base.clock cimport SECOND
@@ -65,27 +65,23 @@ cdef class QueueEstimator:
                 / max(self.max_wait, baseline))
 
     cdef void on_reject(self, uint64_t now) noexcept:
-        cdef Window* window = &self.known.window
         self.known.rejected_at = now
         self.age(now)
-        # If the pools' backlog has gone and no request has ended, they were not waiting in it.
-        if (self.known.is_guess and window.waiting < INFINITY
-                and window.ended_before == self.flights.ended
-                and _seconds(window.since, now) > self.max_wait / 4):
-            window.since = now
-            if self.ask_pools() == 0:
-                self.lift(now)
+        if (self.known.throughput and self.known.backlog.steps == 2
+                and _seconds(self.known.backlog.since, now) > self.max_wait / 4):
+            self.doubt_backlog(now)
 
     cdef void begin(self, Flight* flight, uint64_t now) noexcept:
         cdef Estimate* known = &self.known
-        cdef double span = _seconds(known.window.since, now)
+        cdef double span = _seconds(known.window.since, now), in_flight
         open_flight(&self.flights, flight, now)
         if known.throughput == 0:
             known.window.came += 1
-            if span >= self.max_wait / 4 and (span >= 1.5 * known.baseline or self.is_hurried()):
+            in_flight = self.flights.opened - self.flights.closed  # long polls too
+            if span >= max(self.max_wait / 4, 1.5 * known.baseline):
                 self.watch_window(span, now)
-            elif self.flights.counted >= 1.2 * known.backlog.in_flight + 4:
-                self.watch_backlog(now)
+            elif fabs(in_flight - known.backlog.in_flight) >= self.flights.counted / 8.0 + 3:
+                self.watch_backlog(in_flight, now)
         elif now > known.rejected_at + LIFT_AFTER:
             self.lift(now)
 
@@ -109,9 +105,6 @@ cdef class QueueEstimator:
             known.throughput = max(known.throughput, passed / latency)
             round[0] = _new_round(now)
             return
-        if known.throughput and not was_counted:  # others queued behind more than they counted
-            known.latency, round[0] = max(known.latency, latency), _new_round(now)
-            return
         if known.is_guess and flight.began < round.since:
             return
         if known.baseline == 0:
@@ -123,16 +116,12 @@ cdef class QueueEstimator:
         round.least = min(round.least, 0 if overtook else latency)
         span = _seconds(round.since, now)
         if known.throughput == 0:
-            # While the number in flight soars, each end that it waits for is costly.
-            if (round.count >= (2 if self.flights.counted > 3 * flight.ahead + 2 * CROWD else 4)
-                    and 4 * span * round.count >= round.latency and span >= 0.005):
+            if round.count >= 4 and 4 * span * round.count >= round.latency and span >= 0.005:
                 self.watch_round(span, now)
             return
         latency = round.latency / round.count
         if (round.count >= max(16.0, 3 * round.in_flight / round.count) and span > known.latency
-                or round.count >= 3 and span > max(1.0, 4 * latency)
-                # Under too high a limit, the queue would grow faster than the round.
-                or round.count >= 16 and latency > 2 * known.latency + self.max_wait):
+                or round.count >= 3 and span > max(1.0, 4 * latency)):
             self.adjust(now)
 
     cdef void age(self, uint64_t now) noexcept:
@@ -144,68 +133,79 @@ cdef class QueueEstimator:
         cdef double allowed = self.known.baseline + max(self.max_wait, self.known.baseline)
         return self.flights.counted >= max(CROWD, throughput * allowed)
 
-    cdef bint sees_surges(self) noexcept:
-        """Many long polls that begin together look like a surge, so a strict one does not judge."""
-        return not self.is_strict and self.known.rounds >= 4
-
-    cdef bint is_hurried(self) noexcept:
-        """Whether to ask the pools again soon, in a window too short to show a surge."""
-        return self.known.window.waiting < INFINITY and (
-            self.known.window.waiting > 0 or not self.sees_surges())
-
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept:
         self.known.throughput, self.known.floor = throughput, (latency - self.max_wait) / 2
         self.known.is_guess, self.known.rejected_at = True, now
+        self.known.window, self.known.backlog.since = Window(now, self.flights.ended, 0, 0, 0), now
         self.known.round, self.known.mark = _new_round(now), Mark(now, 0, 0)
 
     cdef void lift(self, uint64_t now) noexcept:
         self.known.throughput = self.known.rises = self.known.is_guess = 0
         self.known.round, self.known.mark = _new_round(now), Mark(0, 0, 0)
-        self.known.window = Window(now, self.flights.ended, 0, 0, INFINITY, 0)
+        self.known.window = Window(now, self.flights.ended, 0, 0, 0)
+        self.known.backlog = Backlog(self.flights.opened - self.flights.closed, INFINITY, 0, 0, now)
 
     cdef double ask_pools(self) noexcept:
         return self.pool_waiting()
 
-    cdef void watch_backlog(self, uint64_t now) noexcept:
-        """Catch a flood at once, if all that it adds is waiting for a thread.
+    cdef void watch_backlog(self, double in_flight, uint64_t now) noexcept:
+        """Engage if the pools' backlog has kept pace with two steps up of the number in flight.
 
-        The requests that are not waiting then give the pool's size, and so its throughput. If they
-        are many, and that is far above the peak, they may be waiting for something else.
+        A background job's does not. The requests that are not waiting give the pool's size, and so
+        its throughput. If that is far from the peak, they may be waiting for something else. Then
+        the peak stands in for it, once the growth has lasted too long to be one burst.
         """
         cdef Estimate* known = &self.known
         cdef Backlog last = known.backlog
-        cdef double in_flight = self.flights.counted, throughput
-        if known.rounds == 0 or not self.is_long(known.peak / 2):
+        cdef double waiting = INFINITY, pace, throughput
+        known.backlog = Backlog(in_flight, INFINITY, 0, 0, now)  # another thread may come meanwhile
+        if self.is_long(known.peak / 3):
+            known.backlog.waiting = waiting = self.ask_pools()
+        pace = (waiting - last.waiting) / (in_flight - last.in_flight)
+        if known.throughput or not (in_flight > last.in_flight and 0.5 <= pace <= 4):
             return
-        known.backlog = Backlog(in_flight, self.ask_pools())
-        throughput = (in_flight - 1 - known.backlog.waiting) / known.baseline
-        if (known.throughput == 0 and throughput >= max(0.75 * known.peak, 0.5 / known.baseline)
-                and throughput <= max(4 * known.peak, CROWD / known.baseline)
-                and known.backlog.waiting - last.waiting >= (in_flight - last.in_flight) / 2
-                and self.is_long(0.6 * throughput)):
+        known.backlog.steps, known.backlog.since = min(last.steps + 1, 2), last.since
+        if last.steps == 0:
+            return
+        throughput = (self.flights.counted - 1 - waiting) / known.baseline if known.rounds else 0
+        if (throughput > 0 and max(0.75 * known.peak, 0.5 / known.baseline) <= throughput
+                <= max(4 * known.peak, CROWD / known.baseline) and self.is_long(0.6 * throughput)):
             self.engage(throughput, 0, now)
+        elif _seconds(last.since, now) >= self.max_wait / 4 and self.is_long(1.25 * known.peak):
+            self.engage(max(known.peak, 1 / max(self.max_wait / 4, known.baseline)), 0, now)
+
+    cdef void doubt_backlog(self, uint64_t now) noexcept:
+        """Lift the limit if the backlog keeps growing without requests, or goes while none ends."""
+        cdef Backlog* backlog = &self.known.backlog
+        cdef Backlog last = backlog[0]
+        backlog.in_flight, backlog.since = self.flights.opened - self.flights.closed, now
+        backlog.waiting = self.ask_pools()
+        # Over a long overload it would grow three times by chance, so it must be far too long.
+        if backlog.waiting < last.waiting or not (
+                self.known.is_guess or backlog.waiting > 4 * backlog.in_flight):
+            backlog.doubts = 0
+        elif backlog.waiting - last.waiting > max(0.0, 4 * (backlog.in_flight - last.in_flight)):
+            backlog.doubts += 1
+        if backlog.doubts >= 3 or (
+                backlog.waiting == 0 and self.known.window.ended_before == self.flights.ended):
+            self.lift(now)
 
     cdef void watch_window(self, double span, uint64_t now) noexcept:
-        """Look for a surge: a growing backlog in the pools, or arrivals far above the peak."""
+        """Learn the peak, and look for a surge above it.
+
+        Many long polls that begin together look like one, so a strict estimator does not judge.
+        """
         cdef Estimate* known = &self.known
         cdef Window last = known.window
-        cdef double growth = last.came - last.went, waiting = INFINITY
         cdef double throughput = (self.flights.ended - last.ended_before) / span
-        cdef bint is_surge, is_backlog
-        known.backlog.in_flight = min(known.backlog.in_flight, <double>self.flights.counted)
-        known.backlog.waiting = min(known.backlog.waiting, known.backlog.in_flight)
         known.peak += (throughput - known.peak) * (0.25 if throughput > known.peak else 0.01)
-        is_surge = (self.sees_surges()
-                    and 1.5 * known.baseline <= span < max(3 * known.baseline, self.max_wait / 2)
-                    and last.came > max(5 * last.went + 6, 2 * known.peak * span))
-        known.window = Window(
-            now, self.flights.ended, 0, 0, INFINITY, last.surges + 1 if is_surge else 0)
-        if self.is_long(known.peak / 2) and (growth > sqrt(last.came) or known.rises >= 2):
-            known.window.waiting = waiting = self.ask_pools()
-        is_backlog = CROWD <= waiting < INFINITY and waiting - last.waiting >= max(1.0, growth / 4)
-        if known.throughput == 0 and (is_backlog and self.is_long(1.25 * known.peak)
-                                      or known.window.surges >= 2 and self.is_long(2 * known.peak)):
-            known.window.waiting = waiting if is_backlog else INFINITY
+        known.window = Window(now, self.flights.ended, 0, 0, 0)
+        if (not self.is_strict and known.rounds >= 4
+                and span < max(3 * known.baseline, self.max_wait / 2)
+                and last.came > max(5 * last.went + 6, 2 * known.peak * span)):
+            known.window.surges = last.surges + 1
+        if known.window.surges >= 2 and self.is_long(2 * known.peak):
+            known.backlog.steps = 0
             self.engage(max(known.peak, 1 / span), 0, now)
 
     cdef void watch_round(self, double span, uint64_t now) noexcept:
@@ -225,7 +225,7 @@ cdef class QueueEstimator:
             if known.rises == 1:
                 known.first = mark[0]
             elif self.is_queue(in_flight, throughput):
-                known.window.waiting = INFINITY
+                known.backlog.steps = 0
                 self.engage(throughput, known.latency, now)
                 return
         if ((known.rises == 0 or in_flight < 1.25 * mark.in_flight)
