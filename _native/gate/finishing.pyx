@@ -21,9 +21,12 @@ cdef int tell_all(AppliedRule applied, CallEvent event) except -1:
 
 
 cdef int finish_all(
-    AppliedRule first, Store store, Charge* charges, raw, int status, error, bint complete
+    AppliedRule first, Store store, Charge** charges, raw, int status, error, bint complete
 ) except -1:
-    """Record the outcome in the breakers, refund under `charge_when`, and release the slots."""
+    """Record the outcome in the breakers, refund under `charge_when`, and release the slots.
+
+    `charges` points to the permit's pointer, since a merge may move them while a callable runs.
+    """
     cdef AppliedRule applied = first
     if isinstance(error, Exception) and not status:
         status = error.status if isinstance(error, Refused) else 500
@@ -35,7 +38,7 @@ cdef int finish_all(
                 applied.held.judge(status, error, complete, raw.get(EXCUSED))
             if (status and applied.rule.charge_when is not None
                     and not applied.rule.charge_when(status)):
-                store.refund(charges + applied.first, applied.last - applied.first)
+                store.refund(charges[0] + applied.first, applied.last - applied.first)
             applied = applied.next
     finally:
         release_all(first)

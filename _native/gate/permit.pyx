@@ -330,5 +330,5 @@ cdef class Permit:
         if self.finished or not self.needs_finish:
             return
         self.finished = True
-        finish_all(self.applied_rules, self.store, self.charges, self.request.raw,
+        finish_all(self.applied_rules, self.store, &self.charges, self.request.raw,
                    status, error, complete)
