@@ -121,7 +121,9 @@ cdef class QueueEstimator:
             return
         latency = round.latency / round.count
         if (round.count >= max(16.0, 3 * round.in_flight / round.count) and span > known.latency
-                or round.count >= 3 and span > max(1.0, 4 * latency)):
+                or round.count >= 3 and span > max(1.0, 4 * latency)
+                # Under too high a limit, the queue would grow faster than the round.
+                or round.count >= 16 and latency > 2 * known.latency + self.max_wait):
             self.adjust(now)
 
     cdef void age(self, uint64_t now) noexcept:
@@ -136,14 +138,14 @@ cdef class QueueEstimator:
     cdef void engage(self, double throughput, double latency, uint64_t now) noexcept:
         self.known.throughput, self.known.floor = throughput, (latency - self.max_wait) / 2
         self.known.is_guess, self.known.rejected_at = True, now
-        self.known.window, self.known.backlog.since = Window(now, self.flights.ended, 0, 0, 0), now
+        self.known.backlog.since, self.known.backlog.ended_before = now, self.flights.ended
         self.known.round, self.known.mark = _new_round(now), Mark(now, 0, 0)
 
     cdef void lift(self, uint64_t now) noexcept:
         self.known.throughput = self.known.rises = self.known.is_guess = 0
         self.known.round, self.known.mark = _new_round(now), Mark(0, 0, 0)
         self.known.window = Window(now, self.flights.ended, 0, 0, 0)
-        self.known.backlog = Backlog(self.flights.opened - self.flights.closed, INFINITY, 0, 0, now)
+        self.known.backlog = Backlog(0, INFINITY, 0, 0, now, 0)
 
     cdef double ask_pools(self) noexcept:
         return self.pool_waiting()
@@ -153,26 +155,29 @@ cdef class QueueEstimator:
 
         A background job's does not. The requests that are not waiting give the pool's size, and so
         its throughput. If that is far from the peak, they may be waiting for something else. Then
-        the peak stands in for it, once the growth has lasted too long to be one burst.
+        the best throughput seen stands in, once the growth has lasted too long to be one burst.
         """
         cdef Estimate* known = &self.known
         cdef Backlog last = known.backlog
-        cdef double waiting = INFINITY, pace, throughput
-        known.backlog = Backlog(in_flight, INFINITY, 0, 0, now)  # another thread may come meanwhile
-        if self.is_long(known.peak / 3):
+        cdef double waiting = INFINITY, span = _seconds(last.since, now), pace, throughput
+        known.backlog = Backlog(in_flight, INFINITY, 0, 0, now, self.flights.ended)
+        if self.is_long(known.peak / 3):  # another thread may run during the call
             known.backlog.waiting = waiting = self.ask_pools()
         pace = (waiting - last.waiting) / (in_flight - last.in_flight)
         if known.throughput or not (in_flight > last.in_flight and 0.5 <= pace <= 4):
             return
-        known.backlog.steps, known.backlog.since = min(last.steps + 1, 2), last.since
+        known.backlog = Backlog(
+            in_flight, waiting, min(last.steps + 1, 2), 0, last.since, last.ended_before)
         if last.steps == 0:
             return
         throughput = (self.flights.counted - 1 - waiting) / known.baseline if known.rounds else 0
         if (throughput > 0 and max(0.75 * known.peak, 0.5 / known.baseline) <= throughput
                 <= max(4 * known.peak, CROWD / known.baseline) and self.is_long(0.6 * throughput)):
             self.engage(throughput, 0, now)
-        elif _seconds(last.since, now) >= self.max_wait / 4 and self.is_long(1.25 * known.peak):
-            self.engage(max(known.peak, 1 / max(self.max_wait / 4, known.baseline)), 0, now)
+        elif span >= self.max_wait / 4:
+            throughput = max(known.peak, (self.flights.ended - last.ended_before) / span)
+            if self.is_long(1.25 * throughput):
+                self.engage(max(throughput, 1 / max(self.max_wait / 4, known.baseline)), 0, now)
 
     cdef void doubt_backlog(self, uint64_t now) noexcept:
         """Lift the limit if the backlog keeps growing without requests, or goes while none ends."""
@@ -187,7 +192,7 @@ cdef class QueueEstimator:
         elif backlog.waiting - last.waiting > max(0.0, 4 * (backlog.in_flight - last.in_flight)):
             backlog.doubts += 1
         if backlog.doubts >= 3 or (
-                backlog.waiting == 0 and self.known.window.ended_before == self.flights.ended):
+                backlog.waiting == 0 and backlog.ended_before == self.flights.ended):
             self.lift(now)
 
     cdef void watch_window(self, double span, uint64_t now) noexcept:

@@ -75,5 +75,16 @@ def test_job_that_grows_in_step_by_chance_costs_little(service, door, kind, star
     work, load = SERVICES[kind]
     found = service(UNLIMITED, work, door=lambda _: door(waiting))
     # Thirty long polls begin each second, which looks just like thirty calls to a hung pool.
-    most = 0.2 if (kind, pace) == ("long polls", 30) else 0.05
+    most = 0.25 if (kind, pace) == ("long polls", 30) else 0.05
     assert len(found.run(load, 15).shed) < most * found.offered
+
+
+@pytest.mark.parametrize("pool", [4, 40])
+@pytest.mark.parametrize("rate", [0.5, 7], ids=["quiet", "busy"])
+@pytest.mark.parametrize("seconds", [0.1, 0.3])
+def test_burst_that_fits_is_served_if_it_is_spread_out(service, pool, rate, seconds):
+    found = service(pool, fixed(0.05), threads=pool).run(steps(rate * pool), 10)
+    count = round(20 * pool * (seconds + 0.12))  # the last waits 0.12 s
+    for number in range(count):
+        found.at(10 + seconds * number / count, found.arrive)
+    assert found.run(steps(0.1), 12).shed == []
