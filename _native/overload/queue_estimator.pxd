@@ -22,8 +22,8 @@ cdef struct Backlog:  # at the latest step of the number in flight
     double in_flight, waiting  # for a thread; infinite if the pools were not asked
     int steps  # up, in a row, with which it has kept pace
     int doubts  # times that it has grown by itself under the limit
-    # When the first step began. Under the limit: when the pools were last asked, and when it came.
-    uint64_t since, ended_before
+    uint64_t since  # the first step began; under the limit, the pools were last asked
+    uint64_t ended_before  # the first step; under the limit, before it was set
 
 cdef struct Estimate:  # all that a reset forgets; in seconds
     double throughput  # 0 while no queue is known
