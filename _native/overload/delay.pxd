@@ -37,12 +37,13 @@ cdef inline uint64_t estimate_delay(
     """
     cdef double weight = max(0.25, pressure * excess * excess / 2)
     cdef uint64_t waited = max(signals.likely, <uint64_t>(weight * signals.uncounted))
+    cdef uint64_t coarse = 10 * MILLISECOND  # the kernel's ages may be off by this much
     cdef uint64_t ceiling = signals.last_byte if signals.is_complete else signals.connection
     waited = min(waited, signals.by_connections)
-    if signals.at_most != NEVER and signals.connection <= signals.at_most:
-        waited = max(waited, signals.connection)
-    if ceiling != NEVER:  # the kernel's ages may be 10 ms coarse
-        waited = min(waited, ceiling + 10 * MILLISECOND)
+    if signals.at_most != NEVER and signals.connection <= signals.at_most + coarse:
+        waited = max(waited, min(signals.connection, signals.at_most))
+    if ceiling != NEVER:
+        waited = min(waited, ceiling + coarse)
     if signals.last_byte != NEVER:
         waited = max(waited, min(signals.last_byte, signals.since_empty))
     if signals.stamp != NEVER and signals.stamp <= signals.at_most:
