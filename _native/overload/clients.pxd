@@ -35,11 +35,11 @@ cdef class Clients:
     cdef void find(self, Place* place, uint64_t key, uint64_t now) noexcept
     cdef Standing standing(self, const Place* place, uint64_t max_wait, uint64_t now) noexcept
     cdef bint is_slow(self, const Place* place, uint64_t max_wait) noexcept
+    cdef bint may_run_another(self, const Place* place, uint64_t workers) noexcept
     cdef void add_up(self, uint32_t now) noexcept
 
 
 cdef bint holds_loop(const Place* place) noexcept
-cdef bint may_run_another(const Place* place, uint64_t workers) noexcept
 cdef void note_shed(Place* place, uint64_t now) noexcept
 cdef void note_begin(Place* place, uint64_t now) noexcept
 cdef void note_end(Place* place, bint held_loop, uint64_t now) noexcept

@@ -23,6 +23,8 @@ cdef enum:
     HOLDS_LOOP = 2  # its latest request held an event loop for longer than `max_wait`
     FLAGS = 3
     FLOOD = 4  # requests shed
+    ACTIVE = 20  # requests
+    BUSY = 1000  # milliseconds, of the 4 to 8 s that the counts cover
     FEW = 8  # requests
     TOTALS_LAST = 250  # milliseconds
 
@@ -113,19 +115,6 @@ cdef bint holds_loop(const Place* place) noexcept:
     return place.client.tag & HOLDS_LOOP
 
 
-cdef bint may_run_another(const Place* place, uint64_t workers) noexcept:
-    """Whether a slow client is within its half of the workers.
-
-    One that keeps asking for more gets less than half, since others that fill the rest would queue
-    without end. For the same reason it may use a lone worker only until then, and from then on
-    about twice a minute.
-    """
-    cdef uint64_t running = place.client.running + place.client.running_before
-    if place.client.shed < FLOOD:
-        return running < max(workers // 2, 1)
-    return workers > 1 and running < max((workers - 1) // 2, 1)
-
-
 @cython.final
 cdef class Clients:
     """One process's view of the table, with totals that it adds up when a client may be heavy."""
@@ -177,11 +166,25 @@ cdef class Clients:
     cdef bint is_slow(self, const Place* place, uint64_t max_wait) noexcept:
         """Whether a heavy client's average request outlasts `max_wait`, while others are active.
 
-        It takes three requests of others, so that an occasional probe does not count.
+        Probes are not enough: behind a proxy that is not trusted, all real users are one client.
         """
         cdef const Client* client = &place.client
         return (<double>client.used * MILLISECOND * REQUEST > <double>max_wait * client.served
-                and self.totals.served - client.served >= 3 * REQUEST)
+                and ((self.totals.used - client.used) * MILLISECOND >= max_wait
+                     or self.totals.served - client.served >= ACTIVE * REQUEST))
+
+    cdef bint may_run_another(self, const Place* place, uint64_t workers) noexcept:
+        """Whether a slow client is within its half of the workers.
+
+        One that keeps asking for more gets less than half, since others that fill the rest would
+        queue without end. Of a lone worker that others keep busy, it gets two requests a minute.
+        """
+        cdef uint64_t running = place.client.running + place.client.running_before
+        if place.client.shed < FLOOD:
+            return running < max(workers // 2, 1)
+        if workers <= 1 and self.totals.used - place.client.used >= BUSY:
+            return False
+        return running < max((max(workers, 1) - 1) // 2, 1)
 
     cdef void add_up(self, uint32_t now) noexcept:
         cdef Pair* entries = self.host.extension.clients[0]

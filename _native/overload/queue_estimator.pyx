@@ -105,6 +105,9 @@ cdef class QueueEstimator:
             known.throughput = max(known.throughput, passed / latency)
             round[0] = _new_round(now)
             return
+        if known.throughput and not was_counted:  # others queued behind more than they counted
+            known.latency, round[0] = max(known.latency, latency), _new_round(now)
+            return
         if known.is_guess and flight.began < round.since:
             return
         if known.baseline == 0:
@@ -241,8 +244,9 @@ cdef class QueueEstimator:
         """Whether the rises so far, with these means of the latest round, are enough."""
         cdef Mark first = self.known.first, last = self.known.mark
         # Long latencies vary enough to rise twice by chance, so they get a third if there is time.
-        cdef bint two_will_do = not self.is_strict and (
-            first.latency <= self.max_wait or self.flights.counted > 64 * in_flight)
+        cdef bint is_short = first.latency <= self.max_wait
+        cdef double soared = self.flights.counted / in_flight
+        cdef bint two_will_do = is_short and soared > 6 if self.is_strict else is_short or soared > 64
         if (self.known.rises < 3 - two_will_do or last.latency < 1.5 * self.known.baseline
                 or in_flight < 1.5 * first.in_flight + 1 or not self.is_long(1.25 * throughput)):
             return False

@@ -7,7 +7,7 @@ from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
 from ..http.keys cimport KeyHashes, hash_key
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Demand, Queueing
-from .clients cimport holds_loop, may_run_another, note_begin, note_end, note_shed
+from .clients cimport holds_loop, note_begin, note_end, note_shed
 from .delay cimport estimate_delay
 from .demand cimport (
     HEAVY, HIGH, LOW, NORMAL, allowed_wait, decay, excess, note_request, pressure_from, rank_of,
@@ -95,7 +95,7 @@ cdef class Shedder:
         if flight.queue.loop is not None and not holds_loop(place):
             each = self.app_queue.workers()
         return (each and self.workers.own and self.clients.is_slow(place, flight.max_wait)
-                and not may_run_another(place, each * self.workers.total()))
+                and not self.clients.may_run_another(place, each * self.workers.total()))
 
     cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1:
         """Decide on a request, and set its `standing`. `max_wait` is its rules' own, or 0."""

@@ -108,14 +108,21 @@ def test_slow_heavy_client_holds_at_most_half_of_the_workers(simulate):
     ("others", "rules"),
     [
         ([], []),
-        ([Call(second, REGULARS[0]) for second in range(0, END, 5)], []),
+        (poisson(1.5, 0, END, REGULARS[:4], seconds=0.002), []),
         (poisson(10, 0, END, REGULARS), [Rule("patient", path="/slow", max_wait=2)]),
     ],
-    ids=["alone", "beside a probe", "within its max_wait"],
+    ids=["alone", "beside probes", "within its max_wait"],
 )
 def test_slow_client_may_otherwise_have_them_all(simulate, others, rules):
     slow = poisson(8, FLOOD, END, HEAVY[:1], seconds=1, path="/slow")
     assert most_at_once(settled(simulate("counted", others + slow, *rules), HEAVY)) == 4
+
+
+def test_slow_client_keeps_a_lone_worker_that_others_hardly_use(make_guard, clock):
+    server = Prefork(clock, [make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))])
+    slow = poisson(8, 0, END, HEAVY[:1], seconds=0.3)
+    results = server.run(slow + poisson(2, 0, END, REGULARS))
+    assert sum(each.is_served for each in settled(results, HEAVY)) * 0.3 > (END - SETTLED) / 2
 
 
 def test_long_polls_on_a_loop_hold_no_worker(make_guard, clock):
