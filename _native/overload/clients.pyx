@@ -8,7 +8,7 @@ requests counted as running, so that count is dropped after a minute at most.
 cimport cython
 from libc.string cimport memset
 
-from ..base.atomics cimport load_pair, load_relaxed, swap_pair
+from ..base.atomics cimport load_relaxed, swap_pair
 from ..base.clock cimport MILLISECOND
 from ..shm.layout cimport CLIENT_SETS, CLIENT_WAYS
 from .demand cimport HEAVY, NEWCOMER, REGULAR
@@ -37,6 +37,11 @@ cdef enum Event:
 cdef union Entry:
     Pair pair
     Client client
+
+
+cdef inline Pair _read(const Pair* entry) noexcept:
+    """The halves may not match. A swap then fails, and a reader misjudges one request."""
+    return Pair(load_relaxed(&entry.head), load_relaxed(&entry.tail))
 
 
 cdef inline uint32_t _boundaries(uint32_t since, uint32_t span, int bits) noexcept:
@@ -71,13 +76,13 @@ cdef inline uint32_t _weight(const Client* client) noexcept:
     return client.served + REQUEST * (client.running + client.running_before)
 
 
-cdef void _record(Place* place, Event event, uint32_t now) noexcept:
+cdef inline void _record(Place* place, Event event, uint32_t now) noexcept:
     cdef Entry entry
     cdef Pair seen
     cdef Client* client = &entry.client
     cdef uint8_t* running
     for _ in range(100):
-        entry.pair = seen = load_pair(place.entry)
+        entry.pair = seen = _read(place.entry)
         _age(client, now)
         if client.tag & ~FLAGS != place.tag or _weight(client) == 0:
             if event != BEGIN:
@@ -130,7 +135,7 @@ cdef class Clients:
         cdef size_t way
         place.tag = key & 0xFFFF & ~FLAGS
         for way in range(CLIENT_WAYS):
-            entry.pair = Pair(load_relaxed(&ways[way].head), load_relaxed(&ways[way].tail))
+            entry.pair = _read(&ways[way])
             _age(&entry.client, now // MILLISECOND)
             if entry.client.tag & ~FLAGS == place.tag and _weight(&entry.client):
                 place.entry, place.client = &ways[way], entry.client

@@ -246,7 +246,8 @@ cdef class QueueEstimator:
         # Long latencies vary enough to rise twice by chance, so they get a third if there is time.
         cdef bint is_short = first.latency <= self.max_wait
         cdef double soared = self.flights.counted / in_flight
-        cdef bint two_will_do = is_short and soared > 6 if self.is_strict else is_short or soared > 64
+        cdef bint two_will_do = (
+            is_short and soared > 6 if self.is_strict else is_short or soared > 64)
         if (self.known.rises < 3 - two_will_do or last.latency < 1.5 * self.known.baseline
                 or in_flight < 1.5 * first.in_flight + 1 or not self.is_long(1.25 * throughput)):
             return False
