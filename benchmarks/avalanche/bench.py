@@ -145,9 +145,9 @@ class Bench:
         trials = [
             Trial(
                 Deployment(setup, BARE),
-                [like._replace(client=each, patience=10) for each in range(3 * setup.at_once)],
+                [like._replace(client=each, patience=10) for each in range(6 * setup.at_once)],
                 saturating(CAPACITY_SECONDS),
-                gain=1 / (3 * (like.seconds or HANDLER)),
+                gain=1 / (6 * (like.seconds or HANDLER)),
             )
             for setup, like in new
         ]
