@@ -145,7 +145,7 @@ class Bench:
         trials = [
             Trial(
                 Deployment(setup, BARE),
-                [like._replace(client=each, patience=10) for each in range(6 * setup.at_once)],
+                [like._replace(client=each, timeout=10) for each in range(6 * setup.at_once)],
                 saturating(CAPACITY_SECONDS),
                 gain=1 / (6 * (like.seconds or HANDLER)),
             )

@@ -77,7 +77,7 @@ class _Run:
             return
         self.watched[call.connection.fileno()] = call
         self.poller.register(call.connection, select.EPOLLONESHOT)
-        self.at(arrival.due + arrival.patience, partial(self.end, call, TIMED_OUT))
+        self.at(arrival.due + arrival.timeout, partial(self.end, call, TIMED_OUT))
         self.advance(call)
 
     def advance(self, call: _Call) -> None:

@@ -104,7 +104,7 @@ class Service:
 
     def wait_until_ready(self) -> None:
         """Until each of its processes has answered."""
-        checks = [Arrival(0.02, "/ready", patience=START_TIMEOUT)] * self._processes
+        checks = [Arrival(0.02, "/ready", timeout=START_TIMEOUT)] * self._processes
         seen: set[bytes] = set()
         deadline = time.monotonic() + START_TIMEOUT
         while len(seen) < self._processes:
@@ -116,7 +116,7 @@ class Service:
         """Frameworks do slow things on their first real request."""
         if not self.deployment.is_cold:
             clients = range(self.deployment.setup.at_once)
-            offer(self.endpoint, [Arrival(0, client=each, patience=5) for each in clients])
+            offer(self.endpoint, [Arrival(0, client=each, timeout=5) for each in clients])
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class Arrival(NamedTuple):
     early: float = 0  # how long before ``due`` the client connects
     keep_alive: bool = False
     skew: float | None = None  # it comes through a proxy whose clock is so far ahead
-    patience: float = DEADLINE
+    timeout: float = DEADLINE
 
 
 class Outcome(NamedTuple):
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
     @property
     def is_good(self) -> bool:
-        return 200 <= self.status < 300 and self.took <= self.arrival.patience
+        return 200 <= self.status < 300 and self.took <= self.arrival.timeout
 
 
 Follow = Callable[[Outcome], Arrival | None]  # what the client asks next

@@ -118,7 +118,7 @@ def test_answer_counts_only_when_all_of_it_has_come(rest):
 @pytest.mark.parametrize("transport", ["tcp", "unix", "tls"])
 def test_every_kind_of_request_is_answered(transport):
     kinds = [{}, {"size": 1_000_000}, {"size": 5000, "spread": 0.05}, {"early": 0.05}, {"skew": 2}]
-    arrivals = [Arrival(0.05, client=5, patience=60, keep_alive=True, **each) for each in kinds]
+    arrivals = [Arrival(0.05, client=5, timeout=60, keep_alive=True, **each) for each in kinds]
     with serve(Deployment(Setup("gthread", transport), BARE)) as service:
         service.wait_until_ready()
         outcomes = offer(service.endpoint, arrivals, visiting(2))
@@ -127,7 +127,7 @@ def test_every_kind_of_request_is_answered(transport):
 
 @pytest.mark.servers
 def test_guard_tells_the_clients_apart_by_their_addresses():
-    arrivals = [Arrival(0, client=each, seconds=0.001, patience=60) for each in range(1, 11)]
+    arrivals = [Arrival(0, client=each, seconds=0.001, timeout=60) for each in range(1, 11)]
     with serve(Deployment(SYNC, PYGUARD, "limited")) as service:
         service.wait_until_ready()
         outcomes = offer(service.endpoint, arrivals)

@@ -23,8 +23,8 @@ def start(kind, directory, workers=1, **options):
     """Each worker runs one request at a time, unless it has an event loop."""
     app = f"tests.overload.apps:{'asgi' if kind in ALL_ASGI_SERVERS else 'wsgi'}"
     threads = _ONE_THREAD.get(kind, [])
-    patience = {"gunicorn": ["--keep-alive", 60], "uvicorn": ["--timeout-keep-alive", 60]}
-    extra = threads + patience.get(kind.split("-")[0], [])
+    keep_alive = {"gunicorn": ["--keep-alive", 60], "uvicorn": ["--timeout-keep-alive", 60]}
+    extra = threads + keep_alive.get(kind.split("-")[0], [])
     return serve(kind, app, directory, workers=workers, options=extra, **options)
 
 

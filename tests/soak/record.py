@@ -35,7 +35,7 @@ class Recovery(NamedTuple):
     what: str
     host: str
     seconds: float  # since the last fault ended
-    trouble: str | None = None  # what was still wrong when patience ran out
+    trouble: str | None = None  # what was still wrong at the time-out
 
 
 class Usage(NamedTuple):

@@ -114,7 +114,7 @@ def uploader(bench: Bench) -> Results:
     """A client that may send two requests a second sends thirty, each of 1 MB at 20 Mbit/s."""
 
     def load(best: float) -> list[Arrival]:
-        uploads = poisson(30, 0, 6, HEAVY[:1], size=1_000_000, spread=0.4, patience=2)
+        uploads = poisson(30, 0, 6, HEAVY[:1], size=1_000_000, spread=0.4, timeout=2)
         return uploads + strangers(poisson(best / 4, 0, 6))
 
     for name, _, runs in _each_setup(bench, [SYNC, THREADS, Setup("uwsgi")], load, "limited"):

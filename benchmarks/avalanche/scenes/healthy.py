@@ -13,7 +13,7 @@ from ..traffic import Arrival, Outcome, poisson
 
 SECONDS = 7
 LOAD = 0.7
-PATIENCE = 5  # these clients stay, so that every refusal and every wait is seen
+TIMEOUT = 5  # these clients stay, so that every refusal and every wait is seen
 PAUSE = 0.6  # of a slow client: well over max_wait
 SETUPS = [
     each._replace(transport=transport)
@@ -67,7 +67,7 @@ def arrivals_for(setup: Setup, capacity: float, condition: Condition) -> list[Ar
     # Each set-up meets other arrivals, or pooling them would add nothing.
     rng = random.Random(str(setup))
     since = PAUSE + rng.random() / 100
-    arrivals = poisson(rate, since, since + SECONDS, patience=PATIENCE)
+    arrivals = poisson(rate, since, since + SECONDS, timeout=TIMEOUT)
     return list(map(condition, arrivals, draws(len(arrivals))))
 
 
