@@ -157,9 +157,10 @@ class Guard:
         """
         if self._parts.attachment.closed:
             return
-        if self._parts.settings.zookeeper is None:
+        has_fleet = self._parts.settings.zookeeper is not None
+        if not has_fleet:
             update_live_config(self._parts.publisher.control, lambda _: {})
-        self._parts.attachment.host.reset()
+        self._parts.attachment.host.reset(keep_forced=has_fleet)
 
     def close(self) -> None:
         """Detach from host memory, which other workers keep. A closed guard refuses nothing."""

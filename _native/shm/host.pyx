@@ -9,8 +9,8 @@ from posix.unistd cimport geteuid
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, EPOCH_SHIFT, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WAYS, WORKER_ID_MASK,
-    Circuit, KeySet, extension_at, keep_file,
+    COUNTERS, EPOCH_SHIFT, FORCED, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WAYS,
+    WORKER_ID_MASK, Circuit, KeySet, extension_at, keep_file,
 )
 from .liveness cimport release_worker_id, take_worker_id, worker_lives
 from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
@@ -50,10 +50,11 @@ cdef void _refill(Table* table) noexcept:
                     break
 
 
-cdef void _close(Circuit* circuit) noexcept:
+cdef void _close(Circuit* circuit, bint keep_forced) noexcept:
     """Close a breaker in a new epoch, which discards its history and its calls in flight."""
     cdef Pair seen = load_pair(&circuit.state)
-    while not swap_pair(&circuit.state, seen, ((seen.head >> EPOCH_SHIFT) + 1) << EPOCH_SHIFT, 0):
+    while not (keep_forced and seen.head & FORCED or swap_pair(
+            &circuit.state, seen, ((seen.head >> EPOCH_SHIFT) + 1) << EPOCH_SHIFT, 0)):
         seen = load_pair(&circuit.state)
     while not swap_pair(&circuit.budget, load_pair(&circuit.budget), 0, 0):
         pass
@@ -155,8 +156,11 @@ cdef class Host:
         memcpy(self.extension, old.extension, sizeof(Extension))
         copy_entries(&self.table, &old.table, now)
 
-    def reset(self):
-        """Refill the buckets, close the breakers and zero the counters. Safe under load."""
+    def reset(self, bint keep_forced=False):
+        """Refill the buckets, close the breakers and zero the counters. Safe under load.
+
+        `keep_forced` is for overrides that stay in the live config: they must not lapse meanwhile.
+        """
         cdef size_t index, stripe
         if load(&self.memory.last_insert):
             _refill(&self.table)
@@ -164,7 +168,7 @@ cdef class Host:
         memset(self.extension.lowest_plans, 0, sizeof(self.extension.lowest_plans))
         for index in range(RECORDS):
             if self.memory.names[index]:
-                _close(&self.memory.circuits[index])
+                _close(&self.memory.circuits[index], keep_forced)
                 for stripe in range(STRIPES):
                     memset(self.memory.counters[stripe][index], 0, sizeof(uint64_t) * <int>COUNTERS)
         memset(self.memory.tallies, 0, sizeof(self.memory.tallies))

@@ -81,7 +81,7 @@ def test_buckets_in_redis_stay(make_guard, redis_server):
     assert not limiter.allow()
 
 
-def test_live_config_in_zookeeper_stays(make_guard, shared_zookeeper, tmp_path):
+def test_live_config_in_zookeeper_stays(make_guard, shared_zookeeper, tmp_path, caplog):
     def host(name):
         options = {"zookeeper": shared_zookeeper.hosts, "state_dir": tmp_path / name}
         return make_guard(name="reset", clock=None, **options)
@@ -90,5 +90,6 @@ def test_live_config_in_zookeeper_stays(make_guard, shared_zookeeper, tmp_path):
     wait_until(lambda: guard.breaker("engine").force("open"))
     guard.reset()
     assert guard.breaker("engine").state == "open"
+    assert caplog.text.count("is open") == 1  # it was never closed, even for a moment
     joiner = host("b")
     wait_until(lambda: joiner.breaker("engine").state == "open")
