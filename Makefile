@@ -23,6 +23,7 @@ demo-fleet: build servers $(VENV)/.group-demo-fleet ## Run it as three hosts, wi
 
 servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them in .venv
 	@scripts/provide-server usr/bin/redis-server redis-server redis-tools
+	@scripts/provide-server usr/sbin/nutcracker nutcracker
 	@scripts/provide-server 'usr/lib/jvm/*/bin/java' default-jre-headless
 	@scripts/provide-server usr/share/java/zookeeper.jar libzookeeper-java
 	@scripts/provide-server usr/bin/openssl openssl

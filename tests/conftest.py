@@ -11,6 +11,7 @@ pytest_plugins = [
     "tests.support.processes",
     "tests.support.redis",
     "tests.support.released",
+    "tests.support.twemproxy",
     "tests.support.zookeeper",
     "tests.support.markers",
 ]

@@ -7,13 +7,16 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from tests.support import redis, released, servers, zookeeper
+from tests.support import redis, released, servers, twemproxy, zookeeper
 
 _FIXTURES = re.compile("redis_.*|.*zookeeper.*|released")
 _HELPERS = (type, FunctionType, ModuleType)
 _STARTERS = [
     servers.serve,
     redis.RedisServer,
+    redis.one_node_cluster,
+    redis.partial_cluster,
+    twemproxy.twemproxy,
     zookeeper.ZooKeeperServer,
     released.ReleasedWorker,
     released.RELEASED,

@@ -3,6 +3,7 @@
 REDIS_SERVER names another program to test against, such as valkey-server.
 """
 
+import bisect
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import sysconfig
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -26,12 +28,19 @@ from tests.support.waiting import wait_until
 HOST = "127.0.0.1"
 
 
-def _program():
-    name = os.environ.get("REDIS_SERVER", "redis-server")
+def find_program(name):
     found = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
     if not found:
         pytest.fail(f"{name} is not on PATH; `make test` installs one in .venv", pytrace=False)
     return found
+
+
+def reserve_port(cleanup, port=0):
+    """Bound but not listening: a server can take the port, and nobody else is given it."""
+    reservation = cleanup.enter_context(socket.socket())
+    reservation.bind((HOST, port))
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return reservation.getsockname()[1]
 
 
 class RedisServer:
@@ -51,9 +60,9 @@ class RedisServer:
         with ExitStack() as self._cleanup:
             # Not tmp_path, which can be too long for a Unix socket.
             self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
-            self.port, self.spare_port = self._reserve_port(), self._reserve_port()
+            self.port, self.spare_port = reserve_port(self._cleanup), reserve_port(self._cleanup)
             while self._has_bus and not self._reserve_bus():
-                self.port = self._reserve_port()
+                self.port = reserve_port(self._cleanup)
             self.socket_path = str(self.directory / "socket")
             self.address = (HOST, self.port)
             self.url = f"redis://{HOST}:{self.port}"
@@ -73,7 +82,8 @@ class RedisServer:
         self._cleanup.close()
 
     def start(self, *, wait=True):
-        command = [_program(), self.directory / "redis.conf", *self._mode]
+        program = find_program(os.environ.get("REDIS_SERVER", "redis-server"))
+        command = [program, self.directory / "redis.conf", *self._mode]
         with (self.directory / "log").open("ab") as log:
             self.process = subprocess.Popen(command, cwd=self.directory, stdout=log, stderr=log)
         self._cleanup.callback(self.stop)
@@ -101,17 +111,17 @@ class RedisServer:
     def command(self, *words):
         return self.client.execute_command(*words)
 
-    def _reserve_port(self, port=0):
-        # Bound but not listening: the server can take the port, and nobody else is given it.
-        reservation = self._cleanup.enter_context(socket.socket())
-        reservation.bind((HOST, port))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return reservation.getsockname()[1]
+    @cached_property
+    def proxy(self):
+        """In front of it, with a ``url`` of its own."""
+        proxy = self._cleanup.enter_context(Proxy(self.address))
+        proxy.url = f"redis://{HOST}:{proxy.port}"
+        return proxy
 
     def _reserve_bus(self):
         """Before Redis 7, the port on which a cluster's nodes talk cannot be chosen."""
         with suppress(OSError, OverflowError):
-            return self._reserve_port(self.port + 10000)
+            return reserve_port(self._cleanup, self.port + 10000)
 
     def _answers(self):
         assert self.process.poll() is None, (self.directory / "log").read_text()
@@ -119,8 +129,8 @@ class RedisServer:
             return self.client.ping()
 
 
-def _replicate(replica, primary):
-    replica.command("REPLICAOF", *primary.address)
+def _replicate(replica, address):
+    replica.command("REPLICAOF", *address)
     wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", TIMEOUT)
 
 
@@ -139,21 +149,26 @@ class Sentinels:
                 return self.sentinel.command("SENTINEL", "FAILOVER", "main")
             return None
 
-        wait_until(is_begun, TIMEOUT)
         question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")
-        wait_until(lambda: int(self.sentinel.command(*question)[1]) == self.replica.port, TIMEOUT)
+        before = self.sentinel.command(*question)
+        wait_until(is_begun, TIMEOUT)
+        wait_until(lambda: self.sentinel.command(*question) != before, TIMEOUT)
         self.primary, self.replica = self.replica, self.primary
 
 
 @contextmanager
-def sentinels(password=None, sentinel_password=None):
+def sentinels(password=None, sentinel_password=None, *, proxied=False):
+    """With ``proxied``, the sentinel names each server's ``proxy``."""
     login = [f"requirepass {password}", f"masterauth {password}"] if password else []
     with (
         RedisServer(*login, password=password) as primary,
         RedisServer(*login, password=password) as replica,
     ):
-        _replicate(replica, primary)
-        settings = [f"sentinel monitor main {HOST} {primary.port} 1"]
+        for server in (primary, replica) if proxied else ():
+            server.command("CONFIG", "SET", "replica-announce-port", server.proxy.port)
+        port = primary.proxy.port if proxied else primary.port
+        _replicate(replica, (HOST, port))
+        settings = [f"sentinel monitor main {HOST} {port} 1"]
         settings += [f"sentinel auth-pass main {password}"] if password else []
         settings += [f"requirepass {sentinel_password}"] if sentinel_password else []
         with RedisServer(*settings, sentinel=True, password=sentinel_password) as sentinel:
@@ -161,12 +176,15 @@ def sentinels(password=None, sentinel_password=None):
 
 
 class Cluster:
-    """Primaries with equal shares of the slots."""
+    """Primaries with equal shares of the slots. With ``proxied``, each names its ``proxy``."""
 
-    def __init__(self, nodes):
-        self.nodes = nodes
-        self.url = "redis+cluster://" + ",".join(f"{HOST}:{node.port}" for node in nodes)
+    def __init__(self, nodes, *, proxied=False):
+        self.nodes, self._size = nodes, len(nodes)
+        ports = [node.proxy.port if proxied else node.port for node in nodes]
+        self.url = "redis+cluster://" + ",".join(f"{HOST}:{port}" for port in ports)
         for i, node in enumerate(nodes):
+            if proxied:
+                node.command("CONFIG", "SET", "cluster-announce-port", node.proxy.port)
             first, end = (REDIS_CLUSTER_HASH_SLOTS * n // len(nodes) for n in (i, i + 1))
             node.command("CLUSTER", "ADDSLOTS", *range(first, end))
             node.command("CLUSTER", "SET-CONFIG-EPOCH", i + 1)
@@ -180,6 +198,22 @@ class Cluster:
             return b"cluster_state:ok" in node.command("CLUSTER", "INFO")
 
         wait_until(lambda: all(map(is_whole, self.nodes)), TIMEOUT)
+
+    def owner(self, key):
+        """The node that was given the key's slot at the start."""
+        ends = [REDIS_CLUSTER_HASH_SLOTS * (i + 1) // self._size for i in range(self._size)]
+        return self.nodes[bisect.bisect(ends, key_slot(key))]
+
+    def fail(self, primary):
+        """Stop it, and return once the others have marked it as failed."""
+        others = [node for node in self.nodes if node is not primary]
+        primary.stop()
+        for node in others:  # only for now: a busy machine could miss it
+            node.command("CONFIG", "SET", "cluster-node-timeout", 1000)
+        for node in others:
+            wait_until(lambda n=node: b"master,fail " in n.command("CLUSTER", "NODES"), TIMEOUT)
+        for node in others:
+            node.command("CONFIG", "SET", "cluster-node-timeout", 15000)
 
     def begin_move(self, key, source, target):
         """Until ``end_move``, the source answers ASK for the key."""
@@ -216,9 +250,25 @@ def cluster_node(*settings, **login):
 
 
 @contextmanager
-def cluster(*settings, size=3, **login):
+def cluster(*settings, size=3, proxied=False, **login):
     with ExitStack() as stack:
-        yield Cluster([stack.enter_context(cluster_node(*settings, **login)) for _ in range(size)])
+        nodes = [stack.enter_context(cluster_node(*settings, **login)) for _ in range(size)]
+        yield Cluster(nodes, proxied=proxied)
+
+
+def partial_cluster(size=4, **options):
+    """A cluster that goes on serving the other slots when a primary has failed."""
+    return cluster("cluster-require-full-coverage no", size=size, **options)
+
+
+@contextmanager
+def one_node_cluster(*settings, forbid_slots=False):
+    """A cluster behind one endpoint, as clouds sell it. The node's ``url`` is a plain redis://."""
+    with cluster(*settings, size=1) as group:
+        [node] = group.nodes
+        if forbid_slots:  # Redis 6 cannot forbid one subcommand
+            node.command("ACL", "SETUSER", "default", "-cluster")
+        yield node
 
 
 @pytest.fixture
@@ -260,7 +310,4 @@ def redis_server():
 
 @pytest.fixture
 def redis_proxy(redis_server):
-    """In front of ``redis_server``, with a ``url`` of its own."""
-    with Proxy(redis_server.address) as proxy:
-        proxy.url = f"redis://{HOST}:{proxy.port}"
-        yield proxy
+    return redis_server.proxy
