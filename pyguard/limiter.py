@@ -12,7 +12,7 @@ from pyguard._native.ratelimit.limiter import (
     called_directly,
 )
 from pyguard._native.ratelimit.rate import Rate
-from pyguard._native.ratelimit.store import PendingCall, Store
+from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
 from pyguard._runtime import waiting
 from pyguard._runtime.logs import logger
@@ -36,15 +36,6 @@ def _settings_for(name: str, given: Table, published: Table | None) -> LimiterSe
         return change_limiter(name, given, {})
 
 
-def _await_tokens(store: Store, reservation: Reservation) -> None:
-    if reservation.script_call or reservation.due:
-        waiting.run(partial(waiting.wait_for_reservation, reservation, store))
-
-
-def _await_reply(store: Store, call: PendingCall) -> None:
-    waiting.run(partial(store.await_reply, call))
-
-
 @called_directly
 class Limiter(Buckets):
     """A bucket for each key, shared by the host or the fleet. Get one from ``Guard.limiter``.
@@ -64,13 +55,14 @@ class Limiter(Buckets):
         store: Store,
         rates: Sequence[Rate],
         on_outage: str | None,
+        exact: bool = True,
         given: Table | None = None,
         published: PublishedTable | None = None,
     ) -> None:
         self._given = given or {}
         published = published or PublishedTable()
-        callables = partial(_settings_for, record.name, self._given), _await_tokens, _await_reply
-        super().__init__(record, store, rates, on_outage, published, *callables)
+        settings_for = partial(_settings_for, record.name, self._given)
+        super().__init__(record, store, rates, on_outage, exact, published, settings_for)
 
     @property
     def name(self) -> str:
@@ -86,7 +78,9 @@ class Limiter(Buckets):
         Redis is unavailable and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
         reservation = self._reserve(key, cost, self._max_delay(wait))
-        _await_tokens(self._store, reservation)
+        reservation.wait_for_redis()
+        if reservation.due:
+            waiting.run(partial(waiting.wait_for_reservation, reservation, self._store))
         return self._granted(reservation)
 
     async def acquire_async(

@@ -269,6 +269,7 @@ cdef class Gate:
         context.request = request
         request.put(_CONTEXT_KEY, context)
         refresh(self.attachment)
+        self.store.serves_requests = True
         # The adapter found the exempt view by the real method, which an override may change.
         is_exempt = is_exempt and not request.other_methods()
         permit = self.new_permit(request)

@@ -4,9 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.bucket cimport tokens_left
-from ..ratelimit.charges cimport (
-    HOST, LOCAL, PENDING, Charge, look_all, overwrite, prepare, until_full,
-)
+from ..ratelimit.charges cimport LOCAL, Charge, look_all, overwrite, prepare, until_full
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from .gate cimport Gate
@@ -14,7 +12,8 @@ from ..shm.host cimport Attachment, refresh
 from ..http.keys cimport KeyHashes, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
-from ..redis.script_call cimport ScriptCall, new_script_call
+from ..redis.debits cimport Claim
+from ..redis.script_call cimport ScriptCall, empty_script_call
 from ..ratelimit.rate cimport RATES_PER_LIMIT, Rate
 from ..ratelimit.store cimport LOOK
 from ..shm.records cimport Record
@@ -34,22 +33,22 @@ cdef class Peek:
 
     def script_call(self):
         """Return the script call that reads these buckets from Redis, or None if none is needed."""
-        cdef ScriptCall script_call
+        cdef ScriptCall script_call = empty_script_call(LOOK, self.size, 0, 1)
         cdef size_t i
         for i in range(self.size):
-            self.charges[i].source = PENDING if self.charges[i].shape.burst else HOST
             self.charges[i].extra = 0
-        script_call = new_script_call(LOOK, self.charges, self.size, 0, 1)
+            if self.charges[i].shape.burst:
+                script_call.append(&self.charges[i], Claim(0, 0, 0))
         return script_call if script_call.size else None
 
     def answer(self, ScriptCall script_call not None, bytes reply not None):
         """Take the buckets' state from Redis's reply. Return False if the reply is malformed."""
         cdef size_t i, asked = 0
-        if not script_call.read(reply, 0):
+        if not script_call.read(reply, 0, script_call.size, 0):
             return False
         for i in range(self.size):
-            if self.charges[i].source == PENDING and asked < script_call.size:
-                self.charges[i] = script_call.charges[asked]
+            if self.charges[i].shape.burst and asked < script_call.size:
+                self.charges[i] = script_call.parts[asked].charge
                 asked += 1
         return True
 
@@ -78,7 +77,7 @@ cdef Peek _peek(Record record, tuple rates, uint64_t key, double cost):
     peek.record, peek.attachment, peek.rates = record, record.attachment, rates
     peek.size = min(len(rates), <Py_ssize_t>RATES_PER_LIMIT)
     for i in range(peek.size):
-        prepare(&peek.charges[i], record, <Rate?>rates[i], key, cost, LOCAL)
+        prepare(&peek.charges[i], record, <Rate?>rates[i], key, cost, LOCAL, True)
     look_all(&record.host.table, peek.attachment.clock, peek.charges, peek.size)
     return peek
 

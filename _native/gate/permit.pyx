@@ -147,7 +147,7 @@ cdef class Permit:
         applied.first = self.size
         for rate in rates:
             charge = &self.charges[self.size]
-            prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage)
+            prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage, rule.exact)
             charge.shadow = rule.shadow
             charge.listed = not (rule.shadow or is_extra)
             self.size += 1

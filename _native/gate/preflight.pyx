@@ -87,7 +87,7 @@ cdef int keep_on_host(Permit permit) except -1:
 
 
 cdef int _charge_fleet(Permit permit) except -1:
-    """Repeat a forged preflight's own charges in Redis, without waiting for the reply."""
+    """Have a forged preflight's own charges written back to Redis."""
     cdef FallbackStore fleet = permit.request.fleet
     cdef AppliedRule applied = permit.applied_rules
     cdef size_t i
@@ -95,9 +95,9 @@ cdef int _charge_fleet(Permit permit) except -1:
     while applied is not None:
         for i in range(applied.first, applied.last if applied.needs_slot else applied.first):
             if permit.charges[i].taken and permit.charges[i].source == HOST:
-                fleet.debit(permit.charges[i])
+                fleet.owe(&permit.charges[i])
         applied = applied.next
-    return 0
+    return fleet.announce_debits()
 
 
 cdef str _lower(text):

@@ -33,3 +33,4 @@ cdef class CompiledRule:
     cdef object find_priority  # replaces `priority` if that is a callable
     cdef uint64_t max_wait
     cdef OnOutage on_outage
+    cdef bint exact

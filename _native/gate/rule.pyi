@@ -32,6 +32,7 @@ class CompiledRule:
         breaker: StateMachine | None,
         shadow: bool,
         on_outage: str,
+        exact: bool = True,
         adaptive: bool,
         is_global: bool,
         priority: str | Callable[[Request], int] | None,

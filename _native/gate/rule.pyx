@@ -25,7 +25,7 @@ cdef class CompiledRule:
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
-                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait):
+                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact=True):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -54,3 +54,4 @@ cdef class CompiledRule:
         self.find_priority = priority if callable(priority) and not shadow else None
         self.max_wait = 0 if shadow else max_wait
         self.on_outage = ON_OUTAGE[on_outage]
+        self.exact = exact

@@ -18,6 +18,7 @@ cdef enum Source:  # where a charge is decided
     LEASED
     PENDING  # Redis has yet to answer
     REDIS
+    DEBITED  # in the host's bucket, and Redis is told afterwards
 
 cdef enum Attempt:
     UNDECIDED  # and nothing is changed
@@ -61,6 +62,7 @@ cdef struct Charge:
     # For a fleet only: see fleet_store.pyx.
     Source source
     OnOutage on_outage
+    bint exact
     uint64_t extra  # LEASED: its batch's expiry. PENDING: the script's argument. REDIS: the grant
     Shape share
 
@@ -127,7 +129,8 @@ cdef inline Attempt try_one_token(
 
 
 cdef inline void prepare(
-    Charge* charge, Record record, Rate rate, uint64_t key, double cost, OnOutage on_outage
+    Charge* charge, Record record, Rate rate, uint64_t key, double cost, OnOutage on_outage,
+    bint exact
 ) noexcept:
     charge.record = <PyObject*>record
     charge.rate = <PyObject*>rate
@@ -143,6 +146,7 @@ cdef inline void prepare(
     charge.listed = True
     charge.source = HOST
     charge.on_outage = on_outage
+    charge.exact = exact
 
 
 cdef inline bint lacks_tokens(const Charge* charge) noexcept nogil:

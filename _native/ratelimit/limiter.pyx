@@ -83,14 +83,13 @@ cdef class Quota:
     cdef size_t size
     cdef const Shape* only_shape  # set if there is one rate and no Redis: the fast path
     cdef OnOutage on_outage, keyless_on_outage
+    cdef bint exact
 
 
 cdef class Buckets:
-    """The compiled base class of ``Limiter``, which supplies the three callables.
+    """The compiled base class of ``Limiter``, which supplies ``settings_for``.
 
-    ``settings_for(table)`` returns the rates and ``on_outage`` under a published table.
-    ``await_tokens(store, reservation)`` and ``await_reply(store, call)`` block until they are
-    answered.
+    ``settings_for(table)`` returns the rates, ``on_outage`` and ``exact`` under a published table.
     """
 
     cdef readonly Record _record
@@ -99,20 +98,19 @@ cdef class Buckets:
     cdef Quota quota
     cdef PublishedTable published
     cdef object applied_table  # the table that the quota was made from
-    cdef object settings_for, await_tokens, await_reply
+    cdef object settings_for
 
-    def __init__(self, Record record not None, Store store not None, rates, on_outage,
-                 PublishedTable published not None, settings_for, await_tokens, await_reply):
+    def __init__(self, Record record not None, Store store not None, rates, on_outage, exact,
+                 PublishedTable published not None, settings_for):
         self._record = record
         self._store = store
         self.attachment = record.attachment
         self.published = published
         self.settings_for = settings_for
-        self.await_tokens, self.await_reply = await_tokens, await_reply
-        self.quota = self._new_quota(rates, on_outage)
+        self.quota = self._new_quota(rates, on_outage, exact)
 
     @cython.final
-    cdef Quota _new_quota(self, rates, on_outage):
+    cdef Quota _new_quota(self, rates, on_outage, exact):
         cdef Quota quota = Quota.__new__(Quota)
         quota.rates = tuple([<Rate?>rate for rate in rates[:RATES_PER_LIMIT]])
         quota.size = len(quota.rates)
@@ -120,6 +118,7 @@ cdef class Buckets:
             quota.only_shape = &(<Rate>quota.rates[0]).shape
         quota.on_outage = ON_OUTAGE.get(on_outage, LOCAL)
         quota.keyless_on_outage = ON_OUTAGE.get(on_outage, SHARE)
+        quota.exact = exact
         return quota
 
     @cython.final
@@ -134,8 +133,8 @@ cdef class Buckets:
     @cython.final
     cdef int _apply_published(self) except -1:
         table = self.published.table
-        rates, on_outage = self.settings_for(table)
-        self.quota, self.applied_table = self._new_quota(rates, on_outage), table
+        rates, on_outage, exact = self.settings_for(table)
+        self.quota, self.applied_table = self._new_quota(rates, on_outage, exact), table
         return 0
 
     @cython.final
@@ -152,7 +151,8 @@ cdef class Buckets:
         cdef OnOutage on_outage = quota.keyless_on_outage if is_keyless else quota.on_outage
         cdef size_t i
         for i in range(quota.size):
-            prepare(&charges[i], self._record, <Rate>quota.rates[i], digest, tokens, on_outage)
+            prepare(&charges[i], self._record, <Rate>quota.rates[i], digest, tokens, on_outage,
+                    quota.exact)
         return 0
 
     @cython.final
@@ -206,7 +206,7 @@ cdef class Buckets:
         memcpy(reservation.charges, charges, quota.size * sizeof(Charge))
         reservation.buckets, reservation.quota = self, quota
         reservation.begin(NEEDS_REDIS)
-        self.await_tokens(self._store, reservation)
+        reservation.wait_for_redis()
         return reservation.decision
 
     @cython.final
@@ -215,7 +215,7 @@ cdef class Buckets:
         cdef PendingCall script_call = self._store.script_call(operation, charges, size)
         if script_call is None:
             return False
-        self.await_reply(self._store, script_call)
+        self._store.call(script_call)
         return self._store.settle(script_call, charges, size) == TAKEN
 
     def allow(self, key="", cost=1):
@@ -323,7 +323,18 @@ cdef class Reservation:
         self.due = latest_due(self.charges, self.quota.size)
         return 0
 
-    def settle(self):
+    cpdef wait_for_redis(self):
+        """Block for the reply to the ``script_call``, if there is one, and settle it."""
+        if self.script_call is None:
+            return
+        try:
+            self.buckets._store.call(self.script_call)
+        except BaseException:
+            self.cancel()
+            raise
+        self.settle()
+
+    cpdef settle(self):
         cdef PendingCall script_call = self.script_call
         cdef int result
         self.script_call = None

@@ -8,13 +8,19 @@ cdef class PendingCall:
 
 
 cdef class Store:
-    """Buckets in host memory; `FleetStore` keeps them in Redis. No method of a store blocks."""
+    """Buckets in host memory; `FleetStore` keeps them in Redis. Only `call` blocks."""
 
     def __init__(self, Attachment attachment not None):
         self.attachment = attachment
 
+    def connect(self):
+        """Start connecting to Redis, if there is one, without waiting."""
+
+    def call(self, script_call):
+        """Send a call, and block until it is answered or times out."""
+
     def await_reply(self, script_call, wake):
-        """Send a call, and yield the seconds to sleep until it is answered or times out."""
+        """Like `call`, but yield the seconds to sleep. `wake` is called to cut a sleep short."""
         return ()
 
     def stats(self):

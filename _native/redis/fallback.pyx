@@ -1,23 +1,25 @@
-"""The outage state that a host's workers share, and the local fallback during an outage."""
+"""The outage state that a host's workers share, and the local fallback for keys without Redis.
+
+A *total* outage, of every server, stops all of the host's calls. A *partial* one, of some of a
+cluster's primaries, is only reported: each worker knows which of its calls cannot be sent.
+"""
 
 from ..base.atomics cimport add, load, store, swap
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..ratelimit.bucket cimport Shape, price_of
-from ..ratelimit.charges cimport DENY, HOST, PENDING, SHARE
+from ..ratelimit.charges cimport DEBITED, DENY, HOST, PENDING, SHARE, lacks_tokens
 from ..ratelimit.rate cimport Rate
-from ..ratelimit.store cimport DENIED, TAKE
+from ..ratelimit.store cimport DENIED, SHORT, TAKEN
 from ..shm.host cimport Attachment, own_worker_id
-
-# For this long after a charge in the local fallback, Redis's replies cannot lower a local debt.
-cdef uint64_t FALLBACK_MEMORY = 60 * SECOND
+from .debits cimport add_debit
 
 
 cdef class FallbackStore(Store):
     """The part of ``FleetStore`` that needs no answer from Redis."""
 
-    def __init__(self, Attachment attachment not None, start, send):
+    def __init__(self, Attachment attachment not None, start, send, on_debit):
         Store.__init__(self, attachment)
-        self.start, self.send = start, send
+        self.start, self.send, self.on_debit = start, send, on_debit
         self.host = attachment.host
         self.state = &self.host.memory.redis
 
@@ -30,19 +32,28 @@ cdef class FallbackStore(Store):
         store(&self.state.hosts, count)
 
     @property
+    def in_total_outage(self):
+        return self.is_reported(&self.state.reporter)
+
+    @property
     def in_outage(self):
-        return self.host_in_outage()
+        return self.in_total_outage or self.is_reported(&self.host.extension.partial_reporter)
 
     @property
     def connected(self):
-        """Whether a live worker has heard from Redis since the last outage began."""
+        """Whether a live worker has heard from Redis since the last total outage began."""
         cdef uint64_t worker = load(&self.state.last_responder)
-        return worker != 0 and self.host.is_alive(worker) and not self.host_in_outage()
+        return worker != 0 and self.host.is_alive(worker) and not self.in_total_outage
 
     def stats(self):
         counts = {"hosts": self.hosts, "calls": load(&self.state.calls),
+                  "timeouts": load(&self.host.extension.redis_timeouts),
                   "outages": load(&self.state.outages)}
         return {"redis": {"connected": self.connected, "in_outage": self.in_outage, **counts}}
+
+    def connect(self):
+        if self.attachment.enabled:
+            self.uses_fallback()
 
     def set_connected(self, bint reached):
         if reached:
@@ -54,68 +65,96 @@ cdef class FallbackStore(Store):
         """Have the next decision call `start` again, since it failed."""
         self.started = 0
 
-    def begin_outage(self):
-        """Mark the host as in an outage. True for the one worker that should log it."""
-        if self.host_in_outage() or not swap(&self.state.reporter, 0, own_worker_id(self.host)):
-            return False
-        store(&self.state.last_responder, 0)
-        add(&self.state.outages, 1)
-        return True
+    def count_call(self):
+        add(&self.state.calls, 1)
 
-    def end_outage(self):
-        """Clear the host's outage. True for the one worker that should log it."""
-        cdef uint64_t reporter = load(&self.state.reporter)
-        return reporter != 0 and swap(&self.state.reporter, reporter, 0)
+    def count_timeout(self):
+        add(&self.host.extension.redis_timeouts, 1)
+
+    def begin_outage(self, *, bint total):
+        """Mark the host as in an outage. True for the one worker that should log it."""
+        cdef bint is_new = not self.in_outage
+        cdef uint64_t* reporter = &self.state.reporter
+        if not total:
+            reporter = &self.host.extension.partial_reporter
+        if self.is_reported(reporter) or not swap(reporter, 0, own_worker_id(self.host)):
+            return False
+        if total:
+            store(&self.state.last_responder, 0)
+        add(&self.state.outages, is_new)
+        return is_new
+
+    def end_outage(self, *, bint partial):
+        """Clear a total outage, and our own partial one if asked. True if that was the last.
+
+        Only its reporter can end a partial outage: another worker may not have noticed it.
+        """
+        cdef uint64_t reporter = load(&self.state.reporter), own = self.host.mapping.worker_id
+        cdef bint has_ended = reporter != 0 and swap(&self.state.reporter, reporter, 0)
+        if partial and own:
+            has_ended |= swap(&self.host.extension.partial_reporter, own, 0)
+        return has_ended and not self.in_outage
 
     def take_heartbeat_turn(self, uint64_t interval):
         """True for one worker of the host in each interval."""
         cdef uint64_t now = read_clock(NULL), last = load(&self.state.heartbeat)
         return now - last >= interval and swap(&self.state.heartbeat, last, now)
 
-    cdef bint host_in_outage(self) noexcept:
+    cdef bint is_reported(self, uint64_t* reporter) noexcept:
         # An outage ends with the worker that reported it, or it would outlast a restart.
-        cdef uint64_t reporter = load(&self.state.reporter)
-        if reporter == 0 or self.host.is_alive(reporter):
-            return reporter != 0
-        swap(&self.state.reporter, reporter, 0)
+        cdef uint64_t worker = load(reporter)
+        if worker == 0 or self.host.is_alive(worker):
+            return worker != 0
+        swap(reporter, worker, 0)
         return False
 
     cdef bint uses_fallback(self) except -1:
         if self.started != own_worker_id(self.host):
             self.started = own_worker_id(self.host)
-            self.disconnected = self.send is None
+            self.disconnected, self.has_new_debits = self.send is None, False
             if self.start is not None:
                 self.start(self)
-        return self.disconnected or self.host_in_outage()
-
-    cdef bint used_fallback_lately(self, uint64_t now) noexcept:
-        """Whether some worker of the host has spent tokens that Redis knows nothing of."""
-        return load(&self.state.fallback_until) - now <= 2 * FALLBACK_MEMORY
-
-    cdef int debit(self, Charge charge) except -1:
-        """Take from Redis what was already taken in host memory, without waiting for the reply."""
-        if not self.uses_fallback():
-            charge.source, charge.taken = PENDING, False
-            self.send(self, self.script_call(TAKE, &charge, 1))
-        return 0
+        return self.disconnected or self.is_reported(&self.state.reporter)
 
     cdef int take_locally(self, Charge* charges, size_t count) except -1:
-        cdef bint denied = False
-        cdef uint64_t until = read_clock(self.attachment.clock) + FALLBACK_MEMORY
+        """Decide the PENDING charges by `on_outage`, in the host's buckets. Return a Result.
+
+        Those that are taken become DEBITED, and the caller must `owe` them or undo them.
+        """
+        cdef uint64_t hosts = self.hosts
+        cdef int result = TAKEN
+        cdef Charge* charge
         cdef size_t i
-        if until - load(&self.state.fallback_until) > SECOND:  # so that this is a rare write
-            store(&self.state.fallback_until, until)
-        scale_to_share(charges, count, self.hosts)
         for i in range(count):
-            charges[i].source = HOST
-            denied |= charges[i].on_outage == DENY and not charges[i].shadow
-        if not denied:
-            return Store.take(self, charges, count)
-        Store.look(self, charges, count)
+            charge = &charges[i]
+            if charge.source != PENDING:
+                continue
+            scale_to_share(charge, 1, hosts)
+            Store.look(self, charge, 1)
+            if charge.on_outage == DENY and not charge.shadow:
+                charge.delay, result = max(charge.delay, SECOND), DENIED
+            elif result == TAKEN and lacks_tokens(charge) and not charge.shadow:
+                Store.take(self, charge, 1)  # it notes the refusal, which keeps the key in memory
+                result = result if charge.taken else SHORT
         for i in range(count):
-            if charges[i].on_outage == DENY:
-                charges[i].delay = max(charges[i].delay, SECOND)
-        return DENIED
+            charge = &charges[i]
+            if charge.source != PENDING:
+                continue
+            if result == TAKEN and not charge.taken:
+                result = Store.take(self, charge, 1)
+            charge.source = DEBITED if charge.taken else HOST
+        return result
+
+    cdef void owe(self, const Charge* charge) noexcept:
+        """Have a charge that was taken in the host's bucket written back to Redis."""
+        cdef uint64_t price = price_of(&(<Rate>charge.rate).shape, charge.cost)
+        add_debit(self.attachment, charge, price, charge.price // price, NEVER)
+
+    cdef int announce_debits(self) except -1:
+        if not self.has_new_debits and self.on_debit is not None:
+            self.has_new_debits = True
+            self.on_debit(self)
+        return 0
 
 
 cdef void scale_to_share(Charge* charges, size_t count, uint64_t hosts) noexcept:

@@ -1,9 +1,9 @@
-"""The store of a host in a fleet: Redis has the buckets, and host memory caches them.
+"""The store of a host in a fleet: Redis has the buckets, and host memory has copies of them.
 
-A charge is decided by the first of these that can: its lease (leases.pyx), a cached refusal, or a
-script call (script_call.pyx). Each reply is copied into the key's bucket in host memory. That
-*local copy* says when a cached refusal ends, and is where the local fallback starts in an outage.
-While some workers use the fallback and others Redis, replies may raise its debt but not lower it.
+A charge is decided by the first of these that can: its lease (leases.pyx); the local copy
+(local_copy.pyx), which may repeat a refusal, or admit under `exact=False`; a script call
+(script_call.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
+admitted without Redis becomes a debit (debits.pyx).
 """
 
 cimport cython
@@ -12,111 +12,110 @@ from libc.stdint cimport uint64_t
 from hashlib import sha256
 
 from ..base.atomics cimport add, load
-from ..base.clock cimport NEVER, SECOND, read_clock
-from ..base.siphash cimport rehash
-from ..ratelimit.bucket cimport delay_for
-from ..ratelimit.charges cimport (
-    HOST, LEASED, PENDING, REFUSAL_SALT, Charge, copy_to_host, debt_since, lacks_tokens, overwrite,
-)
+from ..base.clock cimport NEVER, read_clock
+from ..ratelimit.bucket cimport delay_for, price_of
+from ..ratelimit.charges cimport DEBITED, HOST, LEASED, PENDING, Charge, debt_since, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
     LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
 )
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
+from .debits cimport add_debit, cancel_debit, claim_debit, end_claim
 from .fallback cimport FallbackStore, scale_to_share
 from .leases cimport find_lease, install, note_demand, put_back, spend, unspent
-from .script_call cimport ScriptCall, new_script_call
+from .local_copy cimport cache_refusal, copy_can_refuse, precharge, update_copy
+from .script_call cimport (
+    ANSWERED, AWAITED, NOT_RUN, UNKNOWN, Fate, Part, ScriptCall, empty_script_call,
+)
 
-# A refusal is cached as a separate drained bucket, which refills in two seconds. For the first
-# TRUSTED of those, the local copy may refuse the key. After that only `precharge` reads it.
-cdef Rate CACHED_REFUSAL = Rate(1, 2 * SECOND, 1, b"")
-CACHED_REFUSAL.shape.interval = 0  # it is no setting of the limit
-# Short enough for an operator's reset, start-up and all, to be in force within a second.
-cdef uint64_t TRUSTED = 7 * SECOND // 10
+cdef enum:
+    AHEAD = 10  # under `exact=False`, a host is at most this fraction of a burst ahead of Redis
 
 
 cdef class FleetStore(FallbackStore):
-    """Decides what to send to Redis, and leaves the network to two callables.
+    """Decides what to send to Redis, and leaves the network to three callables, which never block.
 
-    ``start(store)`` is called on first use in each process. ``send(store, script_call)`` must not
-    block, and passes the reply to `answer`. Without ``send``, the store stays in the local
-    fallback. ``prefix`` starts every Redis key, and gives the secret with which all hosts hash
-    clients' keys.
+    ``start(store)`` is called on first use in each process. ``send(store, script_call)`` passes the
+    reply to `answer`, or calls `fail`. Without ``send``, the store stays in the local fallback.
+    ``on_debit(store)`` says that there are debits to send. ``prefix`` starts every Redis key, and
+    gives the secret with which all hosts hash clients' keys.
     """
 
     cdef uint64_t timeout
 
     def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix not None,
-                 start=None, send=None):
-        FallbackStore.__init__(self, attachment, start, send)
+                 start=None, send=None, on_debit=None):
+        FallbackStore.__init__(self, attachment, start, send, on_debit)
         self.timeout = timeout
         attachment.join_fleet(prefix, sha256(prefix).digest())
 
-    def answer(self, ScriptCall script_call not None, bytes reply not None):
-        """Apply Redis's reply to a call. False if the reply is malformed."""
+    def answer(self, ScriptCall script_call not None, size_t first, size_t count,
+               bytes reply not None):
+        """Apply Redis's reply for some of a call's keys. False if the reply is malformed."""
         cdef Charge* charge
+        cdef Part* part
         cdef size_t i
-        if not script_call.read(reply, read_clock(self.attachment.clock)):
+        _check_awaited(script_call, first, count)
+        if not script_call.read(reply, first, count, read_clock(self.attachment.clock)):
             return False
-        for i in range(script_call.size):
-            charge = &script_call.charges[i]
-            self.update_copy(charge)
+        for i in range(first, first + count):
+            part, charge = &script_call.parts[i], &script_call.parts[i].charge
+            self.end_part(script_call, part, ANSWERED)
+            update_copy(self.attachment, charge)
             if script_call.operation == LEASE:
                 install(self.host.memory, charge, script_call.sent_at)
                 if charge.debt > charge.shape.capacity:
-                    self.cache_refusal(charge)
+                    cache_refusal(self.attachment, charge)
             elif script_call.operation == TAKE and lacks_tokens(charge):
-                self.cache_refusal(charge)
+                cache_refusal(self.attachment, charge)
         if script_call.abandoned:
-            self.undo(script_call.charges, script_call.size)
+            self.undo_unspent(script_call, first, count)
         return True
 
-    @cython.final
-    cdef int update_copy(self, const Charge* charge) except -1:
-        cdef Charge known = charge[0]
-        if self.used_fallback_lately(charge.at):
-            Store.look(self, &known, 1)
-            if known.debt >= charge.debt:  # Redis knows nothing of what was spent without it
-                if charge.shape.capacity - min(charge.shape.capacity, charge.debt) >= charge.price:
-                    known = self.refusal_of(charge)  # or the copy would keep refusing the key
-                    overwrite(&self.host.table, self.attachment.clock, &known, 0)
-                return 0
-        copy_to_host(&self.host.table, self.attachment.clock, charge)
-        return 0
+    def fail(self, ScriptCall script_call not None, size_t first, size_t count, *,
+             bint may_have_run):
+        """Note that no reply will come for some of a call's keys."""
+        cdef size_t i
+        _check_awaited(script_call, first, count)
+        for i in range(first, first + count):
+            script_call.parts[i].charge.at = read_clock(self.attachment.clock)
+            script_call.parts[i].charge.taken = False
+            self.end_part(script_call, &script_call.parts[i], UNKNOWN if may_have_run else NOT_RUN)
 
     @cython.final
-    cdef Charge refusal_of(self, const Charge* charge) noexcept:
-        cdef Charge refusal = charge[0]
-        refusal.digest = rehash(charge.digest, REFUSAL_SALT)
-        refusal.shape = &CACHED_REFUSAL.shape
-        return refusal
+    cdef void end_part(self, ScriptCall script_call, Part* part, Fate fate) noexcept:
+        part.fate = fate
+        script_call.awaited -= 1
+        end_claim(self.attachment, &part.charge, part.claim, fate != NOT_RUN)
+        if part.is_spent and fate != UNKNOWN and not part.charge.taken:
+            self.owe(&part.charge)
 
     @cython.final
-    cdef void cache_refusal(self, const Charge* charge) noexcept:
-        cdef Charge refusal = self.refusal_of(charge)
-        overwrite(&self.host.table, self.attachment.clock, &refusal, refusal.shape.capacity)
-
-    @cython.final
-    cdef bint was_refused(self, const Charge* charge, uint64_t within) except -1:
-        cdef Charge refusal = self.refusal_of(charge)
-        Store.look(self, &refusal, 1)
-        return refusal.debt + within * refusal.shape.ticks_per_ns > refusal.shape.capacity
-
-    @cython.final
-    cdef int precharge(self, const Charge* charge) except -1:
-        """Debit a refused key's local copy early, so that only one request calls for its token."""
-        cdef uint64_t debt = charge.debt + charge.price
-        if debt + charge.price > charge.shape.capacity and self.was_refused(charge, 2 * SECOND):
-            self.cache_refusal(charge)
-            if not lacks_tokens(charge):
-                overwrite(&self.host.table, self.attachment.clock, charge, debt)
+    cdef int undo_unspent(self, ScriptCall script_call, size_t first, size_t count) except -1:
+        """Give back what Redis granted to a request that no longer wants it."""
+        cdef Part* part
+        cdef size_t i
+        for i in range(first, first + count):
+            part = &script_call.parts[i]
+            if part.fate == ANSWERED and part.charge.taken and not part.is_spent:
+                part.charge.extra = _debt_in_us(&part.charge, read_clock(self.attachment.clock))
+                part.charge.source = PENDING
+                refund = self.new_counted_call(UNDO, &part.charge, 1)
+                Store.undo(self, &part.charge, 1)
+                self.send(self, refund)  # even in an outage: a late reply shows that Redis lives
         return 0
 
     @cython.final
     cdef ScriptCall new_counted_call(self, Operation operation, Charge* charges, size_t count):
-        cdef ScriptCall script_call = new_script_call(
-            operation, charges, count, read_clock(self.attachment.clock), load(&self.state.hosts))
+        """Build the call for the PENDING charges. It carries their keys' unsent debits too."""
+        cdef ScriptCall script_call = empty_script_call(
+            operation, count, read_clock(self.attachment.clock), load(&self.state.hosts))
+        cdef size_t i
+        for i in range(count):
+            if charges[i].source == PENDING:
+                script_call.append(&charges[i], claim_debit(self.attachment, &charges[i]))
+                script_call.parts[script_call.size - 1].position = i
         if script_call.size == 0:
             return None
         add(&self.state.calls, 1)
@@ -135,27 +134,61 @@ cdef class FleetStore(FallbackStore):
 
     cdef int take(self, Charge* charges, size_t count) except -1:
         cdef int result = TAKEN
+        cdef bint has_debited = False
         cdef Charge* charge
         cdef Lease* lease
         cdef size_t i
         if count == 0:
             return TAKEN
         if self.uses_fallback():
-            return self.take_locally(charges, count)
+            return self.take_in_outage(charges, count)
         scale_to_share(charges, count, 1)
         Store.look(self, charges, count)
         for i in range(count):
             charge = &charges[i]
             charge.source = HOST
             lease = find_lease(self.host.memory, charge)
-            if not (charge.price == 0 or charge.price == NEVER
-                    or lease != NULL and spend(lease, charge)
-                    or lacks_tokens(charge) and self.was_refused(charge, TRUSTED)):
+            if (charge.price == 0 or charge.price == NEVER or lease != NULL and spend(lease, charge)
+                    or lacks_tokens(charge) and copy_can_refuse(self.attachment, charge)):
+                if lacks_tokens(charge) and not charge.shadow:
+                    result = SHORT
+            elif result != SHORT and not charge.exact and self.run_ahead(charge):
+                has_debited = True
+            else:
                 charge.source = PENDING
                 result = result and NEEDS_REDIS
-            elif lacks_tokens(charge) and not charge.shadow:
-                result = SHORT
+        if has_debited:
+            self.announce_debits()
         return NEEDS_REDIS if result == NEEDS_REDIS else self.conclude(result, charges, count)
+
+    @cython.final
+    cdef bint run_ahead(self, Charge* charge) except -1:
+        """Take a charge without asking Redis, if its bucket is over half full."""
+        cdef uint64_t capacity = charge.shape.capacity
+        if (charge.shape.burst < AHEAD or 2 * charge.debt >= capacity
+                or not add_debit(self.attachment, charge, charge.price, 0, capacity // AHEAD)):
+            return False
+        Store.take(self, charge, 1)
+        if not charge.taken:  # a reply has just drained it
+            cancel_debit(self.attachment, charge, charge.price)
+            return False
+        charge.source = DEBITED
+        return True
+
+    @cython.final
+    cdef int take_in_outage(self, Charge* charges, size_t count) except -1:
+        cdef size_t i
+        for i in range(count):
+            charges[i].source = PENDING
+        cdef int result = self.take_locally(charges, count)
+        if result != TAKEN:
+            Store.undo(self, charges, count)
+            return result
+        for i in range(count):
+            if charges[i].taken:
+                self.owe(&charges[i])
+        self.announce_debits()
+        return TAKEN
 
     @cython.final
     cdef int conclude(self, int result, Charge* charges, size_t count) except -1:
@@ -168,7 +201,7 @@ cdef class FleetStore(FallbackStore):
             charge = &charges[i]
             if charge.source == PENDING:
                 charge.source = HOST  # something else refused it first
-            elif result == TAKEN or lacks_tokens(charge):
+            elif charge.source != DEBITED and (result == TAKEN or lacks_tokens(charge)):
                 wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
                 if wanted:
                     renewal = charge[0]
@@ -176,7 +209,7 @@ cdef class FleetStore(FallbackStore):
                     renewal.extra = wanted
                     self.send_and_forget(LEASE, &renewal, 1)
             self.count_unspent(charge)
-        if result == SHORT:
+        if result != TAKEN:
             self.undo(charges, count)
         return result
 
@@ -198,33 +231,57 @@ cdef class FleetStore(FallbackStore):
             elif charges[i].source == PENDING:
                 charges[i].extra = charges[i].max_delay // 1000
                 charges[i].max_delay = charges[i].extra * 1000
-                self.precharge(&charges[i])
+                precharge(self.attachment, &charges[i])
         return self.new_counted_call(operation, charges, count)
 
     cdef int settle(self, PendingCall call, Charge* charges, size_t count) except -1:
+        """Each key has Redis's answer if that has come, and otherwise the local fallback's.
+
+        Nothing here lets another thread run until the call knows what to do with a late reply.
+        """
         cdef ScriptCall script_call = <ScriptCall?>call
         cdef int result = TAKEN
-        cdef size_t i, replied = 0
-        if not script_call.answered:
-            self.abandon(script_call)
-            if script_call.operation != TAKE:
-                return SHORT
-            self.undo(charges, count)
-            return self.take_locally(charges, count)
+        cdef size_t i, unanswered = 0
+        script_call.abandoned = True
+        for i in range(script_call.size):
+            if script_call.parts[i].fate == ANSWERED:
+                charges[script_call.parts[i].position] = script_call.parts[i].charge
+            else:
+                unanswered += 1
+        if script_call.operation != TAKE:
+            return SHORT if unanswered else TAKEN
         for i in range(count):
-            if charges[i].source == PENDING:
-                charges[i] = script_call.charges[replied]
-                replied += 1
-            if lacks_tokens(&charges[i]) and not charges[i].shadow:
+            if charges[i].source != PENDING and lacks_tokens(&charges[i]) and not charges[i].shadow:
                 result = SHORT
-        if script_call.operation == TAKE:
-            return self.conclude(result, charges, count)
-        return TAKEN
+        if unanswered and result == TAKEN:
+            result = self.fall_back(script_call, charges, count)
+        return self.conclude(result, charges, count)
+
+    @cython.final
+    cdef int fall_back(self, ScriptCall script_call, Charge* charges, size_t count) except -1:
+        """Decide the charges that have no answer, and see that each debit lands at most once."""
+        cdef int result = self.take_locally(charges, count)
+        cdef Charge* charge
+        cdef Part* part
+        cdef size_t i
+        for i in range(script_call.size):
+            part = &script_call.parts[i]
+            charge = &charges[part.position]
+            if part.fate == ANSWERED or not charge.taken:
+                continue
+            if result != TAKEN:
+                Store.undo(self, charge, 1)
+            elif part.fate == NOT_RUN:
+                self.owe(charge)
+            else:
+                part.is_spent = True
+        self.announce_debits()
+        return result
 
     cdef int abandon(self, PendingCall call) except -1:
         cdef ScriptCall script_call = <ScriptCall?>call
         script_call.abandoned = True
-        return self.undo(script_call.charges, script_call.size) if script_call.answered else 0
+        return self.undo_unspent(script_call, 0, script_call.size)
 
     cdef int look(self, Charge* charges, size_t count) except -1:
         cdef Charge* charge
@@ -254,8 +311,11 @@ cdef class FleetStore(FallbackStore):
                 charge.at = now
                 # Undone tokens whose batch is gone expire with it.
                 charge.taken = not put_back(self.host.memory, charge) and operation == REFUND
+            elif charge.taken and charge.source == DEBITED and cancel_debit(
+                    self.attachment, charge, price_of(&(<Rate>charge.rate).shape, charge.cost)):
+                charge.source = HOST
             if charge.taken and charge.source != HOST:
-                charge.extra = debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
+                charge.extra = _debt_in_us(charge, now)
                 charge.source = PENDING
                 owed = True
         return self.send_and_forget(operation, charges, count) if owed else 0
@@ -267,3 +327,15 @@ cdef class FleetStore(FallbackStore):
     cdef int refund(self, Charge* charges, size_t count) except -1:
         self.give_back(REFUND, charges, count)
         return Store.refund(self, charges, count)
+
+
+cdef inline uint64_t _debt_in_us(const Charge* charge, uint64_t now) noexcept:
+    return debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
+
+
+cdef int _check_awaited(ScriptCall script_call, size_t first, size_t count) except -1:
+    cdef size_t i
+    for i in range(first, first + count):
+        if i >= script_call.size or script_call.parts[i].fate != AWAITED:
+            raise ValueError("the call awaits no such key")
+    return 0

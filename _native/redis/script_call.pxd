@@ -3,23 +3,36 @@ from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
 from ..ratelimit.store cimport Operation, PendingCall
+from .debits cimport Claim
+
+
+cdef enum Fate:
+    AWAITED
+    ANSWERED
+    NOT_RUN
+    UNKNOWN  # no reply will come, but it may have run
+
+
+cdef struct Part:  # one key of a call
+    Charge charge
+    size_t position  # among its caller's charges
+    Claim claim
+    Fate fate
+    bint is_spent  # its request stopped waiting, and the host's bucket admitted it
 
 
 @cython.final
 cdef class ScriptCall(PendingCall):
     cdef readonly Operation operation
-    cdef readonly list keys
-    cdef readonly list descriptions
-    cdef readonly bint answered
+    cdef readonly size_t size
+    cdef readonly size_t awaited  # keys
     cdef bint abandoned
-    cdef Charge* charges
-    cdef size_t size
+    cdef Part* parts
     cdef list owners
-    cdef uint64_t sent_at
+    cdef uint64_t sent_at, hosts
 
-    cdef bint read(self, bytes reply, uint64_t now) except -1
+    cdef int append(self, const Charge* charge, Claim claim) except -1
+    cdef bint read(self, bytes reply, size_t first, size_t count, uint64_t now) except -1
 
 
-cdef ScriptCall new_script_call(
-    Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
-)
+cdef ScriptCall empty_script_call(Operation operation, size_t room, uint64_t now, uint64_t hosts)

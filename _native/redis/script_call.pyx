@@ -1,63 +1,129 @@
 """One call of bucket.lua: what is sent, and what its reply means."""
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.string cimport memcpy
 
 from ..base.atomics cimport Wide
 from ..base.clock cimport NEVER
-from ..ratelimit.bucket cimport Drain, Shape, delay_for
-from ..ratelimit.charges cimport PENDING, REDIS, adopt_drain, lacks_tokens
+from ..ratelimit.bucket cimport Drain, Shape, delay_for, price_of
+from ..ratelimit.charges cimport REDIS, adopt_drain, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport TAKE
-from ..shm.entry cimport decode_span, encode_span
+from ..shm.entry cimport LONGEST_WAIT, decode_span, encode_span
 from ..shm.records cimport Record
+
+
+cdef struct Description:  # of one key, as bucket.lua unpacks it
+    double per_us, span, full_us, full_ticks, count
+    double price_us, price_ticks, extra, shadow, hosts
+    double debit_us, debit_ticks, deepest
+
+cdef struct Reply:  # for one key
+    double granted, us, ticks, count
+
+cdef enum:
+    KEY_SUFFIX = 20 + 1 + 16  # the most: the period, a colon and the hash
+    FRAME = 32  # the most that the protocol adds to a word
 
 
 @cython.final
 cdef class ScriptCall(PendingCall):
-    """A call's keys and arguments. It copies the charges, as the reply may outlive the request."""
+    """A call's keys and arguments. It copies the charges, as the reply may outlive the request.
+
+    Its keys can go to Redis together, or one by one: `first` and `count` select some.
+    """
 
     def __dealloc__(self):
-        PyMem_Free(self.charges)
+        PyMem_Free(self.parts)
 
-    cdef bint read(self, bytes reply, uint64_t now) except -1:
-        """Parse the reply into the charges. If it is malformed, return False: they are garbage."""
-        cdef const char* cursor = reply
-        cdef const char* end = cursor + len(reply)
-        cdef uint64_t granted, us, ticks, count
+    cdef int append(self, const Charge* charge, Claim claim) except -1:
+        cdef Part* part = &self.parts[self.size]
+        cdef Charge* last = &self.parts[self.size - 1].charge if self.size else NULL
+        if last == NULL or last.rate != charge.rate or last.record != charge.record:
+            self.owners += (<object>charge.rate, <object>charge.record)
+        part.charge, part.claim, part.fate, part.is_spent = charge[0], claim, AWAITED, False
+        part.charge.shape = &(<Rate>charge.rate).shape  # never a host's share
+        part.charge.price = price_of(part.charge.shape, charge.cost)
+        self.size += 1
+        self.awaited += 1
+        return 0
+
+    def key(self, size_t index):
+        cdef char[KEY_SUFFIX] suffix
+        if index >= self.size:
+            raise IndexError(index)
+        cdef const Charge* charge = &self.parts[index].charge
+        return (<Record>charge.record).prefix + suffix[:_write_suffix(suffix, charge) - suffix]
+
+    def pack(self, size_t first, size_t count):
+        """The words that follow the script in an EVAL, in Redis's protocol: `count` + 3 of them."""
+        cdef size_t i, length, room = 3 * FRAME + count * (FRAME + KEY_SUFFIX + sizeof(Description))
+        cdef char[KEY_SUFFIX] text
+        cdef Description description
+        cdef bytes prefix
+        if first > self.size or count > self.size - first:
+            raise IndexError(first)
+        for i in range(first, first + count):
+            room += len((<Record>self.parts[i].charge.record).prefix)
+        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, room + FRAME)
+        cdef char* start = PyBytes_AS_STRING(buffer)
+        cdef char* end = _write_number_word(start, count)
+        for i in range(first, first + count):
+            prefix = (<Record>self.parts[i].charge.record).prefix
+            length = _write_suffix(text, &self.parts[i].charge) - text
+            end = _write_length(end, len(prefix) + length)
+            end = _write(end, PyBytes_AS_STRING(prefix), PyBytes_GET_SIZE(prefix))
+            end = _write(_write(end, text, length), b"\r\n", 2)
+        end = _write_length(_write_number_word(end, self.operation), count * sizeof(Description))
+        for i in range(first, first + count):
+            description = _describe(&self.parts[i], self.hosts)
+            end = _write(end, <char*>&description, sizeof(Description))
+        return start[:_write(end, b"\r\n", 2) - start]
+
+    cdef bint read(self, bytes reply, size_t first, size_t count, uint64_t now) except -1:
+        """Put a reply into the charges. If it is malformed, change nothing and return False."""
+        cdef const char* data = reply
         cdef bint is_explained = self.operation != TAKE
+        cdef Reply its
         cdef Charge* charge
         cdef size_t i
-        for i in range(self.size):
-            charge = &self.charges[i]
-            granted = _next_number(&cursor)
-            us = _next_number(&cursor)
-            ticks = _next_number(&cursor)
-            count = _next_number(&cursor)
-            if max(granted, us, ticks, count) == NEVER:
+        if <size_t>len(reply) != count * sizeof(Reply):
+            return False
+        for i in range(count):
+            memcpy(&its, data + i * sizeof(Reply), sizeof(Reply))
+            if not (0 <= its.granted < 1e18 and 0 <= its.us < 1e18 and 0 <= its.ticks < 1e8
+                    and 0 <= its.count < 1e18):
                 return False
+        for i in range(count):
+            memcpy(&its, data + i * sizeof(Reply), sizeof(Reply))
+            charge = &self.parts[first + i].charge
             charge.at = now
-            charge.source = REDIS
-            charge.taken = self.operation == TAKE and granted
-            charge.extra = min(granted, charge.extra)
-            if count:
-                charge.drain = _drain_of(charge.shape, count, us, ticks)
-                adopt_drain(charge)
-            else:
-                charge.drain.interval = 0
-                us = min(us, charge.shape.deepest // 1000)
-                charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
-                charge.delay = delay_for(
-                    charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken),
-                    charge.price)
+            _read(charge, its, self.operation)
             is_explained |= lacks_tokens(charge) and not charge.shadow
-        for i in range(0 if is_explained else self.size):
-            charge = &self.charges[i]
+        for i in range(0 if is_explained else count):
+            charge = &self.parts[first + i].charge
             if charge.drain.interval:  # the script rounds another setting's tokens differently
                 charge.delay = max(charge.delay, charge.max_delay + 1)
-        self.answered = cursor == end
-        return self.answered
+        return True
+
+
+cdef void _read(Charge* charge, Reply reply, Operation operation) noexcept:
+    cdef uint64_t granted = <uint64_t>reply.granted, us = <uint64_t>reply.us
+    cdef uint64_t ticks = <uint64_t>reply.ticks, count = <uint64_t>reply.count
+    charge.source = REDIS
+    charge.taken = operation == TAKE and granted
+    charge.extra = min(granted, charge.extra)
+    if count:
+        charge.drain = _drain_of(charge.shape, count, us, ticks)
+        adopt_drain(charge)
+    else:
+        charge.drain.interval = 0
+        us = min(us, charge.shape.deepest // 1000)
+        charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
+        charge.delay = delay_for(
+            charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken), charge.price)
 
 
 cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t parts) noexcept:
@@ -71,50 +137,61 @@ cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t p
     return drain
 
 
-cdef uint64_t _next_number(const char** cursor) noexcept:
-    """Read up to 18 digits and the space after them, from text that ends in NUL; or NEVER."""
-    cdef const char* text = cursor[0]
-    cdef uint64_t number = 0
-    cdef size_t length = 0
-    while c"0" <= text[length] <= c"9":
-        number = number * 10 + <uint64_t>(text[length] - c"0")
-        length += 1
-    cursor[0] = text + length + (text[length] == c" ")
-    return number if 0 < length < 19 else NEVER
-
-
-cdef bytes _describe(const Charge* charge, uint64_t hosts):
+cdef Description _describe(const Part* part, uint64_t hosts) noexcept:
+    cdef const Charge* charge = &part.charge
     cdef const Shape* shape = charge.shape
-    cdef uint64_t per_us = 1000 * shape.ticks_per_ns
+    cdef uint64_t per_us = 1000 * shape.ticks_per_ns, full_us = shape.capacity // per_us
     cdef uint64_t price = min(charge.price, shape.deepest * shape.ticks_per_ns)
-    cdef double[10] fields = [
-        per_us, decode_span(shape.span), shape.capacity // per_us, shape.capacity % per_us,
-        price // per_us, price % per_us, charge.extra, charge.shadow, hosts,
-        (<Rate>charge.rate).count,
-    ]
-    return PyBytes_FromStringAndSize(<char*>fields, sizeof(fields))
+    # How far a debit may overdraw the bucket. A deeper debt than a day's would be taken for junk.
+    cdef uint64_t overdraft = LONGEST_WAIT // 1000
+    if part.claim.divisor:
+        overdraft = min(overdraft, full_us)
+    return Description(
+        per_us, decode_span(shape.span), full_us, shape.capacity % per_us,
+        (<Rate>charge.rate).count, price // per_us, price % per_us, charge.extra, charge.shadow,
+        hosts, part.claim.ticks // per_us, part.claim.ticks % per_us, full_us + overdraft)
 
 
-cdef ScriptCall new_script_call(
-    Operation operation, Charge* charges, size_t count, uint64_t now, uint64_t hosts
-):
-    """Build the call for the charges that are marked PENDING."""
-    cdef ScriptCall script_call = ScriptCall.__new__(ScriptCall)
-    cdef Charge* charge
+# Each of these returns the end of what it wrote.
+
+cdef inline char* _write(char* to, const char* data, size_t length) noexcept nogil:
+    memcpy(to, data, length)
+    return to + length
+
+
+cdef char* _write_decimal(char* to, uint64_t number) noexcept nogil:
+    if number >= 10:
+        to = _write_decimal(to, number // 10)
+    to[0] = c"0" + number % 10
+    return to + 1
+
+
+cdef inline char* _write_length(char* to, uint64_t length) noexcept nogil:
+    return _write(_write_decimal(_write(to, b"$", 1), length), b"\r\n", 2)
+
+
+cdef char* _write_number_word(char* to, uint64_t number) noexcept nogil:
+    cdef char[20] digits
+    cdef size_t length = _write_decimal(digits, number) - digits
+    return _write(_write(_write_length(to, length), digits, length), b"\r\n", 2)
+
+
+cdef char* _write_suffix(char* to, const Charge* charge) noexcept nogil:
+    """The end of the key's name in Redis: PERIOD:HASH."""
+    cdef const char* digits = b"0123456789abcdef"
     cdef size_t i
-    script_call.operation = operation
-    script_call.sent_at = now
-    script_call.keys, script_call.descriptions, script_call.owners = [], [], []
-    script_call.charges = <Charge*>PyMem_Malloc(count * sizeof(Charge))
-    if script_call.charges == NULL:
+    to = _write(_write_decimal(to, charge.shape.period // 1000), b":", 1)
+    for i in range(16):
+        to[i] = digits[charge.key >> (60 - 4 * i) & 15]
+    return to + 16
+
+
+cdef ScriptCall empty_script_call(Operation operation, size_t room, uint64_t now, uint64_t hosts):
+    """A call to which `room` charges can be appended."""
+    cdef ScriptCall script_call = ScriptCall.__new__(ScriptCall)
+    script_call.operation, script_call.sent_at, script_call.hosts = operation, now, hosts
+    script_call.owners = []
+    script_call.parts = <Part*>PyMem_Malloc(room * sizeof(Part))
+    if script_call.parts == NULL:
         raise MemoryError
-    for i in range(count):
-        charge = &charges[i]
-        if charge.source == PENDING:
-            script_call.charges[script_call.size] = charge[0]
-            script_call.size += 1
-            script_call.owners += (<object>charge.rate, <object>charge.record)
-            script_call.keys.append(b"%b%d:%016x" % (
-                (<Record>charge.record).prefix, charge.shape.period // 1000, charge.key))
-            script_call.descriptions.append(_describe(charge, hosts))
     return script_call

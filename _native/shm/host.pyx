@@ -6,7 +6,7 @@ from libc.string cimport memcpy, memset
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport geteuid
 
-from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
+from ..base.atomics cimport Pair, add, load, load_pair, load_relaxed, store, swap, swap_pair
 from ..base.clock cimport MILLISECOND, read_clock
 from .layout cimport (
     COUNTERS, EPOCH_SHIFT, FORCED, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WAYS,
@@ -119,6 +119,20 @@ cdef class Host:
         return load(&self.memory.load.resets)
 
     @property
+    def decisions(self):
+        """A number that changes whenever a worker decides on a request or a call."""
+        cdef uint64_t total = 0
+        cdef size_t index, stripe, i
+        for stripe in range(STRIPES):
+            for i in range(8):
+                total += load_relaxed(&self.memory.requests[stripe][i])
+        for index in range(RECORDS):
+            for stripe in range(STRIPES if self.memory.names[index] else 0):
+                for i in range(<int>COUNTERS):
+                    total += load_relaxed(&self.memory.counters[stripe][index][i])
+        return total
+
+    @property
     def identity(self):
         """This host's id in the fleet. It lasts as long as the file."""
         return siphash(self.secret.k0, ~self.secret.k1, NULL, 0)
@@ -178,6 +192,7 @@ cdef class Host:
         store(&self.memory.evictions, 0)
         store(&self.memory.redis.calls, 0)
         store(&self.memory.redis.outages, 0)
+        store(&self.extension.redis_timeouts, 0)
         memset(self.extension.intakes, 0, sizeof(self.extension.intakes))
         memset(self.extension.clients, 0, sizeof(self.extension.clients))
         add(&self.memory.load.resets, 1)

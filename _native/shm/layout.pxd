@@ -44,6 +44,9 @@ cdef enum:
     INTAKES = 256
     CLIENT_SETS = 12288
     CLIENT_WAYS = 4
+    DEBIT_SETS = 2048
+    DEBIT_WAYS = 8
+    DEBITS = DEBIT_SETS * DEBIT_WAYS
 
 cdef enum Counter:
     SERVED
@@ -118,14 +121,22 @@ cdef struct Lease:
     uint64_t _aligned
 
 
+cdef struct Debit:
+    # Stored by the worker that adds to its cell, and valid only if they give the cell's tag.
+    uint32_t record, divisor
+    uint64_t key, count, period, burst
+    uint64_t added_at, refilled_at
+    uint64_t flying, sent_at  # stored by the worker that claims the cell, before its swap
+
+
 cdef struct RedisState:
-    uint64_t reporter  # swapped: the id of the worker that reported an outage, or 0
+    uint64_t reporter  # swapped: the id of the worker that reported a total outage, or 0
     uint64_t hosts  # stored by the worker that last counted them
     uint64_t _apart[6]
     uint64_t heartbeat  # swapped: when a worker last took its turn to count them
     uint64_t calls, outages
     uint64_t last_responder  # stored: the id of the worker that last heard from Redis, or 0
-    uint64_t fallback_until  # stored by any worker that limits without Redis: see fallback.pyx
+    uint64_t _fallback_until  # used only by release 0.1
     uint64_t _aligned[3]
 
 
@@ -228,6 +239,13 @@ cdef struct Extension:
     uint64_t _aligned[6]
     Intake intakes[INTAKES]
     Pair clients[CLIENT_SETS][CLIENT_WAYS]  # swapped by any worker: see clients.pyx
+    uint64_t partial_reporter  # swapped: as `RedisState.reporter`, for some primaries
+    uint64_t redis_timeouts  # added to by any worker
+    uint64_t _apart[6]
+    # Swapped by any worker: see debits.pyx. A bit marks each set that may have unsent ones.
+    uint64_t has_debits[2][DEBIT_SETS >> 6]
+    Pair debit_cells[DEBITS]
+    Debit debits[DEBITS]
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

@@ -6,9 +6,11 @@ import random
 from collections import Counter
 from functools import partial
 
+from pyguard._native.redis.batches import Batches
 from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
+from pyguard._redis.upkeep import GATHER_SECONDS
 from pyguard._redis.wire import BUCKET
 from pyguard._state.file import private_host
 from pyguard.config.rates import parse_rates
@@ -36,6 +38,13 @@ local redis = {call = call, pcall = call, status_reply = real.status_reply}
 """
 
 
+def _words(packed):
+    while packed:
+        size, _, packed = packed.partition(b"\r\n")
+        yield packed[: int(size[1:])]
+        packed = packed[int(size[1:]) + 2 :]
+
+
 class TimedScript:
     """bucket.lua, told what time it is. It empties the client's database."""
 
@@ -47,35 +56,34 @@ class TimedScript:
     def run(self, timed_calls):
         pipeline = self._client.pipeline(transaction=False)
         for at, script_call in timed_calls:
-            arguments = script_call.operation, *script_call.descriptions, EPOCH + at
-            pipeline.evalsha(self._sha, len(script_call.keys), *script_call.keys, *arguments)
+            pipeline.evalsha(self._sha, *_words(script_call.pack(0, script_call.size)), EPOCH + at)
         return pipeline.execute()
 
 
 class _SimulatedStore(FleetStore):
-    def __init__(self, attachment, send):
-        super().__init__(attachment, _TIMEOUT_NS, b"simulation:", send=send)
+    def __init__(self, attachment, send, on_debit):
+        super().__init__(attachment, _TIMEOUT_NS, b"simulation:", send=send, on_debit=on_debit)
         self._send = send
+        self.batches = Batches(attachment)
 
-    def await_reply(self, script_call, wake):
+    def call(self, script_call):
         """For a ``send`` that answers before it returns."""
         self._send(self, script_call)
-        yield from ()
 
 
-def make_host(clock, rate, burst, send, hosts=1):
+def make_host(clock, rate, burst, send, hosts=1, *, exact=True, on_debit=None, on_outage=None):
     """A limiter with host memory of its own. ``send(store, script_call)`` replaces its socket."""
     attachment = Attachment(private_host(64), clock._buffer, True)
-    store = _SimulatedStore(attachment, send)
+    store = _SimulatedStore(attachment, send, on_debit)
     store.hosts = hosts
     rates = parse_rates(rate, "limit", burst)
-    return Limiter(Record(attachment, "limiter", "limit"), store, rates, None)
+    return Limiter(Record(attachment, "limiter", "limit"), store, rates, on_outage, exact)
 
 
 class Fleet:
     """Hosts that share one key. Each way to Redis takes from 1/4 to 3/4 of ``round_trip``."""
 
-    def __init__(self, client, hosts, rate, burst=None, round_trip=0.001):
+    def __init__(self, client, hosts, rate, burst=None, round_trip=0.001, *, exact=True):
         self.served = []  # (time, cost)
         self.asked, self.refused = Counter(), Counter()  # requests, by host
         self.calls = self.waits = 0  # of Redis; requests that waited for one
@@ -85,7 +93,12 @@ class Fleet:
         self._round_trip = round_trip * SECOND
         self._order = itertools.count()
         self._outbound, self._inbound, self._replies = [], [], {}
-        self._hosts = [make_host(self._clock, rate, burst, self._send, hosts) for _ in range(hosts)]
+        self._hosts = [
+            make_host(
+                self._clock, rate, burst, self._send, hosts, exact=exact, on_debit=self._gather
+            )
+            for _ in range(hosts)
+        ]
 
     def run(self, requests, max_delay=0):
         """``requests`` are (time, host, cost), in order. Each may wait ``max_delay`` seconds."""
@@ -127,13 +140,29 @@ class Fleet:
         heapq.heappush(self._outbound, (self._now + there, number, script_call))
         heapq.heappush(self._inbound, (self._now + there + back, number, store, script_call, then))
 
+    def _gather(self, store):
+        at = self._now + int(GATHER_SECONDS * SECOND)
+        heapq.heappush(self._inbound, (at, next(self._order), store, None, None))
+
+    def _write_back(self, store):
+        store.has_new_debits = False
+        for backlog in (True, False):
+            for script_call in store.batches.take(backlog=backlog):
+                self._send(store, script_call)
+        if store.batches:
+            store.has_new_debits = True
+            self._gather(store)
+
     def _deliver(self, until):
         while self._inbound and self._inbound[0][0] <= until:
             at, number, store, script_call, then = heapq.heappop(self._inbound)
             self._move_to(at)
+            if script_call is None:
+                self._write_back(store)
+                continue
             if number not in self._replies:
                 self._run_arrived()
-            assert store.answer(script_call, self._replies.pop(number))
+            assert store.answer(script_call, 0, script_call.size, self._replies.pop(number))
             if then:
                 then()
 

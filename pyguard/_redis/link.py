@@ -1,273 +1,293 @@
-"""A process's connections to Redis, and the thread that makes them and reads from them.
+"""A process's connection to one server, and the thread that makes it.
 
-Callers write their own calls and never wait here. The first failure of any kind fails every call
-in flight and ends the connections; nothing is sent twice, since it may have been carried out.
+Callers write their own calls. One thread at a time reads the replies, for all: a caller that would
+block anyway, which saves waking another thread, or else the link's own. Nothing is sent twice,
+unless the server has said that it did not run it.
+
+The link is *down* after an error reply, a failure to connect, or half a second in which a call has
+had no reply. It then takes no new calls, waits a little for late replies, and connects again.
 """
 
-import os
-import select
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Protocol
 
-from pyguard._redis.topology import Address, Sentinel, Topology
-from pyguard._redis.wire import Call, Wire
-from pyguard._runtime.background import run_until
-from pyguard._runtime.threads import start_daemon
+from pyguard._redis.probe import Probed
+from pyguard._redis.topology import Address
+from pyguard._redis.wire import LOST, NOT_SENT, Call, Reply, ServerError, Wire, needs_source
 
-_TICK = 0.1
-_MIN_BACKOFF, _MAX_BACKOFF = 0.25, 2.0
+SILENT_SECONDS = 0.5
+_LATE_SECONDS = 1.5  # more, for replies that say what became of the calls
+_TICK, _IDLE_TICK = 0.05, 1.0
+_STALE_SECONDS = 0.001  # after which an unwatched connection is checked before it is used
+_MIN_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
 _STEADY_SECONDS = 10  # of good service, after which the backoff starts short again
-_MAX_REDIRECTS = 5
+_CALLER, _THREAD = "a caller", "the thread"
 
 
 class Owner(Protocol):
-    def tick(self, *, fresh: bool) -> None:
-        """Called every 0.1 s while connected; ``fresh`` the first time on new connections."""
+    lock: threading.RLock  # for all of its links, since a reply on one may cause a call on another
+    silence: float  # the seconds without a reply that put a link down
+    is_idle: bool
 
-    def connect_is_slow(self) -> None:
-        """Called when a caller times out while the connections are still being made."""
-
-    def failed(self, error: Exception) -> None: ...
-
-
-class ServerError(Exception):
-    """Redis's own error reply."""
+    def spawn(self, work: Callable[[], None], is_over: Callable[[], bool]) -> None: ...
+    def is_inherited(self) -> bool: ...
+    def connect(self, link: "Link") -> Probed | None: ...
+    def send(self, call: Call) -> None: ...
+    def redirect(self, call: Call, error: ServerError, link: "Link") -> bool: ...
+    def report(self, link: "Link") -> None: ...
 
 
 class Link:
-    def __init__(self, topology: Topology, owner: Owner) -> None:
-        self.topology = topology
-        self._owner = owner
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._closed = threading.Event()
-        self._wires: dict[Address, Wire] = {}
-        self._queued: list[tuple[Call, Address]] = []  # until their server is connected
-        self._threads: list[threading.Thread] = []
-        self._connected = False
-        self._broken = False  # it has failed, and the thread has yet to start again
-
-    def start(self) -> None:
-        self._spawn(self._run)
-        if isinstance(self.topology, Sentinel):
-            self._spawn(partial(self._follow_primary, self.topology))
+    def __init__(self, address: Address, owner: Owner) -> None:
+        self.address = address
+        self.error: Exception | None = None  # why it is down
+        self.takes_many_keys = False
+        self.attempts = 0  # to connect
+        self._owner, self._lock = owner, owner.lock
+        self._wire: Wire | None = None
+        self._queued: list[Call] = []  # until it is connected
+        self._reader: str | None = None
+        self._callers_read = False  # the last caller could, so the thread lets the next one
+        self._read_at = 0.0
+        self._is_receiving = False  # a late reply may need a refund, even while the link is down
+        self._is_retired = False
+        self._thread = object()  # a token: any other thread ends
+        self._due = threading.Event()  # the thread has something to do
 
     @property
-    def is_lost(self) -> bool:
-        """Whether the process has closed our descriptors. Checking one socket is enough."""
-        wires = [*self._wires.values()]
-        return bool(wires and wires[0].socket.is_lost)
+    def is_connected(self) -> bool:
+        return self._wire is not None and self.error is None
+
+    def start(self) -> None:
+        token = self._thread = object()
+        self._owner.spawn(lambda: self._run(token), lambda: self._is_over(token))
+
+    def retire(self) -> None:
+        """End once the calls in flight have their replies. Others go to the key's new server."""
+        self._is_retired = True
+        queued, self._queued = self._queued, []
+        for call in queued:
+            self._owner.send(call)
+        self._due.set()
 
     def close(self) -> None:
-        if not self._is_inherited():
-            self._closed.set()
+        with self._lock:
+            self._is_retired, self.error = True, self.error or NOT_SENT
+            self._fail_queued()
             self._drop()
 
-    def join(self) -> None:
-        """Wait for the threads after ``close``. One may first finish an attempt to connect."""
-        for thread in self._threads:
-            thread.join()
+    def close_socket(self) -> None:
+        """Close this process's descriptor. It sends nothing, so a forked child may call it."""
+        if self._wire:
+            self._wire.socket.close()
 
-    def close_sockets(self) -> None:
-        """Close this process's descriptors. It sends nothing, so a forked child may call it."""
-        for wire in self._wires.values():
-            wire.socket.close()
-
-    def send(self, call: Call) -> None:
+    def send(self, call: Call, *, is_awaited: bool = False) -> None:
+        """Send a call without blocking. ``is_awaited`` is for a caller that cannot read."""
         with self._lock:
+            self._callers_read &= not is_awaited
+            self._send(call)
+
+    def send_and_read(self, call: Call, seconds: float) -> None:
+        """Send a call. Unless another thread is reading, read until its reply, or that long."""
+        wire = None
+        try:
+            with self._lock:
+                self._callers_read = True
+                if self._reader is None and self._wire and not self._wire.pending:
+                    wire, self._reader = self._wire, _CALLER
+                self._send(call)
+            while wire and wire is self._wire and call.is_pending and not call.attempts:
+                if (left := call.sent_at + seconds - time.monotonic()) <= 0:
+                    break
+                wire.wait(left)
+                self.receive()
+        finally:
+            if wire:
+                with self._lock:
+                    if wire is self._wire:
+                        self._reader = None
+                        if wire.pending:
+                            self._due.set()
+
+    def receive(self) -> bool:
+        """Handle the replies that have arrived, and return whether there were any."""
+        with self._lock:
+            if (wire := self._wire) is None:
+                return False
+            answered: list[tuple[Call, Reply]] = []
             try:
-                call.asking = False
-                self._route(call, self.topology.address_of(call.keys[0]))
-            except OSError as error:
-                self.fail(error)
+                answered = wire.receive()
+                self._read_at, has_read = time.monotonic(), bool(answered)
+                answered.reverse()
+                self._is_receiving = True
+                while answered:
+                    call, reply = answered.pop()
+                    if type(reply) is bytes:
+                        call.done(reply)
+                    else:
+                        self._handle_error(call, reply)
+            except BaseException as error:
+                # Even after a signal handler's exception, replies might no longer match calls.
+                wire.pending.extend(call for call, _ in answered)
+                self._drop()
+                if isinstance(error, ConnectionResetError | BrokenPipeError):
+                    return False  # servers close connections: an outage begins if a new one fails
+                if not isinstance(error, OSError | ServerError):
+                    raise
+                self._go_down(error)
+                return False
+            finally:
+                self._is_receiving = False
+            return has_read
 
-    def give_up(self, is_done: Callable[[], bool]) -> None:
-        """Handle a timeout. Read pending replies first: the delay may be this process's own."""
-        with self._lock:  # so no calls are added, and the replies come to an end
-            if not (is_done() or self._connected or self._broken):
-                # Connecting may take longer than redis_timeout. Only the thread says it failed.
-                self._owner.connect_is_slow()
-                self._drop_queued()
-            while not is_done():
-                if not self._receive():  # under TLS it reads one record at a time
-                    self.fail(TimeoutError("no answer within redis_timeout"))
-                    return
+    def _send(self, call: Call) -> None:
+        now = call.sent_at = time.monotonic()
+        if self._wire and not self._wire.pending and now - self._read_at > _STALE_SECONDS:
+            self.receive()
+        # Only a failure to connect is an outage, however slow it is.
+        is_slow = self._queued and now - self._queued[0].sent_at > self._owner.silence
+        if self._is_retired and self.error is not NOT_SENT:
+            self._owner.send(call)
+        elif (self.error and not (self._is_receiving and self._wire)) or is_slow:
+            call.done(NOT_SENT)
+        elif not (self._wire and self._write(self._wire, call)):
+            self._queued.append(call)
+            self._due.set()
+        elif self._reader is None:
+            self._due.set()
 
-    def fail(self, error: Exception) -> None:
-        if self._is_inherited():
-            return
-        with self._lock:
-            if not self._broken and not self._closed.is_set():
-                with suppress(Exception):  # the owner is being collected, or a log handler raised
-                    self._owner.failed(error)
+    def _write(self, wire: Wire, call: Call) -> bool:
+        try:
+            wire.send(call)
+        except OSError:
             self._drop()
+            return False
+        except BaseException:
+            self._drop()
+            raise
+        return True
 
-    def _is_inherited(self) -> bool:
-        """Whether this is a forked child, where finalizers and gevent's threads still run."""
-        return os.getpid() != self._pid
+    def _handle_error(self, call: Call, error: Reply) -> None:
+        assert isinstance(error, ServerError)
+        if needs_source(call, error):
+            self._send(call)
+        elif not (error.is_redirect and self._owner.redirect(call, error, self)):
+            self._go_down(error)
+            call.done(error)
 
-    def _should_stop(self) -> bool:
-        return self._is_inherited() or self._closed.is_set()
+    def _go_down(self, error: Exception, *, again: bool = False) -> None:
+        with self._lock:
+            if not self._is_retired and (again or self.error is None):
+                self.error = error
+                self._owner.report(self)
+            self._fail_queued()
+            self._due.set()
 
-    def _spawn(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            run_until(work, "the Redis thread", self._should_stop)
-            if self._is_inherited():  # threading has forgotten it, and would print an error
-                threading.Event().wait()
-
-        self._threads.append(start_daemon(run, "pyguard-redis"))
-
-    def _route(self, call: Call, address: Address) -> None:
-        if self._broken:
-            call.done(None)
-        elif self._connected and address in self._wires:
-            self._wires[address].send(call)
-        else:
-            self._queued.append((call, address))
-
-    def _drop_queued(self) -> None:
+    def _fail_queued(self) -> None:
         queued, self._queued = self._queued, []
-        for call, _ in queued:
-            call.done(None)
+        for call in queued:
+            call.done(NOT_SENT)
 
     def _drop(self) -> None:
-        with self._lock:
-            self._broken, self._connected = True, False
-            self._drop_queued()
-            calls: list[Call] = []
-            for wire in self._wires.values():
-                calls += filter(None, wire.pending)
-                wire.pending.clear()
-                with suppress(OSError):
-                    wire.socket.shutdown(socket.SHUT_RDWR)  # it wakes the thread, which closes it
-            for call in calls:
-                call.done(None)
+        """End the connection. The thread closes the socket, once nobody waits on it."""
+        wire, self._wire, self._reader = self._wire, None, None
+        self._due.set()
+        if wire is None:
+            return
+        if wire.socket.is_lost and not self._is_retired:
+            self.start()  # the thread may be asleep on that descriptor, and cannot be woken
+        with suppress(OSError):
+            wire.socket.shutdown(socket.SHUT_RDWR)
+        while wire.pending:
+            call = wire.pending.popleft()
+            call.is_pending = False
+            call.done(LOST)
 
-    def _run(self) -> None:
+    def _is_over(self, token: object) -> bool:
+        is_done = self._is_retired and self._wire is None
+        return is_done or token is not self._thread or self._owner.is_inherited()
+
+    def _run(self, token: object) -> None:
         backoff = _MIN_BACKOFF
-        while not self._should_stop():
+        while not self._is_over(token):
+            if self._owner.is_idle and not (self._queued or self.error):
+                self._sleep(_IDLE_TICK)
+                continue
             began = time.monotonic()
-            try:
-                self._serve()
-            except Exception as error:
-                self.fail(error)
-            finally:
-                with self._lock:
-                    self.close_sockets()
-                    self._wires = {}
+            if wire := self._connect():
+                try:
+                    self._serve(wire, token)
+                finally:
+                    self._end(wire)
             if time.monotonic() - began > _STEADY_SECONDS:
                 backoff = _MIN_BACKOFF
-            if self._broken:
-                self._closed.wait(backoff)
-                backoff = min(backoff * 1.5, _MAX_BACKOFF)
+            until = time.monotonic() + (backoff if self.error else 0)
+            until = max(until, began + _MIN_BACKOFF)
+            while not self._is_over(token) and (left := until - time.monotonic()) > 0:
+                self._sleep(left)
+            backoff = min(backoff * 2, _MAX_BACKOFF)
 
-    def _serve(self) -> None:
-        """Connect and read replies, until the connections fail or the server closes one."""
-        self._connect()
-        while self._connected and not self._should_stop():
-            poll = select.poll()
-            for wire in self._wires.values():
-                poll.register(wire.socket, select.POLLIN)
-            tick = time.monotonic() + _TICK
-            while self._connected and not self._queued and (left := tick - time.monotonic()) > 0:
-                poll.poll(left * 1000)
-                if self._is_inherited():
+    def _end(self, wire: Wire) -> None:
+        if not self._owner.is_inherited():
+            with self._lock:
+                if wire is self._wire:
+                    self._drop()
+                wire.socket.close()
+
+    def _sleep(self, seconds: float) -> None:
+        self._due.wait(seconds)
+        self._due.clear()
+
+    def _connect(self) -> Wire | None:
+        try:
+            probed = self._owner.connect(self)
+        except Exception as error:
+            if not self._owner.is_inherited():
+                self._go_down(error.with_traceback(None), again=True)
+            return None
+        finally:
+            self.attempts += 1
+        if probed is None or self._owner.is_inherited():
+            return None
+        with self._lock:
+            if not self._is_retired:
+                self._wire, self.takes_many_keys = probed
+                self.error, self._read_at = None, time.monotonic()
+                self._owner.report(self)
+                queued, self._queued = self._queued, []
+                for call in queued:
+                    self._send(call)
+        return probed.wire
+
+    def _serve(self, wire: Wire, token: object) -> None:
+        """Read replies whenever no caller does, until the connection is of no more use."""
+        while not self._is_over(token):
+            with self._lock:
+                if wire is not self._wire:
                     return
-                self._receive()
-            self._follow_redirects()
-            self._watch_deadlines()
-            if self._connected:
-                self._owner.tick(fresh=False)
+                if self._reader is _THREAD:
+                    self.receive()
+                if not self._check_silence(wire):
+                    return
+                if self._reader is not _CALLER:
+                    is_needed = wire.pending or not (self._callers_read or self._owner.is_idle)
+                    self._reader = _THREAD if is_needed else None
+                reads = self._reader is _THREAD
+            if reads:
+                wire.wait(_TICK if wire.pending else 2 * _TICK)
+            else:
+                self._sleep(_IDLE_TICK)
 
-    def _connect(self) -> None:
-        self._broken = False
-        for address in self.topology.discover():
-            self._add_wire(address)
-        with self._lock:
-            # A caller may have given up meanwhile, which is no fault of these connections.
-            self._broken, self._connected = False, True
-            waiting, self._queued = self._queued, []
-            self._owner.tick(fresh=True)
-            for call, _ in waiting:
-                self.send(call)
-
-    def _add_wire(self, address: Address) -> None:
-        wire = Wire(self.topology.connect(address))
-        if self._should_stop():
-            raise ConnectionAbortedError
-        with self._lock:
-            self._wires[address] = wire
-
-    def _follow_redirects(self) -> None:
-        while queued := self._queued[:1] if self._connected else []:
-            call, address = queued[0]
-            if address not in self._wires:
-                self._add_wire(address)
-            with self._lock:
-                if self._queued[:1] == queued:
-                    del self._queued[0]
-                    self._route(call, address)
-
-    def _watch_deadlines(self) -> None:
-        """Time out the calls that no caller waits for."""
-        now = time.monotonic()
-
-        def are_on_time() -> bool:
-            with self._lock:
-                firsts = [next(filter(None, wire.pending), None) for wire in self._wires.values()]
-            return all(call is None or call.deadline > now for call in firsts)
-
-        if not are_on_time():
-            self.give_up(are_on_time)
-
-    def _receive(self) -> bool:
-        """Handle the replies that have arrived, and return whether there were any."""
-        received = False
-        with self._lock:
-            try:
-                for wire in self._wires.values() if self._connected else ():
-                    wire.flush()
-                    for line in wire.receive():
-                        if self._connected:
-                            received = True
-                            self._handle(wire, line)
-            except ConnectionResetError as error:
-                if any(wire.pending for wire in self._wires.values()):
-                    self.fail(error)
-                self._connected = False  # servers close idle connections: that is no outage
-            except Exception as error:
-                self.fail(error)
-        return received
-
-    def _handle(self, wire: Wire, line: bytes) -> None:
-        call = wire.pending[0]
-        again = call is not None and call.redirects < _MAX_REDIRECTS
-        if line.startswith(b"+"):
-            wire.pending.popleft()
-            if call is not None:
-                call.done(line[1:])
-        elif call and again and line.startswith(b"-NOSCRIPT"):
-            call.redirects += 1
-            wire.pending.popleft()
-            wire.loaded.clear()
-            wire.send(call)
-        elif call and again and line.startswith((b"-MOVED ", b"-ASK ")):
-            call.redirects += 1
-            address = self.topology.redirect(line)
-            wire.pending.popleft()
-            call.asking = line.startswith(b"-ASK")
-            self._route(call, address)
-        else:
-            raise ServerError(line[:200].removeprefix(b"-").decode("ascii", "replace"))
-
-    def _follow_primary(self, sentinel: Sentinel) -> None:
-        """Reconnect on a failover: an old primary takes writes until the sentinels reach it."""
-        with closing(sentinel.watch()) as has_moved:
-            while not self._closed.wait(1) and not self._is_inherited():
-                if next(has_moved):
-                    self.fail(ConnectionError("the sentinels have chosen another primary"))
+    def _check_silence(self, wire: Wire) -> bool:
+        """Go down if a call has waited too long. Return whether the connection is still of use."""
+        overdue = time.monotonic() - self._owner.silence
+        # The delay may be this process's own, so first read all that has arrived.
+        while wire.pending and wire.pending[0].sent_at < overdue and self._reader is _THREAD:
+            if not self.receive() and wire is self._wire:
+                self._go_down(TimeoutError(f"no answer for {self._owner.silence:g} s"))
+                return wire.pending[0].sent_at > overdue - _LATE_SECONDS if wire.pending else False
+        return wire is self._wire and bool(wire.pending or not (self.error or self._is_retired))

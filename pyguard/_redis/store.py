@@ -1,46 +1,62 @@
-"""Sends the compiled store's script calls to Redis, and detects outages and recoveries."""
+"""Sends the compiled store's script calls to Redis, and reports outages and recoveries."""
 
+import atexit
 import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from redis.exceptions import AuthenticationError
 
+from pyguard._native.redis.batches import Batches
 from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import key_segment
-from pyguard._redis.link import Link, ServerError
+from pyguard._redis.router import Router
 from pyguard._redis.settings import Deployment
 from pyguard._redis.topology import topology_of
-from pyguard._redis.wire import BUCKET, HOSTS, PROBE, Call
+from pyguard._redis.upkeep import Upkeep
+from pyguard._redis.wire import BUCKET, Call, Reply, ServerError
+from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._runtime.logs import logger
-from pyguard._runtime.waiting import Sleeps
 from pyguard.config.errors import show
 
 _FORMAT = 1  # of keys and values
 _CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
-_IDLE_SECONDS = 10  # a connection is used at least this often, so that no firewall forgets it
 _MISCONFIGURED = (
-    r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|use redis\+"
-    r"|know no service|DB index"
+    r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|know no service|DB index"
 )
 
+Wake = Callable[[], object]
 
-def _key_prefix(name: str) -> bytes:
+
+def key_prefix(name: str) -> bytes:
     return b"pyguard:%d:%b:" % (_FORMAT, key_segment(name))
 
 
 class NoLoginStore(FleetStore):
-    """The store of a process without Redis's login: always in the local fallback, by itself."""
+    """The store of a process without Redis's login. Other workers write back what it spends."""
 
     def __init__(self, attachment: Attachment, name: str) -> None:
-        super().__init__(attachment, 0, _key_prefix(name))
+        super().__init__(attachment, 0, key_prefix(name))
+
+
+class _Session(NamedTuple):
+    """What one process has running."""
+
+    router: Router
+    upkeep: Upkeep
+
+    def close(self) -> None:
+        self.router.close()
+        if not self.router.is_inherited():
+            self.upkeep.wake()
 
 
 class RedisStore(FleetStore):
@@ -48,179 +64,204 @@ class RedisStore(FleetStore):
         self, attachment: Attachment, name: str, deployment: Deployment, timeout: int
     ) -> None:
         # Bound methods would make a cycle, and keep the connections until the collector runs.
-        start, send = RedisStore._start, RedisStore._send
-        super().__init__(attachment, timeout, _key_prefix(name), start, send)
+        callables = RedisStore._start, RedisStore._send_unawaited, RedisStore._on_debit
+        super().__init__(attachment, timeout, key_prefix(name), *callables)
+        self.batches = Batches(attachment)
         self._name = name
         self._deployment = deployment
         self._seconds = timeout / 1e9
-        self._links: dict[int, Link] = {}  # by process id
-        weakref.finalize(self, _close_all, self._links).atexit = False
-        self._last_heartbeat = 0.0
-        self._unprobed: set[bytes] = set()  # a key for each server that has yet to pass its probe
+        self._sessions: dict[int, _Session] = {}  # by process id
+        weakref.finalize(self, _close_all, self._sessions).atexit = False
+        self._wakes: dict[ScriptCall, Wake] = {}
         self._has_failed = False  # since this process last heard from Redis
         self._has_warned = False  # it logged this outage as a warning, not yet as an error
 
     def close(self) -> None:
-        if link := self._links.get(os.getpid()):
-            link.close()
+        self.drain()
+        if session := self._sessions.get(os.getpid()):
+            session.close()
             self.set_connected(False)
-            self.end_outage()
+            self.end_outage(partial=True)
 
-    def await_reply(self, script_call: ScriptCall, wake: Callable[[], object]) -> Sleeps:
-        """Send a call, and yield the seconds to sleep until it is answered, fails or times out."""
-        pending = self._send(script_call, wake)
-        # The timeout starts after sending: among busy threads, that alone can take longer.
-        deadline = time.monotonic() + self._seconds
-        while pending.unanswered and (left := deadline - time.monotonic()) > 0:
-            yield left
-        if pending.unanswered:
-            self._own_link().give_up(lambda: not pending.unanswered)
+    def drain(self) -> None:
+        """Send this process's last debits: a one-shot job's host may have no other worker."""
+        if self in _in_debt and (session := self._sessions.get(os.getpid())):
+            session.upkeep.drain(_CONNECT_SECONDS + min(self._seconds, _CONNECT_SECONDS))
+        _in_debt.discard(self)
+
+    def call(self, script_call: ScriptCall) -> None:
+        # A greenlet must not block its thread.
+        deadline = self._send(script_call, reads=not waiting.in_greenlet(), is_awaited=True)
+        if script_call.awaited:
+            waiting.run(partial(self._until_answered, script_call, deadline))
         if is_uwsgi_parent():
             self._disconnect()
 
+    def await_reply(self, script_call: ScriptCall, wake: Wake) -> waiting.Sleeps:
+        deadline = self._send(script_call, is_awaited=True)
+        yield from self._until_answered(script_call, deadline, wake)
+        if is_uwsgi_parent():
+            self._disconnect()
+
+    def send_batch(self, script_call: ScriptCall, then: Wake) -> None:
+        self._wakes[script_call] = then
+        self.count_call()
+        self._send(script_call)
+
+    def debits_are_sent(self) -> None:
+        _in_debt.discard(self)
+        if self.has_new_debits:  # another thread has just made one
+            _in_debt.add(self)
+
+    def _until_answered(
+        self, script_call: ScriptCall, deadline: float, wake: Wake
+    ) -> waiting.Sleeps:
+        router = self._own_session().router
+        if not (self.serves_requests or router.is_connected):
+            deadline = max(deadline, router.started_at + _CONNECT_SECONDS + self._seconds)
+        self._wakes[script_call] = wake
+        try:
+            while script_call.awaited and (left := deadline - time.monotonic()) > 0:
+                yield left
+        finally:
+            self._wakes.pop(script_call, None)
+        if script_call.awaited:
+            router.catch_up(lambda: not script_call.awaited)
+        if script_call.awaited:
+            self.count_timeout()
+
     def _disconnect(self) -> None:
-        """Stop the thread. uWSGI's parent must fork without one, so it connects for each call."""
+        """Stop the threads. uWSGI's parent must fork without any, so it connects for each call."""
         self.close()
-        if link := self._links.get(os.getpid()):
-            link.join()
-        self._links.clear()
+        if session := self._sessions.get(os.getpid()):
+            session.router.join()
+        self._sessions.clear()
         self.disconnected = self._has_failed = self._has_warned = False
 
     def _start(self) -> None:
         if not is_uwsgi_parent():
-            self._own_link()
+            self._own_session()
 
-    def _own_link(self) -> Link:
-        """This process's link, made on first use. It takes no lock, which a fork could break."""
-        pid = os.getpid()
-        if link := self._links.get(pid):
-            if not link.is_lost:
-                return link
-            self._discard(link)  # its thread is asleep on the lost socket, and cannot be woken
+    def _on_debit(self) -> None:
+        if session := self._sessions.get(os.getpid()):
+            _in_debt.add(self)
+            session.upkeep.wake()
+
+    def _own_session(self) -> _Session:
+        """This process's session, made on first use. It takes no lock, which a fork could break."""
+        if session := self._sessions.get(pid := os.getpid()):
+            return session
         topology = topology_of(self._deployment, max(_CONNECT_SECONDS, self._seconds))
-        # The thread must not keep a guard alive that nobody else has.
-        link = Link(topology, weakref.proxy(self))
-        if (first := self._links.setdefault(pid, link)) is not link:
+        store = weakref.proxy(self)  # a thread must not keep a guard alive that nobody else has
+        router = Router(topology, self.attachment.prefix, self._seconds, store)
+        session = _Session(router, Upkeep(store, router, self._seconds))
+        if (first := self._sessions.setdefault(pid, session)) is not session:
             return first
-        for ancestor in self._links.keys() - {pid}:
-            self._links.pop(ancestor).close_sockets()
-            self._has_failed = self._has_warned = False
+        for ancestor in self._sessions.keys() - {pid}:
+            self._sessions.pop(ancestor).router.close_sockets()
+            self._wakes, self._has_failed, self._has_warned = {}, False, False
         try:
-            link.start()
+            router.start()
+            session.upkeep.start()
         except Exception as error:  # no thread can be started, for now
-            link.fail(error)
-            self._discard(link)
+            session.close()
+            with suppress(Exception):  # a log handler raised
+                self.failed(error)
+            self._sessions.pop(pid, None)
             self.retry_start()
-        return link
+        return session
 
-    def _discard(self, link: Link) -> None:
-        link.close()
-        if self._links.get(pid := os.getpid()) is link:
-            self._links.pop(pid, None)
+    def _send_unawaited(self, script_call: ScriptCall) -> None:
+        if is_uwsgi_parent():  # no caller would stay to disconnect
+            self.fail(script_call, 0, script_call.size, may_have_run=False)
+        else:
+            self._send(script_call)
 
     def _send(
-        self, script_call: ScriptCall, wake: Callable[[], object] | None = None
-    ) -> "_PendingReplies":
-        if wake is None and is_uwsgi_parent():  # no caller would stay to disconnect
-            return _PendingReplies(self, script_call, 0, None)
-        link = self._own_link()
-        keys, descriptions = script_call.keys, script_call.descriptions
-        if len(keys) == 1:  # the usual case, which needs no grouping by slot
-            pending = _PendingReplies(self, script_call, 1, wake)
-            arguments = [b"%d" % script_call.operation, descriptions[0]]
-            link.send(Call(BUCKET, keys, arguments, partial(pending.done, (0,)), self._seconds))
-            return pending
-        groups = list(link.topology.split(keys))
-        pending = _PendingReplies(self, script_call, len(groups), wake)
-        for group in groups:
-            arguments = [b"%d" % script_call.operation, *[descriptions[i] for i in group]]
-            done = partial(pending.done, group)
-            link.send(Call(BUCKET, [keys[i] for i in group], arguments, done, self._seconds))
-        return pending
+        self, script_call: ScriptCall, *, reads: bool = False, is_awaited: bool = False
+    ) -> float:
+        """Send the keys together if the server allows it, or else one by one. Return the deadline.
 
-    def tick(self, *, fresh: bool) -> None:
-        """Send the heartbeat, which counts the hosts and shows whether Redis takes writes."""
-        link, now = self._own_link(), time.monotonic()
-        if fresh:
-            # While any server would refuse buckets, the outage has not ended.
-            self._unprobed = set(link.topology.key_on_each(self.attachment.prefix + b"probe"))
-            for key in list(self._unprobed):
-                link.send(Call(PROBE, [key], [], partial(self._on_probe, key), self._seconds))
-        quiet = now - self._last_heartbeat
-        interval = min(max(self.hosts * 0.05, 0.2), 2.0)  # 20 a second from a fleet, up to 40 hosts
-        urgent = fresh or quiet > (1 if self.disconnected or self.in_outage else _IDLE_SECONDS)
-        if self.take_heartbeat_turn(int(interval * 1e9)) or urgent:
-            self._last_heartbeat = now
-            attachment = self.attachment
-            key, host = attachment.prefix + b"hosts", b"%016x" % attachment.host.identity
-            link.send(Call(HOSTS, [key], [host], self._on_heartbeat, self._seconds))
+        The timeout starts after sending: among busy threads, that alone can take longer.
+        """
+        router, size = self._own_session().router, script_call.size
+        count = size if size == 1 or router.takes_many_keys else 1
+        for first in range(0, size, count):
+            key, done = script_call.key(first), partial(self._on_reply, script_call, first, count)
+            call = Call(BUCKET, key, count + 3, script_call.pack(first, count), done)
+            if reads and count == size:
+                router.link_for(key).send_and_read(call, self._seconds)
+            else:
+                router.link_for(key).send(call, is_awaited=is_awaited)
+        return call.sent_at + self._seconds
 
-    def _on_probe(self, key: bytes, reply: bytes | None) -> None:
-        if reply is not None:
-            self._unprobed.discard(key)
+    def _on_reply(self, script_call: ScriptCall, first: int, count: int, reply: Reply) -> None:
+        try:
+            if not isinstance(reply, bytes):
+                self.fail(script_call, first, count, may_have_run=reply.may_have_run)
+            elif not self.answer(script_call, first, count, reply):
+                self.fail(script_call, first, count, may_have_run=True)
+                raise ServerError("its reply is not the script's")
+        finally:
+            if self._wakes and not script_call.awaited:
+                self._wakes.pop(script_call, _do_nothing)()
 
-    def _on_heartbeat(self, reply: bytes | None) -> None:
-        if reply is None:
-            return
-        self.hosts = int(reply)
-        if self._unprobed:
+    def reached(self) -> None:
+        router = self._own_session().router
+        if router.is_down:  # it was a late reply
             return
         self.set_connected(True)
-        self.disconnected = self._has_failed = self._has_warned = False
-        if self.end_outage():
+        self.disconnected = False
+        if is_whole := not router.is_partly_down:
+            self._has_failed = self._has_warned = False
+        elif self.in_total_outage:
+            self.begin_outage(total=False)
+        if self.end_outage(partial=is_whole):
             logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
 
-    def connect_is_slow(self) -> None:
-        """Put only this process in the local fallback: other workers may be connected."""
-        self.disconnected = True
-
     def failed(self, error: Exception) -> None:
-        had_failed = self._has_failed
-        self._has_failed = self.disconnected = True
-        cause = self._deployment.describe(error)
+        is_total = self.disconnected = self._own_session().router.is_down
+        # An outage ends with its reporter. Unless some worker gets through, it begins again.
+        is_own_trouble = is_total and self._has_failed and self.connected
+        is_new = not is_own_trouble and self.begin_outage(total=is_total)
+        self._has_failed |= is_total
         is_misconfigured = isinstance(error, AuthenticationError) or re.search(
             _MISCONFIGURED, str(error)
         )
-        # An outage ends with its reporter. Unless some worker gets through, it begins again.
-        is_new = not (had_failed and self.connected) and self.begin_outage()
         if not is_new and not (is_misconfigured and self._has_warned):
             return
         self._has_warned = not is_misconfigured
         log = logger().error if is_misconfigured else logger().warning
         log(
-            "guard %s: Redis is unavailable (%s); limits follow on_outage until it is back",
+            "guard %s: Redis is unavailable (%s); %s follow on_outage until it is back",
             show(self._name),
-            cause,
+            self._deployment.describe(error),
+            "limits" if is_total else "that server's keys",
+        )
+
+    def warn_of_latency(self, seconds: float) -> None:
+        logger().warning(
+            "guard %s: Redis takes %d ms to answer, so requests decide without it; "
+            "raise redis_timeout, or use exact=False",
+            show(self._name),
+            seconds * 1000,
         )
 
 
-def _close_all(links: dict[int, Link]) -> None:
-    for link in list(links.values()):
-        link.close()
+def _do_nothing() -> None:
+    pass
 
 
-@dataclass(slots=True, eq=False)
-class _PendingReplies:
-    """Gathers the replies to one script call, which on a cluster may come from several servers."""
+def _close_all(sessions: dict[int, _Session]) -> None:
+    for session in list(sessions.values()):
+        session.close()
 
-    store: RedisStore
-    script_call: ScriptCall
-    unanswered: int
-    wake: Callable[[], object] | None
-    replies: dict[int, bytes] = field(default_factory=dict)  # by the position of the key
 
-    def done(self, group: Sequence[int], reply: bytes | None) -> None:
-        size = len(self.script_call.keys)
-        try:
-            if reply is not None and len(group) < size:
-                words = reply.split()
-                for i, position in enumerate(group):
-                    self.replies[position] = b" ".join(words[4 * i : 4 * i + 4])
-                is_complete = len(self.replies) == size
-                reply = b" ".join(self.replies[i] for i in range(size)) if is_complete else None
-            if reply is not None and not self.store.answer(self.script_call, reply):
-                raise ServerError("its reply is not the script's")
-        finally:
-            self.unanswered -= 1
-            if self.wake and not self.unanswered:
-                self.wake()
+def _drain_all() -> None:
+    for store in list(_in_debt):
+        store.drain()
+
+
+# The stores with debits to send. This keeps one alive that its user has dropped.
+_in_debt: set[RedisStore] = set()
+atexit.register(_drain_all)

@@ -1,12 +1,13 @@
-"""Finds the server that holds a key, and connects to it. Only the link's threads block here."""
+"""Finds the server that holds a key, and connects to it. No request blocks here."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+import re
+from collections.abc import Callable, Generator
 from contextlib import nullcontext, suppress
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import ConnectionError, RedisError
+from redis.exceptions import ConnectionError, RedisError, ResponseError
 
 from pyguard._redis.pools import Options
 from pyguard._redis.settings import Deployment, new_connection
@@ -14,39 +15,71 @@ from pyguard._runtime.threads import using_openssl
 
 T = TypeVar("T")
 Address = tuple[str, int] | None  # None is the one server that the settings name
+_REDIRECT = re.compile(r"(MOVED|ASK) (\d{1,5}) (\S*):(\d{1,5})")
 
 
 class Topology:
-    """A single server. ``timeout`` is for each step of connecting."""
+    """One endpoint, or a cluster. An endpoint that redirects a call is a cluster from then on.
+
+    ``timeout`` is for each step of connecting.
+    """
 
     def __init__(self, deployment: Deployment, timeout: float) -> None:
         self._deployment = deployment
         self._timeout = timeout
+        self.is_cluster = bool(deployment.seeds)
+        self.has_redirected = self.knows_slots = False
+        self._seeds: set[Address] = {*deployment.seeds} or {None}
+        self._nodes: list[Address] = [*deployment.seeds] or [None]  # to ask for the slots
+        self._owners: list[Address] = [None] * REDIS_CLUSTER_HASH_SLOTS
 
     def discover(self) -> set[Address]:
         """Look up the servers that hold buckets."""
-        return {None}
-
-    def key_on_each(self, prefix: bytes) -> Iterable[bytes]:
-        """One key for each server that holds buckets."""
-        return [prefix]
+        if not self.is_cluster:
+            return {None}
+        self._owners, members = self._ask_any(self._nodes, self._options, self._ask_for_slots)
+        wanted = self._seeds | members  # the seeds may all be replaced one day
+        self._nodes = [each for each in self._nodes if each in wanted]
+        self._nodes += wanted.difference(self._nodes)
+        return set(self._owners)
 
     def address_of(self, key: bytes) -> Address:
-        return None
+        return self._owners[key_slot(key)] if self.is_cluster else None
 
-    def split(self, keys: Sequence[bytes]) -> Iterable[Sequence[int]]:
-        """Group the positions of the keys that one script call can take together."""
-        return [range(len(keys))]
+    def keys_on(self, address: Address, new_key: Callable[[], bytes], most: int) -> list[bytes]:
+        """Keys to send to a server. If its slots are known, one of its own, or else none."""
+        if not self.knows_slots:
+            return [new_key() for _ in range(most)]
+        tries = 20 * REDIS_CLUSTER_HASH_SLOTS if address in self._owners else 0
+        keys = (new_key() for _ in range(tries))
+        return [*islice((key for key in keys if self.address_of(key) == address), 1)]
 
-    def redirect(self, error: bytes) -> Address:
-        raise ConnectionError("the server is part of a cluster; use redis+cluster://")
+    def redirect(self, error: str, source: Address) -> Address:
+        """Learn from a MOVED or an ASK of ``source``, and return the server that it names."""
+        found = _REDIRECT.fullmatch(error)
+        if not found or int(found[2]) >= REDIS_CLUSTER_HASH_SLOTS or self._deployment.sentinels:
+            raise OSError(f"the server redirects a call where it cannot go: {error}")
+        self.is_cluster = self.has_redirected = True
+        host = found[3] or self._options(source).get("host", "localhost")
+        address = self._address(host, int(found[4]))
+        if found[1] == "MOVED":
+            self._owners[int(found[2])] = address
+        return address
 
     def connect(self, address: Address) -> Any:
         return self._connect(self._options(address))
 
     def _options(self, address: Address) -> Options:
-        where = {"host": address[0], "port": address[1]} if address else {}
-        return self._deployment.options | where
+        if address is None:
+            return self._deployment.options
+        options = {
+            name: value for name, value in self._deployment.options.items() if name != "path"
+        }
+        return options | {"host": address[0], "port": address[1]}
+
+    def _address(self, host: str, port: int) -> tuple[str, int]:
+        remap = self._deployment.remap
+        return remap((host, port)) if remap else (host, port)
 
     def _connect(self, options: Options) -> Any:
         connection = new_connection(options, self._timeout)
@@ -54,21 +87,40 @@ class Topology:
             connection.connect()
         return connection
 
-    def _ask_any(self, servers: list[Options], ask: Callable[[Any], T]) -> T:
+    def _ask_any(
+        self, servers: list[Any], options_of: Callable[[Any], Options], ask: Callable[[Any], T]
+    ) -> T:
         """Return the first server's answer. One that fails moves to the end of ``servers``."""
         for attempts_left in reversed(range(len(servers))):
-            options = servers[0]
             try:
-                connection = self._connect(options)
+                connection = self._connect(options_of(servers[0]))
                 try:
                     return ask(connection)
                 finally:
                     connection.disconnect()
             except (RedisError, OSError):
-                servers[:] = [*(each for each in servers if each is not options), options]
+                servers.append(servers.pop(0))
                 if not attempts_left:
                     raise
         raise ConnectionError("no server is known")
+
+    def _ask_for_slots(self, connection: Any) -> tuple[list[Address], set[Address]]:
+        connection.send_command("CLUSTER", "SLOTS")
+        try:
+            ranges = connection.read_response()
+        except ResponseError:  # it is forbidden, so start from this node and follow its redirects
+            self.knows_slots, members = False, {*self._nodes, *self._owners} - {None}
+            return [self._nodes[0]] * REDIS_CLUSTER_HASH_SLOTS, members
+        owners: list[Address] = [None] * REDIS_CLUSTER_HASH_SLOTS
+        members = set()
+        for first, last, *nodes in ranges:
+            found = [self._address((n[0] or b"").decode() or connection.host, n[1]) for n in nodes]
+            owners[first : last + 1] = [found[0]] * (last + 1 - first)
+            members.update(found)
+        if None in owners:
+            raise ConnectionError("some of the cluster's slots have no server")
+        self.knows_slots = True
+        return owners, members
 
 
 class Sentinel(Topology):
@@ -79,7 +131,7 @@ class Sentinel(Topology):
 
     def discover(self) -> set[Address]:
         try:
-            self._primary = self._ask_any(self._sentinels, self._ask_for_primary)
+            self._primary = self._ask_any(self._sentinels, dict, self._ask_for_primary)
         except (RedisError, OSError):
             if self._primary is None:  # otherwise the last one known may well still be it
                 raise
@@ -109,68 +161,8 @@ class Sentinel(Topology):
         connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
         if not (found := connection.read_response()):
             raise ConnectionError(f"the sentinels know no service called {service!r}")
-        return found[0].decode(), int(found[1])
-
-
-class Cluster(Topology):
-    def __init__(self, deployment: Deployment, timeout: float) -> None:
-        super().__init__(deployment, timeout)
-        self._nodes = [self._options(seed) for seed in deployment.seeds]
-        self._owners: list[Address] = [None] * REDIS_CLUSTER_HASH_SLOTS
-
-    def discover(self) -> set[Address]:
-        owners, members = self._ask_any(self._nodes, self._ask_for_slots)
-        self._owners = owners
-        # The seeds may all be replaced one day.
-        wanted = [self._options(address) for address in {*self._deployment.seeds, *members}]
-        self._nodes = [each for each in self._nodes if each in wanted]
-        self._nodes += [each for each in wanted if each not in self._nodes]
-        return set(owners)
-
-    def address_of(self, key: bytes) -> Address:
-        return self._owners[key_slot(key)]
-
-    def key_on_each(self, prefix: bytes) -> Iterable[bytes]:
-        servers, keys = len(set(self._owners)), {}
-        for number in range(10 * REDIS_CLUSTER_HASH_SLOTS):  # enough to hit every slot
-            key = b"%b%d" % (prefix, number)
-            keys[self.address_of(key)] = key
-            if len(keys) == servers:
-                break
-        return keys.values()
-
-    def split(self, keys: Sequence[bytes]) -> Iterable[Sequence[int]]:
-        groups: dict[int, list[int]] = {}
-        for position, key in enumerate(keys):
-            groups.setdefault(key_slot(key), []).append(position)
-        return groups.values()
-
-    def redirect(self, error: bytes) -> Address:
-        kind, slot, target = error.decode().split()
-        host, _, port = target.rpartition(":")
-        owner = self._owners[int(slot)]
-        address = self._address(host or (owner[0] if owner else ""), int(port))
-        if kind == "-MOVED":
-            self._owners[int(slot)] = address
-        return address
-
-    def _address(self, host: str, port: int) -> tuple[str, int]:
-        remap = self._deployment.remap
-        return remap((host, port)) if remap else (host, port)
-
-    def _ask_for_slots(self, connection: Any) -> tuple[list[Address], set[tuple[str, int]]]:
-        connection.send_command("CLUSTER", "SLOTS")
-        owners: list[Address] = [None] * REDIS_CLUSTER_HASH_SLOTS
-        members = set()
-        for first, last, *nodes in connection.read_response():
-            found = [self._address((n[0] or b"").decode() or connection.host, n[1]) for n in nodes]
-            owners[first : last + 1] = [found[0]] * (last + 1 - first)
-            members.update(found)
-        if None in owners:
-            raise ConnectionError("some of the cluster's slots have no server")
-        return owners, members
+        return self._address(found[0].decode(), int(found[1]))
 
 
 def topology_of(deployment: Deployment, timeout: float) -> Topology:
-    kind = Sentinel if deployment.sentinels else Cluster if deployment.seeds else Topology
-    return kind(deployment, timeout)
+    return (Sentinel if deployment.sentinels else Topology)(deployment, timeout)

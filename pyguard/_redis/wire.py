@@ -2,11 +2,11 @@
 
 redis-py makes the connection, with its TLS and its login. Its clients would hold a connection for
 each call in flight, and bound each read but not the call; so calls go on its socket from here.
-Our scripts reply in one line, which leaves nothing to parse.
+Our scripts reply with one string, which leaves little to parse.
 """
 
 import hashlib
-import math
+import select
 import ssl
 import time
 from collections import deque
@@ -16,39 +16,77 @@ from importlib import resources
 from typing import Any
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_LONGEST_LINE = 1 << 20
+_LONGEST_REPLY = 16 << 20
+_BULK, _ERROR, _LINES = ord("$"), ord("-"), b"+:"
+# Errors that Redis gives before a script has written anything.
+_NOT_RUN = frozenset(
+    "ASK BUSY CLUSTERDOWN CROSSSLOT LOADING MASTERDOWN MISCONF MOVED NOAUTH NOPERM NOREPLICAS "  # noqa: SIM905
+    "NOSCRIPT OOM READONLY TRYAGAIN".split()
+)
+
+
+class CallError(Exception):
+    """Why a call has no reply."""
+
+    def __init__(self, message: str, *, may_have_run: bool) -> None:
+        super().__init__(message)
+        self.may_have_run = may_have_run
+
+
+class ServerError(CallError):
+    """Redis's own error reply."""
+
+    def __init__(self, message: str) -> None:
+        self.code = message.partition(" ")[0]
+        super().__init__(message, may_have_run=self.code not in _NOT_RUN)
+
+    @property
+    def is_redirect(self) -> bool:
+        return self.code in ("MOVED", "ASK")
+
+
+NOT_SENT = CallError("the call was not sent", may_have_run=False)
+LOST = CallError("the connection ended", may_have_run=True)
+Reply = bytes | CallError
+
+
+def _pack(*words: bytes) -> bytes:
+    return b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
 
 
 class Script:
-    def __init__(self, name: str) -> None:
-        self.source = resources.files("pyguard._redis").joinpath(name).read_bytes()
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+    def __init__(self, package: str, name: str) -> None:
+        self.source = resources.files(package).joinpath(name).read_bytes()
+        sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+        self.by_source, self.by_sha = _pack(b"EVAL", self.source), _pack(b"EVALSHA", sha)
+
+    def call(
+        self,
+        keys: Sequence[bytes],
+        arguments: Sequence[bytes],
+        done: Callable[[Reply], object] = lambda _: None,
+    ) -> "Call":
+        words = [b"%d" % len(keys), *keys, *arguments]
+        return Call(self, keys[0], len(words), _pack(*words), done)
 
 
-BUCKET = Script("bucket.lua")
-HOSTS = Script("hosts.lua")
-PROBE = Script("probe.lua")
+BUCKET = Script("pyguard._redis", "bucket.lua")
+HOSTS = Script("pyguard._redis", "hosts.lua")
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One script invocation. ``done`` gets the reply, or ``None`` if there will be none.
-
-    Its ``timeout`` runs from when it is written: a busy process's own delays are not Redis's.
-    """
+    """One script invocation. ``done`` is called once, with the reply or the reason for none."""
 
     script: Script
-    keys: Sequence[bytes]
-    arguments: Sequence[bytes]
-    done: Callable[[bytes | None], object]
-    timeout: float
-    deadline: float = math.inf
-    redirects: int = 0
+    key: bytes  # which decides its server
+    words: int
+    packed: bytes  # the words that follow the script
+    done: Callable[[Reply], object] = lambda _: None
+    sent_at: float = 0  # its timeout runs from here: a busy process's own delays are not Redis's
+    is_pending: bool = False  # on some connection
+    attempts: int = 0
     asking: bool = False  # it follows an ASK, to a server that does not own the slot yet
-
-
-def _pack(*words: bytes) -> bytes:
-    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words]))
 
 
 class Wire:
@@ -58,32 +96,39 @@ class Wire:
         self._connection = connection  # it closes its socket when it is collected
         self.socket = connection._sock
         self.socket.setblocking(False)
-        self.pending: deque[Call | None] = deque()
-        self.loaded: set[Script] = set()  # the scripts whose source has been sent
-        self._unsent = bytearray()
-        self._unread = b""
+        self.pending: deque[Call] = deque()
+        self._loaded: set[Script] = set()  # the scripts whose source has been sent
+        self._unsent, self._unread = bytearray(), bytearray()
+        self._has_asked = False  # the next reply is to an ASKING
+        self._descriptor = self.socket.fileno()
 
     def send(self, call: Call) -> None:
+        """Write a call, or buffer it. If this raises ``OSError``, the call has not been sent."""
         # A script's first call carries its source, which costs no round trip.
         script = call.script
-        how = (b"EVALSHA", script.sha) if script in self.loaded else (b"EVAL", script.source)
-        data = _pack(*how, b"%d" % len(call.keys), *call.keys, *call.arguments)
-        self.loaded.add(script)
-        self.pending += (None, call) if call.asking else (call,)
-        self._unsent += _pack(b"ASKING") + data if call.asking else data
-        self.flush()
-        call.deadline = min(call.deadline, time.monotonic() + call.timeout)
+        has_script = script in self._loaded and not call.attempts
+        how = script.by_sha if has_script else script.by_source
+        data = b"*%d\r\n%b%b" % (call.words + 2, how, call.packed)
+        if call.asking:
+            data = b"*1\r\n" + _pack(b"ASKING") + data
+        if self._unsent or (sent := self._write(data)) == 0:
+            self._unsent += data
+        elif sent < len(data):
+            self._unsent += data[sent:]
+        self._loaded.add(script)
+        self.pending.append(call)
+        call.is_pending, call.sent_at = True, time.monotonic()
 
-    def flush(self) -> None:
-        try:
-            # Where others would raise, gevent's TLS socket returns 0.
-            while self._unsent and (sent := self.socket.send(self._unsent)):
-                del self._unsent[:sent]
-        except _WOULD_BLOCK:
-            pass
+    def wait(self, seconds: float) -> None:
+        """Sleep until ``receive`` has something to do."""
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        poll.poll(seconds * 1000)
 
-    def receive(self) -> list[bytes]:
-        """Return the lines that have arrived: the replies to ``pending``, in order."""
+    def receive(self) -> list[tuple[Call, Reply]]:
+        """Write what is buffered, and return the calls whose replies have arrived."""
+        while self._unsent and (sent := self._write(self._unsent)):
+            del self._unsent[:sent]
         try:
             # More than a TLS record, so that none of one is left where poll cannot see it.
             data: bytes = self.socket.recv(65536)
@@ -91,7 +136,65 @@ class Wire:
             return []
         if not data:
             raise ConnectionResetError("the server closed the connection")
-        *lines, self._unread = (self._unread + data).split(b"\r\n")
-        if len(lines) > len(self.pending) or len(self._unread) > _LONGEST_LINE:
-            raise ConnectionError(f"the server said {data[:100]!r} unasked")
-        return lines
+        self._unread += data
+        answered = []
+        while self._unread and (reply := self._next_reply()) is not None:
+            if self.pending[0].asking and not self._has_asked:
+                self._has_asked = True
+                continue
+            call = self.pending.popleft()
+            call.is_pending = self._has_asked = False
+            answered.append((call, reply))
+        return answered
+
+    def exchange(self, calls: Sequence[Call], seconds: float) -> dict[Call, Reply]:
+        """Send calls on an unused wire, and block for their replies. Raises ``OSError``."""
+        replies: dict[Call, Reply] = {}
+        deadline = time.monotonic() + seconds
+        for call in calls:
+            self.send(call)
+        while self.pending:
+            self.wait(max(left := deadline - time.monotonic(), 0))
+            if not (answered := self.receive()) and left <= 0:
+                raise TimeoutError(f"no answer within {seconds:g} s")
+            for call, reply in answered:
+                replies[call] = reply
+                if needs_source(call, reply):
+                    self.send(call)
+        return replies
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return int(self.socket.send(data))  # where others raise, gevent's TLS socket returns 0
+        except _WOULD_BLOCK:
+            return 0
+
+    def _next_reply(self) -> Reply | None:
+        unread = self._unread
+        end, kind = unread.find(b"\r\n"), unread[0]
+        reply: Reply
+        if not self.pending or len(unread) > _LONGEST_REPLY + 65536 * 2:
+            raise ConnectionError(f"the server said {bytes(unread[:100])!r} unasked")
+        if end < 0:
+            return None
+        if kind == _BULK and end < 10 and (size := unread[1:end]).isdigit():
+            start, end = end + 2, end + 2 + int(size)
+            if len(unread) < end + 2:
+                return None
+            reply = bytes(unread[start:end])
+        elif kind == _ERROR:
+            reply = ServerError(unread[1 : min(end, 300)].decode("ascii", "replace"))
+        elif kind in _LINES:
+            reply = bytes(unread[1:end])
+        else:
+            raise ConnectionError(f"the server's reply {bytes(unread[:100])!r} is not a script's")
+        del unread[: end + 2]
+        return reply
+
+
+def needs_source(call: Call, reply: Reply) -> bool:
+    """Whether to send a call again, because the server lacked its script. It counts the attempt."""
+    if isinstance(reply, ServerError) and reply.code == "NOSCRIPT" and not call.attempts:
+        call.attempts += 1
+        return True
+    return False

@@ -33,7 +33,7 @@ def _pause(attachment: Attachment, until: int) -> Sleeps:
         yield left / 1e9 if attachment.is_real_time else _POLL
 
 
-def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps:
+def _take_turn(permit: Permit, queue: int, wake: Callable[[], object], *, blocks: bool) -> Sleeps:
     """Wait for a permit's tokens and slots, until it is admitted or refused."""
     waiter = Waiter(permit, queue, wake)
     try:
@@ -42,7 +42,9 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object]) -> Sleeps
             if not permit.waiting:
                 return
         waiter.reserve()
-        if waiter.script_call is not None:
+        if waiter.script_call is not None and blocks:
+            waiter.store.call(waiter.script_call)
+        elif waiter.script_call is not None:
             yield from waiter.store.await_reply(waiter.script_call, wake)
         if due := waiter.settle():
             yield from _pause(waiter.store.attachment, due)
@@ -154,8 +156,8 @@ async def run_async(waiting: Wait) -> None:
 def wait(permit: Permit) -> None:
     """Return once a waiting permit is admitted or refused."""
     queue = _CHEAP_QUEUE if in_greenlet() else _COSTLY_QUEUE
-    run(lambda wake: _take_turn(permit, queue, wake))
+    run(lambda wake: _take_turn(permit, queue, wake, blocks=True))
 
 
 async def wait_async(permit: Permit) -> None:
-    await run_async(lambda wake: _take_turn(permit, _CHEAP_QUEUE, wake))
+    await run_async(lambda wake: _take_turn(permit, _CHEAP_QUEUE, wake, blocks=False))

@@ -141,7 +141,7 @@ def _reset_in_redis(
             prefix = guard.attachment.prefix
             redis.delete_all(b"%b%b:%b:" % (prefix, kind.encode(), key_segment(name)))
         elif script_call := peek.script_call():
-            redis.delete(script_call.keys)
+            redis.delete(map(script_call.key, range(script_call.size)))
 
 
 def _report(guard: ReadOnlyGuard, is_sent: bool, done: str) -> None:

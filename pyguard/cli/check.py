@@ -60,13 +60,14 @@ def check(file: str, connect: bool, as_json: bool) -> None:
 
 
 def _reach(guard: Parts) -> list[str]:
+    from pyguard._redis.store import key_prefix
     from pyguard.cli.ensemble import probe_zookeeper
     from pyguard.cli.servers import reach_redis
 
     settings, reached = guard.settings, []
     if settings.redis is not None:
         with reach_redis(settings.redis) as redis:
-            redis.probe(guard.attachment.prefix or b"pyguard:")
+            redis.probe(key_prefix(settings.name), settings.redis_timeout / 1e9)
         reached.append("Redis")
     if settings.zookeeper is not None:
         probe_zookeeper(settings.zookeeper, settings.name)

@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from timeit import repeat
 from typing import Any
 
 from click import ClickException
 from redis.exceptions import RedisError
 
 from pyguard._native.gate.peek import Peek
+from pyguard._redis import probe
+from pyguard._redis.client import FAILURES, Client
 from pyguard._redis.settings import Deployment, parse_deployment
-from pyguard._redis.topology import Address, topology_of
-from pyguard._redis.wire import BUCKET, PROBE
+from pyguard._redis.topology import Address
+from pyguard._redis.wire import BUCKET, Call, Script
 from pyguard._state.logins import with_login
 from pyguard._state.manifest import CODE
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read
 
 _TIMEOUT_SECONDS = 3
+_DELETE = Script("pyguard._redis", "delete.lua")
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,35 +48,36 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
 
 
 class Redis:
-    """Blocking connections to the primaries of a deployment."""
+    """What the command asks of the primaries of a deployment."""
 
     def __init__(self, deployment: Deployment) -> None:
-        self._topology = topology_of(deployment, _TIMEOUT_SECONDS)
-        self._primaries = self._topology.discover()
-        self._connections: dict[Address, Any] = {}
+        self._client = Client(deployment, _TIMEOUT_SECONDS)
+        self._topology = self._client.topology
 
-    def probe(self, prefix: bytes) -> None:
-        """Raise unless every primary runs scripts and accepts writes."""
-        for key in self._topology.key_on_each(prefix + b"probe"):
-            self._call_owner(key, "EVAL", PROBE.source, 1, key)
+    def probe(self, prefix: bytes, timeout: float) -> None:
+        """Raise unless every primary passes a worker's probe, and answers within ``timeout``."""
+        self._primaries(prefix)
+        took = min(repeat(lambda: self.delete([prefix + b"probe"]), repeat=4, number=1))
+        if took > timeout:
+            raise RedisError(f"it takes {took * 1000:.0f} ms to answer: over redis_timeout")
 
     def look(self, peek: Peek) -> None:
         """Read the fleet's buckets into ``peek``, spending nothing."""
         if script_call := peek.script_call():
-            replies = [
-                self._call_owner(key, "EVAL", BUCKET.source, 1, key, script_call.operation, shape)
-                for key, shape in zip(script_call.keys, script_call.descriptions, strict=True)
+            calls = [
+                Call(BUCKET, script_call.key(i), 4, script_call.pack(i, 1))
+                for i in range(script_call.size)
             ]
-            if not peek.answer(script_call, b" ".join(replies)):
+            if not peek.answer(script_call, b"".join(map(self._client.send, calls))):
                 raise RedisError("its reply is not the script's")
 
     def delete(self, keys: Iterable[bytes]) -> None:
         for key in keys:
-            self._call_owner(key, "DEL", key)
+            self._client.run(_DELETE, [key], [])
 
     def delete_all(self, prefix: bytes) -> None:
-        for address in self._primaries:
-            connection, cursor = self._connection(address), None
+        for address in self._primaries(prefix):
+            connection, cursor = self._topology.connect(address), None
             while cursor != b"0":
                 connection.send_command("SCAN", cursor or 0, "MATCH", prefix + b"*", "COUNT", 1000)
                 cursor, keys = connection.read_response()
@@ -81,20 +86,21 @@ class Redis:
                     connection.send_packed_command(connection.pack_commands(commands))
                     for _ in keys:
                         connection.read_response()
-
-    def close(self) -> None:
-        for connection in self._connections.values():
             connection.disconnect()
 
-    def _connection(self, address: Address) -> Any:
-        if address not in self._connections:
-            self._connections[address] = self._topology.connect(address)
-        return self._connections[address]
+    def close(self) -> None:
+        self._client.close()
 
-    def _call_owner(self, key: bytes, *words: object) -> Any:
-        connection = self._connection(self._topology.address_of(key))
-        connection.send_command(*words)
-        return connection.read_response()
+    def _primaries(self, prefix: bytes) -> set[Address]:
+        """Probe every primary. A redirect may show that there are more."""
+        probed: set[Address] = set()
+        while addresses := (found := self._topology.discover()) - probed:
+            for address in addresses:
+                probe.connect(self._topology, address, prefix, _TIMEOUT_SECONDS).wire.socket.close()
+            probed |= addresses
+        if self._topology.has_redirected and not self._topology.knows_slots:
+            raise RedisError("the cluster's primaries cannot be listed; allow CLUSTER SLOTS")
+        return found
 
 
 @contextmanager
@@ -102,5 +108,5 @@ def reach_redis(deployment: Deployment) -> Iterator[Redis]:
     try:
         with closing(Redis(deployment)) as redis:
             yield redis
-    except (RedisError, OSError) as error:
+    except FAILURES as error:
         raise ClickException(f"Redis failed: {deployment.describe(error)}") from None

@@ -15,6 +15,7 @@ _SETTINGS = ("rate", "burst", "on_outage")
 class LimiterSettings(NamedTuple):
     rates: tuple[Rate, ...]
     on_outage: str | None
+    exact: bool = True
 
 
 def parse_limiter(name: str, given: Table) -> LimiterSettings:

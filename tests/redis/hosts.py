@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from pyguard._redis.link import SILENT_SECONDS
+from pyguard._redis.store import _in_debt
 from tests.support.waiting import wait_until
 
 _names = itertools.count()
@@ -25,22 +27,21 @@ def make_host(make_guard, tmp_path):
 @contextmanager
 def short_timeout(guard):
     """A short redis_timeout, only while Redis is meant to miss it: a busy machine could, too."""
+    store = guard._parts.store
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(guard._parts.store, "_seconds", 0.1)
+        patch.setattr(store, "_seconds", 0.1)
+        patch.setattr(store._own_session().router, "silence", SILENT_SECONDS)
         yield
 
 
-def record_sleeps(guard, monkeypatch):
-    """Return a list that collects the seconds for which callers are told to sleep for Redis."""
-    await_reply, sleeps = type(guard._parts.store).await_reply, []
+def link_of(guard):
+    return guard._parts.store._own_session().router.link_for(b"")
 
-    def recording(*args):
-        for seconds in await_reply(*args):
-            sleeps.append(seconds)
-            yield seconds
 
-    monkeypatch.setattr(type(guard._parts.store), "await_reply", recording)
-    return sleeps
+def has_debits(guard):
+    """Whether the host has debits that Redis has yet to acknowledge."""
+    store = guard._parts.store
+    return bool(store.batches) or store in _in_debt
 
 
 def state(guard):

@@ -1,5 +1,8 @@
 """bucket.lua on a real Redis, with a simulated clock, beside the compiled bucket."""
 
+import math
+import struct
+
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -44,7 +47,8 @@ class Twins:
 
     def _answer(self, store, script_call):
         if script_call.operation != LEASE:
-            assert store.answer(script_call, *self._script.run([(self.now, script_call)]))
+            [reply] = self._script.run([(self.now, script_call)])
+            assert store.answer(script_call, 0, script_call.size, reply)
 
 
 def facts(decision):
@@ -53,9 +57,7 @@ def facts(decision):
 
 def reserve(limiter, cost, max_delay):
     reservation = limiter._reserve("", cost, max_delay * 1000)
-    if reservation.script_call is not None:
-        list(limiter._store.await_reply(reservation.script_call, None))
-        reservation.settle()
+    reservation.wait_for_redis()
     return reservation
 
 
@@ -143,19 +145,18 @@ def test_clock_that_steps_back_neither_refills_nor_locks_out(client, step):
     [
         b"",
         b"OK",
-        b"1 2 3",
-        b"1 2 3 0 4",
-        b"1 -2 3 0",
-        b"1 2x3 0",
-        b"1 2 3 0\0",
-        b"1 2 3 " + b"9" * 19,
+        struct.pack("<3d", 1, 2, 3),
+        struct.pack("<5d", 1, 2, 3, 0, 4),
+        struct.pack("<4d", 1, -2, 3, 0),
+        struct.pack("<4d", 1, math.nan, 3, 0),
+        struct.pack("<4d", 1, 2, 3, 1e19),
     ],
 )
 def test_reply_that_is_not_the_scripts_is_rejected(clock, reply):
     limiter = make_host(clock, "1/day", None, print)
     script_call = limiter._reserve("", 1, 0).script_call
-    assert not limiter._store.answer(script_call, reply)
-    assert not script_call.answered
+    assert not limiter._store.answer(script_call, 0, 1, reply)
+    assert script_call.awaited
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import redis.asyncio
 from pyguard import Rule
 from tests.redis.hosts import (
     connect,
+    link_of,
     logged,
     make_host,
     only_line,
@@ -135,7 +136,7 @@ def test_sentinel_failover_keeps_the_buckets(redis_sentinels, make_host, primary
         group.primary.stop()
         assert served(*hosts) == 6
     group.fail_over()
-    wait_until(lambda: all(state(host)["outages"] for host in hosts))
+    wait_until(lambda: all(link_of(host).address == group.primary.address for host in hosts))
     wait_for_redis(*hosts)
     assert served(*hosts, make_host(group.url)) == 3
     assert served(make_host(group.url), key="spent") == 0
@@ -169,11 +170,10 @@ def test_own_cluster_client(locked_cluster, works, library):
     assert works(library.RedisCluster.from_url(f"redis://:{QUOTED}@{HOST}:{port}"))
 
 
-def test_plain_url_of_a_cluster_is_an_error_that_says_so(locked_cluster, make_host, caplog):
-    guard = make_host(f"redis://:{QUOTED}@{HOST}:{locked_cluster.nodes[0].port}")
-    wait_until(lambda: served(guard) and logged(caplog))
-    level, message = logged(caplog)[0]
-    assert (level, "use redis+cluster://" in message) == ("ERROR", True)
+def test_plain_url_of_a_clusters_node_finds_the_others(locked_cluster, make_host, caplog):
+    hosts = [make_host(f"redis://:{QUOTED}@{HOST}:{node.port}") for node in locked_cluster.nodes]
+    assert [served(*hosts) for _ in range(20)] == [3] * 20
+    assert logged(caplog) == []
 
 
 def test_resharding_is_no_outage(redis_cluster, make_host, caplog):
@@ -216,7 +216,7 @@ def test_cluster_failover(redis_cluster, make_host):
         connect(*hosts)
         primary.stop()
         wait_until(lambda: all(state(host)["in_outage"] for host in hosts))
-        assert served(*hosts) == 6
+        assert {served(*hosts) for _ in range(60)} == {3, 6}  # only its keys are limited locally
         replica.command("CLUSTER", "FAILOVER", "TAKEOVER")
         wait_until(lambda: all(served(*hosts) == 3 for _ in range(30)))
         assert replica.client.dbsize()

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from pyguard import Rule
-from pyguard._redis import store
+from pyguard._redis import link, probe, store, wire
 from pyguard._redis.link import Link
-from pyguard._redis.wire import HOSTS, Call
+from pyguard._redis.wire import HOSTS
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.redis.hosts import (
     connect,
+    has_debits,
     logged,
     make_host,
     only_line,
-    record_sleeps,
     served,
     short_timeout,
     state,
@@ -94,6 +94,7 @@ def test_outage_is_logged_twice_and_gives_no_fresh_burst(redis_server, make_host
     begin(redis_server)
     with short_timeout(guard) if fault == "frozen" else nullcontext():
         assert statuses(guard, 20) == [200] * 6 + [429] * 14
+        wait_until(lambda: state(guard)["in_outage"])
     time.sleep(0.7)  # it tries again meanwhile, which must not be taken for recovery
     assert state(guard)["in_outage"]
     end(redis_server)
@@ -178,14 +179,13 @@ def test_on_outage_applies_to_what_was_left(redis_server, make_host, options, ex
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_silent_redis_is_waited_for_once(redis_proxy, make_host, monkeypatch, warm):
+def test_requests_stop_waiting_for_a_silent_redis(redis_proxy, make_host, warm):
     guard = make_host(redis_proxy.url, *THREE_RULES, redis_timeout=1)
     if warm:
         connect(guard)
     redis_proxy.drop_requests = True
-    sleeps = record_sleeps(guard, monkeypatch)
     assert statuses(guard, 30) == [200] * 30
-    assert sum(sleeps) <= 1
+    assert state(guard)["timeouts"] <= 2
 
 
 def test_three_rules_take_one_round_trip(redis_proxy, make_host):
@@ -276,16 +276,17 @@ def test_worker_that_is_slow_to_send_does_not_blame_redis(redis_proxy, make_host
     other, busy = make_host(redis_proxy.url), make_host(redis_proxy.url)
     connect(other, busy)
     assert served(other, key="spent") == 3
-    send, delays = Link.send, []
+    send, delays = Link._send, []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(delays))
 
     def delayed(link, call):  # as by other threads that have the interpreter
-        if b":limiter:" in call.keys[0]:
+        if b":limiter:" in call.key:
             delays.append(21)
         send(link, call)
 
-    monkeypatch.setattr(Link, "send", delayed)
-    monkeypatch.setattr(store, "time", clock)
+    monkeypatch.setattr(Link, "_send", delayed)
+    for module in (link, store, wire):
+        monkeypatch.setattr(module, "time", clock)
     redis_proxy.delay = 0.05
     assert not busy.limiter("three", "3/day").allow("spent")
     assert state(busy)["outages"] == 0
@@ -295,26 +296,28 @@ def test_replies_that_a_worker_has_yet_to_read_are_no_outage(redis_tls, certific
     files = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
     guard = make_host(f"rediss://127.0.0.1:{redis_tls.spare_port}?{files}")
     connect(guard)
-    link, replies = guard._parts.store._own_link(), []
-    with link._lock:  # its thread gets no turn, and each reply comes in a TLS record of its own
+    router, replies = guard._parts.store._own_session().router, []
+    with router.lock:  # its thread gets no turn, and each reply comes in a TLS record of its own
         for number in range(1, 4):
-            link.send(Call(HOSTS, [b"count"], [b"%d" % number], replies.append, 20))
+            router.send(HOSTS.call([b"count"], [b"%d" % number], replies.append))
             wait_until(lambda number=number: redis_tls.command("ZCARD", "count") == number)
         redis_tls.command("PING")
-        link.give_up(lambda: len(replies) == 3)
+        router.catch_up(lambda: len(replies) == 3)
     assert (replies, state(guard)["outages"]) == ([b"1", b"2", b"3"], 0)
 
 
 def test_worker_that_is_slow_to_connect_does_not_cut_its_host_off(
     redis_server, make_host, monkeypatch, caplog
 ):
-    may_connect, add_wire = threading.Event(), Link._add_wire
-    monkeypatch.setattr(Link, "_add_wire", lambda *args: may_connect.wait(20) and add_wire(*args))
+    may_connect, open_wire = threading.Event(), probe.connect
+    monkeypatch.setattr(probe, "connect", lambda *args: may_connect.wait(20) and open_wire(*args))
     guard = make_host(redis_server.url, *THREE_RULES)
     with short_timeout(guard):
-        assert statuses(guard, 3) == [200] * 3
-    assert guard.stats()["redis"]["calls"] == 1
+        assert statuses(guard, 20) == [200] * 20
+    assert state(guard)["timeouts"] <= 6  # half a second of them
     may_connect.set()
-    wait_until(lambda: statuses(guard, 1) and guard.stats()["redis"]["calls"] > 1)
+    other = make_host(redis_server.url, *THREE_RULES)
+    wait_until(lambda: state(guard)["connected"] and not has_debits(guard))
+    assert statuses(other, 40).count(200) == 30
     assert guard.stats()["redis"]["outages"] == 0
     assert "Redis" not in caplog.text

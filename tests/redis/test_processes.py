@@ -22,8 +22,8 @@ def test_threads_and_connections_end_with_the_guard(redis_sentinels, caplog, how
     before = link_threads()
     guard = Guard("test", redis=redis_sentinels.url, redis_timeout=20, max_keys=100)
     connect(guard)
+    wait_until(lambda: len(link_threads() - before) == 3)  # the link, upkeep, and the sentinel's
     threads = link_threads() - before
-    assert len(threads) == 2
     if how == "closed in an outage":
         redis_sentinels.primary.stop()
         assert served(guard) == 3
@@ -151,8 +151,8 @@ import signal, socket
 if not {patched_first}:  # as in a gevent worker of gunicorn --preload
     gevent.monkey.patch_all()
 limiter.peek("key")
-for wire in guard._parts.store._own_link()._wires.values():
-    wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+wire = guard._parts.store._own_session().router.link_for(b"")._wire
+wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 os.kill({redis_tls.process.pid}, signal.SIGSTOP)
 calls = [gevent.spawn(limiter.allow, "key") for _ in range(2000)]
 while guard.stats()["redis"]["calls"] <= 2000:

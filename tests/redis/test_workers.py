@@ -31,7 +31,7 @@ def health(guard):
 UNKNOWN, UP, DOWN = (False, False, []), (True, False, [1]), (False, True, [0])
 
 
-def test_worker_that_is_cut_off_gets_no_fresh_burst_from_the_others_answers(
+def test_worker_that_is_cut_off_shares_one_burst_with_the_others(
     redis_server, redis_proxy, make_worker
 ):
     redis_proxy.cut()
@@ -43,7 +43,7 @@ def test_worker_that_is_cut_off_gets_no_fresh_burst_from_the_others_answers(
     served = [
         sum(cut_off.allow("key") for _ in range(10)) + connected.allow("key") for _ in range(12)
     ]
-    assert served == [10] + [1] * 9 + [0, 0]
+    assert served == [9] + [0] * 11
 
 
 def test_reset_elsewhere_applies_just_after_an_outage(redis_server, make_host):

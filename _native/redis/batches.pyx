@@ -1,0 +1,109 @@
+"""Gathers the host's unsent debits into script calls."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..base.clock cimport SECOND, read_clock
+from ..ratelimit.charges cimport LOCAL, Charge, prepare
+from ..ratelimit.rate cimport Rate
+from ..ratelimit.store cimport DEBIT
+from ..shm.host cimport Attachment
+from ..shm.layout cimport DEBIT_SETS, DEBIT_WAYS, RECORDS, Debit, Extension
+from ..shm.records cimport Record, name_at
+from .debits cimport (
+    BACKLOG, PROMPT, Claim, Kind, claim_listed, has_marked_set, is_listed, take_marked_set,
+)
+from .script_call cimport ScriptCall, empty_script_call
+
+cdef enum:
+    BATCH = 256  # keys: about a millisecond of Redis's time, in which it serves nobody else
+
+cdef uint64_t CACHE_LIFE = 60 * SECOND
+
+
+@cython.final
+cdef class Batches:
+    """Reads the debits of every worker, so it rebuilds their records and rates from host memory."""
+
+    cdef Attachment attachment
+    cdef size_t[2] cursors  # the next set, by kind, so that every debit gets its turn
+    cdef dict records, rates
+    cdef uint64_t cached_at
+    cdef Record record  # the last used
+    cdef Rate rate
+
+    def __init__(self, Attachment attachment not None):
+        self.attachment = attachment
+        self.records, self.rates = {}, {}
+
+    def __bool__(self):
+        """Whether the host may have unsent debits."""
+        cdef Extension* extension = self.attachment.host.extension
+        return has_marked_set(extension, PROMPT) or has_marked_set(extension, BACKLOG)
+
+    def take(self, *, bint backlog):
+        """Yield calls that carry debits of one kind. It visits each debit at most once."""
+        cdef Kind kind = BACKLOG if backlog else PROMPT
+        cdef Extension* extension = self.attachment.host.extension
+        cdef size_t number, index, left = DEBIT_SETS
+        cdef ScriptCall script_call = None
+        if read_clock(NULL) - self.cached_at > CACHE_LIFE:  # a held record cannot be retired
+            self.records, self.rates, self.cached_at = {}, {}, read_clock(NULL)
+            self.record = None
+        while left:
+            number = take_marked_set(extension, kind, self.cursors[<int>kind])
+            left -= min(left, min(number + 1, <size_t>DEBIT_SETS) - self.cursors[<int>kind])
+            self.cursors[<int>kind] = number + 1 if number + 1 < DEBIT_SETS else 0
+            if number == DEBIT_SETS:
+                continue
+            if script_call is None:
+                script_call = empty_script_call(DEBIT, BATCH, read_clock(self.attachment.clock), 1)
+            for index in range(number * DEBIT_WAYS, (number + 1) * DEBIT_WAYS):
+                if is_listed(extension, index, kind):
+                    self._claim(script_call, index, extension.debits[index])
+            if script_call.size > BATCH - DEBIT_WAYS:
+                yield script_call
+                script_call = None
+        if script_call is not None and script_call.size:
+            yield script_call
+
+    cdef int _claim(self, ScriptCall script_call, size_t index, Debit debit) except -1:
+        cdef Record record = self._record_at(debit.record)
+        cdef Rate rate = self._rate_of(&debit)
+        cdef Charge charge
+        cdef Claim claim
+        if record is None or rate is None:
+            claim_listed(self.attachment, index, NULL)
+            return 0
+        prepare(&charge, record, rate, debit.key, 1, LOCAL, False)
+        claim = claim_listed(self.attachment, index, &charge)
+        return script_call.append(&charge, claim) if claim.ticks else 0
+
+    cdef Record _record_at(self, size_t index):
+        cdef Record record = self.record
+        if index >= RECORDS:
+            return None
+        if record is None or record.digest != self.attachment.host.memory.names[index]:
+            record = self.records.get(self.attachment.host.memory.names[index])
+        for kind in ("rule", "limiter") if record is None else ():
+            name = name_at(self.attachment.host, index, kind)
+            if name is not None:
+                record = Record(self.attachment, kind, name)
+                self.records[record.digest] = record
+        self.record = record
+        return record
+
+    cdef Rate _rate_of(self, const Debit* debit):
+        cdef Rate rate = self.rate
+        if (rate is not None and rate.count == debit.count and rate.shape.period == debit.period
+                and rate.shape.burst == debit.burst):
+            return rate
+        setting = debit.count, debit.period, debit.burst
+        rate = self.rates.get(setting)
+        if rate is None and all(setting):
+            try:
+                rate = self.rates[setting] = Rate(*setting, b"")
+            except (ValueError, ArithmeticError):  # half written, or junk
+                return None
+        self.rate = rate
+        return rate

@@ -1,0 +1,3 @@
+-- Deletes a key, as a script, which is all that a Client sends.
+
+return redis.call('DEL', KEYS[1])
