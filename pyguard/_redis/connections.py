@@ -13,13 +13,18 @@ from pyguard._runtime.sockets import OwnedSocket, connect, start_tls
 TLS_OPTIONS = {
     name for name in inspect.signature(SSLConnection).parameters if name.startswith("ssl_")
 }
+# An idle host makes no calls, and firewalls forget a silent connection. These probe one after 30 s,
+# and end it after 30 more. macOS calls the first TCP_KEEPALIVE.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_IP_ADDRESS_MISMATCH = 64  # OpenSSL's X509_V_ERR_IP_ADDRESS_MISMATCH
 
 
 def _open_tcp(connection: Connection) -> OwnedSocket:
     sock = connect(connection.host, connection.port, connection.socket_timeout)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in connection.socket_keepalive_options.items():
-        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    for option, value in _KEEPALIVE.items():
+        if hasattr(socket, option):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     return sock
 
 
@@ -34,11 +39,22 @@ class UnixConnection(UnixDomainSocketConnection):
 
 
 class TLSConnection(SSLConnection):
-    """Trusts only the given CA. redis-py would trust the system's as well."""
+    """Trusts only the given CA. redis-py would trust the system's as well.
+
+    A cluster's nodes may give only their IP addresses, with a certificate for the name that led to
+    them. That name is ``cluster_name``.
+    """
+
+    cluster_name: str | None = None
 
     def _connect(self) -> Any:
         context, unrevoked = self._context(), self._unrevoked_certificate()
-        secure = start_tls(_open_tcp(self), context, self.host)
+        try:
+            secure = start_tls(_open_tcp(self), context, self.host)
+        except ssl.SSLCertVerificationError as error:
+            if not self.cluster_name or error.verify_code != _IP_ADDRESS_MISMATCH:
+                raise
+            secure = start_tls(_open_tcp(self), context, self.cluster_name)
         if unrevoked not in (None, secure.getpeercert(binary_form=True)):
             secure.close()
             raise ConnectionError("the certificate is not the one that OCSP has checked")
@@ -49,7 +65,7 @@ class TLSConnection(SSLConnection):
         context = ssl.create_default_context(
             cafile=self.ca_certs or None, capath=self.ca_path or None, cadata=self.ca_data or None
         )
-        context.check_hostname = self.check_hostname
+        context.check_hostname = self.check_hostname and self.cert_reqs != ssl.CERT_NONE
         context.verify_mode = self.cert_reqs
         if self.certfile or self.keyfile:
             context.load_cert_chain(self.certfile, self.keyfile, self.certificate_password)

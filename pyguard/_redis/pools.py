@@ -13,7 +13,8 @@ from pyguard._redis.connections import TLS_OPTIONS
 
 Options = dict[str, Any]  # arguments for one redis-py connection, and "ssl"
 
-IN_QUERY = {"db", "username", "password", "client_name"}
+_ENCODING = {"encoding": "utf-8", "encoding_errors": "strict"}  # of the login; with the defaults
+IN_QUERY = {"db", "username", "password", "client_name", *_ENCODING}
 _COPIED = IN_QUERY | {"host", "port", "path", "credential_provider"}
 _LIBRARIES = ("redis", "valkey")
 # The methods that open a connection's socket, or log in on it.
@@ -23,7 +24,9 @@ _ADVICE = "give a URL, or a client with redis-py's own connections"
 
 
 def copied_options(given: Options, *, is_tls: bool) -> Options:
-    options = {name: given[name] for name in _COPIED if given.get(name) is not None}
+    options = {
+        name: given[name] for name in _COPIED if given.get(name) not in (None, _ENCODING.get(name))
+    }
     if not is_tls:
         return options
     tls = {name: given[name] for name in given if name.startswith("ssl_")}
@@ -47,6 +50,7 @@ def _is_tls(kind: type) -> bool:
 def _settings_of(connection: Any) -> Options:
     """Read the settings off a connection. An asyncio one has those for TLS in ``ssl_context``."""
     found = {name: getattr(connection, name, None) for name in (*_COPIED, "redis_connect_func")}
+    found |= {name: getattr(connection.encoder, name) for name in _ENCODING}
     tls = getattr(connection, "ssl_context", connection)
     for name in TLS_OPTIONS:
         found[name] = getattr(tls, name, getattr(tls, name.removeprefix("ssl_"), None))

@@ -70,12 +70,7 @@ class Topology:
         return self._connect(self._options(address))
 
     def _options(self, address: Address) -> Options:
-        if address is None:
-            return self._deployment.options
-        options = {
-            name: value for name, value in self._deployment.options.items() if name != "path"
-        }
-        return options | {"host": address[0], "port": address[1]}
+        return self._deployment.options_at(address)
 
     def _address(self, host: str, port: int) -> tuple[str, int]:
         remap = self._deployment.remap

@@ -11,7 +11,7 @@ from redis.exceptions import RedisError
 from pyguard._native.gate.peek import Peek
 from pyguard._redis import probe
 from pyguard._redis.client import FAILURES, Client
-from pyguard._redis.settings import Deployment, parse_deployment
+from pyguard._redis.settings import Deployment, FixedHost, parse_deployment
 from pyguard._redis.topology import Address
 from pyguard._redis.wire import BUCKET, Call, Script
 from pyguard._state.logins import with_login
@@ -33,7 +33,7 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
 def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
     given = with_login(manifest["redis"], manifest.get("logins", []))
     logins = [given["options"], *given["sentinels"]]
-    if not url and (given["remap"] or any(CODE in each.values() for each in logins)):
+    if not url and (given["remap"] == CODE or any(CODE in each.values() for each in logins)):
         url = from_environment().get("redis")
         if not url:
             raise ClickException(
@@ -44,7 +44,8 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
         return read("option", "redis", url, parse_deployment)
     options, *sentinels = map(_options, logins)
     seeds = tuple((host, port) for host, port in given["seeds"])
-    return Deployment(options, tuple(sentinels), given["service"], seeds)
+    remap = given["remap"] and FixedHost(*given["remap"])
+    return Deployment(options, tuple(sentinels), given["service"], seeds, remap)
 
 
 class Redis:

@@ -3,6 +3,7 @@
 import ssl
 import traceback
 from functools import partial
+from urllib.parse import urlencode
 
 import pytest
 import redis
@@ -12,7 +13,7 @@ from pyguard import ConfigError, Guard
 from pyguard._redis.settings import new_connection
 from tests.redis.hosts import logged, make_host, only_line, served
 from tests.support.certificates import self_signed
-from tests.support.redis import HOST, RedisServer, cluster
+from tests.support.redis import HOST, RedisServer, cluster, one_node_cluster
 
 __all__ = ["make_host"]
 
@@ -167,6 +168,32 @@ def test_without_a_ca_the_systems_count(server, certificate, works, monkeypatch)
 def test_client_that_checks_no_certificate_is_followed(server, certificate, works):
     options = {"ssl_cert_reqs": None, "ssl_certfile": str(certificate)}
     assert works(redis.Redis(**server.login, ssl=True, **options))
+    assert works(redis.asyncio.Redis(**server.login, ssl=True, ssl_check_hostname=True, **options))
+    assert works(redis.from_url(f"rediss://:s3cret@{HOST}:{server.spare_port}", **options))
+
+
+@pytest.mark.parametrize("spelling", ["none", "None", "CERT_NONE", "ssl.CERT_NONE"])
+def test_url_that_checks_no_certificate_is_followed(server, certificate, works, spelling):
+    query = f"ssl_cert_reqs={spelling}&ssl_certfile={certificate}"
+    assert works(f"rediss://:s3cret@{HOST}:{server.spare_port}?{query}")
+
+
+def test_ssl_option_in_a_url_turns_tls_on(server, works):
+    query = urlencode({"ssl": "True", "ssl_validate_ocsp": "false", **server.files})
+    assert works(f"redis://:s3cret@{HOST}:{server.spare_port}?{query}")
+
+
+def test_node_known_by_its_address_may_have_only_the_clusters_name(tmp_path, cache_name, works):
+    named = self_signed(tmp_path, "named", f"DNS:{cache_name}")
+    files = {"ssl_ca_certs": named, "ssl_certfile": named}
+    with one_node_cluster(*tls_lines(named), f"cluster-announce-ip {HOST}") as node:
+        node.command("CONFIG", "SET", "cluster-announce-port", node.spare_port)
+        assert works(f"rediss+cluster://{cache_name}:{node.spare_port}?{urlencode(files)}")
+        options = {"host": HOST, "port": node.spare_port, "ssl": True, **files}
+        connection = new_connection(options | {"cluster_name": "other.test"}, 20)
+        connection.check_hostname = True
+        with pytest.raises(redis.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+            connection.connect()
 
 
 @pytest.mark.parametrize(

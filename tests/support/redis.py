@@ -283,6 +283,16 @@ def redis_cluster():
         yield group
 
 
+@pytest.fixture
+def cache_name(monkeypatch):
+    """A host name for loopback. redis-py would replace "localhost" by its address."""
+    name, look_up = "cache.test", socket.getaddrinfo
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda host, *a, **k: look_up(host.replace(name, HOST), *a, **k)
+    )
+    return name
+
+
 @pytest.fixture(scope="session")
 def certificate(tmp_path_factory):
     """The path of one that is self-signed for 127.0.0.1, with its key in the same file."""
