@@ -66,7 +66,8 @@ class Parts:
     def limiter(self, name: str, given: Table) -> Limiter:
         settings = parse_limiter(name, given)
         record = self.registry.record("limiter", name)
-        self.manifest.note("limiters", name, {"rate": given["rate"], "burst": given["burst"]})
+        table = {"rate": given["rate"], "burst": given["burst"]}
+        self.manifest.note("limiters", name, table if settings.exact else table | {"exact": False})
         return Limiter(record, self.store, *settings, given, self.registry.limiter_table(name))
 
     def breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:

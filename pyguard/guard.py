@@ -104,6 +104,7 @@ class Guard:
         burst: int | None = None,
         *,
         on_outage: OnOutage | None = None,
+        exact: bool = True,
     ) -> Limiter:
         """Return a rate limit for use outside a request. Limiters of one name share buckets.
 
@@ -111,7 +112,8 @@ class Guard:
         sms.allow(phone_number)
         """
         name = read(f"limiter {show(name)}", "name", name, values.name)
-        return self._parts.limiter(name, {"rate": rate, "burst": burst, "on_outage": on_outage})
+        given = {"rate": rate, "burst": burst, "on_outage": on_outage, "exact": exact}
+        return self._parts.limiter(name, given)
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """Return the breaker of this name. Give its settings once; elsewhere the name is enough.

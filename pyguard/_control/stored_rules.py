@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from pyguard._state.later_settings import OF_RULES
 from pyguard._state.manifest import describe_rule, with_placeholders
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import ConfigError, brief, show, suggest
@@ -42,11 +43,7 @@ _MARK = "v1."
 _TABLE_END = re.compile(r"\}, |%7D%5D|%22existing%22.*?%5D")
 _MAX_STORED = MAX_BYTES - 100  # ZooKeeper's node adds a format number and a time
 
-# The settings that release 0.1 knows.
-_OF_RULES = frozenset(
-    "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
-    "queue breaker priority max_wait adaptive shadow on_outage".split()
-)
+# The settings of breakers that release 0.1 knows.
 _DURATIONS = {"window", "recovery", "slow"}
 _OF_BREAKERS = {"failure_rate", "min_calls", "probes", "successes", "concurrency", "quorum"}
 _OF_BREAKERS |= _DURATIONS
@@ -172,7 +169,7 @@ def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
         full["rate"] = f"{rate[0]}/{rate[1]:f}s"
     if isinstance(breaker := full.get("breaker"), dict):
         full["breaker"] = _only(_OF_BREAKERS, breaker)
-    return _only(_OF_RULES, full)
+    return _only(OF_RULES, full)
 
 
 def _complete_breaker(settings: Table, table: Table) -> dict[str, Any]:

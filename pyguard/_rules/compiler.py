@@ -144,6 +144,7 @@ def compile_rule(
         priority=_priority(rule, record),
         max_wait=parsed.max_wait,
         on_outage=parsed.on_outage or ("share" if is_global else "local"),
+        exact=rule.exact,
     )
 
 

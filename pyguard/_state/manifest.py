@@ -20,6 +20,7 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
 from pyguard._native.shm.records import MAX_RECORDS
 from pyguard._runtime.logs import logger
+from pyguard._state.later_settings import put_back, set_apart
 from pyguard._state.logins import CODE as CODE
 from pyguard._state.logins import share_login, without_secrets
 from pyguard.config.breaker import CODE_ONLY
@@ -151,7 +152,7 @@ def _program(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _mark_of(program: dict[str, Any]) -> int:
     """A hash of the description, with which a program's workers mark the host while they run."""
-    return int.from_bytes(hashlib.sha256(json.dumps(program).encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(json.dumps(program, sort_keys=True).encode()).digest()[:7])
 
 
 def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any]]:
@@ -241,7 +242,7 @@ class Manifest:
         if version == (last := self._last)[0]:
             return last
         try:
-            self._last = last = version, json.loads(zlib.decompress(data))
+            self._last = last = version, put_back(json.loads(zlib.decompress(data)))
         except zlib.error:
             return version, {}
         return last
@@ -280,6 +281,7 @@ class Manifest:
             self._drop_retired(new)
         if new == old:
             return True
+        new = set_apart(new)
         data = zlib.compress(json.dumps(new).encode(), 1)
         if len(data) > _MAX_BYTES_WITH_EARLIER:
             data = zlib.compress(json.dumps(new | {"earlier": []}).encode(), 1)

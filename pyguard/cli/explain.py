@@ -144,6 +144,8 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
             guesses, its = [*guesses, "its key comes from code"], []
         if rule.concurrency_per_key or rule.concurrency == "auto":
             guesses.append("a slot is taken to be free")
+        if not rule.exact and guard.description["redis"]:
+            guesses.append("it is not exact, so Redis may lack the hosts' latest debits")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
         buckets = [bucket for peek in its for bucket in peek.buckets()]
         prefix = guard.settings.ipv6_prefix

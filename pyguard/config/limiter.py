@@ -9,13 +9,13 @@ from pyguard.config.published import Table, merged
 from pyguard.config.rates import parse_rates
 from pyguard.config.rule import parse_on_outage
 
-_SETTINGS = ("rate", "burst", "on_outage")
+_SETTINGS = ("rate", "burst", "on_outage", "exact")
 
 
 class LimiterSettings(NamedTuple):
     rates: tuple[Rate, ...]
     on_outage: str | None
-    exact: bool = True
+    exact: bool
 
 
 def parse_limiter(name: str, given: Table) -> LimiterSettings:
@@ -24,6 +24,7 @@ def parse_limiter(name: str, given: Table) -> LimiterSettings:
     return LimiterSettings(
         read(owner, "rate", given.get("rate"), lambda text: parse_rates(text, name, burst)),
         read(owner, "on_outage", given.get("on_outage"), parse_on_outage),
+        read(owner, "exact", given.get("exact", True), values.flag),
     )
 
 

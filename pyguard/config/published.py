@@ -8,7 +8,7 @@ from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.frozen import Frozen
-from pyguard.config.rule import Rule, check_names_differ, check_view_rule
+from pyguard.config.rule import NEED_A_RATE, Rule, check_names_differ, check_view_rule
 
 Table = Mapping[str, Any]
 Build = Callable[[Rule | None, Table], Rule]  # applies a table to the code's rule, if there is one
@@ -16,7 +16,7 @@ Build = Callable[[Rule | None, Table], Rule]  # applies a table to the code's ru
 VIEW = "view:"  # the prefix of view rules' names, even of views this process has not loaded
 RULE_DEFAULTS: Table = Rule.__init__.__kwdefaults__ or {}
 _BREAKER_DEFAULTS = BreakerSettings()._asdict()
-_NEED_A_RATE = ("burst", "cost", "charge_when", "on_outage", "adaptive")
+_ON_BY_DEFAULT = {setting for setting, default in RULE_DEFAULTS.items() if default is True}
 _MORE_SLOTS_THAN_ANY_HOST = 1_000_000
 
 
@@ -86,10 +86,13 @@ def outline(value: object) -> Any:
 
 
 def merged(base: Table, table: Table) -> dict[str, Any]:
-    """Return ``base`` updated by ``table``, in which ``false`` removes a setting."""
+    """Return ``base`` updated by ``table``, in which ``false`` removes a setting.
+
+    It turns off one that is on by default.
+    """
     found = dict(base)
     for setting, value in table.items():
-        if value is False:
+        if value is False and setting not in _ON_BY_DEFAULT:
             found.pop(setting, None)
         elif setting == "breaker" and (value is True or isinstance(value, Mapping)):
             old = base[setting] if isinstance(base.get(setting), Mapping) else {}
@@ -109,7 +112,7 @@ def changed(rule: Rule | None, table: Table) -> Rule:
             found.pop(setting, None)
 
     if "rate" not in found:
-        drop(*_NEED_A_RATE)
+        drop(*NEED_A_RATE)
         if "concurrency_per_key" not in found:
             drop("key", *(() if "concurrency" in found else ("wait",)))
     if "wait" not in found or found["wait"] == 0:

@@ -25,6 +25,8 @@ RateSetting = Rates | Callable[[Request], Rates]
 Priority = Literal["low", "normal", "high"]
 OnOutage = Literal["local", "share", "deny"]
 
+NEED_A_RATE = ("burst", "cost", "charge_when", "on_outage", "exact", "adaptive")
+
 parse_wait = duration(0, MAX_WAIT)
 parse_priority = values.optional(values.one_of(PRIORITIES))
 parse_on_outage = values.optional(values.one_of(ON_OUTAGE))
@@ -76,6 +78,7 @@ class Rule(Frozen):
     adaptive: bool = False
     shadow: bool = False
     on_outage: OnOutage | None = None
+    exact: bool = True
     _parsed: Parsed = field(init=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +100,7 @@ class Rule(Frozen):
         self._read("queue", values.optional(values.integer(0)))
         self._read("adaptive", values.flag)
         self._read("shadow", values.flag)
+        self._read("exact", values.flag)
         return Parsed(
             patterns=self._read("path", _patterns),
             methods=self._read("methods", _methods),
@@ -134,7 +138,7 @@ class Rule(Frozen):
         if self.rate is None:
             if not (has_slots or parsed.priority or parsed.max_wait) and parsed.breaker is None:
                 self._fail("rate", "the rule limits nothing; give a rate, concurrency or breaker")
-            for setting in ("burst", "cost", "charge_when", "on_outage", "adaptive"):
+            for setting in NEED_A_RATE:
                 if setting in self._given():
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:

@@ -28,13 +28,15 @@ Guard("a", exempt=["/healthz", ip_network("10.0.0.0/8"), lambda request: request
 Guard("a", exempt=lambda request: request.path == "/", trusted_proxies=2, state_dir=Path("a"))
 Guard("a", exempt="/healthz", trusted_proxies=["unix"], clock=pyguard.testing.FakeClock())
 Guard("a", overload=Overload("250ms", 0.9, None, sampler=lambda: (0.5, 0.5)))
-Guard("a").limiter("a", "1/s", on_outage="share")
+Guard("a").limiter("a", "1/s", on_outage="share", exact=False)
+Rule("a", rate="1/s", exact=False)
 """.splitlines()
 MISTAKES = """\
 Rule("a", rat="1/s")
 Rule("a", "1/s")
 Rule("a", priority="urgent")
 Rule("a", rate="1/s", on_outage="open")
+Rule("a", rate="1/s", exact="no")
 Rule("a", rate="1/s").rate = "2/s"
 Guard("a", trusted_proxy="unix")
 Guard("a", trusted_proxies=1.5)

@@ -1,0 +1,60 @@
+"""Keeps the settings that release 0.1 does not know out of the manifest's tables.
+
+Its command rejects a table that has one. So they are stored apart, under "later", each with a
+checksum of the rest of its table: a worker of that release may replace the table and leave them.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+Table = dict[str, Any]
+
+# The settings that release 0.1 knows.
+OF_RULES = frozenset(
+    "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
+    "queue breaker priority max_wait adaptive shadow on_outage".split()
+)
+_KNOWN = {"rules": OF_RULES, "views": OF_RULES, "limiters": frozenset({"rate", "burst"})}
+
+
+def _checksum(table: Table) -> int:
+    return zlib.crc32(json.dumps(table, sort_keys=True).encode())
+
+
+def _with_tables(manifest: Table, convert: Callable[[str, str, Table], Table]) -> Table:
+    """Copy a manifest, passing each table through ``convert`` with its kind and its name."""
+    found = dict(manifest)
+    for kind in _KNOWN.keys() & manifest.keys():
+        found[kind] = {name: convert(kind, name, its) for name, its in manifest[kind].items()}
+    if arguments := manifest.get("arguments"):
+        rules = [convert("rules", its["name"], its) for its in arguments["rules"]]
+        found["arguments"] = arguments | {"rules": rules}
+    return found
+
+
+def set_apart(manifest: Table) -> Table:
+    """Return the manifest as it is stored."""
+    later: dict[str, Table] = {}
+
+    def split(kind: str, name: str, table: Table) -> Table:
+        if table.keys() <= _KNOWN[kind]:
+            return table
+        known = {setting: its for setting, its in table.items() if setting in _KNOWN[kind]}
+        others = {setting: its for setting, its in table.items() if setting not in known}
+        later.setdefault(kind, {})[name] = [_checksum(known), others]
+        return known
+
+    return _with_tables(manifest, split) | ({"later": later} if later else {})
+
+
+def put_back(stored: Table) -> Table:
+    """Undo ``set_apart``."""
+    later = stored.pop("later", None)
+
+    def join(kind: str, name: str, table: Table) -> Table:
+        checksum, others = later.get(kind, {}).get(name, (None, None))
+        return table | others if others and checksum == _checksum(table) else table
+
+    return _with_tables(stored, join) if later else stored
