@@ -4,6 +4,7 @@ from pyguard.guard import Guard
 from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send
+from pyguard.middleware._core.worker_start import connect
 from pyguard.middleware._frameworks.django_errors import hook_django
 from pyguard.middleware._frameworks.starlette_errors import hook_starlette
 
@@ -28,6 +29,7 @@ class ASGIMiddleware:
             self._hook_app(scope)
         if scope["type"] not in ("http", "websocket"):
             self._gate.attachment.refresh()  # join the fleet before the first request
+            connect(self.guard)
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path

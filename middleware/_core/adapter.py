@@ -12,6 +12,7 @@ from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
+from pyguard.middleware._core.worker_start import connect_when_serving
 
 
 class Adapter:
@@ -31,6 +32,7 @@ class Adapter:
         self.guard = guard
         self.gate = parts_of(guard).gate
         self._answers = Answers(parts_of(guard).settings.on_refusal)
+        connect_when_serving(guard)
 
     def admit(
         self, raw: Raw, asgi: bool, path: str | None = None, is_exempt: bool = False

@@ -146,7 +146,7 @@ def _stop(process):
 def serve(kind, app, directory, *, workers=4, unix=False, ready="/healthz", env=None, options=()):
     """Run ``app`` ("module:name") in ``directory``, which also gets the log and the state.
 
-    The block begins once a worker has answered a request for ``ready``.
+    The block begins once a worker has answered a request for ``ready``; with None, at once.
     """
     with ExitStack() as cleanup:
         if unix:
@@ -170,7 +170,7 @@ def serve(kind, app, directory, *, workers=4, unix=False, ready="/healthz", env=
         cleanup.callback(_stop, process)
         server = Server(kind, address, process, directory)
         try:
-            wait_until(lambda: _answers(server, ready), TIMEOUT)
+            wait_until(lambda: ready is None or _answers(server, ready), TIMEOUT)
             yield server
         except Exception as error:
             error.add_note(f"The log of {kind} ends:\n{server.log[-4000:]}")
