@@ -1,0 +1,170 @@
+"""Workers that end, jobs that make one call, and hosts that fall idle; with the default timeout."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from pyguard import Guard
+from pyguard._runtime import activity
+from tests.redis.fleet import (
+    admitted,
+    assert_exact,
+    assert_spent,
+    join,
+    script_calls,
+    spent,
+    take_turns,
+    wait_until_answered,
+)
+from tests.redis.hosts import state
+from tests.support.processes import forking, run_python
+from tests.support.redis import HOST, RedisServer, cluster
+from tests.support.servers import serve
+from tests.support.waiting import wait_until
+
+__all__ = ["join"]
+
+JOB = """
+from pyguard import Guard
+
+guard = Guard("jobs", redis={url!r}, state_dir={directory!r}, max_keys=100)
+is_admitted = guard.limiter("sms", {rate!r}, exact={exact}).allow("ann")
+counts = guard.stats()["redis"]
+print(is_admitted, counts["timeouts"] + counts["outages"])
+"""
+
+
+@pytest.fixture
+def run_jobs(tmp_path):
+    """Run one-shot jobs, each a host of its own. Returns how many were admitted, and missed."""
+
+    def run(count, url, rate, exact=True):
+        passed = missed = 0
+        for number in range(count):
+            directory = str(tmp_path / f"job{number}")
+            done = run_python(JOB.format(url=url, directory=directory, rate=rate, exact=exact))
+            assert "Traceback" not in done.stderr
+            is_admitted, misses = done.stdout.split()
+            passed, missed = passed + (is_admitted == "True"), missed + (misses != "0")
+        return passed, missed
+
+    return run
+
+
+def test_first_call_of_a_job_waits_to_connect(run_jobs):
+    with RedisServer("requirepass pw", password="pw") as server:
+        server.proxy.round_trip = 0.04  # and connecting takes five
+        passed, missed = run_jobs(4, f"redis://:pw@{HOST}:{server.proxy.port}/1", "2/hour")
+    assert 2 <= passed <= 2 + missed
+
+
+def test_first_call_of_a_job_waits_for_a_tls_cluster(run_jobs, certificate):
+    files = [f"tls-{kind}-file {certificate}" for kind in ("cert", "key", "ca-cert")]
+    with cluster("tls-port {spare_port}", *files) as group:
+        for node in group.nodes:
+            node.command("CONFIG", "SET", "cluster-announce-tls-port", node.spare_port)
+        url = f"rediss+cluster://{HOST}:{group.nodes[0].spare_port}"
+        passed, missed = run_jobs(
+            4, f"{url}?ssl_ca_certs={certificate}&ssl_certfile={certificate}", "2/hour"
+        )
+        assert 2 <= passed <= 2 + missed
+        assert spent(group.nodes, "sms") >= 2 - missed
+
+
+def test_job_sends_its_inexact_debit_as_it_exits(redis_server, redis_proxy, run_jobs):
+    redis_proxy.round_trip = 0.02
+    passed, missed = run_jobs(3, redis_proxy.url, "100/day", exact=False)
+    wait_until(lambda: not redis_proxy.open_connections)
+    assert 3 - missed <= spent([redis_server], "sms") <= passed == 3
+
+
+def test_job_is_answered_when_redis_is_away(redis_server, run_jobs):
+    redis_server.stop()
+    assert run_jobs(1, redis_server.url, "2/hour") == (1, 1)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_debits_of_a_worker_that_is_killed_in_an_outage_are_sent_by_another(
+    redis_server, redis_proxy, make_guard, workers, exact
+):
+    def spend():
+        guard = Guard("test", redis=redis_proxy.url, max_keys=1000)
+        wait_until_answered(guard)
+        redis_proxy_cut.wait()
+        wait_until(lambda: guard.limiter("warm", "1/day").peek() and state(guard)["in_outage"])
+        assert all(guard.limiter("l", "100/day", exact=exact).allow("ann") for _ in range(7))
+
+    redis_proxy_cut = forking.Event()
+    heir = make_guard(redis=redis_proxy.url, clock=None)
+    worker = workers.start(spend)
+    wait_until(lambda: spent([redis_server], "warm"))
+    redis_proxy.cut()
+    redis_proxy_cut.set()
+    worker.result()
+    redis_proxy.restore()
+    wait_until_answered(heir)
+    assert_spent([redis_server], [heir], l=7)
+
+
+def test_debits_behind_a_killed_workers_batch_are_sent_by_another(
+    redis_server, redis_proxy, make_guard, workers
+):
+    def spend():
+        limiter = make_guard(redis=redis_proxy.url, clock=None).limiter("l", "100/day", exact=False)
+        wait_until_answered(heir)
+        assert limiter.allow("ann")
+        has_landed.wait()
+        assert all(limiter.allow("ann") for _ in range(4))
+
+    has_landed = forking.Event()
+    heir = make_guard(redis=redis_proxy.url, clock=None)
+    redis_proxy.round_trip = 0.06  # the first debit's reply is still on its way
+    worker = workers.start(spend)
+    wait_until(lambda: spent([redis_server], "l"))
+    has_landed.set()
+    worker.result()
+    wait_until_answered(heir)
+    wait_until(lambda: spent([redis_server], "l") == 5)
+    assert_spent([redis_server], [heir], l=5)
+
+
+def test_recycled_workers_lose_no_debit(redis_server, redis_proxy, tmp_path):
+    redis_proxy.round_trip = 0.02
+    env, options = {"REDIS_URL": redis_proxy.url}, ["--max-requests", 3]
+    app = "tests.redis.starting:app"
+    with serve("gunicorn-preload", app, tmp_path, workers=2, env=env, options=options) as server:
+        statuses = Counter(server.get("/inexact").status for _ in range(20))
+        assert statuses == {200: 20}
+        wait_until(lambda: spent([redis_server], "inexact") >= 20)
+        assert "Traceback" not in server.log
+    wait_until(lambda: not redis_proxy.open_connections)
+    assert spent([redis_server], "inexact") == 20
+
+
+def test_after_a_flush_the_fleet_shares_a_full_bucket(redis_server, redis_proxy, join):
+    redis_proxy.round_trip = 0.002
+    hosts = [join(redis_proxy.url) for _ in range(2)]
+
+    def allow(host):
+        return host.limiter("l", "6/day").allow("ann")
+
+    before = take_turns(hosts, allow, 2)
+    assert_spent([redis_server], [], l=admitted(before))
+    redis_server.client.flushall()
+    redis_server.command("SCRIPT", "FLUSH")
+    verdicts = take_turns(hosts, allow, 5)
+    if not any(each.has_missed for each in verdicts):  # the hosts' copies know of no flush
+        assert admitted(verdicts) == 6
+    assert_spent([redis_server], hosts, l=admitted(verdicts))
+
+
+def test_idle_host_makes_no_call_and_is_exact_at_its_next_request(redis_server, join, monkeypatch):
+    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+    hosts = [join(redis_server.url) for _ in range(2)]
+    wait_until(lambda: all(host._parts.store._own_session().router.is_idle for host in hosts))
+    calls = script_calls(redis_server)
+    time.sleep(0.6)  # three heartbeats of each
+    assert script_calls(redis_server) - calls <= len(hosts)  # one of each may have been on its way
+    redis_server.command("CLIENT", "KILL", "TYPE", "normal")  # as its `timeout` does
+    assert_exact(take_turns(hosts, lambda host: host.limiter("l", "3/day").allow(), 3), 3)
