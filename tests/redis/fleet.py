@@ -4,7 +4,6 @@ So these tests count the decisions made without Redis, and look at what it holds
 """
 
 import itertools
-from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -92,4 +91,4 @@ def assert_spent(servers, hosts, **expected):
 
 def script_calls(server):
     stats = server.client.info("commandstats")
-    return Counter({name: its["calls"] for name, its in stats.items() if "eval" in name}).total()
+    return sum(its["calls"] for name, its in stats.items() if "eval" in name)

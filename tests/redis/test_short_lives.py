@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from pyguard import Guard
+from pyguard._redis.link import SILENT_SECONDS
 from pyguard._runtime import activity
 from tests.redis.fleet import (
     admitted,
@@ -26,18 +27,22 @@ from tests.support.waiting import wait_until
 __all__ = ["join"]
 
 JOB = """
+import atexit, time
+atexit.register(lambda: print(time.monotonic() - began))  # after pyguard's own hook
 from pyguard import Guard
 
 guard = Guard("jobs", redis={url!r}, state_dir={directory!r}, max_keys=100)
-is_admitted = guard.limiter("sms", {rate!r}, exact={exact}).allow("ann")
-counts = guard.stats()["redis"]
-print(is_admitted, counts["timeouts"] + counts["outages"])
+began = time.monotonic()
+print(guard.limiter("sms", {rate!r}, exact={exact}).allow("ann"))
 """
 
 
 @pytest.fixture
 def run_jobs(tmp_path):
-    """Run one-shot jobs, each a host of its own. Returns how many were admitted, and missed."""
+    """Run one-shot jobs, each a host of its own. Returns how many were admitted, and missed.
+
+    A job has missed Redis only if it logged so, or waited as long as a silent server is given.
+    """
 
     def run(count, url, rate, exact=True):
         passed = missed = 0
@@ -45,8 +50,9 @@ def run_jobs(tmp_path):
             directory = str(tmp_path / f"job{number}")
             done = run_python(JOB.format(url=url, directory=directory, rate=rate, exact=exact))
             assert "Traceback" not in done.stderr
-            is_admitted, misses = done.stdout.split()
-            passed, missed = passed + (is_admitted == "True"), missed + (misses != "0")
+            is_admitted, seconds = done.stdout.split()
+            passed += is_admitted == "True"
+            missed += float(seconds) >= SILENT_SECONDS or "unavailable" in done.stderr
         return passed, missed
 
     return run
@@ -59,15 +65,13 @@ def test_first_call_of_a_job_waits_to_connect(run_jobs):
     assert 2 <= passed <= 2 + missed
 
 
-def test_first_call_of_a_job_waits_for_a_tls_cluster(run_jobs, certificate):
+def test_first_call_of_a_job_waits_for_a_tls_cluster(run_jobs, certificate, join):
     files = [f"tls-{kind}-file {certificate}" for kind in ("cert", "key", "ca-cert")]
-    with cluster("tls-port {spare_port}", *files) as group:
-        for node in group.nodes:
-            node.command("CONFIG", "SET", "cluster-announce-tls-port", node.spare_port)
+    with cluster("tls-port {spare_port}", "cluster-announce-port {spare_port}", *files) as group:
         url = f"rediss+cluster://{HOST}:{group.nodes[0].spare_port}"
-        passed, missed = run_jobs(
-            4, f"{url}?ssl_ca_certs={certificate}&ssl_certfile={certificate}", "2/hour"
-        )
+        url += f"?ssl_ca_certs={certificate}&ssl_certfile={certificate}"
+        join(url)
+        passed, missed = run_jobs(4, url, "2/hour")
         assert 2 <= passed <= 2 + missed
         assert spent(group.nodes, "sms") >= 2 - missed
 
@@ -111,7 +115,7 @@ def test_debits_behind_a_killed_workers_batch_are_sent_by_another(
     redis_server, redis_proxy, make_guard, workers
 ):
     def spend():
-        limiter = make_guard(redis=redis_proxy.url, clock=None).limiter("l", "100/day", exact=False)
+        limiter = heir.limiter("l", "100/day", exact=False)
         wait_until_answered(heir)
         assert limiter.allow("ann")
         has_landed.wait()
@@ -125,7 +129,6 @@ def test_debits_behind_a_killed_workers_batch_are_sent_by_another(
     has_landed.set()
     worker.result()
     wait_until_answered(heir)
-    wait_until(lambda: spent([redis_server], "l") == 5)
     assert_spent([redis_server], [heir], l=5)
 
 

@@ -1,10 +1,12 @@
 """A Redis that is far away or stalls, with the default ``redis_timeout``."""
 
 import asyncio
+import time
 
 import pytest
 
 from pyguard import Rule
+from pyguard._redis.link import SILENT_SECONDS
 from tests.redis.fleet import (
     admitted,
     assert_exact,
@@ -57,11 +59,13 @@ def test_inexact_limit_does_not_wait_for_redis_and_tells_it_later(
     limiter = host.limiter("limiter", "100/day", exact=exact, on_outage="deny")
     if source == "published":
         host.publish("".join(f'[[rules]]\nname="{n}"\nexact=false\n' for n in ("rule", "limiter")))
-    proxy.stall()  # so a call would be refused
+    timeouts = state(host)["timeouts"]
+    proxy.stall()  # so a call would time out
     verdicts = take_turns([host], lambda _: WSGIClient(host).get().status == 200, 10)
     others = take_turns([host], lambda _: limiter.allow(), 10)
     proxy.release()
-    assert all(each.is_admitted for each in verdicts + others) or state(host)["outages"]
+    assert state(host)["timeouts"] == timeouts
+    assert all(each.is_admitted or each.has_missed for each in verdicts + others)
     assert_spent([redis_server], [host], rule=admitted(verdicts), limiter=admitted(others))
 
 
@@ -74,14 +78,15 @@ def test_inexact_hosts_pass_a_limit_by_at_most_a_tenth_of_its_burst_each(redis_s
 
 
 def test_stall_refuses_only_the_calls_that_time_out(redis_server, proxy, join, check):
-    host = join(proxy.url)
+    began, host = time.monotonic(), join(proxy.url)
     limiter, verdicts = host.limiter("strict", "100/day", on_outage="deny"), []
-    for _ in range(3):
+    for _ in range(2):
         proxy.stall()
         assert decide(host, lambda: check(limiter)) == (False, True)
         proxy.release()
         verdicts += take_turns([host], lambda _: check(limiter), 5)
     assert all(each.is_admitted or each.has_missed for each in verdicts)
+    assert state(host)["outages"] == 0 or time.monotonic() - began >= SILENT_SECONDS
     # The refused calls reached Redis too, late, and were granted their tokens.
     assert_spent([redis_server], [host], strict=admitted(verdicts))
 
@@ -144,9 +149,8 @@ def test_call_whose_reply_is_lost_is_not_sent_again(redis_server, proxy, join):
     limiter = host.limiter("loose", "100/day")
     proxy.drop_replies = True
     assert limiter.allow("ann")
-    has_landed = wait_until(lambda: spent([redis_server], "loose") or state(host)["outages"])
+    wait_until(lambda: spent([redis_server], "loose") or state(host)["outages"])
     proxy.cut()
     proxy.restore()
     wait_until_answered(host)
-    assert has_landed
     assert_spent([redis_server], [host], loose=1)

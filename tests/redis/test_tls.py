@@ -186,8 +186,8 @@ def test_ssl_option_in_a_url_turns_tls_on(server, works):
 def test_node_known_by_its_address_may_have_only_the_clusters_name(tmp_path, cache_name, works):
     named = self_signed(tmp_path, "named", f"DNS:{cache_name}")
     files = {"ssl_ca_certs": named, "ssl_certfile": named}
-    with one_node_cluster(*tls_lines(named), f"cluster-announce-ip {HOST}") as node:
-        node.command("CONFIG", "SET", "cluster-announce-port", node.spare_port)
+    announced = f"cluster-announce-ip {HOST}", "cluster-announce-port {spare_port}"
+    with one_node_cluster(*tls_lines(named), *announced) as node:
         assert works(f"rediss+cluster://{cache_name}:{node.spare_port}?{urlencode(files)}")
         options = {"host": HOST, "port": node.spare_port, "ssl": True, **files}
         connection = new_connection(options | {"cluster_name": "other.test"}, 20)

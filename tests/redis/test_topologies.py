@@ -112,7 +112,7 @@ def test_only_a_failed_primarys_keys_go_local_and_are_written_back(join, group, 
     assert_spent(group.nodes, hosts, l=before + passed + 4)
 
 
-def test_host_that_starts_while_a_primary_has_failed_uses_the_others(make_guard, tmp_path):
+def test_host_that_starts_while_a_primary_has_failed_uses_the_others(make_guard):
     with partial_cluster() as group:
         group.fail(group.nodes[0])
         host = make_guard(redis=group.url, clock=None)
