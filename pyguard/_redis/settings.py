@@ -219,9 +219,8 @@ def _from_client(client: Any) -> Deployment:
         raise ValueError("must be a URL or a redis-py client; for a Sentinel, its master_for(...)")
     if manager := getattr(pool, "sentinel_manager", None):
         sentinels = tuple(pool_options(each.connection_pool) for each in manager.sentinels)
-        remap = (
-            FixedHost(forced) if (forced := getattr(manager, "_force_master_ip", None)) else None
-        )
+        forced = getattr(manager, "_force_master_ip", None)
+        remap = FixedHost(forced) if forced else None
         return Deployment(pool_options(pool), sentinels, pool.service_name, remap=remap)
     return Deployment(pool_options(pool))
 
