@@ -32,8 +32,8 @@ class Parts:
         self.store = store
         self.attachment = attachment = store.attachment
         self.gate = build_gate(settings, store)
-        has_fleet = settings.zookeeper is not None
-        self.publisher = Publisher(settings.name, attachment, has_fleet=has_fleet)
+        fleet = "ZooKeeper" if settings.zookeeper else "Redis" if attachment.prefix else None
+        self.publisher = Publisher(settings.name, attachment, fleet)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.manifest = self.registry.manifest
         self.guard: object = None  # the public Guard, kept alive while any part is in use
@@ -86,9 +86,8 @@ class Parts:
         """Return the host's counters and states, without causing any breaker transition."""
         control, has_zookeeper = self.publisher.control, self.settings.zookeeper is not None
         found: dict[str, Any] = {"name": self.settings.name}
-        found |= snapshot(
-            self.attachment, self.registry, self.manifest, has_zookeeper=has_zookeeper
-        )
+        has_votes = self.publisher.store is not None
+        found |= snapshot(self.attachment, self.registry, self.manifest, has_votes=has_votes)
         found |= self.store.stats()
         if has_zookeeper:
             found["zookeeper"] = {

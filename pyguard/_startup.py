@@ -1,13 +1,15 @@
 """Opens a service's guard: its state file, its store of buckets, and its background tasks."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable, Collection
 
+from pyguard._control.store import ControlStore
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 from pyguard._parts import Parts
-from pyguard._runtime.background import Background, Task, is_uwsgi_without_threads
+from pyguard._runtime.background import Background, Rank, Task, is_uwsgi_without_threads
 from pyguard._runtime.logs import logger
 from pyguard._state.directory import default_directory, given_directory
 from pyguard._state.file import open_host, private_host
@@ -55,8 +57,10 @@ def open_parts(
     parts = Parts(settings, open_store(settings, attachment, "redis" not in without_login))
     parts.directory, parts.without_login = directory_of(settings), without_login
     # If a worker without the login were elected, the whole host would be cut off from ZooKeeper.
-    tasks = [] if "zookeeper" in without_login else [*_zookeeper_task(parts), *_load_task(parts)]
-    parts.run_in_background(Background(parts.publisher.control, tasks, is_stand_in=is_stand_in))
+    sync = [] if "zookeeper" in without_login else _sync_task(parts)
+    load = [] if "zookeeper" in without_login else _load_task(parts)
+    rank = Rank(is_stand_in, settings.zookeeper is None, not load, not sync)
+    parts.run_in_background(Background(parts.publisher.control, [*sync, *load], rank))
     needs_threads = settings.redis or settings.zookeeper or settings.overload
     if needs_threads and settings.enabled and is_uwsgi_without_threads():
         logger().error(
@@ -112,23 +116,47 @@ def open_store(settings: GuardSettings, attachment: Attachment, has_login: bool 
 # Tasks run in threads, so they hold only weak references to the guard's parts.
 
 
-def _zookeeper_task(parts: Parts) -> list[Callable[[], Task]]:
-    if (ensemble := parts.settings.zookeeper) is None:
+def _sync_task(parts: Parts) -> list[Callable[[], Task]]:
+    """The sync loop, with ZooKeeper if the guard has it, and otherwise with Redis."""
+    settings, control = parts.settings, parts.publisher.control
+    has_redis = settings.redis is not None and "redis" not in parts.without_login
+    if not (settings.enabled and (settings.zookeeper or has_redis)):
         return []
-    from pyguard._control.zookeeper.first_sync import FirstSync
-    from pyguard._control.zookeeper.reconciler import Reconciler
-    from pyguard._control.zookeeper.sync_loop import SyncLoop
+    from pyguard._control.first_sync import FirstSync
+    from pyguard._control.reconciler import Reconciler
+    from pyguard._control.sync_loop import OutageLog, SyncLoop
 
-    if parts.attachment.enabled:
-        parts.attachment.first_sync = FirstSync(parts.settings, parts.attachment, parts.publisher)
-    name, control = parts.settings.name, parts.publisher.control
+    parts.attachment.first_sync = FirstSync(settings, parts.attachment, parts.publisher)
     attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
+    name, host = settings.name, control.host
 
-    def sync_loop() -> Task:
-        reconciler = Reconciler(name, attachment, control, lambda new: registry.check(new))
-        return SyncLoop(name, ensemble, control, reconciler, lambda: registry.poll_breakers())
+    def start(
+        store: ControlStore, event: threading.Event, log: OutageLog, is_idle: Callable[[], bool]
+    ) -> Task:
+        reconciler = Reconciler(name, store, attachment, lambda new: registry.check(new))
+        poll = lambda: registry.poll_breakers()  # noqa: E731
+        return SyncLoop(store, event, control, reconciler, log, after_pass=poll, is_idle=is_idle)
 
-    return [sync_loop]
+    if ensemble := settings.zookeeper:
+        from pyguard._control.zookeeper.store import ZooKeeperStore
+
+        def with_zookeeper() -> Task:
+            event = threading.Event()
+            store = ZooKeeperStore(ensemble, name, host.identity, event.set)
+            return start(store, event, OutageLog(name, store.name), lambda: False)
+
+        return [with_zookeeper]
+    from pyguard._control.redis.store import RedisControlStore
+    from pyguard._runtime.activity import Activity
+
+    deployment, buckets = settings.redis, weakref.proxy(parts.store)
+
+    def with_redis() -> Task:
+        store = RedisControlStore(deployment, attachment.prefix, host.identity)
+        log = OutageLog(name, "Redis's live config", lambda: buckets.stats()["redis"]["in_outage"])
+        return start(store, threading.Event(), log, Activity(host).is_idle)
+
+    return [with_redis]
 
 
 def _load_task(parts: Parts) -> list[Callable[[], Task]]:

@@ -69,7 +69,7 @@ class Breaker(StateMachine):
 
             breaker.force("open", duration="10m")
 
-        It applies on this host at once. False means that ZooKeeper does not have it yet.
+        It applies on this host at once. False means that ZooKeeper or Redis does not have it yet.
         """
         owner = f"breaker {show(self.name)}"
         state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))

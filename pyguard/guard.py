@@ -134,8 +134,8 @@ class Guard:
             guard.publish('[[rules]]\\nname = "address"\\nrate = "50/second"')
 
         Omitted settings keep their values from the code, and ``None`` restores the code's rules.
-        The change applies on this host at once. Returns False if ZooKeeper does not have it yet.
-        Raises ``ConfigError``, changing nothing.
+        The change applies on this host at once. Returns False if ZooKeeper or Redis does not have
+        it yet. Raises ``ConfigError``, changing nothing.
         """
         return self._parts.publish(text)
 
@@ -159,9 +159,11 @@ class Guard:
         """
         if self._parts.attachment.closed:
             return
-        has_fleet = self._parts.settings.zookeeper is not None
-        if not has_fleet:
-            update_live_config(self._parts.publisher.control, lambda _: {})
+        has_fleet = self._parts.publisher.store is not None
+        update_live_config(
+            self._parts.publisher.control,
+            lambda old: {each: its for each, its in old.items() if has_fleet and not its.is_local},
+        )
         self._parts.attachment.host.reset(keep_forced=has_fleet)
 
     def close(self) -> None:

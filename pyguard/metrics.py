@@ -178,6 +178,7 @@ def _redis(redis: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("redis_up", "1 while Redis answers, and 0 during an outage.", "", known)
     yield _gauge("redis_hosts", "Hosts last counted through Redis.", "", [(redis["hosts"],)])
     yield _counter("redis_calls", "Script calls sent to Redis.", "", [(redis["calls"],)])
+    yield _counter("redis_timeouts", "Calls that timed out.", "", [(redis["timeouts"],)])
     yield _counter("redis_outages", "Outages of Redis.", "", [(redis["outages"],)])
 
 

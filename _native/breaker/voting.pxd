@@ -30,14 +30,14 @@ cdef struct Fleet:
 cdef inline Fleet read_fleet(
     const Memory* memory, const Circuit* circuit, uint64_t quorum
 ) noexcept nogil:
-    """Read the votes that the elected worker last got from ZooKeeper."""
+    """Read the votes that the elected worker last got from ZooKeeper or Redis."""
     cdef Fleet fleet
     fleet.votes = circuit.votes
     fleet.overruled = circuit.overruled
     fleet.hosts = memory.control.hosts
     fleet.quorum = quorum
     if fleet.votes and memory.control.connected_until - read_clock(NULL) > 60 * SECOND:
-        fleet.votes = 0  # ZooKeeper or the elected worker is unavailable
+        fleet.votes = 0  # the fleet's store or the elected worker is unavailable
     return fleet
 
 

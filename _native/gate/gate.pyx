@@ -312,7 +312,7 @@ cdef class Gate:
         return permit
 
     def resume(self, Permit permit not None):
-        """Decide on a request that has waited for the host's first sync with ZooKeeper."""
+        """Decide on a request that has waited for the host's first sync."""
         refresh(self.attachment)
         permit.waiting = False
         self.decide(self.rules, permit)

@@ -25,7 +25,7 @@ cdef uint64_t arrivals = 0
 cdef uint64_t PRIORITY_QUEUE = 8
 
 
-# `first_sync_until` is the host's deadline for ZooKeeper's first answer. If it passed at most
+# `first_sync_until` is the host's deadline for the fleet's live config. If it passed at most
 # `recent` ago, the host has already waited. An older deadline was left by an earlier start.
 
 def start_first_sync(Host host not None, uint64_t longest, uint64_t recent):
@@ -49,7 +49,7 @@ def give_up_first_sync(Host host not None):
 
 
 def end_first_sync(Host host not None):
-    """Clear the deadline once ZooKeeper has answered, so that the host's next start waits again."""
+    """Clear the deadline after a sync, so that the host's next start waits again."""
     store(&host.extension.first_sync_until, 0)
 
 
@@ -93,7 +93,7 @@ cdef class Waiter:
 
     @property
     def awaits_first_sync(self):
-        """Whether the gate has deferred its decision until the first sync with ZooKeeper."""
+        """Whether the gate has deferred its decision until the host's first sync."""
         return self.permit.applied_rules is None
 
     @property

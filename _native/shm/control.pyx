@@ -13,7 +13,9 @@ from posix.fcntl cimport F_UNLCK, F_WRLCK
 from ..base.atomics cimport Pair, add, load, load_pair, store, swap, swap_pair
 from ..base.clock cimport NEVER, SECOND, read_clock
 from .host cimport Host, own_worker_id
-from .layout cimport RECORDS, VOTING, WORKER_ID_MASK, Circuit, Control, raise_to
+from .layout cimport (
+    NEW_RELEASE_BIT, RECORDS, VOTING, WORKER_ID_MASK, Circuit, Control, raise_to,
+)
 from .locks cimport descriptor, lock_region
 from .mapping cimport read_at, write_at
 from .records cimport name_at
@@ -25,7 +27,6 @@ cdef enum:
     SMALL_REGION_BYTES = 1 << 12  # for a manifest that fits, so that it does not lengthen the file
 
 cdef uint64_t LEADER_TIMEOUT = 3 * SECOND  # with no heartbeat, a live leader counts as frozen
-cdef uint64_t LOW_PRIORITY = 1ULL << 32
 
 
 @cython.final
@@ -130,16 +131,18 @@ cdef class ControlBlock:
         cdef uint64_t last = load(&self.control.announced)
         return last != checksum and swap(&self.control.announced, last, checksum)
 
-    def lead(self, uint64_t number):
+    def lead(self, uint64_t number, bint replaces_release=False):
         """Become the host's elected worker, or stay so; False if another is.
 
-        The number tells apart the guards of one process. A candidate whose number is 2 ** 32 or
-        more has low priority: any with a smaller one takes over from it.
+        The number tells apart the guards of one process. Its bits above the lowest 32 are a rank:
+        a candidate takes over from a leader with a higher one. Workers of release 0.1 have rank 0,
+        and only a candidate that `replaces_release` takes over from them.
         """
         cdef uint64_t own = number << 20 | own_worker_id(self.host)
         cdef Pair seen = load_pair(&self.control.leader)
         cdef uint64_t now = read_clock(NULL)
-        cdef bint outranks = number < LOW_PRIORITY <= seen.head >> 20
+        cdef bint outranks = number >> 32 < seen.head >> 52 or (
+            replaces_release and not seen.head & NEW_RELEASE_BIT)
         if (seen.head != own and not outranks and now - seen.tail < LEADER_TIMEOUT
                 and self.host.is_alive(seen.head & WORKER_ID_MASK)):
             return False
@@ -159,6 +162,10 @@ cdef class ControlBlock:
         """The change counter: it rises with each new name, breaker transition and live config."""
         return load(&self.control.changes)
 
+    def wake(self):
+        """Have the elected worker sync, even if the host is idle."""
+        add(&self.control.changes, 1)
+
     @property
     def hosts(self):
         return load(&self.control.hosts)
@@ -169,12 +176,12 @@ cdef class ControlBlock:
 
     @property
     def unavailable(self):
-        """Whether the elected worker has tried ZooKeeper, and failed."""
+        """Whether the elected worker has tried the fleet's store, and failed."""
         return load(&self.control.unavailable) != 0
 
     @property
     def source(self):
-        """The ZooKeeper root and version that the live config came from: see recovery.py."""
+        """The store, root and revision that the live config came from: see reconciler.py."""
         cdef size_t i
         return [load(&self.control.source[i]) for i in range(5)]
 
@@ -189,6 +196,11 @@ cdef class ControlBlock:
         store(&self.control.unavailable, not reached)
         store(&self.control.connected_until,
               read_clock(NULL) + 2 * LEADER_TIMEOUT if reached else 0)
+
+    def clear_connected(self):
+        """Report that the elected worker is not trying the fleet's store."""
+        store(&self.control.unavailable, 0)
+        store(&self.control.connected_until, 0)
 
     def breakers(self):
         """The record index of each breaker on the host, by name."""

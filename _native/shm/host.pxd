@@ -47,7 +47,7 @@ cdef class Attachment:
     cdef readonly bint enabled
     cdef readonly bint closed
     cdef public object on_start, on_config_change
-    cdef public object first_sync  # set while a new host waits for ZooKeeper
+    cdef public object first_sync  # set while a new host waits for the live config
     cdef uint64_t started, config_version
     cdef object __weakref__
 

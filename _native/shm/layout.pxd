@@ -147,11 +147,11 @@ cdef struct Control:
     Pair leader  # swapped: the elected worker's guard number and id, and its last heartbeat
     uint64_t changes  # the change counter: added to by any worker, and polled by the elected one
     uint64_t sequence  # the last sequence number given to a live config or a manifest
-    # Stored by the elected worker. Its report of ZooKeeper is valid until `connected_until`.
+    # Stored by the elected worker. Its report of the fleet is valid until `connected_until`.
     uint64_t hosts, connected_until, unavailable
     uint64_t manifest  # swapped by a guard that starts: where the manifest is, see control.pyx
     uint64_t announced  # swapped by the worker that logs new rules: their checksum
-    uint64_t source[5]  # stored by the elected worker: the live config's origin, see recovery.py
+    uint64_t source[5]  # stored by the elected worker: the live config's origin, see reconciler.py
     uint64_t _aligned[2]
 
 
@@ -231,8 +231,8 @@ cdef struct Extension:
     uint64_t last_plans[PLAN_SETS][PLAN_WAYS]
     uint64_t lowest_plans[RECORDS]
     Pair minutes[RECORDS][SLICES]  # swapped by any worker: a breaker's results, see window.pxd
-    # When the host stops waiting for ZooKeeper. Swapped by the first worker to wait. The elected
-    # one clears it, or renews it in an outage.
+    # When the host stops waiting for the live config. Swapped by the first worker to wait. The
+    # elected one clears it, or renews it in an outage.
     uint64_t first_sync_until
     uint64_t has_no_signal  # stored by any worker: its latest request had no signal of delay
     Pair workers[WORKERS]  # swapped by a process that takes a worker id: see liveness.pyx

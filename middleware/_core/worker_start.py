@@ -29,6 +29,7 @@ def _never_raising(function: Callable[..., None]) -> Callable[..., None]:
 def connect(guard: Guard) -> None:
     """Start to connect, without waiting."""
     parts_of(guard).store.connect()
+    parts_of(guard).attachment.refresh()  # which starts the first sync
 
 
 def connect_when_serving(guard: Guard) -> None:

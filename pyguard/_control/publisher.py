@@ -1,4 +1,4 @@
-"""Writes live config to the state file, from where the elected worker sends it to ZooKeeper."""
+"""Writes live config to the state file, from where the elected worker sends it to the fleet."""
 
 import time
 from collections.abc import Callable
@@ -27,15 +27,19 @@ _TIMEOUT_SECONDS = 5
 
 
 class Publisher:
-    """Changes the live config, and waits until this process and ZooKeeper have the change."""
+    """Changes the live config, and waits until this process and the fleet's store have the change.
 
-    def __init__(self, name: str, attachment: Attachment, *, has_fleet: bool) -> None:
+    ``store`` is "ZooKeeper", "Redis", or ``None`` for a host that is alone.
+    """
+
+    def __init__(self, name: str, attachment: Attachment, store: str | None) -> None:
         self._name = name
         self._attachment = attachment
-        self._has_fleet = has_fleet
+        self.store = store
         self.control = ControlBlock(attachment.host)
         self.applied_version = 0  # the version of the live config that this process has applied
         self.apply_now: Callable[[], object] = lambda: None  # the rule registry sets it
+        self.send_now: Callable[[], object] = lambda: None  # the command sets it
 
     def force(
         self,
@@ -59,34 +63,39 @@ class Publisher:
         expires: int = FOR_EVER,
         read_state: ReadState | None = None,
     ) -> bool:
-        """Change one entry. It applies on this host at once; False if ZooKeeper lacks it yet."""
+        """Change one entry. It applies on this host at once; False if the store lacks it yet."""
         if not self._attachment.enabled:
             return False
-        entry = ConfigEntry(content, expires, time.time() if self._has_fleet else None)
+        since = time.time() if self.store else None
 
         def change(config: LiveConfig) -> LiveConfig:
-            now = self._attachment.now()
-            config = {
-                each: its
-                for each, its in (config | {subject: entry}).items()
-                if its.unsent_since or (its.content is not None and its.expires > now)
-            }
-            if len(config.keys() - {RULES}) > MAX_NAMES and content is not None:
+            now, old = self._attachment.now(), config.get(subject)
+            entry = ConfigEntry(content, expires, since, old.given if old and since else None)
+            config = config | {subject: entry}
+            in_force = {each for each, its in config.items() if its.is_in_force(now)}
+            if len(in_force - {RULES}) > MAX_NAMES and content is not None:
                 raise ConfigError(f"at most {MAX_NAMES:,} breakers can be forced at once")
-            return config
+            # The sync loop decides how long to keep the fleet's withdrawals.
+            return {
+                each: its
+                for each, its in config.items()
+                if each in in_force or (self.store and not its.is_local) or its.unsent_since
+            }
 
         update_live_config(self.control, change)
         self.wait_until_applied(read_state)
-        if not self._has_fleet:
+        if not self.store:
             return True
         if in_sync_loop.get():  # an on_change listener, which would wait for itself
             return False
+        self.send_now()
         waiting.run(lambda _: self._until_sent(subject))
         if self._is_unsent(subject):
             logger().warning(
-                "guard %s: the change to %s applies on this host only, until ZooKeeper stores it",
+                "guard %s: the change to %s applies on this host only, until %s stores it",
                 show(self._name),
                 show(subject),
+                self.store,
             )
         return not self._is_unsent(subject)
 

@@ -15,7 +15,7 @@ _STATES = [state.value for state in BreakerState]
 
 
 def snapshot(
-    attachment: Attachment, registry: LiveRegistry, manifest: Manifest, *, has_zookeeper: bool
+    attachment: Attachment, registry: LiveRegistry, manifest: Manifest, *, has_votes: bool
 ) -> dict[str, Any]:
     host = attachment.host
     config = read_live_config(ControlBlock(host))[1] or {}
@@ -53,7 +53,7 @@ def snapshot(
     for name, record in find_records(host, "breaker", registry.names("breaker")).items():
         settings = registry.breaker_settings(name, described.get(name, {}))
         entry = _breaker(record, settings, config.get(OVERRIDE + name), attachment.now())
-        if not has_zookeeper:
+        if not has_votes:
             del entry["votes"]
         found["breakers"][name] = entry
         if limit := settings.get("concurrency"):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.logs import BadResult, catch_errors
@@ -26,6 +26,27 @@ class Task(Protocol):
 
     def tick(self) -> None: ...
     def stop(self) -> None: ...
+
+
+class Rank(NamedTuple):
+    """A worker's claim to lead. It takes over from one whose rank sorts later.
+
+    A leader runs only its own tasks, and programs with different settings may share a host.
+    """
+
+    is_stand_in: bool = False
+    lacks_zookeeper: bool = False
+    lacks_scaler: bool = False
+    lacks_sync: bool = False
+
+    @property
+    def number(self) -> int:
+        return sum(flag << place for place, flag in enumerate(reversed(self)))
+
+
+_ORDINARY = Rank()
+# It does all that a leader of release 0.1 without ZooKeeper does, and syncs with Redis too.
+_REPLACES_RELEASE = Rank(lacks_zookeeper=True)
 
 
 def is_uwsgi_parent() -> bool:
@@ -55,18 +76,18 @@ def run_until(work: Callable[[], object], what: str, is_over: Callable[[], bool]
 
 
 class Background:
-    """One guard's background thread. A stand-in leads only while no ordinary worker can."""
+    """One guard's background thread."""
 
     def __init__(
         self,
         control: ControlBlock,
         tasks: Sequence[Callable[[], Task]],
-        *,
-        is_stand_in: bool = False,
+        rank: Rank = _ORDINARY,
     ) -> None:
         self._control = control
         self._tasks = tasks
-        self._candidate_id = is_stand_in << 32 | int.from_bytes(os.urandom(4))
+        self._candidate_id = rank.number << 32 | int.from_bytes(os.urandom(4))
+        self._replaces_release = rank == _REPLACES_RELEASE
         self._closed = False
         self._started: dict[int, object] = {}  # by process id
         # Unbound, because a reference cycle would keep the state file open for longer.
@@ -95,7 +116,9 @@ class Background:
         with ExitStack() as cleanup:
             cleanup.callback(self._control.resign, self._candidate_id)
             ticks = [_ticker(make, cleanup) for make in self._tasks]
-            while not self._closed and self._control.lead(self._candidate_id):
+            while not self._closed and self._control.lead(
+                self._candidate_id, self._replaces_release
+            ):
                 for tick in ticks:
                     tick()
                 time.sleep(_TICK_SECONDS)

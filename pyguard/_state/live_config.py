@@ -15,21 +15,29 @@ RULES = "rules"
 OVERRIDE = "overrides/"  # followed by a breaker's name
 FOR_EVER = 2**64 - 1
 
-in_sync_loop = ContextVar("in_sync_loop", default=False)  # True in the ZooKeeper thread
+in_sync_loop = ContextVar("in_sync_loop", default=False)  # True in the sync loop's thread
 
 
 class ConfigEntry(NamedTuple):
     """The published rules (subject ``RULES``), or one breaker's override.
 
     ``content`` is the rules' tables, or a "state" and an "until" in wall time. It is ``None`` for a
-    withdrawal that has yet to be sent to ZooKeeper.
+    withdrawal. Workers of release 0.1 read and write exactly these fields.
     """
 
     content: dict[str, Any] | None
     expires: int = FOR_EVER  # on the host's clock
     unsent_since: float | None = None  # wall time
-    given: float | None = None  # when ZooKeeper first stored it, in wall time
-    tree: int = 0  # the tree in ZooKeeper that has it: see recovery.py
+    given: float | None = None  # its version in seconds; if unsent, that of the one it replaced
+    tree: int = 0  # the root in the fleet's store that has it: see _control/merge.py
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is this host's alone: it is not from a store, nor on its way to one."""
+        return not self.tree and self.unsent_since is None
+
+    def is_in_force(self, now: int) -> bool:
+        return self.content is not None and self.expires > now
 
 
 LiveConfig = dict[str, ConfigEntry]

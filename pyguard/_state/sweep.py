@@ -66,6 +66,6 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     cleanup.callback(host.detach)  # not sooner, since that drops the lock
     config = (read_live_config(ControlBlock(host))[1] or {}).values()
     for entry in config:
-        if entry.unsent_since or (entry.content is not None and entry.expires > now):
+        if entry.unsent_since or entry.is_in_force(now):
             return False
     return is_at_rest(host, now)

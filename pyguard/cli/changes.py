@@ -1,6 +1,7 @@
 """The commands that change a running guard: ``reset``, ``breaker`` and ``rules``."""
 
 import json
+from collections.abc import Callable
 from typing import BinaryIO
 
 import click
@@ -14,8 +15,9 @@ from pyguard._state.live_config import RULES, read_live_config
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
 from pyguard.cli.explain import as_wsgi, checked_address, keys_of
+from pyguard.cli.fleet import sync_with_redis
 from pyguard.cli.target import ReadOnlyGuard, Target
-from pyguard.cli.text import display, page, print_json, say, span, table
+from pyguard.cli.text import display, page, print_json, safe, say, span, table
 from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.keys import Key
@@ -144,21 +146,26 @@ def _reset_in_redis(
             redis.delete(map(script_call.key, range(script_call.size)))
 
 
-def _report(guard: ReadOnlyGuard, is_sent: bool, done: str) -> None:
-    if not is_sent:
+def _change(guard: ReadOnlyGuard, change: Callable[[], bool], done: str, redis: str | None) -> None:
+    """Make a change to the live config, and say how far it has reached."""
+    store, failures = guard.publisher.store, list[str | None]()
+    guard.publisher.send_now = lambda: failures.append(sync_with_redis(guard, redis))
+    if not change():
+        why = "".join(f" ({failure})" for failure in failures if failure)
         raise click.ClickException(
-            f"{done} on this host only: ZooKeeper has not stored the change. "
+            f"{done} on this host only: {store} has not stored the change{why}. "
             "The elected worker will send it once it is running and connected."
         )
-    say(f"{done} on {'every host' if guard.description['zookeeper'] else 'this host'}.")
+    say(f"{done} on {'every host' if store else 'this host'}.")
 
 
 @click.command()
 @click.argument("state", type=click.Choice(["open", "close", "auto"]), metavar="open|close|auto")
 @click.argument("name")
 @click.option("--for", "length", metavar="DURATION", help="Such as 10m. Default: until auto.")
+@options.redis_url
 @options.with_target
-def breaker(target: Target, state: str, name: str, length: str | None) -> None:
+def breaker(target: Target, state: str, name: str, length: str | None, redis: str | None) -> None:
     """Force a breaker open or closed; auto releases it, closed."""
     if length is not None and state == "auto":
         raise click.UsageError("--for goes with open or close.")
@@ -169,7 +176,7 @@ def breaker(target: Target, state: str, name: str, length: str | None) -> None:
         guard.find(name, "breaker")
         done = f"Breaker {show(name)} is {f'held {forced}' if forced else 'automatic'}"
         done += f" for {span(time / 1e9)}" if time else ""
-        _report(guard, guard.publisher.force(name, forced, time), done)
+        _change(guard, lambda: guard.publisher.force(name, forced, time), done, redis)
 
 
 @click.group()
@@ -180,8 +187,9 @@ def rules() -> None:
 
 @rules.command()
 @click.argument("file", type=click.File("rb"))
+@options.redis_url
 @options.with_target
-def push(target: Target, file: BinaryIO) -> None:
+def push(target: Target, file: BinaryIO, redis: str | None) -> None:
     """Publish the [[rules]] and [breakers] of a TOML file, or of the standard input ("-").
 
     They replace what was published before. Settings that they omit keep the code's values.
@@ -194,7 +202,7 @@ def push(target: Target, file: BinaryIO) -> None:
     if not given & {"rules", "breakers"}:
         raise click.ClickException(f"{owner} has no rules; to withdraw them, use: rules clear")
     with target.attach() as guard:
-        _report(guard, guard.publish(text), "The published rules apply")
+        _change(guard, lambda: guard.publish(text), "The published rules apply", redis)
         for rule in guard.registry.rules[len(guard.settings.rules) :]:
             if rule.path is None:
                 say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
@@ -203,11 +211,12 @@ def push(target: Target, file: BinaryIO) -> None:
 
 
 @rules.command()
+@options.redis_url
 @options.with_target
-def clear(target: Target) -> None:
+def clear(target: Target, redis: str | None) -> None:
     """Withdraw the published rules, so that the code's apply."""
     with target.attach() as guard:
-        _report(guard, guard.publish(None), "The rules in the code apply")
+        _change(guard, lambda: guard.publish(None), "The rules in the code apply", redis)
 
 
 def _settings(given: Table) -> str:
@@ -218,10 +227,13 @@ def _settings(given: Table) -> str:
 
 @rules.command("show")
 @options.as_json
+@options.redis_url
 @options.with_target
-def show_rules(target: Target, as_json: bool) -> None:
+def show_rules(target: Target, as_json: bool, redis: str | None) -> None:
     """Show the rules in force, and what was published."""
     with target.attach() as guard:
+        if failure := sync_with_redis(guard, redis):
+            click.echo(safe(f"pyguard: these are the rules last known here; {failure}"), err=True)
         entry = (read_live_config(guard.publisher.control)[1] or {}).get(RULES)
         all_rules = guard.all_rules
         from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry.views.values())}

@@ -61,7 +61,7 @@ def check(file: str, connect: bool, as_json: bool) -> None:
 
 def _reach(guard: Parts) -> list[str]:
     from pyguard._redis.store import key_prefix
-    from pyguard.cli.ensemble import probe_zookeeper
+    from pyguard.cli.fleet import probe_zookeeper
     from pyguard.cli.servers import reach_redis
 
     settings, reached = guard.settings, []

@@ -119,7 +119,8 @@ class Dashboard:
             readings = f"CPU {load['cpu']:.0%}, memory {load['memory']:.0%}"
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):
-            counts = f"calls {self._figure('redis', 'calls')}, outages {redis['outages']:,}"
+            counts = f"calls {self._figure('redis', 'calls')}, timeouts {redis['timeouts']:,}"
+            counts += f", outages {redis['outages']:,}"
             yield ["Redis", _health(redis, f"hosts {redis['hosts']}, {counts}")]
         if zookeeper := self._stats.get("zookeeper"):
             yield ["ZooKeeper", _health(zookeeper, f"hosts {zookeeper['hosts']}")]

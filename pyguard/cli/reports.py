@@ -36,17 +36,18 @@ class Watcher:
 
 
 @click.command()
-@click.option("--hosts", is_flag=True, help="Also ask ZooKeeper for the fleet's hosts and votes.")
+@click.option("--hosts", is_flag=True, help="Also list the fleet's hosts and their votes.")
+@options.redis_url
 @options.as_json
 @options.with_target
-def status(target: Target, hosts: bool, as_json: bool) -> None:
+def status(target: Target, hosts: bool, redis: str | None, as_json: bool) -> None:
     """Show the host's counts, breakers, slots, load, and the health of its servers."""
     with target.attach() as guard:
         stats = guard.snapshot()
         if hosts:
-            from pyguard.cli.ensemble import list_hosts
+            from pyguard.cli.fleet import list_hosts
 
-            stats["fleet"] = list_hosts(guard)
+            stats["fleet"] = list_hosts(guard, redis)
     if as_json:
         return print_json(stats)
     from pyguard.cli.dashboard import Dashboard

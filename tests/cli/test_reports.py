@@ -159,7 +159,7 @@ def test_status_names_the_fleets_hosts_and_their_votes(
     ]
 
 
-def test_hosts_have_no_names_without_zookeeper(cli, make_guard):
+def test_host_with_no_server_has_no_fleet(cli, make_guard):
     make_guard()
     assert "has no ZooKeeper" in cli("status", "--hosts").failure
 

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pyguard import ConfigError, Guard, Rule
-from pyguard._control.zookeeper import nodes
+from pyguard._control.entries import KINDS, encode
 from pyguard._native.gate.peek import peek_at_request
 from pyguard._state.live_config import expiry
 from pyguard._state.manifest import describe_rule
@@ -236,7 +236,7 @@ as_nodes = mangled(
 def test_rules_node_is_refused_or_can_be_applied_and_written_back(data):
     with fresh() as guard:
         try:
-            content = nodes.parse_rules(data)
+            content = KINDS["rules"].parse(data)
             expected = guard._parts.registry.check(content).rules
         except ValueError:
             return
@@ -244,13 +244,13 @@ def test_rules_node_is_refused_or_can_be_applied_and_written_back(data):
         assert guard.rules == expected
         assert WSGIClient(guard).get("/a").status in (200, 429)
         json.dumps(guard.stats())
-    assert nodes.parse_rules(nodes.encode(content)) == content
+    assert KINDS["rules"].parse(encode(content)) == content
 
 
 @given(as_nodes | st.binary())
 def test_override_node_is_refused_or_is_a_state_and_a_time(data):
     try:
-        content = nodes.parse_override(data)
+        content = KINDS["overrides/"].parse(data)
     except ValueError:
         return
     assert content == {name: json.loads(data).get(name) for name in ("state", "until")}

@@ -1,1 +1,1 @@
-"""Votes, overrides and published rules, shared through ZooKeeper by the elected worker."""
+"""The store of live config and votes in ZooKeeper."""

@@ -6,15 +6,12 @@ from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
-from pyguard._state.live_config import OVERRIDE, RULES
-from pyguard.config.text import MAX_BYTES, check_shape
+from pyguard._control.entries import FORMAT, RESTORED, decode, encode, is_time, split
+from pyguard._control.store import Write
+from pyguard.config.text import MAX_BYTES
 
-FORMAT = 1
-HOSTS, VOTES, OVERRIDES = "hosts", "votes", OVERRIDE.rstrip("/")
-WITHDRAWN, CANDIDATES = "withdrawn", "claims"
-RESTORED = "restored"  # a parent node; also the key of a restored entry's original time
+HOSTS, VOTES, WITHDRAWN = "hosts", "votes", "withdrawn"
 
-_LARGEST_OVERRIDE = 4096
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
 
 
@@ -59,73 +56,47 @@ def parse_vote(child: str) -> tuple[str, str]:
     return found[1], name_in(found[2])
 
 
-def candidate_node(tree: int, change: int) -> str:
-    """The name of a candidate for restoring lost data. The most up-to-date one sorts last."""
-    return f"v{FORMAT}.{tree:016x}.{change:016x}"
+def hostname_in(data: bytes | None) -> str:
+    try:
+        return str(json.loads(data or b"")["hostname"])[:255]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
 
 
-def is_candidate(child: str) -> bool:
-    return re.fullmatch(rf"v{FORMAT}(\.[0-9a-f]{{16}}){{2}}", child) is not None
+def claim_of(root: int, revision: int) -> str:
+    """The node that keeps hosts of release 0.1 from restoring less than this of a lost root."""
+    return f"claims/v{FORMAT}.{root:016x}.{revision:016x}"
 
 
 def path_of(subject: str) -> str:
-    return RULES if subject == RULES else OVERRIDE + segment(subject.removeprefix(OVERRIDE))
+    kind, name = split(subject)
+    return kind + segment(name)
 
 
-def withdrawal_of(subject: str) -> str:
-    """The node that records when an entry was last withdrawn, which its deleted node cannot."""
-    return f"{WITHDRAWN}/{segment(subject)}"
+def paths_of(subject: str) -> tuple[str, str, str]:
+    """An entry's own node, the node of its last withdrawal, and the mark that it was restored.
+
+    Without its own node, an entry is withdrawn as of the later of the other two. So one that was
+    restored stays deleted if someone deletes it.
+    """
+    return path_of(subject), f"{WITHDRAWN}/{segment(subject)}", f"{RESTORED}/{segment(subject)}"
 
 
-def restoration_of(subject: str) -> str:
-    """The node that marks an entry as restored, so that it stays deleted if someone deletes it."""
-    return f"{RESTORED}/{segment(subject)}"
-
-
-def encode(content: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **content}, ensure_ascii=False).encode()
-
-
-def _decode(data: bytes | None, largest: int) -> dict[str, Any]:
-    if len(data or b"") > largest:
-        raise ValueError(f"it is over {largest:,} bytes")
-    try:
-        content = json.loads(data or b"")
-    except (ValueError, RecursionError):
-        raise ValueError("it is not JSON") from None
-    if not isinstance(content, dict) or type(version := content.pop("format", None)) is not int:
-        raise ValueError("it has no format number")
-    if version != FORMAT:
-        raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
-    return content
-
-
-def _is_time(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < 1e12
+def contents_for(write: Write, about: dict[str, Any]) -> dict[str, bytes | None]:
+    """The data of each node that a write changes, or ``None`` where there is to be no node."""
+    path, withdrawal, mark = paths_of(write.subject)
+    version = {RESTORED: write.version / 1000} if write.is_exact else {}
+    if write.content is None:
+        return {path: None, withdrawal: encode(about | version)} | ({mark: None} if version else {})
+    if version:  # release 0.1 deletes such an entry if it has a withdrawal, however old
+        return {path: encode(write.content | version), withdrawal: None, mark: b""}
+    return {path: encode(write.content)}
 
 
 def restored_from(data: bytes | None) -> float | None:
-    """The time at which a restored entry was first published; ``None`` for any other node."""
+    """A node's version in seconds, if that is not its time of change."""
     with suppress(ValueError):
-        if _is_time(given := _decode(data, MAX_BYTES).get(RESTORED)):
+        is_named = data and RESTORED.encode() in data  # to spare parsing a megabyte of rules
+        if is_named and is_time(given := decode(data or b"", MAX_BYTES).get(RESTORED)):
             return cast(float, given)
     return None
-
-
-def parse_override(data: bytes | None) -> dict[str, Any]:
-    content = _decode(data, _LARGEST_OVERRIDE)
-    state, until = content.get("state"), content.get("until")
-    if state not in ("open", "closed"):
-        raise ValueError('its "state" is neither "open" nor "closed"')
-    if until is not None and not _is_time(until):
-        raise ValueError('its "until" is not a time')
-    return {"state": state, "until": until}
-
-
-def parse_rules(data: bytes | None) -> dict[str, Any]:
-    content = _decode(data, MAX_BYTES)
-    content.pop(RESTORED, None)
-    if not content.keys() <= {"rules", "breakers"}:
-        raise ValueError('it holds more than "rules" and "breakers"')
-    check_shape(content, "its content")
-    return content

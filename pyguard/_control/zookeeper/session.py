@@ -3,14 +3,21 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import AuthFailedError, BadVersionError, NodeExistsError, NoNodeError
+from kazoo.exceptions import (
+    AuthFailedError,
+    BadVersionError,
+    NodeExistsError,
+    NoNodeError,
+    RolledBackError,
+)
 from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
+from kazoo.security import make_acl
 
 from pyguard._control.zookeeper.handler import Handler
 from pyguard._control.zookeeper.settings import Ensemble
@@ -19,6 +26,8 @@ from pyguard._runtime.threads import start_daemon
 ROOT = ""
 _CALL_SECONDS = 3
 Node = tuple[bytes | None, Any]  # its data and its stat
+# Other services, with logins of their own, must be able to make their roots in a chroot.
+_SHARED = make_acl("world", "anyone", read=True, create=True)
 
 
 class _LastWarning(logging.Logger):
@@ -45,6 +54,7 @@ class Session:
         self._wake = wake
         self._cache: dict[tuple[str, str], Any] = {}
         self._stale: list[str | None] = []  # None is everything
+        self._changes = 0
         self._warnings = _LastWarning()
         # Left to itself, kazoo backs off for up to an hour.
         retry = KazooRetry(max_tries=-1, delay=0.1, max_delay=1, sleep_func=time.sleep)
@@ -62,6 +72,12 @@ class Session:
     def is_lost(self) -> bool:
         """Whether the process has closed its descriptors, so that it can never connect again."""
         return bool(self._client.handler.is_lost)
+
+    @property
+    def changes(self) -> int:
+        """A count that rises whenever anything that was read may have changed."""
+        self._drop_stale()
+        return self._changes
 
     def check(self) -> None:
         """Raise unless the client is connected."""
@@ -92,26 +108,32 @@ class Session:
         found: list[str] = self._cached("children", path, self._list)
         return found
 
+    def children_if_any(self, path: str) -> list[str]:
+        return self.children(path) if self.get(path) else []
+
     def get(self, path: str) -> Node | None:
         found: Node | None = self._cached("data", path, self._read)
         return found
 
-    def put(self, path: str, data: bytes) -> None:
-        full = self._full(path)
-        try:
-            self._call(self._client.set_async(full, data))
-        except NoNodeError:
-            self._call(self._client.create_async(full, data))
-        self.invalidate(path)
-
-    def swap(self, path: str, old: Node | None, data: bytes) -> None:
-        """Write a node, unless another client has written it since ``old`` was read."""
-        with suppress(NodeExistsError, NoNodeError, BadVersionError):
-            if old is None:
-                self._call(self._client.create_async(self._full(path), data))
+    def commit(self, wanted: Mapping[str, bytes | None], seen: Mapping[str, Node]) -> bool:
+        """Write or delete nodes at one stroke. False if any of them is not as it was seen."""
+        change = self._client.transaction()
+        for path, data in wanted.items():
+            full, node = self._full(path), seen.get(path)
+            if node is None:
+                self.children(path.rpartition("/")[0])  # which makes the parent
+                change.create(full, data or b"")
+                if data is None:  # ZooKeeper has no other test that a node is absent
+                    change.delete(full)
+            elif data is None:
+                change.delete(full, node[1].version)
             else:
-                self._call(self._client.set_async(self._full(path), data, old[1].version))
-        self.invalidate(path)
+                change.set_data(full, data, node[1].version)
+        is_done = self._commit(change)
+        for path in wanted:
+            self.invalidate(path)
+            self.invalidate(path.rpartition("/")[0])
+        return is_done
 
     def delete(self, path: str, version: int = -1) -> None:
         with suppress(NoNodeError, BadVersionError):
@@ -127,13 +149,18 @@ class Session:
         if node is not None:
             change.delete(full)
         change.create(full, data, ephemeral=True)
-        results = self._call(change.commit_async())
+        self._commit(change)
         self.invalidate(path)
-        if not any(isinstance(each, NoNodeError | NodeExistsError) for each in results):
-            errors = [each for each in results if isinstance(each, Exception)]
-            if errors:
-                raise min(errors, key=lambda error: getattr(error, "code", 0))
         self._wake()  # to watch it, or to try again after a race
+
+    def _commit(self, change: Any) -> bool:
+        """Run a transaction. False if it has lost a race."""
+        for result in self._call(change.commit_async()):
+            if isinstance(result, NoNodeError | NodeExistsError | BadVersionError):
+                return False
+            if isinstance(result, Exception) and not isinstance(result, RolledBackError):
+                raise result
+        return True
 
     def _full(self, path: str) -> str:
         return f"{self.root}/{path}".rstrip("/")
@@ -149,13 +176,17 @@ class Session:
     def _call(self, result: Any) -> Any:
         return result.get(timeout=_CALL_SECONDS)  # by default it blocks throughout an outage
 
-    def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
+    def _drop_stale(self) -> None:
         while self._stale:
+            self._changes += 1
             if (stale := self._stale.pop()) is None:
                 self._cache.clear()
             else:
                 self._cache.pop(("children", stale), None)
                 self._cache.pop(("data", stale), None)
+
+    def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
+        self._drop_stale()
         key = kind, self._full(path)
         if key not in self._cache:
             self._cache[key] = read(key[1])
@@ -165,11 +196,25 @@ class Session:
         try:
             return self._call(self._client.get_children_async(path, self._on_change))
         except NoNodeError:
-            self._call(self._client.ensure_path_async(path))
+            self._make(path)
             return self._call(self._client.get_children_async(path, self._on_change))
 
+    def _make(self, path: str) -> None:
+        """Create a node, and any of its parents that are missing."""
+        acl = self._client.default_acl
+        if acl and self.root.startswith(f"{path}/"):
+            acl = [*acl, _SHARED]
+        with suppress(NodeExistsError):
+            try:
+                self._call(self._client.create_async(path, acl=acl))
+            except NoNodeError:
+                self._make(path.rpartition("/")[0])
+                self._call(self._client.create_async(path, acl=acl))
+        self._stale.append(path)
+
     def _read(self, path: str) -> Any:
-        if self._call(self._client.exists_async(path, self._on_change)):
+        while True:
             with suppress(NoNodeError):
-                return self._call(self._client.get_async(path))
-        return None
+                return self._call(self._client.get_async(path, self._on_change))
+            if not self._call(self._client.exists_async(path, self._on_change)):
+                return None

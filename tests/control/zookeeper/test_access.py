@@ -7,7 +7,7 @@ from kazoo.exceptions import NoAuthError
 from kazoo.security import READ_ACL_UNSAFE, make_digest_acl
 
 from pyguard import Guard
-from tests.control.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.control.fleet.hosts import RULES, calls, connected, rule_names
 from tests.support.waiting import wait_until
 
 LOGIN = [("digest", "svc:s3cr3t/@:")]
@@ -36,12 +36,27 @@ def test_only_the_login_can_touch_what_it_creates(fleet, logged):
         fleet.read("rules")
 
     fleet.client.add_auth(*LOGIN[0])
-    paths = [fleet.chroot]
+    paths = [fleet.root]
     for path in paths:
         assert fleet.client.get_acls(path)[0] == [make_digest_acl("svc", "s3cr3t/@:", all=True)]
         paths += [f"{path}/{child}" for child in fleet.client.get_children(path)]
-    assert len(paths) == 10
+    assert len(paths) == 9
     assert logged("s3cr3t") == []
+
+
+@pytest.mark.parametrize("second_chroot", ["/apps/live", "/apps", "/apps/other", "/apps/live/in"])
+@pytest.mark.parametrize("second_login", ["billing:other@", ""])
+def test_services_with_their_own_logins_share_a_chroot(fleet, second_chroot, second_login):
+    def guard(name, login, chroot):
+        options = fleet.options() | {"zookeeper": login + fleet.hosts + fleet.chroot + chroot}
+        return fleet.enter_context(Guard(name, **options))
+
+    assert guard("scan", "scan:s3cr3t@", "/apps/live").breaker("engine").force("open")
+    assert guard("billing", second_login, second_chroot).breaker("engine").force("open")
+    root = f"{fleet.chroot}/apps/live/pyguard-scan"
+    for attempt in (fleet.client.get_children, fleet.client.delete):
+        with pytest.raises(NoAuthError):
+            attempt(root)
 
 
 @pytest.mark.parametrize("login", [("digest", "svc:wr0ng"), ("no-such-scheme", "svc:wr0ng")])

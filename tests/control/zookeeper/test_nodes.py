@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard._control.zookeeper import nodes
-from tests.control.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.control.fleet.hosts import RULES, calls, connected, rule_names
 from tests.support.waiting import wait_until
 
 FUTURE = {"time": lambda: 4_000_000_000.25}

@@ -1,11 +1,12 @@
 import logging
 import threading
+import time
 import uuid
 
 import pytest
 
 from pyguard import Rule
-from tests.control.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.control.fleet.hosts import RULES, calls, rule_names
 from tests.support.clients import WSGIClient
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
@@ -55,7 +56,7 @@ def test_fleet_rides_out_a_server_that_is_down_at_start_killed_and_frozen(
 
 @pytest.mark.parametrize("data", ["lost", "older"])
 def test_host_rejoins_whatever_data_the_server_comes_back_with(
-    zookeeper_server, bare_fleet, clock, logged, data
+    zookeeper_server, bare_fleet, logged, data
 ):
     first, second = bare_fleet.use(zookeeper_server.hosts).of(2)
     assert first.publish(RULES.format("older"))
@@ -69,7 +70,6 @@ def test_host_rejoins_whatever_data_the_server_comes_back_with(
         wait_until(lambda: rule_names(first) == rule_names(second) == ["older"], TIMEOUT)
     else:
         wait_until(lambda: len(logged("lost its data")) == 2, TIMEOUT)
-        clock.advance(15)
         newcomer = bare_fleet.host()
         wait_until(lambda: rule_names(newcomer) == ["newer-29"])
         assert rule_names(first) == rule_names(second) == ["newer-29"]
@@ -100,7 +100,7 @@ def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
     """kazoo 2.9's dies if the wall clock steps back by 25 days just as it sets a time-out."""
-    monkeypatch.setattr("pyguard._control.zookeeper.sync_loop._NEW_CLIENT", 2)
+    monkeypatch.setattr("pyguard._control.sync_loop._NEW_CLIENT", 2)
     guard, deaths = fleet.host(), []
 
     def select(*_):
@@ -115,16 +115,6 @@ def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
         thread.join()
 
 
-def test_host_that_is_cut_off_stops_following_old_votes(fleet, zookeeper_proxy):
-    guard = fleet.host(hosts=zookeeper_proxy.hosts)
-    follower = guard.breaker("engine", quorum=1)
-    calls(fleet.host().breaker("engine"), 20, fail=True)
-    wait_until(lambda: follower.state == "open")
-    zookeeper_proxy.cut()
-    wait_until(lambda: not connected(guard))
-    assert calls(follower, 10) == 10
-
-
 def test_fleet_outlives_the_ensembles_leader(zookeeper_ensemble, bare_fleet):
     hosts = zookeeper_ensemble.hosts
     guards = bare_fleet.use(hosts, connect(hosts)).of(2, RULE)
@@ -135,3 +125,14 @@ def test_fleet_outlives_the_ensembles_leader(zookeeper_ensemble, bare_fleet):
     bare_fleet.await_votes(3)
     assert_all_flows(bare_fleet.host(), guards[0])  # one of its three servers is dead
     bare_fleet.close()
+
+
+def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
+    monkeypatch.setattr("pyguard._control.sync_loop._NEW_CLIENT", 2)
+    guard = fleet.host(hosts=zookeeper_proxy.hosts)
+    connections = zookeeper_proxy.connections
+    engine = guard.breaker("engine", on_change=lambda *_: time.sleep(2.1))
+    fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
+    fleet.settle(guard)
+    assert engine.state == "open"
+    assert zookeeper_proxy.connections == connections

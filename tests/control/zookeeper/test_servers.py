@@ -1,18 +1,11 @@
-import json
 import os
 import signal
 
 import pytest
 
-from tests.control.zookeeper.fleet import RULES, calls
-from tests.support.servers import serve
+from tests.control.fleet.hosts import RULES, calls
+from tests.control.fleet.test_servers import start
 from tests.support.waiting import wait_until
-
-
-def start(kind, options, directory, settings):
-    app = "tests.control.zookeeper.app:" + ("asgi" if kind == "uvicorn" else "wsgi")
-    env = {"OPTIONS": json.dumps(settings)}
-    return serve(kind, app, directory, workers=2, env=env, options=options.split())
 
 
 @pytest.mark.parametrize(
@@ -50,19 +43,3 @@ def test_server_is_one_host_of_the_fleet(fleet, zookeeper_proxy, tmp_path, kind,
         wait_until(lambda: server.get("/route").status == 503)
         wait_until(lambda: server.get("/new").status == 429)
         assert "Traceback" not in server.log
-
-
-@pytest.mark.parametrize("kind", ["gunicorn-preload", "uwsgi"])
-def test_workers_that_are_recycled_all_the_time_keep_answering(fleet, tmp_path, kind):
-    options = "--max-requests 1" + " --min-worker-lifetime 0" * (kind == "uwsgi")
-    with start(kind, options, tmp_path, fleet.options()) as server:
-        pids = {server.get(f"/force/{n}").body for n in range(8)}
-        assert len(pids) > 2
-        assert len(fleet.children("overrides")) == 8
-
-
-def test_master_of_uwsgi_runs_no_thread(fleet, tmp_path):
-    """It forks without the GIL. If a thread held that just then, the worker would never run."""
-    with start("uwsgi", "", tmp_path, fleet.options()) as server:
-        wait_until(fleet.pids)
-        assert len(os.listdir(f"/proc/{server.process.pid}/task")) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from pyguard.cli import main
-from tests.control.zookeeper.fleet import connected
+from tests.control.fleet.hosts import connected
 from tests.support.certificates import self_signed
 from tests.support.waiting import wait_until
 from tests.support.zookeeper import HOST, ZooKeeperServer
@@ -70,7 +70,7 @@ def test_looser_settings_are_honoured(server, bare_fleet, monkeypatch, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_command_does_the_same(server, make_guard, monkeypatch, capsys, case):
-    monkeypatch.setattr("pyguard.cli.ensemble._TIMEOUT_SECONDS", 2 if "another" in case else 30)
+    monkeypatch.setattr("pyguard.cli.fleet._TIMEOUT_SECONDS", 2 if "another" in case else 30)
     options, complaint = settings(server, case, monkeypatch)
     make_guard(zookeeper=options, clock=None)
     assert main(["status", "--hosts"]) == (1 if complaint else 0)

@@ -1,7 +1,7 @@
 import pytest
 
 from pyguard import Rule
-from tests.control.zookeeper.fleet import calls
+from tests.control.fleet.hosts import calls, connected
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
 
@@ -54,7 +54,8 @@ def test_vote_lapses_without_a_new_failure(fleet, clock):
     fleet.await_votes(0)
 
 
-def test_vote_of_a_killed_host_goes_with_its_session(fleet):
+def test_vote_of_a_killed_host_goes(fleet, monkeypatch):
+    monkeypatch.setattr("pyguard._control.redis.store._HOST_LIFE_MS", 3000)
     engine = fleet.host().breaker("engine", quorum=1)
     voter = fleet.worker(timeout=2)
     voter.eval("calls(guard.breaker('engine', recovery=3600), 20, fail=True)")
@@ -97,7 +98,8 @@ def test_breaker_known_only_to_workers_that_are_not_elected_spreads(fleet):
     voter.eval("calls(guard.breaker('late', recovery=3600), 20, fail=True)")
     follower.eval("guard.breaker('late', quorum=1, recovery=3600).name")
     wait_until(lambda: follower.eval("guard.breaker('late').state.value") == "open")
-    assert {voter.pid, follower.pid}.isdisjoint(fleet.pids())
+    if fleet.store == "ZooKeeper":
+        assert {voter.pid, follower.pid}.isdisjoint(fleet.pids())
 
 
 @pytest.mark.parametrize(
@@ -108,5 +110,16 @@ def test_any_name_can_be_voted_on_and_forced(fleet, name):
     follower = second.breaker(name, quorum=1)
     calls(first.breaker(name), 20, fail=True)
     wait_until(lambda: follower.state == "open")
+    assert second.stats()["breakers"][name]["votes"] == 1
     assert first.breaker(name).force("closed")
     wait_until(lambda: follower.state == "closed")
+
+
+def test_host_that_is_cut_off_stops_following_old_votes(fleet, proxy):
+    guard = fleet.host(hosts=proxy.hosts)
+    follower = guard.breaker("engine", quorum=1)
+    calls(fleet.host().breaker("engine"), 20, fail=True)
+    wait_until(lambda: follower.state == "open")
+    proxy.cut()
+    wait_until(lambda: not connected(guard))
+    assert calls(follower, 10) == 10

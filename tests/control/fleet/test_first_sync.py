@@ -1,18 +1,18 @@
-"""A host that starts waits once for what is in ZooKeeper."""
+"""A host that starts waits once for the fleet's live config."""
 
 import asyncio
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import flask
 import pytest
 
 from pyguard import BreakerOpen, Guard, Overload, Rule
+from pyguard._control import first_sync
 from pyguard._native.gate.waiter import is_first_sync_over
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
-from tests.control.zookeeper.fleet import RULES, calls
+from tests.control.fleet.hosts import RULES, calls, control_of
 from tests.support.clients import ASGIClient, Connection, WSGIClient, make_scope
 from tests.support.running import in_loop
 from tests.support.servers import serve
@@ -21,10 +21,8 @@ from tests.support.waiting import wait_until
 ROUTE = Rule("route", path="/route", breaker=True)
 # A busy machine may need longer to connect than a host would wait.
 PATIENT = """
-import sys, pyguard
-pyguard.Guard("other", zookeeper="127.0.0.1:1", max_keys=1).close()
-if module := sys.modules.get("pyguard._control.zookeeper.first_sync"):
-    module._LONGEST = 20 * 10**9
+from pyguard._control import first_sync
+first_sync._LONGEST = 20 * 10**9
 """
 
 
@@ -44,14 +42,13 @@ def configured(fleet, monkeypatch):
     assert old.breaker("route").force("open")
     assert old.breaker("engine").force("open")
     assert old.publish(RULES.format("new") + '\npath = "/new"')
-    if module := sys.modules.get("pyguard._control.zookeeper.first_sync"):
-        monkeypatch.setattr(module, "_LONGEST", 20 * 10**9)
+    monkeypatch.setattr(first_sync, "_LONGEST", 20 * 10**9)
 
 
 @pytest.fixture
-def silent(zookeeper_proxy):
-    zookeeper_proxy.drop_replies = True
-    return zookeeper_proxy.hosts
+def silent(proxy):
+    proxy.drop_replies = True
+    return proxy.hosts
 
 
 async def _app(scope, receive, send):
@@ -90,7 +87,7 @@ def test_first_request_under_flask_obeys_a_forced_breaker(new_host):
 @pytest.mark.parametrize("server", ["gunicorn-gevent --preload", "uwsgi", "uvicorn"])
 def test_first_request_under_django_obeys_a_forced_breaker(fleet, tmp_path, server):
     kind, *options = server.split()
-    app = "tests.control.zookeeper.starting_app:" + ("asgi" if kind == "uvicorn" else "wsgi")
+    app = "tests.control.fleet.starting_app:" + ("asgi" if kind == "uvicorn" else "wsgi")
     env = {"OPTIONS": json.dumps(fleet.options())}
     with serve(kind, app, tmp_path, workers=2, env=env, options=options) as running:
         assert running.get("/route").status == 503
@@ -143,30 +140,28 @@ def test_wait_is_too_short_to_get_a_request_shed(new_host):
     assert guard._parts.attachment.first_sync._longest == 50_000_000
 
 
-def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(
-    fleet, configured, zookeeper_proxy
-):
-    zookeeper_proxy.cut()
-    job = fleet.worker("one", hosts=zookeeper_proxy.hosts)
+def test_host_that_stopped_during_an_outage_waits_when_it_starts_again(fleet, configured, proxy):
+    proxy.cut()
+    job = fleet.worker("one", hosts=proxy.hosts)
     assert job.eval("calls(guard.breaker('engine'), 1)") == 1
-    wait_until(lambda: job.eval("guard.stats()['zookeeper']['in_outage']"))
+    wait_until(lambda: job.eval("guard._parts.publisher.control.unavailable"))
     job.kill()
     # To the next process, any time is long ago.
-    again = fleet.worker("one", prelude=PATIENT + "    module._RECENT = 0\n")
+    again = fleet.worker("one", prelude=PATIENT + "first_sync._RECENT = 0\n")
     assert again.eval("calls(guard.breaker('engine'), 1)") == 0
 
 
 @in_loop
 async def test_worker_that_starts_late_in_an_outage_does_not_wait(new_host, silent):
     first = new_host("one", hosts=silent)
-    wait_until(lambda: first.stats()["zookeeper"]["in_outage"])
+    wait_until(lambda: control_of(first).unavailable)
     wait_until(lambda: is_first_sync_over(first._parts.attachment.host, 10**10))
     assert not await _waits(new_host("one", hosts=silent), "/")
 
 
 @in_loop
 async def test_request_that_is_cancelled_while_it_waits_takes_nothing(fleet, silent):
-    options = fleet.options(hosts=silent)
+    options = fleet.options(hosts=silent) | {"redis_timeout": 0.1}
     guard = fleet.enter_context(Guard("test", [Rule("all", rate="1/hour")], **options))
     request = asyncio.create_task(_waits(guard, "/"))
     await asyncio.sleep(0)

@@ -5,7 +5,7 @@ import os
 
 from pyguard import Guard, Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
-from tests.control.zookeeper.fleet import calls
+from tests.control.fleet.hosts import calls
 
 route = Rule("route", path="/route", breaker={"quorum": 1, "recovery": 3600})
 guard = Guard("test", [route], **json.loads(os.environ["OPTIONS"]))

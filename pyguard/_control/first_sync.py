@@ -1,4 +1,4 @@
-"""A starting host's one brief wait for the live config in ZooKeeper."""
+"""A starting host's one brief wait for the live config in ZooKeeper or Redis."""
 
 import sys
 import time
@@ -33,6 +33,9 @@ class FirstSync:
         max_waits = [rule._parsed.max_wait for rule in settings.rules]
         max_waits.append(settings.overload._parsed if settings.overload else 0)
         self._longest = min([_LONGEST, *(each // 2 for each in max_waits if each)])
+        self._longest_for_request = self._longest
+        if settings.zookeeper is None:
+            self._longest_for_request = min(self._longest, settings.redis_timeout)
         self._is_server = False
 
     def holds_requests(self) -> bool:
@@ -43,14 +46,19 @@ class FirstSync:
     def wait(self) -> None:
         """Wait before a guarded call, unless that would block an event loop."""
         if self._holds_calls() and not _is_on_event_loop():
-            waiting.run(lambda _: self.sleeps())
+            waiting.run(lambda _: self._sleeps(self._longest))
 
     async def wait_async(self) -> None:
         if self._holds_calls():
-            await waiting.run_async(lambda _: self.sleeps())
+            await waiting.run_async(lambda _: self._sleeps(self._longest))
 
     def sleeps(self) -> waiting.Sleeps:
-        longest = start_first_sync(self._attachment.host, self._longest, _RECENT)
+        """A request's wait."""
+        return self._sleeps(self._longest_for_request)
+
+    def _sleeps(self, longest: int) -> waiting.Sleeps:
+        longest = start_first_sync(self._attachment.host, longest, _RECENT)
+        self._publisher.control.wake()  # the elected worker of an idle host does not poll
         deadline = time.monotonic() + longest / 1e9
         while not self._has_ended() and (left := deadline - time.monotonic()) > 0:
             yield min(left, _POLL_SECONDS)

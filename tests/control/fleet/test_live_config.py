@@ -1,13 +1,17 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pyguard import Guard, Rule
+from pyguard._control.entries import encode
+from pyguard._control.redis.store import RedisControlStore
+from pyguard._control.zookeeper.store import ZooKeeperStore
 from pyguard._state.live_config import read_live_config
 from pyguard.middleware import ASGIMiddleware
-from tests.control.zookeeper.fleet import RULES, calls, connected, rule_names
+from tests.control.fleet.hosts import RULES, calls, connected, control_of, rule_names
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
 
@@ -37,22 +41,59 @@ def test_override_ends_everywhere_after_its_duration(fleet, clock):
     assert [each.state for each in both] == ["closed", "closed"]
 
 
-def test_override_that_ended_long_ago_is_removed(fleet):
+def test_override_that_ended_long_ago_is_withdrawn(fleet):
     fleet.write("overrides/engine", b'{"format": 1, "state": "open", "until": 1000}')
     assert fleet.host().breaker("engine").state == "closed"
-    assert fleet.children("overrides") == []
+    assert (fleet.children("overrides"), fleet.withdrawn()) == ([], ["overrides/engine"])
+
+
+def test_withdrawal_is_kept_for_a_week(fleet, monkeypatch):
+    assert fleet.host().breaker("engine").force(None)
+    fleet.host()
+    assert fleet.withdrawn() == ["overrides/engine"]
+    monkeypatch.setattr("pyguard._control.merge._KEPT_SECONDS", -1)
+    assert read_live_config(control_of(fleet.host()))[1] == {}
+    assert fleet.withdrawn() == []
+
+
+def test_change_is_later_than_the_last_though_the_stores_clock_is_behind(fleet):
+    ahead = round(time.time()) + 3600
+    if fleet.store == "Redis":
+        fleet.client.hset(fleet.live, "overrides/engine", ahead * 1000)
+    else:
+        fleet.write("withdrawn/overrides%2Fengine", b'{"format": 1, "restored": %d}' % ahead)
+    assert fleet.host().breaker("engine").force("open")
+    assert fleet.version("overrides/engine") == ahead * 1000 + 1
+    assert fleet.host().breaker("engine").state == "open"
+
+
+def test_hosts_that_change_one_entry_at_once_agree(fleet):
+    guards = fleet.of(3)
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(lambda n: guards[n].publish(RULES.format(f"r{n}")), range(3)))
+    fleet.settle(*guards)
+    stored = json.loads(fleet.read("rules"))["rules"][0]["name"]
+    assert [rule_names(guard) for guard in guards] == [[stored]] * 3
+
+
+def test_reset_keeps_the_fleets_entries(fleet):
+    guard = fleet.host()
+    assert guard.breaker("engine").force("open")
+    assert guard.publish(RULES.format("new"))
+    guard.reset()
+    assert (guard.breaker("engine").state, rule_names(guard)) == ("open", ["new"])
 
 
 def test_published_rules_reach_every_host_and_outlive_them(fleet, logged):
     rule = Rule("all", rate="1000/second")
     first, second = fleet.of(2, rule)
-    assert first.publish(RULES.format("all"))
+    assert first.publish(RULES.format("all").replace("1/hour", "0/hour"))
     wait_until(lambda: WSGIClient(second).get("/").status == 429)
     first.close(), second.close()
     wait_until(lambda: len(logged("published rules apply")) == 2)
     client = WSGIClient(third := fleet.host(rule))
     wait_until(lambda: len(logged("published rules apply")) == 3)  # another thread installs them
-    assert [client.get("/").status for _ in range(2)] == [200, 429]
+    assert client.get("/").status == 429
     assert third.publish(None)
     assert fleet.read("rules") is None
     assert client.get("/").status == 200
@@ -82,7 +123,7 @@ def test_asgi_app_has_the_live_config_before_its_first_request(fleet):
         wait_until(lambda: rule_names(guard) == ["new"])  # another thread may be installing them
 
 
-def test_rules_of_nearly_a_megabyte_fit_in_a_node(fleet):
+def test_rules_of_nearly_a_megabyte_reach_every_host(fleet):
     first, second = fleet.of(2)
     paths = json.dumps([f"/{n}/{'x' * 970}" for n in range(1000)])
     assert first.publish(f"{RULES.format('big')}\npath = {paths}")
@@ -100,10 +141,10 @@ def test_any_process_can_make_changes(fleet, host):
     wait_until(lambda: all(guard.breaker("engine").state == "open" for guard in guards))
 
 
-def test_changes_made_in_an_outage_hold_on_the_host_and_spread_later(fleet, zookeeper_proxy):
-    cut_off, other = fleet.host(hosts=zookeeper_proxy.hosts), fleet.host()
+def test_changes_made_in_an_outage_hold_on_the_host_and_spread_later(fleet, proxy):
+    cut_off, other = fleet.host(hosts=proxy.hosts), fleet.host()
     assert cut_off.breaker("old").force("open")
-    zookeeper_proxy.cut()
+    proxy.cut()
     wait_until(lambda: not connected(cut_off))
     assert not cut_off.breaker("new").force("open")
     assert not cut_off.breaker("old").force(None)
@@ -114,71 +155,80 @@ def test_changes_made_in_an_outage_hold_on_the_host_and_spread_later(fleet, zook
 
     assert seen_by(cut_off) == ["open", "closed", "new"]
     assert seen_by(other) == ["closed", "open"]
-    zookeeper_proxy.restore()
+    proxy.restore()
     wait_until(lambda: seen_by(other) == ["open", "closed", "new"])
 
 
-def test_change_that_waited_is_superseded_by_a_later_one(
-    fleet, zookeeper_proxy, monkeypatch, logged
-):
-    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
-    zookeeper_proxy.cut()
-    cut_off = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
+def test_change_that_waited_is_superseded_by_a_later_one(fleet, proxy, monkeypatch, logged):
+    monkeypatch.setattr("pyguard._control.merge._LATE_SECONDS", 0)
+    proxy.cut()
+    cut_off = fleet.host(hosts=proxy.hosts, wait=False)
     assert not cut_off.publish(RULES.format("earlier"))
     assert fleet.host().publish(RULES.format("later"))
-    zookeeper_proxy.restore()
+    proxy.restore()
     wait_until(lambda: rule_names(cut_off) == ["later"])
     assert len(logged("is superseded")) == 1
 
 
-def test_change_that_waited_does_not_undo_a_later_withdrawal(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
-    zookeeper_proxy.cut()
-    cut_off, other = fleet.host(hosts=zookeeper_proxy.hosts, wait=False), fleet.host()
+def test_change_that_waited_does_not_undo_a_later_withdrawal(fleet, proxy, monkeypatch):
+    monkeypatch.setattr("pyguard._control.merge._LATE_SECONDS", 0)
+    proxy.cut()
+    cut_off, other = fleet.host(hosts=proxy.hosts, wait=False), fleet.host()
     assert not cut_off.breaker("engine").force("open")
     assert not cut_off.publish(RULES.format("earlier"))
     assert other.breaker("engine").force(None)
     assert other.publish(None)
-    assert fleet.children("withdrawn") == ["overrides%2Fengine", "rules"]
+    assert fleet.withdrawn() == ["overrides/engine", "rules"]
     assert other.breaker("again").force(None)
-    time.sleep(0.002)  # ZooKeeper's times are whole milliseconds
+    time.sleep(0.002)  # versions are whole milliseconds
     assert not cut_off.breaker("again").force("open")
-    zookeeper_proxy.restore()
+    proxy.restore()
     fleet.settle(cut_off, other)
     for guard in (cut_off, other):
         states = [guard.breaker(name).state for name in ("engine", "again")]
         assert (states, rule_names(guard)) == (["closed", "open"], [])
 
 
-def test_change_is_not_superseded_by_the_hosts_own_earlier_one(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard._control.zookeeper.reconciler._LATE_SECONDS", 0)
-    unanswered = []
+def test_change_is_not_superseded_by_the_hosts_own_earlier_one(fleet, proxy, monkeypatch):
+    monkeypatch.setattr("pyguard._control.merge._LATE_SECONDS", 0)
+    guard, unanswered = fleet.host(hosts=proxy.hosts), []
+    kind = {"ZooKeeper": ZooKeeperStore, "Redis": RedisControlStore}[fleet.store]
 
-    def put(session, path, data):
-        zookeeper_proxy.cut()
-        unanswered.append((path, data))
+    def write(store, writes):
+        proxy.cut()
+        unanswered.extend(writes)
         raise TimeoutError
 
-    guard = fleet.host(hosts=zookeeper_proxy.hosts)
     with monkeypatch.context() as patch:
-        patch.setattr("pyguard._control.zookeeper.session.Session.put", put)
+        patch.setattr(kind, "write", write)
         assert not guard.breaker("engine").force("open")
         wait_until(lambda: unanswered)
     assert not guard.breaker("engine").force(None)
-    fleet.write(*unanswered[0])  # as a frozen server does when it thaws
-    zookeeper_proxy.restore()
+    time.sleep(0.002)  # versions are whole milliseconds
+    fleet.write("overrides/engine", encode(unanswered[0].content))  # as a frozen server does later
+    proxy.restore()
     fleet.settle(guard)
     assert (guard.breaker("engine").state, fleet.read("overrides/engine")) == ("closed", None)
 
 
-def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, zookeeper_proxy):
-    zookeeper_proxy.cut()
-    first = fleet.worker("a", hosts=zookeeper_proxy.hosts)
+def test_later_of_two_changes_that_waited_wins_whichever_is_sent_first(fleet, proxy, monkeypatch):
+    monkeypatch.setattr("pyguard._control.merge._LATE_SECONDS", 0)
+    proxy.cut()
+    for name in ("earlier", "later"):
+        with fleet.host(name=name, hosts=proxy.hosts, wait=False) as guard:
+            assert not guard.publish(RULES.format(name))
+    guards = [fleet.host(name="earlier"), fleet.host(name="later")]
+    wait_until(lambda: [rule_names(guard) for guard in guards] == [["later"]] * 2)
+
+
+def test_script_is_not_put_off_by_an_outage_that_is_over(fleet, proxy):
+    proxy.cut()
+    first = fleet.worker("a", hosts=proxy.hosts)
     assert first.eval("guard.breaker('one').force('open')") is False
     first.exit()
-    zookeeper_proxy.restore()
-    zookeeper_proxy.delay = 0.04  # a distant ensemble
-    assert fleet.worker("a", hosts=zookeeper_proxy.hosts).eval("guard.breaker('two').force('open')")
+    proxy.restore()
+    proxy.delay = 0.04  # a distant ensemble
+    assert fleet.worker("a", hosts=proxy.hosts).eval("guard.breaker('two').force('open')")
     assert fleet.children("overrides") == ["one", "two"]
 
 
@@ -188,14 +238,3 @@ def test_listener_may_make_a_change(fleet, monkeypatch):
     guard.breaker("engine", on_change=lambda *_: guard.breaker("other").force("open"))
     fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
     wait_until(lambda: fleet.read("overrides/other"))
-
-
-def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard._control.zookeeper.sync_loop._NEW_CLIENT", 2)
-    guard = fleet.host(hosts=zookeeper_proxy.hosts)
-    connections = zookeeper_proxy.connections
-    engine = guard.breaker("engine", on_change=lambda *_: time.sleep(2.1))
-    fleet.write("overrides/engine", b'{"format": 1, "state": "open"}')
-    fleet.settle(guard)
-    assert engine.state == "open"
-    assert zookeeper_proxy.connections == connections

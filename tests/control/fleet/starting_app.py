@@ -10,7 +10,7 @@ from django.http import HttpResponse
 from django.urls import path
 
 from pyguard import Guard, Rule
-from pyguard._control.zookeeper import first_sync
+from pyguard._control import first_sync
 
 first_sync._LONGEST = 20 * 10**9  # a busy machine may need longer than a host would wait
 route = Rule("route", path="/route", breaker=True)

@@ -1,0 +1,169 @@
+"""The elected worker's task: reconcile each second, and whenever either side says it changed."""
+
+import encodings.idna  # noqa: F401  (or our thread would import it, which is unsafe at a fork)
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from pyguard._control.reconciler import Reconciler
+from pyguard._control.store import ControlStore, Failure
+from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
+from pyguard._native.shm.control import ControlBlock
+from pyguard._runtime.background import run_until
+from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.threads import start_daemon
+from pyguard._state.live_config import in_sync_loop
+from pyguard.config.errors import show
+
+_POLL = 0.05  # seconds between reads of the host's change counter
+_PASS = 1.0  # between passes when nothing changes: Redis is polled, and expired votes are removed
+_REREAD = 60.0  # between full reads that bypass the cache
+_GRACE = 2.0  # before a lost connection is an outage: ZooKeeper elects a leader in less
+_NEW_CLIENT = 8.0  # a ZooKeeper restored from older data refuses an old client for ever
+_UNREPORTED = 5.0  # the store of buckets takes less to find an outage of Redis
+
+
+class OutageLog:
+    """Logs the start and the end of each outage.
+
+    With ``is_logged_elsewhere``, it logs only a failure that lasts while that is false.
+    """
+
+    def __init__(
+        self, name: str, what: str, is_logged_elsewhere: Callable[[], bool] | None = None
+    ) -> None:
+        self._subject = f"guard {show(name)}: {what}"
+        self._is_logged_elsewhere = is_logged_elsewhere
+        self._unreported_since: float | None = None
+        self._logged: set[bool] = set()  # the kinds of failure in this outage, by needs_a_person
+
+    def failed(self, failure: Failure) -> None:
+        if self._is_logged_elsewhere:
+            if self._unreported_since is None or self._is_logged_elsewhere():
+                self._unreported_since = time.monotonic()
+            if time.monotonic() - self._unreported_since <= _UNREPORTED:
+                return
+        if not self._logged & {True, failure.needs_a_person}:
+            self._logged.add(failure.needs_a_person)
+            log = logger().error if failure.needs_a_person else logger().warning
+            message = "%s is unavailable (%s); this host keeps its last config"
+            log(message, self._subject, failure.cause)
+
+    def paused(self) -> None:
+        self._unreported_since = None
+
+    def worked(self) -> None:
+        self.paused()
+        if self._logged:
+            self._logged.clear()
+            logger().warning("%s is back", self._subject)
+
+
+class SyncLoop:
+    """Runs a reconciler in a thread of its own. The store sets ``event`` to ask for a pass.
+
+    While ``is_idle()``, a host that has nothing to tell the store does not call it.
+    """
+
+    def __init__(
+        self,
+        store: ControlStore,
+        event: threading.Event,
+        control: ControlBlock,
+        reconciler: Reconciler,
+        outages: OutageLog,
+        *,
+        after_pass: Callable[[], object],
+        is_idle: Callable[[], bool],
+    ) -> None:
+        self._store = store
+        self._event = event
+        self._control = control
+        self._reconciler = reconciler
+        self._outages = outages
+        self._after_pass = catch_errors(after_pass, "background work", None, "it continues")
+        self._check_idle = is_idle
+        self._stopped = self._is_idle = False
+        self._ticked = time.monotonic()
+        self._grace_until = self._ticked + store.connect_seconds
+        start_daemon(
+            lambda: run_until(self._run, f"the sync with {store.name}", lambda: self._stopped),
+            "pyguard-sync",
+        )
+
+    def tick(self) -> None:
+        self._ticked = time.monotonic()
+        self._is_idle = self._check_idle()
+        if self._control.unavailable:
+            give_up_first_sync(self._control.host)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._event.set()
+
+    def _run(self) -> None:
+        in_sync_loop.set(True)
+        with closing(self._store), suppress(ReferenceError):  # the guard is being collected
+            self._serve()
+
+    def _serve(self) -> None:
+        """Reconcile until the loop is stopped, or the client needs replacing."""
+        worked = reread = time.monotonic()
+        while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
+            self._event.clear()
+            changes, now = self._control.changes, time.monotonic()
+            if now - reread > _REREAD:
+                reread = now
+                self._store.invalidate()
+            if now - self._ticked > _GRACE:  # this worker froze, and another may be elected
+                time.sleep(_POLL)
+                worked = now
+                continue
+            if self._reconcile():
+                worked = time.monotonic()
+                self._wait_for_change(changes, now + _PASS)
+            else:
+                self._wait_for_change(changes, time.monotonic() + _PASS / 2)
+            if self._may_rest(changes) and not self._reconciler.has_votes_or_changes():
+                self._rest(changes)
+                worked = time.monotonic()
+
+    def _wait_for_change(self, changes: int, until: float) -> None:
+        while self._control.changes == changes and (left := until - time.monotonic()) > 0:
+            if self._event.wait(min(left, _POLL)):
+                return
+
+    def _may_rest(self, changes: int) -> bool:
+        return self._is_idle and self._control.changes == changes and not self._stopped
+
+    def _rest(self, changes: int) -> None:
+        self._store.close()
+        self._control.clear_connected()
+        self._outages.paused()
+        while self._may_rest(changes):
+            time.sleep(_POLL)
+
+    def _reconcile(self) -> bool:
+        try:
+            self._reconciler.exchange_votes()
+            self._reconciler.exchange_config()
+        except ReferenceError:
+            raise
+        except Exception as error:
+            self._store.invalidate()
+            self._failed(self._store.explain(error))
+            return False
+        self._grace_until = time.monotonic() + _GRACE
+        self._control.set_connected(True)
+        end_first_sync(self._control.host)
+        self._outages.worked()
+        self._after_pass()
+        return True
+
+    def _failed(self, failure: Failure) -> None:
+        if self._stopped or (time.monotonic() < self._grace_until and not failure.needs_a_person):
+            return
+        self._control.set_connected(False)
+        give_up_first_sync(self._control.host)
+        self._outages.failed(failure)

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def fleet(redis_fleet):
+    return redis_fleet

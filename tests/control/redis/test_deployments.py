@@ -1,0 +1,126 @@
+"""Live config and votes pass through every kind of Redis, and survive its faults."""
+
+import re
+from contextlib import contextmanager
+
+import pytest
+
+from pyguard._control import sync_loop
+from pyguard._control.redis import store
+from tests.control.fleet.hosts import RULES, calls, connected, control_of, rule_names
+from tests.control.zookeeper.test_outages import assert_all_flows
+from tests.support import redis as servers
+from tests.support.lua54 import lua54
+from tests.support.servers import ROOT
+from tests.support.twemproxy import twemproxy
+from tests.support.waiting import wait_until
+
+
+@contextmanager
+def with_the_manuals_acl():
+    rights = re.search(r"`(~pyguard:\* [^`]+)`", (ROOT / "docs/redis.md").read_text())[1]
+    with servers.RedisServer(f"user svc on >s3cr3t {rights}") as server:
+        server.url = server.url.replace("//", "//svc:s3cr3t@")
+        yield server
+
+
+DEPLOYMENTS = {
+    "acl": with_the_manuals_acl,
+    "cluster": servers.cluster,
+    "endpoint": lambda: servers.one_node_cluster(forbid_slots=True),
+    "twemproxy": twemproxy,
+    "lua54": lua54,
+}
+
+
+@pytest.mark.parametrize("kind", DEPLOYMENTS)
+def test_all_flows(fleet, kind):
+    with DEPLOYMENTS[kind]() as deployment:
+        first, second = fleet.use(deployment.url).of(2)
+        assert_all_flows(first, second)
+        assert second.publish(None)
+        wait_until(lambda: rule_names(first) == [])
+        fleet.close()
+
+
+@pytest.mark.parametrize("round_trip", [0.002, 0.02, 0.08])
+def test_all_flows_at_a_distance_with_the_defaults(fleet, redis_proxy, monkeypatch, round_trip):
+    monkeypatch.setattr(sync_loop, "_PASS", 1.0)
+    redis_proxy.round_trip = round_trip
+    assert_all_flows(*fleet.of(2, hosts=redis_proxy.url, redis_timeout=0.1))
+
+
+def test_all_flows_after_a_failover(fleet, redis_sentinels):
+    first, second = fleet.use(redis_sentinels.url).of(2)
+    assert first.breaker("engine").force("open")
+    wait_until(lambda: redis_sentinels.replica.client.exists(fleet.live))
+    redis_sentinels.primary.stop()
+    redis_sentinels.fail_over()
+    assert_all_flows(first, second)
+    assert second.breaker("engine").state == "open"
+    fleet.close()
+
+
+def test_hosts_follow_a_stale_replica_or_a_backup_and_say_so(fleet, logged):
+    guards = fleet.of(2)
+    assert guards[0].publish(RULES.format("older"))
+    backup = fleet.client.dump(fleet.live)
+    assert guards[0].publish(RULES.format("newer"))
+    wait_until(lambda: rule_names(guards[1]) == ["newer"])
+    fleet.client.restore(fleet.live, 0, backup, replace=True)
+    wait_until(lambda: [rule_names(guard) for guard in guards] == [["older"]] * 2)
+    wait_until(lambda: len(logged("gone back to older live config")) == 2)
+    assert_all_flows(*guards)
+
+
+def test_live_config_and_votes_outlive_a_restart_and_the_outage_is_logged_once(
+    fleet, redis_server, logged
+):
+    guard = fleet.host(redis_timeout=0.1)
+    assert guard.limiter("sms", "5/day").allow()
+    assert guard.publish(RULES.format("kept"))
+    calls(guard.breaker("engine"), 20, fail=True)
+    redis_server.stop()
+    wait_until(lambda: control_of(guard).unavailable and logged("is unavailable"))
+    assert not guard.breaker("forced").force("open")
+    redis_server.start()
+    wait_until(lambda: connected(guard) and logged("is back"))
+    newcomer = fleet.host()
+    assert (rule_names(newcomer), newcomer.breaker("forced").state) == (["kept"], "open")
+    wait_until(lambda: newcomer.breaker("engine", quorum=1).state == "open")
+    assert logged("Redis's live config") == []
+
+
+def test_first_voters_to_rejoin_are_not_a_quorum(fleet, redis_proxy, monkeypatch):
+    monkeypatch.setattr(store, "_REJOIN_SECONDS", 3600)
+    *voters, healthy = guards = [fleet.host() for _ in range(3)]
+    late = [fleet.host(hosts=redis_proxy.url) for _ in range(2)]
+    wait_until(lambda: control_of(healthy).hosts == len(guards + late))
+    engine = healthy.breaker("engine")
+    for guard in voters:
+        calls(guard.breaker("engine"), 20, fail=True)
+    redis_proxy.cut()
+    fleet.lose_tree()
+    fleet.await_votes(2, healthy)
+    assert engine.state == "closed"
+    monkeypatch.setattr(store, "_REJOIN_SECONDS", 0)
+    wait_until(lambda: engine.state == "open")
+
+
+def test_failure_that_buckets_do_not_share_is_logged(fleet, redis_server, logged, monkeypatch):
+    monkeypatch.setattr(sync_loop, "_UNREPORTED", 0.1)
+    redis_server.command("ACL", "SETUSER", "default", "-hlen")
+    guard = fleet.host(wait=False)
+    wait_until(lambda: logged("Redis's live config is unavailable"))
+    assert not guard.breaker("engine").force("open")
+    redis_server.command("ACL", "SETUSER", "default", "+hlen")
+    wait_until(lambda: logged("Redis's live config is back"))
+    assert len(logged("Redis's live config")) == 2
+    assert fleet.children("overrides") == ["engine"]
+
+
+def test_guard_with_both_stores_uses_zookeeper(fleet, zookeeper_fleet):
+    guard = fleet.host(zookeeper=zookeeper_fleet.options()["zookeeper"])
+    assert guard.breaker("engine").force("open")
+    assert zookeeper_fleet.children("overrides") == ["engine"]
+    assert not fleet.client.exists(fleet.live, fleet.votes)
