@@ -1,4 +1,4 @@
-"""Prints the simulation's table: python -m benchmarks.simulation"""
+"""Prints the simulation's tables: python -m benchmarks.simulation"""
 
 import resource
 
@@ -25,6 +25,20 @@ def row(client, hosts, spread, load):
     ]
 
 
+def flood_row(client, hosts, round_trip):
+    """One key asks for 1,000 a second of "1000/minute", under ``exact=False``, for ten periods."""
+    burst, rate = 1000, 1000 / 60
+    requests = demand.arrivals(1000, 600, demand.even(hosts))
+    fleet = Fleet(client, hosts, f"{burst}/minute", None, round_trip, exact=False).run(requests)
+    return [
+        f"{hosts:,}",
+        f"{round_trip * 1000:g} ms",
+        f"{demand.overshoot(fleet.served, rate, burst) * rate / burst:.1%}",
+        f"{len(fleet.served):,}",
+        f"{demand.exactly_served(requests, rate, burst):,}",
+    ]
+
+
 def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each host has a file open
@@ -33,7 +47,10 @@ def main():
         for hosts in (10, 100, 1000):
             for spread in (demand.even, demand.skewed, demand.shifting):
                 lines += [row(server.client, hosts, spread, load) for load in (0.8, 2)]
-    print("\n".join(markdown(lines)))
+        floods = [["Hosts", "Round trip", "Overshoot", "Served", "By one bucket"]]
+        for hosts in (3, 100):
+            floods += [flood_row(server.client, hosts, each) for each in (0.001, 0.02)]
+    print("\n".join([*markdown(lines), "", *markdown(floods)]))
 
 
 if __name__ == "__main__":

@@ -71,9 +71,11 @@ class _SimulatedStore(FleetStore):
         self._send(self, script_call)
 
 
-def make_host(clock, rate, burst, send, hosts=1, *, exact=True, on_debit=None, on_outage=None):
+def make_host(
+    clock, rate, burst, send, hosts=1, *, exact=True, on_debit=None, on_outage=None, max_keys=64
+):
     """A limiter with host memory of its own. ``send(store, script_call)`` replaces its socket."""
-    attachment = Attachment(private_host(64), clock._buffer, True)
+    attachment = Attachment(private_host(max_keys), clock._buffer, True)
     store = _SimulatedStore(attachment, send, on_debit)
     store.hosts = hosts
     rates = parse_rates(rate, "limit", burst)
