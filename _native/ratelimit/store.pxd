@@ -23,7 +23,7 @@ cdef class PendingCall:
 
 cdef class Store:
     cdef readonly Attachment attachment
-    cdef readonly bint serves_requests  # the gate has had one
+    cdef public bint serves_requests  # the gate has had one
 
     cdef int take(self, Charge* charges, size_t count) except -1
     cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count)

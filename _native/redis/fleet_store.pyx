@@ -43,6 +43,7 @@ cdef class FleetStore(FallbackStore):
     """
 
     cdef uint64_t timeout
+    cdef bint has_had_reply
 
     def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix not None,
                  start=None, send=None, on_debit=None):
@@ -59,6 +60,7 @@ cdef class FleetStore(FallbackStore):
         _check_awaited(script_call, first, count)
         if not script_call.read(reply, first, count, read_clock(self.attachment.clock)):
             return False
+        self.has_had_reply = True
         for i in range(first, first + count):
             part, charge = &script_call.parts[i], &script_call.parts[i].charge
             self.end_part(script_call, part, ANSWERED)
@@ -165,6 +167,9 @@ cdef class FleetStore(FallbackStore):
     cdef bint run_ahead(self, Charge* charge) except -1:
         """Take a charge without asking Redis, if its bucket is over half full."""
         cdef uint64_t capacity = charge.shape.capacity
+        # A job's first call asks. To one-shot jobs on new hosts, every bucket would look full.
+        if not (self.serves_requests or self.has_had_reply):
+            return False
         if (charge.shape.burst < AHEAD or 2 * charge.debt >= capacity
                 or not add_debit(self.attachment, charge, charge.price, 0, capacity // AHEAD)):
             return False

@@ -77,7 +77,7 @@ def make_host(
     """A limiter with host memory of its own. ``send(store, script_call)`` replaces its socket."""
     attachment = Attachment(private_host(max_keys), clock._buffer, True)
     store = _SimulatedStore(attachment, send, on_debit)
-    store.hosts = hosts
+    store.hosts, store.serves_requests = hosts, True
     rates = parse_rates(rate, "limit", burst)
     return Limiter(Record(attachment, "limiter", "limit"), store, rates, on_outage, exact)
 

@@ -7,7 +7,9 @@ import pytest
 
 from pyguard import Refused
 from pyguard._native.shm.host import HEADER_SIZE
+from tests.redis.hosts import has_debits
 from tests.support.processes import run_python
+from tests.support.waiting import wait_until
 
 JUNK = {
     "ones": lambda size: b"\xff" * size,
@@ -59,6 +61,17 @@ def test_junk_in_the_body_locks_nobody_out(make_guard, state_file, workers, junk
         with suppress(Refused), breaker.permit() as permit:
             permit.fail()
     assert guard.stats()["breakers"]["b"]["state"] == "open"
+
+
+@pytest.mark.parametrize("junk", JUNK.values(), ids=JUNK)
+def test_junk_among_the_debits_is_not_sent_to_redis(make_guard, state_file, redis_server, junk):
+    _overwrite(state_file, HEADER_SIZE, junk(state_file.stat().st_size - HEADER_SIZE))
+    guard = make_guard(redis=redis_server.url, redis_timeout=20, clock=None)
+    limiter = guard.limiter("daily", "20/day", exact=False)
+    for key in range(20):
+        assert sum(limiter.allow(key) for _ in range(22)) == 20
+    wait_until(lambda: not has_debits(guard))
+    assert len(redis_server.client.keys("*:limiter:*")) == 20
 
 
 def test_junk_is_not_carried_into_a_resized_table(spend, state_file):
