@@ -28,48 +28,46 @@ end
 -- it, if that one wrote it.
 local function parse(value, per_us, own_span, full_us, full_ticks, own)
   local LONGEST_WAIT, LONGEST_FILL, PARTS = 86400e6, 50 * 365 * 86400e6, 1e7
-  local min, max = math.min, math.max
-  local at, us, rest, span
-  if type(value) == 'string' then
-    at, us, rest, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
-  elseif not string.find(value.err, 'WRONGTYPE') then
-    error(value.err)
-  end
+  local at, us, rest, span = string.match(value, '^(%d+) (%d+) (%d+) ([1-9]%d*)$')
   if not at or #value > 80 or #rest > 22 then return 0, 0, own_span, true end -- junk
-  at, span = at + 0.0, span + 0.0
-  us = us - max(0, now - at)
+  local elapsed = now - at
+  us, span = elapsed > 0 and us - elapsed or us + 0.0, span + 0.0
   if us < 0 then return 0, 0, own_span, true end
+  local count, parts
+  if #rest <= 7 then
+    count, parts = own, math.min(rest + 0, per_us - 1) * PARTS / per_us
+  elseif #rest <= 15 then -- a double holds it, which saves reading two numbers
+    local both = rest + 0.0
+    parts = both % PARTS
+    count = (both - parts) / PARTS
+  else
+    count, parts = string.sub(rest, 1, -8) + 0.0, string.sub(rest, -7) + 0.0
+  end
   -- Release 0.1 rescales a bucket whose span is not its own, so the span changes only with the
   -- count, or if it is too short. is_too_short in ratelimit/intervals.pxd states that rule.
   local is_too_short = span + LONGEST_WAIT * 1e3 < own_span
   if is_too_short and #rest <= 7 then us = math.ceil(us * (own_span / span)) end
-  if us > max(full_us, min(span * 1.02e-3, LONGEST_FILL)) + 2.02 * LONGEST_WAIT then
-    return full_us, full_ticks, own_span, true -- junk too: see is_junk in shm/entry.pxd
-  end
-  if span > 2 * LONGEST_FILL * 1e3 then span = own_span end -- it would not format as an integer
-  local count, parts
-  if #rest > 7 then
-    count, parts = max(1, string.sub(rest, 1, -8) + 0), string.sub(rest, -7) + 0
-  else
-    count, parts = own, min(rest + 0, per_us - 1) * PARTS / per_us
-  end
+  if span > 2e3 * LONGEST_FILL then span = 2e3 * LONGEST_FILL end -- so that it fits an integer
   local kept_span = count == own and not is_too_short and span or own_span
   if count == own and us <= full_us + LONGEST_WAIT then
-    return us, min(floor(parts * per_us / PARTS + 0.5), per_us - 1), kept_span, now < at
+    local ticks = parts > 0 and math.min(floor(parts * per_us / PARTS + 0.5), per_us - 1) or 0
+    return us, ticks, kept_span, elapsed < 0
   end
-  local other = { count = count, us = us, parts = floor(parts), span = span }
-  local own_us, own_ticks = convert(us + parts / PARTS, count, own, per_us)
-  return own_us, own_ticks, kept_span, now < at, other
+  if us > math.max(full_us, math.min(span * 1.02e-3, LONGEST_FILL)) + 2.02 * LONGEST_WAIT then
+    return full_us, full_ticks, own_span, true -- junk too: see is_junk in shm/entry.pxd
+  end
+  local other = { count = math.max(1, count), us = us, parts = floor(parts), span = span }
+  us, parts = convert(us + parts / PARTS, other.count, own, per_us)
+  return us, parts, kept_span, elapsed < 0, other
 end
 
 -- Runs the operation on KEYS[i], and returns its reply. A trial writes nothing, and returns whether
 -- the key lets a TAKE go ahead.
-local function run(i, may_take, is_trial)
+local function run(i, value, may_take, is_trial)
   local TAKE, LOOK, REFUND, UNDO, LEASE = '0', '1', '2', '3', '4' -- and '5' only pays the debit
   local per_us, span, full_us, full_ticks, count, price_us, price_ticks, extra, shadow, hosts,
     debit_us, debit_ticks, deepest = struct.unpack('<ddddddddddddd', ARGV[2], 104 * i - 103)
   local key = KEYS[i]
-  local value = redis.pcall('GET', key)
   local us, ticks, granted, dirty, other = 0, 0, 0, false, nil
   if value then
     us, ticks, span, dirty, other = parse(value, per_us, span, full_us, full_ticks, count)
@@ -139,8 +137,14 @@ local function run(i, may_take, is_trial)
   return reply
 end
 
-if #KEYS == 1 then return run(1, true) end
-local may_take, replies = true, {}
-for i = 1, operation == '0' and #KEYS or 0 do may_take = may_take and run(i, true, true) end
-for i = 1, #KEYS do replies[i] = run(i, may_take) end
+if #KEYS == 1 then
+  local value = redis.pcall('GET', KEYS[1])
+  if type(value) ~= 'table' then return run(1, value, true) end
+  return string.find(value.err, 'WRONGTYPE') and run(1, 'junk', true) or value
+end
+local values, may_take, replies = redis.call('MGET', (table.unpack or unpack)(KEYS)), true, {}
+for i = 1, operation == '0' and #KEYS or 0 do
+  may_take = may_take and run(i, values[i], true, true)
+end
+for i = 1, #KEYS do replies[i] = run(i, values[i], may_take) end
 return table.concat(replies)
