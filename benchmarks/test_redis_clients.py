@@ -110,7 +110,7 @@ def measure(redis_server, scene, figures):
 def test_pyguard(make_guard, url, scene, measure, exact):
     guard = make_guard(redis=url)
     limiter = guard.limiter("bench", SLOW_RATE if scene == "slow" else RATE, exact=exact)
-    count = (1000 if scene == "far" else 20_000) if exact else 200_000
+    count = (1000 if scene == "far" else 20_000) if exact else 500_000
     measure("exact" if exact else "inexact", limiter.allow, count, lambda: has_debits(guard))
     # A decision made without Redis would flatter it.
     assert guard.stats()["redis"]["outages"] == 0

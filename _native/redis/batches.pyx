@@ -11,7 +11,7 @@ from ..shm.host cimport Attachment
 from ..shm.layout cimport DEBIT_SETS, DEBIT_WAYS, RECORDS, Debit, Extension
 from ..shm.records cimport Record, name_at
 from .debits cimport (
-    BACKLOG, PROMPT, Claim, Kind, claim_listed, has_marked_set, is_listed, take_marked_set,
+    BACKLOG, PROMPT, Claim, Kind, claim_listed, has_marked_set, is_listed, mark_set, take_marked_set,
 )
 from .script_call cimport ScriptCall, empty_script_call
 
@@ -71,11 +71,18 @@ cdef class Batches:
         cdef Record record = self._record_at(debit.record)
         cdef Rate rate = self._rate_of(&debit)
         cdef Charge charge
+        cdef Extension* extension = self.attachment.host.extension
         cdef Claim claim
+        cdef size_t i
         if record is None or rate is None:
             claim_listed(self.attachment, index, NULL)
             return 0
         prepare(&charge, record, rate, debit.key, 1, LOCAL, False)
+        # The script reads all keys first, so a bucket with two cells needs two calls.
+        for i in range(max(<Py_ssize_t>script_call.size - DEBIT_WAYS, 0), script_call.size):
+            if script_call.parts[i].charge.digest == charge.digest:
+                mark_set(extension, index, extension.debit_cells[index].head)
+                return 0
         claim = claim_listed(self.attachment, index, &charge)
         return script_call.append(&charge, claim) if claim.ticks else 0
 

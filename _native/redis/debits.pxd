@@ -27,6 +27,7 @@ cdef Claim claim_listed(Attachment attachment, size_t index, const Charge* charg
 cdef void end_claim(
     Attachment attachment, const Charge* charge, Claim claim, bint may_have_landed
 ) noexcept
+cdef void mark_set(Extension* extension, size_t index, uint64_t head) noexcept nogil
 cdef bint is_listed(Extension* extension, size_t index, Kind kind) noexcept nogil
 cdef size_t take_marked_set(Extension* extension, Kind kind, size_t start) noexcept nogil
 cdef bint has_marked_set(Extension* extension, Kind kind) noexcept nogil

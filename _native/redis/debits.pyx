@@ -70,7 +70,8 @@ cdef inline bint _is_flying(Pair cell, const Debit* debit, uint64_t now) noexcep
     return cell.head & FLYING and _is_within(LONGEST_FLIGHT, load(&debit.sent_at), now)
 
 
-cdef void _mark(Extension* extension, size_t index, uint64_t head) noexcept nogil:
+cdef void mark_set(Extension* extension, size_t index, uint64_t head) noexcept nogil:
+    """Mark the set of a cell that has this head, so that a batch comes to it."""
     cdef size_t number = index // DEBIT_WAYS
     cdef uint64_t* word = &extension.has_debits[head & IS_BACKLOG != 0][number // 64]
     cdef uint64_t bit = 1ULL << number % 64, seen = load(word)
@@ -138,7 +139,7 @@ cdef bint add_debit(
     debit.count, debit.period, debit.burst = (<Rate>charge.rate).count, shape.period, shape.burst
     if divisor or not head & IS_BACKLOG:
         debit.divisor = divisor
-    _mark(extension, index, head)
+    mark_set(extension, index, head)
     return True
 
 
@@ -221,10 +222,10 @@ cdef Claim claim_listed(Attachment attachment, size_t index, const Charge* charg
         if charge == NULL or not _has_tag(seen, tag):
             # It is being described; or else it is junk, or its rule has been reset.
             if _is_within(FRESH, debit.added_at, now) or not swap_pair(cell, seen, 0, 0):
-                _mark(extension, index, seen.head)
+                mark_set(extension, index, seen.head)
             break
         if _is_flying(seen, debit, now):
-            _mark(extension, index, seen.head)
+            mark_set(extension, index, seen.head)
             break
         claim.divisor = _divisor(seen, debit, now)
         claim.ticks = _unrefilled(attachment, charge, seen.tail, claim.divisor)

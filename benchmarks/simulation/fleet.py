@@ -34,7 +34,13 @@ local function call(command, key, value, unit, life)
   real.call('HSET', 'expiries', key, string.format('%d', math.floor(clock / 1000) + life))
   return real.call('SET', key, value)
 end
-local redis = {call = call, pcall = call, status_reply = real.status_reply}
+local function call_many(command, ...)
+  if command ~= 'MGET' then return call(command, ...) end
+  local values = {}
+  for i, key in ipairs({...}) do values[i] = call('GET', key) end
+  return values
+end
+local redis = {call = call_many, pcall = call, status_reply = real.status_reply}
 """
 
 

@@ -29,6 +29,7 @@ from pyguard.config.errors import show
 
 _FORMAT = 1  # of keys and values
 _CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
+_MOST_KEYS = 4000  # in one call: Lua can pass only 8,000 arguments
 _MISCONFIGURED = (
     r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|know no service|DB index"
 )
@@ -185,7 +186,7 @@ class RedisStore(FleetStore):
         The timeout starts after sending: among busy threads, that alone can take longer.
         """
         router, size = self._own_session().router, script_call.size
-        count = size if size == 1 or router.takes_many_keys else 1
+        count = size if size == 1 or (size <= _MOST_KEYS and router.takes_many_keys) else 1
         for first in range(0, size, count):
             key, done = script_call.key(first), partial(self._on_reply, script_call, first, count)
             call = Call(BUCKET, key, count + 3, script_call.pack(first, count), done)

@@ -16,6 +16,7 @@ from importlib import resources
 from typing import Any
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_EITHER = select.POLLIN | select.POLLOUT
 _LONGEST_REPLY = 16 << 20
 _BULK, _ERROR, _LINES = ord("$"), ord("-"), b"+:"
 # Errors that Redis gives before a script has written anything.
@@ -100,7 +101,7 @@ class Wire:
         self._loaded: set[Script] = set()  # the scripts whose source has been sent
         self._unsent, self._unread = bytearray(), bytearray()
         self._has_asked = False  # the next reply is to an ASKING
-        self._descriptor = self.socket.fileno()
+        self._descriptor, self._poll = self.socket.fileno(), select.poll()
 
     def send(self, call: Call) -> None:
         """Write a call, or buffer it. If this raises ``OSError``, the call has not been sent."""
@@ -120,10 +121,9 @@ class Wire:
         call.is_pending, call.sent_at = True, time.monotonic()
 
     def wait(self, seconds: float) -> None:
-        """Sleep until ``receive`` has something to do."""
-        poll = select.poll()
-        poll.register(self._descriptor, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        poll.poll(seconds * 1000)
+        """Sleep until ``receive`` has something to do. One thread at a time may."""
+        self._poll.register(self._descriptor, _EITHER if self._unsent else select.POLLIN)
+        self._poll.poll(seconds * 1000)
 
     def receive(self) -> list[tuple[Call, Reply]]:
         """Write what is buffered, and return the calls whose replies have arrived."""

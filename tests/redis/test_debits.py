@@ -174,6 +174,14 @@ def test_any_worker_sends_a_debit_whose_limit_it_has_never_seen(network):
     assert prefixes == {b"simulation:limiter:%b:86400000000" % name for name in quoted}
 
 
+def test_debits_of_one_bucket_under_two_counts_both_land(network):
+    host = cut_off(network.host("10/hour"))
+    looser = Limiter(host._record, host._store, parse_rates("20/hour", "limit", None), None)
+    assert admitted(host, 2) + admitted(looser, 3) == 5
+    network.write_back(host, host)
+    assert network.host("20/hour").peek().remaining == 15
+
+
 def test_flood_of_keys_in_an_outage_keeps_the_debits_that_matter(network):
     store = cut_off(network.host("10/hour", max_keys=200_000))._store
     logins, api = (
