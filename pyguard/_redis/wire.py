@@ -112,9 +112,7 @@ class Wire:
         data = b"*%d\r\n%b%b" % (call.words + 2, how, call.packed)
         if call.asking:
             data = b"*1\r\n" + _pack(b"ASKING") + data
-        if self._unsent or (sent := self._write(data)) == 0:
-            self._unsent += data
-        elif sent < len(data):
+        if (sent := 0 if self._unsent else self._write(data)) < len(data):
             self._unsent += data[sent:]
         self._loaded.add(script)
         self.pending.append(call)
@@ -131,7 +129,7 @@ class Wire:
             del self._unsent[:sent]
         try:
             # More than a TLS record, so that none of one is left where poll cannot see it.
-            data: bytes = self.socket.recv(65536)
+            data: bytes = self.socket.checked().recv(65536)
         except _WOULD_BLOCK:
             return []
         if not data:
@@ -165,9 +163,10 @@ class Wire:
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return int(self.socket.send(data))  # where others raise, gevent's TLS socket returns 0
-        except _WOULD_BLOCK:
+            sent: int = self.socket.checked().send(data)
+        except _WOULD_BLOCK:  # gevent's TLS socket returns 0 instead
             return 0
+        return sent
 
     def _next_reply(self) -> Reply | None:
         unread = self._unread

@@ -38,7 +38,7 @@ class OwnedSocket:
         return int(self._raw.fileno())
 
     def send(self, data: bytes | bytearray) -> int:
-        return self._checked().send(data)
+        return self.checked().send(data)
 
     def recv(self, size: int) -> bytes:
         return self._readable().recv(size)
@@ -50,9 +50,10 @@ class OwnedSocket:
         _close(self._raw)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._checked(), name)
+        return getattr(self.checked(), name)
 
-    def _checked(self) -> socket.socket:
+    def checked(self) -> socket.socket:
+        """Return the socket itself, for one use that does not block."""
         raw: socket.socket = self._raw
         if identity(raw.fileno()) != self._identity:
             raise ConnectionResetError(errno.ECONNRESET, "this process has closed the socket")
@@ -64,7 +65,7 @@ class OwnedSocket:
         waits = seconds and not (hasattr(self._raw, "pending") and self._raw.pending())
         if waits and not wait_for([self], [], seconds)[0]:
             raise TimeoutError("timed out")
-        return self._checked()
+        return self.checked()
 
 
 def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
@@ -87,7 +88,7 @@ def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
 def start_tls(plain: OwnedSocket, context: ssl.SSLContext, name: str) -> OwnedSocket:
     """Wrap a socket in TLS, checking the descriptor at each step of the handshake."""
     seconds = plain.gettimeout()
-    raw = context.wrap_socket(plain._checked(), server_hostname=name, do_handshake_on_connect=False)
+    raw = context.wrap_socket(plain.checked(), server_hostname=name, do_handshake_on_connect=False)
     sock = OwnedSocket(raw)
     sock.setblocking(False)
     with ExitStack() as cleanup:
