@@ -63,7 +63,7 @@ def assert_exact(verdicts, limit):
 def buckets(server, name):
     """The whole tokens that each of a rule's or a limiter's buckets lacks, by its Redis key."""
     found = {}
-    for key in server.client.keys(f"pyguard:1:*:*:{name}:*"):
+    for key in server.bucket_keys(name):
         if value := server.client.get(key):
             _, debt, count, _ = value.split()
             found[key] = round(int(debt) * int(count[:-7]) / int(key.split(b":")[-2]))

@@ -38,6 +38,11 @@ def link_of(guard):
     return guard._parts.store._own_session().router.link_for(b"")
 
 
+def links_through(proxy):
+    """Count the connections that workers have made for buckets. Live config has its own."""
+    return b"".join(proxy.requests).count(b"$5\r\nprobe\r\n")
+
+
 def has_debits(guard):
     """Whether the host has debits that Redis has yet to acknowledge."""
     store = guard._parts.store

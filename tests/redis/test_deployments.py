@@ -32,10 +32,14 @@ def works(make_host, caplog):
     return lambda where: served(make_host(where), make_host(where)) == 3 and not logged(caplog)
 
 
+def locked_server():
+    user = f"user app on >{PASSWORD} ~pyguard:* +@scripting +@read +@write +time +select"
+    return RedisServer(f"requirepass {PASSWORD}", user, password=PASSWORD)
+
+
 @pytest.fixture(scope="module")
 def locked():
-    user = f"user app on >{PASSWORD} ~pyguard:* +@scripting +@read +@write +time +select"
-    with RedisServer(f"requirepass {PASSWORD}", user, password=PASSWORD) as server:
+    with locked_server() as server:
         yield server
 
 
@@ -62,10 +66,11 @@ def locked_cluster():
         ("redis+unix://{path}?username=app&password={password}", 0),
     ],
 )
-def test_url_of_one_server(locked, works, url, database):
-    locked.client.flushall()
-    assert works(url.format(password=QUOTED, host=f"{HOST}:{locked.port}", path=locked.socket_path))
-    assert list(locked.client.info("keyspace")) == [f"db{database}"]
+def test_url_of_one_server(works, url, database):
+    with locked_server() as server:  # on a shared one, an earlier guard's last poll could land
+        host = f"{HOST}:{server.port}"
+        assert works(url.format(password=QUOTED, host=host, path=server.socket_path))
+        assert list(server.client.info("keyspace")) == [f"db{database}"]
 
 
 @LIBRARIES
@@ -130,7 +135,7 @@ def test_sentinel_failover_keeps_the_buckets(redis_sentinels, make_host, primary
     group = redis_sentinels
     hosts = make_host(group.url), make_host(group.url)
     assert served(*hosts, key="spent") == 3
-    [key] = group.primary.client.keys("*:three:*")
+    [key] = group.primary.bucket_keys("three")
     wait_until(lambda: group.replica.client.get(key) == group.primary.client.get(key))
     if primary_dies:
         group.primary.stop()
@@ -159,7 +164,7 @@ def test_cluster_charges_rules_in_different_slots_together(locked_cluster, make_
     assert statuses(hosts[0], 3) + statuses(hosts[1], 1) == [200, 200, 200, 429]
     assert served(hosts[1]) == 3  # by now, what the refused request took has been given back
     assert statuses(make_host(url, *loose), 8) == [200] * 7 + [429]
-    assert all(node.client.dbsize() for node in locked_cluster.nodes)
+    assert all(node.bucket_keys() for node in locked_cluster.nodes)
     assert logged(caplog) == []
 
 
@@ -180,7 +185,7 @@ def test_resharding_is_no_outage(redis_cluster, make_host, caplog):
     limiter = make_host(redis_cluster.url).limiter("ten", "10/day")
     assert limiter.check("key").remaining == 9
     nodes = redis_cluster.nodes
-    [(source, key)] = [(n, k) for n in nodes for k in n.client.scan_iter() if b":hosts" not in k]
+    [(source, key)] = [(node, key) for node in nodes for key in node.bucket_keys()]
     target = next(node for node in nodes if node is not source)
     redis_cluster.begin_move(key, source, target)
     assert limiter.check("key").remaining == 8
@@ -197,8 +202,8 @@ def test_resharding_is_no_outage(redis_cluster, make_host, caplog):
 def test_one_full_node_is_one_outage(redis_cluster, make_host, caplog):
     guard = make_host(redis_cluster.url)
     connect(guard)
-    wait_until(lambda: any(node.client.dbsize() for node in redis_cluster.nodes))
-    node = next(node for node in redis_cluster.nodes if not node.client.dbsize())
+    counter = redis_cluster.owner(guard._parts.attachment.prefix + b"hosts")
+    node = next(node for node in redis_cluster.nodes if node is not counter)
     node.command("CONFIG", "SET", "maxmemory", 1)
     wait_until(lambda: served(guard) and state(guard)["in_outage"])
     time.sleep(0.7)  # it tries again meanwhile, and the node that counts hosts is well
@@ -219,4 +224,4 @@ def test_cluster_failover(redis_cluster, make_host):
         assert {served(*hosts) for _ in range(60)} == {3, 6}  # only its keys are limited locally
         replica.command("CLUSTER", "FAILOVER", "TAKEOVER")
         wait_until(lambda: all(served(*hosts) == 3 for _ in range(30)))
-        assert replica.client.dbsize()
+        assert replica.bucket_keys()

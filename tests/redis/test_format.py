@@ -27,7 +27,7 @@ def connect(server, make_guard):
 
 
 def buckets(server):
-    return sorted(key.decode() for key in server.client.keys("*") if not key.endswith(b":hosts"))
+    return [key.decode() for key in server.bucket_keys()]
 
 
 @pytest.mark.parametrize(

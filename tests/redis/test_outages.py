@@ -193,8 +193,8 @@ def test_three_rules_take_one_round_trip(redis_proxy, make_host):
     statuses(guard, 1)
     redis_proxy.requests.clear()
     assert statuses(guard, 10) == [200] * 10
-    sent = b"".join(redis_proxy.requests)
-    assert sent.count(b"\r\nEVAL") - sent.count(b":hosts\r\n") == 10
+    calls = b"".join(redis_proxy.requests).split(b"\r\nEVAL")
+    assert [call.count(b":rule:") for call in calls if b":rule:" in call] == [3] * 10
 
 
 def test_charge_whose_reply_is_lost_is_not_made_again(redis_server, redis_proxy, make_host):
@@ -203,7 +203,7 @@ def test_charge_whose_reply_is_lost_is_not_made_again(redis_server, redis_proxy,
     redis_proxy.drop_replies = True
     with ThreadPoolExecutor() as pool:
         allowed = pool.submit(guard.limiter("ten", "10/day").allow, "key")
-        wait_until(lambda: redis_server.client.keys("*:ten:*"))
+        wait_until(lambda: redis_server.bucket_keys("ten"))
         redis_proxy.cut()
     assert allowed.result()
     redis_proxy.restore()
@@ -236,22 +236,22 @@ def test_damaged_keys_are_repaired(redis_server, make_host, caplog, damage):
     guard, client = make_host(redis_server.url), redis_server.client
     limiter = guard.limiter("ten", "10/day")
     assert limiter.allow("key")
-    wait_until(lambda: client.dbsize() == 2)  # the bucket, and the list of hosts
+    keys = redis_server.bucket_keys() + wait_until(lambda: client.keys("*:hosts"))
     command, *arguments = damage.split()
-    for key in client.keys("*"):
+    for key in keys:
         steps = client.pipeline()
         if arguments:
             steps.delete(key)
         steps.execute_command(command, key, *arguments).execute()
     assert limiter.allow("key")
-    wait_until(lambda: [client.pttl(key) > 0 for key in client.keys("*")] == [True, True])
+    wait_until(lambda: [client.pttl(key) > 0 for key in keys] == [True, True])
     assert logged(caplog) == []
 
 
 def test_large_cost_on_a_large_limit_takes_one_small_key(redis_server, make_host):
     limiter = make_host(redis_server.url).limiter("big", "100000/day")
     assert [limiter.allow("key", cost) for cost in (85_000, 10_000, 10_000)] == [True, True, False]
-    [key] = [key for key in redis_server.client.scan_iter() if not key.endswith(b":hosts")]
+    [key] = redis_server.bucket_keys()
     assert redis_server.client.strlen(key) < 80
 
 

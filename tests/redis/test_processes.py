@@ -10,7 +10,7 @@ import pytest
 
 from pyguard import Guard
 from pyguard._redis import store
-from tests.redis.hosts import connect, link_threads, logged, make_host, served, state
+from tests.redis.hosts import connect, link_threads, links_through, logged, make_host, served, state
 from tests.support.processes import fork_without_hooks, run_python
 from tests.support.waiting import wait_until
 
@@ -57,7 +57,7 @@ def test_forked_worker_connects_anew(redis_proxy, make_host, workers):
     assert limiter.allow("key")
     assert workers.run(lambda: limiter.check("key").remaining) == 8
     assert limiter.check("key").remaining == 7
-    assert (redis_proxy.connections, state(guard)["outages"]) == (2, 0)
+    assert (links_through(redis_proxy), state(guard)["outages"]) == (2, 0)
 
 
 @pytest.mark.parametrize("used_before_fork", [False, True])
@@ -80,7 +80,7 @@ def test_thread_may_call_while_another_is_starting_the_link(
         return answers, state(guard)["outages"]
 
     assert workers.run(worker) == ([9, 8], 0)
-    assert redis_proxy.connections == 1 + used_before_fork
+    assert links_through(redis_proxy) == 1 + used_before_fork
 
 
 @pytest.mark.parametrize("how", ["closes", "drops"])
@@ -96,7 +96,7 @@ def test_worker_that_releases_the_guard_leaves_its_parent_connected(redis_proxy,
     workers.run(let_go)
     with guards[0] as guard:
         assert served(guard) == 3
-        assert (redis_proxy.connections, state(guard)["outages"]) == (1, 0)
+        assert (links_through(redis_proxy), state(guard)["outages"]) == (1, 0)
 
 
 GEVENT = """
@@ -139,7 +139,7 @@ print(guard.stats()["redis"]["outages"])
 """
     done = run_python(GEVENT.format(patched=True, url=redis_proxy.url) + code, "-P")
     assert (done.stdout, done.stderr) == ("0\n", "")
-    assert redis_proxy.connections == 1 + child_calls
+    assert links_through(redis_proxy) == 1 + child_calls
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

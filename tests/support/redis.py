@@ -111,6 +111,11 @@ class RedisServer:
     def command(self, *words):
         return self.client.execute_command(*words)
 
+    def bucket_keys(self, name="*"):
+        """The keys of a rule's or a limiter's buckets. A guard has others, some only briefly."""
+        patterns = (f"pyguard:1:*:{kind}:{name}:*" for kind in ("limiter", "rule"))
+        return sorted(key for pattern in patterns for key in self.client.keys(pattern))
+
     @cached_property
     def proxy(self):
         """In front of it, with a ``url`` of its own."""
