@@ -38,10 +38,13 @@ cdef inline uint64_t _deepest(const Charge* charge) noexcept:
     return _shape(charge).deepest * _shape(charge).ticks_per_ns
 
 
-cdef inline uint64_t _tag(const Charge* charge) noexcept:
+cdef inline uint64_t _tag_of(uint64_t digest, uint64_t count, uint64_t burst) noexcept:
     """Ticks depend on the setting, so each setting of a bucket has a cell of its own."""
-    cdef uint64_t digest = rehash(charge.digest, (<Rate>charge.rate).count)
-    return rehash(digest, _shape(charge).burst) & ~<uint64_t>FLAGS | 4
+    return rehash(rehash(digest, count), burst) & ~<uint64_t>FLAGS | 4
+
+
+cdef inline uint64_t _tag(const Charge* charge) noexcept:
+    return _tag_of(charge.digest, (<Rate>charge.rate).count, _shape(charge).burst)
 
 
 cdef inline bint _has_tag(Pair cell, uint64_t tag) noexcept nogil:
@@ -175,26 +178,43 @@ cdef inline uint64_t _divisor(Pair cell, const Debit* debit, uint64_t now) noexc
     return 0
 
 
+cdef uint64_t _local_debt(Attachment attachment, const Charge* charge) noexcept:
+    cdef Charge local = charge[0]
+    local.shape = _shape(charge)
+    look_all(&attachment.host.table, attachment.clock, &local, 1)
+    return local.debt
+
+
 cdef uint64_t _unrefilled(
     Attachment attachment, const Charge* charge, uint64_t ticks, uint64_t divisor
 ) noexcept:
     """How many of the unsent ticks are still to be sent."""
-    cdef Charge local
     if divisor == 0 or ticks == 0:
         return min(ticks, _deepest(charge))
-    local = charge[0]
-    local.shape = _shape(charge)
-    look_all(&attachment.host.table, attachment.clock, &local, 1)
-    return min(ticks, local.debt // divisor)
+    return min(ticks, _local_debt(attachment, charge) // divisor)
+
+
+cdef bint _has_other_backlog(Extension* extension, const Charge* charge, uint64_t tag) noexcept:
+    """Whether the bucket has an unsent backlog debit from another setting."""
+    cdef size_t index, first = _first_way(charge)
+    cdef Pair seen
+    cdef Debit* debit
+    for index in range(first, first + DEBIT_WAYS):
+        seen, debit = extension.debit_cells[index], &extension.debits[index]
+        if (seen.tail and seen.head & IS_BACKLOG and not _has_tag(seen, tag)
+                and _has_tag(seen, _tag_of(charge.digest, debit.count, debit.burst))):
+            return True
+    return False
 
 
 cdef uint64_t unacknowledged(Attachment attachment, const Charge* charge) noexcept:
     """The ticks to add to a debt that Redis has reported, before it replaces the host's.
 
-    The host's debt is the measure of a backlog, so this first drops what has refilled.
+    The host's debt is the measure of a backlog. So this first drops what has refilled, and it does
+    not let that debt fall while another setting's backlog is unsent.
     """
     cdef Extension* extension = attachment.host.extension
-    cdef uint64_t tag = _tag(charge), unsent, flying
+    cdef uint64_t tag = _tag(charge), ticks = 0, unsent, flying, debt
     cdef size_t index = _find(extension, charge, tag)
     cdef Pair seen
     cdef Debit* debit
@@ -206,8 +226,12 @@ cdef uint64_t unacknowledged(Attachment attachment, const Charge* charge) noexce
         if unsent == seen.tail or swap_pair(&extension.debit_cells[index], seen, seen.head, unsent):
             debit.divisor = min(debit.divisor, 1)
             flying = load(&debit.flying) if _is_flying(seen, debit, charge.at) else 0
-            return unsent + min(flying, _deepest(charge))
-    return 0
+            ticks = unsent + min(flying, _deepest(charge))
+            break
+    if _has_other_backlog(extension, charge, tag):
+        debt = _local_debt(attachment, charge)
+        ticks = max(ticks, debt - min(debt, charge.debt))
+    return ticks
 
 
 cdef Claim claim_listed(Attachment attachment, size_t index, const Charge* charge) noexcept:
