@@ -45,16 +45,17 @@ cdef class Batches:
         """Yield calls that carry debits of one kind. It visits each debit at most once."""
         cdef Kind kind = BACKLOG if backlog else PROMPT
         cdef Extension* extension = self.attachment.host.extension
-        cdef size_t number, index, left = DEBIT_SETS
+        cdef size_t number, index, end, start = self.cursors[<int>kind], left = DEBIT_SETS
         cdef ScriptCall script_call = None
         if read_clock(NULL) - self.cached_at > CACHE_LIFE:  # a held record cannot be retired
             self.records, self.rates, self.cached_at = {}, {}, read_clock(NULL)
             self.record = None
         while left:
-            number = take_marked_set(extension, kind, self.cursors[<int>kind])
-            left -= min(left, min(number + 1, <size_t>DEBIT_SETS) - self.cursors[<int>kind])
-            self.cursors[<int>kind] = number + 1 if number + 1 < DEBIT_SETS else 0
-            if number == DEBIT_SETS:
+            end = min(start + left, <size_t>DEBIT_SETS)
+            number = take_marked_set(extension, kind, start, end)
+            left -= min(number + 1, end) - start
+            start = self.cursors[<int>kind] = min(number + 1, end) % DEBIT_SETS
+            if number == end:
                 continue
             if script_call is None:
                 script_call = empty_script_call(DEBIT, BATCH, read_clock(self.attachment.clock), 1)

@@ -29,5 +29,7 @@ cdef void end_claim(
 ) noexcept
 cdef void mark_set(Extension* extension, size_t index, uint64_t head) noexcept nogil
 cdef bint is_listed(Extension* extension, size_t index, Kind kind) noexcept nogil
-cdef size_t take_marked_set(Extension* extension, Kind kind, size_t start) noexcept nogil
+cdef size_t take_marked_set(
+    Extension* extension, Kind kind, size_t start, size_t end
+) noexcept nogil
 cdef bint has_marked_set(Extension* extension, Kind kind) noexcept nogil

@@ -289,11 +289,13 @@ cdef bint is_listed(Extension* extension, size_t index, Kind kind) noexcept nogi
     return seen.tail != 0 and (seen.head & IS_BACKLOG != 0) == (kind == BACKLOG)
 
 
-cdef size_t take_marked_set(Extension* extension, Kind kind, size_t start) noexcept nogil:
-    """Unmark the first marked set at or after `start`, and return its number; or DEBIT_SETS."""
+cdef size_t take_marked_set(
+    Extension* extension, Kind kind, size_t start, size_t end
+) noexcept nogil:
+    """Unmark the first marked set from `start` up to `end`, and return its number; or `end`."""
     cdef uint64_t* word
     cdef uint64_t seen
-    while start < DEBIT_SETS:
+    while start < end:
         word = &extension.has_debits[<int>kind][start // 64]
         seen = load(word)
         if seen >> start % 64 == 0:
@@ -302,7 +304,7 @@ cdef size_t take_marked_set(Extension* extension, Kind kind, size_t start) noexc
             start += 1
         elif swap(word, seen, seen & ~(1ULL << start % 64)):
             return start
-    return DEBIT_SETS
+    return end
 
 
 cdef bint has_marked_set(Extension* extension, Kind kind) noexcept nogil:

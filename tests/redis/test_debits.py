@@ -182,6 +182,17 @@ def test_debits_of_one_bucket_under_two_counts_both_land(network):
     assert network.host("20/hour").peek().remaining == 15
 
 
+def test_batch_names_no_bucket_twice_wherever_its_round_of_the_table_begins(network):
+    host = cut_off(network.host("10/hour", max_keys=10_000))
+    looser = Limiter(host._record, host._store, parse_rates("20/hour", "limit", None), None)
+    assert all(host.allow(key) for key in range(400))
+    next(host._store.batches.take(backlog=True))  # the next round begins where this one stopped
+    for _ in range(2):
+        assert all(host.allow(key) and looser.allow(key) for key in range(1000, 1020))
+        for call in host._store.batches.take(backlog=True):
+            assert len({call.key(i) for i in range(call.size)}) == call.size
+
+
 def test_flood_of_keys_in_an_outage_keeps_the_debits_that_matter(network):
     store = cut_off(network.host("10/hour", max_keys=200_000))._store
     logins, api = (
