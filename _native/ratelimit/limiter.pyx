@@ -14,7 +14,7 @@ from ..shm.layout cimport REFUSED, SERVED
 from ..shm.records cimport Record, count
 from .bucket cimport Shape, tokens_left
 from .charges cimport (
-    LOCAL, PAID, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
+    LOCAL, PAID, REDIS, SHARE, UNDECIDED, Attempt, Charge, OnOutage, bucket_digest, latest_due,
     limit_digest, longest_delay, prepare, try_one_token, until_full,
 )
 from .rate cimport RATES_PER_LIMIT, Rate, checked_cost
@@ -274,7 +274,7 @@ cdef class Buckets:
         cdef Quota quota = self._prepare(charges, key, cost)
         if self.attachment.enabled and not self._try_in_redis(REFUND, charges, quota.size):
             for i in range(quota.size):
-                charges[i].taken = True
+                charges[i].taken = charges[i].source != REDIS  # on a cluster, some may have it
             self._store.refund(charges, quota.size)
 
     def reset(self, key=""):

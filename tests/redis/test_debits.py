@@ -1,6 +1,7 @@
 """What a host admits without Redis, on a simulated clock and a network that the test controls."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -281,6 +282,20 @@ def test_refund_does_not_overtake_its_debit(network):
     host.refund()
     network.write_back(host)
     assert network.used("100/hour") == 2
+
+
+def test_refund_that_only_one_shard_answers_is_made_once(network):
+    def answer_first_key(script_call):
+        first_key = SimpleNamespace(size=1, pack=script_call.pack)
+        [reply] = network._script.run([(0, first_key)])
+        assert host._store.answer(script_call, 0, 1, reply)
+        host._store.fail(script_call, 1, 1, may_have_run=False)
+
+    host = network.host("10/minute; 100/hour")
+    assert admitted(host, 5) == 5
+    host._store.call = answer_first_key
+    host.refund()
+    assert sorted(network.used(rate) for rate in ("10/minute", "100/hour")) == [4, 5]
 
 
 def test_prompt_debits_are_not_lost_to_a_quick_refill(network):
