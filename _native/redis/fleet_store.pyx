@@ -20,7 +20,8 @@ from ..ratelimit.store cimport (
     LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
 )
 from ..shm.host cimport Attachment
-from ..shm.layout cimport Lease
+from ..shm.layout cimport RECORDS, Lease
+from ..shm.records cimport Record
 from .debits cimport add_debit, cancel_debit, claim_debit, end_claim
 from .fallback cimport FallbackStore, scale_to_share
 from .leases cimport find_lease, install, note_demand, put_back, spend, unspent
@@ -43,7 +44,7 @@ cdef class FleetStore(FallbackStore):
     """
 
     cdef uint64_t timeout
-    cdef bint has_had_reply
+    cdef char[RECORDS] has_had_reply  # in this process, for each rule or limiter
 
     def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix not None,
                  start=None, send=None, on_debit=None):
@@ -60,9 +61,9 @@ cdef class FleetStore(FallbackStore):
         _check_awaited(script_call, first, count)
         if not script_call.read(reply, first, count, read_clock(self.attachment.clock)):
             return False
-        self.has_had_reply = True
         for i in range(first, first + count):
             part, charge = &script_call.parts[i], &script_call.parts[i].charge
+            self.has_had_reply[(<Record>charge.record).index] = True
             self.end_part(script_call, part, ANSWERED)
             update_copy(self.attachment, charge)
             if script_call.operation == LEASE:
@@ -167,8 +168,8 @@ cdef class FleetStore(FallbackStore):
     cdef bint run_ahead(self, Charge* charge) except -1:
         """Take a charge without asking Redis, if its bucket is over half full."""
         cdef uint64_t capacity = charge.shape.capacity
-        # A job's first call asks. To one-shot jobs on new hosts, every bucket would look full.
-        if not (self.serves_requests or self.has_had_reply):
+        # A job's first call of a limit asks. To jobs on new hosts, every bucket would look full.
+        if not (self.serves_requests or self.has_had_reply[(<Record>charge.record).index]):
             return False
         if (charge.shape.burst < AHEAD or 2 * charge.debt >= capacity
                 or not add_debit(self.attachment, charge, charge.price, 0, capacity // AHEAD)):

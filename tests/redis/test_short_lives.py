@@ -33,7 +33,8 @@ from pyguard import Guard
 
 guard = Guard("jobs", redis={url!r}, state_dir={directory!r}, max_keys=100)
 began = time.monotonic()
-print(guard.limiter("sms", {rate!r}, exact={exact}).allow("ann"))
+sms = guard.limiter("sms", {rate!r}, exact={exact})
+print({work})
 """
 
 
@@ -44,11 +45,12 @@ def run_jobs(tmp_path):
     A job has missed Redis only if it logged so, or waited as long as a silent server is given.
     """
 
-    def run(count, url, rate, exact=True):
+    def run(count, url, rate, exact=True, work='sms.allow("ann")'):
         passed = missed = 0
         for number in range(count):
             directory = str(tmp_path / f"job{number}")
-            done = run_python(JOB.format(url=url, directory=directory, rate=rate, exact=exact))
+            job = JOB.format(url=url, directory=directory, rate=rate, exact=exact, work=work)
+            done = run_python(job)
             assert "Traceback" not in done.stderr
             is_admitted, seconds = done.stdout.split()
             passed += is_admitted == "True"
@@ -76,11 +78,23 @@ def test_first_call_of_a_job_waits_for_a_tls_cluster(run_jobs, certificate, join
         assert spent(group.nodes, "sms") >= 2 - missed
 
 
-def test_job_sends_its_inexact_debit_as_it_exits(redis_server, redis_proxy, run_jobs):
+@pytest.mark.parametrize("first", ["True", 'guard.limiter("other", "9/day").allow()'])
+def test_inexact_jobs_are_limited(redis_server, join, run_jobs, first):
+    host = join(redis_server.url)
+    assert host.limiter("sms", "100/day").allow("ann", cost=99)
+    assert_spent([redis_server], [host], sms=99)
+    work = f'{first} and sms.allow("ann")'
+    passed, missed = run_jobs(3, redis_server.url, "100/day", exact=False, work=work)
+    assert 1 <= passed <= 1 + missed
+
+
+def test_job_sends_its_inexact_debits_as_it_exits(redis_server, redis_proxy, run_jobs):
     redis_proxy.round_trip = 0.02
-    passed, missed = run_jobs(3, redis_proxy.url, "100/day", exact=False)
+    work = 'all(sms.allow("ann") for _ in range(4))'  # only the first asks
+    passed, missed = run_jobs(3, redis_proxy.url, "100/day", exact=False, work=work)
     wait_until(lambda: not redis_proxy.open_connections)
-    assert 3 - missed <= spent([redis_server], "sms") <= passed == 3
+    assert passed == 3
+    assert 4 * (3 - missed) <= spent([redis_server], "sms") <= 12
 
 
 def test_job_is_answered_when_redis_is_away(redis_server, run_jobs):
@@ -116,20 +130,24 @@ def test_debits_behind_a_killed_workers_batch_are_sent_by_another(
 ):
     def spend():
         limiter = heir.limiter("l", "100/day", exact=False)
-        wait_until_answered(heir)
+        assert limiter.allow("bob")  # a first call asks
+        is_held.wait()
         assert limiter.allow("ann")
         has_landed.wait()
         assert all(limiter.allow("ann") for _ in range(4))
 
-    has_landed = forking.Event()
-    heir = make_guard(redis=redis_proxy.url, clock=None)
-    redis_proxy.round_trip = 0.06  # the first debit's reply is still on its way
+    is_held, has_landed = forking.Event(), forking.Event()
+    heir = make_guard(redis=redis_proxy.url, redis_timeout=20, clock=None)
     worker = workers.start(spend)
-    wait_until(lambda: spent([redis_server], "l"))
+    wait_until(lambda: heir.stats()["limiters"].get("l", {}).get("served"))
+    redis_proxy.hold_replies = True
+    is_held.set()
+    wait_until(lambda: spent([redis_server], "l") == 2)
     has_landed.set()
     worker.result()
+    redis_proxy.release()
     wait_until_answered(heir)
-    assert_spent([redis_server], [heir], l=5)
+    assert_spent([redis_server], [heir], l=6)
 
 
 def test_recycled_workers_lose_no_debit(redis_server, redis_proxy, tmp_path):
