@@ -46,6 +46,7 @@ class Upkeep:
     def __init__(self, store: Store, router: Router, timeout: float) -> None:
         self._store, self._router, self._timeout = store, router, timeout
         self._due = threading.Event()
+        self._sending = threading.RLock()  # held while debits are claimed and not yet in flight
         self._in_flight: set[ScriptCall] = set()
         self._is_behind = False  # the window, and not a lack of debits, ended the last round
         self._backlog_at = self._beat_at = 0.0
@@ -70,14 +71,20 @@ class Upkeep:
                 time.sleep(0.001)
             return has_time()
 
-        for backlog in (False, True):
-            # Claimed debits would be lost with this process, so first have a connection.
-            if wait_while(lambda: not (router.is_connected or router.is_partly_down)):
-                for script_call in self._store.batches.take(backlog=backlog):
-                    self._send(script_call)
-                    if not wait_while(lambda: len(self._in_flight) >= _WINDOW):
-                        return
-        wait_while(lambda: self._in_flight)
+        if not self._sending.acquire(timeout=seconds):
+            return
+        try:
+            wait_while(lambda: self._in_flight)  # a key's next debit waits for that reply
+            for backlog in (False, True):
+                # Claimed debits would be lost with this process, so first have a connection.
+                if wait_while(lambda: not (router.is_connected or router.is_partly_down)):
+                    for script_call in self._store.batches.take(backlog=backlog):
+                        self._send(script_call)
+                        if not wait_while(lambda: len(self._in_flight) >= _WINDOW):
+                            return
+            wait_while(lambda: self._in_flight)
+        finally:
+            self._sending.release()
 
     def _run(self) -> None:
         with suppress(ReferenceError):  # the guard is being collected
@@ -90,7 +97,8 @@ class Upkeep:
                     return
                 self._router.is_idle = activity.is_idle()
                 if not (self._store.disconnected or self._store.in_total_outage):
-                    self._write_back()
+                    with self._sending:
+                        self._write_back()
                 if not self._router.is_idle:
                     self._beat()
 

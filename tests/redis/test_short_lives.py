@@ -1,5 +1,6 @@
 """Workers that end, jobs that make one call, and hosts that fall idle; with the default timeout."""
 
+import threading
 import time
 from collections import Counter
 
@@ -36,6 +37,10 @@ began = time.monotonic()
 sms = guard.limiter("sms", {rate!r}, exact={exact})
 print({work})
 """
+
+
+def upkeep_of(guard):
+    return guard._parts.store._own_session().upkeep
 
 
 @pytest.fixture
@@ -95,6 +100,19 @@ def test_job_sends_its_inexact_debits_as_it_exits(redis_server, redis_proxy, run
     wait_until(lambda: not redis_proxy.open_connections)
     assert passed == 3
     assert 4 * (3 - missed) <= spent([redis_server], "sms") <= 12
+
+
+def test_closing_sends_the_debits_that_wait_behind_a_batch(redis_server, redis_proxy, make_guard):
+    guard = make_guard(redis=redis_proxy.url, redis_timeout=20, clock=None)
+    limiter, upkeep = guard.limiter("l", "100/day", exact=False), upkeep_of(guard)
+    assert limiter.allow("ann")  # a first call asks
+    redis_proxy.hold_replies = True
+    assert limiter.allow("ann")
+    wait_until(lambda: spent([redis_server], "l") == 2)
+    assert all(limiter.allow("ann") for _ in range(4))
+    threading.Timer(0.1, redis_proxy.release).start()
+    upkeep.drain(20)  # as `close` does, but with time for a busy machine
+    assert spent([redis_server], "l") == 6
 
 
 def test_job_is_answered_when_redis_is_away(redis_server, run_jobs):
