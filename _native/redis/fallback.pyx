@@ -65,6 +65,10 @@ cdef class FallbackStore(Store):
         """Have the next decision call `start` again, since it failed."""
         self.started = 0
 
+    def note_debits(self):
+        """Call `on_debit` for debits that no decision of this process has announced."""
+        self.announce_debits()
+
     def count_call(self):
         add(&self.state.calls, 1)
 

@@ -21,6 +21,7 @@ _WINDOW = 8  # batches in flight, which a request's call may have to wait behind
 _RETRY_SECONDS = 0.25  # between batches of backlog, while some of it cannot be sent
 _QUIET_SECONDS = 10  # each worker of an active host calls this often, to find a dead connection
 _LATE_HEARTBEATS = 5
+_KEPT_SECONDS = 60.0  # in an outage, debits keep a store alive this long without a guard
 
 
 class Store(Protocol):
@@ -35,6 +36,7 @@ class Store(Protocol):
     def in_total_outage(self) -> bool: ...
     def take_heartbeat_turn(self, interval: int) -> bool: ...
     def send_batch(self, script_call: ScriptCall, then: Callable[[], object]) -> None: ...
+    def note_debits(self) -> None: ...
     def debits_are_sent(self) -> None: ...
     def reached(self) -> None: ...
     def warn_of_latency(self, seconds: float) -> None: ...
@@ -50,6 +52,7 @@ class Upkeep:
         self._in_flight: set[ScriptCall] = set()
         self._is_behind = False  # the window, and not a lack of debits, ended the last round
         self._backlog_at = self._beat_at = 0.0
+        self._kept_at = time.monotonic()
         self._late_beats = 0
 
     def start(self) -> None:
@@ -99,6 +102,8 @@ class Upkeep:
                 if not (self._store.disconnected or self._store.in_total_outage):
                     with self._sending:
                         self._write_back()
+                elif time.monotonic() - self._kept_at > _KEPT_SECONDS:
+                    self._let_go()
                 if not self._router.is_idle:
                     self._beat()
 
@@ -106,6 +111,7 @@ class Upkeep:
         """Send prompt debits as fast as Redis takes them, and the backlog a batch at a time."""
         self._store.has_new_debits = False
         batches, now = self._store.batches, time.monotonic()
+        self._kept_at = now
         pause = _RETRY_SECONDS if self._router.is_partly_down else GATHER_SECONDS
         if now - self._backlog_at >= pause and len(self._in_flight) < _WINDOW:
             self._backlog_at = now
@@ -117,9 +123,14 @@ class Upkeep:
             room -= 1
         self._is_behind = room == 0
         if batches and not (self._is_behind and self._in_flight):
-            self._due.set()
+            self._store.note_debits()  # which wakes us again
         elif not (batches or self._in_flight):
             self._store.debits_are_sent()
+
+    def _let_go(self) -> None:
+        """Let a store that its user has dropped be collected. Its debits stay in host memory."""
+        self._kept_at, self._store.has_new_debits = time.monotonic(), False
+        self._store.debits_are_sent()
 
     def _send(self, script_call: ScriptCall) -> None:
         self._in_flight.add(script_call)

@@ -1,5 +1,6 @@
 """Workers that end, jobs that make one call, and hosts that fall idle; with the default timeout."""
 
+import gc
 import threading
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from tests.redis.fleet import (
     take_turns,
     wait_until_answered,
 )
-from tests.redis.hosts import state
+from tests.redis.hosts import link_threads, state
 from tests.support.processes import forking, run_python
 from tests.support.redis import HOST, RedisServer, cluster
 from tests.support.servers import serve
@@ -113,6 +114,18 @@ def test_closing_sends_the_debits_that_wait_behind_a_batch(redis_server, redis_p
     threading.Timer(0.1, redis_proxy.release).start()
     upkeep.drain(20)  # as `close` does, but with time for a busy machine
     assert spent([redis_server], "l") == 6
+
+
+def test_guard_that_is_dropped_in_an_outage_ends_its_threads(redis_server, state_dir, monkeypatch):
+    monkeypatch.setattr("pyguard._redis.upkeep._KEPT_SECONDS", 0.1)
+    redis_server.stop()
+    others = link_threads()
+    guard = Guard("test", redis=redis_server.url, state_dir=state_dir, max_keys=100)
+    assert guard.limiter("l", "100/day").allow()
+    threads = link_threads() - others
+    assert threads
+    del guard
+    wait_until(lambda: gc.collect() >= 0 and not threads & link_threads())
 
 
 def test_job_is_answered_when_redis_is_away(redis_server, run_jobs):
