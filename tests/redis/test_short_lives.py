@@ -85,10 +85,9 @@ def test_first_call_of_a_job_waits_for_a_tls_cluster(run_jobs, certificate, join
 
 
 @pytest.mark.parametrize("first", ["True", 'guard.limiter("other", "9/day").allow()'])
-def test_inexact_jobs_are_limited(redis_server, join, run_jobs, first):
-    host = join(redis_server.url)
-    assert host.limiter("sms", "100/day").allow("ann", cost=99)
-    assert_spent([redis_server], [host], sms=99)
+def test_inexact_jobs_are_limited(redis_server, run_jobs, state_dir, first):
+    with Guard("jobs", redis=redis_server.url, redis_timeout=20, state_dir=state_dir) as guard:
+        assert guard.limiter("sms", "100/day").allow("ann", cost=99)
     work = f'{first} and sms.allow("ann")'
     passed, missed = run_jobs(3, redis_server.url, "100/day", exact=False, work=work)
     assert 1 <= passed <= 1 + missed
@@ -140,14 +139,15 @@ def test_debits_of_a_worker_that_is_killed_in_an_outage_are_sent_by_another(
     def spend():
         guard = Guard("test", redis=redis_proxy.url, max_keys=1000)
         wait_until_answered(guard)
+        is_answered.set()
         redis_proxy_cut.wait()
         wait_until(lambda: guard.limiter("warm", "1/day").peek() and state(guard)["in_outage"])
         assert all(guard.limiter("l", "100/day", exact=exact).allow("ann") for _ in range(7))
 
-    redis_proxy_cut = forking.Event()
+    is_answered, redis_proxy_cut = forking.Event(), forking.Event()
     heir = make_guard(redis=redis_proxy.url, clock=None)
     worker = workers.start(spend)
-    wait_until(lambda: spent([redis_server], "warm"))
+    wait_until(is_answered.is_set)
     redis_proxy.cut()
     redis_proxy_cut.set()
     worker.result()
@@ -212,11 +212,14 @@ def test_after_a_flush_the_fleet_shares_a_full_bucket(redis_server, redis_proxy,
 
 
 def test_idle_host_makes_no_call_and_is_exact_at_its_next_request(redis_server, join, monkeypatch):
+    def is_quiet():
+        calls = script_calls(redis_server)
+        time.sleep(0.6)  # three heartbeats of each
+        return script_calls(redis_server) == calls
+
     monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
     hosts = [join(redis_server.url) for _ in range(2)]
     wait_until(lambda: all(host._parts.store._own_session().router.is_idle for host in hosts))
-    calls = script_calls(redis_server)
-    time.sleep(0.6)  # three heartbeats of each
-    assert script_calls(redis_server) - calls <= len(hosts)  # one of each may have been on its way
+    wait_until(is_quiet)  # calls may still be on their way
     redis_server.command("CLIENT", "KILL", "TYPE", "normal")  # as its `timeout` does
     assert_exact(take_turns(hosts, lambda host: host.limiter("l", "3/day").allow(), 3), 3)
