@@ -11,7 +11,8 @@ from ..shm.host cimport Attachment
 from ..shm.layout cimport DEBIT_SETS, DEBIT_WAYS, RECORDS, Debit, Extension
 from ..shm.records cimport Record, name_at
 from .debits cimport (
-    BACKLOG, PROMPT, Claim, Kind, claim_listed, has_marked_set, is_listed, mark_set, take_marked_set,
+    BACKLOG, PROMPT, Claim, Kind, claim_listed, has_marked_set, is_listed, mark_set,
+    take_marked_set,
 )
 from .script_call cimport ScriptCall, empty_script_call
 

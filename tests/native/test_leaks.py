@@ -30,6 +30,7 @@ from pyguard._native.shm.segment import create_segment, find_segment
 from pyguard._state.file import private_host
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
+from tests.redis.test_debits import Network
 from tests.support.clients import Connection, call_asgi, call_wsgi, make_environ, make_scope
 from tests.support.waiting import wait_until
 
@@ -586,3 +587,19 @@ def test_redis(make_guard, sender, redis_server, is_down):
     admitted, refused = sender(guard, 200), sender(guard, 429, "/drained")
     limiter = guard.limiter("l", PLENTY)
     assert_flat(lambda: (admitted(), refused(), limiter.allow("key"), limiter.check("key")))
+
+
+@pytest.mark.parametrize("fate", ["answered", "late", "not run", "lost"])
+def test_debits(redis_server, fate):
+    network = Network(redis_server.client)
+    inexact, strict = network.host(PLENTY, exact=False), network.host(PLENTY, on_outage="deny")
+
+    def step():
+        network.is_slow = fate != "answered"
+        assert inexact.allow("key")
+        assert bool(strict.check("key")) != network.is_slow
+        network.write_back(inexact)
+        while network.waiting:
+            network.deliver("answered" if fate == "late" else fate)
+
+    assert_flat(step)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.redis.hosts import has_debits
+from tests.support.waiting import wait_until
 from tests.upgrade.test_host import take_turns
 
 
@@ -52,6 +54,18 @@ def test_bursts_that_take_weeks_to_fill_do_not_refill_each_other(old, guard, bur
         return old.eval("limiter.refund(cost=0) or limiter.allow()")
 
     assert 50 <= take_turns(take_as_old, guard.limiter("l", "100/month", bursts[1]).allow) <= 100
+
+
+@pytest.mark.parametrize("count", [20, 2000], ids=["a day's debt", "less"])
+def test_release_refuses_a_bucket_in_debt_until_it_is_repaid(old, guard, count):
+    limiter = guard.limiter("l", f"{count}/day", 200, exact=False)
+    assert limiter.allow("first")
+    assert old.eval(f"guard.limiter('l', '{count}/day', 200).allow(cost=200)")
+    assert limiter.allow(cost=20)  # this host has never seen the key
+    wait_until(lambda: not has_debits(guard))
+    old.run("guard.reset()")
+    wait = old.eval(f"guard.limiter('l', '{count}/day', 200).check().retry_after")
+    assert wait == pytest.approx(21 * 86400 / count, abs=120)
 
 
 def test_release_reads_the_longest_value_that_is_written(old, guard):
