@@ -6,7 +6,7 @@ from timeit import repeat
 from typing import Any
 
 from click import ClickException
-from redis.exceptions import RedisError
+from redis.exceptions import ConnectionError, RedisError, ResponseError
 
 from pyguard._native.gate.peek import Peek
 from pyguard._redis import probe
@@ -48,6 +48,23 @@ def deployment_of(manifest: dict[str, Any], url: str | None) -> Deployment:
     return Deployment(options, tuple(sentinels), given["service"], seeds, remap)
 
 
+def _scan(connection: Any, prefix: bytes) -> Iterator[list[bytes]]:
+    """List keys, a page at a time. A proxy refuses that, or hangs up as twemproxy does."""
+    cursor = None
+    while cursor != b"0":
+        connection.send_command("SCAN", cursor or 0, "MATCH", prefix + b"*", "COUNT", 1000)
+        try:
+            cursor, keys = connection.read_response()
+        except (ConnectionError, ResponseError):
+            if cursor is not None:
+                raise
+            raise ClickException(
+                "this Redis does not list its keys (SCAN), as behind twemproxy, "
+                "so give the KEY to reset"
+            ) from None
+        yield keys
+
+
 class Redis:
     """What the command asks of the primaries of a deployment."""
 
@@ -78,16 +95,16 @@ class Redis:
 
     def delete_all(self, prefix: bytes) -> None:
         for address in self._primaries(prefix):
-            connection, cursor = self._topology.connect(address), None
-            while cursor != b"0":
-                connection.send_command("SCAN", cursor or 0, "MATCH", prefix + b"*", "COUNT", 1000)
-                cursor, keys = connection.read_response()
-                if keys:  # one command each, since a cluster takes only one slot in a command
+            connection = self._topology.connect(address)
+            try:
+                for keys in filter(None, _scan(connection, prefix)):
+                    # One command each, since a cluster takes only one slot in a command.
                     commands = [("DEL", key) for key in keys]
                     connection.send_packed_command(connection.pack_commands(commands))
                     for _ in keys:
                         connection.read_response()
-            connection.disconnect()
+            finally:
+                connection.disconnect()
 
     def close(self) -> None:
         self._client.close()
