@@ -57,7 +57,6 @@ class Client:
 
 def _is_closed(wire: Wire) -> bool:
     try:
-        wire.receive()
+        return wire.read()  # a server that speaks unasked is about to close it
     except OSError:
         return True
-    return False

@@ -63,8 +63,13 @@ class Link:
         return self._wire is not None and self.error is None
 
     def start(self) -> None:
+        earlier = self._thread
         token = self._thread = object()
-        self._owner.spawn(lambda: self._run(token), lambda: self._is_over(token))
+        try:
+            self._owner.spawn(lambda: self._run(token), lambda: self._is_over(token))
+        except Exception:
+            self._thread = earlier
+            raise
 
     def retire(self) -> None:
         """End once the calls in flight have their replies. Others go to the key's new server."""
@@ -91,8 +96,11 @@ class Link:
             self._callers_read &= not is_awaited
             self._send(call)
 
-    def send_and_read(self, call: Call, seconds: float) -> None:
-        """Send a call. Unless another thread is reading, read until its reply, or that long."""
+    def send_and_read(self, call: Call, seconds: float) -> float:
+        """Send a call. Unless another thread is reading, read until its reply, or that long.
+
+        Return the deadline, which a redirect does not move.
+        """
         wire = None
         try:
             with self._lock:
@@ -100,8 +108,9 @@ class Link:
                 if self._reader is None and self._wire and not self._wire.pending:
                     wire, self._reader = self._wire, _CALLER
                 self._send(call)
+                deadline = call.sent_at + seconds
             while wire and wire is self._wire and call.is_pending and not call.attempts:
-                if (left := call.sent_at + seconds - time.monotonic()) <= 0:
+                if (left := deadline - time.monotonic()) <= 0:
                     break
                 wire.wait(left)
                 self.receive()
@@ -112,27 +121,25 @@ class Link:
                         self._reader = None
                         if wire.pending:
                             self._due.set()
+        return deadline
 
     def receive(self) -> bool:
-        """Handle the replies that have arrived, and return whether there were any."""
+        """Handle the replies that have arrived, and return whether anything had."""
         with self._lock:
             if (wire := self._wire) is None:
                 return False
-            answered: list[tuple[Call, Reply]] = []
+            was_receiving, self._is_receiving = self._is_receiving, True
             try:
-                answered = wire.receive()
-                self._read_at, has_read = time.monotonic(), bool(answered)
-                answered.reverse()
-                self._is_receiving = True
-                while answered:
-                    call, reply = answered.pop()
+                has_read = wire.read()
+                self._read_at = time.monotonic()
+                while wire is self._wire and (answer := wire.next_answer()):
+                    call, reply = answer
                     if type(reply) is bytes:
                         call.done(reply)
                     else:
                         self._handle_error(call, reply)
             except BaseException as error:
                 # Even after a signal handler's exception, replies might no longer match calls.
-                wire.pending.extend(call for call, _ in answered)
                 self._drop()
                 if isinstance(error, ConnectionResetError | BrokenPipeError):
                     return False  # servers close connections: an outage begins if a new one fails
@@ -141,7 +148,7 @@ class Link:
                 self._go_down(error)
                 return False
             finally:
-                self._is_receiving = False
+                self._is_receiving = was_receiving
             return has_read
 
     def _send(self, call: Call) -> None:
@@ -199,7 +206,9 @@ class Link:
         if wire is None:
             return
         if wire.socket.is_lost and not self._is_retired:
-            self.start()  # the thread may be asleep on that descriptor, and cannot be woken
+            # The thread may be asleep on that descriptor. With no other to be had, it wakes later.
+            with suppress(RuntimeError, OSError):
+                self.start()
         with suppress(OSError):
             wire.socket.shutdown(socket.SHUT_RDWR)
         while wire.pending:

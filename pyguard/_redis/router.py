@@ -137,10 +137,13 @@ class Router:
         return probed
 
     def redirect(self, call: Call, error: ServerError, link: Link) -> bool:
-        """Send a call where the server says. False if it has been sent round too often."""
+        """Send a call where the server says. False if it cannot go, or has gone too often."""
         if call.attempts >= MAX_REDIRECTS:
             return False
-        address = self._topology.redirect(str(error), link.address)
+        try:
+            address = self._topology.redirect(str(error), link.address)
+        except OSError:
+            return False
         call.attempts, call.asking = call.attempts + 1, error.code == "ASK"
         self._link_to(address).send(call)
         if not call.asking and time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:

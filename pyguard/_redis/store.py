@@ -191,9 +191,8 @@ class RedisStore(FleetStore):
             key, done = script_call.key(first), partial(self._on_reply, script_call, first, count)
             call = Call(BUCKET, key, count + 3, script_call.pack(first, count), done)
             if reads and count == size:
-                router.link_for(key).send_and_read(call, self._seconds)
-            else:
-                router.link_for(key).send(call, is_awaited=is_awaited)
+                return router.link_for(key).send_and_read(call, self._seconds)
+            router.link_for(key).send(call, is_awaited=is_awaited)
         return call.sent_at + self._seconds
 
     def _on_reply(self, script_call: ScriptCall, first: int, count: int, reply: Reply) -> None:

@@ -74,7 +74,11 @@ class Topology:
 
     def _address(self, host: str, port: int) -> tuple[str, int]:
         remap = self._deployment.remap
-        return remap((host, port)) if remap else (host, port)
+        try:
+            host, port = remap((host, port)) if remap else (host, port)
+        except Exception as error:
+            raise OSError(f"address_remap raised {error!r} for {host}:{port}") from None
+        return host, port
 
     def _connect(self, options: Options) -> Any:
         connection = new_connection(options, self._timeout)

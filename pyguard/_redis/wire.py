@@ -119,31 +119,34 @@ class Wire:
         call.is_pending, call.sent_at = True, time.monotonic()
 
     def wait(self, seconds: float) -> None:
-        """Sleep until ``receive`` has something to do. One thread at a time may."""
+        """Sleep until ``read`` has something to do. One thread at a time may."""
         self._poll.register(self._descriptor, _EITHER if self._unsent else select.POLLIN)
         self._poll.poll(seconds * 1000)
 
-    def receive(self) -> list[tuple[Call, Reply]]:
-        """Write what is buffered, and return the calls whose replies have arrived."""
+    def read(self) -> bool:
+        """Write what is buffered, and read. Return whether anything had arrived."""
         while self._unsent and (sent := self._write(self._unsent)):
             del self._unsent[:sent]
         try:
             # More than a TLS record, so that none of one is left where poll cannot see it.
             data: bytes = self.socket.checked().recv(65536)
         except _WOULD_BLOCK:
-            return []
+            return False
         if not data:
             raise ConnectionResetError("the server closed the connection")
         self._unread += data
-        answered = []
+        return True
+
+    def next_answer(self) -> tuple[Call, Reply] | None:
+        """The oldest call and its reply, if that has been read. The others stay ``pending``."""
         while self._unread and (reply := self._next_reply()) is not None:
             if self.pending[0].asking and not self._has_asked:
                 self._has_asked = True
                 continue
             call = self.pending.popleft()
             call.is_pending = self._has_asked = False
-            answered.append((call, reply))
-        return answered
+            return call, reply
+        return None
 
     def exchange(self, calls: Sequence[Call], seconds: float) -> dict[Call, Reply]:
         """Send calls on an unused wire, and block for their replies. Raises ``OSError``."""
@@ -153,9 +156,9 @@ class Wire:
             self.send(call)
         while self.pending:
             self.wait(max(left := deadline - time.monotonic(), 0))
-            if not (answered := self.receive()) and left <= 0:
+            if not self.read() and left <= 0:
                 raise TimeoutError(f"no answer within {seconds:g} s")
-            for call, reply in answered:
+            for call, reply in iter(self.next_answer, None):
                 replies[call] = reply
                 if needs_source(call, reply):
                     self.send(call)

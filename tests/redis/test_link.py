@@ -1,0 +1,73 @@
+"""Every call ends, with its own reply or none, and nothing holds up the other calls."""
+
+import logging
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import redis
+
+from pyguard._redis import link
+from pyguard._redis.client import Client
+from pyguard._redis.settings import parse_deployment
+from pyguard._redis.wire import HOSTS, Wire
+from tests.redis.hosts import connect, link_of, make_host, served, state, wait_for_redis
+from tests.support.redis import cluster
+from tests.support.waiting import wait_until
+
+__all__ = ["make_host"]
+
+
+def router_of(guard):
+    return guard._parts.store._own_session().router
+
+
+def send_count(router, server, replies):
+    """Return once the reply, which is 1, has arrived. The caller holds the router's lock."""
+    router.send(HOSTS.call([b"count"], [b"host"], replies.append))
+    wait_until(lambda: server.command("ZCARD", "count"))
+    server.command("PING")
+
+
+def test_replies_before_junk_reach_their_calls(redis_server, make_host):
+    connect(guard := make_host(redis_server.url))
+    router, replies = router_of(guard), []
+    with router.lock:
+        send_count(router, redis_server, replies)
+        link_of(guard)._wire.socket.sendall(b"PUBLISH nobody listens\r\nSET sent junk\r\n")
+        wait_until(lambda: redis_server.command("GET", "sent"))
+        redis_server.command("PING")
+        router.catch_up(lambda: replies)
+    assert replies == [b"1"]
+    wait_for_redis(guard)
+    assert served(guard, make_host(redis_server.url)) == 3
+
+
+def test_redirect_that_address_remap_cannot_follow_is_an_outage(make_host):
+    with cluster(size=2) as group:
+        known = {node.address: node.address for node in group.nodes}
+        client = redis.RedisCluster(*group.nodes[0].address, address_remap=lambda at: known[at])
+        limiter = (guard := make_host(client)).limiter("ten", "10/day")
+        assert limiter.allow("key")
+        wait_until(lambda: router_of(guard).is_connected)
+        [(source, key)] = [(node, key) for node in group.nodes for key in node.bucket_keys()]
+        [target] = [node for node in group.nodes if node is not source]
+        group.begin_move(key, source, target)
+        del known[target.address]
+        assert limiter.check("key").remaining == 8
+        assert (state(guard)["timeouts"], state(guard)["outages"]) == (0, 1)
+        client.close()
+
+
+def test_lost_descriptor_with_no_thread_to_be_had(redis_server, make_host, monkeypatch):
+    connect(guard := make_host(redis_server.url))
+
+    def spawn(*_):
+        raise RuntimeError("can't start new thread")
+
+    with router_of(guard).lock:
+        monkeypatch.setattr(router_of(guard), "spawn", spawn)
+        link_of(guard)._wire.socket._identity = None  # as if its number were another file's
+        link_of(guard).receive()
+    assert served(guard, make_host(redis_server.url)) == 3
