@@ -82,6 +82,8 @@ class Router:
 
     def catch_up(self, is_done: Callable[[], bool]) -> None:
         """Read the replies that have arrived: a timeout may be this process's own delay."""
+        if self.is_inherited():  # a greenlet was waiting at the fork: the replies are the parent's
+            return
         with self.lock:  # so no calls are added, and the replies come to an end
             for link in self._all():
                 while not is_done() and link.receive():  # under TLS, one record at a time

@@ -156,11 +156,14 @@ class RedisStore(FleetStore):
         store = weakref.proxy(self)  # a thread must not keep a guard alive that nobody else has
         router = Router(topology, self.attachment.prefix, self._seconds, store)
         session = _Session(router, Upkeep(store, router, self._seconds))
+        inherited = [*self._wakes]  # once the session is shared, other threads add their own
         if (first := self._sessions.setdefault(pid, session)) is not session:
             return first
         for ancestor in self._sessions.keys() - {pid}:
             self._sessions.pop(ancestor).router.close_sockets()
-            self._wakes, self._has_failed, self._has_warned = {}, False, False
+            self._has_failed = self._has_warned = False
+            for script_call in inherited:
+                self._wakes.pop(script_call, None)
         try:
             router.start()
             session.upkeep.start()

@@ -151,11 +151,13 @@ class Wire:
     def exchange(self, calls: Sequence[Call], seconds: float) -> dict[Call, Reply]:
         """Send calls on an unused wire, and block for their replies. Raises ``OSError``."""
         replies: dict[Call, Reply] = {}
+        self.socket.own()
         deadline = time.monotonic() + seconds
         for call in calls:
             self.send(call)
         while self.pending:
             self.wait(max(left := deadline - time.monotonic(), 0))
+            self.socket.own()
             if not self.read() and left <= 0:
                 raise TimeoutError(f"no answer within {seconds:g} s")
             for call, reply in iter(self.next_answer, None):

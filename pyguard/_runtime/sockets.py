@@ -2,9 +2,13 @@
 
 The app's next files reuse the descriptors' numbers. So each use of a socket first checks that its
 descriptor still refers to it, and only this module ever closes one.
+
+A greenlet goes on in a forked child, where it would take its parent's replies. So only the process
+that opened a socket may use it.
 """
 
 import errno
+import os
 import select
 import socket
 import ssl
@@ -23,7 +27,7 @@ class OwnedSocket:
     """A socket wrapper that raises ``ConnectionResetError`` once other code has closed it."""
 
     def __init__(self, raw: Any) -> None:
-        self._raw = raw
+        self._raw, self._pid = raw, os.getpid()
         self._identity = _open[raw] = identity(raw.fileno())
         weakref.finalize(self, _close, raw).atexit = False
 
@@ -38,7 +42,7 @@ class OwnedSocket:
         return int(self._raw.fileno())
 
     def send(self, data: bytes | bytearray) -> int:
-        return self.checked().send(data)
+        return self.own().send(data)
 
     def recv(self, size: int) -> bytes:
         return self._readable().recv(size)
@@ -50,7 +54,13 @@ class OwnedSocket:
         _close(self._raw)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.checked(), name)
+        return getattr(self.own(), name)
+
+    def own(self) -> socket.socket:
+        """Like ``checked``, and raise in a forked child."""
+        if os.getpid() != self._pid:
+            raise ConnectionResetError(errno.ECONNRESET, "the socket is another process's")
+        return self.checked()
 
     def checked(self) -> socket.socket:
         """Return the socket itself, for one use that does not block."""
@@ -65,7 +75,7 @@ class OwnedSocket:
         waits = seconds and not (hasattr(self._raw, "pending") and self._raw.pending())
         if waits and not wait_for([self], [], seconds)[0]:
             raise TimeoutError("timed out")
-        return self.checked()
+        return self.own()
 
 
 def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
@@ -88,7 +98,7 @@ def connect(host: str, port: int, timeout: float | None) -> OwnedSocket:
 def start_tls(plain: OwnedSocket, context: ssl.SSLContext, name: str) -> OwnedSocket:
     """Wrap a socket in TLS, checking the descriptor at each step of the handshake."""
     seconds = plain.gettimeout()
-    raw = context.wrap_socket(plain.checked(), server_hostname=name, do_handshake_on_connect=False)
+    raw = context.wrap_socket(plain.own(), server_hostname=name, do_handshake_on_connect=False)
     sock = OwnedSocket(raw)
     sock.setblocking(False)
     with ExitStack() as cleanup:

@@ -71,3 +71,28 @@ def test_lost_descriptor_with_no_thread_to_be_had(redis_server, make_host, monke
         link_of(guard)._wire.socket._identity = None  # as if its number were another file's
         link_of(guard).receive()
     assert served(guard, make_host(redis_server.url)) == 3
+
+
+def test_child_does_not_catch_up_on_its_parents_replies(redis_server, make_host, workers):
+    connect(guard := make_host(redis_server.url))
+    router, replies = router_of(guard), []
+    with router.lock:
+        send_count(router, redis_server, replies)
+        workers.run(lambda: router.catch_up(lambda: replies))
+        router.catch_up(lambda: replies)
+    assert replies == [b"1"]
+
+
+def test_child_does_not_go_on_with_its_parents_connecting(redis_server, workers):
+    connection = Client(parse_deployment(redis_server.url), 20).topology.connect(None)
+
+    def go_on():
+        with pytest.raises(ConnectionResetError):
+            wire.exchange([HOSTS.call([b"count"], [b"child"])], 20)
+        with pytest.raises(ConnectionResetError):
+            wire.socket.recv(1)
+
+    wire, call = Wire(connection), HOSTS.call([b"count"], [b"parent"])
+    workers.run(go_on)
+    assert wire.exchange([call], 20) == {call: b"1"}
+    connection.disconnect()
