@@ -53,6 +53,7 @@ class Link:
         self._reader: str | None = None
         self._callers_read = False  # the last caller could, so the thread lets the next one
         self._read_at = 0.0
+        self._suspect = 0.0  # when the call was sent that was last found overdue
         self._is_receiving = False  # a late reply may need a refund, even while the link is down
         self._is_retired = False
         self._thread = object()  # a token: any other thread ends
@@ -297,6 +298,9 @@ class Link:
         # The delay may be this process's own, so first read all that has arrived.
         while wire.pending and wire.pending[0].sent_at < overdue and self._reader is _THREAD:
             if not self.receive() and wire is self._wire:
+                if self._suspect != wire.pending[0].sent_at:  # the machine may have stood still
+                    self._suspect = wire.pending[0].sent_at
+                    return True
                 self._go_down(TimeoutError(f"no answer for {self._owner.silence:g} s"))
                 return wire.pending[0].sent_at > overdue - _LATE_SECONDS if wire.pending else False
         return wire is self._wire and bool(wire.pending or not (self.error or self._is_retired))

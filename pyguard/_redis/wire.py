@@ -18,6 +18,7 @@ from typing import Any
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _EITHER = select.POLLIN | select.POLLOUT
 _LONGEST_REPLY = 16 << 20
+_LAST_WAIT = 0.05  # seconds past a deadline, in case it was this machine that stood still
 _BULK, _ERROR, _LINES = ord("$"), ord("-"), b"+:"
 # Errors that Redis gives before a script has written anything.
 _NOT_RUN = frozenset(
@@ -152,11 +153,11 @@ class Wire:
         """Send calls on an unused wire, and block for their replies. Raises ``OSError``."""
         replies: dict[Call, Reply] = {}
         self.socket.own()
-        deadline = time.monotonic() + seconds
         for call in calls:
             self.send(call)
+        deadline = time.monotonic() + seconds  # among busy threads, sending alone can take longer
         while self.pending:
-            self.wait(max(left := deadline - time.monotonic(), 0))
+            self.wait(max(left := deadline - time.monotonic(), _LAST_WAIT))
             self.socket.own()
             if not self.read() and left <= 0:
                 raise TimeoutError(f"no answer within {seconds:g} s")

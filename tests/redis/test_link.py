@@ -96,3 +96,18 @@ def test_child_does_not_go_on_with_its_parents_connecting(redis_server, workers)
     workers.run(go_on)
     assert wire.exchange([call], 20) == {call: b"1"}
     connection.disconnect()
+
+
+def test_machine_that_stood_still_listens_once_more(redis_server, make_host, monkeypatch):
+    connect(guard := make_host(redis_server.url))
+    router, its_link, replies = router_of(guard), link_of(guard), []
+    with router.lock, monkeypatch.context() as patch:
+        wire = its_link._wire
+        redis_server.freeze()
+        router.send(HOSTS.call([b"count"], [b"host"], replies.append))
+        patch.setattr(link, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 60))
+        patch.setattr(its_link, "_reader", link._THREAD)
+        assert its_link._check_silence(wire)
+        redis_server.thaw()
+        wait_until(lambda: router.catch_up(lambda: replies) or replies)
+    assert (replies, state(guard)["outages"]) == ([b"1"], 0)
