@@ -39,6 +39,7 @@ class Owner(Protocol):
     def send(self, call: Call) -> None: ...
     def redirect(self, call: Call, error: ServerError, link: "Link") -> bool: ...
     def report(self, link: "Link") -> None: ...
+    def flush_log(self) -> None: ...
 
 
 class Link:
@@ -71,6 +72,9 @@ class Link:
         except Exception:
             self._thread = earlier
             raise
+
+    def wake(self) -> None:
+        self._due.set()
 
     def retire(self) -> None:
         """End once the calls in flight have their replies. Others go to the key's new server."""
@@ -187,13 +191,16 @@ class Link:
             self._go_down(error)
             call.done(error)
 
-    def _go_down(self, error: Exception, *, again: bool = False) -> None:
-        with self._lock:
-            if not self._is_retired and (again or self.error is None):
-                self.error = error
-                self._owner.report(self)
-            self._fail_queued()
-            self._due.set()
+    def _go_down(self, error: Exception) -> None:
+        if self.error is None:
+            self._report(error)
+        self._fail_queued()
+        self._due.set()
+
+    def _report(self, error: Exception) -> None:
+        if not self._is_retired:
+            self.error = error
+            self._owner.report(self)
 
     def _fail_queued(self) -> None:
         queued, self._queued = self._queued, []
@@ -249,6 +256,7 @@ class Link:
                 wire.socket.close()
 
     def _sleep(self, seconds: float) -> None:
+        self._owner.flush_log()
         self._due.wait(seconds)
         self._due.clear()
 
@@ -257,7 +265,11 @@ class Link:
             probed = self._owner.connect(self)
         except Exception as error:
             if not self._owner.is_inherited():
-                self._go_down(error.with_traceback(None), again=True)
+                with self._lock:
+                    self._report(error.with_traceback(None))
+                self._owner.flush_log()  # first, since a job may exit once its call has failed
+                with self._lock:
+                    self._fail_queued()
             return None
         finally:
             self.attempts += 1
@@ -288,6 +300,7 @@ class Link:
                     self._reader = _THREAD if is_needed else None
                 reads = self._reader is _THREAD
             if reads:
+                self._owner.flush_log()
                 wire.wait(_TICK if wire.pending else 2 * _TICK)
             else:
                 self._sleep(_IDLE_TICK)

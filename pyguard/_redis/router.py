@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Protocol
@@ -46,6 +47,7 @@ class Router:
         self._threads: list[threading.Thread] = []
         self._discovering = threading.Lock()
         self._refreshed_at = 0.0
+        self._unlogged: deque[Callable[[], None]] = deque()
 
     def start(self) -> None:
         self._links[None].start()
@@ -155,11 +157,22 @@ class Router:
         return True
 
     def report(self, link: Link) -> None:
-        with suppress(Exception):  # the listener is being collected, or a log handler raised
+        with suppress(Exception):  # the listener is being collected
             if link.error:
                 self._listener.failed(link.error)
             else:
                 self._listener.reached()
+
+    def log_later(self, log: Callable[[], None]) -> None:
+        """Have a link's thread log, without the lock: a handler may be slow, or use a limiter."""
+        self._unlogged.append(log)
+        for link in self._all():
+            link.wake()
+
+    def flush_log(self) -> None:
+        while self._unlogged and not self.is_inherited():
+            with suppress(Exception):  # a handler raised, or another thread took the line
+                self._unlogged.popleft()()
 
     def _all(self) -> list[Link]:
         return [*self._links.values()]

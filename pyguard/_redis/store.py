@@ -1,12 +1,12 @@
 """Sends the compiled store's script calls to Redis, and reports outages and recoveries."""
 
 import atexit
+import logging
 import os
 import re
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -81,6 +81,7 @@ class RedisStore(FleetStore):
         self.drain()
         if session := self._sessions.get(os.getpid()):
             session.close()
+            session.router.flush_log()
             self.set_connected(False)
             self.end_outage(partial=True)
 
@@ -169,8 +170,8 @@ class RedisStore(FleetStore):
             session.upkeep.start()
         except Exception as error:  # no thread can be started, for now
             session.close()
-            with suppress(Exception):  # a log handler raised
-                self.failed(error)
+            self.failed(error)
+            router.flush_log()
             self._sessions.pop(pid, None)
             self.retry_start()
         return session
@@ -220,7 +221,7 @@ class RedisStore(FleetStore):
         elif self.in_total_outage:
             self.begin_outage(total=False)
         if self.end_outage(partial=is_whole):
-            logger().warning("guard %s: Redis is back; limits are fleet-wide", show(self._name))
+            self._log(logging.WARNING, "Redis is back; limits are fleet-wide")
 
     def failed(self, error: Exception) -> None:
         is_total = self.disconnected = self._own_session().router.is_down
@@ -234,21 +235,24 @@ class RedisStore(FleetStore):
         if not is_new and not (is_misconfigured and self._has_warned):
             return
         self._has_warned = not is_misconfigured
-        log = logger().error if is_misconfigured else logger().warning
-        log(
-            "guard %s: Redis is unavailable (%s); %s follow on_outage until it is back",
-            show(self._name),
+        self._log(
+            logging.ERROR if is_misconfigured else logging.WARNING,
+            "Redis is unavailable (%s); %s follow on_outage until it is back",
             self._deployment.describe(error),
             "limits" if is_total else "that server's keys",
         )
 
     def warn_of_latency(self, seconds: float) -> None:
-        logger().warning(
-            "guard %s: Redis takes %d ms to answer, so requests decide without it; "
+        self._log(
+            logging.WARNING,
+            "Redis takes %d ms to answer, so requests decide without it; "
             "raise redis_timeout, or use exact=False",
-            show(self._name),
             seconds * 1000,
         )
+
+    def _log(self, level: int, message: str, *arguments: object) -> None:
+        line = "guard %s: " + message, show(self._name), *arguments
+        self._own_session().router.log_later(lambda: logger().log(level, *line))
 
 
 def _do_nothing() -> None:

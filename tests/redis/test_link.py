@@ -111,3 +111,27 @@ def test_machine_that_stood_still_listens_once_more(redis_server, make_host, mon
         redis_server.thaw()
         wait_until(lambda: router.catch_up(lambda: replies) or replies)
     assert (replies, state(guard)["outages"]) == ([b"1"], 0)
+
+
+@pytest.mark.parametrize("words", ["Redis is unavailable", "Redis is back"])
+def test_log_handler_that_blocks_holds_up_no_call(redis_server, make_host, words):
+    connect(guard := make_host(redis_server.url))
+    is_logging, may_go_on = threading.Event(), threading.Event()
+
+    def blocking(record):
+        if words in record.getMessage():
+            is_logging.set()
+            may_go_on.wait()
+        return True
+
+    logging.getLogger("pyguard").addFilter(blocking)
+    try:
+        redis_server.stop()
+        wait_until(lambda: state(guard)["in_outage"])
+        redis_server.start()
+        assert is_logging.wait(20)
+        assert router_of(guard).lock.acquire(timeout=20)
+        router_of(guard).lock.release()
+    finally:
+        may_go_on.set()
+        logging.getLogger("pyguard").removeFilter(blocking)
