@@ -111,6 +111,10 @@ class Router:
         """Whether this is a forked child, where finalizers and gevent's threads still run."""
         return os.getpid() != self._pid
 
+    def is_own_thread(self) -> bool:
+        idents = [thread.ident for thread in self._threads if thread.is_alive()]
+        return threading.get_ident() in idents
+
     def is_over(self) -> bool:
         return self.is_inherited() or self.closed.is_set()
 

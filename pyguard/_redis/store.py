@@ -7,6 +7,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from pyguard._redis.wire import BUCKET, Call, Reply, ServerError
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._runtime.logs import logger
+from pyguard._runtime.threads import start_daemon
 from pyguard.config.errors import show
 
 _FORMAT = 1  # of keys and values
@@ -260,8 +262,13 @@ def _do_nothing() -> None:
 
 
 def _close_all(sessions: dict[int, _Session]) -> None:
+    """End a dropped store's sessions. The collector may call this from any line of any thread."""
     for session in list(sessions.values()):
-        session.close()
+        if session.router.is_inherited() or not session.router.is_own_thread():
+            session.close()
+        else:  # this thread may hold the lock of an event that closing sets
+            with suppress(RuntimeError):  # no thread can be started
+                start_daemon(session.close, "pyguard-redis")
 
 
 def _drain_all() -> None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import redis
 
-from pyguard._redis import link
+from pyguard._redis import link, store
 from pyguard._redis.client import Client
 from pyguard._redis.settings import parse_deployment
 from pyguard._redis.wire import HOSTS, Wire
@@ -135,3 +135,19 @@ def test_log_handler_that_blocks_holds_up_no_call(redis_server, make_host, words
     finally:
         may_go_on.set()
         logging.getLogger("pyguard").removeFilter(blocking)
+
+
+def test_collector_may_run_in_a_thread_that_is_inside_an_event(redis_server, make_host):
+    connect(guard := make_host(redis_server.url))
+    router, is_spawned, is_done = router_of(guard), threading.Event(), threading.Event()
+
+    def collect():
+        is_spawned.wait()
+        with router.closed._cond:
+            store._close_all(guard._parts.store._sessions)
+        is_done.set()
+
+    router.spawn(collect, is_done.is_set)
+    is_spawned.set()
+    assert is_done.wait(20)
+    wait_until(router.is_over)
