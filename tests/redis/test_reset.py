@@ -10,7 +10,9 @@ from tests.support.twemproxy import twemproxy
 
 
 @pytest.mark.parametrize(
-    "start", [twemproxy, partial(RedisServer, 'rename-command SCAN ""')], ids=["hangs up", "refuses"]
+    "start",
+    [twemproxy, partial(RedisServer, 'rename-command SCAN ""')],
+    ids=["hangs up", "refuses"],
 )
 def test_it_asks_for_a_key(make_guard, capsys, start):
     with start() as server:
