@@ -146,8 +146,9 @@ class SyncLoop:
 
     def _reconcile(self) -> bool:
         try:
-            self._reconciler.exchange_votes()
+            # The config is first, since a store that refuses this host's votes may still serve it.
             self._reconciler.exchange_config()
+            self._reconciler.exchange_votes()
         except ReferenceError:
             raise
         except Exception as error:

@@ -1,10 +1,12 @@
 """Live config and votes pass through every kind of Redis, and survive its faults."""
 
+import itertools
 import re
 from contextlib import contextmanager
 
 import pytest
 
+from pyguard import Guard
 from pyguard._control import sync_loop
 from pyguard._control.redis import store
 from tests.control.fleet.hosts import RULES, calls, connected, control_of, rule_names
@@ -59,6 +61,57 @@ def test_all_flows_after_a_failover(fleet, redis_sentinels):
     assert_all_flows(first, second)
     assert second.breaker("engine").state == "open"
     fleet.close()
+
+
+def test_all_flows_over_tls(fleet, redis_tls, certificate):
+    files = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}"
+    assert_all_flows(*fleet.use(f"rediss://{servers.HOST}:{redis_tls.spare_port}?{files}").of(2))
+    fleet.close()
+
+
+def test_all_flows_while_the_slot_of_the_live_config_moves(fleet, redis_cluster, logged):
+    first, second = fleet.use(redis_cluster.url).of(2)
+    assert first.breaker("engine").force("open")
+    source = redis_cluster.owner(key := fleet.live.encode())
+    target = next(node for node in redis_cluster.nodes if node is not source)
+    for step in (redis_cluster.begin_move, redis_cluster.end_move):
+        step(key, source, target)
+        assert_all_flows(first, second)
+    assert (second.breaker("engine").state, logged("lost its data")) == ("open", [])
+    fleet.close()
+
+
+def test_live_config_needs_only_its_own_primary(fleet):
+    with servers.partial_cluster() as cluster:
+
+        def owners(name):
+            return [cluster.owner(f"pyguard:1:{name}:{key}".encode()) for key in ("live", "votes")]
+
+        def host():
+            return fleet.enter_context(Guard(name, **fleet.use(cluster.url).options()))
+
+        names = map("test{}".format, itertools.count())
+        live, votes = owners(name := next(it for it in names if len(set(owners(it))) == 2))
+        first, second = host(), host()
+        cluster.fail(next(node for node in cluster.nodes if node not in (live, votes)))
+        assert_all_flows(first, second)
+
+        votes.stop()
+        wait_until(lambda: first.publish(RULES.format("kept")))
+        guards = [first, second, host()]
+        wait_until(lambda: all(rule_names(guard) == ["kept"] for guard in guards))
+
+        live.stop()
+        assert not first.breaker("engine").force("open")
+        assert [rule_names(guard) for guard in guards] == [["kept"]] * 3
+        fleet.close()
+
+
+def test_new_host_takes_the_live_config_from_a_full_redis(fleet, redis_server):
+    assert fleet.host().publish(RULES.format("kept"))
+    redis_server.command("CONFIG", "SET", "maxmemory", 1)
+    newcomer = fleet.host(wait=False)
+    wait_until(lambda: rule_names(newcomer) == ["kept"])
 
 
 def test_hosts_follow_a_stale_replica_or_a_backup_and_say_so(fleet, logged):

@@ -77,8 +77,10 @@ def test_host_that_may_not_register_does_not_hammer_the_server(fleet, zookeeper_
     began = time.monotonic()
     guard = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
     wait_until(lambda: logged("check the login"))
-    assert not guard.breaker("engine").force("open")  # it waits for half a second
-    assert len(zookeeper_proxy.requests) < 30 + 30 * (time.monotonic() - began)
+    wait_until(lambda: guard.breaker("engine").force("open"))
+    time.sleep(0.5)  # for any further requests to be counted
+    assert not connected(guard)
+    assert len(zookeeper_proxy.requests) < 100 + 30 * (time.monotonic() - began)
 
 
 def test_change_that_is_refused_holds_up_nothing_else(fleet, logged):
