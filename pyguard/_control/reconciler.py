@@ -79,10 +79,17 @@ class Reconciler:
         # A snapshot and a version of the state file's config that needed no write.
         self._settled: tuple[Snapshot | None, int] = None, 0
 
-    def has_votes_or_changes(self) -> bool:
-        """Whether this host votes, or has a change to send."""
-        config = read_live_config(self._control)[1] or {}
-        return self._is_voting or any(its.unsent_since is not None for its in config.values())
+    def needs_store(self) -> bool:
+        """Whether this host votes, has a change to send, or has a breaker that is forced open.
+
+        A consumer that pauses while its breaker is open makes no call that would wake the host.
+        """
+        now = self._attachment.now()
+        return self._is_voting or any(
+            entry.unsent_since is not None
+            or (entry.is_in_force(now) and (entry.content or {}).get("state") == "open")
+            for entry in (read_live_config(self._control)[1] or {}).values()
+        )
 
     def exchange_votes(self) -> None:
         breakers, now = self._control.breakers(), self._attachment.now()

@@ -63,7 +63,7 @@ class OutageLog:
 class SyncLoop:
     """Runs a reconciler in a thread of its own. The store sets ``event`` to ask for a pass.
 
-    While ``is_idle()``, a host that has nothing to tell the store does not call it.
+    While ``is_idle()``, a host calls the store only if the reconciler needs it.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class SyncLoop:
                 self._wait_for_change(changes, now + _PASS)
             else:
                 self._wait_for_change(changes, time.monotonic() + _PASS / 2)
-            if self._may_rest(changes) and not self._reconciler.has_votes_or_changes():
+            if self._may_rest(changes) and not self._reconciler.needs_store():
                 self._rest(changes)
                 worked = time.monotonic()
 

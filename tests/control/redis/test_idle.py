@@ -52,6 +52,14 @@ def test_host_polls_for_as_long_as_it_votes(fleet, polls, clock):
     assert fleet.children("votes") == []
 
 
+def test_host_that_only_watches_a_forced_breaker_sees_its_release(fleet, polls):
+    assert (engine := (guard := fleet.host()).breaker("engine")).force("open")
+    wait_until(lambda: len(polls) > 120)
+    fleet.delete("overrides/engine")
+    wait_until(lambda: engine.state == "closed")
+    await_rest(guard)
+
+
 def test_host_keeps_trying_to_send_a_change(fleet, redis_proxy, polls):
     redis_proxy.cut()
     assert not fleet.host(hosts=redis_proxy.url, wait=False).breaker("engine").force("open")
