@@ -18,6 +18,7 @@ from pyguard.config.errors import show
 
 _POLL = 0.05  # seconds between reads of the host's change counter
 _PASS = 1.0  # between passes when nothing changes: Redis is polled, and expired votes are removed
+_REFUSED_PASSES = 5  # a host waits for this many after a failure that needs a person
 _REREAD = 60.0  # between full reads that bypass the cache
 _GRACE = 2.0  # before a lost connection is an outage: ZooKeeper elects a leader in less
 _NEW_CLIENT = 8.0  # a ZooKeeper restored from older data refuses an old client for ever
@@ -120,11 +121,12 @@ class SyncLoop:
                 time.sleep(_POLL)
                 worked = now
                 continue
-            if self._reconcile():
+            if failure := self._reconcile():
+                pause = _PASS * (_REFUSED_PASSES if failure.needs_a_person else 0.5)
+                self._wait_for_change(changes, time.monotonic() + pause)
+            else:
                 worked = time.monotonic()
                 self._wait_for_change(changes, now + _PASS)
-            else:
-                self._wait_for_change(changes, time.monotonic() + _PASS / 2)
             if self._may_rest(changes) and not self._reconciler.needs_store():
                 self._rest(changes)
                 worked = time.monotonic()
@@ -144,7 +146,7 @@ class SyncLoop:
         while self._may_rest(changes):
             time.sleep(_POLL)
 
-    def _reconcile(self) -> bool:
+    def _reconcile(self) -> Failure | None:
         try:
             # The config is first, since a store that refuses this host's votes may still serve it.
             self._reconciler.exchange_config()
@@ -153,14 +155,14 @@ class SyncLoop:
             raise
         except Exception as error:
             self._store.invalidate()
-            self._failed(self._store.explain(error))
-            return False
+            self._failed(failure := self._store.explain(error))
+            return failure
         self._grace_until = time.monotonic() + _GRACE
         self._control.set_connected(True)
         end_first_sync(self._control.host)
         self._outages.worked()
         self._after_pass()
-        return True
+        return None
 
     def _failed(self, failure: Failure) -> None:
         if self._stopped or (time.monotonic() < self._grace_until and not failure.needs_a_person):

@@ -37,6 +37,8 @@ _REJOIN_SECONDS = 3  # after an outage or a flush, every host has polled again b
 _BATCH = 200  # writes in one call
 _LATEST = 10**15 - 1  # the highest version
 _VALUE = re.compile(rb"([0-9]{1,15})(?: (.*))?", re.DOTALL)
+# What an ACL's refusal says. Inside a script, that depends on the version of Redis.
+_FORBIDDEN = re.compile("NOPERM|ACL failure|The user executing the script")
 # Each kind, and the bytes of a value that has a version and too much JSON.
 _SIZES = [str(word).encode() for kind, its in KINDS.items() for word in (kind, its.largest + 20)]
 
@@ -92,7 +94,10 @@ class RedisControlStore:
         return f"Redis field {show(subject)}"
 
     def explain(self, error: Exception) -> Failure:
-        return Failure(self._deployment.describe(error)[:200], False)
+        cause = self._deployment.describe(error)
+        if _FORBIDDEN.search(cause):
+            return Failure(f"{cause[:200]}: check the ACL of its user", True)
+        return Failure(cause[:200], False)
 
     def _call_votes(self, operation: bytes, *arguments: bytes) -> tuple[bytes, bytes]:
         words = [operation, b"%d" % _HOST_LIFE_MS, *arguments]
