@@ -143,14 +143,22 @@ cdef class ControlBlock:
         cdef uint64_t now = read_clock(NULL)
         cdef bint outranks = number >> 32 < seen.head >> 52 or (
             replaces_release and not seen.head & NEW_RELEASE_BIT)
-        if (seen.head != own and not outranks and now - seen.tail < LEADER_TIMEOUT
-                and self.host.is_alive(seen.head & WORKER_ID_MASK)):
+        if seen.head != own and not outranks and self._is_working(seen, now):
             return False
         if not swap_pair(&self.control.leader, seen, own, now):
             return False
         if seen.head != own:  # the previous leader's report may be long out of date
             store(&self.control.unavailable, 0)
         return True
+
+    cdef bint _is_working(self, Pair leader, uint64_t now) except -1:
+        return (now - leader.tail < LEADER_TIMEOUT
+                and self.host.is_alive(leader.head & WORKER_ID_MASK))
+
+    @property
+    def has_leader(self):
+        cdef Pair seen = load_pair(&self.control.leader)
+        return self._is_working(seen, read_clock(NULL))
 
     def resign(self, uint64_t number):
         cdef Pair seen = load_pair(&self.control.leader)

@@ -93,7 +93,8 @@ def sync_with_redis(guard: ReadOnlyGuard, redis_url: str | None) -> str | None:
 
     No worker calls Redis on a host that is idle or stopped, or has had no request.
     """
-    if guard.publisher.store != "Redis" or guard.publisher.control.connected:
+    control = guard.publisher.control  # `connected` outlives the worker that reported it
+    if guard.publisher.store != "Redis" or (control.connected and control.has_leader):
         return None
     try:
         with _store_of(guard, redis_url) as store:

@@ -39,6 +39,12 @@ def test_changes_reach_every_host(cli, host, tmp_path, service):
         wait_until(lambda its=expected: (there.rules[0].rate, there.breaker("engine").state) == its)
 
 
+def test_change_is_sent_though_a_job_that_has_just_ended_was_connected(cli, host, redis_server):
+    host()._parts.publisher.control.set_connected(True)
+    assert cli("breaker", "open", "engine").out.endswith("on every host.\n")
+    assert redis_server.client.hexists("pyguard:1:test:live", "overrides/engine")
+
+
 def test_show_has_the_fleets_rules_though_no_worker_has_asked(cli, host, redis_server):
     host()
     assert host("other").publish('[[rules]]\nname = "daily"\nrate = "0/day"\n')
