@@ -74,13 +74,13 @@ def test_bad_login_is_logged_once_without_the_password(fleet, logged, login):
 def test_host_that_may_not_register_does_not_hammer_the_server(fleet, zookeeper_proxy, logged):
     fleet.write("votes")
     fleet.write("hosts", acl=READ_ACL_UNSAFE)
-    began = time.monotonic()
     guard = fleet.host(hosts=zookeeper_proxy.hosts, wait=False)
     wait_until(lambda: logged("check the login"))
     wait_until(lambda: guard.breaker("engine").force("open"))
+    began, before = time.monotonic(), len(zookeeper_proxy.requests)
     time.sleep(0.5)  # for any further requests to be counted
     assert not connected(guard)
-    assert len(zookeeper_proxy.requests) < 100 + 30 * (time.monotonic() - began)
+    assert len(zookeeper_proxy.requests) - before < 30 + 30 * (time.monotonic() - began)
 
 
 def test_change_that_is_refused_holds_up_nothing_else(fleet, logged):
