@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from kazoo.exceptions import (
 )
 from kazoo.protocol.states import KeeperState
 from kazoo.retry import KazooRetry
-from kazoo.security import make_acl
+from kazoo.security import CREATOR_ALL_ACL, make_acl
 
 from pyguard._control.zookeeper.handler import Handler
 from pyguard._control.zookeeper.settings import Ensemble
@@ -28,6 +28,10 @@ _CALL_SECONDS = 3
 Node = tuple[bytes | None, Any]  # its data and its stat
 # Other services, with logins of their own, must be able to make their roots in a chroot.
 _SHARED = make_acl("world", "anyone", read=True, create=True)
+
+
+def _admits_anyone(acl: Sequence[Any]) -> bool:
+    return any(each.id.scheme in ("world", "ip") for each in acl)
 
 
 class _LastWarning(logging.Logger):
@@ -115,6 +119,11 @@ class Session:
         found: Node | None = self._cached("data", path, self._read)
         return found
 
+    def is_root_exposed(self) -> bool:
+        """Whether anyone has rights to the root, though we would not have made it so."""
+        own = self._client.default_acl
+        return bool(own and not _admits_anyone(own) and self._cached("acl", ROOT, self._is_exposed))
+
     def commit(self, wanted: Mapping[str, bytes | None], seen: Mapping[str, Node]) -> bool:
         """Write or delete nodes at one stroke. False if any of them is not as it was seen."""
         change = self._client.transaction()
@@ -182,8 +191,8 @@ class Session:
             if (stale := self._stale.pop()) is None:
                 self._cache.clear()
             else:
-                self._cache.pop(("children", stale), None)
-                self._cache.pop(("data", stale), None)
+                for kind in ("children", "data", "acl"):
+                    self._cache.pop((kind, stale), None)
 
     def _cached(self, kind: str, path: str, read: Callable[[str], Any]) -> Any:
         self._drop_stale()
@@ -199,10 +208,13 @@ class Session:
             self._make(path)
             return self._call(self._client.get_children_async(path, self._on_change))
 
+    def _is_exposed(self, path: str) -> bool:
+        return _admits_anyone(self._call(self._client.get_acls_async(path))[0])
+
     def _make(self, path: str) -> None:
         """Create a node, and any of its parents that are missing."""
         acl = self._client.default_acl
-        if acl and self.root.startswith(f"{path}/"):
+        if acl == CREATOR_ALL_ACL and self.root.startswith(f"{path}/"):  # not the user's own ACL
             acl = [*acl, _SHARED]
         with suppress(NodeExistsError):
             try:

@@ -151,6 +151,11 @@ class ZooKeeperStore:
         session.children(ROOT)  # for its watch
         self._nodes, self._unreadable, problems = {}, set(), list[str]()
         root, subjects, parents = self._root_of(session), set[str](), []
+        if session.is_root_exposed():  # in a shared chroot, a stranger may have made it first
+            problems.append(
+                f"ZooKeeper node {show(self._root)} is open to clients without this guard's "
+                "login; check who made it, and the ACLs of it and its children"
+            )
         for kind in KINDS:
             if (parent := kind.rstrip("/")) == kind:
                 subjects.add(kind)

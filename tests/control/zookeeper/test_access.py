@@ -4,7 +4,7 @@ import time
 
 import pytest
 from kazoo.exceptions import NoAuthError
-from kazoo.security import READ_ACL_UNSAFE, make_digest_acl
+from kazoo.security import CREATOR_ALL_ACL, READ_ACL_UNSAFE, make_acl, make_digest_acl
 
 from pyguard import Guard
 from tests.control.fleet.hosts import RULES, calls, connected, rule_names
@@ -41,7 +41,23 @@ def test_only_the_login_can_touch_what_it_creates(fleet, logged):
         assert fleet.client.get_acls(path)[0] == [make_digest_acl("svc", "s3cr3t/@:", all=True)]
         paths += [f"{path}/{child}" for child in fleet.client.get_children(path)]
     assert len(paths) == 9
-    assert logged("s3cr3t") == []
+    assert logged("s3cr3t") == logged("is open to") == []
+
+
+def test_root_that_was_made_without_the_login_is_reported(fleet, logged):
+    fleet.write("overrides")
+    assert fleet.host().breaker("engine").force("open")
+    assert logged("is open to") == []
+    guard = fleet.host(auth_data=LOGIN)
+    fleet.settle(guard)
+    assert (guard.breaker("engine").state, len(logged("is open to"))) == ("open", 1)
+
+
+def test_chroot_has_exactly_the_acl_that_is_given(fleet):
+    acl = [make_digest_acl("svc", "s3cr3t/@:", all=True)]
+    fleet.host(auth_data=LOGIN, default_acl=acl)
+    fleet.client.add_auth(*LOGIN[0])
+    assert fleet.client.get_acls(fleet.chroot)[0] == acl
 
 
 @pytest.mark.parametrize("second_chroot", ["/apps/live", "/apps", "/apps/other", "/apps/live/in"])
@@ -57,6 +73,15 @@ def test_services_with_their_own_logins_share_a_chroot(fleet, second_chroot, sec
     for attempt in (fleet.client.get_children, fleet.client.delete):
         with pytest.raises(NoAuthError):
             attempt(root)
+
+
+def test_chroot_of_one_login_is_opened_to_others_as_the_manual_says(fleet):
+    fleet.host(auth_data=LOGIN, default_acl=[make_digest_acl("svc", "s3cr3t/@:", all=True)])
+    fleet.client.add_auth(*LOGIN[0])
+    anyone = make_acl("world", "anyone", create=True, read=True)
+    fleet.client.set_acls(fleet.chroot, [*CREATOR_ALL_ACL, anyone])
+    with Guard("billing", **fleet.options(hosts=f"billing:other@{fleet.hosts}")) as other:
+        wait_until(lambda: other.breaker("engine").force("open"))
 
 
 @pytest.mark.parametrize("login", [("digest", "svc:wr0ng"), ("no-such-scheme", "svc:wr0ng")])
