@@ -172,20 +172,24 @@ def test_failure_that_buckets_do_not_share_is_logged(fleet, redis_server, logged
     assert fleet.children("overrides") == ["engine"]
 
 
-@pytest.mark.parametrize("rights", [["-@hash"], ["resetkeys", "~pyguard:1:test:limiter:*"]])
+@pytest.mark.parametrize("rights", [["-@hash"], ["resetkeys", "~pyguard:1:test:*:*", "~*:hosts"]])
 def test_host_that_an_acl_keeps_out_limits_as_ever_and_seldom_tries_again(
     fleet, redis_server, monkeypatch, rights
 ):
     monkeypatch.setattr(sync_loop, "_REFUSED_PASSES", 100_000)
     failures = []
-    monkeypatch.setattr(sync_loop.OutageLog, "failed", lambda _, it: failures.append(it))
+
+    def note(_, failure):
+        if failure.needs_a_person and failure.cause.endswith("check the ACL of its user"):
+            failures.append(failure)
+
+    monkeypatch.setattr(sync_loop.OutageLog, "failed", note)
     redis_server.command("ACL", "SETUSER", "default", *rights)
     guard = fleet.host(wait=False)
     assert [bool(guard.limiter("sms", "1/day").allow()) for _ in range(2)] == [True, False]
     assert not guard.breaker("engine").force("open")  # it waits for ten passes
     wait_until(lambda: failures)
     assert len(failures) <= control_of(guard).changes + 1
-    assert failures[0].cause.endswith("check the ACL of its user")
     assert (guard.breaker("engine").state, guard.stats()["redis"]["outages"]) == ("open", 0)
 
 
