@@ -79,6 +79,10 @@ class Reconciler:
         # A snapshot and a version of the state file's config that needed no write.
         self._settled: tuple[Snapshot | None, int] = None, 0
 
+    @property
+    def is_closed(self) -> bool:
+        return self._attachment.closed
+
     def needs_store(self) -> bool:
         """Whether this host votes, has a change to send, or has a breaker that is forced open.
 

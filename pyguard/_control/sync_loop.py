@@ -112,6 +112,8 @@ class SyncLoop:
         """Reconcile until the loop is stopped, or the client needs replacing."""
         worked = reread = time.monotonic()
         while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
+            if self._reconciler.is_closed:  # `stop` comes only at the next tick
+                return self.stop()
             self._event.clear()
             changes, now = self._control.changes, time.monotonic()
             if now - reread > _REREAD:

@@ -1,9 +1,11 @@
 """One worker syncs for a host: how it begins and ends, and who takes over."""
 
 import re
+import threading
 
 import pytest
 
+from pyguard._control import sync_loop
 from tests.control.fleet.hosts import calls
 from tests.support.waiting import wait_until
 
@@ -58,6 +60,17 @@ def test_close_ends_the_threads_and_the_session(fleet, proxy, is_unavailable):
     if fleet.store == "ZooKeeper":
         assert len(fleet.children("hosts")) == is_unavailable
     assert complaints(worker.exit()) == []
+
+
+def test_guard_that_is_closed_stops_syncing_before_its_next_tick(fleet, monkeypatch):
+    fleet.callback((is_over := threading.Event()).set)
+    monkeypatch.setattr(sync_loop.SyncLoop, "tick", lambda _: is_over.wait())
+    monkeypatch.setattr(sync_loop, "_GRACE", 3600)
+    before = set(threading.enumerate())
+    guard = fleet.host()
+    (thread,) = [it for it in set(threading.enumerate()) - before if it.name == "pyguard-sync"]
+    guard.close()
+    wait_until(lambda: not thread.is_alive())
 
 
 @pytest.mark.parametrize("fate", ["kill", "freeze", "exit"])
