@@ -96,6 +96,7 @@ def test_live_config_needs_only_its_own_primary(fleet):
         cluster.fail(next(node for node in cluster.nodes if node not in (live, votes)))
         assert_all_flows(first, second)
 
+        live.command("CONFIG", "SET", "cluster-node-timeout", 3_600_000)  # it will be a minority
         votes.stop()
         wait_until(lambda: first.publish(RULES.format("kept")))
         guards = [first, second, host()]

@@ -14,10 +14,16 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def polls(monkeypatch):
-    """The calls that the sync loops of this process try. Its hosts are soon idle."""
-    made, run = [], store.Client.run
-    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+def polls(fleet, monkeypatch):
+    """The calls that the sync loops of this process try. A host is soon idle, once it is made."""
+    made, run, make = [], store.Client.run, fleet.host
+
+    def host(**options):
+        guard = make(**options)  # if it could be idle, this might never see it connected
+        monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+        return guard
+
+    monkeypatch.setattr(fleet, "host", host)
     monkeypatch.setattr(store.Client, "run", lambda *given: made.append(1) or run(*given))
     return made
 
