@@ -113,7 +113,8 @@ class SyncLoop:
         worked = reread = time.monotonic()
         while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
             if self._reconciler.is_closed:  # `stop` comes only at the next tick
-                return self.stop()
+                self.stop()
+                return
             self._event.clear()
             changes, now = self._control.changes, time.monotonic()
             if now - reread > _REREAD:

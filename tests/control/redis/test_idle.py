@@ -59,7 +59,8 @@ def test_host_polls_for_as_long_as_it_votes(fleet, polls, clock):
 
 
 def test_host_that_only_watches_a_forced_breaker_sees_its_release(fleet, polls):
-    assert (engine := (guard := fleet.host()).breaker("engine")).force("open")
+    engine = (guard := fleet.host()).breaker("engine")
+    assert engine.force("open")
     wait_until(lambda: len(polls) > 120)
     fleet.delete("overrides/engine")
     wait_until(lambda: engine.state == "closed")
