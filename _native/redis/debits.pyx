@@ -89,6 +89,7 @@ cdef size_t _find_room(
     cdef size_t index, first = _first_way(charge), best = DEBITS
     cdef Pair seen
     cdef Debit* debit
+    cdef bint is_junk
     for index in range(first, first + DEBIT_WAYS):
         found[0] = extension.debit_cells[index]  # if this reading is torn, the swap will fail
         if not (found.tail or found.head & FLYING):
@@ -97,7 +98,8 @@ cdef size_t _find_room(
         seen, debit = load_pair(&extension.debit_cells[index]), &extension.debits[index]
         if _is_flying(seen, debit, charge.at):
             continue
-        if seen.tail == 0 or debit.refilled_at + FRESH < charge.at:
+        is_junk = debit.added_at > charge.at + LONGEST_FLIGHT
+        if seen.tail == 0 or is_junk or debit.refilled_at + FRESH < charge.at:
             found[0] = seen
             return index
         if seen.head & IS_BACKLOG and debit.refilled_at < worth:

@@ -11,6 +11,7 @@ from ..ratelimit.charges cimport DEBITED, DENY, HOST, PENDING, SHARE, lacks_toke
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
 from ..shm.host cimport Attachment, own_worker_id
+from ..shm.layout cimport WORKER_ID_MASK
 from .debits cimport add_debit
 
 
@@ -107,7 +108,7 @@ cdef class FallbackStore(Store):
     cdef bint is_reported(self, uint64_t* reporter) noexcept:
         # An outage ends with the worker that reported it, or it would outlast a restart.
         cdef uint64_t worker = load(reporter)
-        if worker == 0 or self.host.is_alive(worker):
+        if worker == 0 or worker <= WORKER_ID_MASK and self.host.is_alive(worker):
             return worker != 0
         swap(reporter, worker, 0)
         return False

@@ -95,6 +95,11 @@ class Reconciler:
             for entry in (read_live_config(self._control)[1] or {}).values()
         )
 
+    def has_entries(self) -> bool:
+        """Whether any entry is in force, which the host would write back after a loss."""
+        now, config = self._attachment.now(), read_live_config(self._control)[1] or {}
+        return any(entry.is_in_force(now) for entry in config.values())
+
     def exchange_votes(self) -> None:
         breakers, now = self._control.breakers(), self._attachment.now()
         own = [name for name, place in breakers.items() if self._control.is_voting(place, now)]

@@ -1,6 +1,7 @@
 """The elected worker's task: reconcile each second, and whenever either side says it changed."""
 
 import encodings.idna  # noqa: F401  (or our thread would import it, which is unsafe at a fork)
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ _POLL = 0.05  # seconds between reads of the host's change counter
 _PASS = 1.0  # between passes when nothing changes: Redis is polled, and expired votes are removed
 _REFUSED_PASSES = 5  # a host waits for this many after a failure that needs a person
 _REREAD = 60.0  # between full reads that bypass the cache
+_CHECK_IN = 3600.0  # for an idle host with entries: after a day away it could not write them back
 _GRACE = 2.0  # before a lost connection is an outage: ZooKeeper elects a leader in less
 _NEW_CLIENT = 8.0  # a ZooKeeper restored from older data refuses an old client for ever
 _UNREPORTED = 5.0  # the store of buckets takes less to find an outage of Redis
@@ -146,7 +148,8 @@ class SyncLoop:
         self._store.close()
         self._control.clear_connected()
         self._outages.paused()
-        while self._may_rest(changes):
+        until = time.monotonic() + (_CHECK_IN if self._reconciler.has_entries() else math.inf)
+        while self._may_rest(changes) and time.monotonic() < until:
             time.sleep(_POLL)
 
     def _reconcile(self) -> Failure | None:

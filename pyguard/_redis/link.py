@@ -8,6 +8,7 @@ The link is *down* after an error reply, a failure to connect, or half a second 
 had no reply. It then takes no new calls, waits a little for late replies, and connects again.
 """
 
+import random
 import socket
 import threading
 import time
@@ -25,6 +26,7 @@ _TICK, _IDLE_TICK = 0.05, 1.0
 _STALE_SECONDS = 0.001  # after which an unwatched connection is checked before it is used
 _MIN_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
 _STEADY_SECONDS = 10  # of good service, after which the backoff starts short again
+_jitter = random.SystemRandom()  # the app may have seeded the shared generator
 _CALLER, _THREAD = "a caller", "the thread"
 
 
@@ -242,7 +244,8 @@ class Link:
                     self._end(wire)
             if time.monotonic() - began > _STEADY_SECONDS:
                 backoff = _MIN_BACKOFF
-            until = time.monotonic() + (backoff if self.error else 0)
+            # With jitter, or a fleet's workers would all come back at the same moment.
+            until = time.monotonic() + (backoff * _jitter.uniform(0.5, 1) if self.error else 0)
             until = max(until, began + _MIN_BACKOFF)
             while not self._is_over(token) and (left := until - time.monotonic()) > 0:
                 self._sleep(left)

@@ -109,11 +109,13 @@ class Upkeep:
 
     def _write_back(self) -> None:
         """Send prompt debits as fast as Redis takes them, and the backlog a batch at a time."""
-        self._store.has_new_debits = False
         batches, now = self._store.batches, time.monotonic()
-        self._kept_at = now
+        self._kept_at, self._is_behind = now, True
+        if len(self._in_flight) >= _WINDOW:  # a reply will wake us, so new debits need not
+            return
+        self._store.has_new_debits = False
         pause = _RETRY_SECONDS if self._router.is_partly_down else GATHER_SECONDS
-        if now - self._backlog_at >= pause and len(self._in_flight) < _WINDOW:
+        if now - self._backlog_at >= pause:
             self._backlog_at = now
             for script_call in islice(batches.take(backlog=True), 1):
                 self._send(script_call)

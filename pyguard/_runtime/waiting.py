@@ -34,7 +34,7 @@ def _pause(attachment: Attachment, until: int) -> Sleeps:
 
 
 def _take_turn(permit: Permit, queue: int, wake: Callable[[], object], *, blocks: bool) -> Sleeps:
-    """Wait for a permit's tokens and slots, until it is admitted or refused."""
+    """Wait for a permit's tokens and slots. A caller that ``blocks`` may read Redis itself."""
     waiter = Waiter(permit, queue, wake)
     try:
         if waiter.awaits_first_sync:

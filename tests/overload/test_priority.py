@@ -43,7 +43,9 @@ class Pending:
 
     def __init__(self, guard, priority, **request):
         self.permit = ask(guard, priority, **request)
-        self.sleeps = waiting._take_turn(self.permit, waiting._COSTLY_QUEUE, lambda: None)
+        self.sleeps = waiting._take_turn(
+            self.permit, waiting._COSTLY_QUEUE, lambda: None, blocks=True
+        )
         self.step()
 
     def step(self):

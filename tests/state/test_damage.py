@@ -72,6 +72,7 @@ def test_junk_among_the_debits_is_not_sent_to_redis(make_guard, state_file, redi
         assert sum(limiter.allow(key) for _ in range(22)) == 20
     wait_until(lambda: not has_debits(guard))
     assert len(redis_server.client.keys("*:limiter:*")) == 20
+    assert not guard.stats()["redis"]["in_outage"]
 
 
 def test_junk_is_not_carried_into_a_resized_table(spend, state_file):

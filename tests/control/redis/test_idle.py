@@ -5,7 +5,7 @@ import time
 import pytest
 
 from pyguard import Guard, Rule
-from pyguard._control import first_sync
+from pyguard._control import first_sync, sync_loop
 from pyguard._control.redis import store
 from pyguard._runtime import activity
 from tests.control.fleet.hosts import RULES, calls, connected, control_of, rule_names
@@ -47,6 +47,17 @@ def test_idle_host_sends_a_change(fleet, polls):
     await_rest(guard := fleet.host())
     assert guard.publish(RULES.format("new"))
     await_rest(guard)
+
+
+def test_idle_host_with_published_rules_checks_that_redis_still_has_them(
+    fleet, redis_server, polls, monkeypatch
+):
+    monkeypatch.setattr(sync_loop, "_CHECK_IN", 0.2)
+    assert (guard := fleet.host()).publish(RULES.format("new"))
+    await_rest(guard)
+    [key] = redis_server.client.keys("*:live")
+    redis_server.client.flushall()
+    wait_until(lambda: redis_server.client.hexists(key, "rules"))
 
 
 def test_host_polls_for_as_long_as_it_votes(fleet, polls, clock):

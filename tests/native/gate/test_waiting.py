@@ -13,8 +13,8 @@ def queue_up(monkeypatch):
     """Starts a request, and returns once it has begun to wait."""
     naps, take_turn = {}, waiting._take_turn
 
-    def spy(permit, *args):
-        call, sleeps = permit.request.raw["test.call"], take_turn(permit, *args)
+    def spy(permit, *args, **options):
+        call, sleeps = permit.request.raw["test.call"], take_turn(permit, *args, **options)
         try:
             for seconds in sleeps:
                 naps[call] = naps.get(call, 0) + 1
