@@ -27,7 +27,7 @@ ROWS = [
     Row(f"Redis {failure}: {what}", f"{failure} {figure}", target=target, unit=unit)
     for failure in FAILURES
     for what, figure, target, unit in [
-        ("requests delayed", "delayed", under(1), "%"),
+        ("requests delayed", "delayed", under(5), "%"),  # an outage takes half a second to find
         ("longest delay", "longest", under(150), "ms"),  # redis_timeout is 100 ms
         ("fleet limits back", "back", under(5), "s"),
     ]

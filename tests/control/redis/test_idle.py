@@ -53,7 +53,8 @@ def test_idle_host_with_published_rules_checks_that_redis_still_has_them(
     fleet, redis_server, polls, monkeypatch
 ):
     monkeypatch.setattr(sync_loop, "_CHECK_IN", 0.2)
-    assert (guard := fleet.host()).publish(RULES.format("new"))
+    guard = fleet.host()
+    assert guard.publish(RULES.format("new"))
     await_rest(guard)
     [key] = redis_server.client.keys("*:live")
     redis_server.client.flushall()
