@@ -4,6 +4,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
 
 from pyguard._control.store import ControlStore
 from pyguard._native.ratelimit.store import Store
@@ -130,11 +132,14 @@ def _sync_task(parts: Parts) -> list[Callable[[], Task]]:
     attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
     name, host = settings.name, control.host
 
+    def poll() -> None:
+        with suppress(ReferenceError):  # the guard is being collected, which is no error to log
+            registry.poll_breakers()
+
     def start(
         store: ControlStore, event: threading.Event, log: OutageLog, is_idle: Callable[[], bool]
     ) -> Task:
         reconciler = Reconciler(name, store, attachment, lambda new: registry.check(new))
-        poll = lambda: registry.poll_breakers()  # noqa: E731
         return SyncLoop(store, event, control, reconciler, log, after_pass=poll, is_idle=is_idle)
 
     if ensemble := settings.zookeeper:
@@ -168,8 +173,13 @@ def _load_task(parts: Parts) -> list[Callable[[], Task]]:
     attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
     overload = weakref.proxy(parts.settings.overload)  # its sampler may hold the guard
 
+    def sample() -> Any:
+        with suppress(ReferenceError):  # the guard is being collected, which is no error to log
+            return overload.sampler()
+        return None
+
     def scaler() -> Task:
-        sampler = (lambda: overload.sampler()) if overload.sampler else HostSampler()
+        sampler = sample if overload.sampler else HostSampler()
         return Scaler(attachment, overload, sampler, lambda: registry.has_adaptive_rules())
 
     return [scaler]
