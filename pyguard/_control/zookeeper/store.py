@@ -69,6 +69,7 @@ class ZooKeeperStore:
         self._about = {"hostname": socket.gethostname(), "pid": os.getpid()}
         self._session: Session | None = None
         self._snapshot = Snapshot(None, 0, {})
+        self._cached_root: int | None = None
         self._read_at = -1  # the session's count of changes when the snapshot was begun
         # The snapshot's nodes by path, against which writes are checked.
         self._nodes: dict[str, Node] = {}
@@ -133,6 +134,11 @@ class ZooKeeperStore:
         session = self.session()
         while (changes := session.changes) != self._read_at:
             snapshot = self._read_all(session)
+            cached_root, self._cached_root = self._cached_root, snapshot.root
+            if cached_root not in (None, snapshot.root):
+                # Watches may come later than replies, so the cache may hold the old root's nodes.
+                session.invalidate()
+                continue
             if snapshot != self._snapshot:
                 session.invalidate(ROOT)
                 if self._root_of(session)[1].ctime != snapshot.root:  # it was lost meanwhile
