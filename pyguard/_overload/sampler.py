@@ -133,7 +133,7 @@ class HostSampler:
             for key, (used, available) in self._counters.items()
             if key in before and available > before[key][1]
         ]
-        return max(shares, default=0), self._memory()
+        return max([0, *shares]), self._memory()  # rounding can take an idle share below 0
 
     def _quota_counters(self) -> Iterator[tuple[object, tuple[float, float]]]:
         """CPU seconds used, and CPU seconds available, from some fixed time."""
