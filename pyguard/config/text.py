@@ -15,6 +15,8 @@ from pyguard.config.guard import SETTINGS
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 16
 _TABLES = ("breaker", "overload", "zookeeper")
+_NAMED_TABLES = ("breakers", "semaphores")  # each has a table for each name
+PUBLISHED_PARTS = frozenset({"rules", *_NAMED_TABLES})
 # tomllib's time and memory grow with the square of a dotted name's parts, so it must not see one
 # with thousands. No host's name, nor any other text that belongs in a file, has this many.
 _LONG_DOTTED_NAME = r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){64}"""
@@ -50,11 +52,13 @@ def _check_size(value: object, owner: str, depth: int) -> None:
 
 def check_shape(settings: Mapping[str, Any], owner: str) -> None:
     _check_size(settings, owner, 1)
-    rules, breakers = settings.get("rules", []), settings.get("breakers", {})
+    rules = settings.get("rules", [])
     if not isinstance(rules, list) or not all(map(_is_table, rules)):
         raise ConfigError(f"{owner}: start each rule with [[rules]], in double brackets")
-    if not isinstance(breakers, dict) or not all(map(_is_table, breakers.values())):
-        raise ConfigError(f"{owner}: start each breaker with [breakers.NAME]")
+    for part in _NAMED_TABLES:
+        tables = settings.get(part, {})
+        if not isinstance(tables, dict) or not all(map(_is_table, tables.values())):
+            raise ConfigError(f"{owner}: start each {part[:-1]} with [{part}.NAME]")
 
 
 def _non_ascii_hint(text: str, error: ValueError) -> str:
@@ -87,10 +91,13 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
     check_shape(settings, owner)
     if "rules" in settings:
         settings["rules"] = [_normalize_names(rule, owner) for rule in settings["rules"]]
-    for name, table in settings.get("breakers", {}).items():
-        settings["breakers"][name] = _normalize_names(table, owner)
+    tables = list(settings.get("rules", ()))
+    for part in _NAMED_TABLES:
+        for name, table in settings.get(part, {}).items():
+            settings[part][name] = _normalize_names(table, owner)
+            tables.append(settings[part][name])
     # In TOML, a line that is added at the end of a file belongs to the last table.
-    for table in [*settings.get("rules", ()), *settings.get("breakers", {}).values()]:
+    for table in tables:
         for name in table:
             if name in SETTINGS and name != "name":
                 raise ConfigError(
@@ -117,7 +124,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def published_tables(text: object, guard: str) -> dict[str, Any]:
-    """Return the rules and breakers of a config file, and nothing else, such as passwords."""
+    """Return a config file's rules, breakers and semaphores, and nothing such as a password."""
     owner = "published text"
     if not isinstance(text, str):
         raise ConfigError(f"{owner}: must be TOML text or None, not {type(text).__name__}")
@@ -125,7 +132,7 @@ def published_tables(text: object, guard: str) -> dict[str, Any]:
     reject_unknown(owner, settings, SETTINGS)
     if settings.get("name", guard) != guard:
         raise ConfigError(f"{owner}: is for {show(settings['name'])}, and this is {show(guard)}")
-    tables = {part: value for part, value in settings.items() if part in ("rules", "breakers")}
+    tables = {part: value for part, value in settings.items() if part in PUBLISHED_PARTS}
     if left := settings.keys() - {"name", *tables}:
         logger().warning("%s: %s cannot change while running", owner, ", ".join(sorted(left)))
     # With room for the format number, in a node that ZooKeeper will take.
