@@ -1,6 +1,9 @@
-"""Finds the override methods that a request names in its headers or its query."""
+"""Finds what a request may count as besides its method: override methods, and a WebSocket."""
 
 from urllib.parse import unquote_plus
+
+# Among a rule's methods, this means a handshake. It never means a request that names it.
+WEBSOCKET = "WEBSOCKET"
 
 cdef tuple WSGI_NAMES = (
     "HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
@@ -43,3 +46,15 @@ cdef frozenset named_methods(dict fields, bint asgi, str query):
     if not found:
         return NO_METHODS
     return frozenset([method.strip().upper() for method in ",".join(found).split(",")]) - {""}
+
+
+cdef bint is_handshake(dict fields, bint asgi) except -1:
+    """Whether the request may open a WebSocket. Under WSGI, that is only the client's claim.
+
+    The app upgrades there, and libraries differ in what they require: simple-websocket takes any
+    method, and uWSGI needs only the key. So either header is enough.
+    """
+    if asgi:
+        return fields.get("type") == "websocket"
+    return ("HTTP_SEC_WEBSOCKET_KEY" in fields
+            or "websocket" in str(fields.get("HTTP_UPGRADE", "")).lower())
