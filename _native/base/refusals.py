@@ -61,6 +61,14 @@ class Overloaded(Refused):
     __module__ = "pyguard"
 
 
+class Blocked(Refused):
+    """The client's address is in a blocked range: 403."""
+
+    __module__ = "pyguard"
+    status = 403
+    cause = "block"
+
+
 _MAX_DEPTH = 32  # a chain of causes can be a loop
 _RAISE_FROM = bytes([opmap["RAISE_VARARGS"], 2])
 
@@ -118,6 +126,10 @@ def rate_limited(name: str, retry_after: float | None) -> RateLimited:
 
 def breaker_open(name: str, retry_after: float) -> BreakerOpen:
     return BreakerOpen(f"breaker {name!r} is open", retry_after=retry_after or _SOON, name=name)
+
+
+def blocked() -> Blocked:
+    return Blocked("the client's address is blocked")
 
 
 def shed() -> Overloaded:

@@ -16,7 +16,12 @@ OF_RULES = frozenset(
     "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
     "queue breaker priority max_wait adaptive shadow on_outage".split()
 )
-_KNOWN = {"rules": OF_RULES, "views": OF_RULES, "limiters": frozenset({"rate", "burst"})}
+_KNOWN = {
+    "arguments": frozenset({"rules", "exempt", "trusted_proxies", "ipv6_prefix", "overload"}),
+    "rules": OF_RULES,
+    "views": OF_RULES,
+    "limiters": frozenset({"rate", "burst"}),
+}
 
 
 def _checksum(table: Table) -> int:
@@ -26,11 +31,12 @@ def _checksum(table: Table) -> int:
 def _with_tables(manifest: Table, convert: Callable[[str, str, Table], Table]) -> Table:
     """Copy a manifest, passing each table through ``convert`` with its kind and its name."""
     found = dict(manifest)
-    for kind in _KNOWN.keys() & manifest.keys():
+    for kind in manifest.keys() & {"views", "limiters"}:
         found[kind] = {name: convert(kind, name, its) for name, its in manifest[kind].items()}
     if arguments := manifest.get("arguments"):
         rules = [convert("rules", its["name"], its) for its in arguments["rules"]]
-        found["arguments"] = arguments | {"rules": rules}
+        others = {name: its for name, its in arguments.items() if name != "rules"}
+        found["arguments"] = {"rules": rules} | convert("arguments", "guard", others)
     return found
 
 

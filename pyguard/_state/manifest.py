@@ -27,6 +27,7 @@ from pyguard.config.breaker import CODE_ONLY
 from pyguard.config.errors import show
 from pyguard.config.guard import GuardSettings
 from pyguard.config.patterns import Pattern
+from pyguard.config.ranges import range_text
 from pyguard.config.rule import Rule
 
 _PROGRAM = ("name", "arguments", "zookeeper", "prefix", "redis")
@@ -34,7 +35,7 @@ _MAX_EARLIER = 7
 _MAX_BYTES_WITH_EARLIER = 1_000_000
 _ATTEMPTS = 200  # a failed attempt almost always means that another worker's succeeded
 _UNBATCHED_VIEWS = 32
-_KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule"}
+_KINDS = {"limiters": "limiter", "breakers": "breaker", "views": "rule", "semaphores": "semaphore"}
 _ZOOKEEPER_FILES = ("ca", "certfile", "keyfile")
 _ZOOKEEPER_FLAGS = ("use_ssl", "verify_certs", "check_hostname")
 
@@ -124,6 +125,7 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
     overload = settings.overload and settings.overload._given() | {"sampler": None}
     if overload:
         overload.pop("key", None)  # the command sheds nothing, and that of release 0.1 has no `key`
+    later = {"client_header": settings.client_header, "blocks": [*map(range_text, settings.blocks)]}
     return {
         "name": settings.name,
         "arguments": {
@@ -137,6 +139,7 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
             or [f"{address}/{length}" for address, length in trust.ranges] + ["unix"] * trust.unix,
             "ipv6_prefix": settings.ipv6_prefix,
             "overload": to_json(overload),
+            **{name: value for name, value in later.items() if value},
         },
         "zookeeper": settings.zookeeper and _ensemble(*settings.zookeeper),
         "prefix": prefix and prefix.decode(),

@@ -1,11 +1,13 @@
 """Settings about who a request is from: trusted proxies and exemptions."""
 
+import re
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 from typing import Any, NamedTuple
 
 from pyguard._native.http.request import Request
 from pyguard.config import values
+from pyguard.config.keys import TOKEN
 from pyguard.config.patterns import Pattern, parse_pattern
 
 Network = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
@@ -41,6 +43,19 @@ def parse_trust(value: object) -> Trust:
     items = [str(item).strip().lower() for item in values.as_list(value, _MAX_ENTRIES)]
     advice = 'give ranges such as "10.0.0.0/8", "unix", or the number of proxies'
     return Trust([_range(item, advice) for item in items if item != "unix"], "unix" in items, 0)
+
+
+def parse_client_header(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(TOKEN, name := value.strip()):
+        raise ValueError('must be the name of a header, such as "CF-Connecting-IP"')
+    spelling = name.lower().replace("_", "-")
+    if spelling in ("x-forwarded-for", "forwarded"):
+        raise ValueError(
+            "that header lists several hops; leave client_header out, and X-Forwarded-For is read"
+        )
+    if name.startswith("HTTP_"):
+        raise ValueError(f'give the name as it is sent: "{spelling.removeprefix("http-")}"')
+    return name
 
 
 def parse_exemptions(value: object) -> Exemptions:

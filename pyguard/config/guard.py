@@ -2,13 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from pyguard._native.http.headers import STYLES
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.breaker import parse_breakers
-from pyguard.config.clients import Exemptions, Trust, parse_exemptions, parse_trust
+from pyguard.config.clients import (
+    Exemptions,
+    Trust,
+    parse_client_header,
+    parse_exemptions,
+    parse_trust,
+)
 from pyguard.config.clock import FakeClock
 from pyguard.config.durations import MILLISECOND, SECOND, duration
 from pyguard.config.environment import (
@@ -21,7 +28,9 @@ from pyguard.config.environment import (
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.overload import Overload, parse_overload
 from pyguard.config.published import rule_from
+from pyguard.config.ranges import parse_ranges
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
+from pyguard.config.semaphore import Settings, parse_semaphores
 
 MAX_KEYS = 100_000_000
 
@@ -32,6 +41,7 @@ class GuardSettings(NamedTuple):
     name: str
     rules: tuple[Rule, ...]
     breakers: dict[str, dict[str, Any]]
+    semaphores: dict[str, Settings]
     exempt: Exemptions
     trusted_proxies: Trust
     ipv6_prefix: int
@@ -45,6 +55,8 @@ class GuardSettings(NamedTuple):
     on_refusal: Callable[..., object] | None
     enabled: bool
     clock: FakeClock | None
+    client_header: str | None
+    blocks: list[bytes]  # see ranges.py
 
 
 def _rules(value: object) -> tuple[Rule, ...]:
@@ -71,8 +83,10 @@ _CHECKS: dict[str, Parser] = {
     "name": values.name,
     "rules": _rules,
     "breakers": lambda tables: parse_breakers({} if tables is None else tables),
+    "semaphores": parse_semaphores,
     "exempt": parse_exemptions,
     "trusted_proxies": parse_trust,
+    "client_header": values.optional(parse_client_header),
     "ipv6_prefix": values.integer(1, 128),
     "state_dir": values.optional(_state_dir),
     "max_keys": values.integer(1, MAX_KEYS),
@@ -106,7 +120,14 @@ def parse_settings(given: Mapping[str, object], servers: Mapping[str, Parser]) -
     owner = f"guard {show(given['name'])}"
     reject_unknown(owner, given, SETTINGS)
     parsers = _CHECKS | {name: values.optional(parse) for name, parse in servers.items()}
+    ipv6_prefix = read(owner, "ipv6_prefix", given["ipv6_prefix"], parsers["ipv6_prefix"])
+    parsers["blocks"] = partial(parse_ranges, ipv6_prefix=ipv6_prefix)
     settings = GuardSettings(*(read_setting(owner, n, given[n], parsers[n]) for n in SETTINGS))
+    if settings.client_header and not any(settings.trusted_proxies):
+        raise ConfigError(
+            f"{owner}: client_header {show(settings.client_header)}: any client could forge it; "
+            "set trusted_proxies to the proxies that send it"
+        )
     check_names_differ(settings.rules)
     check_adaptive(settings.rules, has_overload=settings.overload is not None)
     return settings
