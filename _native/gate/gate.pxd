@@ -16,7 +16,7 @@ cdef class RuleSet:
     cdef tuple rules
     cdef list everywhere  # a Match for each rule that has no path
     cdef Paths paths
-    cdef bint has_max_wait, has_priority
+    cdef bint has_max_wait, has_priority, has_socket_rules
     cdef readonly bint has_conditions  # some rule has `methods` or `when`
 
     cdef list matches(self, Request request)

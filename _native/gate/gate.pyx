@@ -5,6 +5,7 @@ from libc.stdint cimport uint64_t
 
 from ..shm.host cimport refresh
 from ..http.keys cimport KeyHashes, hash_key
+from ..http.methods cimport is_handshake
 from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
 from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
@@ -12,11 +13,13 @@ from ..http.request cimport new_request
 from ..overload.demand cimport NORMAL, UNSET, Priority
 
 from ..http.headers import STYLES
+from ..http.methods import WEBSOCKET as _WEBSOCKET
 from .permit import VIEW_PERMITS
 from ..base.refusals import shed
 
 CONTEXT_KEY = "pyguard.context"
 cdef str _CONTEXT_KEY = CONTEXT_KEY
+cdef str WEBSOCKET = _WEBSOCKET
 # A client can name any number of override methods, so callables are run for these only.
 cdef frozenset USUAL_METHODS = frozenset(
     ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
@@ -31,15 +34,22 @@ cdef object _call_as(object function, Request request, str method):
         request.shown_method = None
 
 
-cdef bint _applies(CompiledRule rule, Request request) except -1:
+cdef inline bint _has_method(CompiledRule rule, Request request, bint is_socket) except -1:
+    """Whether `methods` accept the method of the request itself, or its being a handshake."""
+    if rule.methods is None or is_socket and WEBSOCKET in rule.methods:
+        return True
+    method = request.method_name()
+    return method in rule.methods and method != WEBSOCKET
+
+
+cdef bint _applies(CompiledRule rule, Request request, bint is_socket) except -1:
     """Whether `methods` and `when` accept the request's own method, or an override method."""
-    if ((rule.methods is None or request.method_name() in rule.methods)
-            and (rule.when is None or rule.when(request))):
+    if _has_method(rule, request, is_socket) and (rule.when is None or rule.when(request)):
         return True
     if not request.other_methods():
         return False
     for method in request.other_methods() & (rule.methods or USUAL_METHODS):
-        if rule.when is None or _call_as(rule.when, request, method):
+        if method != WEBSOCKET and (rule.when is None or _call_as(rule.when, request, method)):
             return True
     return False
 
@@ -77,6 +87,7 @@ cdef class RuleSet:
             self.has_max_wait |= rule.max_wait > 0
             self.has_priority |= rule.priority != UNSET or rule.find_priority is not None
             self.has_conditions |= rule.methods is not None or rule.when is not None
+            self.has_socket_rules |= rule.methods is not None and WEBSOCKET in rule.methods
             for pattern in rule.patterns:
                 self.paths = self.paths or Paths()
                 self.paths.add(pattern, index)
@@ -88,6 +99,7 @@ cdef class RuleSet:
     cdef list matches(self, Request request):
         """Return a Match for each rule that applies, in the order of the rules."""
         cdef list found = self.everywhere
+        cdef bint is_socket
         if self.paths is not None:
             found = found[:]
             self.paths.match_loosely(request.route(), found)
@@ -95,8 +107,9 @@ cdef class RuleSet:
                 self.paths.match_loosely(request.other_path, found)
         if not self.has_conditions:
             return found
+        is_socket = self.has_socket_rules and is_handshake(request.fields, request.asgi)
         return [match for match in found
-                if _applies(<CompiledRule>self.rules[(<Match>match).rule], request)]
+                if _applies(<CompiledRule>self.rules[(<Match>match).rule], request, is_socket)]
 
 
 @cython.final
@@ -179,10 +192,13 @@ cdef class Gate:
         cdef bint is_doubtful
         cdef CompiledRule rule
         cdef Match match
+        # Under WSGI any request can claim to be a handshake, so that too is doubtful.
+        cdef bint is_socket = (
+            rules.has_socket_rules and request.asgi and is_handshake(request.fields, True))
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
             # The app may ignore an override method, so that method cannot earn better treatment.
-            is_doubtful = (rule.methods is not None and request.method_name() not in rule.methods
+            is_doubtful = (not _has_method(rule, request, is_socket)
                            or rule.when is not None and len(request.other_methods()))
             given = _priority(rule, request)
             if given < priority and not (is_doubtful and given > NORMAL):

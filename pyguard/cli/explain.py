@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 import click
 
 from pyguard._native.gate.peek import Peek, peek_at_request
+from pyguard._native.http.methods import WEBSOCKET
 from pyguard._native.http.request import Request
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
@@ -57,6 +58,8 @@ def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) ->
         "QUERY_STRING": as_wsgi(parts.query),
         "REMOTE_ADDR": checked_address(client),
     }
+    if method.upper() == WEBSOCKET:
+        environ |= {"REQUEST_METHOD": "GET", "HTTP_UPGRADE": "websocket"}
     for header in headers:
         name, colon, value = header.partition(":")
         if not colon or not re.fullmatch(TOKEN, name):
