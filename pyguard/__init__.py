@@ -19,7 +19,7 @@ except ImportError as error:
     ) from error
 
 from pyguard import testing as testing  # `import pyguard` is enough for pyguard.testing.isolate()
-from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused
+from pyguard._native.base.refusals import Blocked, BreakerOpen, Overloaded, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard.breaker import Breaker, BreakerState
 from pyguard.config.errors import ConfigError
@@ -27,8 +27,10 @@ from pyguard.config.overload import Overload
 from pyguard.config.rule import Rule
 from pyguard.guard import Guard
 from pyguard.limiter import Limiter
+from pyguard.semaphore import Semaphore
 
 __all__ = [
+    "Blocked",
     "Breaker",
     "BreakerOpen",
     "BreakerState",
@@ -42,4 +44,5 @@ __all__ = [
     "Refused",
     "Request",
     "Rule",
+    "Semaphore",
 ]

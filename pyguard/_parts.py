@@ -9,15 +9,17 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._overload.stats import overload_stats
 from pyguard._rules.compiler import build_gate
 from pyguard._rules.live_registry import LiveRegistry
-from pyguard._rules.stats import snapshot
+from pyguard._rules.stats import semaphore_stats, snapshot
 from pyguard._runtime.background import Background
 from pyguard._state.live_config import RULES
 from pyguard.breaker import Breaker
 from pyguard.config.guard import GuardSettings
 from pyguard.config.limiter import parse_limiter
 from pyguard.config.published import Table
+from pyguard.config.semaphore import Settings
 from pyguard.config.text import published_tables
 from pyguard.limiter import Limiter
+from pyguard.semaphore import Semaphore
 
 
 class Parts:
@@ -36,6 +38,7 @@ class Parts:
         self.publisher = Publisher(settings.name, attachment, fleet)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.manifest = self.registry.manifest
+        self.semaphores: dict[str, Semaphore] = {}
         self.guard: object = None  # the public Guard, kept alive while any part is in use
         # For pickling: a unique id, the state file's directory, and servers whose login is missing.
         self.token = os.urandom(16)
@@ -62,6 +65,8 @@ class Parts:
         given = {name: breaker._given for name, breaker in self.registry.breakers.items()}
         self.manifest.write(self.settings, self.attachment.prefix, given)
         self.registry.on_view = self.manifest.note_view
+        for name, its in self.settings.semaphores.items():
+            self.semaphore(name, its)
 
     def limiter(self, name: str, given: Table) -> Limiter:
         settings = parse_limiter(name, given)
@@ -74,6 +79,21 @@ class Parts:
         breaker = self.registry.breaker(name, parsed)
         self.manifest.note("breakers", name, breaker._given)
         return breaker
+
+    def semaphore(self, name: str, given: Settings) -> Semaphore:
+        if (semaphore := self.semaphores.get(name)) is None:
+            registry, fleet = self.registry, getattr(self.store, "semaphores", None)
+            record = registry.record("semaphore", name)
+            semaphore = Semaphore(
+                record, fleet, lambda: getattr(registry.published, "semaphores", {}).get(name)
+            )
+            semaphore._adopt(self.settings.semaphores.get(name, {}))
+            semaphore = self.semaphores.setdefault(name, semaphore)
+            if fleet:
+                fleet.start_standby()
+        semaphore._adopt(given)
+        self.manifest.note("semaphores", name, semaphore._given)
+        return semaphore
 
     def publish(self, text: str | None) -> bool:
         """See ``Guard.publish``."""
@@ -88,6 +108,8 @@ class Parts:
         found: dict[str, Any] = {"name": self.settings.name}
         has_votes = self.publisher.store is not None
         found |= snapshot(self.attachment, self.registry, self.manifest, has_votes=has_votes)
+        given = {name: its._given for name, its in list(self.semaphores.items())}
+        found["semaphores"] = semaphore_stats(self.attachment, self.registry, given)
         found |= self.store.stats()
         if has_zookeeper:
             found["zookeeper"] = {

@@ -1,4 +1,4 @@
-"""Pickles guards, limiters and breakers as their settings, never with their state or logins.
+"""Pickles guards and what they make as their settings, never with their state or logins.
 
 The loading process reuses a guard of its own that has the same settings. Otherwise it opens one and
 caches it, so that the next task finds its connections already made.
@@ -27,6 +27,7 @@ from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings, read_setting
 from pyguard.config.published import outline
 from pyguard.limiter import Limiter
+from pyguard.semaphore import Semaphore
 
 _SECRET = r"user|pass|credential|connect_func|auth_data|sasl"  # in the name of an option
 
@@ -64,7 +65,7 @@ def _without_rules(settings: GuardSettings) -> GuardSettings:
     overload = settings.overload and replace(settings.overload, key="ip", sampler=None)
     exempt = settings.exempt._replace(tests=[])
     return settings._replace(
-        rules=(), breakers={}, exempt=exempt, on_refusal=None, overload=overload
+        rules=(), breakers={}, semaphores={}, exempt=exempt, on_refusal=None, overload=overload
     )
 
 
@@ -179,6 +180,12 @@ def _load_breaker(recipe: Recipe, name: str, given: dict[str, Any]) -> Breaker:
     return parts.breaker(name, given | parts.registry.breaker(name, {})._given)
 
 
+def _load_semaphore(recipe: Recipe, name: str, given: dict[str, Any]) -> Semaphore:
+    """Any settings that the semaphore already has in this process win."""
+    parts = load_parts(recipe)
+    return parts.semaphore(name, given | parts.semaphore(name, {})._given)
+
+
 def _reduce_limiter(limiter: Limiter) -> tuple[Any, ...]:
     parts = next(its for its in opened_parts() if its.store is limiter._store)
     return _load_limiter, (recipe_of(parts, has_rules=False), limiter.name, limiter._given)
@@ -189,5 +196,11 @@ def _reduce_breaker(breaker: Breaker) -> tuple[Any, ...]:
     return _load_breaker, (recipe_of(parts, has_rules=False), breaker.name, breaker._given)
 
 
+def _reduce_semaphore(semaphore: Semaphore) -> tuple[Any, ...]:
+    parts = next(its for its in opened_parts() if its.attachment is semaphore._attachment)
+    return _load_semaphore, (recipe_of(parts, has_rules=False), semaphore.name, semaphore._given)
+
+
 copyreg.pickle(Limiter, _reduce_limiter)
 copyreg.pickle(Breaker, _reduce_breaker)
+copyreg.pickle(Semaphore, _reduce_semaphore)

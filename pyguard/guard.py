@@ -24,8 +24,10 @@ from pyguard.config.frozen import rejects_unknown_settings
 from pyguard.config.guard import SETTINGS, GuardSettings, parse_settings
 from pyguard.config.overload import Overload
 from pyguard.config.rule import OnOutage, Rule
+from pyguard.config.semaphore import parse_semaphore
 from pyguard.config.text import read_file
 from pyguard.limiter import Limiter
+from pyguard.semaphore import Semaphore
 
 
 @rejects_unknown_settings
@@ -131,8 +133,23 @@ class Guard:
         name = read(owner, "name", name, values.name)
         return self._parts.breaker(name, parse_breaker(owner, settings))
 
+    def semaphore(
+        self, name: str, limit: int | None = None, per_key: int | None = None
+    ) -> Semaphore:
+        """Return the semaphore of this name. Give its settings once; elsewhere the name is enough.
+
+            with guard.semaphore("engine", 6, per_key=2).slot(device, wait="30s"):
+                scan(sample)
+
+        At most ``limit`` slots are held at once, and ``per_key`` under any one key. They are the
+        host's, and with Redis the fleet's.
+        """
+        name = read(f"semaphore {show(name)}", "name", name, values.name)
+        given = parse_semaphore(name, {"limit": limit, "per_key": per_key})
+        return self._parts.semaphore(name, given)
+
     def publish(self, text: str | None) -> bool:
-        """Apply the rules and breaker settings in this TOML to every worker on every host.
+        """Apply this TOML's rules, breakers and semaphores to every worker on every host.
 
             guard.publish('[[rules]]\\nname = "address"\\nrate = "50/second"')
 

@@ -23,7 +23,7 @@ _BLANK: dict[str, Any] = {
     "published": False,
     "abandoned": 0,
     "requests": {"refused_by_view": 0},
-    **{part: {} for part in ("rules", "refusals", "limiters", "breakers")},
+    **{part: {} for part in ("rules", "refusals", "limiters", "breakers", "semaphores")},
     "slots": {"rules": {}, "breakers": {}},
     "overload": defaultdict(int, shed={}, queue_age={"bounds": [], "counts": [0], "sum": 0}),
     **{part: defaultdict(int) for part in ("keys", "redis", "zookeeper")},
@@ -89,7 +89,8 @@ def _within(table: Mapping[str, Mapping[str, Any]], field: str) -> list[_Sample]
 def _families(stats: dict[str, Any]) -> Iterator[Metric]:
     yield from _decisions(stats)
     yield from _breakers(stats["breakers"])
-    yield from _capacity(stats["slots"], stats["keys"])
+    yield from _semaphores(stats["semaphores"])
+    yield from _capacity(stats["slots"] | {"semaphores": stats["semaphores"]}, stats["keys"])
     yield _gauge("rules_published", "1 if rules are published.", "", [(stats["published"],)])
     for part, families in ("overload", _overload), ("redis", _redis), ("zookeeper", _zookeeper):
         if part in stats:
@@ -142,11 +143,17 @@ def _breakers(breakers: dict[str, Any]) -> Iterator[Metric]:
     yield _counter("breaker_transitions", "Changes of state.", "breaker to", moves)
 
 
+def _semaphores(semaphores: dict[str, Any]) -> Iterator[Metric]:
+    calls, waiters = _each(semaphores, "served", "refused"), _one(semaphores, "waiting")
+    yield _counter("semaphore_decisions", "Slots asked for.", "semaphore outcome", calls)
+    yield _gauge("semaphore_waiters", "Callers waiting for a slot.", "semaphore", waiters)
+
+
 def _capacity(slots: dict[str, Any], keys: dict[str, int]) -> Iterator[Metric]:
     def of_slots(field: str) -> list[_Sample]:
         return [
             (kind, name, figure)
-            for kind in ("rule", "breaker")
+            for kind in ("rule", "breaker", "semaphore")
             for name, figure in _one(slots[kind + "s"], field)
             if isinstance(figure, int)
         ]

@@ -34,6 +34,8 @@ cdef class Host:
 
     cdef uint64_t join(self) noexcept
     cdef void reap_slots(self) noexcept
+    cdef uint64_t decisions(self) noexcept
+    cdef bint clear_tickets(self, bint keeps_living) noexcept
     cdef bint is_alive(self, uint64_t worker_id) noexcept
 
 

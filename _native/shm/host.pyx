@@ -9,8 +9,8 @@ from posix.unistd cimport geteuid
 from ..base.atomics cimport Pair, add, load, load_pair, load_relaxed, store, swap, swap_pair
 from ..base.clock cimport MILLISECOND, read_clock
 from .layout cimport (
-    COUNTERS, EPOCH_SHIFT, FORCED, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, WAYS,
-    WORKER_ID_MASK, Circuit, KeySet, extension_at, keep_file,
+    COUNTERS, EPOCH_SHIFT, FORCED, HEADER_BYTES, RECORDS, SLOT_CELLS, STRIPES, TICKETS, WAYS,
+    WORKER_ID_MASK, Circuit, Extension, KeySet, extension_at, keep_file,
 )
 from .liveness cimport release_worker_id, take_worker_id, worker_lives
 from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
@@ -118,8 +118,24 @@ cdef class Host:
     def resets(self):
         return load(&self.memory.load.resets)
 
-    @property
-    def decisions(self):
+    def idle_for(self, uint64_t interval):
+        """The nanoseconds since any worker made a decision, or had a semaphore's ticket.
+
+        One worker looks for all. After a change, none does for `interval`.
+        """
+        cdef Extension* shared = self.extension
+        cdef uint64_t looked_at = load(&shared.looked_at), active_at = load(&shared.active_at)
+        cdef uint64_t now = read_clock(NULL), decisions
+        if (now - active_at > interval and now - looked_at > min(interval, 50 * MILLISECOND)
+                and swap(&shared.looked_at, looked_at, now)):
+            decisions = self.decisions()
+            if decisions != load(&shared.decisions) or self.clear_tickets(True):
+                store(&shared.decisions, decisions)
+                store(&shared.active_at, now)
+                return 0
+        return now - active_at
+
+    cdef uint64_t decisions(self) noexcept:
         """A number that changes whenever a worker decides on a request or a call."""
         cdef uint64_t total = 0
         cdef size_t index, stripe, i
@@ -204,6 +220,7 @@ cdef class Host:
         for i in range(SLOT_CELLS):
             if self.memory.slots[i]:
                 store(&self.memory.slots[i], 0)
+        self.clear_tickets(False)
 
     def move(self, int fd, bytes path not None):
         """Switch to an empty file of the same size. On success the host owns the descriptor.
@@ -224,13 +241,28 @@ cdef class Host:
         return self.mapping.worker_id
 
     cdef void reap_slots(self) noexcept:
-        """Clear every slot that no live process owns."""
+        """Clear every slot and ticket that no live process owns."""
         cdef uint64_t cell
         cdef size_t i
         for i in range(SLOT_CELLS):
             cell = self.memory.slots[i]
             if cell and not self.is_alive(cell & WORKER_ID_MASK):
                 swap(&self.memory.slots[i], cell, 0)
+        self.clear_tickets(True)
+
+    cdef bint clear_tickets(self, bint keeps_living) noexcept:
+        """Clear the tickets of dead workers, or of all. Return whether any are left."""
+        cdef bint has_any = False
+        cdef Pair seen
+        cdef size_t i
+        for i in range(min(load(&self.extension.ticket_reach), <uint64_t>TICKETS)):
+            if self.extension.tickets[i].head:
+                seen = load_pair(&self.extension.tickets[i])
+                if keeps_living and self.is_alive(seen.head & WORKER_ID_MASK):
+                    has_any = True
+                else:
+                    swap_pair(&self.extension.tickets[i], seen, 0, 0)
+        return has_any
 
     cdef bint is_alive(self, uint64_t worker_id) noexcept:
         """Whether a worker lives. That takes a system call, so a yes is cached for 50 real ms."""

@@ -47,6 +47,7 @@ cdef enum:
     DEBIT_SETS = 2048
     DEBIT_WAYS = 8
     DEBITS = DEBIT_SETS * DEBIT_WAYS
+    TICKETS = 8192
 
 cdef enum Counter:
     SERVED
@@ -62,6 +63,7 @@ cdef enum RequestOutcome:
     WAS_EXEMPT
     WAS_REFUSED_BY_VIEW  # served, and then refused by its view
     WAS_ABANDONED  # its client left while it waited
+    WAS_BLOCKED  # refused, since its address is blocked
 
 cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUSES
     SHED = 6
@@ -138,6 +140,14 @@ cdef struct RedisState:
     uint64_t last_responder  # stored: the id of the worker that last heard from Redis, or 0
     uint64_t _fallback_until  # used only by release 0.1
     uint64_t _aligned[3]
+
+
+cdef struct SemaphoreState:  # used only with Redis: see tickets.pyx
+    Pair sent  # swapped by any worker: the version and the digest of the latest snapshot
+    uint64_t sent_at  # swapped by the worker that takes the turn to send one
+    uint64_t limit, per_key  # stored by each waiter, for whichever worker sends one
+    uint64_t answered  # raised by any worker: the latest version that Redis has answered
+    uint64_t answered_at, in_use, waiting, hosts  # stored with it: the fleet, as it was then
 
 
 cdef struct Control:
@@ -246,6 +256,17 @@ cdef struct Extension:
     uint64_t has_debits[2][DEBIT_SETS >> 6]
     Pair debit_cells[DEBITS]
     Debit debits[DEBITS]
+    uint64_t _before_blocks[8]
+    uint64_t blocks_version  # swapped by any worker: where the blocks are, see control.pyx
+    uint64_t _after_blocks[7]
+    # Stored by the worker that swaps `looked_at`: the sum of the counters, and when it changed.
+    uint64_t looked_at, decisions, active_at
+    uint64_t last_ticket  # the last number given to a ticket
+    uint64_t ticket_reach  # raised by any worker: no cell past this has been used
+    uint64_t _before_tickets[3]
+    # Each belongs to the worker whose id is in it. Any worker may grant it, or clear a dead one's.
+    Pair tickets[TICKETS]
+    SemaphoreState semaphores[RECORDS]
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

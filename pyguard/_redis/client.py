@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from redis.exceptions import RedisError
 
-from pyguard._redis.router import MAX_REDIRECTS
 from pyguard._redis.settings import Deployment
 from pyguard._redis.topology import Address, topology_of
-from pyguard._redis.wire import Call, CallError, Script, ServerError, Wire
+from pyguard._redis.wire import Call, CallError, Script, Wire, is_redirected
 
 FAILURES = (RedisError, OSError, CallError)
 
@@ -48,11 +47,9 @@ class Client:
             reply = self._wires[address].exchange([call], self._timeout)[call]
             if isinstance(reply, bytes):
                 return reply
-            is_redirect = isinstance(reply, ServerError) and reply.is_redirect
-            if not is_redirect or call.attempts >= MAX_REDIRECTS:
+            if not is_redirected(call, reply):
                 raise reply
             address = self.topology.redirect(str(reply), address)
-            call.attempts, call.asking = call.attempts + 1, str(reply).startswith("ASK")
 
 
 def _is_closed(wire: Wire) -> bool:

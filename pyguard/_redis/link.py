@@ -189,7 +189,7 @@ class Link:
         assert isinstance(error, ServerError)
         if needs_source(call, error):
             self._send(call)
-        elif not (error.is_redirect and self._owner.redirect(call, error, self)):
+        elif not self._owner.redirect(call, error, self):
             self._go_down(error)
             call.done(error)
 

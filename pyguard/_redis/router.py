@@ -14,11 +14,11 @@ from pyguard._redis import link as links
 from pyguard._redis import probe
 from pyguard._redis.link import Link
 from pyguard._redis.topology import Address, Sentinel, Topology
-from pyguard._redis.wire import NOT_SENT, Call, ServerError
+from pyguard._redis.wire import NOT_SENT, Call, ServerError, is_redirected
 from pyguard._runtime.background import run_until
 from pyguard._runtime.threads import start_daemon
 
-MAX_REDIRECTS = 5
+CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
 _REFRESH_SECONDS = 1  # the least between two looks at a cluster's slots, or at a sentinel
 
 
@@ -40,7 +40,7 @@ class Router:
         self.closed = threading.Event()
         self.silence = max(links.SILENT_SECONDS, timeout)
         self.is_idle = False  # so it makes no call of its own
-        self.started_at = time.monotonic()
+        self._first_reply_due = time.monotonic() + CONNECT_SECONDS + timeout
         self._topology, self._prefix, self._listener = topology, prefix, listener
         self._pid = os.getpid()
         self._links: dict[Address, Link] = {None: Link(None, self)}
@@ -70,6 +70,10 @@ class Router:
     @property
     def is_partly_down(self) -> bool:
         return any(link.error for link in self._all())
+
+    def after_connecting(self, deadline: float) -> float:
+        """A deadline outside a request, where a process's first call also has time to connect."""
+        return deadline if self.is_connected else max(deadline, self._first_reply_due)
 
     def link_for(self, key: bytes) -> Link:
         address = self._topology.address_of(key)
@@ -145,14 +149,13 @@ class Router:
         return probed
 
     def redirect(self, call: Call, error: ServerError, link: Link) -> bool:
-        """Send a call where the server says. False if it cannot go, or has gone too often."""
-        if call.attempts >= MAX_REDIRECTS:
+        """Send a call where the server says. False if it says none, or the call cannot go."""
+        if not is_redirected(call, error):
             return False
         try:
             address = self._topology.redirect(str(error), link.address)
         except OSError:
             return False
-        call.attempts, call.asking = call.attempts + 1, error.code == "ASK"
         self._link_to(address).send(call)
         if not call.asking and time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:
             self._refreshed_at = time.monotonic()  # one slot seldom moves alone

@@ -18,11 +18,12 @@ from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import key_segment
-from pyguard._redis.router import Router
+from pyguard._redis.router import CONNECT_SECONDS, Router
+from pyguard._redis.semaphores import FleetSlots
 from pyguard._redis.settings import Deployment
 from pyguard._redis.topology import topology_of
 from pyguard._redis.upkeep import Upkeep
-from pyguard._redis.wire import BUCKET, Call, Reply, ServerError
+from pyguard._redis.wire import BUCKET, Call, Reply, WrongReply
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._runtime.logs import logger
@@ -30,7 +31,6 @@ from pyguard._runtime.threads import start_daemon
 from pyguard.config.errors import show
 
 _FORMAT = 1  # of keys and values
-_CONNECT_SECONDS = 1.0  # for each step. No request waits this long: they have redis_timeout
 _MOST_KEYS = 4000  # in one call: Lua can pass only 8,000 arguments
 _MISCONFIGURED = (
     r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|know no service|DB index"
@@ -48,6 +48,10 @@ class NoLoginStore(FleetStore):
 
     def __init__(self, attachment: Attachment, name: str) -> None:
         super().__init__(attachment, 0, key_prefix(name))
+        self.semaphores = FleetSlots(self, None, 0)
+
+    def router(self) -> None:
+        return None
 
 
 class _Session(NamedTuple):
@@ -73,6 +77,7 @@ class RedisStore(FleetStore):
         self._name = name
         self._deployment = deployment
         self._seconds = timeout / 1e9
+        self.semaphores = FleetSlots(self, deployment, self._seconds)
         self._sessions: dict[int, _Session] = {}  # by process id
         weakref.finalize(self, _close_all, self._sessions).atexit = False
         self._wakes: dict[ScriptCall, Wake] = {}
@@ -90,7 +95,7 @@ class RedisStore(FleetStore):
     def drain(self) -> None:
         """Send this process's last debits: a one-shot job's host may have no other worker."""
         if self in _in_debt and (session := self._sessions.get(os.getpid())):
-            session.upkeep.drain(_CONNECT_SECONDS + min(self._seconds, _CONNECT_SECONDS))
+            session.upkeep.drain(CONNECT_SECONDS + min(self._seconds, CONNECT_SECONDS))
         _in_debt.discard(self)
 
     def call(self, script_call: ScriptCall) -> None:
@@ -112,6 +117,13 @@ class RedisStore(FleetStore):
         self.count_call()
         self._send(script_call)
 
+    def router(self) -> Router | None:
+        """This process's router. uWSGI's parent keeps none, since it must fork with no thread."""
+        if is_uwsgi_parent():
+            return None
+        self.connect()
+        return self._own_session().router
+
     def debits_are_sent(self) -> None:
         _in_debt.discard(self)
         if self.has_new_debits:  # another thread has just made one
@@ -121,8 +133,8 @@ class RedisStore(FleetStore):
         self, script_call: ScriptCall, deadline: float, wake: Wake
     ) -> waiting.Sleeps:
         router = self._own_session().router
-        if not (self.serves_requests or router.is_connected):
-            deadline = max(deadline, router.started_at + _CONNECT_SECONDS + self._seconds)
+        if not self.serves_requests:
+            deadline = router.after_connecting(deadline)
         self._wakes[script_call] = wake
         try:
             while script_call.awaited and (left := deadline - time.monotonic()) > 0:
@@ -155,7 +167,7 @@ class RedisStore(FleetStore):
         """This process's session, made on first use. It takes no lock, which a fork could break."""
         if session := self._sessions.get(pid := os.getpid()):
             return session
-        topology = topology_of(self._deployment, max(_CONNECT_SECONDS, self._seconds))
+        topology = topology_of(self._deployment, max(CONNECT_SECONDS, self._seconds))
         store = weakref.proxy(self)  # a thread must not keep a guard alive that nobody else has
         router = Router(topology, self.attachment.prefix, self._seconds, store)
         session = _Session(router, Upkeep(store, router, self._seconds))
@@ -207,7 +219,7 @@ class RedisStore(FleetStore):
                 self.fail(script_call, first, count, may_have_run=reply.may_have_run)
             elif not self.answer(script_call, first, count, reply):
                 self.fail(script_call, first, count, may_have_run=True)
-                raise ServerError("its reply is not the script's")
+                raise WrongReply
         finally:
             if self._wakes and not script_call.awaited:
                 self._wakes.pop(script_call, _do_nothing)()

@@ -1,4 +1,4 @@
-"""The calls that no request waits for: the host's debits, and the heartbeat that counts hosts."""
+"""The calls that no request waits for: debits, semaphores' snapshots, and the count of hosts."""
 
 import threading
 import time
@@ -12,7 +12,8 @@ from pyguard._native.redis.batches import Batches
 from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 from pyguard._redis.router import Router
-from pyguard._redis.wire import HOSTS, Reply, ServerError
+from pyguard._redis.semaphores import FleetSlots
+from pyguard._redis.wire import HOSTS, Reply, WrongReply
 from pyguard._runtime.activity import Activity
 
 _TICK = 0.1
@@ -26,6 +27,7 @@ _KEPT_SECONDS = 60.0  # in an outage, debits keep a store alive this long withou
 
 class Store(Protocol):
     batches: Batches
+    semaphores: FleetSlots
     hosts: int
     disconnected: bool
     has_new_debits: bool
@@ -106,6 +108,7 @@ class Upkeep:
                     self._let_go()
                 if not self._router.is_idle:
                     self._beat()
+                self._store.semaphores.keep_up()
 
     def _write_back(self) -> None:
         """Send prompt debits as fast as Redis takes them, and the backlog a batch at a time."""
@@ -158,7 +161,7 @@ class Upkeep:
         if not isinstance(reply, bytes):
             return
         if not (reply.isdigit() and len(reply) < 10):
-            raise ServerError("its reply is not the script's")
+            raise WrongReply
         seconds = time.monotonic() - sent_at
         self._late_beats = self._late_beats + 1 if seconds > self._timeout else 0
         with suppress(ReferenceError):

@@ -18,6 +18,7 @@ from typing import Any
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _EITHER = select.POLLIN | select.POLLOUT
 _LONGEST_REPLY = 16 << 20
+_MAX_REDIRECTS = 5
 _LAST_WAIT = 0.05  # seconds past a deadline, in case it was this machine that stood still
 _BULK, _ERROR, _LINES = ord("$"), ord("-"), b"+:"
 # Errors that Redis gives before a script has written anything.
@@ -45,6 +46,11 @@ class ServerError(CallError):
     @property
     def is_redirect(self) -> bool:
         return self.code in ("MOVED", "ASK")
+
+
+class WrongReply(ServerError):
+    def __init__(self) -> None:
+        super().__init__("its reply is not the script's")
 
 
 NOT_SENT = CallError("the call was not sent", may_have_run=False)
@@ -195,6 +201,14 @@ class Wire:
             raise ConnectionError(f"the server's reply {bytes(unread[:100])!r} is not a script's")
         del unread[: end + 2]
         return reply
+
+
+def is_redirected(call: Call, reply: Reply) -> bool:
+    """Whether to send a call to the server that the reply names. It counts the attempt."""
+    if isinstance(reply, ServerError) and reply.is_redirect and call.attempts < _MAX_REDIRECTS:
+        call.attempts, call.asking = call.attempts + 1, reply.code == "ASK"
+        return True
+    return False
 
 
 def needs_source(call: Call, reply: Reply) -> bool:

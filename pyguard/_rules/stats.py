@@ -1,15 +1,18 @@
 """A snapshot of the host's counters and breaker states, as dicts."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from pyguard._native.gate.snapshot import RecordView, count_keys, count_requests, find_records
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
+from pyguard._native.shm.semaphore import fleet_counts
 from pyguard._rules.live_registry import LiveRegistry
 from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, read_live_config
 from pyguard._state.manifest import Manifest
 from pyguard.breaker import BreakerState
+from pyguard.config.semaphore import Settings
 
 _STATES = [state.value for state in BreakerState]
 
@@ -58,6 +61,24 @@ def snapshot(
         found["breakers"][name] = entry
         if limit := settings.get("concurrency"):
             found["slots"]["breakers"][name] = {"in_use": record.slots()[0], "limit": limit}
+    return found
+
+
+def semaphore_stats(
+    attachment: Attachment, registry: LiveRegistry, given: Mapping[str, Settings]
+) -> dict[str, Any]:
+    """``given`` has the settings in this process's code. Other workers' are in the manifest."""
+    found: dict[str, Any] = {}
+    described = registry.manifest.read().get("semaphores", {})
+    records = find_records(attachment.host, "semaphore", registry.names("semaphore"))
+    for name, record in records.items():
+        settings = given.get(name) or described.get(name, {})
+        settings = settings | getattr(registry.published, "semaphores", {}).get(name, {})
+        (served, refused, _, _), (in_use, waiting) = record.counts(), record.slots()
+        found[name] = {"served": served, "refused": refused, "in_use": in_use, "waiting": waiting}
+        found[name] |= {setting: settings.get(setting) for setting in ("limit", "per_key")}
+        if attachment.prefix:
+            found[name]["fleet"] = fleet_counts(attachment.host, name)
     return found
 
 

@@ -12,13 +12,9 @@ class Activity:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._decisions = host.decisions
-        self._changed_at = time.monotonic()
+        self._started_at = time.monotonic()
 
     def is_idle(self) -> bool:
-        """Whether no worker of the host has made a decision for ``IDLE_SECONDS``."""
-        now = time.monotonic()
-        is_stale = now - self._changed_at > IDLE_SECONDS / 60
-        if is_stale and (decisions := self._host.decisions) != self._decisions:
-            self._decisions, self._changed_at = decisions, now
-        return now - self._changed_at > IDLE_SECONDS
+        """Whether the host has had no decision and no semaphore in use for ``IDLE_SECONDS``."""
+        idle_for = self._host.idle_for(int(IDLE_SECONDS / 60 * 1e9)) / 1e9
+        return min(idle_for, time.monotonic() - self._started_at) > IDLE_SECONDS

@@ -36,20 +36,24 @@ def check(file: str, connect: bool, as_json: bool) -> None:
     except ConfigError as error:
         if "name" in given:
             raise
-        guard = _dry_run(file, name="unnamed", rules=(), breakers=None)
+        guard = _dry_run(file, name="unnamed", rules=(), breakers=None, semaphores=None)
         changes, why = check_without_code(given), error
     with closing(guard):
         found: dict[str, Any] = {
             "name": given.get("name"),
             "rules": [rule.name for rule in guard.registry.rules],
             "breakers": guard.registry.names("breaker"),
+            "semaphores": list(given.get("semaphores", ())),
             "reached": _reach(guard) if connect else [],
         }
     if changes is not None:
         found |= {"rules": list(changes.existing), "breakers": list(changes.breakers)}
     if as_json:
         return print_json(found)
-    say(f"{file} is valid. Rules: {len(found['rules'])}. Breakers: {len(found['breakers'])}.")
+    counts = f"Rules: {len(found['rules'])}. Breakers: {len(found['breakers'])}."
+    if found["semaphores"]:
+        counts += f" Semaphores: {len(found['semaphores'])}."
+    say(f"{file} is valid. {counts}")
     if changes is not None:
         say(f"It can only be pushed, to change what the code has. By itself: {why}")
     elif "name" not in given:

@@ -33,6 +33,8 @@ class Dashboard:
         if limiters := self._stats["limiters"]:
             rows = [[name, *self._flow("limiters", name)] for name in limiters]
             parts.append(table(["Limiter", *self._flow_headings()], rows))
+        if self._stats["semaphores"]:
+            parts.append(self._semaphores())
         parts.append(table(["Host", ""], self._host()))
         if "fleet" in self._stats:
             parts.append(table(["Fleet", "Votes to open"], map(_member, self._stats["fleet"])))
@@ -66,10 +68,8 @@ class Dashboard:
         )
 
     def _slots(self, kind: str, name: str) -> str:
-        if (slots := self._stats["slots"][kind].get(name)) is None:
-            return ""
-        text = f"{slots['in_use']}/{slots['limit'] or '-'}"
-        return text + (f", {slots['waiting']} waiting" if slots.get("waiting") else "")
+        slots = self._stats["slots"][kind].get(name)
+        return _in_use(slots, slots["limit"] or None) if slots else ""
 
     def _causes(self, name: str) -> str:
         causes = self._stats["refusals"][name]["causes"]
@@ -107,6 +107,20 @@ class Dashboard:
         ]
         return table(["Breaker", *self._flow_headings(), ">Failed", "Slots", "State", "Why"], rows)
 
+    def _semaphores(self) -> RenderableType:
+        rows = [
+            [
+                name,
+                *self._flow("semaphores", name),
+                _in_use(its, its["limit"]),
+                str(its["per_key"] or ""),
+                _in_use(its["fleet"], its["limit"]) if its.get("fleet") else "",
+            ]
+            for name, its in self._stats["semaphores"].items()
+        ]
+        fleet = "In the fleet" if "redis" in self._stats else ""
+        return table(["Semaphore", *self._flow_headings(), "Slots", ">Per key", fleet], rows)
+
     def _host(self) -> Iterator[list[str | Text]]:
         keys = self._stats["keys"]
         use = (
@@ -124,6 +138,11 @@ class Dashboard:
             yield ["Redis", _health(redis, f"hosts {redis['hosts']}, {counts}")]
         if zookeeper := self._stats.get("zookeeper"):
             yield ["ZooKeeper", _health(zookeeper, f"hosts {zookeeper['hosts']}")]
+
+
+def _in_use(slots: Stats, limit: object) -> str:
+    text = f"{slots['in_use']}/{'-' if limit is None else limit}"
+    return text + (f", {slots['waiting']} waiting" if slots.get("waiting") else "")
 
 
 def _member(host: Stats) -> list[str]:
