@@ -18,7 +18,7 @@ _RESPONSE_LIBRARIES = ("werkzeug", "webob")  # they send what a framework has ma
 _BUILT_ON = {"django": {"adrf", "ninja", "rest_framework"}}  # they catch, and Django responds
 # Frameworks that count even if the stack hides them: compiled, or behind buffering middleware.
 _KNOWN = {"bottle", "falcon", "litestar", "quart"}
-_REFUSALS = {"BreakerOpen", "Overloaded", "RateLimited", "Refused"}
+_REFUSALS = {"Blocked", "BreakerOpen", "Overloaded", "RateLimited", "Refused"}
 
 
 def escaped_refusal(errors: Sequence[BaseException], package: str | None = None) -> Refused | None:
