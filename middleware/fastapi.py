@@ -1,7 +1,7 @@
 """Limits on the routes of FastAPI and Starlette, behind ``ASGIMiddleware``."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from starlette.requests import HTTPConnection
 
@@ -11,6 +11,7 @@ from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
 from pyguard.middleware._core.view_keys import native_request
 from pyguard.middleware._core.view_limits import Limit, View
+from pyguard.middleware._core.view_settings import ViewSettings
 from pyguard.middleware._frameworks.starlette_routes import Dependency, find_limit
 
 __all__ = ["default_limit", "limit", "native_request"]
@@ -22,7 +23,7 @@ def limit(
     *,
     user: Callable[..., Any] | None = None,
     override_defaults: bool = True,
-    **settings: Any,
+    **settings: Unpack[ViewSettings],
 ) -> Callable[..., Awaitable[None]]:
     """A dependency that limits each route that has it. It takes a rule's settings.
 
@@ -40,7 +41,7 @@ def default_limit(
     rate: RateSetting = None,
     *,
     user: Callable[..., Any] | None = None,
-    **settings: Any,
+    **settings: Unpack[ViewSettings],
 ) -> Callable[..., Awaitable[None]]:
     """A dependency for an app or a router, which limits each route that has no ``limit``.
 
@@ -50,7 +51,7 @@ def default_limit(
 
 
 def _dependency(
-    guard: Guard, rate: RateSetting, user: View | None, settings: dict[str, Any], **flags: Any
+    guard: Guard, rate: RateSetting, user: View | None, settings: ViewSettings, **flags: Any
 ) -> Dependency:
     if not isinstance(guard, Guard):
         raise ConfigError(f'limit {show(guard)}: give the guard first: limit(guard, "5/minute")')

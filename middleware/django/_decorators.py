@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest, HttpResponse
@@ -22,6 +22,7 @@ from pyguard.middleware._core.view_limits import (
     label_of,
     wrapped_views,
 )
+from pyguard.middleware._core.view_settings import ViewSettings
 from pyguard.middleware._frameworks.django_answers import raw_of, refuse_in_view
 from pyguard.middleware.django import _exemptions, _ninja, _rest_framework, _routes, _users
 from pyguard.middleware.django._routes import preflight_refusal
@@ -34,7 +35,7 @@ _MAX_ROUTES = 1024
 limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
 
 
-def limit(rate: RateSetting = None, **settings: Any) -> Callable[[T], T]:
+def limit(rate: RateSetting = None, **settings: Unpack[ViewSettings]) -> Callable[[T], T]:
     """Limit a view, a class-based view or one of its methods.
 
         @login_required

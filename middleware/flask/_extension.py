@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import flask.views
 from flask import Blueprint, Flask, current_app, g, has_app_context, has_request_context, request
@@ -14,6 +14,7 @@ from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import guard_from, layers
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, identity_of
+from pyguard.middleware._core.view_settings import ViewSettings
 from pyguard.middleware.flask._answering import FlaskMiddleware
 from pyguard.middleware.flask._hooks import AppHooks, wrap_class, wrap_view
 from pyguard.middleware.flask._marks import MARK_FOR, MARKED_BY, FlaskLimit, Mark, Marks
@@ -77,7 +78,11 @@ class FlaskGuard:
         app.extensions["pyguard"] = self
 
     def limit(
-        self, rate: RateSetting = None, *, override_defaults: bool = True, **settings: Any
+        self,
+        rate: RateSetting = None,
+        *,
+        override_defaults: bool = True,
+        **settings: Unpack[ViewSettings],
     ) -> Callable[[T], T]:
         """Limit a view, a class-based view, one of its methods, a blueprint or a whole app.
 
@@ -102,7 +107,7 @@ class FlaskGuard:
         rate: RateSetting = None,
         *,
         override_defaults: bool = True,
-        **settings: Any,
+        **settings: Unpack[ViewSettings],
     ) -> None:
         """Limit each route of an app or a blueprint that has no limit of its own, by itself.
 
