@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pyguard._native.adapters.asgi import SendHooks, SendWrapper
+from pyguard._native.adapters.asgi import SendHooks, SendWrapper, SocketSlots
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
@@ -23,6 +23,7 @@ from pyguard.middleware._core.drain_asgi import (
 from pyguard.middleware._core.errors import Raw, excuse
 from pyguard.middleware._core.messages import (
     TRY_AGAIN_LATER,
+    Receive,
     headers_of,
     send_answer,
     with_refusal_headers,
@@ -261,6 +262,37 @@ class GuardedSend(SendWrapper):
             return None if self.has_read_body else 0
         message = await self.receive()
         return None if self.has_read_body else len(message.get("body", b""))
+
+
+class GuardedSocket(GuardedSend):
+    """A WebSocket's wrapper. Its permit ends with the handshake, but some slots last longer."""
+
+    __slots__ = ("_slots",)
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._slots = SocketSlots()
+
+    def begin(self) -> Receive:
+        super().begin()
+        return self.receive
+
+    def end(self) -> None:
+        self._slots.release()
+        super().end()
+
+    async def receive(self) -> Raw:
+        message = await super().receive()
+        if message["type"] == "websocket.disconnect":
+            self._slots.release()
+        return message
+
+    async def _send_watched(self, message: Raw) -> None:
+        if message["type"] == "websocket.accept":
+            self._slots.take_from(self._permit)
+        elif message["type"] == "websocket.close":
+            self._slots.release()
+        await super()._send_watched(message)
 
 
 def _is_event_stream(start: Raw) -> bool:

@@ -1,7 +1,7 @@
 """The ASGI adapter."""
 
 from pyguard.guard import Guard
-from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend
+from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send
 from pyguard.middleware._core.worker_start import connect
@@ -20,6 +20,7 @@ class ASGIMiddleware:
         self.guard = guard
         self._adapter = ASGIAdapter(guard)
         self._hooks = GuardedSend.hooks_for(self._adapter)
+        self._socket_hooks = GuardedSocket.hooks_for(self._adapter)
         self._gate = self._adapter.gate
         self._is_hooked = False
         self._root_path = ""
@@ -27,14 +28,19 @@ class ASGIMiddleware:
     async def __call__(self, scope: Raw, receive: Receive, send: Send) -> None:
         if not self._is_hooked:
             self._hook_app(scope)
-        if scope["type"] not in ("http", "websocket"):
+        wrap: type[GuardedSend]
+        if scope["type"] == "http":
+            wrap, hooks = GuardedSend, self._hooks
+        elif scope["type"] == "websocket":
+            wrap, hooks = GuardedSocket, self._socket_hooks
+        else:
             self._gate.attachment.refresh()  # join the fleet before the first request
             connect(self.guard)
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
         permit = self._gate.admit(scope, True, self._adapter, receive)
-        wrapper = GuardedSend(self._hooks, permit, receive, send)
+        wrapper = wrap(hooks, permit, receive, send)
         try:
             if permit.waiting and not await wrapper.wait():
                 return None

@@ -7,6 +7,8 @@ from cpython.set cimport PySet_Add, PySet_Discard
 
 from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..http.headers cimport with_room
+from ..gate.applied cimport AppliedRule
+from ..gate.held_slots cimport HeldSlots, new_held_slots
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
 from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
@@ -15,6 +17,7 @@ from asyncio import _get_running_loop
 
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import RAISED
+from ..http.methods import WEBSOCKET
 
 
 cdef extern from "Python.h":
@@ -178,6 +181,40 @@ cdef class SendWrapper:
             self.timer = self._adapter.timer_of_this_loop()
         PySet_Add(self.timer, self)
         return _nothing()
+
+
+@cython.final
+cdef class SocketSlots:
+    """The slots of rules for ``WEBSOCKET``, which outlast the permit of a socket's handshake."""
+
+    cdef list kept
+
+    def __init__(self):
+        self.kept = []
+
+    def take_from(self, Permit permit not None):
+        cdef AppliedRule applied
+        permit.merge_view_permits()
+        applied = permit.applied_rules
+        while applied is not None:
+            if applied.held is not None and WEBSOCKET in (applied.rule.methods or ()):
+                self.kept.append(_move_slots(applied.held))
+            applied = applied.next
+
+    def release(self):
+        while self.kept:
+            (<HeldSlots>self.kept.pop()).release()
+
+
+cdef HeldSlots _move_slots(HeldSlots held):
+    """Leave a breaker's call and an adaptive limit's slot: both judge a request by its latency."""
+    cdef HeldSlots kept = new_held_slots(held.rule, held.attachment)
+    kept.key_slot = held.key_slot
+    held.key_slot.cell = NULL
+    if held.rule.adaptive_limit is None:
+        kept.slot, kept.marker = held.slot, held.marker
+        held.slot.cell = held.marker.cell = NULL
+    return kept
 
 
 cdef bint _is_empty_end(message) except -1:

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import Gate, RequestContext
 from pyguard._native.gate.permit import Permit
+from pyguard._native.http.methods import WEBSOCKET
 from pyguard._rules.registry import ViewRule
 from pyguard._runtime.logs import logger
 from pyguard.config import values
@@ -120,11 +121,15 @@ class Limit:
     def rule(self, name: str) -> Rule:
         return Rule(name, **self._settings)
 
-    def overrides(self, method: str) -> bool:
-        """Whether this limit replaces the default limits, for a request with this method."""
+    def overrides(self, method: str, *, is_socket: bool = False) -> bool:
+        """Whether this limit replaces the default limits, for a request with this method.
+
+        ``is_socket`` must come from the server. A client's claim would let it choose its limit.
+        """
         methods = self._rule._parsed.methods
-        is_enforced = not self._rule.shadow and (not methods or method in methods)
-        return self._overrides and is_enforced
+        has_method = method in methods and method != WEBSOCKET
+        matches = not methods or has_method or (is_socket and WEBSOCKET in methods)
+        return self._overrides and matches and not self._rule.shadow
 
     def register(self, guard: Guard) -> None:
         """Check the limit at start-up, and register it if it has a name. Raises ``ConfigError``."""
@@ -163,7 +168,8 @@ class ViewLimit:
         self.needs_user = limit.needs_user
         self.is_late = limit.is_late
         # A request is checked once for each identity. The name alone could hide a different limit.
-        self.identity = (name, limit.effect)
+        given = self.rule._given()  # so that ``cost=1`` equals no cost
+        self.identity = (name, {each: its for each, its in limit.effect.items() if each in given})
         self._view_rules: WeakKeyDictionary[Guard, ViewRule] = WeakKeyDictionary()
         self._latest: tuple[Gate | None, Any] = (None, None)
 

@@ -63,8 +63,9 @@ def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit |
         return limit.named
     table, entry = _find_route(scope, context.adapter.guard)
     if limit.is_default:
-        method = scope.get("method", "GET")
-        if any(not each.is_default and each.overrides(method) for each in entry.declared):
+        method, is_socket = scope.get("method", "GET"), scope["type"] == "websocket"
+        own = (each for each in entry.declared if not each.is_default)
+        if any(each.overrides(method, is_socket=is_socket) for each in own):
             return None
     return table.find(_place(limit, entry), entry.number, context)
 

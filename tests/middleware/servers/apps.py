@@ -23,6 +23,7 @@ guard = Guard(
         Rule("once", path="/once/*", rate="1/day"),
         Rule("pair", path="/pair/*", concurrency=2),
         Rule("single", path="/single/*", concurrency=1),
+        Rule("sockets", path="/sockets/*", methods="WEBSOCKET", concurrency=2),
         Rule("line", path="/line/*", concurrency=1, wait=50, queue=1),
         Rule("paced", path="/paced/*", rate="1/minute", wait=200, queue=1),
         Rule("fragile", path="/fragile/*", concurrency=1, breaker=TOUCHY),

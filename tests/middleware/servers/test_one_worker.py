@@ -1,5 +1,6 @@
 import os
 import select
+import socket
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -7,6 +8,7 @@ from websockets.sync.client import connect
 
 from tests.middleware.servers import service
 from tests.support.servers import TIMEOUT, read_answer
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -76,6 +78,27 @@ def test_websocket_handshake_is_limited_and_an_open_socket_holds_no_slot(start, 
         assert response.headers["Content-Type"] == "application/problem+json"
         assert int(response.headers["Retry-After"]) > 86_000
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("protocol", ["websockets", "websockets-sansio"])
+def test_rule_for_sockets_holds_a_slot_until_the_socket_closes_or_is_cut(start, protocol):
+    def open_socket():
+        return connect("ws://localhost/sockets/", sock=server.connect(), open_timeout=TIMEOUT)
+
+    def has_open(count):
+        return service.stats(server)["slots"]["rules"]["sockets"]["in_use"] == count
+
+    with start("uvicorn", options=["--ws", protocol]) as server:
+        with open_socket() as first, open_socket() as second:
+            with pytest.raises(InvalidStatus, match="503"):
+                open_socket()
+            assert server.get("/sockets/").status == 200
+            first.close()
+            wait_until(lambda: has_open(1))
+            second.socket.shutdown(socket.SHUT_RDWR)
+            wait_until(lambda: has_open(0))
+        with open_socket(), open_socket():
+            assert "Traceback" not in server.log
 
 
 def test_limits_outlive_the_server(start):
