@@ -51,7 +51,7 @@ class Registry:
         self.published = Published(settings.rules)
         self._compiled: dict[str, tuple[Rule, CompiledRule]] = {}  # the gate's rules, by name
         self._limiters: dict[str, PublishedTable] = {}
-        self.views: dict[str, Rule] = {}  # the first view rule of each name, as in the code
+        self.views: dict[str, Rule] = {}  # by name, what its views have in common in the code
         self.on_view: Callable[[Rule], object] = lambda rule: None
         self._view_rule_refs: set[weakref.ref[ViewRule]] = set()
         self.breakers: dict[str, Breaker] = {}
@@ -98,12 +98,22 @@ class Registry:
         """Raise ``ConfigError`` if a view's rule conflicts with the guard or with other rules."""
         check_adaptive([rule], has_overload=self._settings.overload is not None)
         check_names_differ([*self._settings.rules, rule])
-        if outline(self.views.get(rule.name, rule)) != outline(rule):
-            rule._fail("name", "another view has it with other settings; to share, give the same")
+        known = self.views.get(rule.name, rule)
+        ours, theirs = outline(rule), outline(known)
+        differing = {each for each in {*ours, *theirs} if ours.get(each) != theirs.get(each)}
+        if conflicts := ", ".join(sorted(differing - {"cost", "when"})):
+            rule._fail(
+                "name",
+                f"another view has it with other settings ({conflicts}); "
+                "views that share it may differ only in cost and when",
+            )
         self.record("rule", rule.name)
         if rule.name not in self.views and rule._parsed.breaker is not None:
             self.breaker(rule.name, rule._parsed.breaker)
-        self.views.setdefault(rule.name, rule)
+        if differing & theirs.keys():  # keep what they share, which no order of views changes
+            given = known._given()
+            known = Rule(**{each: given[each] for each in given.keys() - differing})
+        self.views[rule.name] = known
 
     def add_view_rule(self, rule: Rule) -> ViewRule:
         """Put a view's rule in force, even one that ``check_view`` has rejected."""
