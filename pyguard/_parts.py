@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any
 
+from pyguard._control.blocks import Blocks
 from pyguard._control.publisher import Publisher
 from pyguard._native.ratelimit.store import Store
 from pyguard._overload.stats import overload_stats
@@ -36,6 +37,7 @@ class Parts:
         self.gate = build_gate(settings, store)
         fleet = "ZooKeeper" if settings.zookeeper else "Redis" if attachment.prefix else None
         self.publisher = Publisher(settings.name, attachment, fleet)
+        self.blocks = Blocks(settings, self.gate, self.publisher)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.manifest = self.registry.manifest
         self.semaphores: dict[str, Semaphore] = {}
@@ -110,6 +112,7 @@ class Parts:
         found |= snapshot(self.attachment, self.registry, self.manifest, has_votes=has_votes)
         given = {name: its._given for name, its in list(self.semaphores.items())}
         found["semaphores"] = semaphore_stats(self.attachment, self.registry, given)
+        found["blocks"] = self.blocks.stats()
         found |= self.store.stats()
         if has_zookeeper:
             found["zookeeper"] = {
@@ -122,6 +125,7 @@ class Parts:
         return found
 
     def close(self) -> None:
+        self.blocks.flush()
         self.attachment.first_sync = None
         if self._background:
             self._background.close()

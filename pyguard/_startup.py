@@ -11,6 +11,7 @@ from pyguard._control.store import ControlStore
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 from pyguard._parts import Parts
+from pyguard._rules.pacing import pace
 from pyguard._runtime.background import Background, Rank, Task, is_uwsgi_without_threads
 from pyguard._runtime.logs import logger
 from pyguard._state.directory import default_directory, given_directory
@@ -139,7 +140,7 @@ def _sync_task(parts: Parts) -> list[Callable[[], Task]]:
     def start(
         store: ControlStore, event: threading.Event, log: OutageLog, is_idle: Callable[[], bool]
     ) -> Task:
-        reconciler = Reconciler(name, store, attachment, lambda new: registry.check(new))
+        reconciler = Reconciler(name, store, attachment, lambda new: registry.check(new), pace)
         return SyncLoop(store, event, control, reconciler, log, after_pass=poll, is_idle=is_idle)
 
     if ensemble := settings.zookeeper:

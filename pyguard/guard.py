@@ -11,6 +11,7 @@ from pyguard._native.overload.scaling import read_load
 from pyguard._native.shm.records import retire_names
 from pyguard._parts import Parts
 from pyguard._startup import SERVER_PARSERS, open_parts
+from pyguard._state.blocks import reset_blocks
 from pyguard._state.live_config import update_live_config
 from pyguard.breaker import Breaker
 from pyguard.config import values
@@ -159,6 +160,24 @@ class Guard:
         """
         return self._parts.publish(text)
 
+    def block(self, range: Network | Iterable[Network], duration: Duration | None = None) -> bool:
+        """Refuse an address, a range or a list of them with 403, on every worker of every host.
+
+            guard.block("203.0.113.0/24", duration="1h")
+
+        Without a duration it lasts until ``unblock``. It applies on this host at once. Returns
+        False if ZooKeeper or Redis does not have it yet. Raises ``ConfigError``, changing nothing,
+        for a bad range or for more than 10,000 at once.
+        """
+        return self._parts.blocks.block(range, duration)
+
+    def unblock(self, range: Network | Iterable[Network]) -> bool:
+        """Lift blocks, each given as it was to ``block``. It returns what that does.
+
+        Raises ``ConfigError``, changing nothing, for what is only a part of a blocked range.
+        """
+        return self._parts.blocks.unblock(range)
+
     def stats(self) -> dict[str, Any]:
         """Return the host's counters and breaker states, as dicts, strings and numbers.
 
@@ -184,6 +203,7 @@ class Guard:
             self._parts.publisher.control,
             lambda old: {each: its for each, its in old.items() if has_fleet and not its.is_local},
         )
+        reset_blocks(self._parts.attachment.host, has_store=has_fleet)
         self._parts.attachment.host.reset(keep_forced=has_fleet)
 
     def close(self) -> None:

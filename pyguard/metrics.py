@@ -26,7 +26,7 @@ _BLANK: dict[str, Any] = {
     **{part: {} for part in ("rules", "refusals", "limiters", "breakers", "semaphores")},
     "slots": {"rules": {}, "breakers": {}},
     "overload": defaultdict(int, shed={}, queue_age={"bounds": [], "counts": [0], "sum": 0}),
-    **{part: defaultdict(int) for part in ("keys", "redis", "zookeeper")},
+    **{part: defaultdict(int) for part in ("blocks", "keys", "redis", "zookeeper")},
 }
 
 
@@ -92,6 +92,9 @@ def _families(stats: dict[str, Any]) -> Iterator[Metric]:
     yield from _semaphores(stats["semaphores"])
     yield from _capacity(stats["slots"] | {"semaphores": stats["semaphores"]}, stats["keys"])
     yield _gauge("rules_published", "1 if rules are published.", "", [(stats["published"],)])
+    blocks = stats["blocks"]
+    yield _gauge("blocks", "Address ranges that are blocked.", "", [(blocks["ranges"],)])
+    yield _counter("blocked_requests", "Requests that a block refused.", "", [(blocks["refused"],)])
     for part, families in ("overload", _overload), ("redis", _redis), ("zookeeper", _zookeeper):
         if part in stats:
             yield from families(stats[part])

@@ -1,6 +1,7 @@
 cimport cython
 
 from ..http.address cimport Networks
+from .blocks cimport Blocklist
 from ..http.headers cimport Style
 from ..shm.host cimport Attachment
 from ..ratelimit.store cimport Store
@@ -44,8 +45,10 @@ cdef class Gate:
     cdef Paths exempt_paths
     cdef Networks exempt_networks
     cdef tuple exempt_tests
+    cdef readonly Blocklist blocklist
 
     cdef bint exempts(self, Request request) except -1
+    cpdef bint blocks(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Permit permit) except -1
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
     cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request)

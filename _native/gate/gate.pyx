@@ -3,10 +3,11 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from .blocks cimport has_blocks
 from ..shm.host cimport refresh
 from ..http.keys cimport KeyHashes, hash_key
 from ..http.methods cimport is_handshake
-from ..shm.layout cimport SHED, WAS_EXEMPT, WAS_SHED
+from ..shm.layout cimport SHED, WAS_BLOCKED, WAS_EXEMPT, WAS_REFUSED, WAS_SHED
 from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
@@ -15,7 +16,7 @@ from ..overload.demand cimport NORMAL, UNSET, Priority
 from ..http.headers import STYLES
 from ..http.methods import WEBSOCKET as _WEBSOCKET
 from .permit import VIEW_PERMITS
-from ..base.refusals import shed
+from ..base.refusals import blocked, shed
 
 CONTEXT_KEY = "pyguard.context"
 cdef str _CONTEXT_KEY = CONTEXT_KEY
@@ -160,7 +161,7 @@ cdef class RequestContext:
 
 @cython.final
 cdef class Gate:
-    """Decides on requests: exemptions first, then shedding, then the rules that match."""
+    """Decides on requests: exemptions first, then blocks, shedding and the rules that match."""
 
     def __init__(self, Store store not None, Proxies proxies not None, Shedder shedder not None,
                  *, headers, exempt_paths, Networks exempt_networks not None, exempt_tests):
@@ -175,6 +176,7 @@ cdef class Gate:
             self.exempt_paths.add(pattern, 0)
         self.exempt_networks = exempt_networks
         self.exempt_tests = tuple(exempt_tests)
+        self.blocklist = Blocklist(self.attachment.host)
 
     def install(self, rules):
         """Replace the rules. Each request sees the old set or the new one, never a mixture."""
@@ -221,6 +223,13 @@ cdef class Gate:
             if _is_true_for_every_method(test, request):
                 return True
         return False
+
+    cpdef bint blocks(self, Request request) except -1:
+        """Whether the client is blocked. A trusted proxy is not, or its health checks would be."""
+        request.locate()
+        return (request.has_address
+                and self.blocklist.contains(request.address, self.attachment.clock)
+                and not request.is_proxys_own())
 
     cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1:
         cdef Request request = permit.request
@@ -342,6 +351,12 @@ cdef class Gate:
         cdef bint preflight
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
+        if has_blocks(self.blocklist) and not is_for_view and self.blocks(request):
+            permit.refusal = blocked()
+            permit.free_worker()
+            count_request(self.attachment.host, WAS_REFUSED)
+            count_request(self.attachment.host, WAS_BLOCKED)
+            return permit
         matches = rules.matches(request)
         if (not is_for_view and (permit.in_flight is not None or rules.has_priority)
                 and self.sheds(rules, matches, permit)):

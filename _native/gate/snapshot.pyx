@@ -10,8 +10,8 @@ from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (
     CLOSED, COUNTERS, ERRORS, FAILED, FLAGS_MASK, FORCED, OPEN, RECORDS, REFUSED, REFUSED_BY_VIEW,
     REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED, SLOT_CELLS, STATE_MASK, STRIPES, TRANSITIONS, VOTING,
-    WAS_ABANDONED, WAS_EXEMPT, WAS_REFUSED, WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED, WAYS,
-    WORKER_ID_MASK, Circuit,
+    WAS_ABANDONED, WAS_BLOCKED, WAS_EXEMPT, WAS_REFUSED, WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED,
+    WAYS, WORKER_ID_MASK, Circuit,
 )
 from ..shm.records cimport name_at, name_digest
 from ..shm.slots cimport adaptive_slots_of, queue_of, slots_in_use
@@ -36,6 +36,11 @@ def count_requests(Host host not None):
         name: sum([load(&host.memory.requests[i][<size_t>ending]) for i in range(STRIPES)])
         for name, ending in OUTCOMES.items()
     }
+
+
+def count_blocked(Host host not None):
+    """How many of the refused requests were from blocked addresses."""
+    return sum([load(&host.memory.requests[i][<size_t>WAS_BLOCKED]) for i in range(STRIPES)])
 
 
 def count_keys(Attachment attachment not None):

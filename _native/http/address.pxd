@@ -1,6 +1,8 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from ..base.atomics cimport Wide
+
 
 cdef struct Address:
     # IPv4 is held in its IPv6-mapped form, so that addresses compare by value.
@@ -8,9 +10,8 @@ cdef struct Address:
     uint64_t low
 
 
-cdef struct Network:
-    Address first
-    Address last
+cdef inline Wide as_number(Address address) noexcept nogil:
+    return <Wide>address.high << 64 | address.low
 
 
 cdef inline bint is_ipv4(Address address) noexcept nogil:
@@ -26,9 +27,11 @@ cdef inline Address prefix_mask(int bits) noexcept nogil:
 
 @cython.final
 cdef class Networks:
-    cdef Network* networks
+    cdef Wide* firsts  # apart from `lasts`, so that a search touches half as much memory
+    cdef Wide* lasts
     cdef Py_ssize_t size
 
+    cdef void add(self, Wide first, Wide last) noexcept
     cdef bint contains(self, Address address) noexcept
 
 

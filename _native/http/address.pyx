@@ -98,8 +98,10 @@ cdef str format_address(Address address):
     return text.decode("ascii")
 
 
-cdef inline bint _is_before(Address one, Address other) noexcept:
-    return one.high < other.high or (one.high == other.high and one.low < other.low)
+cdef Wide _wide(number) except? 0:
+    cdef Address address
+    address.high, address.low = divmod(number, 1 << 64)
+    return as_number(address)
 
 
 cdef list _spans(ranges):
@@ -127,32 +129,36 @@ cdef class Networks:
     They are sorted and merged for binary search, so even thousands cost a request little.
     """
 
-    def __cinit__(self, ranges):
-        cdef Network* network
-        spans, reached = _spans(ranges), -1
-        self.networks = <Network*>PyMem_Malloc(len(spans) * sizeof(Network))
-        if self.networks == NULL:
+    def __cinit__(self, ranges, size_t spare=0):
+        """`spare` is the room for calls of `add`."""
+        spans = _spans(ranges)
+        cdef size_t room = len(spans) + spare
+        self.firsts = <Wide*>PyMem_Malloc(2 * room * sizeof(Wide))
+        if self.firsts == NULL:
             raise MemoryError
+        self.lasts = self.firsts + room
         for first, last in sorted(spans):
-            if first > reached:
-                network = &self.networks[self.size]
-                network.first.high, network.first.low = divmod(first, 1 << 64)
-                self.size += 1
-            reached = max(reached, last)
-            network = &self.networks[self.size - 1]
-            network.last.high, network.last.low = divmod(reached, 1 << 64)
+            self.add(_wide(first), _wide(last))
 
     def __dealloc__(self):
-        PyMem_Free(self.networks)
+        PyMem_Free(self.firsts)
+
+    cdef void add(self, Wide first, Wide last) noexcept:
+        """Add a range that starts no sooner than any before it."""
+        if self.size == 0 or first > self.lasts[self.size - 1]:
+            self.firsts[self.size] = first
+            self.lasts[self.size] = last
+            self.size += 1
+        elif last > self.lasts[self.size - 1]:
+            self.lasts[self.size - 1] = last
 
     cdef bint contains(self, Address address) noexcept:
-        cdef Py_ssize_t middle, start = 0, end = self.size
-        while start < end:
-            middle = (start + end) // 2
-            if _is_before(address, self.networks[middle].first):
-                end = middle
-            elif _is_before(self.networks[middle].last, address):
-                start = middle + 1
-            else:
-                return True
-        return False
+        cdef Wide number = as_number(address)
+        cdef size_t half, at = 0, left = self.size
+        if left == 0:
+            return False
+        while left > 1:  # with no branch on the address, which would be mispredicted half the time
+            half = left >> 1
+            at += half & -<size_t>(self.firsts[at + half] <= number)
+            left -= half
+        return self.firsts[at] <= number <= self.lasts[at]

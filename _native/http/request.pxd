@@ -21,6 +21,7 @@ cdef class Proxies:
     cdef Networks trusted
     cdef bint trusts_unix, is_set
     cdef Py_ssize_t hops
+    cdef HeaderName client_header  # None for X-Forwarded-For
     cdef Address ipv6_mask
     cdef object watch
     cdef Peers peers
@@ -39,6 +40,7 @@ cdef class Request:
     cdef str _path
     cdef str other_path  # a second path that some frameworks route on: see `route`
     cdef bint located, has_address, from_proxy, had_first_hop
+    cdef bint is_forwarded  # the address is from a header, and is not the peer's
     cdef public object _receive  # the ASGI server's `receive`
     cdef int priority, standing  # its rank, which the gate sets: see demand.pxd
     cdef Address address
@@ -60,6 +62,7 @@ cdef class Request:
     cdef str header(self, HeaderName name, str separator)
     cdef int locate(self) except -1
     cdef bint is_from_proxy(self) except -1
+    cdef bint is_proxys_own(self) noexcept
     cdef bint is_peer_replaced(self) except -1
     cdef bint is_preflight(self) except -1
     cdef bint has_body(self) except -1

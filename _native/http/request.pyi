@@ -19,6 +19,7 @@ class Proxies:
         hops: int,
         ipv6_prefix: int,
         watch: _Watch,
+        client_header: str | None = None,
     ) -> None: ...
     def request(
         self, raw: MutableMapping[str, Any], asgi: bool, path: str | None = None

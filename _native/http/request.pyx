@@ -29,6 +29,9 @@ cdef HeaderName REQUESTED_METHOD = HeaderName("Access-Control-Request-Method")
 cdef HeaderName CONTENT_LENGTH = HeaderName("Content-Length")
 cdef HeaderName TRANSFER_ENCODING = HeaderName("Transfer-Encoding")
 
+# By convention, WSGI middleware that replaces the peer saves the environ's old values here.
+cdef str ORIGINALS = "werkzeug.proxy_fix.orig"
+
 cdef list _PRIVATE_REMOTE = [
     ("10.0.0.0", 8), ("172.16.0.0", 12), ("192.168.0.0", 16), ("100.64.0.0", 10),
     ("169.254.0.0", 16), ("fc00::", 7), ("fe80::", 10),
@@ -45,10 +48,12 @@ cdef enum:
 cdef class Proxies:
     """The proxies whose forwarding headers are trusted. `watch` handles the rare, slow cases."""
 
-    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, watch):
+    def __init__(self, Networks trusted not None, trusts_unix, hops, int ipv6_prefix, watch,
+                 client_header=None):
         self.trusted = trusted
         self.trusts_unix = trusts_unix
         self.hops = hops
+        self.client_header = None if client_header is None else HeaderName(client_header)
         self.ipv6_mask = prefix_mask(ipv6_prefix)
         self.is_set = hops or trusts_unix or trusted.size
         self.watch = watch
@@ -193,7 +198,7 @@ cdef class Request:
         return None if lines is None else separator.join(lines)
 
     cdef int locate(self) except -1:
-        """Find the client's address: the peer, or else the rightmost hop that is not trusted."""
+        """Find the client's address: the peer, or else whom a trusted proxy names."""
         cdef Proxies proxies = self.proxies
         cdef str forwarded, peer
         if self.located:
@@ -202,10 +207,9 @@ cdef class Request:
         peer = _peer(self)
         if proxies.peers != REAL_PEER and _is_first_hop(self, peer):
             return _locate_despite_server(self)
-        # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
-        self.has_address = parse_address(peer, &self.address) and not (
-            <uint32_t>self.address.low == 0 and peer == "0.0.0.0")
-        if not _is_trusted(self):
+        self.has_address = _parse_peer(peer, &self.address)
+        if not (_trusts(proxies, self.has_address, self.address)
+                or proxies.client_header is not None and _replaced_a_proxy(self)):
             proxies.direct += 1
             # After the first few, a sample will show a proxy as well as all of them would.
             if not (proxies.is_set or proxies.has_warned) and (
@@ -213,11 +217,16 @@ cdef class Request:
                 _warn_if_proxied(self)
             return 0
         self.from_proxy = True
-        forwarded = self.header(FORWARDED_FOR, ",")
-        if forwarded:
+        if proxies.client_header is not None:
+            _read_client_header(self)
+        else:
+            forwarded = self.header(FORWARDED_FOR, ",")
+            if forwarded:
+                proxies.lacked_header = False
+                return _walk_forwarded_for(self, forwarded, proxies.trusted)
+        if self.is_forwarded:
             proxies.lacked_header = False
-            return _walk_forwarded_for(self, forwarded, proxies.trusted)
-        if not proxies.has_warned:
+        elif not proxies.has_warned:
             is_first, proxies.lacked_header = not proxies.lacked_header, True
             if proxies.watch.note_missing_header(self, is_first):
                 proxies.has_warned = True
@@ -227,10 +236,12 @@ cdef class Request:
         self.locate()
         if self.from_proxy or self.had_first_hop:
             return self.from_proxy
-        # An outer layer may have trusted the peer and replaced it with the client. By convention,
-        # WSGI middleware that does so saves the original values under this key of the environ.
-        return ("werkzeug.proxy_fix.orig" in self.fields
-                or self.proxies.is_set and self.is_peer_replaced())
+        # An outer layer may have trusted the peer and replaced it with the client.
+        return ORIGINALS in self.fields or self.proxies.is_set and self.is_peer_replaced()
+
+    cdef bint is_proxys_own(self) noexcept:
+        """Whether the address that `locate` found is that of the peer, in a trusted range."""
+        return not self.is_forwarded and self.proxies.trusted.contains(self.address)
 
     cdef bint is_peer_replaced(self) except -1:
         """Whether the server took the peer from X-Forwarded-For. ASGI servers then give port 0."""
@@ -262,13 +273,40 @@ cdef inline str _peer(Request request):
     return _text(request.fields.get("REMOTE_ADDR"))
 
 
-cdef inline bint _is_trusted(Request request) noexcept:
-    """Whether the peer is a trusted proxy. `request.address` must still be the peer's."""
-    if request.proxies.hops:
+cdef inline bint _parse_peer(str peer, Address* address) except -1:
+    # uWSGI gives 0.0.0.0 for a peer on a Unix socket.
+    return parse_address(peer, address) and not (<uint32_t>address.low == 0 and peer == "0.0.0.0")
+
+
+cdef inline bint _trusts(Proxies proxies, bint has_address, Address peer) noexcept:
+    if proxies.hops:
         return True
-    if request.has_address:
-        return request.proxies.trusted.contains(request.address)
-    return request.proxies.trusts_unix
+    return proxies.trusted.contains(peer) if has_address else proxies.trusts_unix
+
+
+cdef bint _replaced_a_proxy(Request request) except -1:
+    """Whether the server or an outer layer replaced a peer that is known to be a trusted proxy."""
+    cdef Address address = request.address
+    cdef bint has_address
+    originals, peer = request.fields.get(ORIGINALS), None
+    if isinstance(originals, dict):
+        peer = _text(originals.get("REMOTE_ADDR"))
+    elif request.is_peer_replaced():
+        peer = request.proxies.watch.real_peer(request._receive)
+    if peer is None:
+        return False
+    has_address = _parse_peer(peer, &address)
+    return _trusts(request.proxies, has_address, address)
+
+
+cdef int _read_client_header(Request request) except -1:
+    """Take the address in `client_header`, unless that is missing, repeated or junk."""
+    cdef str text = request.header(request.proxies.client_header, ",")
+    cdef Address address = request.address
+    if text is not None and "," not in text and parse_address(text.strip(), &address):
+        request.address = address
+        request.has_address = request.is_forwarded = True
+    return 0
 
 
 cdef int _walk_forwarded_for(Request request, str forwarded, Networks trusted) except -1:
@@ -279,6 +317,7 @@ cdef int _walk_forwarded_for(Request request, str forwarded, Networks trusted) e
         end = start
         hops += 1 if hop else 0
         if hop and hops >= request.proxies.hops:
+            request.is_forwarded = True
             request.has_address = parse_address(hop, &request.address)
             if not (request.has_address and trusted.contains(request.address)):
                 break
@@ -313,8 +352,10 @@ cdef int _locate_despite_server(Request request) except -1:
     request.had_first_hop = True
     request.has_address = parse_address(peer or "", &request.address)
     if proxies.is_set:
-        request.from_proxy = peer is None or _is_trusted(request)
-        if request.from_proxy:
+        request.from_proxy = peer is None or _trusts(proxies, request.has_address, request.address)
+        if request.from_proxy and proxies.client_header is not None:
+            _read_client_header(request)
+        elif request.from_proxy:
             _walk_forwarded_for(request, request.header(FORWARDED_FOR, ","), proxies.trusted)
     elif not request.has_address or PRIVATE.contains(request.address):
         _walk_forwarded_for(request, request.header(FORWARDED_FOR, ","), PRIVATE_REMOTE)

@@ -1,8 +1,8 @@
 """The control block, where a host's workers share live config, the manifest, a leader and votes.
 
-The live config and the manifest vary in length, so each has 8 regions past the key sets. Its
-version word,  sequence number:40 length:24,  says which one is current. A writer locks and fills
-another region, then swaps that word.
+The live config and the manifest vary in length, so each has 8 regions past the key sets, and the
+blocks have 8 past the extension. Its version word,  sequence number:40 length:24,  says which one
+is current. A writer locks and fills another region, then swaps that word.
 """
 
 cimport cython
@@ -17,7 +17,7 @@ from .layout cimport (
     NEW_RELEASE_BIT, RECORDS, VOTING, WORKER_ID_MASK, Circuit, Control, raise_to,
 )
 from .locks cimport descriptor, lock_region
-from .mapping cimport read_at, write_at
+from .mapping cimport blocks_at, read_at, write_at
 from .records cimport name_at
 
 
@@ -39,8 +39,10 @@ cdef class ControlBlock:
         self.control = &host.memory.control
 
     cdef uint64_t _region(self, uint64_t* word, uint64_t version) noexcept:
-        """The file offset of this version of the live config or the manifest."""
+        """The file offset of this version of the live config, the manifest or the blocks."""
         cdef uint64_t number = (version >> 24) % REGIONS
+        if word == &self.host.extension.blocks_version:
+            return blocks_at(self.host.mapping.size) + number * REGION_BYTES
         if word == &self.control.manifest:
             if version % REGION_BYTES < SMALL_REGION_BYTES:
                 return self.host.mapping.size + number * SMALL_REGION_BYTES
@@ -59,7 +61,8 @@ cdef class ControlBlock:
     cdef bint _lock_region(self, uint64_t version, short kind) noexcept:
         return lock_region(&self.host.mapping.locks, (version >> 24) % REGIONS, kind)
 
-    cdef bint _replace(self, uint64_t* word, uint64_t old, bytes data) except -1:
+    cdef uint64_t _replace(self, uint64_t* word, uint64_t old, bytes data) except? 0:
+        """Return the new version, or 0 if another writer came first."""
         cdef uint64_t version = old
         cdef Py_ssize_t size = len(data)
         if size >= REGION_BYTES:
@@ -68,14 +71,14 @@ cdef class ControlBlock:
             version = add(&self.control.sequence, 1) << 24 | <uint64_t>size
         # Only the lock's holder may make a region current. The GIL excludes our other threads.
         if not self._lock_region(version, F_WRLCK):
-            return False
+            return 0
         try:
             if load(word) != old:
-                return False
+                return 0
             write_at(&self.host.mapping, self._region(word, version), data)
-            if word == &self.control.config_version:
+            if word != &self.control.manifest:
                 raise_to(&self.host.memory.keep_until, NEVER)
-            return swap(word, old, version)
+            return version if swap(word, old, version) else 0
         finally:
             self._lock_region(version, F_UNLCK)
 
@@ -93,11 +96,21 @@ cdef class ControlBlock:
         add(&self.control.changes, 1)
         return True
 
+    def read_blocks(self):
+        return self._read(&self.host.extension.blocks_version)
+
+    def replace_blocks(self, uint64_t old, bytes data not None):
+        """Like `replace_live_config`, but it returns the new version, or 0."""
+        cdef uint64_t version = self._replace(&self.host.extension.blocks_version, old, data)
+        if version:
+            add(&self.control.changes, 1)
+        return version
+
     def read_manifest(self):
         return self._read(&self.control.manifest)
 
     def replace_manifest(self, uint64_t old, bytes data not None):
-        return self._replace(&self.control.manifest, old, data)
+        return self._replace(&self.control.manifest, old, data) != 0
 
     def erase_old_manifests(self):
         """Zero every manifest but the current one: those of release 0.1 may hold a login."""

@@ -1,13 +1,16 @@
 from libc.stdint cimport uint64_t
 
-from .layout cimport HEADER_BYTES, Memory
+from .layout cimport EXTENSION_ROOM, HEADER_BYTES, Memory, extension_at
 from .locks cimport FREE, Locks, test_record
 
+
+cdef enum:
+    BLOCKS_BYTES = 8 << 21  # the regions of the blocks, which are holes until they are written
 
 cdef struct Mapping:
     Memory* memory
     size_t size  # up to the end of the key sets
-    size_t length  # of all that is mapped: up to the end of the extension
+    size_t length  # of all that is mapped: up to the end of the blocks
     Locks locks
     bint is_attached
     bint is_private  # anonymous memory has replaced the file's pages
@@ -26,6 +29,11 @@ cdef void unmap(Mapping* mapping) noexcept
 cdef bytes read_at(Mapping* mapping, size_t offset, size_t size)
 cdef int write_at(Mapping* mapping, size_t offset, bytes data) except -1
 cdef bint has_older_workers(Mapping* mapping) noexcept nogil
+
+
+cdef inline size_t blocks_at(size_t size) noexcept nogil:
+    """The offset of the blocks' regions: past the extension's room and its spare byte."""
+    return extension_at(size) + EXTENSION_ROOM + 4096
 
 
 cdef inline bint record_is_locked(Mapping* mapping, size_t index) noexcept:

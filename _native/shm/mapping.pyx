@@ -163,7 +163,7 @@ cdef int attach(Mapping* mapping, int fd, const char* path, size_t size,
                 const char* header) except -1:
     """Map the file. On success the descriptor belongs to the mapping. `path` must outlive it."""
     global attached
-    cdef size_t length = extension_at(size) + sizeof(Extension)
+    cdef size_t length = blocks_at(size) + BLOCKS_BYTES
     mapping.family = int.from_bytes(os.urandom(4))
     cdef void* memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
     if memory == MAP_FAILED:

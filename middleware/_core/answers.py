@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from werkzeug.datastructures import Headers
 from werkzeug.http import HTTP_STATUS_CODES
 
-from pyguard._native.base.refusals import BreakerOpen, RateLimited, Refused
+from pyguard._native.base.refusals import Blocked, BreakerOpen, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard._runtime.logs import BadResult, catch_errors
 from pyguard.config.keys import TOKEN
@@ -80,6 +80,8 @@ def _detail(kind: type, retry_after: int | None) -> str:
         if retry_after is None:
             return "This request is over a rate limit, and waiting will not help."
         return "This request is over a rate limit."
+    if issubclass(kind, Blocked):
+        return "Requests from this address are blocked."
     if issubclass(kind, BreakerOpen):
         return "The service is recovering from errors."
     return "The service is busy."

@@ -9,13 +9,14 @@ Receive = Callable[[], Awaitable[Raw]]
 Send = Callable[[Raw], Awaitable[None]]
 App = Callable[[Raw, Receive, Send], Awaitable[None]]
 
-TRY_AGAIN_LATER = 1013  # a WebSocket's close code
+POLICY_VIOLATION, TRY_AGAIN_LATER = 1008, 1013  # a WebSocket's close codes
 
 
 async def send_answer(scope: Raw, send: Send, answer: Answer) -> None:
     kind = "http" if scope["type"] == "http" else "websocket.http"
     if kind != "http" and "websocket.http.response" not in (scope.get("extensions") or ()):
-        return await send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
+        code = POLICY_VIOLATION if answer.status == 403 else TRY_AGAIN_LATER
+        return await send({"type": "websocket.close", "code": code})
     headers = _encoded(answer.headers)
     await send({"type": f"{kind}.response.start", "status": answer.status, "headers": headers})
     return await send({"type": f"{kind}.response.body", "body": answer.body})

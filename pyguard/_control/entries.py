@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pyguard._native.gate.blocks import PAGES
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard._state.live_config import OVERRIDE, RULES
 from pyguard.config.text import MAX_BYTES, check_shape
 
 FORMAT = 1
+BLOCKS = "blocks/"  # followed by the number of a page: see block_pages.py
 RESTORED = "restored"  # in ZooKeeper, the key of a version that is not the node's time of change
 
 
@@ -52,8 +54,25 @@ def _check_rules(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def _check_page(content: dict[str, Any]) -> dict[str, Any]:
+    ranges, latest = content.get("ranges"), content.get("latest", [])
+    if not isinstance(ranges, dict) or not all(map(_is_block, ranges.values())):
+        raise ValueError('its "ranges" do not each have a version and a time')
+    if not isinstance(latest, list) or not all(isinstance(each, str) for each in latest):
+        raise ValueError('its "latest" is not a list of ranges')
+    return {"ranges": ranges, "latest": latest}
+
+
+def _is_block(value: Any) -> bool:
+    match value:
+        case [int(version), until]:
+            return 0 <= version <= 1e15 and (until is None or is_time(until))
+    return False
+
+
 class Kind(NamedTuple):
-    most: int  # entries that a host takes, and as many withdrawals
+    most: int  # entries that a host takes
+    withdrawals: int  # that it remembers; for blocks, in each page
     largest: int  # bytes of JSON in each
     check: Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -63,7 +82,11 @@ class Kind(NamedTuple):
 
 
 # By how a subject begins. Where that ends in a slash, a name follows.
-KINDS = {RULES: Kind(1, MAX_BYTES, _check_rules), OVERRIDE: Kind(MAX_NAMES, 4096, _check_override)}
+KINDS = {
+    RULES: Kind(1, 1, MAX_BYTES, _check_rules),
+    OVERRIDE: Kind(MAX_NAMES, MAX_NAMES, 4096, _check_override),
+    BLOCKS: Kind(PAGES, 200, MAX_BYTES, _check_page),
+}
 
 
 def split(subject: str) -> tuple[str, str]:

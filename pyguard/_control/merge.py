@@ -44,6 +44,14 @@ class View(NamedTuple):
     attempts: Mapping[str, Sequence[Content]]  # this host's writes, which may have landed unseen
 
 
+class Origin(NamedTuple):
+    """Where a host's entries came from."""
+
+    is_same_fleet: bool = True  # this store
+    is_recent: bool = True  # and so lately that they may be written back
+    revision: int = 0  # the last that the host saw there
+
+
 class Loss(enum.Enum):
     """Why an entry of the host's goes out of force."""
 
@@ -75,7 +83,7 @@ def merge(config: LiveConfig, view: View) -> Plan:
             plan.losses[subject] = loss
         if write:
             plan.writes.append(write)
-        elif record and _is_withdrawal(record) and _is_stale(record.version, view):
+        elif record and _is_withdrawal(record) and is_stale(record.version, view.wall):
             plan.to_forget.append(subject)
     _drop_oldest_withdrawals(plan.config)
     return plan
@@ -90,12 +98,23 @@ def as_local(entry: ConfigEntry, revision: int) -> ConfigEntry:
     return entry._replace(given=entry.given or (revision + 1) / 1000, tree=0)
 
 
+def carried_over(config: LiveConfig, origin: Origin, keeps_local: bool) -> LiveConfig:
+    """Make local the entries that did not come from this store, or else drop them."""
+    found = {}
+    for subject, entry in config.items():
+        if entry.unsent_since is not None or (origin.is_same_fleet and not entry.is_local):
+            found[subject] = entry
+        elif keeps_local:
+            found[subject] = as_local(entry, origin.revision)
+    return found
+
+
 def is_lost(old_root: int, root: int | None) -> bool:
     """Whether the store has lost that root. One that is older still has come from a backup."""
     return root is None or old_root < root
 
 
-def _version_of(entry: ConfigEntry) -> int:
+def version_of(entry: ConfigEntry) -> int:
     return round((entry.given or 0) * 1000)
 
 
@@ -103,8 +122,8 @@ def _is_withdrawal(record: Record) -> bool:
     return record.content is None and not record.is_junk
 
 
-def _is_stale(version: int, view: View) -> bool:
-    return version / 1000 + _KEPT_SECONDS < view.wall
+def is_stale(version: int, wall: float) -> bool:
+    return version / 1000 + _KEPT_SECONDS < wall
 
 
 def _decide(
@@ -114,15 +133,15 @@ def _decide(
         return _send(subject, entry, entry.unsent_since, record, view)
     if record and record.is_junk:  # the last good one stays
         return _Decision(entry)
-    if entry is None or (record and record.version >= _version_of(entry)):
+    if entry is None or (record and record.version >= version_of(entry)):
         return _follow(subject, entry, record, view)
     content = entry.content if entry.is_in_force(view.now) else None
     if entry.is_local:
         return _Decision(entry) if content is not None else _follow(subject, None, record, view)
     if not is_lost(entry.tree, view.root):
         return _follow(subject, entry, record, view)
-    version = _version_of(entry)
-    if view.may_write_back and (content is not None or record or not _is_stale(version, view)):
+    version = version_of(entry)
+    if view.may_write_back and (content is not None or record or not is_stale(version, view.wall)):
         return _Decision(entry, Write(subject, content, version, is_exact=True))
     loss = None if content is None else Loss.NOT_WRITTEN_BACK
     return _follow(subject, None, record, view)._replace(loss=loss)
@@ -132,7 +151,7 @@ def _send(
     subject: str, entry: ConfigEntry, since: float, record: Record | None, view: View
 ) -> _Decision:
     """Decide about a change made on this host. Its version is that of the one that it replaced."""
-    seen, made = _version_of(entry), round(since * 1000)
+    seen, made = version_of(entry), round(since * 1000)
     is_late = since + _LATE_SECONDS < view.wall
     if record:
         is_own = not record.is_junk and record.content in view.attempts.get(subject, ())
@@ -158,19 +177,23 @@ def _follow(
         taken = as_sent(ConfigEntry(content, expires), record.version, view.root)
         return _Decision(taken, withdrawal)
     version = record.version if record else 0
-    if entry and _version_of(entry) > version:
-        version = _version_of(entry)
+    if entry and version_of(entry) > version:
+        version = version_of(entry)
         if entry.content is not None:  # it was deleted, which only the hosts can remember
             version = max(version + 1, round(view.wall * 1000))
-    if _is_stale(version, view):
+    if is_stale(version, view.wall):
         return _Decision(None)
     return _Decision(as_sent(ConfigEntry(None), version, view.root))
 
 
 def _drop_oldest_withdrawals(config: LiveConfig) -> None:
     kept = Counter[str]()
-    for subject, entry in sorted(config.items(), key=lambda item: -_version_of(item[1])):
-        if entry.content is None and entry.unsent_since is None:
-            kept[kind := split(subject)[0]] += 1
-            if kind not in KINDS or kept[kind] > KINDS[kind].most:
-                del config[subject]
+    withdrawn = [
+        (-version_of(entry), subject)
+        for subject, entry in config.items()
+        if entry.content is None and entry.unsent_since is None
+    ]
+    for _, subject in sorted(withdrawn):
+        kept[kind := split(subject)[0]] += 1
+        if kind not in KINDS or kept[kind] > KINDS[kind].withdrawals:
+            del config[subject]

@@ -84,20 +84,22 @@ class Publisher:
 
         update_live_config(self.control, change)
         self.wait_until_applied(read_state)
-        if not self.store:
-            return True
+        return not self.store or self.wait_until_sent(lambda: self._is_unsent(subject), subject)
+
+    def wait_until_sent(self, is_unsent: Callable[[], bool], subject: str) -> bool:
+        """Wait for the elected worker to send a change. False, with a warning, if it has not."""
         if in_sync_loop.get():  # an on_change listener, which would wait for itself
             return False
         self.send_now()
-        waiting.run(lambda _: self._until_sent(subject))
-        if self._is_unsent(subject):
+        waiting.run(lambda _: self._until_sent(is_unsent))
+        if is_unsent():
             logger().warning(
                 "guard %s: the change to %s applies on this host only, until %s stores it",
                 show(self._name),
                 show(subject),
                 self.store,
             )
-        return not self._is_unsent(subject)
+        return not is_unsent()
 
     def wait_until_applied(self, read_state: ReadState | None = None) -> None:
         """Wait for this process to apply the latest config, which another thread may be doing.
@@ -123,9 +125,9 @@ class Publisher:
         entry = (read_live_config(self.control)[1] or {}).get(subject)
         return entry is not None and entry.unsent_since is not None
 
-    def _until_sent(self, subject: str) -> waiting.Sleeps:
+    def _until_sent(self, is_unsent: Callable[[], bool]) -> waiting.Sleeps:
         start = time.monotonic()
-        while self._is_unsent(subject):
+        while is_unsent():
             # Wait a little even if it is marked unavailable: that may date from before a restart.
             if time.monotonic() - start > (0.5 if self.control.unavailable else _TIMEOUT_SECONDS):
                 return

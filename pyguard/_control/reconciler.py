@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyguard._control import merge
-from pyguard._control.entries import KINDS, split
-from pyguard._control.merge import Loss, Plan, Record, View
+from pyguard._control.block_sync import BlockSync
+from pyguard._control.entries import BLOCKS, KINDS, split
+from pyguard._control.merge import Loss, Origin, Plan, Record, View
+from pyguard._control.problem_log import ProblemLog
 from pyguard._control.store import Content, ControlStore, Snapshot, Stored, Write
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
-from pyguard._runtime.logs import logger
 from pyguard._state.live_config import (
     RULES,
     ConfigEntry,
@@ -26,7 +27,6 @@ from pyguard.config.errors import ConfigError, show
 
 _LONGEST_AWAY = DAY  # a host that was away for longer may have entries withdrawn long ago
 _ROUNDS = 4  # of reading and writing in one pass, since a write may lose a race
-_MAX_LOGGED = 20  # in one pass
 
 
 class Source(NamedTuple):
@@ -39,25 +39,6 @@ class Source(NamedTuple):
     lost_at: int = 0  # used only by release 0.1
 
 
-class _Log:
-    """Logs each problem once, for as long as every pass finds it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._before, self._found = set[object](), set[object]()
-        self._count = 0
-
-    def add(self, message: str, about: object = None, level: int = logging.ERROR) -> None:
-        if (key := (message, about)) not in self._found and key not in self._before:
-            self._count += 1
-            if self._count <= _MAX_LOGGED:
-                logger().log(level, "guard %s: %s", show(self._name), message)
-        self._found.add(key)
-
-    def end_pass(self) -> None:
-        self._before, self._found, self._count = self._found, set(), 0
-
-
 class Reconciler:
     def __init__(
         self,
@@ -65,13 +46,15 @@ class Reconciler:
         store: ControlStore,
         attachment: Attachment,
         check_rules: Callable[[Mapping[str, Any]], object],
+        pace: Callable[[], object] = lambda: None,
     ) -> None:
         self._store = store
         self._attachment = attachment
         self._control = ControlBlock(attachment.host)
         self._check_rules = check_rules
+        self._blocks = BlockSync(name, store, attachment, pace)
         self._is_voting = False  # as of the last pass
-        self._vote_log, self._log = _Log(name), _Log(name)
+        self._vote_log, self._log = ProblemLog(name), ProblemLog(name)
         self._parsed: dict[tuple[str, bytes], dict[str, Any] | str] = {}  # content, or its problem
         # For changes that the state file calls unsent: what was tried, and what was stored.
         self._attempts: dict[str, list[Content]] = {}
@@ -89,7 +72,9 @@ class Reconciler:
         A consumer that pauses while its breaker is open makes no call that would wake the host.
         """
         now = self._attachment.now()
-        return self._is_voting or any(
+        if self._is_voting or self._blocks.has_unsent():
+            return True
+        return any(
             entry.unsent_since is not None
             or (entry.is_in_force(now) and (entry.content or {}).get("state") == "open")
             for entry in (read_live_config(self._control)[1] or {}).values()
@@ -98,7 +83,7 @@ class Reconciler:
     def has_entries(self) -> bool:
         """Whether any entry is in force, which the host would write back after a loss."""
         now, config = self._attachment.now(), read_live_config(self._control)[1] or {}
-        return any(entry.is_in_force(now) for entry in config.values())
+        return any(its.is_in_force(now) for its in config.values()) or self._blocks.has_blocks()
 
     def exchange_votes(self) -> None:
         breakers, now = self._control.breakers(), self._attachment.now()
@@ -117,12 +102,14 @@ class Reconciler:
         snapshot, source = self._store.read(), Source(*self._control.source)
         version = self._control.read_live_config()[0]
         is_settled = snapshot is self._settled[0] and version == self._settled[1]
+        self._blocks.begin(self._origin(source))
         if is_settled and source.fleet == self._store.fleet:
             self._note(snapshot)
         else:
             self._settled = self._settle(snapshot, source), version
             self._log.end_pass()
         self._attachment.refresh()  # apply the config before the host counts as connected
+        self._blocks.exchange(self._settled[0] or self._store.read())
 
     def _settle(self, snapshot: Snapshot, source: Source) -> Snapshot | None:
         """Apply and write until both sides agree. Returns the last snapshot, if they do."""
@@ -148,6 +135,10 @@ class Reconciler:
     def _is_recent(self, source: Source) -> bool:
         away = self._attachment.now() - source.synced_at
         return source.fleet == self._store.fleet and away <= _LONGEST_AWAY
+
+    def _origin(self, source: Source) -> Origin:
+        is_same_fleet = source.fleet == self._store.fleet
+        return Origin(is_same_fleet, self._is_recent(source), source.revision * is_same_fleet)
 
     def _note(self, snapshot: Snapshot) -> None:
         now = self._attachment.now()
@@ -180,15 +171,9 @@ class Reconciler:
 
     def _starting_from(self, config: LiveConfig, source: Source) -> LiveConfig:
         """Mark the entries that have been sent, and those that did not come from this store."""
-        found, is_same_fleet = {}, source.fleet == self._store.fleet
-        for subject, entry in config.items():
-            if (sent := self._sent.get(subject)) and sent[0] == entry:
-                found[subject] = sent[1]
-            elif entry.unsent_since is not None or (is_same_fleet and not entry.is_local):
-                found[subject] = entry
-            elif self._store.keeps_local_entries:
-                found[subject] = merge.as_local(entry, source.revision if is_same_fleet else 0)
-        return found
+        found = merge.carried_over(config, self._origin(source), self._store.keeps_local_entries)
+        sent = self._sent.items()
+        return found | {subject: new for subject, (old, new) in sent if config.get(subject) == old}
 
     def _report(self, plan: Plan) -> None:
         store = self._store.name
@@ -225,7 +210,7 @@ class Reconciler:
         before, self._parsed = self._parsed, {}
         records, taken, now = {}, Counter[str](), self._attachment.now()
         for subject, stored in sorted(snapshot.entries.items()):
-            if (kind := split(subject)[0]) not in KINDS:
+            if (kind := split(subject)[0]) not in KINDS or kind == BLOCKS:
                 continue
             content = self._content(subject, stored, before)
             if isinstance(content, str):

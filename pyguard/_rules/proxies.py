@@ -7,8 +7,10 @@ from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any
 
-from pyguard._native.http.request import Request
+from pyguard._native.http.address import Networks
+from pyguard._native.http.request import Proxies, Request
 from pyguard._runtime.logs import logger
+from pyguard.config.guard import GuardSettings
 
 # Server classes that can replace the peer with the first entry of X-Forwarded-For, which a client
 # can forge. Each has a test of whether an instance is set up to do so.
@@ -42,8 +44,7 @@ _FIRST_HOP = (
     "trusted_proxies."
 )
 _MISSING = (
-    "Requests from a peer in trusted_proxies have no X-Forwarded-For, so all of its clients count "
-    "as one. "
+    "Requests from a peer in trusted_proxies have no %s, so all of its clients count as one. %s"
 )
 _WAITRESS = (
     "waitress removes that header: start it with --no-clear-untrusted-proxy-headers, or "
@@ -106,7 +107,10 @@ def _is_stripped_by_waitress(request: Request) -> bool:
 class ProxyWatch:
     """The slow paths of ``Proxies``. ``now`` gives nanoseconds."""
 
-    def __init__(self, now: Callable[[], int], *, has_trust: bool) -> None:
+    def __init__(
+        self, now: Callable[[], int], *, has_trust: bool, client_header: str | None = None
+    ) -> None:
+        self._client_header = client_header
         self._now = now
         self._has_trust = has_trust
         self._times: deque[int] = deque(maxlen=_BUSY_REQUESTS)
@@ -131,7 +135,7 @@ class ProxyWatch:
         logger().warning(_UNTRUSTED)
 
     def note_missing_header(self, request: Request, is_first: bool) -> bool:
-        """Note a trusted request that lacks X-Forwarded-For. Return True if that led to a warning.
+        """Note a trusted request that lacks its header. Return True if that led to a warning.
 
         ``is_first`` starts a new run of such requests.
         """
@@ -143,10 +147,18 @@ class ProxyWatch:
         self._paths.add(hash(request.path))
         times = tuple(self._times)  # another thread may clear them
         is_busy = len(times) == _BUSY_REQUESTS and now - times[0] < _BUSY_NANOSECONDS
-        if _is_stripped_by_waitress(request):
-            logger().warning(_MISSING + _WAITRESS)
+        missing = f"address in {self._client_header}" if self._client_header else "X-Forwarded-For"
+        if not self._client_header and _is_stripped_by_waitress(request):
+            logger().warning(_MISSING, missing, _WAITRESS)
         elif is_busy or len(self._paths) >= _MANY_PATHS:
-            logger().warning(_MISSING + _OTHER)
+            logger().warning(_MISSING, missing, _OTHER)
         else:
             return False
         return True
+
+
+def build_proxies(settings: GuardSettings, now: Callable[[], int]) -> Proxies:
+    trust, header = settings.trusted_proxies, settings.client_header
+    watch = ProxyWatch(now, has_trust=any(trust), client_header=header)
+    ranges = Networks(trust.ranges)
+    return Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch, header)

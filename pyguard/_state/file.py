@@ -230,5 +230,8 @@ def _resize(old: Host, path: str, header: Header, now: int) -> Host:
         version, config = ControlBlock(old).read_live_config()
         if version:
             ControlBlock(new).replace_live_config(version, config)
+        version, blocks = ControlBlock(old).read_blocks()
+        if version:
+            ControlBlock(new).replace_blocks(version, blocks)
         os.replace(temporary, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
     return new

@@ -6,6 +6,7 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
+from pyguard._native.gate.blocks import Blocklist
 from pyguard._native.gate.snapshot import is_at_rest
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host, file_size
@@ -55,7 +56,7 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     now = time.monotonic_ns() - clock_offset() + header.clock_offset  # on the file's clock
     if (until := keep_until(fd)) != FOR_EVER:
         return until < now
-    # It has held published rules or an override, so only its contents can tell.
+    # It has held published rules, an override or a block, so only its contents can tell.
     is_complete = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
     if not is_complete or is_used_elsewhere(fd):
         return False
@@ -68,4 +69,5 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     for entry in config:
         if entry.unsent_since or entry.is_in_force(now):
             return False
-    return is_at_rest(host, now)
+    blocks = Blocklist(host).read()[1]
+    return not (blocks.count(now) or blocks.has_unsent()) and is_at_rest(host, now)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import click
 
 from pyguard._runtime.logs import logger
-from pyguard.cli import changes, check, explain, reports
+from pyguard.cli import blocks, changes, check, explain, reports
 from pyguard.cli.options import remember_target
 from pyguard.cli.text import safe
 from pyguard.config.errors import ConfigError
@@ -36,6 +36,9 @@ for _command in (
     changes.reset,
     changes.breaker,
     changes.rules,
+    blocks.block,
+    blocks.unblock,
+    blocks.blocks,
 ):
     pyguard.add_command(_command)
 

@@ -127,6 +127,9 @@ class Dashboard:
             f"{keys['in_use']:,} of {keys['max_keys']:,} ({keys['in_use'] / keys['max_keys']:.0%})"
         )
         yield ["Keys", f"{use}, {self._figure('keys', 'evictions')} evicted"]
+        if any((blocks := self._stats["blocks"]).values()):
+            refused = self._figure("blocks", "refused")
+            yield ["Blocks", f"{blocks['ranges']:,} in force, {refused} refused"]
         if load := self._stats.get("overload"):
             blind = styled("NO SIGNAL from this server: set X-Request-Start in a proxy", "bold red")
             yield ["Queue age", _queue_age(load["queue_age"]) if load["has_signal"] else blind]

@@ -13,10 +13,12 @@ from pyguard._native.http.methods import WEBSOCKET
 from pyguard._native.http.request import Request
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
+from pyguard.cli.blocks import describe
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, span, styled, table
 from pyguard.config import values
 from pyguard.config.keys import TOKEN, Key, parse_key
+from pyguard.config.ranges import parse_range
 from pyguard.config.rule import Rule, parse_wait
 
 _SECRET = r"(?i)^cookie:|auth|cookie|key|pass|secret|session|token"
@@ -131,6 +133,9 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
     request = guard.gate.proxies.request(environ, False)
     matches = peek_at_request(guard.gate, request)
     found: dict[str, Any] = {"client": request.client, "exempt": matches is None, "notes": []}
+    found["blocks"] = []
+    if matches is not None and guard.gate.blocks(request):
+        found["blocks"] = guard.blocks.in_force(parse_range(request.client))
     if matches is not None and CODE in guard.description["arguments"]["exempt"]:
         found["notes"].append("Exemptions in code are taken not to apply.")
     if guard.description.get("views"):
@@ -205,4 +210,8 @@ def explain(
     headings = ["Rule", "Key", "Remaining", "Retry in", "Verdict"]
     nothing = styled("The request is exempt." if found["exempt"] else "No rule matches.")
     rules = table(headings, map(_row, found["rules"])) if found["rules"] else nothing
-    return display(page([rules, *map(styled, found["notes"])]))
+    blocks = [
+        styled(f"Refused before any rule: {each['range']} is blocked {describe(each)}.", "red")
+        for each in found["blocks"]
+    ]
+    return display(page([*blocks, rules, *map(styled, found["notes"])]))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from pyguard._control.reconciler import Reconciler
 from pyguard._control.store import ControlStore
 from pyguard._state.live_config import RULES
 from pyguard.cli.target import ReadOnlyGuard
+from pyguard.cli.text import say
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read, show
 
@@ -102,3 +103,18 @@ def sync_with_redis(guard: ReadOnlyGuard, redis_url: str | None) -> str | None:
     except ClickException as error:
         return error.message
     return None
+
+
+def make_change(
+    guard: ReadOnlyGuard, change: Callable[[], bool], done: str, redis: str | None
+) -> None:
+    """Make a change to the live config, and say how far it has reached."""
+    store, failures = guard.publisher.store, list[str | None]()
+    guard.publisher.send_now = lambda: failures.append(sync_with_redis(guard, redis))
+    if not change():
+        why = "".join(f" ({failure})" for failure in failures if failure)
+        raise ClickException(
+            f"{done} on this host only: {store} has not stored the change{why}. "
+            "The elected worker will send it once it is running and connected."
+        )
+    say(f"{done} on {'every host' if store else 'this host'}.")

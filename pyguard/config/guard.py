@@ -120,7 +120,7 @@ def parse_settings(given: Mapping[str, object], servers: Mapping[str, Parser]) -
     owner = f"guard {show(given['name'])}"
     reject_unknown(owner, given, SETTINGS)
     parsers = _CHECKS | {name: values.optional(parse) for name, parse in servers.items()}
-    ipv6_prefix = read(owner, "ipv6_prefix", given["ipv6_prefix"], parsers["ipv6_prefix"])
+    ipv6_prefix = read(owner, "ipv6_prefix", given["ipv6_prefix"], _CHECKS["ipv6_prefix"])
     parsers["blocks"] = partial(parse_ranges, ipv6_prefix=ipv6_prefix)
     settings = GuardSettings(*(read_setting(owner, n, given[n], parsers[n]) for n in SETTINGS))
     if settings.client_header and not any(settings.trusted_proxies):

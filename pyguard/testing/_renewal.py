@@ -7,6 +7,7 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host
 from pyguard._native.shm.locks import IN_USE_BYTE
 from pyguard._runtime.platform import nameless_file
+from pyguard._state.blocks import reset_blocks
 from pyguard._state.header import Header
 from pyguard._state.live_config import update_live_config
 from pyguard._state.locks import try_lock
@@ -16,6 +17,7 @@ from pyguard._state.mapped import map_file, mapped_at, opening, remap
 def renew(host: Host) -> None:
     """Reset a host, and also free the slots of responses that the last test never closed."""
     update_live_config(ControlBlock(host), lambda _: {})
+    reset_blocks(host)
     host.reset()
     host.free_slots()
 

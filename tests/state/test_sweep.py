@@ -38,10 +38,21 @@ def is_swept(make_guard, state_dir):
         (force_briefly, True),
         (lambda guard: guard.publish(RULES), False),
         (lambda guard: guard.breaker("engine").force("open", duration="1h"), False),
+        (lambda guard: guard.block("203.0.113.7"), False),
+        (lambda guard: guard.block("203.0.113.7") and guard.unblock("203.0.113.7"), True),
         (lambda guard: guard.limiter("daily", "1/day").allow(), False),
         (lambda guard: fail(guard.breaker("engine")), False),
     ],
-    ids=["nothing", "lapsed-override", "rules", "override", "bucket", "failure"],
+    ids=[
+        "nothing",
+        "lapsed-override",
+        "rules",
+        "override",
+        "block",
+        "unblocked",
+        "bucket",
+        "failure",
+    ],
 )
 def test_file_whose_rules_were_withdrawn_stays_only_if_it_matters(
     make_guard, is_swept, then, swept

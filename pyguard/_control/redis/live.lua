@@ -1,8 +1,9 @@
 -- Reads or writes the live config, a hash. docs/live-changes.md describes its fields.
 --
---   read LIFE STAMP [KIND LARGEST]...
+--   read LIFE STAMP KNOWN [KIND LARGEST]...
 --     Replies with a line, the stamp: "ROOT REVISION FIELDS". Unless that is STAMP, each entry of
---     those kinds follows, as "LENGTH LENGTH\n", its field and its value.
+--     those kinds follows, as "LENGTH LENGTH\n", its field and its value. If KNOWN has
+--     " FIELD=VERSION:LENGTH ", the caller has that value: it is left out, and its length is -1.
 --   write LIFE [FIELD SEEN VERSION JSON]...
 --     SEEN is the version that the field must still have, or "-" for no field. VERSION is "=N" for
 --     N, ">N" for the clock but at least N, or "-" to delete. Replies with each version, or 0.
@@ -17,6 +18,8 @@ local function text(number) return string.format('%.0f', number) end
 local function whole(value)
   return value and #value <= 15 and string.find(value, '^%d+$') and tonumber(value) or 0
 end
+
+local function version_in(value) return string.match(string.sub(value, 1, 20), '^%d*') end
 
 local function clock()
   local time = redis.call('TIME')
@@ -51,14 +54,21 @@ local function read()
   local reply, size = { stamp, '\n' }, 0
   if stamp == ARGV[3] then return table.concat(reply) end
   local largest = {}
-  for i = 4, #ARGV, 2 do largest[ARGV[i]] = tonumber(ARGV[i + 1]) end
+  for i = 5, #ARGV, 2 do largest[ARGV[i]] = tonumber(ARGV[i + 1]) end
   local all = redis.call('HGETALL', key)
   for i = 1, #all, 2 do
     local field = all[i]
     local most = #field <= LONGEST_FIELD and largest[string.match(field, '^[^/]*/?')]
     if most and size < LONGEST_REPLY then
-      local value = string.sub(all[i + 1], 1, most) -- enough to show that it is too long
-      reply[#reply + 1] = text(#field) .. ' ' .. text(#value) .. '\n' .. field .. value
+      local value, length = all[i + 1], '-1'
+      if string.find(ARGV[4], ' ' .. field .. '=' .. version_in(value) .. ':' .. text(#value) .. ' ',
+          1, true) then
+        value = ''
+      else
+        value = string.sub(value, 1, most) -- enough to show that it is too long
+        length = text(#value)
+      end
+      reply[#reply + 1] = text(#field) .. ' ' .. length .. '\n' .. field .. value
       size = size + #reply[#reply]
     end
   end
@@ -70,7 +80,7 @@ local function write()
   for i = 3, #ARGV, 4 do
     local field, how, json = ARGV[i], string.sub(ARGV[i + 2], 1, 1), ARGV[i + 3]
     local old, version = redis.call('HGET', key, field), 0
-    if (old and string.match(string.sub(old, 1, 20), '^%d*') or '-') == ARGV[i + 1] then
+    if (old and version_in(old) or '-') == ARGV[i + 1] then
       has_changed = true
       if how == '-' then
         redis.call('HDEL', key, field)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import quote, unquote
 
-from pyguard._control.entries import KINDS, encode
+from pyguard._control.entries import BLOCKS, KINDS, encode
 from pyguard._control.store import (
     Failure,
     Member,
@@ -37,19 +37,21 @@ _REJOIN_SECONDS = 3  # after an outage or a flush, every host has polled again b
 _BATCH = 200  # writes in one call
 _LATEST = 10**15 - 1  # the highest version
 _VALUE = re.compile(rb"([0-9]{1,15})(?: (.*))?", re.DOTALL)
+_PAGE = re.compile(BLOCKS + "[0-9a-f]{2}")
 # What an ACL's refusal says. Inside a script, that depends on the version of Redis.
 _FORBIDDEN = re.compile("NOPERM|ACL failure|The user executing the script")
 # Each kind, and the bytes of a value that has a version and too much JSON.
 _SIZES = [str(word).encode() for kind, its in KINDS.items() for word in (kind, its.largest + 20)]
 
 
-def _fields(reply: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _fields(reply: bytes) -> Iterator[tuple[bytes, bytes | None]]:
+    """Yield each field with its value, or with ``None`` if that is known already."""
     at = 0
     while at < len(reply):
         start = reply.index(b"\n", at) + 1
         field, value = map(int, reply[at:start].split())
-        at = start + field + value
-        yield reply[start : start + field], reply[start + field : at]
+        at = start + field + max(value, 0)
+        yield reply[start : start + field], None if value < 0 else reply[start + field : at]
 
 
 def _stored(value: bytes) -> Stored:
@@ -83,9 +85,11 @@ class RedisControlStore:
         self._votes, self._tally = Votes(1, {}), b"-"
         self._hosts, self._fewer_since = 1, math.inf
         self._seen: dict[str, bytes] = {}  # the text of each version in the snapshot
+        self._known: dict[str, bytes] = {}  # names for its pages of blocks, which are long
 
     def invalidate(self) -> None:
         self._stamp = self._tally = b"-"
+        self._known = {}
 
     def close(self) -> None:
         self._client.close()
@@ -131,11 +135,12 @@ class RedisControlStore:
         return self._client.run(_LIVE, [self._live_key], words)
 
     def read(self) -> Snapshot:
-        stamp, _, rest = self._call_live(b"read", [self._stamp, *_SIZES]).partition(b"\n")
+        words = [self._stamp, b" %b " % b" ".join(self._known.values()), *_SIZES]
+        stamp, _, rest = self._call_live(b"read", words).partition(b"\n")
         if stamp == self._stamp:
             return self._snapshot
         root, revision, _ = map(int, stamp.split())
-        entries, seen, problems = {}, {}, []
+        entries, seen, known, problems = {}, {}, {}, []
         for field, value in _fields(rest):
             try:
                 subject = field.decode()
@@ -143,15 +148,21 @@ class RedisControlStore:
                 place = self.place_of(field.decode(errors="replace"))
                 problems.append(f"{place} is ignored: its name is not UTF-8")
                 continue
+            if value is None:
+                entries[subject] = self._snapshot.entries[subject]
+                seen[subject], known[subject] = self._seen[subject], self._known[subject]
+                continue
             entries[subject] = _stored(value)
             seen[subject] = value[:20].removesuffix(value[:20].lstrip(b"0123456789"))
+            if _PAGE.fullmatch(subject):
+                known[subject] = b"%b=%b:%d" % (field, seen[subject], len(value))
         if root == self._snapshot.root and 0 < revision < self._snapshot.revision:
             problems.append(
                 "Redis has gone back to older live config, as after a failover or from a backup; "
                 "repeat any change that is missing"
             )
         self._snapshot = Snapshot(root or None, revision, entries, problems)
-        self._stamp, self._seen = stamp, seen
+        self._stamp, self._seen, self._known = stamp, seen, known
         return self._snapshot
 
     def _change(self, changes: Sequence[tuple[str, bytes, bytes]]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from kazoo.client import KazooClient
 from kazoo.exceptions import (
     AuthFailedError,
     BadVersionError,
+    NoAuthError,
     NodeExistsError,
     NoNodeError,
     RolledBackError,
@@ -118,6 +119,15 @@ class Session:
     def get(self, path: str) -> Node | None:
         found: Node | None = self._cached("data", path, self._read)
         return found
+
+    def prefetch(self, paths: Sequence[str]) -> None:
+        """Read nodes into the cache in one round trip. ``get`` deals with any that fail."""
+        self._drop_stale()
+        missing = [path for path in map(self._full, paths) if ("data", path) not in self._cache]
+        calls = [(path, self._client.get_async(path, self._on_change)) for path in missing]
+        for path, call in calls:
+            with suppress(NoNodeError, NoAuthError):
+                self._cache["data", path] = self._call(call)
 
     def is_root_exposed(self) -> bool:
         """Whether anyone has rights to the root, though we would not have made it so."""

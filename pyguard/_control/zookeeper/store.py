@@ -16,7 +16,7 @@ from kazoo.exceptions import (
     NotEmptyError,
 )
 
-from pyguard._control.entries import KINDS, RESTORED, encode
+from pyguard._control.entries import BLOCKS, KINDS, RESTORED, encode
 from pyguard._control.store import (
     Failure,
     Member,
@@ -167,10 +167,14 @@ class ZooKeeperStore:
                 subjects.add(kind)
                 self._fetch(session, kind)
                 continue
-            names = _parse_all(parent, session.children(parent), nodes.name_in, problems)
-            for subject in [kind + name for name in names][:_MOST_READ]:
-                subjects.add(subject)
-                self._fetch(session, nodes.path_of(subject))
+            # The first block makes its parent, so a login that cannot create nodes still works.
+            children = session.children_if_any if kind == BLOCKS else session.children
+            names = _parse_all(parent, children(parent), nodes.name_in, problems)
+            listed = [kind + name for name in names][:_MOST_READ]
+            subjects.update(listed)
+            session.prefetch(paths := [*map(nodes.path_of, listed)])
+            for path in paths:
+                self._fetch(session, path)
             parents.append(session.get(parent))
         # A parent's pzxid covers its deleted children. Release 0.1 finds the same number.
         zxids = [node[1].pzxid for node in (root, *parents) if node]

@@ -24,6 +24,7 @@ guard = Guard(
     max_keys=1000,
 )
 hide_queue(guard)
+guard.block("203.0.113.0/24")
 quota = guard.limiter("quota", "0/day")
 
 

@@ -79,6 +79,18 @@ def test_old_request_is_shed_unless_it_is_exempt(ask):
     assert (exempt.status, "RateLimit" in exempt.headers) == (200, False)
 
 
+def test_blocked_address_is_refused_unless_the_request_is_exempt(ask):
+    blocked = {"X-Forwarded-For": "203.0.113.7"}
+    for path in ("/open/a", "/report", "/nowhere"):
+        answer = ask(path, blocked)
+        assert (answer.status, json.loads(answer.body)["status"]) == (403, 403)
+        assert not {"ratelimit", "retry-after"} & {
+            name.lower() for name, _ in answer.headers.items()
+        }
+    assert ask("/open/a", blocked, method="POST", body=b"x" * 1_000_000).status == 403
+    assert ask("/healthz", blocked).status == 200
+
+
 def test_preflight_costs_nothing(ask):
     asks = {"Origin": "https://a.test", "Access-Control-Request-Method": "POST"}
     ask("/open/item/1", asks, method="OPTIONS")
