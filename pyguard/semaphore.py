@@ -123,7 +123,7 @@ class Semaphore(Slots):
             self._fleet.send(self._tickets)
 
     def _is_crowded(self) -> bool:
-        return self._host_waiters > _LONG_QUEUE
+        return self._tickets.waiters > _LONG_QUEUE
 
 
 @lru_cache(64)

@@ -56,6 +56,7 @@ cdef class Slots:
         self._record, self._attachment, self.host = record, record.attachment, record.host
         self._fleet = fleet
         self.limit = self.per_key = NEVER
+        self.waiters = {}
 
     @property
     def _tickets(self):
@@ -64,10 +65,6 @@ cdef class Slots:
     @property
     def _own_waiters(self):
         return len(self.own_waiters())
-
-    @property
-    def _host_waiters(self):
-        return slots_in_use(self.host, queue_of(self._record.digest))
 
     def _configure(self, limit, per_key, source):
         self._applied = source
@@ -160,17 +157,18 @@ cdef class Slot:
 
     cdef Slots semaphore
     cdef uint64_t key
-    cdef readonly uint64_t _max_wait
+    cdef uint64_t wait
+    cdef readonly uint64_t _max_wait  # this time: none, if the queue is full
     cdef Counted counted, of_key, in_queue
     cdef Ticket ticket
     cdef object wake
     cdef bint is_entered
 
-    def __init__(self, Slots semaphore not None, key, uint64_t max_wait):
+    def __init__(self, Slots semaphore not None, key, uint64_t wait):
         cdef Record record = semaphore._record
         self.key = hash_normalized(
             &record.attachment.secret, record.seed, normalize_key(key)) >> KEY_SHIFT
-        self.semaphore, self._max_wait = semaphore, max_wait
+        self.semaphore, self.wait = semaphore, wait
 
     def __enter__(self):
         self.begin()
@@ -237,7 +235,7 @@ cdef class Slot:
     cdef int begin(self) except -1:
         if self.is_entered:
             raise RuntimeError("this slot is in use; call slot() for each with block")
-        self.is_entered = True
+        self.is_entered, self._max_wait = True, self.wait
         return 0
 
     cdef bint needs_to_ask(self) except -1:
@@ -295,15 +293,15 @@ cdef class Slot:
         release_slot(semaphore.host, &self.counted)
         release_slot(semaphore.host, &self.of_key)
         release_slot(semaphore.host, &self.in_queue)
-        if semaphore.waiters:
-            semaphore.waiters.pop(self.ticket.head, None)
+        semaphore.waiters.pop(self.ticket.head, None)
         self.is_entered, self.wake = False, None
         return had_ticket and semaphore._fleet is not None
 
     cdef int release(self) except -1:
         cdef bint was_waiter = self.in_queue.cell != NULL
-        if self.leave():
-            self.semaphore._tell_fleet(was_waiter)
-        if self.semaphore.waiters and self.semaphore._attachment.enabled:
+        cdef bint had_ticket = self.leave()
+        if self.semaphore._attachment.enabled:
+            if had_ticket:
+                self.semaphore._tell_fleet(was_waiter)
             self.semaphore.wake_first()
         return 0

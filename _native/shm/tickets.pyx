@@ -150,6 +150,10 @@ cdef class Tickets:
         return name_at(self.host, self.index, "semaphore")
 
     @property
+    def waiters(self):
+        return len(self.queue())
+
+    @property
     def limits(self):
         """The limit and the limit per key, each -1 where there is none."""
         cdef uint64_t limit = load(&self.state().limit), per_key = load(&self.state().per_key)
@@ -180,7 +184,7 @@ cdef class Tickets:
         digest = self._digest(None, None)
         is_unsettled = digest != NO_TICKETS or load(&state.answered) < sent.head
         is_due = (digest != sent.tail | NO_TICKETS or is_unsettled and now - sent_at >= renewal
-                  or self.queue())
+                  or self.waiters)
         return bool(is_due) and swap(&state.sent_at, sent_at, now)
 
     def snapshot(self):

@@ -2,21 +2,27 @@
 --
 -- The key is a hash with a field for each host:  VERSION HEARD_AT HOLDERS,WAITERS
 -- A holder is 28 hex digits, for its ticket and its key. A waiter has 12 more, for its place in the
--- fleet's queue. The field "places" counts those, and "recovers_at" is explained below.
+-- fleet's queue. The field "places" counts those, and "recovers_at" ends a recovery: see below.
 --
+-- ARGV[7] and ARGV[8] are the host's holders and waiters, without places.
 -- The reply is  IN_USE WAITING IS_RECOVERING HOLDERS,  where the holders are this host's.
 
 local key, host, version = KEYS[1], ARGV[1], tonumber(ARGV[2])
-local limit, per_key, share = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5]) -- -1 for none
+local limit, per_key = tonumber(ARGV[3]), tonumber(ARGV[4]) -- each -1 where there is none
+local share = tonumber(ARGV[5]) -- this host's, of the limit
 local life = tonumber(ARGV[6]) -- the milliseconds for which a silent host keeps its slots
 local HOLDER, WAITER = 28, 40
+-- These bound the time that a call takes. A host's later waiters get places as its earlier ones go.
+local FLEET_PLACES, OWN_PLACES = 2000, 16
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local function split(text, size)
   local entries = {}
-  for at = 1, #text - size + 1, size do entries[#entries + 1] = string.sub(text, at, at + size - 1) end
+  for i = 1, math.floor(#text / size) do
+    entries[i] = string.sub(text, (i - 1) * size + 1, i * size)
+  end
   return entries
 end
 
@@ -122,7 +128,8 @@ end
 
 local held = table.concat(holders)
 if is_news then
-  local value = string.format('%s %d %s,%s', ARGV[2], now, held, table.concat(waiters))
+  local room = math.min(#waiters, math.max(FLEET_PLACES - waiting, OWN_PLACES))
+  local value = string.format('%s %d %s,%s', ARGV[2], now, held, table.concat(waiters, '', 1, room))
   redis.call('HSET', key, host, value, 'places', string.format('%d', places),
     'recovers_at', string.format('%d', recovers_at))
   redis.call('PEXPIRE', key, life)

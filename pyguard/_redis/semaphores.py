@@ -81,7 +81,7 @@ class FleetSlots:
     def send(self, tickets: Tickets, wake: Wake | None = None) -> None:
         """Send a snapshot, without waiting for the reply."""
         with suppress(ReferenceError):  # the guard is being collected
-            if not self._store.attachment.closed and (router := self._store.router()):
+            if router := self._store.router():
                 self._store.count_call()
                 router.send(self._call(tickets, wake)[1])
 

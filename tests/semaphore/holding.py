@@ -7,6 +7,7 @@ from pyguard import Overloaded
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
+KEY = "pyguard:1:test:semaphore:engine"
 LONG = "1h"  # a wait that no test outlasts
 
 
@@ -31,7 +32,28 @@ def figures(guard):
 
 
 def await_waiters(guard, count):
-    wait_until(lambda: figures(guard)["waiting"] == count)
+    """Wait until the host has so many. A waiter is counted a moment before it has its ticket."""
+    tickets = guard.semaphore("engine")._tickets
+    wait_until(lambda: figures(guard)["waiting"] == count == tickets.waiters)
+
+
+def in_redis(server):
+    """For each host: when Redis last heard from it, its holders, and its waiters."""
+    found = []
+    for value in server.client.hvals(KEY):
+        if b"," in value:
+            _, heard_at, entries = value.split(b" ")
+            holders, waiters = entries.split(b",")
+            found.append((int(heard_at), len(holders) // 28, len(waiters) // 40))
+    return found
+
+
+def await_redis(server, holders, waiters=0):
+    def counts():
+        hosts = in_redis(server)
+        return sum(its[1] for its in hosts), sum(its[2] for its in hosts)
+
+    wait_until(lambda: counts() == (holders, waiters))
 
 
 class Waiter(threading.Thread):

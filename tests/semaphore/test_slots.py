@@ -91,22 +91,16 @@ def test_processes_are_served_in_order_of_arrival(make, workers):
         for number in range(1, 6):
             workers.start(take_turn, number)
             await_waiters(guard, number)
-            wait_until(lambda n=number: len_of_queue(guard) >= n)
     for worker in workers:
         worker.result()
     assert list(order) == [5, 1, 2, 3, 4, 5]
-
-
-def len_of_queue(guard):
-    """The waiters that have their tickets. One is counted a moment before."""
-    return len(guard.semaphore("engine")._tickets.snapshot()[2]) // 28
 
 
 def test_newcomer_does_not_take_a_slot_that_is_a_waiters(make, workers):
     guard, engine = make(1)
     with hold(engine):
         waiter = workers.start(lambda: hold(engine, wait=LONG).close())
-        wait_until(lambda: len_of_queue(guard) == 1)
+        await_waiters(guard, 1)
         waiter.stop()
     assert not is_free(engine)
     waiter.resume()
@@ -132,7 +126,7 @@ def test_killed_holder_and_killed_waiter_hold_up_nobody(make, workers):
     guard, engine = make(1)
     holder = workers.hold(lambda: hold(engine))
     dead = workers.start(lambda: hold(engine, wait=LONG))
-    wait_until(lambda: len_of_queue(guard) == 1)
+    await_waiters(guard, 1)
     waiter = Waiter(engine)
     await_waiters(guard, 2)
     dead.kill()

@@ -1,0 +1,306 @@
+"""A semaphore that hosts share through Redis."""
+
+import asyncio
+import ctypes
+import time
+from functools import partial
+
+import pytest
+
+from pyguard._redis import semaphores
+from pyguard._runtime import activity
+from tests.redis.hosts import connect, state, wait_for_redis
+from tests.semaphore.holding import (
+    KEY,
+    LONG,
+    Waiter,
+    await_redis,
+    await_waiters,
+    figures,
+    hold,
+    in_redis,
+    is_free,
+)
+from tests.support.lua54 import lua54
+from tests.support.redis import RedisServer
+from tests.support.waiting import wait_until, wait_until_async
+
+pytestmark = pytest.mark.servers
+
+ACL = "user app on >secret ~pyguard:* +@scripting +@read +@write +time"
+
+
+def await_hosts(*guards):
+    connect(*guards)
+    wait_until(lambda: all(state(guard)["hosts"] == len(guards) for guard in guards))
+
+
+def assert_shared(join, url):
+    (_, first), (guard, second) = join(url, 3, 2), join(url, 3, 2)
+    with hold(first, "a"), hold(second, "a"):
+        assert not is_free(first, "a")
+        with hold(first, "b"):
+            assert not is_free(second, "c")
+            waiter = Waiter(second, "c")
+            wait_until(lambda: figures(guard)["fleet"] == {"in_use": 3, "waiting": 1})
+        waiter.served().end()
+    assert state(guard)["outages"] == 0
+
+
+def test_hosts_share_the_limits_under_the_manuals_acl(join):
+    with RedisServer(ACL) as server:
+        assert_shared(join, server.url.replace("//", "//app:secret@"))
+
+
+def test_hosts_share_the_limits_under_lua_54(join):
+    with lua54() as server:
+        assert_shared(join, server.url)
+        assert server.errors == []
+
+
+def test_hosts_share_the_limits_on_a_cluster(join, redis_cluster):
+    assert_shared(join, redis_cluster.url)
+
+
+def test_hosts_share_the_limits_behind_a_proxy(join, redis_twemproxy):
+    assert_shared(join, redis_twemproxy.url)
+
+
+def test_redis_sees_no_key_and_keeps_nothing_for_ever(join, redis_server, redis_proxy):
+    with hold(join(redis_proxy.url, 1)[1], "+4915112345678"):
+        assert 0 < redis_server.client.pttl(KEY) <= 10_000
+    assert b"4915112345678" not in b"".join(redis_proxy.requests)
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [
+        ("SET", "junk"),
+        ("HSET", "places", "x", "recovers_at", "9" * 40, "host", "1 2", "other", ","),
+        ("HSET", "places", "9" * 15, "recovers_at", "9" * 15, "host", f"1 {'9' * 30} {'f' * 28},"),
+    ],
+)
+def test_junk_in_redis_is_replaced(join, redis_server, junk):
+    redis_server.command(junk[0], KEY, *junk[1:])
+    guard, engine = join(redis_server.url, 1)
+    assert is_free(engine)
+    assert state(guard)["outages"] == 0
+
+
+def test_hosts_waiters_are_served_in_order_of_arrival(join, redis_server, long_life):
+    engines = [join(redis_server.url, 1)[1] for _ in range(3)]
+    waiters = []
+    with hold(engines[0]):
+        for host in (2, 0, 1, 2, 0):
+            waiters.append(Waiter(engines[host]))
+            await_redis(redis_server, 1, len(waiters))
+    for number, waiter in enumerate(waiters):
+        waiter.served()
+        assert not any(later.has_slot for later in waiters[number + 1 :])
+        waiter.end()
+
+
+def test_slot_is_kept_for_another_hosts_waiter(join, redis_server, redis_proxy, long_life):
+    near, far = join(redis_server.url, 2, 1)[1], join(redis_proxy.url, 2, 1)[1]
+    with hold(near, "a"):
+        with hold(near, "b"):
+            held_back, waiter = Waiter(far, "a"), Waiter(far, "c")
+            await_redis(redis_server, 2, 2)
+            redis_proxy.stall()
+        assert not is_free(near, "d")
+        redis_proxy.release()
+        waiter.served().end()
+        await_redis(redis_server, 1, 1)
+        assert is_free(near, "d")
+    held_back.served().end()
+
+
+def test_waiters_of_a_host_share_one_poll(join, redis_server):
+    guard, engine = join(redis_server.url, 0)
+    waiters = [Waiter(engine) for _ in range(10)]
+    await_redis(redis_server, 0, 10)
+    began, before = time.monotonic(), state(guard)["calls"]
+    wait_until(lambda: state(guard)["calls"] > before + 5)
+    assert state(guard)["calls"] - before <= (time.monotonic() - began) * 20 + 2
+    guard.close()
+    for waiter in waiters:
+        waiter.end()
+
+
+def test_long_queues_keep_few_places_in_redis_and_every_host_some(join, redis_server, long_life):
+    hosts = [join(redis_server.url, 0) for _ in range(3)]
+
+    async def main():
+        tasks = []
+        for (_, engine), places in zip(hosts, (1000, 2000, 2016), strict=True):
+            tasks += [
+                asyncio.ensure_future(engine.slot(wait=LONG).__aenter__()) for _ in range(1000)
+            ]
+            await wait_until_async(
+                lambda places=places: sum(its[2] for its in in_redis(redis_server)) >= places
+            )
+        assert sum(its[2] for its in in_redis(redis_server)) <= 2016
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    asyncio.run(main())
+    await_redis(redis_server, 0, 0)
+
+
+def test_older_snapshot_that_arrives_late_changes_nothing(join, redis_server, long_life):
+    guard, engine = join(redis_server.url, 1)
+    late, replies = engine._fleet._call(engine._tickets, None)[1], []
+    late.done = replies.append
+    with hold(engine):
+        guard._parts.store.router().send(late)
+        wait_until(lambda: replies)
+        assert not is_free(join(redis_server.url, 1)[1])
+
+
+def test_sibling_that_made_no_decision_renews_a_holder_that_keeps_the_gil(
+    join, redis_server, workers, short_life
+):
+    _, engine = join(redis_server.url, 1)
+
+    def keep_the_gil():
+        with engine.slot():
+            ctypes.PyDLL(None).sleep(300)
+
+    workers.start(keep_the_gil)
+    await_redis(redis_server, 1)
+    [(began, _, _)] = in_redis(redis_server)
+    wait_until(lambda: [its for its in in_redis(redis_server) if its[0] > began + 2500 and its[1]])
+    assert not is_free(join(redis_server.url, 1)[1])
+
+
+@pytest.mark.parametrize("has_decided", [False, True])
+def test_living_host_frees_a_killed_workers_slot(
+    join, redis_server, workers, long_life, monkeypatch, has_decided
+):
+    if not has_decided:
+        monkeypatch.setattr(semaphores, "_OVERDUE", 0.0001)
+    guard, engine = join(redis_server.url, 1)
+    holder = workers.hold(lambda: hold(engine))
+    if has_decided:
+        connect(guard)
+    holder.kill()
+    await_redis(redis_server, 0)
+
+
+def test_silent_host_loses_its_slots_and_its_waiters_turns(
+    join, redis_server, workers, short_life, tmp_path
+):
+    def hold_and_wait():
+        guard, engine = join(redis_server.url, 1, state_dir=tmp_path / "silent")
+        held = hold(engine), Waiter(engine)
+        await_redis(redis_server, 1, 1)
+        return guard, held
+
+    workers.hold(hold_and_wait).stop()
+    Waiter(join(redis_server.url, 1)[1]).served().end()
+
+
+def test_held_slot_keeps_a_host_active(join, redis_server, monkeypatch):
+    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+    guard, engine = join(redis_server.url, 1)
+    with hold(engine):
+        watcher, calls = activity.Activity(engine._attachment.host), state(guard)["calls"]
+        wait_until(lambda: state(guard)["calls"] > calls)
+        wait_until(lambda: not watcher.is_idle())
+    wait_until(watcher.is_idle)
+
+
+def test_late_reply_is_decided_on_the_host_and_leaks_nothing(join, redis_server, redis_proxy):
+    guard, engine = join(redis_proxy.url, 1)
+    connect(guard)
+    redis_proxy.hold_replies = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine._fleet, "_timeout", 0.05)
+        with hold(engine):
+            assert state(guard)["timeouts"] == 1
+            await_redis(redis_server, 1)
+    redis_proxy.release()
+    await_redis(redis_server, 0)
+
+
+def test_lost_reply_is_asked_for_again(join, redis_server, redis_proxy):
+    guard, engine = join(redis_proxy.url, 1)
+    connect(guard)
+    redis_proxy.drop_replies = True
+    waiter = Waiter(engine, wait=0)
+    await_redis(redis_server, 1)
+    redis_proxy.cut()
+    redis_proxy.restore()
+    waiter.served().end()
+    wait_until(partial(is_free, join(redis_server.url, 1)[1]))
+
+
+def test_task_cancelled_before_its_grant_arrives_leaks_nothing(
+    join, redis_server, redis_proxy, long_life
+):
+    guard, engine = join(redis_proxy.url, 1)
+    connect(guard)
+    assert is_free(engine)
+    await_redis(redis_server, 0)
+    redis_proxy.hold_replies = True
+
+    async def main():
+        task = asyncio.ensure_future(engine.slot().__aenter__())
+        await wait_until_async(lambda: in_redis(redis_server)[0][1] == 1)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    redis_proxy.release()
+    await_redis(redis_server, 0)
+
+
+def test_release_during_an_outage_reaches_redis_afterwards(
+    join, redis_server, redis_proxy, long_life, monkeypatch
+):
+    monkeypatch.setattr(semaphores, "_RENEWAL", 0.0001)
+    guard, engine = join(redis_proxy.url, 1)
+    with hold(engine):
+        redis_proxy.cut()
+        wait_until(lambda: state(guard)["in_outage"])
+    redis_proxy.restore()
+    await_redis(redis_server, 0)
+
+
+def test_in_an_outage_a_host_has_its_share_and_afterwards_registers_its_holders(join, redis_server):
+    (guard, first), (other, second) = join(redis_server.url, 3), join(redis_server.url, 3)
+    await_hosts(guard, other)
+    with hold(first, "a", "b", "c"):
+        redis_server.stop()
+        wait_until(lambda: state(guard)["in_outage"] and state(other)["in_outage"])
+        assert not is_free(first)
+        with hold(second, "a", "b"):
+            waiter = Waiter(second)
+            await_waiters(other, 1)
+            redis_server.start()
+            await_redis(redis_server, 5, 1)
+            wait_for_redis(guard, other)
+        await_redis(redis_server, 3, 1)
+    waiter.served().end()
+
+
+def test_after_redis_loses_its_data_a_host_gets_only_its_share_until_others_can_register(
+    join, redis_server, long_life
+):
+    (guard, first), (other, second) = join(redis_server.url, 4), join(redis_server.url, 4)
+    await_hosts(guard, other)
+    with hold(first, "a", "b"), hold(second, "a"):
+        redis_server.client.flushall()
+        with hold(second, "b"):
+            assert not is_free(second)
+
+
+def test_idle_semaphore_makes_no_calls(join, redis_server, monkeypatch):
+    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+    guard, engine = join(redis_server.url, 1)
+    assert is_free(engine)
+    wait_until(lambda: not semaphores.in_use(engine._attachment.host))
+    calls = state(guard)["calls"]
+    wait_until(lambda: guard._parts.store.router().is_idle)
+    assert state(guard)["calls"] == calls
