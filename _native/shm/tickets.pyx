@@ -170,6 +170,10 @@ cdef class Tickets:
         """The hosts that there were when Redis last knew of every holder."""
         return min(load(&self.state().hosts), <uint64_t>1_000_000)
 
+    @hosts.setter
+    def hosts(self, uint64_t count):
+        store(&self.state().hosts, count)
+
     def take_turn(self, uint64_t poll, uint64_t renewal):
         """Whether the caller is the one worker to send a snapshot now.
 
@@ -206,9 +210,8 @@ cdef class Tickets:
                 store(&state.sent_at, now)
                 return version, b"".join(held), b"".join(sorted(waiting))
 
-    def answer(self, uint64_t version, bytes held not None, uint64_t in_use, uint64_t waiting,
-               uint64_t hosts):
-        """Apply Redis's reply: this host's holders, and the fleet's counts. `hosts` may be 0."""
+    def answer(self, uint64_t version, bytes held not None, uint64_t in_use, uint64_t waiting):
+        """Apply Redis's reply: this host's holders, and the fleet's counts."""
         cdef SemaphoreState* state = self.state()
         cdef Ticket ticket
         cdef uint64_t given
@@ -223,6 +226,4 @@ cdef class Tickets:
             store(&state.in_use, in_use)
             store(&state.waiting, waiting)
             store(&state.answered_at, read_clock(NULL))
-            if hosts:
-                store(&state.hosts, hosts)
         raise_to(&state.answered, version)  # last: a waiter that sees it must see its grant

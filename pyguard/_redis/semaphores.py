@@ -159,7 +159,8 @@ class FleetSlots:
 
     def _hosts(self, tickets: Tickets) -> int:
         """After an outage the count of hosts starts again from one, so the earlier count holds."""
-        return max(self._store.hosts, tickets.hosts)
+        tickets.hosts = hosts = max(self._store.hosts, tickets.hosts)
+        return hosts
 
     def _key(self, tickets: Tickets) -> bytes:
         if (name := tickets.name) not in self._keys:
@@ -182,8 +183,9 @@ def _on_reply(tickets: Tickets, version: int, hosts: int, wake: Wake | None, rep
         if isinstance(reply, bytes):
             if not (found := _REPLY.fullmatch(reply)):
                 raise WrongReply
-            hosts = 0 if found[3] == b"1" else hosts
-            tickets.answer(version, found[4], int(found[1]), int(found[2]), hosts)
+            if found[3] == b"0":
+                tickets.hosts = hosts
+            tickets.answer(version, found[4], int(found[1]), int(found[2]))
     finally:
         if wake:
             wake()

@@ -130,16 +130,15 @@ def test_waiters_of_a_host_share_one_poll(join, redis_server):
 def test_long_queues_keep_few_places_in_redis_and_every_host_some(join, redis_server, long_life):
     hosts = [join(redis_server.url, 0) for _ in range(3)]
 
+    def places():
+        return [waiters for _, _, waiters in in_redis(redis_server)]
+
     async def main():
-        tasks = []
-        for (_, engine), places in zip(hosts, (1000, 2000, 2016), strict=True):
-            tasks += [
-                asyncio.ensure_future(engine.slot(wait=LONG).__aenter__()) for _ in range(1000)
-            ]
-            await wait_until_async(
-                lambda places=places: sum(its[2] for its in in_redis(redis_server)) >= places
-            )
-        assert sum(its[2] for its in in_redis(redis_server)) <= 2016
+        slots = [engine.slot(wait=LONG) for _, engine in hosts for _ in range(1000)]
+        tasks = [asyncio.ensure_future(slot.__aenter__()) for slot in slots]
+        await wait_until_async(lambda: len(places()) == 3 and sum(places()) >= 2000)
+        await wait_until_async(lambda: min(places()) >= 16)
+        assert sum(places()) <= 2000 + 2 * 16
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

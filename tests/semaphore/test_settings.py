@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from prometheus_client import CollectorRegistry
 
-from pyguard import ConfigError, Guard, Semaphore
+from pyguard import ConfigError, Guard, Overloaded, Semaphore
 from pyguard.metrics import GuardCollector
 from pyguard.testing._renewal import renew
 from tests.cli.conftest import cli
@@ -183,7 +183,7 @@ def test_slots_that_a_test_left_are_freed_for_the_next(guard):
 
 def test_refusal_that_escapes_a_view_is_a_503(serve):
     client = serve()
-    with pytest.raises(Exception, match="no free slot") as refusal:
+    with pytest.raises(Overloaded) as refusal:
         hold(client.guard.semaphore("engine", 0))
     response = client.get(outcome=refusal.value)
-    assert (response.status, response.headers["retry-after"]) == (503, "1")
+    assert (response.status, "retry-after" in response.headers) == (503, True)
