@@ -19,6 +19,7 @@ from typing import Protocol
 from pyguard._redis.probe import Probed
 from pyguard._redis.topology import Address
 from pyguard._redis.wire import LOST, NOT_SENT, Call, Reply, ServerError, Wire, needs_source
+from pyguard._runtime.threads import Wakeup
 
 SILENT_SECONDS = 0.5
 _LATE_SECONDS = 1.5  # more, for replies that say what became of the calls
@@ -60,7 +61,7 @@ class Link:
         self._is_receiving = False  # a late reply may need a refund, even while the link is down
         self._is_retired = False
         self._thread = object()  # a token: any other thread ends
-        self._due = threading.Event()  # the thread has something to do
+        self._due = Wakeup()  # the thread has something to do
 
     @property
     def is_connected(self) -> bool:
@@ -261,7 +262,6 @@ class Link:
     def _sleep(self, seconds: float) -> None:
         self._owner.flush_log()
         self._due.wait(seconds)
-        self._due.clear()
 
     def _connect(self) -> Wire | None:
         try:

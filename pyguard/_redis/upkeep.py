@@ -15,6 +15,7 @@ from pyguard._redis.router import Router
 from pyguard._redis.semaphores import FleetSlots
 from pyguard._redis.wire import HOSTS, Reply, WrongReply
 from pyguard._runtime.activity import Activity
+from pyguard._runtime.threads import Wakeup
 
 _TICK = 0.1
 GATHER_SECONDS = 0.02  # from a debit to its batch
@@ -49,7 +50,7 @@ class Upkeep:
 
     def __init__(self, store: Store, router: Router, timeout: float) -> None:
         self._store, self._router, self._timeout = store, router, timeout
-        self._due = threading.Event()
+        self._due = Wakeup()
         self._sending = threading.RLock()  # held while debits are claimed and not yet in flight
         self._in_flight: set[ScriptCall] = set()
         self._is_behind = False  # the window, and not a lack of debits, ended the last round

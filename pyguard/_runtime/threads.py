@@ -38,6 +38,29 @@ _exiting = False
 _last_hooks: list[Callable[[], object]] = []
 
 
+class Wakeup:
+    """An event for one sleeper, which a signal handler's exception cannot leave locked.
+
+    ``threading.Event`` takes its lock in Python code, so a ``KeyboardInterrupt`` or Celery's soft
+    time limit inside ``set`` can make every later call hang. This is a held lock, to be released.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            self._lock.release()
+
+    def clear(self) -> None:
+        self._lock.acquire(False)
+
+    def wait(self, seconds: float) -> bool:
+        """Sleep until it is set, and clear it. False if the time ran out."""
+        return self._lock.acquire(True, seconds)
+
+
 def unpatched(module: str, name: str) -> Any:
     """Return an imported module's attribute as it was before gevent patched it."""
     monkey = sys.modules.get("gevent.monkey")
