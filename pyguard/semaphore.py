@@ -96,13 +96,11 @@ class Semaphore(Slots):
         """
         attachment, fleet, tickets = self._attachment, self._fleet, self._tickets
         slot._join(wake)
-        # With a fake clock, the same amount of real time also ends the wait.
-        until, real_until = attachment.now() + slot._max_wait, time.monotonic_ns() + slot._max_wait
-        version, reply_due = 0, 0.0
+        until, version, reply_due = attachment.now() + slot._max_wait, 0, 0.0
         if fleet and slot._is_waiting and not (slot._max_wait >= SECOND and self._is_crowded()):
             version, reply_due = fleet.ask(tickets, wake, blocks=blocks)
         while slot._is_waiting and attachment.enabled:
-            left = min(until - attachment.now(), real_until - time.monotonic_ns()) / 1e9
+            left = (until - attachment.now()) / 1e9
             hosts = fleet.hosts_in_outage(tickets) if fleet else 1
             if fleet and not hosts and tickets.answered < version:
                 left = max(left, reply_due - time.monotonic())
