@@ -67,8 +67,6 @@ class Parts:
         given = {name: breaker._given for name, breaker in self.registry.breakers.items()}
         self.manifest.write(self.settings, self.attachment.prefix, given)
         self.registry.on_view = self.manifest.note_view
-        for name, its in self.settings.semaphores.items():
-            self.semaphore(name, its)
 
     def limiter(self, name: str, given: Table) -> Limiter:
         settings = parse_limiter(name, given)

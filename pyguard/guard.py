@@ -1,4 +1,4 @@
-"""The guard: a service's rules, limiters and breakers, and the host memory under them."""
+"""The guard: a service's rules, limiters, breakers and semaphores, and the host memory below."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -71,6 +71,8 @@ class Guard:
         self._own(open_parts(settings))
         retire_names(self._parts.attachment)
         self._parts.write_manifest()
+        for each, given in settings.semaphores.items():
+            self._parts.semaphore(each, given)
 
     def _own(self, parts: Parts) -> None:
         self._parts, parts.guard = parts, self

@@ -81,14 +81,14 @@ cdef class Slots:
         in_turn = self.in_turn(limit, NULL) if hosts else ()
         if self._fleet is not None:
             self.share_limits()
-        served = [
-            slot for head, slot in list(self.own_waiters().items())
+        wakes = [
+            slot.wake for head, slot in list(self.own_waiters().items())
             if slot.ticket.cell != NULL and (
                 slot.take(NEVER, NEVER) if is_granted(&slot.ticket)
                 else head in in_turn and slot.take(limit, self.per_key))
         ]
-        for slot in served:
-            slot.wake()
+        for wake in wakes:  # only now, since each lets other threads run
+            wake()
 
     cdef Tickets tickets(self):
         return tickets_of(self.host, index_of(self._record))

@@ -3,12 +3,14 @@
 import asyncio
 import ctypes
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from pyguard._redis import semaphores
 from pyguard._runtime import activity
+from pyguard._startup import open_parts
 from tests.redis.hosts import connect, state, wait_for_redis
 from tests.semaphore.holding import (
     KEY,
@@ -22,6 +24,7 @@ from tests.semaphore.holding import (
     is_free,
 )
 from tests.support.lua54 import lua54
+from tests.support.processes import run_python
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until, wait_until_async
 
@@ -171,6 +174,31 @@ def test_sibling_that_made_no_decision_renews_a_holder_that_keeps_the_gil(
     [(began, _, _)] = in_redis(redis_server)
     wait_until(lambda: [its for its in in_redis(redis_server) if its[0] > began + 2500 and its[1]])
     assert not is_free(join(redis_server.url, 1)[1])
+
+
+def test_holder_that_blocks_its_gevent_hub_is_renewed(redis_server):
+    done = run_python(f"""
+        from time import sleep
+        from gevent import monkey; monkey.patch_all()
+        import pyguard, pyguard._redis.semaphores
+        pyguard._redis.semaphores.LIFE_SECONDS = 2.0
+        guard = pyguard.Guard("test", redis={redis_server.url!r}, redis_timeout=30)
+        with (engine := guard.semaphore("engine", 1)).slot():
+            granted = engine._tickets.answered
+            while engine._tickets.answered < granted + 500_000:
+                sleep(0.01)
+    """)
+    assert (done.stderr, done.returncode) == ("", 0)
+
+
+def test_other_workers_register_the_slots_of_a_process_without_the_login(join, redis_server):
+    guard, _ = join(redis_server.url, 1)
+    parts = open_parts(guard._parts.settings, without_login=frozenset({"redis"}))
+    with closing(parts):
+        with hold(engine := parts.semaphore("engine", {"limit": 1})):
+            assert not is_free(engine)
+            await_redis(redis_server, 1)
+        await_redis(redis_server, 0)
 
 
 @pytest.mark.parametrize("has_decided", [False, True])
