@@ -61,15 +61,16 @@ local function read()
     local most = #field <= LONGEST_FIELD and largest[string.match(field, '^[^/]*/?')]
     if most and size < LONGEST_REPLY then
       local value, length = all[i + 1], '-1'
-      if string.find(ARGV[4], ' ' .. field .. '=' .. version_in(value) .. ':' .. text(#value) .. ' ',
-          1, true) then
+      local name = ' ' .. field .. '=' .. version_in(value) .. ':' .. text(#value) .. ' '
+      if string.find(ARGV[4], name, 1, true) then
         value = ''
       else
-        value = string.sub(value, 1, most) -- enough to show that it is too long
+        if #value > most then value = string.sub(value, 1, most) end -- still too long to parse
         length = text(#value)
       end
-      reply[#reply + 1] = text(#field) .. ' ' .. length .. '\n' .. field .. value
-      size = size + #reply[#reply]
+      reply[#reply + 1] = text(#field) .. ' ' .. length .. '\n' .. field
+      size = size + #reply[#reply] + #value
+      reply[#reply + 1] = value
     end
   end
   return table.concat(reply)

@@ -85,11 +85,11 @@ class RedisControlStore:
         self._votes, self._tally = Votes(1, {}), b"-"
         self._hosts, self._fewer_since = 1, math.inf
         self._seen: dict[str, bytes] = {}  # the text of each version in the snapshot
-        self._known: dict[str, bytes] = {}  # names for its pages of blocks, which are long
+        # Its pages of blocks. Sending 10,000 blocks would hold Redis up for several milliseconds.
+        self._known: dict[str, bytes] = {}
 
     def invalidate(self) -> None:
         self._stamp = self._tally = b"-"
-        self._known = {}
 
     def close(self) -> None:
         self._client.close()

@@ -135,3 +135,14 @@ def test_huge_field_costs_only_itself(fleet, logged):
     guard = fleet.host()
     assert (connected(guard), guard.breaker("engine").state) == (True, "open")
     assert len(logged("over 4,096 bytes")) == 1
+
+
+def test_change_to_one_block_sends_a_host_only_its_page(fleet):
+    guard = fleet.host()
+    wait_until(lambda: guard.block([f"11.0.{n // 256}.{n % 256}" for n in range(5000)]))
+    fleet.settle(guard)
+    before = fleet.client.info("stats")["total_net_output_bytes"]
+    wait_until(lambda: guard.block("203.0.113.7"))
+    fleet.settle(guard)
+    sent = fleet.client.info("stats")["total_net_output_bytes"] - before
+    assert sent < sum(map(len, fleet.client.hvals(fleet.live))) / 2
