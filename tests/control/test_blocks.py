@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Network, ip_address, ip_network
 
 import pytest
+from flask import Flask
 
 from pyguard import Blocked, ConfigError, Guard, Overload, Refused, Rule
 from pyguard.metrics import GuardCollector
 from pyguard.middleware import ASGIMiddleware
+from pyguard.middleware.flask import FlaskGuard
 from pyguard.testing._renewal import renew
 from tests.state.test_shortages import no_room
 from tests.support.clients import Connection, WSGIClient, make_scope
@@ -63,6 +65,16 @@ def test_exemption_wins(serve, exempt):
     client.guard.block(RANGE)
     assert client.get("/healthz", peer=BAD).status == 200
     assert client.get(peer="203.0.113.8").status == 403
+
+
+def test_flask_gives_it_to_the_apps_handler_and_spares_an_exempt_view(make_guard):
+    app, limits = Flask(__name__), FlaskGuard(guard := make_guard())
+    app.add_url_rule("/free", "free", limits.exempt(lambda: "free"))
+    app.add_url_rule("/limited", "limited", limits.limit(rate="9/day")(lambda: "limited"))
+    app.register_error_handler(403, lambda _: ("go away", 403))
+    limits.init_app(app)
+    guard.block("127.0.0.1")
+    assert [app.test_client().get(it).text for it in ("/free", "/limited")] == ["free", "go away"]
 
 
 def test_on_refusal_answers_it(serve):

@@ -166,3 +166,11 @@ def test_damaged_notes_leave_the_rules_in_the_code(make_guard, caplog, notes):
     guard._parts.publisher.publish(RULES, {"rules": tables})
     assert guard.rules == (Rule("login", **LOGIN),)
     assert "published rules are ignored" in caplog.text
+
+
+def test_blocks_and_an_old_workers_changes_leave_each_other_alone(pair):
+    wait_until(lambda: pair.new.block([f"11.0.{n // 256}.{n % 256}" for n in range(2000)]))
+    wait_until(lambda: pair.old.eval("guard.breaker('later').force('open')"))
+    wait_until(lambda: pair.new.unblock("11.0.0.0") and pair.new.breaker("later").state == "open")
+    assert pair.old.eval("guard.breaker('later').state == 'open'")
+    assert pair.new.stats()["blocks"]["ranges"] == 1999

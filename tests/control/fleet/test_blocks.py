@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pyguard import Guard
 from pyguard._control import block_sync, blocks, publisher
 from pyguard._control.block_pages import PAGE_SUBJECTS, page_with
 from pyguard._control.entries import encode
@@ -154,6 +155,20 @@ def test_junk_page_is_ignored_and_the_next_change_restores_it(fleet, logged, jun
     assert (blocked(guard), len(logged("is ignored"))) == ([f"{BAD}/32"], 1)
     assert guard.block(NEIGHBOURS[0])
     all_come_to([BAD, NEIGHBOURS[0]], guard, fleet.host())
+
+
+def test_block_from_before_the_store_stays_on_its_host_only_with_redis(fleet, clock, logged):
+    alone = {name: fleet.options("host")[name] for name in ("state_dir", "max_keys")}
+    with Guard("test", clock=clock, **alone) as guard:
+        guard.block(addresses(100))
+    here, there = fleet.host(name="host"), fleet.host()
+    assert there.block(BAD)
+    assert there.unblock(addresses(1))
+    is_kept = fleet.store == "Redis"
+    all_come_to([BAD, *addresses(99, 1) * is_kept], here)
+    assert (len(blocked(there)), len(logged("on this host only"))) == (1, is_kept)
+    here.reset()
+    all_come_to([BAD], here)
 
 
 def test_reset_leaves_the_fleets_blocks(fleet):
