@@ -14,7 +14,7 @@ from pyguard._control.block_pages import PAGE_SUBJECTS, has_ended, page_with, re
 from pyguard._control.merge import Loss, Origin, Plan, Record, View
 from pyguard._control.problem_log import ProblemLog
 from pyguard._control.store import Content, ControlStore, Snapshot, Stored, Write
-from pyguard._native.gate.blocks import Blocklist, BlockTable
+from pyguard._native.gate.blocks import Blocklist
 from pyguard._native.shm.host import Attachment
 from pyguard._state.blocks import Change, pack, records_in, unpack, update_blocks
 from pyguard._state.live_config import FOR_EVER
@@ -56,19 +56,17 @@ class BlockSync:
 
     def begin(self, origin: Origin) -> None:
         """Note where the host's blocks came from. That holds until a snapshot has been applied."""
-        self._origin = self._origin or origin
+        earlier = self._origin or origin
+        self._origin = earlier._replace(is_recent=earlier.is_recent and origin.is_recent)
 
     def exchange(self, snapshot: Snapshot) -> None:
         refused = set[str]()
-        try:
-            for _ in range(_ROUNDS):
-                outgoing = [its for its in self._apply(snapshot) if its.page.subject not in refused]
-                if not outgoing:
-                    break
-                refused |= self._write(outgoing, snapshot.root)
-                snapshot = self._store.read()
-        except ConfigError as error:
-            self._log.add(f"this host cannot apply {self._store.name}'s blocks yet: {error}")
+        for _ in range(_ROUNDS):
+            outgoing = [its for its in self._apply(snapshot) if its.page.subject not in refused]
+            if not outgoing:
+                break
+            refused |= self._write(outgoing, snapshot.root)
+            snapshot = self._store.read()
         for problems in self._problems.values():
             for message, level in problems:
                 self._log.add(message, level=level)
@@ -90,10 +88,10 @@ class BlockSync:
                     outgoing.append(write)
                     continue
             settled[page] = snapshot.root, stored, own
-        self._change(changes)
-        self._settled |= settled
-        self._origin, self._revision = None, snapshot.revision
-        return outgoing
+        if self._change(changes):
+            self._settled |= settled
+            self._origin, self._revision = None, snapshot.revision
+        return outgoing  # even with no room: unsent changes may be what fills the table
 
     def _merge(
         self, page: int, own: bytes, stored: Stored | None, root: int | None
@@ -160,16 +158,18 @@ class BlockSync:
             what = f"some blocks apply on this host only; to share them in {store}, set them again"
             self._problems.setdefault(page, []).append((what, logging.WARNING))
 
-    def _change(self, changes: list[Change]) -> None:
-        """A record that a worker has changed meanwhile is left for the next round."""
-        if changes:
-            changes.sort(key=lambda change: change[0])
-            self._pace()
-
-            def change(table: BlockTable) -> BlockTable:
-                return table.changed(changes, self._attachment.now(), True)
-
-            update_blocks(self._list, change)
+    def _change(self, changes: list[Change]) -> bool:
+        """False if there is no room. A record that has changed meanwhile is left for later."""
+        changes.sort(key=lambda change: change[0])
+        now = self._attachment.now()
+        try:
+            if changes:
+                self._pace()
+                update_blocks(self._list, lambda table: table.changed(changes, now, True))
+        except ConfigError as error:
+            self._log.add(f"this host cannot apply {self._store.name}'s blocks yet: {error}")
+            return False
+        return True
 
     def _write(self, outgoing: list[_Outgoing], root: int | None) -> set[str]:
         """Returns the pages that the store refuses to change."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pyguard import Guard
+from pyguard import ConfigError, Guard
 from pyguard._control import block_sync, blocks, publisher
 from pyguard._control.block_pages import PAGE_SUBJECTS, page_with
 from pyguard._control.entries import encode
@@ -169,6 +169,22 @@ def test_block_from_before_the_store_stays_on_its_host_only_with_redis(fleet, cl
     assert (len(blocked(there)), len(logged("on this host only"))) == (1, is_kept)
     here.reset()
     all_come_to([BAD], here)
+
+
+def test_host_with_no_room_sends_its_blocks_and_catches_up_later(fleet, logged, monkeypatch):
+    def no_room(*_):
+        raise ConfigError("the state directory is full")
+
+    guard = fleet.host()
+    with monkeypatch.context() as patch:
+        patch.setattr(block_sync, "update_blocks", no_room)
+        fleet.write(PAGE, encode({"ranges": {NEIGHBOURS[0]: [1, None]}}))
+        wait_until(lambda: logged("the state directory is full"))
+        patch.setattr(publisher, "_TIMEOUT_SECONDS", 0)
+        guard.block(BAD)
+        wait_until(lambda: f"{BAD}/32" in stored(fleet))
+    all_come_to([BAD, NEIGHBOURS[0]], guard)
+    assert len(logged("the state directory is full")) == 1
 
 
 def test_reset_leaves_the_fleets_blocks(fleet):
