@@ -189,7 +189,7 @@ cdef class SocketSlots:
 
     cdef list kept
 
-    def __init__(self):
+    def __cinit__(self):
         self.kept = []
 
     def take_from(self, Permit permit not None):
