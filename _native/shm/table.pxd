@@ -1,14 +1,22 @@
 from libc.stdint cimport uint64_t
 
-from ..base.atomics cimport Pair, load_relaxed, load_pair
+from ..base.atomics cimport Pair, load_pair, load_relaxed, swap_pair
 from .entry cimport TAG_SHIFT, span_of
-from .layout cimport WAYS, Extension, KeySet, Memory
+from .layout cimport WAYS, Extension, KeySet, Memory, keep_file
 from .mapping cimport Mapping
 from ..base.siphash cimport rehash
 
 
 cdef enum:
     CHOICES = 2 * WAYS
+    GROUPS = 32
+
+
+cdef struct Sample:  # which groups of entries fill the table: see eviction.pxd
+    uint64_t groups[GROUPS]
+    uint64_t sizes[GROUPS]
+    uint64_t count, largest
+    uint64_t uses_left
 
 
 cdef struct Table:
@@ -19,6 +27,7 @@ cdef struct Table:
     KeySet* sets
     uint64_t half  # sets in each half of the table
     uint64_t max_keys
+    Sample sample
 
 
 cdef struct Spot:  # where an entry is, and what it held when it was read
@@ -53,6 +62,16 @@ cdef inline bint find(Table* table, uint64_t digest, Spot* spot) noexcept nogil:
             if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
                 return True
     return False
+
+
+cdef inline bint write_entry(
+    Table* table, uint64_t digest, Spot* spot, Pair entry, uint64_t now
+) noexcept nogil:
+    """Store an entry. False if another worker has changed it. `spot` is NULL for a new key."""
+    keep_file(table.memory, entry.tail)
+    if spot == NULL:
+        return insert(table, digest, entry, now)
+    return swap_pair(&spot.keys.entries[spot.way], spot.seen, entry.head, entry.tail)
 
 
 cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexcept nogil

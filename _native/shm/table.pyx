@@ -13,14 +13,13 @@ becomes the bucket. One left by a dead worker counts as a free entry.
 from libc.stdint cimport uint32_t
 
 from ..base.atomics cimport add, load, load_pair, swap_pair
-from .entry cimport TAG_SHIFT, decode_span, is_junk, span_of
+from .entry cimport TAG_SHIFT, span_of
+from .eviction cimport choose_victim, is_live, refusal_stamp
 from .layout cimport WAYS
 
 
 cdef enum:
     VACANT = 1  # the head of an entry that is free, but has been used
-    STAMP_SHIFT = 34  # refusals are timed in steps of 17 s
-    SPARED_STEPS = 4
     MAX_COUNTED = 100000  # sets of each half: all of them, up to a million keys
 
 
@@ -28,48 +27,10 @@ cdef inline uint32_t _hint(uint64_t digest, uint32_t stamp) noexcept nogil:
     return <uint32_t>(digest >> 40) << 8 | stamp
 
 
-cdef inline uint32_t _stamp(uint64_t now) noexcept nogil:
-    return 1 + (now >> STAMP_SHIFT) % 255
-
-
 cdef void note_refusal(Spot* spot, uint64_t digest, uint64_t now) noexcept nogil:
-    cdef uint32_t hint = _hint(digest, _stamp(now))
+    cdef uint32_t hint = _hint(digest, refusal_stamp(now))
     if spot.keys.hints[spot.way] != hint:
         spot.keys.hints[spot.way] = hint
-
-
-cdef inline float _eviction_cost(Pair entry, uint32_t hint, uint64_t now) noexcept nogil:
-    """The share of the burst in use, which eviction would forgive; plus 4 if refused lately."""
-    cdef uint64_t span = span_of(entry.head)
-    cdef uint32_t stamp = hint & 0xFF
-    cdef float share
-    if span == 0 or entry.tail <= now or is_junk(entry, now):
-        return 0
-    share = min(<float>(entry.tail - now) / <float>decode_span(span), <float>2)
-    if stamp and (_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
-        return share + 4
-    return share
-
-
-cdef inline float _choose_victim(KeySet** sets, uint64_t now, Spot* spot) noexcept nogil:
-    cdef float least = 100, cost
-    cdef KeySet* keys
-    cdef Pair seen
-    cdef size_t turn, best = 0
-    spot.seen.head = spot.seen.tail = 0
-    for turn in range(CHOICES):
-        keys = sets[turn & 1]
-        seen = keys.entries[turn >> 1]  # if this reading is torn, the swap will fail
-        cost = _eviction_cost(seen, keys.hints[turn >> 1], now) if seen.head else 0
-        if cost < least:
-            least = cost
-            best = turn
-            spot.seen = seen
-            if cost == 0:
-                break
-    spot.keys = sets[best & 1]
-    spot.way = best >> 1
-    return least
 
 
 cdef inline bint _is_only_placeholder(KeySet** sets, uint64_t digest, Pair* own) noexcept nogil:
@@ -92,9 +53,9 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     cdef Spot spot
     cdef Pair placeholder
     cdef Pair* own
-    cdef float cost
+    cdef bint evicts
     locate(table, digest, sets)
-    cost = _choose_victim(sets, now, &spot)
+    evicts = choose_victim(table, sets, digest, now, &spot)
     if is_tagged(spot.seen.head, digest) and span_of(spot.seen.head):
         return False
     own = &spot.keys.entries[spot.way]
@@ -102,7 +63,7 @@ cdef bint insert(Table* table, uint64_t digest, Pair entry, uint64_t now) noexce
     placeholder.tail = add(&table.memory.last_insert, 1)
     if not swap_pair(own, spot.seen, placeholder.head, placeholder.tail):
         return False
-    if cost > 0:
+    if evicts:
         add(&table.memory.evictions, 1)
     if not _is_only_placeholder(sets, digest, own):
         swap_pair(own, placeholder, VACANT, 0)
@@ -133,6 +94,6 @@ cdef void copy_entries(Table* table, Table* old, uint64_t now) noexcept nogil:
         for way in range(WAYS):
             entry = old.sets[i].entries[way]
             hint = old.sets[i].hints[way]
-            if _eviction_cost(entry, hint, now) > 0:
+            if is_live(entry, now):
                 digest = <uint64_t>(hint >> 8) << 40 | entry.head >> TAG_SHIFT
                 insert(table, digest, entry, now)
