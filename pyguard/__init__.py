@@ -1,7 +1,7 @@
 """Rate limits, circuit breakers and concurrency caps for WSGI and ASGI services."""
 
 try:
-    from pyguard._native.ratelimit.limiter import Decision
+    from pyguard._native.ratelimit.decision import Decision
 except ModuleNotFoundError as error:
     raise ImportError(
         f"pyguard's compiled core is not built in {__path__[0]}. In the checkout, run `make build` "

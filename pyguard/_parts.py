@@ -8,11 +8,13 @@ from pyguard._control.blocks import Blocks
 from pyguard._control.publisher import Publisher
 from pyguard._native.ratelimit.store import Store
 from pyguard._overload.stats import overload_stats
+from pyguard._rules.buckets import RuleBuckets
 from pyguard._rules.compiler import build_gate
 from pyguard._rules.live_registry import LiveRegistry
 from pyguard._rules.stats import semaphore_stats, snapshot
 from pyguard._runtime.background import Background
 from pyguard._state.live_config import RULES
+from pyguard._state.manifest import describe_limiter
 from pyguard.breaker import Breaker
 from pyguard.config.guard import GuardSettings
 from pyguard.config.limiter import parse_limiter
@@ -41,6 +43,7 @@ class Parts:
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.manifest = self.registry.manifest
         self.semaphores: dict[str, Semaphore] = {}
+        self._buckets: dict[str, RuleBuckets] = {}
         self.guard: object = None  # the public Guard, kept alive while any part is in use
         # For pickling: a unique id, the state file's directory, and servers whose login is missing.
         self.token = os.urandom(16)
@@ -71,9 +74,14 @@ class Parts:
     def limiter(self, name: str, given: Table) -> Limiter:
         settings = parse_limiter(name, given)
         record = self.registry.record("limiter", name)
-        table = {"rate": given["rate"], "burst": given["burst"]}
-        self.manifest.note("limiters", name, table if settings.exact else table | {"exact": False})
+        self.manifest.note("limiters", name, describe_limiter(given))
         return Limiter(record, self.store, *settings, given, self.registry.limiter_table(name))
+
+    def buckets(self, name: str) -> RuleBuckets:
+        if name not in self._buckets:
+            self.attachment.refresh()  # the rule may have been published
+            self._buckets[name] = RuleBuckets(name, self.registry, self.store, self.gate.proxies)
+        return self._buckets[name]
 
     def breaker(self, name: str, parsed: dict[str, Any]) -> Breaker:
         breaker = self.registry.breaker(name, parsed)
@@ -84,9 +92,7 @@ class Parts:
         if (semaphore := self.semaphores.get(name)) is None:
             registry, fleet = self.registry, getattr(self.store, "semaphores", None)
             record = registry.record("semaphore", name)
-            semaphore = Semaphore(
-                record, fleet, lambda: getattr(registry.published, "semaphores", {}).get(name)
-            )
+            semaphore = Semaphore(record, fleet, lambda: registry.published.semaphores.get(name))
             semaphore._adopt(self.settings.semaphores.get(name, {}))
             semaphore = self.semaphores.setdefault(name, semaphore)
             if fleet:

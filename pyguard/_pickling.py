@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pyguard._native.shm.control import ControlBlock
 from pyguard._parts import Parts
+from pyguard._rules.buckets import RuleBuckets
 from pyguard._runtime.logs import logger
 from pyguard._startup import SERVER_PARSERS, directory_of, open_parts, opened_parts
 from pyguard._state.directory import file_name
@@ -174,6 +175,10 @@ def _load_limiter(recipe: Recipe, name: str, given: dict[str, Any]) -> Limiter:
     return load_parts(recipe).limiter(name, given)
 
 
+def _load_buckets(recipe: Recipe, name: str) -> Limiter:
+    return load_parts(recipe).buckets(name)
+
+
 def _load_breaker(recipe: Recipe, name: str, given: dict[str, Any]) -> Breaker:
     """``given`` holds parsed settings. Any that the breaker already has in this process win."""
     parts = load_parts(recipe)
@@ -188,6 +193,8 @@ def _load_semaphore(recipe: Recipe, name: str, given: dict[str, Any]) -> Semapho
 
 def _reduce_limiter(limiter: Limiter) -> tuple[Any, ...]:
     parts = next(its for its in opened_parts() if its.store is limiter._store)
+    if isinstance(limiter, RuleBuckets):
+        return _load_buckets, (recipe_of(parts, has_rules=True), limiter.name)
     return _load_limiter, (recipe_of(parts, has_rules=False), limiter.name, limiter._given)
 
 
@@ -202,5 +209,6 @@ def _reduce_semaphore(semaphore: Semaphore) -> tuple[Any, ...]:
 
 
 copyreg.pickle(Limiter, _reduce_limiter)
+copyreg.pickle(RuleBuckets, _reduce_limiter)
 copyreg.pickle(Breaker, _reduce_breaker)
 copyreg.pickle(Semaphore, _reduce_semaphore)

@@ -9,7 +9,7 @@ from pyguard._control.publisher import ReadState
 from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
-from pyguard._runtime.decorators import guarded
+from pyguard._runtime.decorators import decorate, guarded
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings
@@ -87,11 +87,7 @@ class Breaker(StateMachine):
 
     def __call__(self, function: F) -> F:
         """Guard a function, a coroutine function, a generator or an async generator."""
-        if isinstance(function, staticmethod | classmethod):
-            return cast(F, type(function)(self(function.__func__)))
-        if not callable(function):
-            raise TypeError(f"a breaker decorates a callable, not {type(function).__name__}")
-        return cast(F, functools.wraps(function)(guarded(self, function)))
+        return cast(F, decorate(function, functools.partial(guarded, self), "a breaker"))
 
     def __repr__(self) -> str:
         return f"<Breaker {self.name!r}>"

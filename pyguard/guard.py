@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from datetime import tzinfo
 from typing import Any, Literal, Self, Unpack
 
 from pyguard import _pickling
@@ -24,7 +25,7 @@ from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.frozen import rejects_unknown_settings
 from pyguard.config.guard import SETTINGS, GuardSettings, parse_settings
 from pyguard.config.overload import Overload
-from pyguard.config.rule import OnOutage, Rule
+from pyguard.config.rule import OnOutage, Rule, Window
 from pyguard.config.semaphore import parse_semaphore
 from pyguard.config.text import read_file
 from pyguard.limiter import Limiter
@@ -111,6 +112,8 @@ class Guard:
         rate: str | tuple[int, float],
         burst: int | None = None,
         *,
+        window: Window = "rolling",
+        timezone: str | tzinfo | None = None,
         on_outage: OnOutage | None = None,
         exact: bool = True,
     ) -> Limiter:
@@ -121,7 +124,17 @@ class Guard:
         """
         name = read(f"limiter {show(name)}", "name", name, values.name)
         given = {"rate": rate, "burst": burst, "on_outage": on_outage, "exact": exact}
-        return self._parts.limiter(name, given)
+        return self._parts.limiter(name, given | {"window": window, "timezone": timezone})
+
+    def buckets(self, name: str) -> Limiter:
+        """Return a limiter over the buckets of the rule or view limit of this name.
+
+            guard.buckets("plan").peek(api_key, rate="1000/month").remaining
+
+        A key is what the rule counts by, such as an address or a header's value; give a tuple if it
+        has several parts. If the rule's rate is a callable, ``rate=`` stands in for its result.
+        """
+        return self._parts.buckets(read(f"rule {show(name)}", "name", name, values.name))
 
     def breaker(self, name: str, **settings: Unpack[BreakerOptions]) -> Breaker:
         """Return the breaker of this name. Give its settings once; elsewhere the name is enough.

@@ -121,6 +121,7 @@ def _decisions(stats: dict[str, Any]) -> Iterator[Metric]:
         "rule",
         _one(refusals, "refused_by_view"),
     )
+    yield _counter("rule_bans", "Bans that a rule began here.", "rule", _one(refusals, "bans"))
     yield _counter("rule_errors", "Errors of a rule's callables.", "rule", _one(refusals, "errors"))
     yield _counter(
         "limiter_decisions",

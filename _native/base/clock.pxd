@@ -1,7 +1,7 @@
 """The monotonic clock, in nanoseconds."""
 
 from libc.stdint cimport uint64_t
-from posix.time cimport clock_gettime, timespec
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 
 cdef extern from "platform.h" nogil:
@@ -10,7 +10,8 @@ cdef extern from "platform.h" nogil:
     const uint64_t SECOND "1000000000ULL"
     const uint64_t NEVER "UINT64_MAX"
 
-# Where an injected clock keeps its nanoseconds, or NULL for the system's monotonic clock.
+# Where an injected clock keeps its nanoseconds, and then what to add to them for the date. NULL
+# stands for the system's clocks.
 ctypedef const uint64_t* Clock
 
 
@@ -19,6 +20,15 @@ cdef inline uint64_t read_clock(Clock clock) noexcept nogil:
     if clock != NULL:
         return clock[0]
     clock_gettime(_MONOTONIC, &now)
+    return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
+
+
+cdef inline uint64_t read_date(Clock clock) noexcept nogil:
+    """Nanoseconds since 1970."""
+    cdef timespec now
+    if clock != NULL:
+        return clock[0] + clock[1]
+    clock_gettime(CLOCK_REALTIME, &now)
     return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
 
 

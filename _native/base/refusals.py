@@ -7,7 +7,7 @@ from typing import Any
 
 CURRENT_REFUSAL_LOG: ContextVar[Any] = ContextVar("pyguard.raised")  # see refusal_log.pyx
 
-CAUSES = ("rate", "breaker", "slot", "scaled", "outage")  # why a rule may refuse
+CAUSES = ("rate", "breaker", "slot", "scaled", "outage", "ban")  # why a rule may refuse
 
 
 class Refused(Exception):
@@ -15,7 +15,7 @@ class Refused(Exception):
 
     ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
     rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
-    ``cause`` is "rate", "breaker", "slot", "scaled", "outage" or "queue_age".
+    ``cause`` is "rate", "ban", "breaker", "slot", "scaled", "outage" or "queue_age".
     """
 
     __module__ = "pyguard"
@@ -41,7 +41,7 @@ class Refused(Exception):
 
 
 class RateLimited(Refused):
-    """A bucket has too few tokens: 429."""
+    """A bucket has too few tokens, or its key is banned: 429."""
 
     __module__ = "pyguard"
     status = 429
@@ -122,6 +122,12 @@ _SOON = 1.0
 def rate_limited(name: str, retry_after: float | None) -> RateLimited:
     why = "can never admit this cost" if retry_after is None else "has too few tokens"
     return RateLimited(f"limit {name!r} {why}", retry_after=retry_after, name=name)
+
+
+def banned(name: str, retry_after: float | None) -> RateLimited:
+    refusal = RateLimited(f"limit {name!r} has banned this key", retry_after=retry_after, name=name)
+    refusal.cause = "ban"
+    return refusal
 
 
 def breaker_open(name: str, retry_after: float) -> BreakerOpen:

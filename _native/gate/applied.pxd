@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..ratelimit.charges cimport Charge
+from ..ratelimit.store cimport Store
 from .held_slots cimport HeldSlots
 from .priority cimport Turn
 from .rule cimport CompiledRule
@@ -22,6 +23,7 @@ cdef class AppliedRule:
     cdef bint is_extra
     cdef bint is_deposit  # tokens that are returned if the answer shows a real preflight
     cdef bint needs_slot  # an extra entry that does count towards `concurrency`
+    cdef bint has_ban  # the last of its charges is its ban's
     cdef bint served
     cdef Slot queue_slot
     cdef ScaledBuckets scaled
@@ -33,6 +35,7 @@ cdef AppliedRule find_open_breaker(AppliedRule applied)
 cdef AppliedRule take_all_slots(AppliedRule applied, const Turn* turn)
 cdef bint can_wait_for_tokens(AppliedRule applied, const Charge* charges) noexcept
 cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint64_t delay)
+cdef AppliedRule note_strikes(AppliedRule applied, Store store, Charge* charges, AppliedRule blamed)
 cdef AppliedRule find_denying_in_outage(AppliedRule applied)
 cdef int release_all(AppliedRule applied) except -1
 cdef void undo_scaled(AppliedRule applied) noexcept

@@ -2,6 +2,7 @@
 
 cimport cython
 
+from ..ratelimit.bans cimport note_strike
 from ..ratelimit.charges cimport DENY, longest_delay
 from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE
 from ..shm.records cimport count, count_refusal, tally
@@ -45,6 +46,20 @@ cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint6
     while applied.next is not None and _delay(applied, charges) != delay:
         applied = applied.next
     return applied
+
+
+cdef AppliedRule note_strikes(
+    AppliedRule applied, Store store, Charge* charges, AppliedRule blamed
+):
+    """Count a refusal against each rule that bans and refused too. Return one that had banned."""
+    cdef AppliedRule banning = None
+    while applied is not None:
+        if applied.has_ban and (applied is blamed or _delay(applied, charges) > applied.rule.wait):
+            if note_strike(store, applied.rule.ban, charges + applied.first,
+                           applied.last - applied.first):
+                banning = applied
+        applied = applied.next
+    return banning
 
 
 cdef AppliedRule find_denying_in_outage(AppliedRule applied):

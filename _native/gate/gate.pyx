@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from .blocks cimport has_blocks
+from ..ratelimit.charges cimport time_to_earn
 from ..shm.host cimport refresh
 from ..http.keys cimport KeyHashes, hash_key
 from ..http.methods cimport is_handshake
@@ -235,25 +236,34 @@ cdef class Gate:
         cdef Request request = permit.request
         cdef tuple rates = rule.rates
         cdef double cost = rule.cost
-        cdef KeyHashes key
+        cdef KeyHashes key, bucket  # they differ if `rate` has failed: see plans.pyx
         cdef bint is_repeated
         key.first = key.last = rule.record.seed
         if rates or rule.plans is not None or rule.concurrency_per_key:
             hash_key(&self.attachment.secret, rule.key, request, match, &key)
         is_repeated = key.last != key.first
-        other_rates = rates
+        bucket, other_rates = key, rates
         if rule.plans is not None:
             plan = rule.plans.find(request)
-            rates = rule.plans.rates_for(plan, &key.first)
-            other_rates = rule.plans.rates_for(plan, &key.last) if is_repeated else ()
+            rates = rule.plans.rates_for(plan, &bucket.first)
+            other_rates = rule.plans.rates_for(plan, &bucket.last) if is_repeated else ()
+        if rule.per_key is not None:
+            if (own := rule.per_key.get(key.first)) is not None:
+                rates, bucket.first = own, key.first
+            if is_repeated and (own := rule.per_key.get(key.last)) is not None:
+                other_rates, bucket.last = own, key.last
         if rule.find_cost is not None and (rates or other_rates):
             cost = rule.find_cost(request)
         # A preflight with two values for its key is charged as a normal request.
         if preflight and not is_repeated:
-            return charge_preflight(permit, rule, rates, key.first, cost)
-        permit.add_rule(rule, rates, key.first, cost, False)
+            return charge_preflight(permit, rule, rates, bucket.first, cost)
+        permit.add_rule(rule, rates, bucket.first, cost, False)
+        if rule.ban.length:
+            permit.add_ban(key.first)
         if is_repeated:
-            permit.add_rule(rule, other_rates, key.last, cost, True)
+            permit.add_rule(rule, other_rates, bucket.last, cost, True)
+            if rule.ban.length:
+                permit.add_ban(key.last)
         return 0
 
     cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request):
@@ -269,7 +279,7 @@ cdef class Gate:
             finally:
                 request.shown_method = None
             for i in range(trial.size):
-                nanoseconds += <double>trial.charges[i].price / trial.charges[i].shape.ticks_per_ns
+                nanoseconds += time_to_earn(&trial.charges[i])
             if costliest is None or nanoseconds > most:
                 costliest, most = trial, nanoseconds
         return costliest

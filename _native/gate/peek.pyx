@@ -3,13 +3,14 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ..ratelimit.bucket cimport tokens_left
+from ..ratelimit.bans cimport forget_strikes, prepare_ban
+from ..ratelimit.bucket cimport CALENDAR, tokens_left
+from ..ratelimit.calendars cimport enter_window
 from ..ratelimit.charges cimport LOCAL, Charge, look_all, overwrite, prepare, until_full
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from .gate cimport Gate
 from ..shm.host cimport Attachment, refresh
-from ..http.keys cimport KeyHashes, hash_key
 from ..http.paths cimport Match
 from .permit cimport Permit
 from ..redis.debits cimport Claim
@@ -28,8 +29,10 @@ cdef class Peek:
     cdef Record record
     cdef Attachment attachment
     cdef tuple rates
-    cdef Charge[RATES_PER_LIMIT] charges
+    cdef Charge[RATES_PER_LIMIT + 1] charges
     cdef size_t size
+    cdef readonly bint is_named  # its rates are from `per_key`
+    cdef bint has_ban  # the last charge is then the ban's
 
     def script_call(self):
         """Return the script call that reads these buckets from Redis, or None if none is needed."""
@@ -56,38 +59,45 @@ cdef class Peek:
         cdef size_t i
         for i in range(self.size):
             overwrite(&self.attachment.host.table, self.attachment.clock, &self.charges[i], 0)
+        if self.has_ban:
+            forget_strikes(&self.charges[self.size - 1])
+
+    @property
+    def banned_for(self):
+        return self.charges[self.size - 1].delay / 1e9 if self.has_ban else 0.0
 
     def buckets(self):
         return [
             {
                 "limit": (<Rate>self.rates[i]).count,
                 "period": self.charges[i].shape.period / 1e9,
+                "window": "calendar" if self.charges[i].shape.kind == CALENDAR else "rolling",
                 "burst": self.charges[i].shape.burst,
                 "remaining": tokens_left(self.charges[i].shape, self.charges[i].debt),
                 "retry_after": as_seconds(self.charges[i].delay),
                 "reset_after": until_full(&self.charges[i]) / 1e9,
             }
-            for i in range(self.size)
+            for i in range(self.size - self.has_ban)
         ]
 
 
-cdef Peek _peek(Record record, tuple rates, uint64_t key, double cost):
+cpdef Peek peek_at_key(Record record, tuple rates, uint64_t key, bint has_ban, double cost=1):
+    """Peek at the buckets of a hashed key."""
+    if record is None:
+        raise TypeError("a peek needs a record")
     cdef Peek peek = Peek.__new__(Peek)
     cdef size_t i
     peek.record, peek.attachment, peek.rates = record, record.attachment, rates
     peek.size = min(len(rates), <Py_ssize_t>RATES_PER_LIMIT)
     for i in range(peek.size):
         prepare(&peek.charges[i], record, <Rate?>rates[i], key, cost, LOCAL, True)
+        if (<Rate>rates[i]).calendar is not None:
+            enter_window(&peek.charges[i])
+    if has_ban:
+        prepare_ban(&peek.charges[peek.size], record, key)
+        peek.size, peek.has_ban = peek.size + 1, True
     look_all(&record.host.table, peek.attachment.clock, peek.charges, peek.size)
     return peek
-
-
-def peek_at_key(Record record not None, tuple rates, tuple parts, Request request not None):
-    """Peek at one key's buckets. Each of `parts` must be an address, global or a callable."""
-    cdef KeyHashes key
-    key.first = key.last = record.seed
-    hash_key(&record.attachment.secret, parts, request, None, &key)
-    return _peek(record, rates, key.first, 1)
 
 
 def peek_at_request(Gate gate not None, Request request not None):
@@ -108,8 +118,12 @@ def peek_at_request(Gate gate not None, Request request not None):
         peeks, applied = [], permit.applied_rules
         while applied is not None:
             charge = permit.charges + applied.first
+            is_named = rule.per_key is not None and any(
+                [rates is applied.rates for rates in rule.per_key.values()])
             if applied.last > applied.first and (rule.shadow or not charge.shadow):
-                peeks.append(_peek(rule.record, applied.rates, charge.key, charge.cost))
+                peeks.append(peek_at_key(rule.record, applied.rates, charge.key ^ charge.window,
+                                         applied.has_ban, charge.cost))
+                (<Peek>peeks[len(peeks) - 1]).is_named = is_named
             applied = applied.next
         params = {} if match.pattern is None else {
             name: match.param(name) for name in match.pattern.params

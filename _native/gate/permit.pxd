@@ -49,6 +49,7 @@ cdef class Permit:
     cdef int add_rule(
         self, CompiledRule rule, tuple rates, uint64_t key, double cost, bint is_extra
     ) except -1
+    cdef int add_ban(self, uint64_t key) except -1
     cdef int enter(self) except -1
     cdef bint take_scaled(self) except -1
     cdef int undo(self) except -1

@@ -5,10 +5,13 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 
 from ..breaker.outcomes cimport note_abandoned, note_answer, note_upload
 from ..breaker.state_machine cimport IS_OPEN
+from ..ratelimit.bans cimport prepare_ban
+from ..ratelimit.calendars cimport enter_window
 from ..ratelimit.charges cimport lacks_tokens, longest_delay, prepare
 from .applied cimport (
     can_wait_for_tokens, count_refused, count_refused_by_view, find_by_delay,
-    find_denying_in_outage, find_open_breaker, release_all, take_all_slots, undo_scaled,
+    find_denying_in_outage, find_open_breaker, note_strikes, release_all, take_all_slots,
+    undo_scaled,
 )
 from .finishing cimport finish_all, tell_all
 from ..base.clock cimport as_seconds
@@ -22,7 +25,9 @@ from ..ratelimit.rate cimport Rate
 from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
-from ..base.refusals import Refused, overloaded, rate_limited, scaled_down, redis_unavailable
+from ..base.refusals import (
+    Refused, banned, overloaded, rate_limited, redis_unavailable, scaled_down,
+)
 from .finishing import EXCUSED, RAISED  # no-cython-lint
 
 # Keys in the environ or scope, like those two.
@@ -48,6 +53,23 @@ cdef void _move(Charge* to, const Charge* charges, size_t size) noexcept:
         to[i] = charges[i]
         if charges[i].shape == &charges[i].share:
             to[i].shape = &to[i].share
+
+
+cdef bint _supersede(Request request, CompiledRule rule, uint64_t key) except -1:
+    """Whether a limit of the view has charged this bucket already. If so, unlist that charge."""
+    cdef Permit earlier
+    cdef AppliedRule applied
+    cdef bint found = False
+    cdef size_t i
+    for earlier in request.fields.get(_VIEW_PERMITS) or ():
+        applied = None if earlier is None or earlier.refusal is not None else earlier.applied_rules
+        while applied is not None:
+            if applied.rule.record is rule.record and applied.key == key:
+                found = True
+                for i in range(applied.first, applied.last):
+                    earlier.charges[i].listed = False
+            applied = applied.next
+    return found
 
 
 @cython.final
@@ -148,13 +170,21 @@ cdef class Permit:
         for rate in rates:
             charge = &self.charges[self.size]
             prepare(charge, rule.record, <Rate?>rate, key, cost, rule.on_outage, rule.exact)
+            if (<Rate>rate).calendar is not None:
+                enter_window(charge)
             charge.shadow = rule.shadow
-            charge.listed = not (rule.shadow or is_extra)
+            charge.listed = rule.is_listed and not is_extra
             self.size += 1
         applied.last = self.size
         self.append(applied)
         self.may_wait |= rule.wait > 0
         self.has_own_queue |= rule.wait > 0
+        self.needs_finish |= rule.charge_when is not None
+        if self.is_for_view:
+            applied.key = host_digest(rule.record, key)
+            if _supersede(self.request, rule, applied.key):  # it adds its cost, and nothing else
+                applied.is_extra = True
+                return 0
         if rule.holds:
             self.has_own_queue |= not rule.shadow and (
                 rule.adaptive_limit is not None
@@ -162,7 +192,17 @@ cdef class Permit:
             applied.key = host_digest(rule.record, key)
             applied.held = new_held_slots(rule, self.store.attachment)
             self.has_breaker |= rule.breaker is not None
-        self.needs_finish |= rule.holds or rule.charge_when is not None
+            self.needs_finish = True
+        return 0
+
+    cdef int add_ban(self, uint64_t key) except -1:
+        """Have the rule that was added last look for a ban of this key, unless it has no rate."""
+        cdef AppliedRule applied = <AppliedRule>self.last_applied
+        if applied.last > applied.first:
+            self.make_room(1)
+            prepare_ban(&self.charges[self.size], applied.rule.record, key)
+            self.size = applied.last = self.size + 1
+            applied.has_ban = True
         return 0
 
     cdef int enter(self) except -1:
@@ -279,7 +319,11 @@ cdef class Permit:
             applied = find_denying_in_outage(self.applied_rules)
             return self.refuse(applied, redis_unavailable(applied.rule.record.name))
         applied = find_by_delay(self.applied_rules, self.charges, delay)
-        return self.refuse(applied, rate_limited(applied.rule.record.name, as_seconds(delay)))
+        self.undo()  # first, since a ban changes what the charges show
+        banning = note_strikes(self.applied_rules, self.store, self.charges, applied)
+        applied, delay = banning or applied, longest_delay(self.charges, self.size)
+        refusal = rate_limited if banning is None else banned
+        return self.refuse(applied, refusal(applied.rule.record.name, as_seconds(delay)))
 
     cdef int add_headers_to(self, list headers, bint binary) except -1:
         self.merge_view_permits()

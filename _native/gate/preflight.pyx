@@ -17,6 +17,7 @@ page's other preflights, and by the request that follows. A forged one is charge
 """
 
 from ..breaker.state_machine cimport IS_OPEN
+from ..ratelimit.bans cimport prepare_ban
 from ..ratelimit.charges cimport HOST, PREFLIGHT_COUNT_SALT, PREFLIGHT_DEPOSIT_SALT, Charge
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
@@ -25,7 +26,7 @@ from ..redis.fallback cimport FallbackStore
 from ..ratelimit.rate cimport Rate
 from ..base.siphash cimport rehash
 
-from ..base.refusals import rate_limited
+from ..base.refusals import banned, rate_limited
 
 
 cdef enum:
@@ -46,8 +47,10 @@ cdef int charge_preflight(
     """Charge the three buckets. A preflight takes the rule's slots, but skips its breaker."""
     cdef AppliedRule own
     cdef Charge* charge
+    cdef Charge ban
     cdef Rate rate
     cdef double deposit
+    cdef uint64_t delay
     cdef size_t i
     permit.add_rule(rule, rates, key, cost, True)
     own = <AppliedRule>permit.last_applied
@@ -57,16 +60,20 @@ cdef int charge_preflight(
     if not rates:
         return 0
     permit.store.look(permit.charges + own.first, own.last - own.first)
+    ban.delay = 0
+    if rule.ban.length:  # a banned client is one that is out of tokens
+        prepare_ban(&ban, rule.record, key)
+        permit.store.look(&ban, 1)
     for i in range(own.first, own.last):
         charge = &permit.charges[i]  # adding a rule may move the charges
         charge.shadow = True
         rate = <Rate>charge.rate
-        deposit = cost
-        if charge.delay > rule.wait:
+        deposit, delay = cost, max(charge.delay, ban.delay)
+        if delay > rule.wait:
             deposit = rate.shape.burst
             if not rule.shadow:
-                permit.request.deferred = rule, rate_limited(
-                    rule.record.name, as_seconds(charge.delay))
+                refusal = banned if ban.delay else rate_limited
+                permit.request.deferred = rule, refusal(rule.record.name, as_seconds(delay))
         _charge(permit, rule, (rate,), rehash(key, PREFLIGHT_DEPOSIT_SALT),
                 deposit).is_deposit = True
     _charge(permit, rule, rates, rehash(key, PREFLIGHT_COUNT_SALT),

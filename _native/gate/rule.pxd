@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..breaker.state_machine cimport StateMachine
+from ..ratelimit.bans cimport Ban
 from ..ratelimit.charges cimport OnOutage
 from ..overload.adaptive_limit cimport AdaptiveLimit
 from ..ratelimit.plans cimport Plans
@@ -18,6 +19,9 @@ cdef class CompiledRule:
     cdef tuple key
     cdef tuple rates
     cdef Plans plans  # replaces `rates` if `rate` is a callable
+    cdef dict per_key  # the rates of some keys, by their hash; or None
+    cdef Ban ban
+    cdef bint is_listed  # in headers
     cdef double cost
     cdef object find_cost
     cdef object charge_when

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import final
 
 from pyguard._native.breaker.state_machine import StateMachine
@@ -32,9 +32,13 @@ class CompiledRule:
         breaker: StateMachine | None,
         shadow: bool,
         on_outage: str,
-        exact: bool = True,
+        exact: bool,
         adaptive: bool,
         is_global: bool,
         priority: str | Callable[[Request], int] | None,
         max_wait: int,
+        per_key: Mapping[int, tuple[Rate, ...]],
+        ban: int,
+        ban_after: int,
+        headers: bool,
     ) -> None: ...

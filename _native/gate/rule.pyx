@@ -25,7 +25,8 @@ cdef class CompiledRule:
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
-                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact=True):
+                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact,
+                 per_key, ban, ban_after, headers):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -35,6 +36,10 @@ cdef class CompiledRule:
             self.plans = rates
         else:
             self.rates = tuple([<Rate?>rate for rate in rates])
+        self.per_key = {key: tuple([<Rate?>rate for rate in its])
+                        for key, its in per_key.items()} or None
+        self.ban = Ban(0 if shadow else ban, ban_after)
+        self.is_listed = headers and not shadow
         if callable(cost):
             self.find_cost = cost
         else:

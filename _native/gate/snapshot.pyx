@@ -8,7 +8,8 @@ from ..shm.entry cimport span_of
 from ..base.clock cimport MILLISECOND, read_clock
 from ..shm.host cimport Attachment, Host
 from ..shm.layout cimport (
-    CLOSED, COUNTERS, ERRORS, FAILED, FLAGS_MASK, FORCED, OPEN, RECORDS, REFUSED, REFUSED_BY_VIEW,
+    BANS, CLOSED, COUNTERS, ERRORS, FAILED, FLAGS_MASK, FORCED, OPEN, RECORDS, REFUSED,
+    REFUSED_BY_VIEW,
     REFUSED_ELSEWHERE, SERVED, SHADOWED, SHED, SLOT_CELLS, STATE_MASK, STRIPES, TRANSITIONS, VOTING,
     WAS_ABANDONED, WAS_BLOCKED, WAS_EXEMPT, WAS_REFUSED, WAS_REFUSED_BY_VIEW, WAS_SERVED, WAS_SHED,
     WAYS, WORKER_ID_MASK, Circuit,
@@ -27,7 +28,7 @@ cdef dict OUTCOMES = {
 }
 cdef dict OTHER_COUNTERS = {
     "shed": SHED, "refused_elsewhere": REFUSED_ELSEWHERE, "refused_by_view": REFUSED_BY_VIEW,
-    "errors": ERRORS,
+    "errors": ERRORS, "bans": BANS,
 }
 
 
@@ -111,7 +112,7 @@ cdef class RecordView:
         return {cause: self._tally(number) for number, cause in enumerate(CAUSES)}
 
     def besides(self):
-        """Count a rule's requests that something else rejected, and its callables' errors."""
+        """Count a rule's requests that something else rejected, its errors and its bans."""
         return {name: self._tally(which) for name, which in OTHER_COUNTERS.items()}
 
     def transitions(self):

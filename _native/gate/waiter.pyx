@@ -4,13 +4,14 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport load, store, swap
+from ..ratelimit.calendars cimport allow_delay, can_try_again, enter_window
 from ..ratelimit.charges cimport latest_due, longest_delay
 from .applied cimport AppliedRule
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
 from .held_slots cimport HeldSlots
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport WAS_ABANDONED
-from ..ratelimit.store cimport NEEDS_REDIS, TAKE, TAKEN, PendingCall
+from ..ratelimit.store cimport NEEDS_REDIS, SHORT, TAKE, TAKEN, PendingCall
 from .permit cimport Permit
 from .priority cimport AGES, mark_waiter, priority_queue_of
 from ..shm.records cimport count_request
@@ -57,9 +58,9 @@ def end_first_sync(Host host not None):
 cdef class Waiter:
     """Finishes the decision on a `waiting` permit.
 
-    Call `reserve`; send `script_call`, if there is one; sleep until the time from `settle`; call
-    `advance` until it returns 0; and always call `leave`. If `awaits_first_sync`, first sleep
-    through `first_sync`, after which the permit may need no more waiting.
+    Call `reserve`; send `script_call`, if there is one; sleep until the time from `settle`, and
+    start again if `tries_again`; call `advance` until it returns 0; and always call `leave`. If
+    `awaits_first_sync`, first sleep through `first_sync`, after which it may need no more waiting.
 
     A waiter holds a slot in its rule's host-wide queue. While it waits for a concurrency slot it is
     also in this process's list of waiters, and `wake` is called when it reaches the front. Those
@@ -71,6 +72,8 @@ cdef class Waiter:
     cdef object wake
     cdef readonly PendingCall script_call
     cdef int result
+    cdef readonly bint tries_again  # it waits for a new window, whose tokens cannot be reserved
+    cdef uint64_t slept  # for such windows
     cdef Host host
     cdef uint64_t default_queue, since, resource
     cdef list waiters  # this process's waiters for `resource`, in order of `place`
@@ -186,20 +189,44 @@ cdef class Waiter:
                 queued = (applied.rule.wait > 0 and applied.last > applied.first
                           and self._queue(applied))
             for i in range(applied.first, applied.last):
-                permit.charges[i].max_delay = applied.rule.wait if queued else 0
+                allow_delay(&permit.charges[i], self._wait_left(applied) if queued else 0)
+                if permit.charges[i].window:
+                    enter_window(&permit.charges[i])
             applied = applied.next
         self.result = permit.store.take(permit.charges, permit.size)
         if self.result == NEEDS_REDIS:
             self.script_call = permit.store.script_call(TAKE, permit.charges, permit.size)
 
+    cdef uint64_t _wait_left(self, AppliedRule applied) noexcept:
+        return applied.rule.wait - min(self.slept, applied.rule.wait)
+
+    cdef bint _can_try_again(self) noexcept:
+        cdef AppliedRule applied = self.permit.applied_rules
+        cdef uint64_t longest = 0
+        cdef size_t i
+        while applied is not None:
+            if not applied.is_extra:
+                longest = self._wait_left(applied) if applied.queue_slot.cell != NULL else 0
+            for i in range(applied.first, applied.last):
+                if not (applied.rule.shadow or can_try_again(&self.permit.charges[i], longest)):
+                    return False
+            applied = applied.next
+        return True
+
     def settle(self):
         """Apply Redis's reply, if any. Return when the tokens are due, or 0 for no wait."""
         cdef Permit permit = self.permit
         cdef AppliedRule applied = permit.applied_rules
+        cdef uint64_t delay
         cdef size_t end
         script_call, self.script_call = self.script_call, None
         if script_call is not None:
             self.result = permit.store.settle(script_call, permit.charges, permit.size)
+        delay = longest_delay(permit.charges, permit.size)
+        self.tries_again = self.result == SHORT and delay and self._can_try_again()
+        if self.tries_again:
+            self.slept += delay
+            return read_clock(permit.store.attachment.clock) + delay
         if self.result != TAKEN:
             permit.refuse_for_tokens(self.result)
             return 0

@@ -6,8 +6,8 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from ..ratelimit.bucket cimport delay_for, tokens_left
-from ..ratelimit.charges cimport longest_delay, until_full
+from ..ratelimit.bucket cimport tokens_left
+from ..ratelimit.charges cimport delay_of, longest_delay, until_full
 from ..base.clock cimport NEVER, SECOND, divide_up
 from ..ratelimit.rate cimport Rate
 
@@ -71,7 +71,7 @@ cdef uint64_t _reset_seconds(const Charge* charge, uint64_t retry) noexcept:
     elif _left(charge):
         span = until_full(charge)
     else:
-        span = delay_for(charge.shape, charge.debt, charge.shape.token)
+        span = delay_of(charge, charge.debt, charge.shape.token)
     return divide_up(min(span, retry), SECOND)
 
 

@@ -2,9 +2,10 @@
 
 cimport cython
 
-from .address cimport Address, is_ipv4
-from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_part, hash_normalized
-from .request cimport from_wsgi
+from .address cimport Address, is_ipv4, parse_address
+from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_normalized, hash_part, normalize_key
+from ..shm.records cimport Record
+from .request cimport Proxies, from_wsgi
 
 
 cdef enum:
@@ -34,16 +35,20 @@ cdef class KeyPart:
         self.function = function
 
 
-cdef uint64_t _hash_address(Secret* secret, uint64_t before, int kind, Request request) except? 0:
-    cdef Address address
-    request.locate()
-    if not request.has_address:
+cdef inline uint64_t _hash_client(
+    Secret* secret, uint64_t before, int kind, Proxies proxies, Address address, bint has_address
+) noexcept:
+    if not has_address:
         return hash_part(secret, before, kind, NULL, 0)
-    address = request.address
     if not is_ipv4(address):
-        address.high &= request.proxies.ipv6_mask.high
-        address.low &= request.proxies.ipv6_mask.low
+        address.high &= proxies.ipv6_mask.high
+        address.low &= proxies.ipv6_mask.low
     return hash_part(secret, before, kind, &address, sizeof(Address))
+
+
+cdef uint64_t _hash_address(Secret* secret, uint64_t before, int kind, Request request) except? 0:
+    request.locate()
+    return _hash_client(secret, before, kind, request.proxies, request.address, request.has_address)
 
 
 cdef uint64_t _hash_found(Secret* secret, uint64_t before, object value, Request request) except? 0:
@@ -127,3 +132,23 @@ cdef int hash_key(
         key.last = key.first if same and first is last else _hash_found(
             secret, key.last, last, request)
     return 0
+
+
+def hash_given(Record record not None, Proxies proxies not None, parts):
+    """Hash a key that a person gives, as `hash_key` would for a request that has it.
+
+    Each part is a kind and a value: "value" and what a request would give; "ip" and an address; or
+    "missing" and the address of a request that lacks the value.
+    """
+    cdef Secret* secret = &record.attachment.secret
+    cdef uint64_t digest = record.seed
+    cdef Address address = Address(0, 0)
+    cdef bint has_address
+    for kind, value in parts:
+        if kind == "value":
+            digest = hash_normalized(secret, digest, normalize_key(value))
+        else:
+            has_address = parse_address(<str?>value, &address)
+            digest = _hash_client(secret, digest, ADDRESS_PART if kind == "ip" else MISSING_PART,
+                                  proxies, address, has_address)
+    return digest

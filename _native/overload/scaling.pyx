@@ -3,7 +3,7 @@
 cimport cython
 
 from ..base.atomics cimport load, store
-from ..ratelimit.bucket cimport Shape, price_of
+from ..ratelimit.bucket cimport ROLLING, Shape, price_of
 from ..ratelimit.charges cimport SCALED_SALT, longest_delay, take_all, undo_all
 from ..base.clock cimport NEVER
 from ..shm.entry cimport LONGEST_WAIT, encode_span
@@ -69,7 +69,7 @@ cdef class ScaledBuckets:
             hosts = max(hosts, memory.redis.hosts)
         self.attachment = attachment
         for i in range(min(count, <size_t>RATES_PER_LIMIT)):
-            if charges[i].price == NEVER:  # that is the client's 429
+            if charges[i].price == NEVER or charges[i].shape.kind != ROLLING:  # the client's 429
                 continue
             charge = &self.charges[self.size]
             charge[0] = charges[i]

@@ -7,17 +7,26 @@ the stored form.
 
 A *setting* is one count and burst of a limit. When it changes, a bucket keeps the tokens used. They
 drain at the rate of the setting that last took one.
+
+Two other kinds of bucket use the same sums: a calendar window (calendars.pyx) and a ban (bans.pyx).
 """
 
-from libc.math cimport floor, llround
+from libc.math cimport INFINITY, floor, llround
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, Wide
 from ..base.clock cimport NEVER, divide_up
-from ..shm.entry cimport decode_span, span_of
+from ..shm.entry cimport YEAR, decode_span, span_of
+
+
+cdef enum BucketKind:  # as numbered in bucket.lua
+    ROLLING
+    CALENDAR  # its debt does not drain, and each window has a bucket of its own
+    BAN  # its debt is the ban's time left. A request needs it to be 0, and takes nothing.
 
 
 cdef struct Shape:  # a setting, as the constants of the arithmetic
+    BucketKind kind
     uint64_t period  # nanoseconds
     uint64_t burst  # tokens
     uint64_t ticks_per_ns
@@ -56,11 +65,9 @@ cdef inline uint64_t same_share(const Shape* shape, Pair entry, uint64_t now) no
     return shape.capacity if ns > shape.deepest else <uint64_t>ns * shape.ticks_per_ns
 
 
-cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
-    """A cost in ticks, to a billionth of a token; NEVER if it exceeds the burst."""
+cdef inline uint64_t _in_ticks(const Shape* shape, double cost) noexcept nogil:
+    """A cost in ticks, to a billionth of a token."""
     cdef uint64_t billionths
-    if shape.burst == 0 or cost > shape.burst:
-        return NEVER
     if cost == 1:
         return shape.token
     if cost == floor(cost):
@@ -70,8 +77,27 @@ cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
         (<Wide>shape.token * billionths + 999999999) // 1000000000)
 
 
+cdef inline uint64_t price_of(const Shape* shape, double cost) noexcept nogil:
+    """The ticks that a cost takes; NEVER if it exceeds the burst."""
+    return NEVER if shape.burst == 0 or cost > shape.burst else _in_ticks(shape, cost)
+
+
+cdef inline uint64_t most_debt(const Shape* shape) noexcept nogil:
+    """The ticks to which a bucket can be overdrawn: ten years' worth, if that fits."""
+    if shape.kind != ROLLING:
+        return shape.deepest
+    return min(max(shape.deepest, 10 * YEAR), NEVER // 2 // shape.ticks_per_ns) * shape.ticks_per_ns
+
+
+cdef inline uint64_t full_price(const Shape* shape, double cost) noexcept nogil:
+    """Like `price_of`, where a cost may exceed the burst. Only an infinite one is NEVER."""
+    if cost <= shape.burst or cost <= most_debt(shape) // shape.token:
+        return _in_ticks(shape, cost)
+    return NEVER if cost == INFINITY else most_debt(shape)
+
+
 cdef inline uint64_t delay_for(const Shape* shape, uint64_t debt, uint64_t price) noexcept nogil:
-    """Nanoseconds until the bucket can pay."""
+    """Nanoseconds until the bucket can pay. For a calendar window, see `delay_of`."""
     if price == NEVER:
         return NEVER
     if price == 0 or debt + price <= shape.capacity:

@@ -1,14 +1,13 @@
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from ..base.atomics cimport Pair, swap_pair
-from ..base.clock cimport SECOND, Clock, divide_up
+from ..base.atomics cimport Pair
+from ..base.clock cimport NEVER, SECOND, Clock, divide_up
 from ..base.siphash cimport rehash
 from ..shm.entry cimport TAG_SHIFT, TICKS_MASK
-from ..shm.layout cimport keep_file
 from ..shm.records cimport Record, generation_of, host_digest
-from ..shm.table cimport Spot, Table, find, insert, note_refusal
-from .bucket cimport Drain, Shape, drain_of, price_of, time_to_fill
+from ..shm.table cimport Spot, Table, find, note_refusal, write_entry
+from .bucket cimport CALENDAR, Drain, Shape, delay_for, drain_of, price_of, time_to_fill
 from .intervals cimport choose_code, coded, has_own_code, looks_own
 from .rate cimport Rate
 
@@ -38,6 +37,7 @@ cdef enum Salt:  # for `rehash`, to derive a key's extra buckets. The values are
     # Applied to a charge's digest:
     REFUSAL_SALT = 1
     SCALED_SALT = 2
+    STRIKES_SALT = 3
 
 
 cdef struct Charge:
@@ -48,6 +48,8 @@ cdef struct Charge:
     uint64_t key
     uint64_t digest
     uint64_t limit  # the hash of the name and period: see intervals.pxd
+    size_t owner  # the record's index
+    uint64_t window, ends  # in a calendar: what was mixed into the key, and when the window ends
     double cost
     uint64_t price  # ticks
     uint64_t max_delay  # nanoseconds: how far ahead tokens may be reserved
@@ -97,10 +99,7 @@ cdef inline bint write_debt(
     else:
         entry.head = choose_code(table, limit, drain, code, seen, ticks, entry.tail, now)
     entry.head |= digest << TAG_SHIFT
-    keep_file(table.memory, entry.tail)
-    if spot == NULL:
-        return insert(table, digest, entry, now)
-    return swap_pair(&spot.keys.entries[spot.way], seen, entry.head, entry.tail)
+    return write_entry(table, digest, spot, entry, now)
 
 
 cdef inline Attempt try_one_token(
@@ -138,7 +137,8 @@ cdef inline void prepare(
     charge.key = key
     charge.digest = bucket_digest(record, &rate.shape, key)
     charge.limit = limit_digest(record, &rate.shape)
-    charge.drain.interval = 0
+    charge.owner = record.index
+    charge.window = charge.drain.interval = 0
     charge.cost = cost
     charge.price = price_of(&rate.shape, cost)
     charge.max_delay = 0
@@ -153,10 +153,35 @@ cdef inline bint lacks_tokens(const Charge* charge) noexcept nogil:
     return charge.delay > charge.max_delay
 
 
+cdef inline uint64_t until_window_ends(const Charge* charge) noexcept nogil:
+    return charge.ends - charge.at if charge.ends > charge.at else 1
+
+
+cdef inline uint64_t window_kept_until(const Charge* charge) noexcept nogil:
+    """Somewhat after its end, for a host whose clock is behind, or is set back."""
+    return charge.ends + min(charge.shape.period // 2 + 5 * SECOND, 3600 * SECOND)
+
+
+cdef inline uint64_t delay_of(const Charge* charge, uint64_t debt, uint64_t price) noexcept nogil:
+    """Nanoseconds until the charge's bucket, with this debt, can pay this price."""
+    cdef uint64_t delay = delay_for(charge.shape, debt, price)
+    if 0 < delay < NEVER and charge.shape.kind == CALENDAR:
+        return until_window_ends(charge)
+    return delay
+
+
 cdef inline uint64_t until_full(const Charge* charge) noexcept nogil:
+    if charge.shape.kind == CALENDAR:
+        return until_window_ends(charge)
     if charge.drain.interval:
         return divide_up(charge.drain.debt, charge.drain.ticks_per_ns)
     return time_to_fill(charge.shape, charge.debt)
+
+
+cdef inline double time_to_earn(const Charge* charge) noexcept:
+    """The nanoseconds in which the charge's rate gives its price."""
+    return (<double>charge.price / charge.shape.token * charge.shape.period
+            / max((<Rate>charge.rate).count, <uint64_t>1))
 
 
 cdef inline uint64_t longest_delay(const Charge* charges, size_t count) noexcept nogil:
@@ -181,6 +206,7 @@ cdef inline uint64_t latest_due(const Charge* charges, size_t count) noexcept no
 cdef bint take_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
 cdef void undo_all(Table* table, Clock clock, Charge* charges, size_t count) noexcept nogil
+cdef void take_anyway(Table* table, Clock clock, Charge* charge) noexcept nogil
 cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil
 cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept nogil
 cdef void adopt_drain(Charge* charge) noexcept nogil

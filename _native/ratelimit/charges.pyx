@@ -1,8 +1,8 @@
 """Takes tokens from several buckets, from all of them or from none, and gives them back."""
 
 from ..base.clock cimport NEVER, read_clock
-from ..shm.entry cimport is_junk, span_of
-from .bucket cimport convert, delay_for, delay_in, drain_of, same_share
+from ..shm.entry cimport encode_count, encode_span, expiry_of_count, is_junk, number_of, span_of
+from .bucket cimport BAN, ROLLING, convert, delay_for, delay_in, drain_of, most_debt, same_share
 from .intervals cimport is_too_short, read_drain
 
 ON_OUTAGE = {"local": LOCAL, "share": SHARE, "deny": DENY}
@@ -51,19 +51,42 @@ cdef inline Found _read(Table* table, Charge* charge, Pair entry) noexcept nogil
     return ENTRY
 
 
+cdef uint64_t _read_count(const Charge* charge, Pair entry) noexcept nogil:
+    """The debt of a window or a ban. A window's holds even past its expiry, since its key names it.
+    """
+    cdef uint64_t until = expiry_of_count(entry), deepest = charge.shape.deepest
+    if charge.shape.kind == CALENDAR:
+        return min(number_of(entry), deepest)
+    return until - charge.at if charge.at < until <= charge.at + deepest else 0
+
+
 cdef inline Found _look(Table* table, Clock clock, Charge* charge, Spot* spot) noexcept nogil:
     """Find the bucket, and fill in the charge's debt and delay."""
     cdef Found found = ENTRY if find(table, charge.digest, spot) else NOTHING
     # Read after the entry: a time from before another worker's charge would overstate the debt.
     charge.at = read_clock(clock)
     charge.debt = charge.drain.interval = 0
-    if found and spot.seen.tail > charge.at:
+    if found and charge.shape.kind != ROLLING:
+        charge.debt = _read_count(charge, spot.seen)
+    elif found and spot.seen.tail > charge.at:
         found = _read(table, charge, spot.seen)
     if charge.drain.interval:
         adopt_drain(charge)
     else:
-        charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+        charge.delay = delay_of(charge, charge.debt, charge.price)
     return found
+
+
+cdef bint _write_count(
+    Table* table, const Charge* charge, Spot* spot, uint64_t debt
+) noexcept nogil:
+    cdef Pair entry
+    if charge.shape.kind == CALENDAR:
+        entry = encode_count(charge.digest, charge.owner, debt, window_kept_until(charge))
+    else:
+        entry = encode_count(charge.digest, charge.owner, 0, charge.at + debt)
+    entry.tail = entry.tail if debt else 0
+    return write_entry(table, charge.digest, spot, entry, charge.at)
 
 
 cdef inline bint _write(
@@ -71,8 +94,11 @@ cdef inline bint _write(
 ) noexcept nogil:
     """Store a debt, which from then on drains at this charge's rate."""
     cdef uint64_t* code = <uint64_t*>&charge.shape.code
-    if not write_debt(table, charge.limit, drain_of(charge.shape, debt), code, charge.digest,
-                      spot if found else NULL, charge.at):
+    if charge.shape.kind != ROLLING:
+        if not _write_count(table, charge, spot if found else NULL, debt):
+            return False
+    elif not write_debt(table, charge.limit, drain_of(charge.shape, debt), code, charge.digest,
+                        spot if found else NULL, charge.at):
         return False
     charge.debt = debt
     charge.drain.interval = 0
@@ -105,7 +131,7 @@ cdef inline bint _take(Table* table, Clock clock, Charge* charge) noexcept nogil
     cdef Spot spot
     cdef Found found = NOTHING
     while _can_pay(table, clock, charge, &spot, &found):
-        if charge.price == 0:
+        if charge.price == 0 or charge.shape.kind == BAN:
             return True
         if _write(table, charge, &spot, found, charge.debt + charge.price):
             charge.taken = True
@@ -143,6 +169,31 @@ cdef void look_all(Table* table, Clock clock, Charge* charges, size_t count) noe
         _look(table, clock, &charges[i], &spot)
 
 
+cdef void take_anyway(Table* table, Clock clock, Charge* charge) noexcept nogil:
+    """Take the price, whatever the debt. One deeper than its span allows gets a longer span."""
+    cdef const Shape* shape = charge.shape
+    cdef uint64_t most = most_debt(shape), debt, span = 1
+    cdef Drain drain
+    cdef Spot spot
+    cdef Found found
+    while True:
+        found = _look(table, clock, charge, &spot)
+        debt = charge.debt
+        if charge.drain.interval:
+            debt = convert(charge.drain.debt, charge.drain.interval, shape.interval)
+        debt = min(debt, most) + min(charge.price, most - min(debt, most))
+        if debt <= shape.deepest * shape.ticks_per_ns:
+            if _write(table, charge, &spot, found, debt):
+                return
+            continue
+        while span < debt // shape.ticks_per_ns:  # a power of two, since each span takes a code
+            span *= 2
+        drain = drain_of(shape, debt)
+        drain.span = encode_span(span)
+        if _write_drain(table, charge, &spot, found, drain):
+            return
+
+
 cdef void overwrite(Table* table, Clock clock, const Charge* charge, uint64_t debt) noexcept nogil:
     cdef Charge copy = charge[0]
     cdef Spot spot
@@ -166,7 +217,7 @@ cdef void copy_to_host(Table* table, Clock clock, const Charge* charge) noexcept
 
 cdef uint64_t debt_since(const Charge* charge, uint64_t now) noexcept nogil:
     """What the debt would be now, if nothing had been taken since this charge."""
-    cdef uint64_t elapsed = now - charge.at
+    cdef uint64_t elapsed = 0 if charge.shape.kind == CALENDAR else now - charge.at
     if elapsed > charge.debt // charge.shape.ticks_per_ns:
         return 0
     return charge.debt - elapsed * charge.shape.ticks_per_ns
@@ -179,7 +230,7 @@ cdef uint64_t _still_owed(const Charge* now, const Charge* then) noexcept nogil:
     tokens that later waiters are queued behind: their turns are fixed, and would be given twice.
     """
     cdef uint64_t owed = debt_since(then, now.at)
-    if now.debt > max(owed, now.shape.capacity):
+    if now.debt > max(owed, now.shape.capacity) and now.shape.kind == ROLLING:
         return min(owed, now.price - min(now.price, now.debt - owed))
     return min(owed, now.price)
 

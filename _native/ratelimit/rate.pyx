@@ -5,10 +5,12 @@ cimport cython
 from math import gcd
 
 from ..base.clock cimport SECOND
-from ..shm.entry cimport LONGEST_WAIT, TICKS_MASK, encode_span
+from ..shm.entry cimport LONGEST_WAIT, TICKS_MASK, YEAR, encode_span
+from .bucket cimport BAN, CALENDAR
 
 MAX_RATES = RATES_PER_LIMIT
 MAX_WAIT = LONGEST_WAIT
+MAX_BAN = YEAR
 MAX_COUNT = 100_000_000_000_000
 cdef object LONGEST_FILL = 50 * 365 * 86400 * SECOND
 
@@ -23,10 +25,25 @@ cdef object _ticks_per_ns(count, period, finest):
 
 
 @cython.final
-cdef class Rate:
-    """``count`` tokens every ``period`` nanoseconds. ``label`` names it in headers."""
+cdef class Calendar:
+    """The windows of one unit in one time zone.
 
-    def __init__(self, count, period, burst, bytes label not None):
+    ``find(second)`` returns the start and end of the window that holds that second since 1970, and
+    a number that names it.
+    """
+
+    def __init__(self, find):
+        self.find = find
+
+
+@cython.final
+cdef class Rate:
+    """``count`` tokens every ``period`` nanoseconds, or in each window of ``calendar``.
+
+    ``label`` names it in headers.
+    """
+
+    def __init__(self, count, period, burst, bytes label not None, Calendar calendar=None):
         seconds = -(-period // SECOND)
         self.count = count
         self.label = label
@@ -34,7 +51,13 @@ cdef class Rate:
             label, min(count * seconds * SECOND // period, MAX_COUNT), seconds)
         self.shape.period = period
         self.shape.ticks_per_ns = self.shape.token = self.shape.span = 1
-        if count == 0:
+        if calendar is not None:
+            self.calendar, self.shape.kind = calendar, CALENDAR
+            # A token is the same under every count, so a new count keeps the tokens used.
+            self.shape.burst, self.shape.token = count, 10_000
+            self.shape.capacity = self.shape.token * count
+            self.shape.deepest = 2 * self.shape.token * MAX_COUNT
+        if count == 0 or calendar is not None:
             return
         fill = period * burst // count
         if fill > LONGEST_FILL:
@@ -51,6 +74,17 @@ cdef class Rate:
         self.shape.capacity = token * burst
         self.shape.deepest = token * burst // ticks_per_ns + LONGEST_WAIT + 1
         self.shape.span = self.shape.code = encode_span(fill)
+
+
+cdef Rate _BAN = Rate(0, SECOND, 0, b"")
+_BAN.shape.kind, _BAN.shape.deepest = BAN, YEAR
+_BAN.count = _BAN.shape.burst = _BAN.shape.capacity = 1
+_BAN.shape.period = 0  # which no rate has. A ban outlasts a change of its rule's `ban`.
+
+
+cdef Rate ban_rate():
+    """The rate of every ban: one token of one nanosecond, so that its debt is its delay."""
+    return _BAN
 
 
 cdef double checked_cost(object cost) except -1:

@@ -15,6 +15,7 @@ cdef enum Operation:  # as numbered in bucket.lua
     UNDO
     LEASE
     DEBIT
+    CHARGE
 
 
 cdef class PendingCall:
@@ -26,6 +27,8 @@ cdef class Store:
     cdef public bint serves_requests  # the gate has had one
 
     cdef int take(self, Charge* charges, size_t count) except -1
+    cdef int overdraw(self, Charge* charges, size_t count) except -1
+    cdef int impose(self, const Charge* ban) except -1
     cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count)
     cdef int settle(self, PendingCall call, Charge* charges, size_t count) except -1
     cdef int abandon(self, PendingCall call) except -1

@@ -1,6 +1,6 @@
 """The interface through which limiters and the gate take tokens."""
 
-from .charges cimport give_back, look_all, take_all, undo_all
+from .charges cimport give_back, look_all, overwrite, take_all, take_anyway, undo_all
 
 
 cdef class PendingCall:
@@ -32,6 +32,19 @@ cdef class Store:
     cdef int take(self, Charge* charges, size_t count) except -1:
         """Take every charge or none, and return a Result. NEEDS_REDIS may leave some to `undo`."""
         return take_all(&self.attachment.host.table, self.attachment.clock, charges, count)
+
+    cdef int overdraw(self, Charge* charges, size_t count) except -1:
+        """Take every charge, into debt if need be. Return TAKEN, or NEEDS_REDIS for a CHARGE."""
+        cdef size_t i
+        for i in range(count):
+            if charges[i].price:
+                take_anyway(&self.attachment.host.table, self.attachment.clock, &charges[i])
+        return TAKEN
+
+    cdef int impose(self, const Charge* ban) except -1:
+        """Ban a key for as long as this charge's debt. It does not wait for Redis."""
+        overwrite(&self.attachment.host.table, self.attachment.clock, ban, ban.debt)
+        return 0
 
     cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count):
         """Build the call to send to Redis; None if no call is needed."""

@@ -4,8 +4,9 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.clock cimport SECOND, read_clock
+from ..ratelimit.bucket cimport BAN, CALENDAR
 from ..ratelimit.charges cimport LOCAL, Charge, prepare
-from ..ratelimit.rate cimport Rate
+from ..ratelimit.rate cimport Calendar, Rate, ban_rate
 from ..ratelimit.store cimport DEBIT
 from ..shm.host cimport Attachment
 from ..shm.layout cimport DEBIT_SETS, DEBIT_WAYS, RECORDS, Debit, Extension
@@ -20,6 +21,7 @@ cdef enum:
     BATCH = 256  # keys: about a millisecond of Redis's time, in which it serves nobody else
 
 cdef uint64_t CACHE_LIFE = 60 * SECOND
+cdef Calendar ANY_CALENDAR = Calendar(None)  # a debit's key already names its window
 
 
 @cython.final
@@ -80,6 +82,7 @@ cdef class Batches:
             claim_listed(self.attachment, index, NULL)
             return 0
         prepare(&charge, record, rate, debit.key, 1, LOCAL, False)
+        charge.ends = debit.refilled_at
         # The script reads all keys first, so a bucket with two cells needs two calls.
         for i in range(max(<Py_ssize_t>script_call.size - DEBIT_WAYS, 0), script_call.size):
             if script_call.parts[i].charge.digest == charge.digest:
@@ -104,14 +107,18 @@ cdef class Batches:
 
     cdef Rate _rate_of(self, const Debit* debit):
         cdef Rate rate = self.rate
+        cdef Calendar calendar = ANY_CALENDAR if debit.kind == CALENDAR else None
+        cdef tuple setting
+        if debit.kind == BAN:
+            return ban_rate()
         if (rate is not None and rate.count == debit.count and rate.shape.period == debit.period
-                and rate.shape.burst == debit.burst):
+                and rate.shape.burst == debit.burst and rate.shape.kind == debit.kind):
             return rate
-        setting = debit.count, debit.period, debit.burst
+        setting = debit.count, debit.period, debit.burst, b"", calendar
         rate = self.rates.get(setting)
-        if rate is None and all(setting):
+        if rate is None and debit.count and debit.period and debit.burst:
             try:
-                rate = self.rates[setting] = Rate(*setting, b"")
+                rate = self.rates[setting] = Rate(*setting)
             except (ValueError, ArithmeticError):  # half written, or junk
                 return None
         self.rate = rate

@@ -14,7 +14,7 @@ When a set is full, a backlog debit replaces the one that would refill soonest. 
 from ..base.atomics cimport Pair, load, load_pair, load_relaxed, store, swap, swap_pair
 from ..base.clock cimport NEVER, SECOND, read_clock
 from ..base.siphash cimport rehash
-from ..ratelimit.bucket cimport Shape
+from ..ratelimit.bucket cimport BAN, CALENDAR, Shape
 from ..ratelimit.charges cimport look_all
 from ..ratelimit.rate cimport Rate
 from ..shm.layout cimport DEBIT_SETS, DEBIT_WAYS, DEBITS, Debit
@@ -36,6 +36,15 @@ cdef inline const Shape* _shape(const Charge* charge) noexcept:
 
 cdef inline uint64_t _deepest(const Charge* charge) noexcept:
     return _shape(charge).deepest * _shape(charge).ticks_per_ns
+
+
+cdef inline uint64_t _refilled_at(const Charge* charge, uint64_t ticks) noexcept:
+    """When a debit of this size ceases to matter."""
+    cdef const Shape* shape = _shape(charge)
+    if shape.kind == CALENDAR:
+        return charge.ends
+    return charge.at + min(
+        ticks, shape.deepest if shape.kind == BAN else shape.capacity) // shape.ticks_per_ns
 
 
 cdef inline uint64_t _tag_of(uint64_t digest, uint64_t count, uint64_t burst) noexcept:
@@ -113,7 +122,7 @@ cdef bint add_debit(
     """Note a debit, unless there is no room or the key would have over `most` unacknowledged."""
     cdef Extension* extension = attachment.host.extension
     cdef const Shape* shape = _shape(charge)
-    cdef uint64_t tag = _tag(charge), now = charge.at, head, unsent, flying, refilled_at
+    cdef uint64_t tag = _tag(charge), now = charge.at, head, unsent, flying, worth
     cdef size_t index
     cdef Pair seen
     cdef Debit* debit
@@ -121,8 +130,8 @@ cdef bint add_debit(
         head, unsent, flying = tag | (IS_BACKLOG if divisor else 0), ticks, 0
         index = _find(extension, charge, tag)
         if index == DEBITS:
-            refilled_at = now + ticks // shape.ticks_per_ns
-            index = _find_room(extension, charge, refilled_at if divisor else 0, &seen)
+            worth = _refilled_at(charge, ticks) if divisor else 0
+            index = _find_room(extension, charge, worth, &seen)
             if index == DEBITS:
                 return False
         else:
@@ -137,10 +146,10 @@ cdef bint add_debit(
             return False
         debit = &extension.debits[index]
         debit.added_at = now  # first, so that a cell with no description yet is not taken for junk
-        debit.refilled_at = now + min(unsent, shape.capacity) // shape.ticks_per_ns
+        debit.refilled_at = _refilled_at(charge, unsent)
         if swap_pair(&extension.debit_cells[index], seen, head, unsent):
             break
-    debit.record, debit.key = index_of(<Record>charge.record), charge.key
+    debit.record, debit.kind, debit.key = index_of(<Record>charge.record), shape.kind, charge.key
     debit.count, debit.period, debit.burst = (<Rate>charge.rate).count, shape.period, shape.burst
     if divisor or not head & IS_BACKLOG:
         debit.divisor = divisor

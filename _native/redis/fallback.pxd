@@ -17,6 +17,7 @@ cdef class FallbackStore(Store):
     cdef bint is_reported(self, uint64_t* reporter) noexcept
     cdef bint uses_fallback(self) except -1
     cdef int take_locally(self, Charge* charges, size_t count) except -1
+    cdef int overdraw_locally(self, Charge* charges, size_t count) except -1
     cdef void owe(self, const Charge* charge) noexcept
     cdef int announce_debits(self) except -1
 

@@ -6,7 +6,7 @@ cluster's primaries, is only reported: each worker knows which of its calls cann
 
 from ..base.atomics cimport add, load, store, swap
 from ..base.clock cimport NEVER, SECOND, read_clock
-from ..ratelimit.bucket cimport Shape, price_of
+from ..ratelimit.bucket cimport Shape, full_price, price_of
 from ..ratelimit.charges cimport DEBITED, DENY, HOST, PENDING, SHARE, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
@@ -150,9 +150,29 @@ cdef class FallbackStore(Store):
             charge.source = DEBITED if charge.taken else HOST
         return result
 
+    cdef int overdraw_locally(self, Charge* charges, size_t count) except -1:
+        """Overdraw the host's buckets in an outage, and have that written back."""
+        cdef uint64_t hosts = self.hosts
+        cdef Charge* charge
+        cdef size_t i
+        for i in range(count):
+            charge = &charges[i]
+            if charge.price:
+                if charge.on_outage == SHARE:
+                    charge.price *= min(hosts, NEVER // 2 // charge.price)
+                Store.overdraw(self, charge, 1)
+                self.owe(charge)
+        self.announce_debits()
+        return TAKEN
+
+    cdef int impose(self, const Charge* ban) except -1:
+        Store.impose(self, ban)
+        add_debit(self.attachment, ban, ban.debt, 1, NEVER)
+        return self.announce_debits()
+
     cdef void owe(self, const Charge* charge) noexcept:
         """Have a charge that was taken in the host's bucket written back to Redis."""
-        cdef uint64_t price = price_of(&(<Rate>charge.rate).shape, charge.cost)
+        cdef uint64_t price = full_price(&(<Rate>charge.rate).shape, charge.cost)
         add_debit(self.attachment, charge, price, charge.price // price, NEVER)
 
     cdef int announce_debits(self) except -1:

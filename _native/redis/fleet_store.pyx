@@ -4,6 +4,9 @@ A charge is decided by the first of these that can: its lease (leases.pyx); the 
 (local_copy.pyx), which may repeat a refusal, or admit under `exact=False`; a script call
 (script_call.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
 admitted without Redis becomes a debit (debits.pyx).
+
+A key that is not known to be banned needs no call of its own. Its ban is read by whatever its
+other charges send: the request's call, a lease's renewal or a batch.
 """
 
 cimport cython
@@ -13,11 +16,13 @@ from hashlib import sha256
 
 from ..base.atomics cimport add, load
 from ..base.clock cimport NEVER, read_clock
-from ..ratelimit.bucket cimport delay_for, price_of
-from ..ratelimit.charges cimport DEBITED, HOST, LEASED, PENDING, Charge, debt_since, lacks_tokens
+from ..ratelimit.bucket cimport BAN, CALENDAR, price_of
+from ..ratelimit.charges cimport (
+    DEBITED, HOST, LEASED, PENDING, Charge, debt_since, delay_of, lacks_tokens,
+)
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
-    LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
+    CHARGE, LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
 )
 from ..shm.host cimport Attachment
 from ..shm.layout cimport RECORDS, Lease
@@ -137,7 +142,7 @@ cdef class FleetStore(FallbackStore):
 
     cdef int take(self, Charge* charges, size_t count) except -1:
         cdef int result = TAKEN
-        cdef bint has_debited = False
+        cdef bint has_debited = False, has_ban = False
         cdef Charge* charge
         cdef Lease* lease
         cdef size_t i
@@ -155,11 +160,19 @@ cdef class FleetStore(FallbackStore):
                     or lacks_tokens(charge) and copy_can_refuse(self.attachment, charge)):
                 if lacks_tokens(charge) and not charge.shadow:
                     result = SHORT
+            elif charge.shape.kind == BAN and not lacks_tokens(charge):
+                has_ban = True
             elif result != SHORT and not charge.exact and self.run_ahead(charge):
                 has_debited = True
             else:
                 charge.source = PENDING
                 result = result and NEEDS_REDIS
+        for i in range(count if has_ban else 0):
+            if charges[i].shape.kind == BAN and not lacks_tokens(&charges[i]):
+                if result == NEEDS_REDIS:
+                    charges[i].source = PENDING
+                elif has_debited:  # one tick is too little to ban
+                    add_debit(self.attachment, &charges[i], 1, 0, 1)
         if has_debited:
             self.announce_debits()
         return NEEDS_REDIS if result == NEEDS_REDIS else self.conclude(result, charges, count)
@@ -181,6 +194,22 @@ cdef class FleetStore(FallbackStore):
         charge.source = DEBITED
         return True
 
+    cdef int overdraw(self, Charge* charges, size_t count) except -1:
+        cdef int result = TAKEN
+        cdef Charge* charge
+        cdef size_t i
+        if self.uses_fallback():
+            return self.overdraw_locally(charges, count)
+        Store.look(self, charges, count)
+        for i in range(count):
+            charge = &charges[i]
+            if charge.price and not charge.exact and self.run_ahead(charge):
+                self.announce_debits()
+            elif charge.price:
+                Store.overdraw(self, charge, 1)  # for a reply that is late
+                charge.source, result = PENDING, NEEDS_REDIS
+        return result
+
     @cython.final
     cdef int take_in_outage(self, Charge* charges, size_t count) except -1:
         cdef size_t i
@@ -200,7 +229,6 @@ cdef class FleetStore(FallbackStore):
     cdef int conclude(self, int result, Charge* charges, size_t count) except -1:
         """Count the demand, renew the leases that need it, and keep all or nothing."""
         cdef Charge* charge
-        cdef Charge renewal
         cdef uint64_t wanted
         cdef size_t i
         for i in range(count):
@@ -210,14 +238,24 @@ cdef class FleetStore(FallbackStore):
             elif charge.source != DEBITED and (result == TAKEN or lacks_tokens(charge)):
                 wanted = note_demand(self.host.memory, charge, charge.taken, self.timeout)
                 if wanted:
-                    renewal = charge[0]
-                    renewal.source = PENDING
-                    renewal.extra = wanted
-                    self.send_and_forget(LEASE, &renewal, 1)
+                    self.renew(charge, count - i, wanted)
             self.count_unspent(charge)
         if result != TAKEN:
             self.undo(charges, count)
         return result
+
+    @cython.final
+    cdef int renew(self, const Charge* charges, size_t count, uint64_t wanted) except -1:
+        """Renew the first charge's lease. If one of the others is its ban, read that too."""
+        cdef Charge[2] sent
+        cdef size_t i, size = 1
+        sent[0] = charges[0]
+        sent[0].source, sent[0].extra = PENDING, wanted
+        for i in range(count):
+            if charges[i].shape.kind == BAN and charges[i].record == sent[0].record and size == 1:
+                sent[1], size = charges[i], 2
+                sent[1].source, sent[1].extra = PENDING, 0
+        return self.send_and_forget(LEASE, sent, size)
 
     @cython.final
     cdef void count_unspent(self, Charge* charge) noexcept:
@@ -228,6 +266,8 @@ cdef class FleetStore(FallbackStore):
 
     cdef PendingCall script_call(self, Operation operation, Charge* charges, size_t count):
         cdef size_t i
+        if operation == CHARGE:
+            return self.new_counted_call(operation, charges, count)
         if operation != TAKE and self.uses_fallback():
             return None
         for i in range(count):
@@ -254,6 +294,8 @@ cdef class FleetStore(FallbackStore):
                 charges[script_call.parts[i].position] = script_call.parts[i].charge
             else:
                 unanswered += 1
+        if script_call.operation == CHARGE and unanswered:
+            self.announce_debits()
         if script_call.operation != TAKE:
             return SHORT if unanswered else TAKEN
         for i in range(count):
@@ -300,7 +342,7 @@ cdef class FleetStore(FallbackStore):
             charge = &charges[i]
             self.count_unspent(charge)
             if charge.drain.interval == 0:
-                charge.delay = delay_for(charge.shape, charge.debt, charge.price)
+                charge.delay = delay_of(charge, charge.debt, charge.price)
         return 0
 
     @cython.final
@@ -336,6 +378,8 @@ cdef class FleetStore(FallbackStore):
 
 
 cdef inline uint64_t _debt_in_us(const Charge* charge, uint64_t now) noexcept:
+    if charge.shape.kind == CALENDAR:  # nothing has drained, so all of the price can be undone
+        return charge.shape.deepest // charge.shape.token
     return debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
 
 

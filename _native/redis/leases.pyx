@@ -13,7 +13,7 @@ nobody can be hurt, and it may hold more. The numbers here are tuned with benchm
 from libc.math cimport sqrt
 
 from ..base.atomics cimport Pair, load, load_pair, store, swap, swap_pair
-from ..ratelimit.bucket cimport Shape, tokens_left
+from ..ratelimit.bucket cimport ROLLING, Shape, tokens_left
 from ..ratelimit.charges cimport LEASED, lacks_tokens
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, divide_up
 from ..shm.layout cimport BATCHES, LEASE_WAYS, LEASES
@@ -37,7 +37,7 @@ cdef inline uint64_t _cost(const Charge* charge) noexcept nogil:
     """The charge in whole tokens; 0 if it is never leased, as for rates under 100 a second."""
     cdef const Shape* shape = charge.shape
     cdef uint64_t tick_rate = shape.ticks_per_ns * MILLISECOND
-    if shape.token > 10 * tick_rate or charge.price > 50 * tick_rate:
+    if shape.token > 10 * tick_rate or charge.price > 50 * tick_rate or shape.kind != ROLLING:
         return 0
     if charge.price == shape.token:
         return 1

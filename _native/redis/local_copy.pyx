@@ -8,6 +8,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.clock cimport SECOND
 from ..base.siphash cimport rehash
+from ..ratelimit.bucket cimport BAN
 from ..ratelimit.charges cimport REFUSAL_SALT, copy_to_host, lacks_tokens, look_all, overwrite
 from ..ratelimit.rate cimport Rate
 from .debits cimport has_debit, unacknowledged
@@ -23,7 +24,10 @@ cdef uint64_t TRUSTED = 7 * SECOND // 10
 cdef void update_copy(Attachment attachment, const Charge* charge) noexcept:
     cdef uint64_t unknown = unacknowledged(attachment, charge)
     cdef uint64_t deepest = charge.shape.deepest * charge.shape.ticks_per_ns
-    if unknown:
+    if charge.shape.kind == BAN:
+        if unknown <= 1:  # or else Redis has yet to hear of this host's ban. 1 is only a question.
+            copy_to_host(&attachment.host.table, attachment.clock, charge)
+    elif unknown:
         overwrite(&attachment.host.table, attachment.clock, charge,
                   min(charge.debt + min(unknown, deepest), deepest))
     else:
@@ -56,6 +60,8 @@ cdef bint copy_can_refuse(Attachment attachment, const Charge* charge) noexcept:
 cdef void precharge(Attachment attachment, const Charge* charge) noexcept:
     """Debit a refused key's local copy early, so that only one request calls for its token."""
     cdef uint64_t debt = charge.debt + charge.price
+    if charge.shape.kind == BAN and not lacks_tokens(charge):
+        return
     if debt + charge.price > charge.shape.capacity and _was_refused(attachment, charge, 2 * SECOND):
         cache_refusal(attachment, charge)
         if not lacks_tokens(charge):

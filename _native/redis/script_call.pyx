@@ -6,19 +6,19 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
 from ..base.atomics cimport Wide
-from ..base.clock cimport NEVER
-from ..ratelimit.bucket cimport Drain, Shape, delay_for, price_of
-from ..ratelimit.charges cimport REDIS, adopt_drain, lacks_tokens
+from ..base.clock cimport MILLISECOND, NEVER
+from ..ratelimit.bucket cimport CALENDAR, ROLLING, Drain, Shape, full_price, most_debt, price_of
+from ..ratelimit.charges cimport REDIS, adopt_drain, delay_of, lacks_tokens, window_kept_until
 from ..ratelimit.rate cimport Rate
-from ..ratelimit.store cimport TAKE
-from ..shm.entry cimport LONGEST_WAIT, decode_span, encode_span
+from ..ratelimit.store cimport CHARGE, LOOK, TAKE
+from ..shm.entry cimport LONGEST_WAIT, YEAR, decode_span, encode_span
 from ..shm.records cimport Record
 
 
 cdef struct Description:  # of one key, as bucket.lua unpacks it
     double per_us, span, full_us, full_ticks, count
     double price_us, price_ticks, extra, shadow, hosts
-    double debit_us, debit_ticks, deepest
+    double debit_us, debit_ticks, deepest, kind
 
 cdef struct Reply:  # for one key
     double granted, us, ticks, count
@@ -43,9 +43,13 @@ cdef class ScriptCall(PendingCall):
         cdef Charge* last = &self.parts[self.size - 1].charge if self.size else NULL
         if last == NULL or last.rate != charge.rate or last.record != charge.record:
             self.owners += (<object>charge.rate, <object>charge.record)
-        part.charge, part.claim, part.fate, part.is_spent = charge[0], claim, AWAITED, False
+        part.charge, part.claim, part.fate = charge[0], claim, AWAITED
+        part.is_spent = self.operation == CHARGE
         part.charge.shape = &(<Rate>charge.rate).shape  # never a host's share
-        part.charge.price = price_of(part.charge.shape, charge.cost)
+        if self.operation == LOOK:
+            part.charge.price = price_of(part.charge.shape, charge.cost)
+        else:
+            part.charge.price = full_price(part.charge.shape, charge.cost)
         self.size += 1
         self.awaited += 1
         return 0
@@ -78,7 +82,7 @@ cdef class ScriptCall(PendingCall):
             end = _write(_write(end, text, length), b"\r\n", 2)
         end = _write_length(_write_number_word(end, self.operation), count * sizeof(Description))
         for i in range(first, first + count):
-            description = _describe(&self.parts[i], self.hosts)
+            description = _describe(&self.parts[i], self)
             end = _write(end, <char*>&description, sizeof(Description))
         return start[:_write(end, b"\r\n", 2) - start]
 
@@ -109,21 +113,31 @@ cdef class ScriptCall(PendingCall):
         return True
 
 
+cdef inline uint64_t _unit(const Shape* shape) noexcept:
+    """The ticks in the script's whole unit: a microsecond, or in a calendar window a token."""
+    return shape.token if shape.kind == CALENDAR else 1000 * shape.ticks_per_ns
+
+
 cdef void _read(Charge* charge, Reply reply, Operation operation) noexcept:
     cdef uint64_t granted = <uint64_t>reply.granted, us = <uint64_t>reply.us
     cdef uint64_t ticks = <uint64_t>reply.ticks, count = <uint64_t>reply.count
+    cdef uint64_t per_us = _unit(charge.shape)
     charge.source = REDIS
-    charge.taken = operation == TAKE and granted
+    charge.taken = operation in (TAKE, CHARGE) and granted
     charge.extra = min(granted, charge.extra)
+    if charge.shape.kind != ROLLING:
+        count = 0
+    elif count == 0 and us > charge.shape.deepest // 1000 and operation == CHARGE:
+        count, ticks = (<Rate>charge.rate).count, ticks * 10_000_000 // per_us
     if count:
         charge.drain = _drain_of(charge.shape, count, us, ticks)
         adopt_drain(charge)
     else:
         charge.drain.interval = 0
-        us = min(us, charge.shape.deepest // 1000)
-        charge.debt = us * 1000 * charge.shape.ticks_per_ns + ticks
-        charge.delay = delay_for(
-            charge.shape, charge.debt - min(charge.debt, charge.price * charge.taken), charge.price)
+        us = min(us, charge.shape.deepest * charge.shape.ticks_per_ns // per_us)
+        charge.debt = us * per_us + ticks
+        charge.delay = delay_of(
+            charge, charge.debt - min(charge.debt, charge.price * charge.taken), charge.price)
 
 
 cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t parts) noexcept:
@@ -137,19 +151,25 @@ cdef Drain _drain_of(const Shape* shape, uint64_t count, uint64_t us, uint64_t p
     return drain
 
 
-cdef Description _describe(const Part* part, uint64_t hosts) noexcept:
+cdef Description _describe(const Part* part, ScriptCall call) noexcept:
     cdef const Charge* charge = &part.charge
     cdef const Shape* shape = charge.shape
-    cdef uint64_t per_us = 1000 * shape.ticks_per_ns, full_us = shape.capacity // per_us
-    cdef uint64_t price = min(charge.price, shape.deepest * shape.ticks_per_ns)
+    cdef uint64_t per_us = _unit(shape), full_us = shape.capacity // per_us, price = charge.price
+    cdef uint64_t span = decode_span(shape.span), extra = charge.extra, kept_until
     # How far a debit may overdraw the bucket. A deeper debt than a day's would be taken for junk.
     cdef uint64_t overdraft = LONGEST_WAIT // 1000
     if part.claim.divisor:
         overdraft = min(overdraft, full_us)
+    if call.operation == CHARGE:
+        extra = most_debt(shape) // per_us
+    if shape.kind == CALENDAR:  # in place of a span, it has the milliseconds to keep the key
+        kept_until = max(window_kept_until(charge), call.sent_at)
+        span = min(kept_until - call.sent_at, 2 * YEAR) // MILLISECOND + 1
     return Description(
-        per_us, decode_span(shape.span), full_us, shape.capacity % per_us,
-        (<Rate>charge.rate).count, price // per_us, price % per_us, charge.extra, charge.shadow,
-        hosts, part.claim.ticks // per_us, part.claim.ticks % per_us, full_us + overdraft)
+        per_us, span, full_us, shape.capacity % per_us, (<Rate>charge.rate).count,
+        1e18 if price == NEVER else price // per_us, price % per_us, extra, charge.shadow,
+        call.hosts, part.claim.ticks // per_us, part.claim.ticks % per_us, full_us + overdraft,
+        <int>shape.kind)
 
 
 # Each of these returns the end of what it wrote.

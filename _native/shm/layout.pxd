@@ -10,7 +10,7 @@ may be stale or half of a record, so readers check what they read: junk can cost
 count, never a crash or a lock-out.
 """
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 from ..base.atomics cimport Pair, load, swap
 from ..base.clock cimport SECOND
@@ -64,6 +64,7 @@ cdef enum RequestOutcome:
     WAS_REFUSED_BY_VIEW  # served, and then refused by its view
     WAS_ABANDONED  # its client left while it waited
     WAS_BLOCKED  # refused, since its address is blocked
+    WAS_NO_REQUEST  # a call of a rule's buckets: counted only to show that the host is busy
 
 cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUSES
     SHED = 6
@@ -71,6 +72,7 @@ cdef enum Tally:  # a record's rarer counts, after one for each of refusals.CAUS
     REFUSED_BY_VIEW
     TRANSITIONS  # to each of a breaker's three states
     ERRORS = TRANSITIONS + 3  # of a rule's callables
+    BANS
     TALLIES = 16
 
 cdef enum:  # the head of `Circuit.state`:  epoch:32 successes:27 flags:5
@@ -125,7 +127,8 @@ cdef struct Lease:
 
 cdef struct Debit:
     # Stored by the worker that adds to its cell, and valid only if they give the cell's tag.
-    uint32_t record, divisor
+    uint16_t record, kind
+    uint32_t divisor
     uint64_t key, count, period, burst
     uint64_t added_at, refilled_at
     uint64_t flying, sent_at  # stored by the worker that claims the cell, before its swap

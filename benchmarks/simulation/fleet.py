@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from functools import partial
 
+from pyguard._native.ratelimit.reservation import OPERATIONS
 from pyguard._native.redis.batches import Batches
 from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.shm.host import Attachment
@@ -77,6 +78,11 @@ class _SimulatedStore(FleetStore):
         self._send(self, script_call)
 
 
+def start_take(limiter, cost, max_delay):
+    """Begin to take tokens, and return the reservation. It does not wait."""
+    return limiter._start(OPERATIONS["take"], "", cost, ..., max_delay)
+
+
 def make_host(
     clock, rate, burst, send, hosts=1, *, exact=True, on_debit=None, on_outage=None, max_keys=64
 ):
@@ -115,7 +121,7 @@ class Fleet:
             self._move_to(at)
             self.asked[host] += 1
             limiter = self._hosts[host]
-            reservation = limiter._reserve("", cost, int(max_delay * 1e9))
+            reservation = start_take(limiter, cost, int(max_delay * 1e9))
             if reservation.script_call is None:
                 self._decide(reservation, host, cost)
             else:

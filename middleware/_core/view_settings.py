@@ -1,13 +1,14 @@
 """The keywords that a view's limit takes, for type checkers. ``Rule`` validates their values."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import tzinfo
 from typing import Any, Literal, TypedDict
 
 from pyguard._native.http.request import Request
 from pyguard.config.breaker import BreakerOptions
 from pyguard.config.durations import Duration
 from pyguard.config.keys import KeySetting
-from pyguard.config.rule import OnOutage, Rates
+from pyguard.config.rule import OnOutage, Rates, Window
 
 
 class ViewSettings(TypedDict, total=False):
@@ -18,10 +19,10 @@ class ViewSettings(TypedDict, total=False):
     methods: str | Collection[str] | None
     when: Callable[[Request], object] | None
     burst: int | None
-    window: Literal["rolling", "calendar"]
-    timezone: str | None
+    window: Window
+    timezone: str | tzinfo | None
     key: KeySetting | Sequence[KeySetting]
-    per_key: Mapping[Any, Rates] | None
+    per_key: Mapping[Any, Rates | Literal[False]] | None
     cost: float | Callable[[Request], float]
     charge_when: Callable[[int], object] | None
     ban: Duration | None

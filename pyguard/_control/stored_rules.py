@@ -94,14 +94,23 @@ def known_code(
 
 def _check_without_base(table: Table) -> Rule:
     """Validate a change to an unknown rule, against a dummy that suits every setting."""
-    needs = {"rate": "1/second", "wait": 1, "breaker": True}
-    return changed(Rule(name_of(table), **needs), table)  # type: ignore[arg-type]
+    needs: dict[str, Any] = {"rate": "1/second", "wait": 1, "breaker": True, "ban": 1}
+    if "timezone" in table:
+        needs["window"] = "calendar"
+    if "per_key" in table:  # it may be any text, and have any number of parts
+        needs["key"] = str
+    return changed(Rule(name_of(table), **needs), table)
+
+
+def _changes(tables: Table, existing: Collection[str]) -> Changes:
+    rules, breakers = tables.get("rules", ()), tables.get("breakers", {})
+    return Changes(rules, breakers, existing, semaphores=tables.get("semaphores", {}))
 
 
 def check_without_code(tables: Table) -> Changes:
     """Validate a text as far as is possible when the rules that it changes are unknown."""
     rules = tables.get("rules", ())
-    changes = Changes(rules, tables.get("breakers", {}), dict.fromkeys(map(name_of, rules)))
+    changes = _changes(tables, dict.fromkeys(map(name_of, rules)))
     overlay((), changes, (), ())
     for table in rules:
         _check_without_base(table)
@@ -137,7 +146,7 @@ def changes_to(code: Code, tables: Table) -> Changes:
             except ConfigError as error:
                 advice = suggest(name, sorted(known))
                 raise ConfigError(brief(f"{error}. To change one in the code: {advice}")) from None
-    return Changes(tables.get("rules", ()), tables.get("breakers", {}), existing)
+    return _changes(tables, existing)
 
 
 def _only(known: Collection[str], table: Table) -> dict[str, Any]:
@@ -222,6 +231,7 @@ def stored_form(changes: Changes, published: Published, code: Code) -> dict[str,
         "existing": sorted(changes.existing),
         "rules": _differences(given, rules),
         "breakers": _differences(changes.breakers, breakers),
+        "semaphores": changes.semaphores,
     }
     text = json.dumps({part: its for part, its in notes.items() if its}, separators=(",", ":"))
     note = {"name": NOTES, "concurrency": 1, "methods": _MARK + quote(text, safe="")}
@@ -251,8 +261,9 @@ def read_changes(stored: Table) -> Changes:
         given = {
             "rules": [*_as_given(rules, notes.get("rules", {})).values()],
             "breakers": _as_given(breakers, notes.get("breakers", {})),
+            "semaphores": notes.get("semaphores", {}),
         }
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise ConfigError(f"rule {show(NOTES)}: is damaged, or of a later release") from None
     check_shape(given, "published text")
-    return Changes(given["rules"], given["breakers"], existing)  # type: ignore[arg-type]
+    return _changes(given, existing)

@@ -11,6 +11,9 @@
 -- digits, of a microsecond. Release 0.1 has its ticks in that field, and no count. It caps the
 -- field at a microsecond, so each release reads the other's values.
 --
+-- A calendar window's debt is its tokens used, which never drain. Its pairs are whole tokens and
+-- ten-thousandths, and its value is "12.5000". A ban is a key that expires when the ban does.
+--
 -- Each call builds every function and table afresh, so there are few of either.
 
 local operation = ARGV[1]
@@ -64,13 +67,29 @@ end
 -- Runs the operation on KEYS[i], and returns its reply. A trial writes nothing, and returns whether
 -- the key lets a TAKE go ahead.
 local function run(i, value, may_take, is_trial)
-  local TAKE, LOOK, REFUND, UNDO, LEASE = '0', '1', '2', '3', '4' -- and '5' only pays the debit
+  local TAKE, LOOK, REFUND, UNDO, LEASE, CHARGE = '0', '1', '2', '3', '4', '6' -- '5': only the debit
+  local ROLLING, CALENDAR, BAN = 0, 1, 2
   local per_us, span, full_us, full_ticks, count, price_us, price_ticks, extra, shadow, hosts,
-    debit_us, debit_ticks, deepest = struct.unpack('<ddddddddddddd', ARGV[2], 104 * i - 103)
+    debit_us, debit_ticks, deepest, kind = struct.unpack('<dddddddddddddd', ARGV[2], 112 * i - 111)
   local key = KEYS[i]
   local us, ticks, granted, dirty, other = 0, 0, 0, false, nil
-  if value then
+  if kind == BAN then
+    local ms = value == 'ban' and redis.call('PTTL', key) or 0
+    if ms < 0 or ms > 366 * 86400e3 then ms = 0 end -- junk
+    if operation == REFUND then
+      ms = 0
+      redis.call('DEL', key)
+    elseif ms == 0 and debit_us >= 1000 then -- another host's ban is never lengthened
+      ms = floor(debit_us / 1000)
+      redis.call('SET', key, 'ban', 'PX', string.format('%d', ms))
+    end
+    if is_trial then return ms == 0 end
+    return struct.pack('<dddd', 0, ms * 1000, 0, 0)
+  elseif value and kind == ROLLING then
     us, ticks, span, dirty, other = parse(value, per_us, span, full_us, full_ticks, count)
+  elseif value then
+    local tokens, fraction = string.match(value, '^(%d+)%.(%d%d%d%d)$')
+    if tokens and #tokens <= 15 then us, ticks = tokens + 0.0, fraction + 0.0 end
   end
 
   if debit_us + debit_ticks > 0 and us < deepest then
@@ -83,7 +102,7 @@ local function run(i, value, may_take, is_trial)
     if is_trial then return can_pay or shadow == 1 end
     if can_pay and may_take then us, ticks, granted = us + price_us, ticks + price_ticks, 1 end
   elseif operation == REFUND then
-    us, ticks, dirty = price_us > full_us and -2 or us - price_us, ticks - price_ticks, true
+    us, ticks, dirty = us - price_us, ticks - price_ticks, true
   elseif operation == UNDO then
     -- As _still_owed in charges.pyx. `extra` is what the debt would be had nobody come since.
     if us > extra + 1000 and (full_us - us) * per_us + (full_ticks - ticks) < 0 then
@@ -91,6 +110,10 @@ local function run(i, value, may_take, is_trial)
     end
     if price_us > extra then price_us, price_ticks = extra, 0 end
     if price_us >= 0 then us, ticks, dirty = us - price_us, ticks - price_ticks, true end
+  elseif operation == CHARGE then -- `extra` is the most debt
+    us, ticks, granted = math.min(us + price_us, extra), ticks + price_ticks, 1
+    -- A debt over a day beyond its span would be taken for junk.
+    if kind == ROLLING and us > deepest then span = math.max(span, us * 1000) end
   elseif operation == LEASE then -- `extra` is how many times the price it wants
     -- A host may reserve a quarter of what is not yet reserved of the next 200 ms, so hosts take
     -- turns. One that comes just after many others still gets half its share of those 200 ms.
@@ -129,6 +152,8 @@ local function run(i, value, may_take, is_trial)
   if granted > 0 or dirty or us > 0 and redis.call('PTTL', key) == -1 then
     if us == 0 and parts == 0 then
       redis.call('DEL', key)
+    elseif kind == CALENDAR then -- `span` is the milliseconds to keep it
+      redis.call('SET', key, string.format('%d.%04d', us, ticks), 'PX', string.format('%d', span))
     else
       value = string.format('%d %d %d%07d %d', now, us, count, parts, span)
       redis.call('SET', key, value, 'PX', string.format('%d', floor(us / 1000) + 2))

@@ -5,11 +5,11 @@ import struct
 from typing import NamedTuple
 
 from pyguard._redis.topology import Address, Topology
-from pyguard._redis.wire import BUCKET, HOSTS, Call, CallError, Reply, ServerError, Wire
+from pyguard._redis.wire import BUCKET, HOSTS, Call, CallError, Reply, ServerError, Wire, WrongReply
 
 _TAKE, _REFUND = b"0", b"2"
 # A bucket of one token, which takes 5 s to come back: see Description in script_call.pyx.
-_BUCKET = struct.pack("<13d", 1000, 5e9, 5e6, 0, 1, 5e6, 0, 0, 0, 1, 0, 0, 0)
+_BUCKET = struct.pack("<14d", 1000, 5e9, 5e6, 0, 1, 5e6, 0, 0, 0, 1, 0, 0, 0, 0)
 _REPLY = struct.Struct("<4d")
 # The chance that a proxy puts this many keys on one of two shards is one in four billion.
 _KEYS = 33
@@ -52,7 +52,7 @@ def _probe(wire: Wire, topology: Topology, address: Address, prefix: bytes, time
         elif isinstance(reply, CallError):
             raise reply
         elif call is not count and len(reply) != _REPLY.size:
-            raise ServerError("its reply is not the script's")
+            raise WrongReply
     return not topology.is_cluster and all(_is_drained(replies[call]) for call in looks)
 
 

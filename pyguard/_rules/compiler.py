@@ -19,15 +19,16 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
 from pyguard._overload.pools import pool_waiting
 from pyguard._overload.servers import QueueFinder
+from pyguard._rules.given_keys import rates_by_hash
 from pyguard._rules.key_forms import normalizer
-from pyguard._rules.proxies import ProxyWatch
+from pyguard._rules.proxies import build_proxies
 from pyguard._runtime.logs import BadResult, catch_errors, logger
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
 from pyguard.config.keys import Key
 from pyguard.config.overload import Overload
-from pyguard.config.rates import make_rates, parse_rates
+from pyguard.config.rates import make_rates, parse_plan
 from pyguard.config.rule import Rule, parse_priority, unused_key_warning
 
 T = TypeVar("T")
@@ -91,13 +92,13 @@ def _rates(rule: Rule, record: Record) -> tuple[Rate, ...] | Plans:
 
     @lru_cache(1024)
     def parse(text: object) -> Plan:
-        return Plan(() if text is None else parse_rates(text, rule.name, rule.burst))
+        return Plan(parse_plan(text, rule.name, rule.burst, rule._parsed.zone))
 
     @lru_cache(1024)
     def build(pairs: tuple[tuple[int, int], ...]) -> tuple[Rate, ...] | None:
         try:
-            return make_rates(pairs, rule.name, rule.burst)
-        except ValueError:  # the plan was stored when the rule had another burst
+            return make_rates(pairs, rule.name, rule.burst, rule._parsed.zone)
+        except ValueError:  # the plan was stored when the rule had another burst or window
             return None
 
     return Plans(record, _catching(rule, record, "rate", _checked(rule.rate, parse), None), build)
@@ -116,13 +117,20 @@ def _priority(rule: Rule, record: Record) -> str | Callable[[Request], int] | No
     return _catching(rule, record, "priority", find, PRIORITIES["normal"])
 
 
+def on_outage_of(rule: Rule) -> str:
+    return rule._parsed.on_outage or ("share" if rule._parsed.is_global else "local")
+
+
 def compile_rule(
-    rule: Rule, record: Record, breaker: Breaker | None, adaptive_limit: AdaptiveLimit | None
+    rule: Rule,
+    record: Record,
+    proxies: Proxies,
+    breaker: Breaker | None,
+    adaptive_limit: AdaptiveLimit | None,
 ) -> CompiledRule:
     parsed = rule._parsed
     if warning := unused_key_warning(rule):
         logger().warning("%s", warning)
-    is_global = all(key.source == "global" for key in parsed.key)
     return CompiledRule(
         record,
         patterns=parsed.patterns,
@@ -130,6 +138,10 @@ def compile_rule(
         when=_test(rule, record, "when"),
         key=[_key_part(rule, record, key) for key in parsed.key],
         rates=_rates(rule, record),
+        per_key=rates_by_hash(rule, record, proxies),
+        ban=parsed.ban,
+        ban_after=rule.ban_after,
+        headers=rule.headers,
         cost=_cost(rule, record),
         charge_when=_test(rule, record, "charge_when"),
         concurrency=rule.concurrency if isinstance(rule.concurrency, int) else 0,
@@ -140,10 +152,10 @@ def compile_rule(
         breaker=breaker,
         shadow=rule.shadow,
         adaptive=rule.adaptive,
-        is_global=is_global,
+        is_global=parsed.is_global,
         priority=_priority(rule, record),
         max_wait=parsed.max_wait,
-        on_outage=parsed.on_outage or ("share" if is_global else "local"),
+        on_outage=on_outage_of(rule),
         exact=rule.exact,
     )
 
@@ -160,12 +172,10 @@ def _shedder(overload: Overload, store: Store) -> Shedder:
 
 def build_gate(settings: GuardSettings, store: Store) -> Gate:
     """Build a gate with no rules. The registry installs them."""
-    trust, exempt = settings.trusted_proxies, settings.exempt
-    ranges = Networks(trust.ranges)
-    watch = ProxyWatch(store.attachment.now, has_trust=any(trust))
+    exempt = settings.exempt
     return Gate(
         store,
-        Proxies(ranges, trust.unix, trust.hops, settings.ipv6_prefix, watch),
+        build_proxies(settings, store.attachment.now),
         _shedder(settings.overload or Overload(None), store),
         headers=settings.headers,
         exempt_paths=exempt.paths,

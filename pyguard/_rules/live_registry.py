@@ -11,6 +11,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from pyguard._control import stored_rules
@@ -19,6 +20,7 @@ from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.ratelimit.limiter import PublishedTable
 from pyguard._native.shm.records import MAX_NAMES
+from pyguard._rules.given_keys import per_key_by_hash
 from pyguard._rules.key_forms import normalizer
 from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
@@ -33,9 +35,9 @@ from pyguard.config.published import VIEW, Build, Changes, Published, Table, nam
 from pyguard.config.rule import Rule, check_adaptive
 
 # The work of a change is estimated in characters of changed tables. Unchanged rules add a little,
-# as they are validated and indexed again, and so do published breaker settings.
+# as they are validated and indexed again, and so do published breaker settings and `per_key`.
 _SMALL_CHANGE = 1000  # 1 to 2 ms: 10 to 20 new rules, or one among 180
-_PER_RULE, _PER_BREAKER = 5, 15
+_PER_RULE, _PER_BREAKER, _PER_KEY = 5, 15, 3
 
 
 class _Targets(NamedTuple):
@@ -74,7 +76,7 @@ class LiveRegistry(Registry):
 
     def __init__(self, settings: GuardSettings, gate: Gate, publisher: Publisher) -> None:
         super().__init__(settings, gate, publisher)
-        self.manifest = Manifest(publisher.control)
+        self.manifest = Manifest(publisher.control, partial(per_key_by_hash, gate))
         what, retry = f"guard {show(settings.name)}", gate.attachment.refresh_next_time
         self._reading = _Job(self._read, f"{what}: reading published rules and overrides", retry)
         self._compiling = _Job(self._update_rules, f"{what}: compiling published rules", retry)
@@ -200,6 +202,7 @@ class LiveRegistry(Registry):
             return True
         in_force = len(self.published.rules) + len(self.published.views)
         size = _PER_RULE * max(in_force, len(self._mentioned))  # more, if the old were ignored
+        size += sum(_PER_KEY * len(rule._parsed.per_key) for rule in self.in_code)
         size += _PER_BREAKER * len(self.published.breakers)
         return size > _SMALL_CHANGE or size + stored_rules.size_of_change(old, new) > _SMALL_CHANGE
 

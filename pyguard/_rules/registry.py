@@ -131,6 +131,14 @@ class Registry:
         """The view rules in force, for the views that this worker has registered."""
         return self._view_rules(self.published)
 
+    @property
+    def in_code(self) -> list[Rule]:
+        """The rules and view rules as the code has them."""
+        return [*self._settings.rules, *self.views.values()]
+
+    def view_in_force(self, rule: Rule) -> Rule:
+        return self._view_rule(self.published, rule)[0]
+
     def _view_rules(self, published: Published) -> list[Rule]:
         return [self._view_rule(published, rule)[0] for rule in list(self.views.values())]
 
@@ -212,9 +220,8 @@ class Registry:
 
     def _compile(self, rule: Rule) -> CompiledRule:
         breaker = None if rule._parsed.breaker is None else self._breaker(rule.name)
-        return compile_rule(
-            rule, self._record("rule", rule.name), breaker, self._adaptive_limit(rule)
-        )
+        record = self._record("rule", rule.name)
+        return compile_rule(rule, record, self._gate.proxies, breaker, self._adaptive_limit(rule))
 
     def _adaptive_limit(self, rule: Rule) -> AdaptiveLimit | None:
         """The rule's adaptive limit. It is kept by name, so its estimate survives a publish."""

@@ -73,7 +73,7 @@ def semaphore_stats(
     records = find_records(attachment.host, "semaphore", registry.names("semaphore"))
     for name, record in records.items():
         settings = given.get(name) or described.get(name, {})
-        settings = settings | getattr(registry.published, "semaphores", {}).get(name, {})
+        settings = settings | registry.published.semaphores.get(name, {})
         (served, refused, _, _), (in_use, waiting) = record.counts(), record.slots()
         found[name] = {"served": served, "refused": refused, "in_use": in_use, "waiting": waiting}
         found[name] |= {setting: settings.get(setting) for setting in ("limit", "per_key")}

@@ -1,8 +1,12 @@
-"""Wraps each kind of function so that a breaker judges its real outcome: awaited, or iterated."""
+"""Wraps each kind of function, so that a breaker or a limiter acts when the function really runs.
 
+That is when it is called, awaited or iterated.
+"""
+
+import functools
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from pyguard._native.base.refusals import Refused
@@ -12,15 +16,65 @@ from pyguard._native.breaker.state_machine import StateMachine
 Function = Callable[..., Any]
 
 
-def guarded(breaker: StateMachine, function: Function) -> Function:
+def decorate(function: Any, wrap: Callable[[Function], Function], who: str) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(decorate(function.__func__, wrap, who))
+    if not callable(function):
+        raise TypeError(f"{who} decorates a callable, not {type(function).__name__}")
+    return functools.wraps(function)(wrap(function))
+
+
+def _is(kind: Callable[[object], bool], function: Function) -> bool:
     is_function_or_class = inspect.isroutine(function) or inspect.isclass(function)
-    for code in (function,) if is_function_or_class else (function, type(function).__call__):
-        if inspect.isasyncgenfunction(code):
-            return _async_generator(breaker, function)
-        if inspect.iscoroutinefunction(code):
-            return _coroutine(breaker, function)
-        if inspect.isgeneratorfunction(code):
-            return _generator(breaker, function)
+    return kind(function) or (not is_function_or_class and kind(type(function).__call__))
+
+
+def limited(acquire: Function, acquire_async: Function, function: Function) -> Function:
+    """Wrap a function for a limiter. The other two are given its ``args`` and its ``kwargs``."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        acquire(args, kwargs)
+        return function(*args, **kwargs)
+
+    def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from call(*args, **kwargs))
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        await acquire_async(args, kwargs)
+        return await function(*args, **kwargs)
+
+    async def admit(args: Any, kwargs: Any) -> tuple[_NoPermit, None]:
+        await acquire_async(args, kwargs)
+        return _NoPermit(), None
+
+    if _is(inspect.isasyncgenfunction, function):
+        return _async_generator(admit, function)
+    if _is(inspect.iscoroutinefunction, function):
+        return call_async
+    return iterate if _is(inspect.isgeneratorfunction, function) else call
+
+
+class _NoPermit(nullcontext[None]):
+    """A limiter need not be told how a call goes."""
+
+    def answered(self) -> None:
+        pass
+
+
+def guarded(breaker: StateMachine, function: Function) -> Function:
+    """Wrap a function for a breaker."""
+
+    async def admit(args: Any, kwargs: Any) -> tuple[CallPermit | None, Any]:
+        if first_sync := breaker._first_sync:
+            await first_sync.wait_async()
+        return _admit(breaker, args, kwargs)
+
+    if _is(inspect.isasyncgenfunction, function):
+        return _async_generator(admit, function)
+    if _is(inspect.iscoroutinefunction, function):
+        return _coroutine(breaker, function)
+    if _is(inspect.isgeneratorfunction, function):
+        return _generator(breaker, function)
     return _function(breaker, function)
 
 
@@ -94,11 +148,9 @@ class _Stream(Generator[Any, Any, Any]):
         return self._items.throw(*error)
 
 
-def _async_generator(breaker: StateMachine, function: Function) -> Function:
+def _async_generator(admit: Function, function: Function) -> Function:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        if first_sync := breaker._first_sync:
-            await first_sync.wait_async()
-        permit, fallback_result = _admit(breaker, args, kwargs)
+        permit, fallback_result = await admit(args, kwargs)
         if permit is None:
             if hasattr(fallback_result, "__aiter__"):
                 async for item in fallback_result:

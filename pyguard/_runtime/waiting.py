@@ -13,7 +13,7 @@ from typing import Any
 
 from pyguard._native.gate.permit import Permit
 from pyguard._native.gate.waiter import Waiter
-from pyguard._native.ratelimit.limiter import Reservation
+from pyguard._native.ratelimit.reservation import Reservation
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
 
@@ -41,13 +41,16 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object], *, blocks
             yield from waiter.first_sync()
             if not permit.waiting:
                 return
-        waiter.reserve()
-        if waiter.script_call is not None and blocks:
-            waiter.store.call(waiter.script_call)
-        elif waiter.script_call is not None:
-            yield from waiter.store.await_reply(waiter.script_call, wake)
-        if due := waiter.settle():
-            yield from _pause(waiter.store.attachment, due)
+        while True:
+            waiter.reserve()
+            if waiter.script_call is not None and blocks:
+                waiter.store.call(waiter.script_call)
+            elif waiter.script_call is not None:
+                yield from waiter.store.await_reply(waiter.script_call, wake)
+            if due := waiter.settle():
+                yield from _pause(waiter.store.attachment, due)
+            if not waiter.tries_again:
+                break
         while left := waiter.advance():
             can_skip_polling = waiter.store.attachment.is_real_time and not waiter.is_first
             yield left / 1e9 if can_skip_polling else min(left / 1e9, _POLL)
@@ -58,13 +61,17 @@ def _take_turn(permit: Permit, queue: int, wake: Callable[[], object], *, blocks
 def wait_for_reservation(
     reservation: Reservation, store: Store, wake: Callable[[], object]
 ) -> Sleeps:
-    """Wait until a limiter's reserved tokens are due. Cancelling the wait refunds them."""
+    """Wait for Redis, and until a limiter's tokens are due. Cancelling the wait refunds them."""
     try:
-        if reservation.script_call is not None:
-            yield from store.await_reply(reservation.script_call, wake)
-            reservation.settle()
-        if reservation.due:
-            yield from _pause(store.attachment, reservation.due)
+        while True:
+            if reservation.script_call is not None:
+                yield from store.await_reply(reservation.script_call, wake)
+                reservation.settle()
+            if reservation.due:
+                yield from _pause(store.attachment, reservation.due)
+            if not reservation.tries_again:
+                return
+            reservation.take()
     except GeneratorExit:
         reservation.cancel()
         raise

@@ -13,6 +13,7 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
+from datetime import tzinfo
 from typing import Any
 
 from pyguard._native.gate.snapshot import find_records
@@ -26,7 +27,9 @@ from pyguard._state.logins import share_login, without_secrets
 from pyguard.config.breaker import CODE_ONLY
 from pyguard.config.errors import show
 from pyguard.config.guard import GuardSettings
+from pyguard.config.limiter import DEFAULTS
 from pyguard.config.patterns import Pattern
+from pyguard.config.per_key import HashedKey
 from pyguard.config.ranges import range_text
 from pyguard.config.rule import Rule
 
@@ -48,6 +51,8 @@ def to_json(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, tzinfo):
+        return str(value)
     if isinstance(value, bytes):
         return {"$": "bytes", "hex": value.hex()}
     if isinstance(value, Mapping):
@@ -61,6 +66,8 @@ def with_placeholders(value: Any, setting: str = "") -> Any:
     """Undo ``to_json``, with a dummy for each callable: ``when`` is true, and ``cost`` is 1."""
     if value == CODE:
         return lambda _: {"when": True, "cost": 1}.get(setting)
+    if setting == "per_key" and isinstance(value, dict):
+        return {HashedKey(int(digest, 16)): rate for digest, rate in value.items()}
     if isinstance(value, dict):
         return {name: with_placeholders(each, name) for name, each in value.items()}
     if isinstance(value, list):
@@ -88,17 +95,26 @@ def _without_code(settings: Mapping[str, Any]) -> Any:
 
 
 def describe_rule(rule: Rule) -> dict[str, Any]:
-    """A rule's settings as JSON. Lists come from the parsed form, as an iterator may be given."""
+    """A rule's settings as JSON. Lists come from the parsed form, as an iterator may be given.
+
+    ``per_key`` is only counted, since its keys may be secrets.
+    """
     table, parsed = rule._given(), rule._parsed
     lists = {
         "path": [_pattern_text(pattern) for pattern in parsed.patterns],
         "methods": sorted(parsed.methods),
         "key": [key.function or f"{key.source}:{key.name}".rstrip(":") for key in parsed.key],
+        "per_key": len(parsed.per_key),
     }
     table |= {name: value for name, value in lists.items() if name in table}
     if isinstance(rule.breaker, Mapping):
         table["breaker"] = _without_code(rule.breaker)
     return dict(to_json(table))
+
+
+def describe_limiter(given: Mapping[str, Any]) -> dict[str, Any]:
+    later = {name: given[name] for name, its in DEFAULTS.items() if given.get(name, its) != its}
+    return {"rate": given["rate"], "burst": given["burst"], **later}
 
 
 def _deployment(redis: Any) -> Any:
@@ -120,7 +136,7 @@ def _ensemble(options: Mapping[str, Any], chroot: str) -> dict[str, Any]:
     }
 
 
-def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
+def _describe(settings: GuardSettings, rules: list[Any], prefix: bytes | None) -> dict[str, Any]:
     exempt, trust, redis = settings.exempt, settings.trusted_proxies, settings.redis
     overload = settings.overload and settings.overload._given() | {"sampler": None}
     if overload:
@@ -129,7 +145,7 @@ def _describe(settings: GuardSettings, prefix: bytes | None) -> dict[str, Any]:
     return {
         "name": settings.name,
         "arguments": {
-            "rules": [describe_rule(rule) for rule in settings.rules],
+            "rules": rules,
             "exempt": [
                 *map(_pattern_text, exempt.paths),
                 *(f"{address}/{length}" for address, length in exempt.ranges),
@@ -171,8 +187,11 @@ def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any
 class Manifest:
     """One guard's reader and writer of its host's manifest."""
 
-    def __init__(self, control: ControlBlock) -> None:
+    def __init__(
+        self, control: ControlBlock, hash_per_key: Callable[[Rule], Any] = lambda _: {}
+    ) -> None:
         self._control = control
+        self._hash_per_key = hash_per_key
         self._last: tuple[int, dict[str, Any]] = (0, {})  # with its version
         self._own: dict[str, Any] = {}
         self._noted: set[tuple[str, str, int]] = set()
@@ -192,7 +211,8 @@ class Manifest:
     ) -> None:
         """Describe this program, as the newest."""
         self._unsaved |= {("breakers", name): _without_code(its) for name, its in breakers.items()}
-        host, described = self._control.host, _describe(settings, prefix)
+        host = self._control.host
+        described = _describe(settings, [*map(self._describe_rule, settings.rules)], prefix)
         own = _program(described)
         host.mark(mark := _mark_of(own))
         self._own = own | {"mark": mark}
@@ -217,7 +237,7 @@ class Manifest:
 
         Each write covers the whole manifest, so the batches double in size.
         """
-        if self._add("views", rule.name, describe_rule(rule)):
+        if self._add("views", rule.name, self._describe_rule(rule)):
             self._new_views += 1
             if self._new_views <= _UNBATCHED_VIEWS or self._new_views.bit_count() == 1:
                 self._save()
@@ -226,6 +246,12 @@ class Manifest:
         count, self._new_views = self._new_views, 0
         if count > _UNBATCHED_VIEWS:
             self._save()
+
+    def _describe_rule(self, rule: Rule) -> dict[str, Any]:
+        table = describe_rule(rule)
+        return (
+            table | {"per_key": to_json(self._hash_per_key(rule))} if "per_key" in table else table
+        )
 
     def _add(self, kind: str, name: str, settings: Mapping[str, Any]) -> bool:
         if not settings or (kind, name, len(settings)) in self._noted:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import click
 
 from pyguard._runtime.logs import logger
-from pyguard.cli import blocks, changes, check, explain, reports
+from pyguard.cli import blocks, changes, check, explain, reports, reset
 from pyguard.cli.options import remember_target
 from pyguard.cli.text import safe
 from pyguard.config.errors import ConfigError
@@ -33,7 +33,7 @@ for _command in (
     reports.metrics,
     check.check,
     explain.explain,
-    changes.reset,
+    reset.reset,
     changes.breaker,
     changes.rules,
     blocks.block,

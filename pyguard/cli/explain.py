@@ -16,8 +16,9 @@ from pyguard.cli import options
 from pyguard.cli.blocks import describe
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, span, styled, table
-from pyguard.config import values
-from pyguard.config.keys import TOKEN, Key, parse_key
+from pyguard.config.calendars import UNITS
+from pyguard.config.durations import SECOND
+from pyguard.config.keys import TOKEN, Key
 from pyguard.config.ranges import parse_range
 from pyguard.config.rule import Rule, parse_wait
 
@@ -31,10 +32,6 @@ _GUESSES = {
 
 def as_wsgi(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
-
-
-def keys_of(rule: Rule) -> tuple[Key, ...]:
-    return values.one_or_more(parse_key)(rule.key)
 
 
 def _as_typed(text: str) -> str:
@@ -105,10 +102,8 @@ def _look_in_redis(guard: ReadOnlyGuard, peeks: list[Peek], url: str | None) -> 
     return []
 
 
-def _verdict(
-    rule: Rule, buckets: list[dict[str, Any]], stats: dict[str, Any], is_preflight: bool
-) -> str:
-    slots = stats["slots"]["rules"].get(rule.name, {})
+def _verdict(rule: Rule, found: dict[str, Any], stats: dict[str, Any], is_preflight: bool) -> str:
+    buckets, slots = found["buckets"], stats["slots"]["rules"].get(rule.name, {})
     waits = [bucket["retry_after"] for bucket in buckets]
     max_delay = parse_wait(rule.wait or 0) / 1e9
     is_unavailable = stats.get("redis", {}).get("in_outage")
@@ -118,6 +113,8 @@ def _verdict(
         verdict = "breaker"
     elif rule.rate is not None and is_denied:
         verdict = "outage"
+    elif found.get("banned_for", 0) > max_delay:
+        verdict = "ban"
     elif None in waits or max(waits, default=0) > max_delay:
         verdict = "rate"
     elif isinstance(slots.get("limit"), int) and slots["in_use"] >= slots["limit"]:
@@ -150,34 +147,43 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
         guesses = [text for setting, text in _GUESSES.items() if settings.get(setting) == CODE]
         if CODE in settings.get("key", ()):
             guesses, its = [*guesses, "its key comes from code"], []
+        if any(peek.is_named for peek in its):
+            guesses = [text for text in guesses if text != _GUESSES["rate"]]
+            guesses.append("this key has a rate of its own, from per_key")
         if rule.concurrency_per_key or rule.concurrency == "auto":
             guesses.append("a slot is taken to be free")
         if not rule.exact and guard.description["redis"]:
             guesses.append("it is not exact, so Redis may lack the hosts' latest debits")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
-        buckets = [bucket for peek in its for bucket in peek.buckets()]
         prefix = guard.settings.ipv6_prefix
+        entry: dict[str, Any] = {
+            "name": name,
+            "key": [_key_text(key, request, params, prefix) for key in rule._parsed.key],
+            "buckets": [bucket for peek in its for bucket in peek.buckets()],
+        }
+        if rule._parsed.ban:
+            entry["banned_for"] = max((peek.banned_for for peek in its), default=0)
         found["rules"].append(
-            {
-                "name": name,
-                "key": [_key_text(key, request, params, prefix) for key in keys_of(rule)],
-                "verdict": _verdict(rule, buckets, stats, request.has_deposit),
-                "buckets": buckets,
-            }
+            entry | {"verdict": _verdict(rule, entry, stats, request.has_deposit)}
         )
     return found
 
 
+def _period(bucket: dict[str, Any]) -> str:
+    if bucket["window"] == "rolling":
+        return span(bucket["period"])
+    return f"this {UNITS[round(bucket['period']) * SECOND]}, for {span(bucket['reset_after'])}"
+
+
 def _row(rule: dict[str, Any]) -> list[Any]:
     buckets, verdict = rule["buckets"], rule["verdict"]
-    waits = [each["retry_after"] for each in buckets]
-    refuses = verdict in ("rate", "slot", "breaker", "outage")
+    waits = [rule.get("banned_for", 0), *(each["retry_after"] for each in buckets)]
+    refuses = verdict in ("rate", "ban", "slot", "breaker", "outage")
     return [
         rule["name"],
         ", ".join(rule["key"]),
         "; ".join(
-            f"{each['remaining']:,} of {each['burst']:,} ({span(each['period'])})"
-            for each in buckets
+            f"{each['remaining']:,} of {each['burst']:,} ({_period(each)})" for each in buckets
         ),
         "never" if None in waits else span(max(waits)) if any(waits) else "",
         styled(f"refuse: {verdict}", "red") if refuses else verdict,

@@ -13,7 +13,7 @@ from pyguard._redis import probe
 from pyguard._redis.client import FAILURES, Client
 from pyguard._redis.settings import Deployment, FixedHost, parse_deployment
 from pyguard._redis.topology import Address
-from pyguard._redis.wire import BUCKET, Call, Script
+from pyguard._redis.wire import BUCKET, Call, Script, WrongReply
 from pyguard._state.logins import with_login
 from pyguard._state.manifest import CODE
 from pyguard.config.environment import from_environment
@@ -87,7 +87,7 @@ class Redis:
                 for i in range(script_call.size)
             ]
             if not peek.answer(script_call, b"".join(map(self._client.send, calls))):
-                raise RedisError("its reply is not the script's")
+                raise WrongReply
 
     def delete(self, keys: Iterable[bytes]) -> None:
         for key in keys:

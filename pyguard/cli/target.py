@@ -18,7 +18,8 @@ from pyguard._state.read_only import deleted_state_files, open_read_only, state_
 from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
 from pyguard.config.errors import ConfigError, read, show, suggest
-from pyguard.config.published import rule_from
+from pyguard.config.limiter import change_limiter, limiter_in_force
+from pyguard.config.published import Table, rule_from
 from pyguard.config.rule import Rule
 from pyguard.guard import parse_guard
 
@@ -44,6 +45,18 @@ class ReadOnlyGuard(Parts):
     @property
     def all_rules(self) -> list[Rule]:
         return [*self.registry.rules, *self.registry.view_rules]
+
+    @property
+    def limiters(self) -> dict[str, Table]:
+        """Each limiter's table in the manifest, or a copy with a valid published change."""
+        found = dict(self.description.get("limiters", {}))
+        for name in found.keys() & self.registry.published.limiters.keys():
+            with suppress(ConfigError):
+                change_limiter(
+                    name, found[name], published := self.registry.published.limiters[name]
+                )
+                found[name] = limiter_in_force(found[name], published)
+        return found
 
     def find(self, name: str, *kinds: str) -> str:
         """The first of ``kinds`` that has this name. Raises ``ClickException`` if none has."""

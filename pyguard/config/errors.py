@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SECRET = {"redis", "zookeeper"}  # settings whose value may hold a password
+SECRET = {"redis", "zookeeper", "per_key"}  # settings that may hold a password or a client's key
 
 
 class ConfigError(ValueError):
@@ -73,6 +73,6 @@ def read(owner: str, setting: str, value: object, parse: Callable[[Any], T]) -> 
     except ValueError as error:
         reason = brief(error)
     # Raised out here, so that it does not carry the first error, which may quote a secret.
-    if setting in _SECRET:
+    if setting in SECRET:
         raise ConfigError(f"{owner}: {setting}: {reason}")
     raise ConfigError(f"{owner}: {setting} {show(value)}: {reason}{quotes_hint(value, parse)}")

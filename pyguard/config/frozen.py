@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self, TypeVar
 
-from pyguard.config.errors import read, reject_unknown, show
+from pyguard.config.errors import SECRET, read, reject_unknown, show
 
 T = TypeVar("T")
 
@@ -49,7 +49,8 @@ class Frozen:
 
     def __repr__(self) -> str:
         (_, first), *rest = self._given().items()
-        return f"{type(self).__name__}({first!r}{''.join(f', {n}={v!r}' for n, v in rest)})"
+        shown = "".join(f", {name}={'...' if name in SECRET else repr(its)}" for name, its in rest)
+        return f"{type(self).__name__}({first!r}{shown})"
 
     def _given(self) -> dict[str, Any]:
         """Return the positional settings, and the keyword-only ones that are not at the default."""

@@ -9,6 +9,7 @@ from pyguard.config.breaker import CODE_ONLY, BreakerSettings, parse_breakers
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
 from pyguard.config.frozen import Frozen
 from pyguard.config.rule import NEED_A_RATE, Rule, check_names_differ, check_view_rule
+from pyguard.config.semaphore import Settings, published_semaphores
 
 Table = Mapping[str, Any]
 Build = Callable[[Rule | None, Table], Rule]  # applies a table to the code's rule, if there is one
@@ -21,12 +22,13 @@ _MORE_SLOTS_THAN_ANY_HOST = 1_000_000
 
 
 class Changes(NamedTuple):
-    """The rule and breaker tables of a published config."""
+    """The tables of a published config."""
 
     rules: Sequence[Table] = ()
     breakers: Mapping[str, Table] = {}
     existing: Collection[str] = ()  # names that the publisher found in the code: they add no rule
     is_legacy_format: bool = False  # release 0.1's format: omitted settings take their defaults
+    semaphores: Mapping[str, Table] = {}
 
 
 class Published(NamedTuple):
@@ -37,6 +39,7 @@ class Published(NamedTuple):
     views: Mapping[str, Table] = {}
     limiters: Mapping[str, Table] = {}
     build: Build | None = None
+    semaphores: Mapping[str, Settings] = {}  # validated; None lifts a setting
 
     def view_rule(self, rule: Rule) -> Rule:
         """Apply the published table, if any, to a view rule. Raises ``ConfigError``."""
@@ -97,15 +100,25 @@ def merged(base: Table, table: Table) -> dict[str, Any]:
         elif setting == "breaker" and (value is True or isinstance(value, Mapping)):
             old = base[setting] if isinstance(base.get(setting), Mapping) else {}
             found[setting] = merged(old, {} if value is True else value) or True
+        elif setting == "per_key" and isinstance(value, Mapping):  # the table's entries come last
+            old = base.get(setting) or {}
+            found[setting] = {key: old[key] for key in old if key not in value} | dict(value)
         else:
             found[setting] = value
     return found
 
 
+def without_stale_window(found: Table, table: Table) -> dict[str, Any]:
+    """Drop the settings that belong to the other kind of window, unless ``table`` gives them."""
+    is_calendar = str(found.get("window")).strip().lower() == "calendar"
+    stale = {"burst", "adaptive"} if is_calendar else {"timezone"}
+    return {each: its for each, its in found.items() if each in table or each not in stale}
+
+
 def changed(rule: Rule | None, table: Table) -> Rule:
     """Apply a table to a rule. Omitted settings stay, unless they depend on a removed one."""
     reject_unknown(f"rule {show(name_of(table))}", table, ("name", *RULE_DEFAULTS))
-    found = merged(rule._given() if rule else {}, table)
+    found = without_stale_window(merged(rule._given() if rule else {}, table), table)
 
     def drop(*settings: str) -> None:
         for setting in set(settings) - table.keys():
@@ -115,6 +128,8 @@ def changed(rule: Rule | None, table: Table) -> Rule:
         drop(*NEED_A_RATE)
         if "concurrency_per_key" not in found:
             drop("key", *(() if "concurrency" in found else ("wait",)))
+    if "ban" not in found:
+        drop("ban_after")
     if "wait" not in found or found["wait"] == 0:
         drop("queue")
     if found.get("shadow") and found.get("concurrency") == "auto" and "concurrency" not in table:
@@ -188,4 +203,5 @@ def overlay(
             breakers[name] = {**({} if own is True else own), **breakers.get(name, {})}
     check_names_differ(rules.values())
     settings = _parse_breakers(breakers, is_legacy_format=is_legacy_format)
-    return Published(tuple(rules.values()), settings, for_views, for_limiters, build)
+    semaphores = published_semaphores(changes.semaphores)
+    return Published(tuple(rules.values()), settings, for_views, for_limiters, build, semaphores)

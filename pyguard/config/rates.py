@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from datetime import tzinfo
 from zlib import crc32
 
 from pyguard._native.ratelimit.rate import MAX_COUNT, MAX_RATES, Rate
+from pyguard.config.calendars import NOT_A_UNIT, calendar_of
 from pyguard.config.durations import DAY, SECOND, parse_span
 
 _MAX_TEXT = 500
@@ -12,7 +14,7 @@ _MAX_PERIOD = 3650 * DAY
 _ADVICE = 'write a rate such as "100/minute", "5 per 30 seconds" or "10/second; 1000/day"'
 
 
-def _parse_one(text: str) -> tuple[int, int]:
+def _parse_one(text: str, is_calendar: bool) -> tuple[int, int]:
     found = re.fullmatch(r"(-?[0-9][0-9.,_]*)\s*(?:/|per\b)\s*(.+)", text, re.DOTALL)
     if not found:
         raise ValueError(_ADVICE)
@@ -23,6 +25,9 @@ def _parse_one(text: str) -> tuple[int, int]:
         raise ValueError(f"the count must be at most {MAX_COUNT:,}")
     if not 1000 <= period <= _MAX_PERIOD:
         raise ValueError("the period must be from a microsecond to ten years")
+    # A month is written as such: "30 days" would be a promise that February breaks.
+    if is_calendar and period > 7 * DAY and not re.search("month|year", found[2]):
+        raise ValueError(NOT_A_UNIT)
     return count, period
 
 
@@ -43,7 +48,17 @@ def _label(name: str) -> bytes:
     return b'"%b"' % escaped.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
 
 
-def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
+def parse_plan(text: object, name: str, burst: int | None, zone: tzinfo | None) -> tuple[Rate, ...]:
+    """Like ``parse_rates``, for the rate of one key. None and "unlimited" give no rates."""
+    if text is None or (isinstance(text, str) and text.strip().lower() == "unlimited"):
+        return ()
+    return parse_rates(text, name, burst, zone)
+
+
+def parse_rates(
+    text: object, name: str, burst: int | None, zone: tzinfo | None = None
+) -> tuple[Rate, ...]:
+    """With a time zone, the rates are of calendar windows."""
     if type(text) in (int, str) and text in (0, "0"):  # a rate of zero needs no period
         text = "0/second"
     if isinstance(text, tuple | list) and len(text) == 2:
@@ -53,25 +68,30 @@ def parse_rates(text: object, name: str, burst: int | None) -> tuple[Rate, ...]:
     if len(text) > _MAX_TEXT:
         raise ValueError(f"must be at most {_MAX_TEXT} characters")
     parts = re.split(r";|(?<=[a-z])\s*,", text.lower())
-    rates = [_parse_one(part.strip()) for part in parts if part.strip()]
+    rates = [_parse_one(part.strip(), zone is not None) for part in parts if part.strip()]
     if not rates:
         raise ValueError(_ADVICE)
     if len(rates) > MAX_RATES:
         raise ValueError(f"give at most {MAX_RATES} rates")
     if len({period for _, period in rates}) < len(rates):
         raise ValueError("two rates have the same period; keep the lower")
-    return make_rates(rates, name, burst)
+    return make_rates(rates, name, burst, zone)
 
 
-def make_rates(rates: Sequence[tuple[int, int]], name: str, burst: int | None) -> tuple[Rate, ...]:
+def make_rates(
+    rates: Sequence[tuple[int, int]], name: str, burst: int | None, zone: tzinfo | None
+) -> tuple[Rate, ...]:
     """Build rates from pairs of a count and a period in nanoseconds."""
-    name = _public_name(name)
-    if len(rates) == 1:
-        count, period = rates[0]
-        return (Rate(count, period, count if burst is None else burst, _label(name)),)
-    if burst is not None:
+    if burst is not None and len(rates) > 1:
         raise ValueError("burst goes with one rate only")
+    name = _public_name(name)
     return tuple(
-        Rate(count, period, count, _label(f"{name}-{period / SECOND:.15g}s"))
+        Rate(
+            count,
+            period,
+            count if burst is None else burst,
+            _label(name if len(rates) == 1 else f"{name}-{period / SECOND:.15g}s"),
+            None if zone is None else calendar_of(period, zone),
+        )
         for count, period in rates
     )

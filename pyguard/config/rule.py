@@ -3,29 +3,37 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from datetime import tzinfo
 from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from pyguard._native.http.request import Request
 from pyguard._native.overload.shedding import PRIORITIES
 from pyguard._native.ratelimit.charges import ON_OUTAGE
-from pyguard._native.ratelimit.rate import MAX_WAIT, Rate
+from pyguard._native.ratelimit.rate import MAX_BAN, MAX_WAIT, Rate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
-from pyguard.config.durations import Duration, duration
-from pyguard.config.errors import ConfigError, show
+from pyguard.config.calendars import read_zone
+from pyguard.config.durations import SECOND, Duration, duration
+from pyguard.config.errors import SECRET, ConfigError, show
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
 from pyguard.config.keys import TOKEN, Key, KeySetting, parse_key
 from pyguard.config.overload import parse_max_wait
 from pyguard.config.patterns import Pattern, parse_pattern
-from pyguard.config.rates import parse_rates
+from pyguard.config.per_key import PerKey, parse_per_key
+from pyguard.config.rates import parse_plan, parse_rates
 
 Rates = str | tuple[int, float] | None  # a pair is a count and seconds
 RateSetting = Rates | Callable[[Request], Rates]
 Priority = Literal["low", "normal", "high"]
 OnOutage = Literal["local", "share", "deny"]
+Window = Literal["rolling", "calendar"]
 
-NEED_A_RATE = ("burst", "cost", "charge_when", "on_outage", "exact", "adaptive")
+NEED_A_RATE = (
+    *("burst", "window", "timezone", "per_key", "cost", "charge_when"),
+    *("ban", "ban_after", "on_outage", "exact", "adaptive"),
+)
+_MAX_BAN_AFTER = 1000  # a key takes an entry of the table for each
 
 parse_wait = duration(0, MAX_WAIT)
 parse_priority = values.optional(values.one_of(PRIORITIES))
@@ -38,12 +46,19 @@ class Parsed(NamedTuple):
     patterns: tuple[Pattern, ...]
     methods: frozenset[str]
     rates: tuple[Rate, ...]
+    zone: tzinfo | None  # None unless the window is a calendar's
+    per_key: PerKey
+    ban: int
     key: tuple[Key, ...]
     wait: int
     breaker: dict[str, Any] | None
     on_outage: str | None
     priority: str | Callable[[Request], object] | None
     max_wait: int
+
+    @property
+    def is_global(self) -> bool:
+        return all(key.source == "global" for key in self.key)
 
 
 @rejects_unknown_settings
@@ -65,9 +80,15 @@ class Rule(Frozen):
     when: Callable[[Request], object] | None = None
     rate: RateSetting = None
     burst: int | None = None
+    window: Window = "rolling"
+    timezone: str | tzinfo | None = None
+    per_key: Mapping[Any, Rates | Literal[False]] | None = None
     key: KeySetting | Sequence[KeySetting] = "ip"
     cost: float | Callable[[Request], float] = 1
     charge_when: Callable[[int], object] | None = None
+    ban: Duration | None = None
+    ban_after: int = 1
+    headers: bool = True
     concurrency: int | Literal["auto"] | None = None
     concurrency_per_key: int | None = None
     wait: Duration | None = None
@@ -86,6 +107,8 @@ class Rule(Frozen):
             # An iterator can be read only once, but publishing and pickling read it again.
             if isinstance(value, Iterator) and not callable(value):
                 object.__setattr__(self, setting, list(islice(value, values.MAX_ITEMS + 1)))
+        if isinstance(self.per_key, Mapping):  # a later change to it would apply only in part
+            object.__setattr__(self, "per_key", dict(self.per_key))
         object.__setattr__(self, "_parsed", self._parse())
         self._check_together()
 
@@ -101,11 +124,22 @@ class Rule(Frozen):
         self._read("adaptive", values.flag)
         self._read("shadow", values.flag)
         self._read("exact", values.flag)
+        self._read("headers", values.flag)
+        self._read("ban_after", values.integer(1, _MAX_BAN_AFTER))
+        zone = read_zone(self._owner, self.window, self.timezone, self.burst)
+        key = self._read("key", values.one_or_more(parse_key))
+
+        def plan(text: object) -> tuple[Rate, ...]:
+            return parse_plan(text, self.name, self.burst, zone)
+
         return Parsed(
             patterns=self._read("path", _patterns),
             methods=self._read("methods", _methods),
-            rates=self._read("rate", self._rates),
-            key=self._read("key", values.one_or_more(parse_key)),
+            rates=self._read("rate", lambda value: self._rates(value, zone)),
+            zone=zone,
+            per_key=self._read("per_key", lambda value: parse_per_key(value, key, plan)),
+            ban=self._read("ban", values.optional(duration(SECOND // 10, MAX_BAN))) or 0,
+            key=key,
             wait=self._read("wait", values.optional(parse_wait)) or 0,
             breaker=self._breaker(),
             priority=self._read("priority", _priority),
@@ -117,11 +151,11 @@ class Rule(Frozen):
     def _owner(self) -> str:  # type: ignore[override]
         return f"rule {show(self.name)}"
 
-    def _rates(self, value: object) -> tuple[Rate, ...]:
+    def _rates(self, value: object, zone: tzinfo | None) -> tuple[Rate, ...]:
         if callable(value):
             values.function("request")(value)
         elif value is not None:
-            return parse_rates(value, self.name, self.burst)
+            return parse_rates(value, self.name, self.burst, zone)
         return ()
 
     def _breaker(self) -> dict[str, Any] | None:
@@ -143,6 +177,12 @@ class Rule(Frozen):
                     self._fail(setting, "needs a rate")
             if parsed.wait and not has_slots:
                 self._fail("wait", "needs a rate or concurrency to wait for")
+        if parsed.ban and parsed.is_global:
+            self._fail("ban", 'with key="global", one client would have everyone banned')
+        if self.ban_after != 1 and not parsed.ban:
+            self._fail("ban_after", "needs a ban")
+        if self.adaptive and parsed.zone:
+            self._fail("adaptive", "scales a refill, and a calendar window has none")
         if self.shadow and self.concurrency == "auto":
             self._fail("concurrency", "is found by trying limits, which a shadow rule cannot do")
         if self.queue and not parsed.wait:
@@ -154,7 +194,8 @@ class Rule(Frozen):
                 self._fail("key", f"each of the rule's paths must have a <{part.name}>")
 
     def _fail(self, setting: str, reason: str) -> NoReturn:
-        raise ConfigError(f"{self._owner}: {setting} {show(getattr(self, setting))}: {reason}")
+        value = "" if setting in SECRET else f" {show(getattr(self, setting))}"
+        raise ConfigError(f"{self._owner}: {setting}{value}: {reason}")
 
 
 def _patterns(value: object) -> tuple[Pattern, ...]:
@@ -205,7 +246,7 @@ def check_names_differ(rules: Iterable[Rule]) -> None:
 
 def unused_key_warning(rule: Rule) -> str | None:
     """Return a warning if the rule has a ``key`` that none of its limits uses."""
-    is_keyed = "key" in rule._given() and any(key.source != "global" for key in rule._parsed.key)
+    is_keyed = "key" in rule._given() and not rule._parsed.is_global
     if not is_keyed or rule.rate is not None or rule.concurrency_per_key:
         return None
     return (

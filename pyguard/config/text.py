@@ -98,8 +98,9 @@ def parse_toml(text: str, owner: str) -> dict[str, Any]:
             tables.append(settings[part][name])
     # In TOML, a line that is added at the end of a file belongs to the last table.
     for table in tables:
-        for name in table:
-            if name in SETTINGS and name != "name":
+        for name, value in table.items():
+            is_a_rules = name == "name" or (name == "headers" and isinstance(value, bool))
+            if name in SETTINGS and not is_a_rules:
                 raise ConfigError(
                     f"{owner}: {show(name)} is a setting of the guard; move it above all [tables]"
                 )

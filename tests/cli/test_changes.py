@@ -212,6 +212,7 @@ def test_check_reaches_the_servers_and_leaves_nothing(
         "name": "checked",
         "rules": ["daily"],
         "breakers": [],
+        "semaphores": [],
         "reached": ["Redis", "ZooKeeper"],
     }
     assert (state_dir.exists(), redis_server.client.keys()) == (False, [])

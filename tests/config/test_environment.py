@@ -70,6 +70,9 @@ def test_file_can_give_every_setting_that_is_not_code(load, make_guard):
         state_dir = "run"
         exempt = ["/healthz", "192.0.2.0/24"]
         trusted_proxies = 1
+        client_header = "CF-Connecting-IP"
+        blocks = ["198.51.100.0/24"]
+        semaphores.engine = { limit = 6 }
         ipv6_prefix = 56
         headers = "legacy"
         redis = "redis://127.0.0.1:1"

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulation.fleet import SECOND, TimedScript, make_host
+from benchmarks.simulation.fleet import SECOND, TimedScript, make_host, start_take
 from pyguard import ConfigError, Guard
 from pyguard.testing import FakeClock
 from tests.support.redis import RedisServer
@@ -56,7 +56,7 @@ def facts(decision):
 
 
 def reserve(limiter, cost, max_delay):
-    reservation = limiter._reserve("", cost, max_delay * 1000)
+    reservation = start_take(limiter, cost, max_delay * 1000)
     reservation.wait_for_redis()
     return reservation
 
@@ -154,7 +154,7 @@ def test_clock_that_steps_back_neither_refills_nor_locks_out(client, step):
 )
 def test_reply_that_is_not_the_scripts_is_rejected(clock, reply):
     limiter = make_host(clock, "1/day", None, print)
-    script_call = limiter._reserve("", 1, 0).script_call
+    script_call = start_take(limiter, 1, 0).script_call
     assert not limiter._store.answer(script_call, 0, 1, reply)
     assert script_call.awaited
 

@@ -1,0 +1,48 @@
+"""Hashes a key that a person gives, to the bucket that a request with that key would use."""
+
+import os
+from contextlib import suppress
+
+from pyguard._native.gate.gate import Gate
+from pyguard._native.http.keys import hash_given
+from pyguard._native.http.request import Proxies
+from pyguard._native.ratelimit.rate import Rate
+from pyguard._native.shm.records import Record
+from pyguard._rules.key_forms import normalizer
+from pyguard.config.per_key import GivenKey, HashedKey
+from pyguard.config.rule import Rule
+
+
+def _as_a_request_has_it(source: str, value: str | bytes, client: str) -> tuple[str, object]:
+    if source in ("header", "query", "cookie", "param") and isinstance(value, bytes):
+        value = os.fsdecode(value)
+    if source == "header":
+        value = value.strip()
+        with suppress(UnicodeError):  # no header has it
+            value = os.fsencode(value).decode("latin-1")
+    elif source == "param" and value and (normalize := normalizer(source)):
+        value = normalize(value)
+    if source == "ip":
+        return "ip", value or ""
+    return ("value", value) if value else ("missing", client)
+
+
+def hash_key(record: Record, proxies: Proxies, key: GivenKey | HashedKey, client: str = "") -> int:
+    """An empty value counts by address: the key's own, or else ``client``."""
+    if isinstance(key, HashedKey):
+        return key.digest
+    client = next((str(value) for source, value in key if source == "ip"), client)
+    return hash_given(record, proxies, [_as_a_request_has_it(*part, client) for part in key])
+
+
+def rates_by_hash(rule: Rule, record: Record, proxies: Proxies) -> dict[int, tuple[Rate, ...]]:
+    """A rule's ``per_key``."""
+    found = {hash_key(record, proxies, key): rates for key, rates in rule._parsed.per_key}
+    return {digest: rates for digest, rates in found.items() if rates is not None}
+
+
+def per_key_by_hash(gate: Gate, rule: Rule) -> dict[str, object]:
+    """A rule's ``per_key`` as the manifest has it, with no client's key."""
+    record, proxies = Record(gate.attachment, "rule", rule.name), gate.proxies
+    entries = zip(rule._parsed.per_key, (rule.per_key or {}).values(), strict=True)
+    return {f"{hash_key(record, proxies, key):x}": text for (key, _), text in entries}
