@@ -169,3 +169,18 @@ def test_both_releases_share_slots_breakers_and_new_orders(old, start):
         engine.permit()
     engine.force("closed")
     assert old.eval("str(engine.state)") == "closed"
+
+
+def test_windows_and_bans_outlast_the_released_workers_keys(old, start):
+    guard = start()
+    quota = guard.limiter("quota", "9/year", window="calendar")
+    guard.publish(
+        '[[rules]]\nname = "login"\npath = "/login"\nrate = "1/hour"\nban = "1d"\n'
+        'window = "calendar"\nheaders = false\nper_key = { "192.0.2.1" = "unlimited" }'
+    )
+    assert all(quota.allow(key, 4) for key in range(100))
+    assert not guard.buckets("login").allow(PEER, 2)
+    old.run("assert all(guard.limiter('other', '1/day').allow(key) for key in range(500))")
+    assert old.eval('[get("/login"), get("/login")]') == [200, 429]  # as a rolling rule
+    assert {quota.peek(key).remaining for key in range(100)} == {5}
+    assert guard.buckets("login").peek(PEER).retry_after > 80_000
