@@ -194,6 +194,8 @@ cdef class BlockTable:
                     ipv4.add(as_number(first), _last(block.range))
                 else:
                     ipv6.add(as_number(first), _last(block.range))
+        ipv4.index()
+        ipv6.index()
         self.ipv4, self.ipv6, self.next_end = ipv4, ipv6, next_end
         return 0
 

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from ..base.atomics cimport Wide
 
@@ -8,6 +8,9 @@ cdef struct Address:
     # IPv4 is held in its IPv6-mapped form, so that addresses compare by value.
     uint64_t high
     uint64_t low
+
+cdef struct Span:
+    Wide first, last
 
 
 cdef inline Wide as_number(Address address) noexcept nogil:
@@ -27,11 +30,15 @@ cdef inline Address prefix_mask(int bits) noexcept nogil:
 
 @cython.final
 cdef class Networks:
-    cdef Wide* firsts  # apart from `lasts`, so that a search touches half as much memory
-    cdef Wide* lasts
+    cdef Span* spans
     cdef Py_ssize_t size
+    # The addresses from `lowest` to `highest` are cut into at most `size` slices of 2**shift.
+    cdef Wide lowest, highest
+    cdef int shift
+    cdef uint32_t* starts  # for each slice, the last span that starts before it, or 0
 
     cdef void add(self, Wide first, Wide last) noexcept
+    cdef void index(self) noexcept
     cdef bint contains(self, Address address) noexcept
 
 

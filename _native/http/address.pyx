@@ -122,43 +122,71 @@ cdef list _spans(ranges):
     return spans
 
 
+cdef inline size_t _slice_of(Networks networks, Wide number) noexcept:
+    return min(<size_t>((number - networks.lowest) >> networks.shift), <size_t>networks.size - 1)
+
+
 @cython.final
 cdef class Networks:
     """A set of address ranges, each given as its first address and its prefix length.
 
-    They are sorted and merged for binary search, so even thousands cost a request little.
+    They are sorted, merged and indexed, so even thousands cost a request little.
     """
 
     def __cinit__(self, ranges, size_t spare=0):
         """`spare` is the room for calls of `add`."""
         spans = _spans(ranges)
         cdef size_t room = len(spans) + spare
-        self.firsts = <Wide*>PyMem_Malloc(2 * room * sizeof(Wide))
-        if self.firsts == NULL:
+        self.spans = <Span*>PyMem_Malloc(room * sizeof(Span) + (room + 1) * sizeof(uint32_t))
+        if self.spans == NULL:
             raise MemoryError
-        self.lasts = self.firsts + room
+        self.starts = <uint32_t*>(self.spans + room)
         for first, last in sorted(spans):
             self.add(_wide(first), _wide(last))
+        self.index()
 
     def __dealloc__(self):
-        PyMem_Free(self.firsts)
+        PyMem_Free(self.spans)
 
     cdef void add(self, Wide first, Wide last) noexcept:
-        """Add a range that starts no sooner than any before it."""
-        if self.size == 0 or first > self.lasts[self.size - 1]:
-            self.firsts[self.size] = first
-            self.lasts[self.size] = last
+        """Add a range that starts no sooner than any before it. Call `index` after the last."""
+        if self.size == 0 or first > self.spans[self.size - 1].last:
+            self.spans[self.size].first = first
+            self.spans[self.size].last = last
             self.size += 1
-        elif last > self.lasts[self.size - 1]:
-            self.lasts[self.size - 1] = last
+        elif last > self.spans[self.size - 1].last:
+            self.spans[self.size - 1].last = last
+
+    cdef void index(self) noexcept:
+        """Note where each slice starts. A search of every span would miss the cache many times."""
+        cdef size_t size = self.size, at, number, done = 0
+        if size == 0:
+            self.lowest, self.highest = 1, 0
+            return
+        self.lowest, self.highest = self.spans[0].first, self.spans[size - 1].last
+        self.shift = 0
+        while self.shift < 127 and (self.highest - self.lowest) >> self.shift >= size:
+            self.shift += 1
+        for at in range(size):
+            number = _slice_of(self, self.spans[at].first)
+            while done <= number:
+                self.starts[done] = at - 1 if at else 0
+                done += 1
+        while done <= size:
+            self.starts[done] = size - 1
+            done += 1
 
     cdef bint contains(self, Address address) noexcept:
         cdef Wide number = as_number(address)
-        cdef size_t half, at = 0, left = self.size
-        if left == 0:
+        cdef size_t half, at, left
+        cdef const uint32_t* start
+        if number < self.lowest or number > self.highest:
             return False
+        start = self.starts + _slice_of(self, number)
+        at = start[0]
+        left = start[1] - at + 1
         while left > 1:  # with no branch on the address, which would be mispredicted half the time
             half = left >> 1
-            at += half & -<size_t>(self.firsts[at + half] <= number)
+            at += half & -<size_t>(self.spans[at + half].first <= number)
             left -= half
-        return self.firsts[at] <= number <= self.lasts[at]
+        return number <= self.spans[at].last
