@@ -40,7 +40,7 @@ cdef class Request:
     cdef str _path
     cdef str other_path  # a second path that some frameworks route on: see `route`
     cdef bint located, has_address, from_proxy, had_first_hop
-    cdef bint is_forwarded  # the address is from a header, and is not the peer's
+    cdef bint is_named  # the address is from `client_header`
     cdef public object _receive  # the ASGI server's `receive`
     cdef int priority, standing  # its rank, which the gate sets: see demand.pxd
     cdef Address address

@@ -224,7 +224,7 @@ cdef class Request:
             if forwarded:
                 proxies.lacked_header = False
                 return _walk_forwarded_for(self, forwarded, proxies.trusted)
-        if self.is_forwarded:
+        if self.is_named:
             proxies.lacked_header = False
         elif not proxies.has_warned:
             is_first, proxies.lacked_header = not proxies.lacked_header, True
@@ -240,8 +240,11 @@ cdef class Request:
         return ORIGINALS in self.fields or self.proxies.is_set and self.is_peer_replaced()
 
     cdef bint is_proxys_own(self) noexcept:
-        """Whether the address that `locate` found is that of the peer, in a trusted range."""
-        return not self.is_forwarded and self.proxies.trusted.contains(self.address)
+        """Whether the address that `locate` found is a trusted proxy's, however many hops away.
+
+        A CDN may name an address of its own in `client_header`, for a customer's script.
+        """
+        return not self.is_named and self.proxies.trusted.contains(self.address)
 
     cdef bint is_peer_replaced(self) except -1:
         """Whether the server took the peer from X-Forwarded-For. ASGI servers then give port 0."""
@@ -305,7 +308,7 @@ cdef int _read_client_header(Request request) except -1:
     cdef Address address = request.address
     if text is not None and "," not in text and parse_address(text.strip(), &address):
         request.address = address
-        request.has_address = request.is_forwarded = True
+        request.has_address = request.is_named = True
     return 0
 
 
@@ -317,7 +320,6 @@ cdef int _walk_forwarded_for(Request request, str forwarded, Networks trusted) e
         end = start
         hops += 1 if hop else 0
         if hop and hops >= request.proxies.hops:
-            request.is_forwarded = True
             request.has_address = parse_address(hop, &request.address)
             if not (request.has_address and trusted.contains(request.address)):
                 break
