@@ -3,7 +3,6 @@
 import atexit
 import math
 import time
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,15 @@ from pyguard._native.gate.blocks import Blocklist, BlockTable
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import count_blocked
 from pyguard._runtime.logs import logger
-from pyguard._state.blocks import Change, pack, records_in, table_of, unpack, update_blocks
+from pyguard._state.blocks import (
+    MAX_RECORDS,
+    Change,
+    pack,
+    records_in,
+    table_of,
+    unpack,
+    update_blocks,
+)
 from pyguard._state.live_config import FOR_EVER, ConfigEntry
 from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import ConfigError, read, show
@@ -81,6 +88,8 @@ class Blocks:
                 olds, changes = found, [*map(partial(_change_to, entry), ranges, found)]
             now = self._attachment.now()
             new = table.changed(changes, now, has_store)
+            if new.size > MAX_RECORDS:  # drop what has ended; the sync restores the latest of that
+                new = table.changed(changes, now, False)
             if entry.content is None:
                 self._check_lifted(ranges, table, new, now)
             elif new.size > MAX_BLOCKS and new.count(now) > max(MAX_BLOCKS, table.count(now)):
@@ -132,8 +141,9 @@ class Blocks:
 
     def flush(self) -> None:
         """Wait for the changes that a loop has not waited for. This process may be their sender."""
-        if self in _not_waited_for and self._attachment.enabled:
-            _not_waited_for.discard(self)
+        is_due = self in _not_waited_for
+        _not_waited_for.discard(self)
+        if is_due and self._attachment.enabled:
             self._publisher.wait_until_sent(lambda: self._list.read()[1].has_unsent(), "blocks")
 
     def stats(self) -> dict[str, int]:
@@ -161,7 +171,8 @@ def _change_to(entry: ConfigEntry, packed: bytes, old: bytes | None) -> Change:
     return packed, old, pack(packed, entry)
 
 
-_not_waited_for: weakref.WeakSet[Blocks] = weakref.WeakSet()
+# Not weak: a guard that is collected would stop sending what its calls had reported as done.
+_not_waited_for: set[Blocks] = set()
 
 
 @atexit.register

@@ -15,6 +15,7 @@ from pyguard.config.errors import ConfigError
 Change = tuple[bytes, bytes | None, bytes | None]  # a range, its old record and its new one
 
 _RECORD = struct.Struct("=17sB6xQdddQ")  # `Block` in blocks.pxd
+MAX_RECORDS = 32_767  # with their checksum, they fill a region of the state file
 
 
 def page_of(packed: bytes) -> int:

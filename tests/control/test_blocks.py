@@ -10,6 +10,9 @@ import pytest
 from flask import Flask
 
 from pyguard import Blocked, ConfigError, Guard, Overload, Refused, Rule
+from pyguard._state.blocks import pack, update_blocks
+from pyguard._state.live_config import ConfigEntry
+from pyguard.config.ranges import parse_range
 from pyguard.metrics import GuardCollector
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.flask import FlaskGuard
@@ -208,6 +211,25 @@ def test_block_applies_to_a_proxys_clients_and_never_to_the_proxy(serve):
     assert statuses == [200, 200, 403, 200, 403, 200]
 
 
+def test_health_check_through_a_second_proxy_is_not_blocked(serve):
+    client = serve(trusted_proxies=["10.0.0.0/24", "127.0.0.1"])
+    client.guard.block("10.0.0.0/8")
+    hops = [PROXY, f"10.1.0.1, {PROXY}", f"{PROXY}, 10.1.0.1"]
+    answers = [client.get(peer="127.0.0.1", headers={"X-Forwarded-For": it}) for it in hops]
+    assert [answer.status for answer in answers] == [200, 403, 403]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 300])
+def test_edges_of_ranges_that_are_spread_or_clustered_are_exact(make_guard, count):
+    chance, guard = random.Random(count), make_guard()
+    starts = [chance.getrandbits(chance.choice([60, 64, 70, 128])) & ~0xFF for _ in range(count)]
+    starts[1:2] = [2**128 - 256][: count - 1]
+    guard.block([ip_network((start, 121)) for start in starts])
+    for start in starts:
+        found = [is_blocked(guard, ip_address(start + step)) for step in (-1, 0, 127, 128)]
+        assert found == [False, True, True, False]
+
+
 def test_lookup_agrees_with_ipaddress_among_nested_ranges(make_guard, clock):
     chance, guard, ends = random.Random(1), make_guard(), {}
     bases = [ip_address("255.255.240.0"), ip_address("2001:db8::"), ip_address(2**128 - 4096)]
@@ -237,6 +259,18 @@ def test_up_to_ten_thousand_are_in_force(make_guard, clock):
     assert guard.stats()["blocks"]["ranges"] == 10_000
     assert all(is_blocked(guard, each) for each in addresses(9_999))
     assert not is_blocked(guard, "11.0.0.1")
+
+
+def test_fleets_ended_blocks_leave_no_list_without_room(make_guard, monkeypatch):
+    """A daily list of 10,000 leaves that many ended blocks, beside 12,800 withdrawals."""
+    parts, ended = make_guard()._parts, ConfigEntry(None, given=1, tree=1)
+    ranges = [parse_range(f"12.0.{number >> 8}.{number % 256}/32") for number in range(22_800)]
+    changes = [(each, None, pack(each, ended)) for each in ranges]
+    update_blocks(parts.gate.blocklist, lambda table: table.changed(changes, 0, True))
+    monkeypatch.setattr(parts.publisher, "store", "Redis")
+    monkeypatch.setattr(parts.publisher, "wait_until_sent", lambda *_: True)
+    assert parts.guard.block([f"{each}/32" for each in addresses(10_000)])
+    assert parts.blocks.stats()["ranges"] == 10_000
 
 
 def test_workers_that_block_at_once_lose_nothing(make_guard, workers):
