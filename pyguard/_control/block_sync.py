@@ -139,10 +139,11 @@ class BlockSync:
         outgoing = None
         if plan.writes:
             content = page_with(records, plan.writes, wall)
-            outgoing = _Outgoing(
-                Write(PAGE_SUBJECTS[page], content, stored.version + 1 if stored else 1),
-                [(each, news[each.subject]) for each in plan.writes if each.subject in unsent],
-            )
+            sending = [(its, news[its.subject]) for its in plan.writes if its.subject in unsent]
+            # A withdrawal that is too old for a full page would be written back again and again.
+            if sending or content != page_with(records, [], wall):
+                version = stored.version + 1 if stored else 1
+                outgoing = _Outgoing(Write(PAGE_SUBJECTS[page], content, version), sending)
         return changes, b"".join(sorted(news.values())), outgoing
 
     def _report(self, page: int, plan: Plan) -> None:

@@ -176,7 +176,8 @@ class ZooKeeperStore:
             for path in paths:
                 self._fetch(session, path)
             parents.append(session.get(parent))
-        # A parent's pzxid covers its deleted children. Release 0.1 finds the same number.
+        # A parent's pzxid covers its deleted children. Release 0.1 finds the same number, or,
+        # as it reads no blocks, a lower one: its claim to restore then gives way to this host's.
         zxids = [node[1].pzxid for node in (root, *parents) if node]
         zxids += [node[1].mzxid for node in self._nodes.values()]
         for parent in (nodes.WITHDRAWN, RESTORED):

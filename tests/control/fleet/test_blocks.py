@@ -9,7 +9,7 @@ import pytest
 from pyguard import ConfigError, Guard
 from pyguard._control import block_sync, blocks, publisher
 from pyguard._control.block_pages import PAGE_SUBJECTS, page_with
-from pyguard._control.entries import encode
+from pyguard._control.entries import BLOCKS, KINDS, encode
 from pyguard._control.merge import Record
 from pyguard._control.store import Write
 from pyguard._state.blocks import page_of
@@ -21,6 +21,13 @@ from tests.support.waiting import wait_until
 
 PAGE = PAGE_SUBJECTS[page_of(parse_range(BAD))]
 NEIGHBOURS = [it for it in addresses(2000) if PAGE_SUBJECTS[page_of(parse_range(it))] == PAGE]
+
+# Its loop stops waiting after the first call, and its end waits for as long as it takes.
+HASTY = f"""
+import gc
+from pyguard._control import blocks, publisher
+blocks._LOOP_WAITS, blocks._LOOP_GAP, publisher._TIMEOUT_SECONDS = 1e-9, {TIMEOUT}, {TIMEOUT}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +79,7 @@ def test_ten_thousand_reach_a_new_host_and_one_change_merges_one_page(fleet, mon
 
 def test_loop_stops_waiting_for_each_block_and_close_waits_for_all(fleet, monkeypatch):
     monkeypatch.setattr(blocks, "_LOOP_GAP", TIMEOUT)
-    monkeypatch.setattr(blocks, "_LOOP_WAITS", 0.001)
+    monkeypatch.setattr(blocks, "_LOOP_WAITS", 1e-9)
     guard = fleet.host()
     guard.block(GOOD)
     guard._parts.blocks._waited_at = time.monotonic() + TIMEOUT
@@ -83,9 +90,10 @@ def test_loop_stops_waiting_for_each_block_and_close_waits_for_all(fleet, monkey
     assert fleet.host().stats()["blocks"]["ranges"] == 301
 
 
-def test_script_that_ends_after_a_loop_has_sent_every_block(fleet):
-    script = fleet.worker()
-    script.run(f"for each in {addresses(300)!r}: guard.block(each)")
+def test_script_that_drops_its_guard_and_ends_after_a_loop_has_sent_every_block(fleet):
+    script = fleet.worker(prelude=HASTY)
+    script.run(f"guard.block({GOOD!r}); guard._parts.blocks._waited_at += {TIMEOUT}")
+    script.run(f"for each in {addresses(299)!r}: guard.block(each)\ndel guard; gc.collect()")
     script.exit()
     assert fleet.host().stats()["blocks"]["ranges"] == 300
 
@@ -124,6 +132,21 @@ def test_host_that_was_away_for_a_day_writes_nothing_back(fleet, clock, logged):
     clock.advance(DAY + 1)
     all_come_to([], come_back(fleet, "away"), fleet.host())
     assert len(logged("some blocks are no longer in force")) == 1
+
+
+def test_ended_block_that_a_full_page_has_no_room_for_is_not_written_back(
+    fleet, clock, monkeypatch
+):
+    monkeypatch.setitem(KINDS, BLOCKS, KINDS[BLOCKS]._replace(withdrawals=2))
+    guard = fleet.host(name="away")
+    assert guard.block(BAD, "1h")
+    leave(fleet, guard)
+    fleet.lose_tree()
+    assert fleet.host().unblock(NEIGHBOURS[:2])
+    version = fleet.version(PAGE)
+    clock.advance(3600)
+    come_back(fleet, "away")
+    assert fleet.version(PAGE) == version
 
 
 def test_page_that_is_deleted_by_hand_lifts_its_blocks(fleet):
