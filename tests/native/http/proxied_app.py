@@ -29,8 +29,8 @@ def make_guard(name, trusted):
         Rule("once", path="/once", rate="1/day"),
         Rule("fresh", path="/fresh", max_wait=30),
     ]
-    guard = Guard(name, rules, exempt=["192.0.2.0/24"], trusted_proxies=trusted, max_keys=1000)
-    return hide_queue(guard)
+    options = {"trusted_proxies": trusted, "client_header": "X-Ip" if "named" in name else None}
+    return hide_queue(Guard(name, rules, exempt=["192.0.2.0/24"], max_keys=1000, **options))
 
 
 # X-Trust chooses the guard, so that one server serves each setting.

@@ -20,6 +20,7 @@ TRUST = {
     "ranges": ["127.0.0.1", "10.0.0.0/8"],
     "cdn": ["127.0.0.1", "10.0.0.0/8", CDN],
     "count": 1,
+    "named": ["127.0.0.1"],
     "elsewhere": ["10.0.0.0/8"],
 }
 FORGED = ["198.51.100.1", "198.51.100.2:4711", "[2001:db8::1]:80", EXEMPT, BALANCER, "junk", ""]
@@ -53,6 +54,11 @@ def client_of(server, trust, *hops):
     return ask(server, trust, *hops).body.decode()
 
 
+def named_client_of(server):
+    """The client in ``client_header``, where X-Forwarded-For names others."""
+    return ask(server, "named", FORGED[0], CDN, **{"X-Ip": CLIENT}).body.decode()
+
+
 def is_shed(server, trust, *hops):
     stamp = {"X-Request-Start": f"t={time.time() - 300:.3f}"}
     return ask(server, trust, *hops, path="/fresh", **stamp).status == 503
@@ -66,6 +72,7 @@ def test_client_cannot_choose_its_key_where_the_server_believes_anyone(tmp_path,
             statuses = [ask(server, trust, each, CLIENT, path="/once").status for each in FORGED]
             assert statuses == [200] + [429] * (len(FORGED) - 1)
         assert client_of(server, "unset", CLIENT) == CLIENT
+        assert named_client_of(server) == CLIENT
         assert client_of(server, "unset", FORGED[0], CLIENT, BALANCER) == CLIENT
         assert client_of(server, "unset", FORGED[0], "127.0.0.1") == "127.0.0.1"
         assert client_of(server, "cdn", FORGED[0], CLIENT, CDN, BALANCER) == CLIENT
