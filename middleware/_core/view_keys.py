@@ -70,4 +70,5 @@ def route_key(key: object, find_params: FindParams) -> object:
             raise BadResult(f"found no parameter {show(name)} in the route")
         return spell(params[name]) if isinstance(params[name], str) else params[name]
 
+    find.is_param = True  # type: ignore[attr-defined]  # for the keys that people give
     return find

@@ -11,6 +11,7 @@ from django.http import HttpRequest, HttpResponse
 
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
+from pyguard._rules.buckets import unbound_views
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.middleware._core.view_keys import native_request
@@ -33,6 +34,7 @@ T = TypeVar("T")
 _MAX_ROUTES = 1024
 
 limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
+unbound_views.append(lambda: [each.named.rule for each in list(limits) if each.named])
 
 
 def limit(rate: RateSetting = None, **settings: Unpack[ViewSettings]) -> Callable[[T], T]:

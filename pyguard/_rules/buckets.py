@@ -1,5 +1,6 @@
 """The buckets of a rule or a view's limit, for use as a limiter."""
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from pyguard._native.http.request import Proxies
@@ -19,6 +20,9 @@ from pyguard.config.rates import parse_plan
 from pyguard.config.rule import Rule
 from pyguard.limiter import Limiter
 
+# Each lists view limits that belong to no guard until one serves their views, as Django's do.
+unbound_views: list[Callable[[], Iterable[Rule]]] = []
+
 
 class KeyedRates:
     """Finds the hash and the rates of a key that a person gives, under one rule."""
@@ -36,7 +40,7 @@ class KeyedRates:
             parts = split_key(self.rule._parsed.key, key)
         except ValueError as error:
             raise ValueError(f"{self._owner}: {error}") from None
-        return hash_key(self._record, self._proxies, parts, client)
+        return hash_key(self.rule, self._record, self._proxies, parts, client)
 
     def rates(self, digest: int, rate: object) -> tuple[Rate, ...] | None:
         """``rate`` stands in for the rule's callable. None if that is needed, and is ``...``."""
@@ -54,6 +58,13 @@ def _rule_named(registry: LiveRegistry, name: str) -> Rule | None:
     if view is None and (table := registry.manifest.read().get("views", {}).get(name)):
         view = rule_from(with_placeholders(table))
     return view and registry.view_in_force(view)
+
+
+def _bind_views(registry: LiveRegistry, name: str) -> None:
+    """Register the unbound view limits of this name, as their first requests would."""
+    for rule in [rule for listed in unbound_views for rule in listed() if rule.name == name]:
+        registry.check_view(rule)
+        registry.add_view_rule(rule)
 
 
 class _Locator:
@@ -91,6 +102,8 @@ class RuleBuckets(Limiter):
     __slots__ = ()
 
     def __init__(self, name: str, registry: LiveRegistry, store: Store, proxies: Proxies) -> None:
+        if all(rule.name != name for rule in registry.in_code):
+            _bind_views(registry, name)
         in_code = [rule for rule in registry.in_code if rule.name == name]
         rules = [rule for rule in (_rule_named(registry, name), *in_code) if rule]
         if not rules:
