@@ -1,7 +1,7 @@
 """The scan API. It needs ENGINE, the host and port of a running engine.
 
-With REDIS_URL, its rates hold across every host that is given the same one. With ZOOKEEPER,
-those hosts learn from each other that the engine is failing.
+With REDIS_URL, its rates and semaphores hold across every host that is given the same one. With
+ZOOKEEPER, those hosts learn from each other that the engine is failing.
 """
 
 import hashlib
@@ -14,7 +14,9 @@ from flask import Flask, abort, request
 from pyguard import Guard, Rule
 from pyguard.middleware.flask import FlaskGuard
 
+from .accounts import account_of, log_in, plan_of, usage_of
 from .engine_client import EngineError, call_engine
+from .jobs import Jobs
 
 DEVICE = "header:X-Device-Id"
 
@@ -27,6 +29,23 @@ guard = Guard(
         Rule("device", path="/scan/*", rate="1000/day", burst=20, key=DEVICE),
         # Running or waiting, full scans hold at most four workers. The rest stay free.
         Rule("full", path="/scan/full", concurrency=2, wait=10, queue=2),
+        Rule(
+            "plan",
+            path="/jobs",
+            rate=plan_of,
+            key="header:X-Api-Key",
+            window="calendar",  # all of it comes back on the 1st
+            charge_when=lambda status: status == 202,  # a job that is turned away is free
+        ),
+        Rule(
+            "login",
+            path="/login",
+            rate="5/hour",
+            charge_when=lambda status: status == 401,
+            ban="1d",
+            ban_after=3,
+            headers=False,  # a guesser is not told how many tries are left
+        ),
     ],
     exempt=["/healthz", "/stats"],
     redis=os.environ.get("REDIS_URL") or None,
@@ -37,6 +56,7 @@ guard = Guard(
 app = Flask(__name__)
 app.config["MAX_CONTENT_LENGTH"] = 10_000_000
 FlaskGuard(guard).init_app(app)
+jobs = Jobs(guard)
 
 
 def announce(name: str, old: str, new: str) -> None:
@@ -62,6 +82,28 @@ def full_scan():
     sample = request.get_data()
     digest = hashlib.sha256(sample).hexdigest()
     return {"sha256": digest, "worker": os.getpid(), **ask_engine("/scan", sample, timeout=10)}
+
+
+@app.post("/login")
+def login():
+    account = log_in(request.form.get("name", ""), request.form.get("password", ""))
+    if account is None:
+        return {"error": "wrong name or password"}, 401
+    return {"api_key": account.api_key}
+
+
+@app.post("/jobs")
+def submit_job():
+    if (account := account_of(request)) is None:
+        return {"error": "give your key in X-Api-Key"}, 401
+    return {"sha256": jobs.submit(account.name, request.get_data())}, 202
+
+
+@app.get("/usage")
+def usage():
+    if (account := account_of(request)) is None:
+        return {"error": "give your key in X-Api-Key"}, 401
+    return usage_of(guard, account)
 
 
 @app.get("/healthz")

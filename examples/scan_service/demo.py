@@ -35,6 +35,31 @@ def describe(reply: Reply) -> str:
     return f"{reply.status} after {reply.seconds * 1000:,.0f} ms: {text}"
 
 
+def log_in(service: Server, name: str, password: str) -> Reply:
+    return service.ask("POST", "/login", f"name={name}&password={password}".encode())
+
+
+def submit_job(service: Server, key: str) -> Reply:
+    return service.ask("POST", "/jobs", uuid.uuid4().bytes, key=key)
+
+
+def await_jobs(service: Server, engine: Server, jobs: Iterable[Reply]) -> None:
+    """Look each accepted job's hash up, until it has a verdict."""
+    deadline, verdicts = time.monotonic() + 60, Counter()
+    for path in [
+        f"/scan/realtime?sha256={job.body['sha256']}" for job in jobs if job.status == 202
+    ]:
+        verdict = "unknown"
+        while verdict == "unknown":
+            if time.monotonic() > deadline:
+                sys.exit("A job has no verdict.")
+            time.sleep(0.1)
+            verdict = service.ask("GET", path, device=uuid.uuid4().hex).body.get("verdict", verdict)
+        verdicts[verdict] += 1
+    most = engine.ask("GET", "/counts").body["most_scans"]
+    say(f"  verdicts: {json.dumps(verdicts)}; most scans in the engine at once: {most}")
+
+
 class Demo:
     def __init__(self, service: Server, engine: Server, pool: ThreadPoolExecutor) -> None:
         self.service = service
@@ -134,15 +159,34 @@ class Demo:
         self.scan_while("closed")  # time-outs are failures too
         self.mend_engine()
 
+    def background_jobs(self) -> None:
+        say("\n5. Jobs count against a monthly plan. Two may run, and a customer may have four")
+        jobs = []
+        for name in ("ann", "bob"):
+            key = log_in(self.service, name, f"{name}-password").body["api_key"]
+            jobs += (own := [submit_job(self.service, key) for _ in range(5)])
+            usage = self.service.ask("GET", "/usage", key=key).body
+            say(f"  {name} sends five: {tally(own)}; usage: {json.dumps(usage)}")
+        await_jobs(self.service, self.engine, jobs)
+
+    def password_guesser(self) -> None:
+        say("\n6. An address may get five passwords wrong in an hour. Three tries more ban it")
+        guesses = [log_in(self.service, "ann", f"guess-{number}") for number in range(8)]
+        say(f"  eight guesses: {tally(guesses)}")
+        right = log_in(self.service, "ann", "ann-password")
+        say(f"  the right password: {right.status}, Retry-After: {right.headers['Retry-After']}")
+
     def run(self) -> None:
         self.engine.ask("GET", "/counts")  # until it has started, scans would time out
         self.noisy_device()
         self.full_scans()
         self.failing_engine()
         self.hung_engine()
+        self.background_jobs()
+        self.password_guesser()
         say("\nguard.stats(), the same from any worker:")
         stats = self.service.ask("GET", "/stats").body
-        for kind in ("rules", "breakers"):
+        for kind in ("rules", "breakers", "semaphores"):
             for name, counts in stats[kind].items():
                 say(f"  {kind[:-1]} {name}: {json.dumps(counts)}")
 

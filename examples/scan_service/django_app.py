@@ -1,6 +1,6 @@
 """The scan API of app.py as a Django project in one module. It needs ENGINE, as that does.
 
-Here the limits of the scans are on their views, and only the loose one is a rule.
+Here the limits are on their views, and only the loose one is a rule.
 """
 
 import hashlib
@@ -15,7 +15,9 @@ from django.views.decorators.http import require_GET, require_POST
 
 from pyguard.middleware.django import exempt, get_guard, limit
 
+from .accounts import account_of, log_in, plan_of, usage_of
 from .engine_client import EngineError, call_engine
+from .jobs import Jobs
 
 # In a project, these are lines of settings.py.
 settings.configure(
@@ -32,6 +34,7 @@ settings.configure(
 )
 
 per_device = limit("1000/day", burst=20, key="header:X-Device-Id", name="device")
+jobs = Jobs(get_guard())
 
 
 @get_guard().breaker("engine", min_calls=5, recovery=3, concurrency=4)
@@ -66,9 +69,49 @@ def full_scan(request):
     return verdict(hashlib.sha256(request.body).hexdigest(), "/scan", request.body, timeout=10)
 
 
+@require_POST
+@limit(
+    "5/hour",
+    name="login",
+    charge_when=lambda status: status == 401,
+    ban="1d",
+    ban_after=3,
+    headers=False,  # a guesser is not told how many tries are left
+)
+def login(request):
+    account = log_in(request.POST.get("name", ""), request.POST.get("password", ""))
+    if account is None:
+        return JsonResponse({"error": "wrong name or password"}, status=401)
+    return JsonResponse({"api_key": account.api_key})
+
+
+@require_POST
+@limit(
+    plan_of,
+    name="plan",
+    key="header:X-Api-Key",
+    window="calendar",  # all of it comes back on the 1st
+    charge_when=lambda status: status == 202,  # a job that is turned away is free
+)
+def submit_job(request):
+    if (account := account_of(request)) is None:
+        return JsonResponse({"error": "give your key in X-Api-Key"}, status=401)
+    return JsonResponse({"sha256": jobs.submit(account.name, request.body)}, status=202)
+
+
+@require_GET
+def usage(request):
+    if (account := account_of(request)) is None:
+        return JsonResponse({"error": "give your key in X-Api-Key"}, status=401)
+    return JsonResponse(usage_of(get_guard(), account))
+
+
 urlpatterns = [
     path("scan/realtime", realtime_scan),
     path("scan/full", full_scan),
+    path("login", login),
+    path("jobs", submit_job),
+    path("usage", usage),
     path("healthz", exempt(lambda request: JsonResponse({"ok": True}))),
     path("stats", exempt(lambda request: JsonResponse(get_guard().stats()))),
 ]

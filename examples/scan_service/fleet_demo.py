@@ -12,7 +12,7 @@ from typing import Any
 from tests.support.redis import RedisServer
 from tests.support.zookeeper import ZooKeeperServer
 
-from .demo import KNOWN_HASH, say, tally
+from .demo import KNOWN_HASH, await_jobs, say, submit_job, tally
 from .servers import Reply, Server, gunicorn
 
 HOSTS = "abc"
@@ -82,8 +82,19 @@ class Demo:
         say("\n2. One device sends 20 scans to each host. Its burst of 20 is for the whole fleet")
         say(f"  in all: {tally(self.take_turns(20, 'roaming'))}")
 
+    def shared_jobs(self) -> None:
+        say(
+            "\n3. A customer with 3 jobs a month sends two to each host. The fleet runs two at once"
+        )
+        jobs = [submit_job(host, "ann-key") for host in [*self.hosts.values()] * 2]
+        left = [
+            host.ask("GET", "/usage", key="ann-key").body["left"] for host in self.hosts.values()
+        ]
+        say(f"  in all: {tally(jobs)}; left, as each host has it: {left}")
+        await_jobs(self.hosts["a"], self.engine, jobs)
+
     def outage(self) -> None:
-        say("\n3. Redis and ZooKeeper are killed. Each host falls back to local limits")
+        say("\n4. Redis and ZooKeeper are killed. Each host falls back to local limits")
         self.redis.stop()
         self.zookeeper.stop()
         replies = self.take_turns(30)
@@ -101,8 +112,9 @@ class Demo:
         self.await_fleet()
         self.spreading_breaker()
         self.shared_limit()
+        self.shared_jobs()
         self.outage()
-        say("\n4. ZooKeeper is started again")
+        say("\n5. ZooKeeper is started again")
         self.zookeeper.start()
         self.await_fleet()
         say("  All three hosts have rejoined, with no restart.")

@@ -27,10 +27,15 @@ class Server(NamedTuple):
     address: str
     pid: int
 
-    def ask(self, method: str, path: str, body: bytes | None = None, device: str = "") -> Reply:
+    def ask(
+        self, method: str, path: str, body: bytes | None = None, device: str = "", key: str = ""
+    ) -> Reply:
+        headers = {"X-Device-Id": device, "X-Api-Key": key}
+        if path == "/login":
+            headers["Content-Type"] = "application/x-www-form-urlencoded"
         started = time.monotonic()
         with closing(HTTPConnection(self.address, timeout=30)) as connection:
-            connection.request(method, path, body, {"X-Device-Id": device})
+            connection.request(method, path, body, headers)
             answer = connection.getresponse()
             content = json.load(answer)
         return Reply(answer.status, answer.headers, content, time.monotonic() - started)

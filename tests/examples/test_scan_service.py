@@ -14,10 +14,9 @@ def demo(tmp_path_factory):
     with running_demo("demo", scratch) as process:
         output, _ = process.communicate()
     assert process.returncode == 0, output
-    _, noisy, full, failing, hung = re.split(r"\n\d\. ", output)
-    return SimpleNamespace(
-        output=output, scratch=scratch, noisy=noisy, full=full, failing=failing, hung=hung
-    )
+    names = ["noisy", "full", "failing", "hung", "jobs", "guesser"]
+    scenes = dict(zip(names, re.split(r"\n\d\. ", output)[1:], strict=True))
+    return SimpleNamespace(output=output, scratch=scratch, **scenes)
 
 
 def statuses(scene):
@@ -54,6 +53,20 @@ def test_hung_engine_holds_only_some_workers(demo):
     assert sorted(found[:7]) == [503] * 3 + [504] * 4
     assert found[7:] == [504, 200, 200]
     assert "health check: 200" in demo.hung
+
+
+def test_jobs_keep_to_their_plans_and_take_turns(demo):
+    assert 'ann sends five: 3 x 202, 2 x 429; usage: {"left": 0, "plan": "3/month",' in demo.jobs
+    taken, left = map(
+        int, re.search(r'bob sends five: (\d) x 202.*"left": (\d+)', demo.jobs).groups()
+    )
+    assert taken + left == 1000
+    assert f'{{"clean": {3 + taken}}}; most scans in the engine at once: 2\n' in demo.jobs
+
+
+def test_guesser_is_banned_for_longer_than_the_rate_would_hold_it(demo):
+    assert "eight guesses: 5 x 401, 3 x 429\n" in demo.guesser
+    assert int(re.search(r"right password: 429, Retry-After: (\d+)", demo.guesser)[1]) > 80_000
 
 
 def test_demo_leaves_nothing_behind(demo):
