@@ -21,6 +21,7 @@ engine = Guard("test", redis=URL, redis_timeout=30, max_keys=1000).semaphore("en
 def scan(number):
     """It runs until the test lets it end."""
     try:
+        notes.hset("pids", number, os.getpid())
         with engine.slot(wait="1h"):
             try:
                 _, together = (

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 import redis
+from billiard.pool import SIG_SOFT_TIMEOUT
 from celery import Celery
 
 from tests.semaphore.holding import await_redis
@@ -46,8 +47,13 @@ def kill(host):
 def test_hosts_never_pass_the_limit_and_lose_no_slot(redis_server, hosts):
     notes = redis.Redis(*redis_server.address, db=2)
 
-    def send(number, host, **options):
-        app.send_task("scan", [number], queue=host, **options)
+    def send(number, host):
+        app.send_task("scan", [number], queue=host)
+
+    def end_soft_time_limit(number):
+        """As the pool does. A timer might run out before the task has begun."""
+        os.kill(int(notes.hget("pids", number)), SIG_SOFT_TIMEOUT)
+        wait_until(lambda: notes.sismember("timed out", number), TIMEOUT)
 
     def running(*numbers):
         def pids():
@@ -75,12 +81,14 @@ def test_hosts_never_pass_the_limit_and_lose_no_slot(redis_server, hosts):
         kill(hosts["c"])
         running(4, 5)
 
-        send(6, "b", soft_time_limit=0.2)  # as it waits
-        wait_until(lambda: notes.sismember("timed out", 6), TIMEOUT)
+        send(6, "b")
+        await_redis(redis_server, 2, 1)
+        end_soft_time_limit(6)
         notes.rpush("end:4", "")
         await_redis(redis_server, 1)
-        send(7, "a", soft_time_limit=0.5)  # as it holds
-        wait_until(lambda: notes.sismember("timed out", 7), TIMEOUT)
+        send(7, "a")
+        running(5, 7)
+        end_soft_time_limit(7)
         notes.rpush("end:5", "")
         await_redis(redis_server, 0)
         assert max(map(int, notes.smembers("together"))) == 2

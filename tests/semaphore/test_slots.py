@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import random
 import signal
 import threading
@@ -146,20 +147,20 @@ def test_forked_child_neither_releases_nor_keeps_its_parents_slot(make, workers)
 
 def test_limits_hold_under_races_and_kills(make, workers):
     guard, engine = make(3, 2)
-    inside, counts = shared_numbers(6), shared_numbers(2)  # each worker's key; turns and excesses
+    inside, counts = shared_numbers(6), shared_numbers(2)  # workers' visits; turns and excesses
 
     def work(number):
         choices = random.Random(number)
-        while True:
+        for visit in itertools.count():
             key = choices.choice([1, 2])
             try:
                 with engine.slot(key, choices.choice([0, 0.003, 5])):
-                    inside[number] = key
+                    inside[number] = visit * 10 + key
                     time.sleep(0)
                     # Only those that were there at both looks were surely there together.
-                    turn, before, after = counts[0], list(inside), list(inside)
-                    keys = [its for its, was in zip(after, before, strict=True) if its == was != 0]
-                    if turn == counts[0] and (len(keys) > 3 or keys.count(key) > 2):
+                    looks = zip(list(inside), list(inside), strict=True)
+                    keys = [its % 10 for was, its in looks if its == was != 0]
+                    if len(keys) > 3 or keys.count(key) > 2:
                         counts[1] = 1
                     inside[number] = 0
                     counts[0] += 1
@@ -173,6 +174,8 @@ def test_limits_hold_under_races_and_kills(make, workers):
         inside[number] = 0
         running[number].kill()
         running[number] = workers.start(work, number)
+    for worker in running:  # all first, or one would seem to be inside when its slot has come back
+        worker.stop()
     for worker in running:
         worker.kill()
     assert counts[1] == 0
