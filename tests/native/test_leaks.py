@@ -603,3 +603,24 @@ def test_debits(redis_server, fate):
             network.deliver("answered" if fate == "late" else fate)
 
     assert_flat(step)
+
+
+@pytest.mark.parametrize("has_redis", [False, True])
+def test_semaphore(make_guard, request, has_redis):
+    url = request.getfixturevalue("redis_server").url if has_redis else None
+    engine = make_guard(clock=None, redis=url, redis_timeout=20).semaphore("engine", 2, per_key=1)
+
+    async def enter(key, wait):
+        with suppress(Overloaded):
+            async with engine.slot(key, wait):
+                pass
+
+    def step():
+        with engine.slot("held", wait=20):
+            with pytest.raises(Overloaded), engine.slot("held", wait=0.0001):
+                pass
+            loop.run_until_complete(enter("held", 0))
+            loop.run_until_complete(enter("free", 20))
+
+    with closing(asyncio.new_event_loop()) as loop:
+        assert_flat(step)

@@ -1,6 +1,9 @@
 """A semaphore's settings, from each of their sources, and where it is reported."""
 
+import os
 import pickle
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -12,7 +15,8 @@ from pyguard.testing._renewal import renew
 from tests.cli.conftest import cli
 from tests.guard.test_pickling import elsewhere
 from tests.semaphore.holding import Waiter, await_waiters, figures, hold, is_free
-from tests.support.released import ReleasedWorker
+from tests.support.released import RELEASED, ReleasedWorker
+from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
 __all__ = ["cli"]
@@ -187,3 +191,19 @@ def test_refusal_that_escapes_a_view_is_a_503(serve):
         hold(client.guard.semaphore("engine", 0))
     response = client.get(outcome=refusal.value)
     assert (response.status, "retry-after" in response.headers) == (503, True)
+
+
+def test_command_of_the_last_release_works_beside_it(make_guard):
+    guard = make_guard(clock=None, semaphores={"engine": {"limit": 1}})
+    guard.publish(PUBLISHED.format("limit = 2") + '\n[[rules]]\nname = "r"\nrate = "1/day"')
+    with hold(engine := guard.semaphore("engine"), "a", "b"):
+        for words in ("status", "status --json", "rules show", "explain GET /", "reset r 10.0.0.1"):
+            done = subprocess.run(
+                [sys.executable, RELEASED / "bin" / "pyguard", *words.split()],
+                env=os.environ | {"PYTHONPATH": str(RELEASED)},
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT,
+            )
+            assert (done.returncode, done.stderr) == (0, ""), words
+        assert not is_free(engine)
