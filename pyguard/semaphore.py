@@ -92,7 +92,7 @@ class Semaphore(Slots):
     def _take_turn(self, slot: Slot, wake: Callable[[], object], *, blocks: bool) -> waiting.Sleeps:
         """Wait in the queue until the slot is held, or its time is up.
 
-        A caller that ``blocks`` may read Redis itself.
+        However short that time, Redis's answer is waited for. A caller that ``blocks`` may read it.
         """
         attachment, fleet, tickets = self._attachment, self._fleet, self._tickets
         slot._join(wake)
@@ -105,7 +105,7 @@ class Semaphore(Slots):
             if fleet and not hosts and tickets.answered < version:
                 left = max(left, reply_due - time.monotonic())
                 if left <= 0:
-                    hosts = fleet.time_out(tickets, version)
+                    fleet.time_out(tickets, version)
             attachment.refresh()
             self._catch_up()
             self._advance(hosts)

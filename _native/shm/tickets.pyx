@@ -191,10 +191,11 @@ cdef class Tickets:
                   or self.waiters)
         return bool(is_due) and swap(&state.sent_at, sent_at, now)
 
-    def snapshot(self):
+    def snapshot(self, bint is_sent):
         """Return a version, and the entries of the holders and of the waiters, in hex.
 
         Each is read wholly after the one of the version before, so none undoes a later one's news.
+        One that is not sent does not put off the other workers' turn.
         """
         cdef SemaphoreState* state = self.state()
         cdef uint64_t version, digest, now
@@ -207,7 +208,8 @@ cdef class Tickets:
             if load(&state.answered) > seen.head and load(&state.sent.head) == seen.head:
                 store(&state.answered, 0)  # it is junk
             if swap_pair(&state.sent, seen, version, digest):
-                store(&state.sent_at, now)
+                if is_sent:
+                    store(&state.sent_at, now)
                 return version, b"".join(held), b"".join(sorted(waiting))
 
     def answer(self, uint64_t version, bytes held not None, uint64_t in_use, uint64_t waiting):

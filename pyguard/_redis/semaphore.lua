@@ -2,15 +2,19 @@
 --
 -- The key is a hash with a field for each host:  VERSION HEARD_AT HOLDERS,WAITERS
 -- A holder is 28 hex digits, for its ticket and its key. A waiter has 12 more, for its place in the
--- fleet's queue. The field "places" counts those, and "recovers_at" ends a recovery: see below.
+-- fleet's queue. The field "places" counts those. "resumes_at" ends a pause and "recovers_at" a
+-- recovery: see below.
 --
--- ARGV[7] and ARGV[8] are the host's holders and waiters, without places.
--- The reply is  IN_USE WAITING IS_RECOVERING HOLDERS,  where the holders are this host's.
+-- ARGV[8] and ARGV[9] are the host's holders and waiters, without places.
+-- The reply is  IN_USE WAITING PHASE HOLDERS,  where the holders are this host's. The phase is 2 in
+-- a pause, 1 in a recovery, and otherwise 0.
 
 local key, host, version = KEYS[1], ARGV[1], tonumber(ARGV[2])
 local limit, per_key = tonumber(ARGV[3]), tonumber(ARGV[4]) -- each -1 where there is none
 local share = tonumber(ARGV[5]) -- this host's, of the limit
 local life = tonumber(ARGV[6]) -- the milliseconds for which a silent host keeps its slots
+local answered = tonumber(ARGV[7]) -- the last version that was, or 0. Versions count microseconds.
+local KEPT = 24 * 3600 * 1000 -- milliseconds, so that a missing key is a sign of lost data
 local HOLDER, WAITER = 28, 40
 -- These bound the time that a call takes. A host's later waiters get places as its earlier ones go.
 local FLEET_PLACES, OWN_PLACES = 2000, 16
@@ -36,14 +40,13 @@ if fields.err then
 end
 
 local own, others = { version = 0, holders = '', waiters = '' }, {}
-local places, recovers_at, in_use, waiting = 0, 0, 0, 0
+local numbers, in_use, waiting = { places = 0, resumes_at = 0, recovers_at = 0 }, 0, 0
 for i = 1, #fields, 2 do
   local name, value = fields[i], fields[i + 1]
   local its_version, heard_at, at = string.match(value, '^(%d+) (%d+) ()')
   local comma = at and string.find(value, ',', at, true)
-  if name == 'places' or name == 'recovers_at' then
-    local number = #value <= 15 and tonumber(string.match(value, '^%d+$') or 0) or 0
-    if name == 'places' then places = number else recovers_at = number end
+  if numbers[name] then
+    numbers[name] = #value <= 15 and tonumber(string.match(value, '^%d+$') or 0) or 0
   elseif not comma or #heard_at > 15 or math.abs(now - tonumber(heard_at)) >= life then
     redis.call('HDEL', key, name)
   else
@@ -63,6 +66,14 @@ for i = 1, #fields, 2 do
   end
 end
 
+local places, resumes_at, recovers_at = numbers.places, numbers.resumes_at, numbers.recovers_at
+
+-- Redis has lost the key, and any slot may be in use. Give none until every host has had to renew.
+if #fields == 0 and answered > 0 and (version - answered) / 1000 < KEPT - life then
+  resumes_at = now + math.floor(life * 0.2)
+end
+local is_paused = resumes_at > now and resumes_at < now + life
+
 local holders, waiters = split(own.holders, HOLDER), split(own.waiters, WAITER)
 local is_news = version > own.version -- the workers of a host call on connections of their own
 if is_news then
@@ -70,13 +81,13 @@ if is_news then
   for _, list in ipairs({ holders, waiters }) do
     for _, entry in ipairs(list) do known[string.sub(entry, 1, HOLDER)] = entry end
   end
-  holders, waiters = split(ARGV[7], HOLDER), {}
+  holders, waiters = split(ARGV[8], HOLDER), {}
   for _, entry in ipairs(holders) do
     -- After an outage or a loss of data, other hosts may have such holders too. Until all have had
     -- time to say so, each gets no more than its share, as in the outage.
     if not known[entry] then recovers_at = now + math.floor(life * 0.4) end
   end
-  for _, entry in ipairs(split(ARGV[8], HOLDER)) do
+  for _, entry in ipairs(split(ARGV[9], HOLDER)) do
     if not known[entry] then
       places = (places + 1) % 1000000000000
       known[entry] = string.format('%s%012d', entry, places)
@@ -89,7 +100,7 @@ in_use = in_use + #holders
 local is_recovering = recovers_at > now and recovers_at < now + life
 
 -- Go down the fleet's queue. Another host's waiter has its slot kept for it until that host calls.
-if is_news and #waiters > 0 and (limit < 0 or in_use < limit) then
+if is_news and not is_paused and #waiters > 0 and (limit < 0 or in_use < limit) then
   local queue, is_own, of_key = {}, {}, {}
   local function join(entry)
     queue[#queue + 1] = string.sub(entry, HOLDER + 1) .. entry
@@ -131,7 +142,8 @@ if is_news then
   local room = math.min(#waiters, math.max(FLEET_PLACES - waiting, OWN_PLACES))
   local value = string.format('%s %d %s,%s', ARGV[2], now, held, table.concat(waiters, '', 1, room))
   redis.call('HSET', key, host, value, 'places', string.format('%d', places),
-    'recovers_at', string.format('%d', recovers_at))
-  redis.call('PEXPIRE', key, life)
+    'resumes_at', string.format('%d', resumes_at), 'recovers_at', string.format('%d', recovers_at))
+  redis.call('PEXPIRE', key, KEPT)
 end
-return string.format('%d %d %d %s', in_use, waiting + #waiters, is_recovering and 1 or 0, held)
+local phase = is_paused and 2 or is_recovering and 1 or 0
+return string.format('%d %d %d %s', in_use, waiting + #waiters, phase, held)

@@ -2,9 +2,12 @@
 
 import asyncio
 import ctypes
+import os
+import sys
 import time
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,7 +74,7 @@ def test_hosts_share_the_limits_behind_a_proxy(join, redis_twemproxy):
 
 def test_redis_sees_no_key_and_keeps_nothing_for_ever(join, redis_server, redis_proxy):
     with hold(join(redis_proxy.url, 1)[1], "+4915112345678"):
-        assert 0 < redis_server.client.pttl(KEY) <= 10_000
+        assert 0 < redis_server.client.pttl(KEY) <= 24 * 3600 * 1000
     assert b"4915112345678" not in b"".join(redis_proxy.requests)
 
 
@@ -191,7 +194,9 @@ def test_holder_that_blocks_its_gevent_hub_is_renewed(redis_server):
     assert (done.stderr, done.returncode) == ("", 0)
 
 
-def test_other_workers_register_the_slots_of_a_process_without_the_login(join, redis_server):
+def test_other_workers_ask_for_a_process_without_the_login(join, redis_server, monkeypatch):
+    monkeypatch.setattr(semaphores, "_GRACE_SECONDS", 3600)
+    monkeypatch.setattr(semaphores, "_PATIENCE_SECONDS", 3600)
     guard, _ = join(redis_server.url, 1)
     parts = open_parts(guard._parts.settings, without_login=frozenset({"redis"}))
     with closing(parts):
@@ -199,6 +204,22 @@ def test_other_workers_register_the_slots_of_a_process_without_the_login(join, r
             assert not is_free(engine)
             await_redis(redis_server, 1)
         await_redis(redis_server, 0)
+        with hold(join(redis_server.url, 1)[1]):
+            assert not is_free(engine)
+
+
+def test_uwsgis_parent_asks_redis_and_starts_no_thread(
+    join, redis_server, workers, long_life, tmp_path
+):
+    def in_parent():
+        sys.modules["uwsgi"] = SimpleNamespace(masterpid=os.getpid)
+        _, engine = join(redis_server.url, 2, state_dir=tmp_path / "uwsgi")
+        with hold(engine):
+            return is_free(engine), len(os.listdir("/proc/self/task"))
+
+    with hold(join(redis_server.url, 2)[1]):
+        assert workers.run(in_parent) == (False, 1)
+        await_redis(redis_server, 1)
 
 
 @pytest.mark.parametrize("has_decided", [False, True])
@@ -238,17 +259,50 @@ def test_held_slot_keeps_a_host_active(join, redis_server, monkeypatch):
     wait_until(watcher.is_idle)
 
 
-def test_late_reply_is_decided_on_the_host_and_leaks_nothing(join, redis_server, redis_proxy):
+@pytest.mark.parametrize("is_first_call", [False, True])
+@pytest.mark.parametrize("in_use", [1, 2])
+def test_slow_reply_is_waited_for(
+    join, redis_server, redis_proxy, long_life, monkeypatch, in_use, is_first_call
+):
+    monkeypatch.setattr(semaphores, "_GRACE_SECONDS", 3600)
+    monkeypatch.setattr(semaphores, "_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(semaphores, "_RENEWAL", 0.0001)  # the release may find the link down
+    guard, engine = join(redis_proxy.url, 2, redis_timeout=0.1)
+    if not is_first_call:
+        connect(guard)
+    with hold(join(redis_server.url, 2)[1], *range(in_use)):
+        redis_proxy.hold_replies = True
+        caller = Waiter(engine, wait=0)
+        wait_until(lambda: state(guard)["outages"] and engine._fleet._cut_off)
+        assert (caller.has_slot, caller.is_refused) == (False, False)
+        redis_proxy.release()
+        caller.end()
+        assert caller.has_slot == (in_use < 2)
+    await_redis(redis_server, 0)
+
+
+def test_caller_with_no_reply_and_no_outage_is_refused_and_leaks_nothing(
+    join, redis_server, redis_proxy, monkeypatch
+):
     guard, engine = join(redis_proxy.url, 1)
     connect(guard)
     redis_proxy.hold_replies = True
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine._fleet, "_timeout", 0.05)
-        with hold(engine):
-            assert state(guard)["timeouts"] == 1
-            await_redis(redis_server, 1)
+    monkeypatch.setattr(semaphores, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(engine._fleet, "_timeout", 0.05)
+    assert not is_free(engine)
+    assert state(guard)["timeouts"] == 1
     redis_proxy.release()
+    wait_until(lambda: not semaphores.in_use(engine._attachment.host))
     await_redis(redis_server, 0)
+
+
+def test_lasting_silence_is_an_outage(join, redis_proxy, monkeypatch):
+    monkeypatch.setattr(semaphores, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(semaphores, "_PATIENCE_SECONDS", 3600)
+    _, engine = join(redis_proxy.url, 1, redis_timeout=0.1)
+    redis_proxy.stall()
+    with hold(engine):
+        assert not is_free(engine)
 
 
 def test_lost_reply_is_asked_for_again(join, redis_server, redis_proxy):
@@ -312,13 +366,32 @@ def test_in_an_outage_a_host_has_its_share_and_afterwards_registers_its_holders(
     waiter.served().end()
 
 
-def test_after_redis_loses_its_data_a_host_gets_only_its_share_until_others_can_register(
+def test_after_redis_loses_its_data_no_slot_is_given_until_holders_can_register(
+    join, redis_server, long_life
+):
+    (_, first), (_, second) = join(redis_server.url, 3), join(redis_server.url, 3)
+    assert is_free(second)
+    wait_until(lambda: not semaphores.in_use(second._attachment.host))
+    with hold(first, "a", "b"):
+        redis_server.client.flushall()
+        caller = Waiter(second, wait=0)
+        wait_until(lambda: any(waiters for _, _, waiters in in_redis(redis_server)))
+        first._fleet.send(first._tickets)  # its renewal
+        await_redis(redis_server, 2, 1)
+        redis_server.client.hset(KEY, "resumes_at", 0)
+        caller.served()
+        assert not is_free(second)
+        caller.end()
+
+
+def test_after_a_loss_of_data_a_host_gets_only_its_share_until_late_ones_can_register(
     join, redis_server, long_life
 ):
     (guard, first), (other, second) = join(redis_server.url, 4), join(redis_server.url, 4)
     await_hosts(guard, other)
     with hold(first, "a", "b"), hold(second, "a"):
-        redis_server.client.flushall()
+        # The key is as it would be after the pause.
+        redis_server.client.pipeline().flushall().hset(KEY, "places", 0).execute()
         with hold(second, "b"):
             assert not is_free(second)
 
