@@ -69,7 +69,10 @@ def with_placeholders(value: Any, setting: str = "") -> Any:
     if setting == "per_key" and isinstance(value, dict):
         return {HashedKey(int(digest, 16)): rate for digest, rate in value.items()}
     if isinstance(value, dict):
-        return {name: with_placeholders(each, name) for name, each in value.items()}
+        table = {name: with_placeholders(each, name) for name, each in value.items()}
+        for place in table.pop("params") if {"key", "params"} <= table.keys() else ():
+            table["key"][place].is_param = True
+        return table
     if isinstance(value, list):
         return [with_placeholders(each, setting) for each in value]
     return value
@@ -249,6 +252,9 @@ class Manifest:
 
     def _describe_rule(self, rule: Rule) -> dict[str, Any]:
         table = describe_rule(rule)
+        keys = enumerate(rule._parsed.key)
+        if params := [place for place, key in keys if getattr(key.function, "is_param", False)]:
+            table["params"] = params  # the callables that stand for a view's "param:N"
         return (
             table | {"per_key": to_json(self._hash_per_key(rule))} if "per_key" in table else table
         )

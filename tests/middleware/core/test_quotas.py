@@ -122,9 +122,7 @@ def test_buckets_follow_a_rate_that_is_published_before_any_request(make_guard, 
     assert statuses(get, 2, "/inside") + statuses(get, 2) == [200, 200, 200, 429]
 
 
-@pytest.mark.parametrize(
-    ("key", "given"), [("user", "ann"), ("ip", ADDRESS), ("header:X-Key", "ann"), ("param:id", 7)]
-)
+@each_key
 def test_buckets_are_found_through_the_manifest(make_guard, site, name, monkeypatch, key, given):
     state = {"name": "shared", "clock": None}
     get = site(make_guard(**state), "1/day", key=key, per_key={given: "5/day"})
