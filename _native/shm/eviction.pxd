@@ -3,7 +3,8 @@
 That is the one with the least of its burst used, and keys that were refused lately go last. But a
 flood of new keys must not erase what another rule has counted for days. So an entry that *lasts*
 is spared, the more so the smaller its *group* is beside the table's largest. A group is the counts
-of one rule, its bans, or the buckets of one span. Each process samples the table for their sizes.
+of one rule, its bans, the buckets of one span, or all that do not last. Each process samples the
+table for their sizes.
 """
 
 from libc.stdint cimport uint32_t, uint64_t
@@ -36,9 +37,13 @@ cdef inline bint is_live(Pair entry, uint64_t now) noexcept nogil:
     return span_of(entry.head) != 0 and entry.tail > now and not is_junk(entry, now)
 
 
+cdef inline bint _lasts(uint64_t head) noexcept nogil:
+    return decode_span(span_of(head)) >= 3000 * SECOND  # an hour, less the codes of its settings
+
+
 cdef inline uint64_t _group_of(uint64_t head) noexcept nogil:
     if not is_count(head):
-        return span_of(head)
+        return span_of(head) if _lasts(head) else 0
     return SPAN_MASK + 1 + 2 * (head & TICKS_MASK) + (span_of(head) == COUNT_SPAN)
 
 
@@ -61,8 +66,8 @@ cdef inline void _take_sample(Table* table, uint64_t seed, uint64_t now) noexcep
     for number in range(first, first + min(sets, <uint64_t>SAMPLED_SETS)):
         for way in range(WAYS):
             entry = table.sets[number % sets].entries[way]
-            i = _find_group(sample, entry.head)
-            if i == GROUPS or not is_live(entry, now):
+            i = _find_group(sample, entry.head) if is_live(entry, now) else <size_t>GROUPS
+            if i == GROUPS:
                 continue
             if i == sample.count:
                 sample.groups[i], sample.sizes[i] = _group_of(entry.head), 0
@@ -84,7 +89,7 @@ cdef inline float _cost(
         cost = min(<float>(entry.tail - now) / <float>span, <float>2)
     if stamp and (refusal_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
         cost += REFUSED_LATELY
-    if span >= 3000 * SECOND:  # an hour, less the codes of its settings
+    if _lasts(entry.head):
         i = _find_group(sample, entry.head)
         cost += SMALLEST_GROUP * (
             1 - <float>(sample.sizes[i] if i < sample.count else 0) / sample.largest)
