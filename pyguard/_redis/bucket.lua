@@ -153,6 +153,7 @@ local function run(i, value, may_take, is_trial)
     if us == 0 and parts == 0 then
       redis.call('DEL', key)
     elseif kind == CALENDAR then -- `span` is the milliseconds to keep it
+      span = math.max(span, math.min(redis.call('PTTL', key), 367 * 86400e3)) -- for every host
       redis.call('SET', key, string.format('%d.%04d', us, ticks), 'PX', string.format('%d', span))
     else
       value = string.format('%d %d %d%07d %d', now, us, count, parts, span)

@@ -60,6 +60,13 @@ def test_window_is_kept_for_an_hour_after_its_end(server, join):
     assert 24.5 * 3600 < server.client.ttl(key) <= 25 * 3600
 
 
+def test_host_whose_month_ends_sooner_does_not_cut_it_short_for_others(server, join):
+    for zone in "America/Los_Angeles", "Asia/Tokyo":
+        monthly(join(server, clock=FakeClock(datetime(2027, 1, 31))), timezone=zone).allow("ann")
+    [key] = server.bucket_keys("quota")
+    assert server.client.ttl(key) > 32 * 3600
+
+
 @pytest.mark.parametrize("junk", ["", "x", "-1.0000", "9" * 30 + ".0000", "1 2 3 4", "ban"])
 def test_junk_in_redis_locks_nobody_out(server, join, junk):
     rule = Rule("login", window="calendar", **LOGIN)
