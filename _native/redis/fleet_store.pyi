@@ -1,11 +1,11 @@
 from collections.abc import Callable
 from typing import Self
 
-from pyguard._native.redis.fallback import FallbackStore
+from pyguard._native.redis.calls import CallingStore
 from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 
-class FleetStore(FallbackStore):
+class FleetStore(CallingStore):
     def __init__(
         self,
         attachment: Attachment,
@@ -14,8 +14,4 @@ class FleetStore(FallbackStore):
         start: Callable[[Self], object] | None = None,
         send: Callable[[Self, ScriptCall], object] | None = None,
         on_debit: Callable[[Self], object] | None = None,
-    ) -> None: ...
-    def answer(self, script_call: ScriptCall, first: int, count: int, reply: bytes) -> bool: ...
-    def fail(
-        self, script_call: ScriptCall, first: int, count: int, *, may_have_run: bool
     ) -> None: ...

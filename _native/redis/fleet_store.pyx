@@ -2,7 +2,7 @@
 
 A charge is decided by the first of these that can: its lease (leases.pyx); the local copy
 (local_copy.pyx), which may repeat a refusal, or admit under `exact=False`; a script call
-(script_call.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
+(calls.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
 admitted without Redis becomes a debit (debits.pyx).
 
 A key that is not known to be banned needs no call of its own. Its ban is read by whatever its
@@ -14,32 +14,28 @@ from libc.stdint cimport uint64_t
 
 from hashlib import sha256
 
-from ..base.atomics cimport add, load
 from ..base.clock cimport NEVER, read_clock
-from ..ratelimit.bucket cimport BAN, CALENDAR, price_of
-from ..ratelimit.charges cimport (
-    DEBITED, HOST, LEASED, PENDING, Charge, debt_since, delay_of, lacks_tokens,
-)
+from ..ratelimit.bucket cimport BAN, price_of
+from ..ratelimit.charges cimport DEBITED, HOST, LEASED, PENDING, Charge, delay_of, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
     CHARGE, LEASE, NEEDS_REDIS, REFUND, SHORT, TAKE, TAKEN, UNDO, Operation, PendingCall, Store,
 )
 from ..shm.host cimport Attachment
-from ..shm.layout cimport RECORDS, Lease
+from ..shm.layout cimport Lease
 from ..shm.records cimport Record
-from .debits cimport add_debit, cancel_debit, claim_debit, end_claim
-from .fallback cimport FallbackStore, scale_to_share
-from .leases cimport find_lease, install, note_demand, put_back, spend, unspent
-from .local_copy cimport cache_refusal, copy_can_refuse, precharge, update_copy
-from .script_call cimport (
-    ANSWERED, AWAITED, NOT_RUN, UNKNOWN, Fate, Part, ScriptCall, empty_script_call,
-)
+from .calls cimport CallingStore, debt_in_us
+from .debits cimport add_debit, cancel_debit
+from .fallback cimport scale_to_share
+from .leases cimport find_lease, note_demand, put_back, spend, unspent
+from .local_copy cimport copy_can_refuse, precharge
+from .script_call cimport ANSWERED, NOT_RUN, Part, ScriptCall
 
 cdef enum:
     AHEAD = 10  # under `exact=False`, a host is at most this fraction of a burst ahead of Redis
 
 
-cdef class FleetStore(FallbackStore):
+cdef class FleetStore(CallingStore):
     """Decides what to send to Redis, and leaves the network to three callables, which never block.
 
     ``start(store)`` is called on first use in each process. ``send(store, script_call)`` passes the
@@ -49,96 +45,12 @@ cdef class FleetStore(FallbackStore):
     """
 
     cdef uint64_t timeout
-    cdef char[RECORDS] has_had_reply  # in this process, for each rule or limiter
 
     def __init__(self, Attachment attachment not None, uint64_t timeout, bytes prefix not None,
                  start=None, send=None, on_debit=None):
-        FallbackStore.__init__(self, attachment, start, send, on_debit)
+        CallingStore.__init__(self, attachment, start, send, on_debit)
         self.timeout = timeout
         attachment.join_fleet(prefix, sha256(prefix).digest())
-
-    def answer(self, ScriptCall script_call not None, size_t first, size_t count,
-               bytes reply not None):
-        """Apply Redis's reply for some of a call's keys. False if the reply is malformed."""
-        cdef Charge* charge
-        cdef Part* part
-        cdef size_t i
-        _check_awaited(script_call, first, count)
-        if not script_call.read(reply, first, count, read_clock(self.attachment.clock)):
-            return False
-        for i in range(first, first + count):
-            part, charge = &script_call.parts[i], &script_call.parts[i].charge
-            self.has_had_reply[(<Record>charge.record).index] = True
-            self.end_part(script_call, part, ANSWERED)
-            update_copy(self.attachment, charge)
-            if script_call.operation == LEASE:
-                install(self.host.memory, charge, script_call.sent_at)
-                if charge.debt > charge.shape.capacity:
-                    cache_refusal(self.attachment, charge)
-            elif script_call.operation == TAKE and lacks_tokens(charge):
-                cache_refusal(self.attachment, charge)
-        if script_call.abandoned:
-            self.undo_unspent(script_call, first, count)
-        return True
-
-    def fail(self, ScriptCall script_call not None, size_t first, size_t count, *,
-             bint may_have_run):
-        """Note that no reply will come for some of a call's keys."""
-        cdef size_t i
-        _check_awaited(script_call, first, count)
-        for i in range(first, first + count):
-            script_call.parts[i].charge.at = read_clock(self.attachment.clock)
-            script_call.parts[i].charge.taken = False
-            self.end_part(script_call, &script_call.parts[i], UNKNOWN if may_have_run else NOT_RUN)
-
-    @cython.final
-    cdef void end_part(self, ScriptCall script_call, Part* part, Fate fate) noexcept:
-        part.fate = fate
-        script_call.awaited -= 1
-        end_claim(self.attachment, &part.charge, part.claim, fate != NOT_RUN)
-        if part.is_spent and fate != UNKNOWN and not part.charge.taken:
-            self.owe(&part.charge)
-
-    @cython.final
-    cdef int undo_unspent(self, ScriptCall script_call, size_t first, size_t count) except -1:
-        """Give back what Redis granted to a request that no longer wants it."""
-        cdef Part* part
-        cdef size_t i
-        for i in range(first, first + count):
-            part = &script_call.parts[i]
-            if part.fate == ANSWERED and part.charge.taken and not part.is_spent:
-                part.charge.extra = _debt_in_us(&part.charge, read_clock(self.attachment.clock))
-                part.charge.source = PENDING
-                refund = self.new_counted_call(UNDO, &part.charge, 1)
-                Store.undo(self, &part.charge, 1)
-                self.send(self, refund)  # even in an outage: a late reply shows that Redis lives
-        return 0
-
-    @cython.final
-    cdef ScriptCall new_counted_call(self, Operation operation, Charge* charges, size_t count):
-        """Build the call for the PENDING charges. It carries their keys' unsent debits too."""
-        cdef ScriptCall script_call = empty_script_call(
-            operation, count, read_clock(self.attachment.clock), load(&self.state.hosts))
-        cdef size_t i
-        for i in range(count):
-            if charges[i].source == PENDING:
-                script_call.append(&charges[i], claim_debit(self.attachment, &charges[i]))
-                script_call.parts[script_call.size - 1].position = i
-        if script_call.size == 0:
-            return None
-        add(&self.state.calls, 1)
-        return script_call
-
-    @cython.final
-    cdef int send_and_forget(self, Operation operation, Charge* charges, size_t count) except -1:
-        cdef size_t i
-        call = None if self.uses_fallback() else self.new_counted_call(operation, charges, count)
-        for i in range(count):
-            if charges[i].source == PENDING:
-                charges[i].source = HOST
-        if call is not None:
-            self.send(self, call)
-        return 0
 
     cdef int take(self, Charge* charges, size_t count) except -1:
         cdef int result = TAKEN
@@ -326,11 +238,6 @@ cdef class FleetStore(FallbackStore):
         self.announce_debits()
         return result
 
-    cdef int abandon(self, PendingCall call) except -1:
-        cdef ScriptCall script_call = <ScriptCall?>call
-        script_call.abandoned = True
-        return self.undo_unspent(script_call, 0, script_call.size)
-
     cdef int look(self, Charge* charges, size_t count) except -1:
         cdef Charge* charge
         cdef size_t i
@@ -363,7 +270,7 @@ cdef class FleetStore(FallbackStore):
                     self.attachment, charge, price_of(&(<Rate>charge.rate).shape, charge.cost)):
                 charge.source = HOST
             if charge.taken and charge.source != HOST:
-                charge.extra = _debt_in_us(charge, now)
+                charge.extra = debt_in_us(charge, now)
                 charge.source = PENDING
                 owed = True
         return self.send_and_forget(operation, charges, count) if owed else 0
@@ -375,17 +282,3 @@ cdef class FleetStore(FallbackStore):
     cdef int refund(self, Charge* charges, size_t count) except -1:
         self.give_back(REFUND, charges, count)
         return Store.refund(self, charges, count)
-
-
-cdef inline uint64_t _debt_in_us(const Charge* charge, uint64_t now) noexcept:
-    if charge.shape.kind == CALENDAR:  # nothing has drained, so all of the price can be undone
-        return charge.shape.deepest // charge.shape.token
-    return debt_since(charge, now) // (1000 * charge.shape.ticks_per_ns)
-
-
-cdef int _check_awaited(ScriptCall script_call, size_t first, size_t count) except -1:
-    cdef size_t i
-    for i in range(first, first + count):
-        if i >= script_call.size or script_call.parts[i].fate != AWAITED:
-            raise ValueError("the call awaits no such key")
-    return 0
