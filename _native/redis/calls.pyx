@@ -6,7 +6,7 @@ copy, and what it grants to a request that has gone is given back.
 
 from ..base.atomics cimport add, load
 from ..base.clock cimport read_clock
-from ..ratelimit.bucket cimport CALENDAR
+from ..ratelimit.bucket cimport BAN, CALENDAR
 from ..ratelimit.charges cimport HOST, PENDING, debt_since, lacks_tokens
 from ..ratelimit.store cimport LEASE, TAKE, UNDO, PendingCall, Store
 from ..shm.records cimport Record
@@ -56,7 +56,9 @@ cdef class CallingStore(FallbackStore):
     cdef void end_part(self, ScriptCall script_call, Part* part, Fate fate) noexcept:
         part.fate = fate
         script_call.awaited -= 1
-        end_claim(self.attachment, &part.charge, part.claim, fate != NOT_RUN)
+        # A ban that may be lost is sent again. Unlike tokens, it does no harm by landing twice.
+        end_claim(self.attachment, &part.charge, part.claim,
+                  fate == ANSWERED or fate == UNKNOWN and part.charge.shape.kind != BAN)
         if part.is_spent and fate != UNKNOWN and not part.charge.taken:
             self.owe(&part.charge)
 
