@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport load, store, swap
-from ..ratelimit.calendars cimport allow_delay, can_try_again, enter_window
+from ..ratelimit.calendars cimport allow_delay, can_try_again, enter_window, next_try
 from ..ratelimit.charges cimport latest_due, longest_delay
 from .applied cimport AppliedRule
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
@@ -226,7 +226,7 @@ cdef class Waiter:
         self.tries_again = self.result == SHORT and delay and self._can_try_again()
         if self.tries_again:
             self.slept += delay
-            return read_clock(permit.store.attachment.clock) + delay
+            return next_try(permit.charges, permit.size)
         if self.result != TAKEN:
             permit.refuse_for_tokens(self.result)
             return 0

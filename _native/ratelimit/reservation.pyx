@@ -3,13 +3,12 @@
 cimport cython
 from libc.math cimport INFINITY
 
-from ..base.clock cimport read_clock
 from ..shm.entry cimport LONGEST_WAIT
 from ..shm.layout cimport REFUSED, SERVED, WAS_NO_REQUEST
 from ..shm.records cimport count, count_request
 from .bans cimport forget_strikes, note_strike, prepare_ban
 from .bucket cimport full_price
-from .calendars cimport allow_delay, can_try_again, enter_window
+from .calendars cimport allow_delay, can_try_again, enter_window, next_try
 from .charges cimport LOCAL, REDIS, SHARE, latest_due, longest_delay, prepare
 from .decision cimport decide
 from .rate cimport Rate
@@ -109,6 +108,8 @@ cdef class Reservation:
             for i in range(0 if result == TAKEN else self.size):
                 self.charges[i].taken = self.charges[i].source != REDIS  # a cluster may have some
             return 0 if result == TAKEN else self.store.refund(self.charges, self.size)
+        for i in range(self.size if self.operation == CHARGE else 0):
+            self.charges[i].price = 0  # it is paid, and a host's share would grow to hold it
         self.store.look(self.charges, self.size)
         if self.operation == LOOK:
             allowed = longest_delay(self.charges, self.size) == 0
@@ -125,7 +126,7 @@ cdef class Reservation:
             self.tries_again &= can_try_again(&self.charges[i], self.wait)
         if self.tries_again:
             self.wait -= delay
-            self.due = read_clock(self.store.attachment.clock) + delay
+            self.due = next_try(self.charges, self.size)
             return 0
         if not self.is_for_rule:  # a rule counts requests
             count(self.record, SERVED if result == TAKEN else REFUSED)

@@ -204,8 +204,8 @@ def test_plan_that_changes_keeps_the_tokens_used(anywhere):
     assert client.statuses(1, "/2") == [429]
 
 
-def test_request_waits_for_the_next_window(serve, clock):
-    client = serve(Rule("plan", rate="1/hour", window="calendar", wait="10m"))
+def test_request_waits_for_the_next_window(anywhere, clock):
+    client = WSGIClient(anywhere(Rule("plan", rate="1/hour", window="calendar", wait="10m")))
     assert client.statuses(2) == [200, 429]
     clock.advance(HOUR - 600)
     call = client.start()
