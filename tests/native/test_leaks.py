@@ -624,3 +624,29 @@ def test_semaphore(make_guard, request, has_redis):
 
     with closing(asyncio.new_event_loop()) as loop:
         assert_flat(step)
+
+
+def test_windows_bans_and_named_keys(make_guard, sender, clock):
+    settings = {"window": "calendar", "timezone": "Asia/Tokyo", "key": "header:K"}
+    guard = make_guard(Rule("r", rate="9/day", per_key={"value": "1/minute"}, ban=9, **settings))
+    served, refused = (sender(guard, status, headers=PLAIN) for status in (200, 429))
+
+    def step():
+        clock.advance(60)
+        for send in served, refused, refused:
+            send()
+
+    assert_flat(step)
+
+
+def test_buckets_of_a_rule(make_guard, run):
+    buckets = make_guard(Rule("r", rate="2/day", key="header:K", ban="1h")).buckets("r")
+
+    def step():
+        assert buckets.charge("key", 99)
+        assert not buckets.allow("key")
+        assert not run(buckets.peek_async("key"))
+        buckets.reset("key")
+        assert buckets(key="key")(bool)(1)
+
+    assert_flat(step)

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard import ConfigError, RateLimited, Rule
+from tests.redis.hosts import has_debits
 from tests.support.clients import PEER, WSGIClient
+from tests.support.waiting import wait_until
 
 PREFLIGHT = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
 
@@ -126,14 +128,16 @@ def test_shadow_rule_never_bans(serve):
 
 
 def test_reset_lifts_a_ban_and_forgets_the_strikes(anywhere):
-    client = WSGIClient(anywhere(login(ban_after=2)))
-    buckets = client.guard.buckets("login")
+    client = WSGIClient(guard := anywhere(login(rate="2/day", ban="1d", ban_after=2)))
+    buckets = guard.buckets("login")
     for _ in "ab":
-        assert [client.get().headers.get("Retry-After") for _ in range(3)] == [None, None, "30"]
+        assert client.statuses(3) == [200, 200, 429]
+        assert guard.stats()["refusals"]["login"]["bans"] == 0
         buckets.reset(PEER)
     client.statuses(4)
+    wait_until(lambda: "redis" not in guard.stats() or not has_debits(guard))
     buckets.refund(PEER, 2)
-    assert (buckets.peek(PEER).remaining, buckets.peek(PEER).retry_after > 800) == (0, True)
+    assert (buckets.peek(PEER).remaining, buckets.peek(PEER).retry_after > 80_000) == (0, True)
     buckets.reset(PEER)
     assert client.statuses(2) == [200, 200]
 

@@ -72,7 +72,8 @@ def test_junk_in_redis_locks_nobody_out(server, join, junk):
     rule = Rule("login", window="calendar", **LOGIN)
     WSGIClient(host := join(server, rule)).statuses(3)
     wait_for_debits(host)
-    assert len(keys := server.bucket_keys("login")) == 2
+    keys = server.bucket_keys("login")
+    assert len(keys) == 2
     server.client.mset(dict.fromkeys(keys, junk))
     assert WSGIClient(join(server, rule)).statuses(3) == [200, 200, 429]
 
