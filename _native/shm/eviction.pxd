@@ -61,7 +61,7 @@ cdef inline void _take_sample(Table* table, uint64_t seed, uint64_t now) noexcep
     cdef uint64_t first = rehash(seed, 1) >> 1, sets = 2 * table.half, number
     cdef Pair entry
     cdef size_t way, i
-    sample.count, sample.largest = 0, 1
+    sample.count, sample.buckets, sample.most_buckets, sample.most_counts = 0, 0, 1, 1
     sample.uses_left = min(sets, <uint64_t>SAMPLE_USES)  # a small table changes sooner
     for number in range(first, first + min(sets, <uint64_t>SAMPLED_SETS)):
         for way in range(WAYS):
@@ -73,7 +73,20 @@ cdef inline void _take_sample(Table* table, uint64_t seed, uint64_t now) noexcep
                 sample.groups[i], sample.sizes[i] = _group_of(entry.head), 0
                 sample.count += 1
             sample.sizes[i] += 1
-            sample.largest = max(sample.largest, sample.sizes[i])
+            if is_count(entry.head):
+                sample.most_counts = max(sample.most_counts, sample.sizes[i])
+            else:
+                sample.most_buckets = max(sample.most_buckets, sample.sizes[i])
+                sample.buckets += 1
+
+
+cdef inline float _relative_size(const Sample* sample, uint64_t head) noexcept nogil:
+    """From 0 to 1. One rule's buckets may have several spans, so all buckets also count as one."""
+    cdef size_t i = _find_group(sample, head)
+    cdef float size = sample.sizes[i] if i < sample.count else 0
+    if not is_count(head):
+        size *= <float>sample.buckets / sample.most_buckets
+    return size / max(sample.buckets, sample.most_counts)
 
 
 cdef inline float _cost(
@@ -82,7 +95,6 @@ cdef inline float _cost(
     cdef uint64_t span = decode_span(span_of(entry.head))
     cdef uint32_t stamp = hint & 0xFF
     cdef float cost
-    cdef size_t i
     if is_count(entry.head):  # its limit is unknown here, so the larger number stays
         cost = <float>number_of(entry) / (<float>number_of(entry) + <float>1e6)
     else:
@@ -90,9 +102,7 @@ cdef inline float _cost(
     if stamp and (refusal_stamp(now) + 255 - stamp) % 255 <= SPARED_STEPS:
         cost += REFUSED_LATELY
     if _lasts(entry.head):
-        i = _find_group(sample, entry.head)
-        cost += SMALLEST_GROUP * (
-            1 - <float>(sample.sizes[i] if i < sample.count else 0) / sample.largest)
+        cost += SMALLEST_GROUP * (1 - _relative_size(sample, entry.head))
     return cost
 
 

@@ -15,7 +15,8 @@ cdef enum:
 cdef struct Sample:  # which groups of entries fill the table: see eviction.pxd
     uint64_t groups[GROUPS]
     uint64_t sizes[GROUPS]
-    uint64_t count, largest
+    uint64_t count
+    uint64_t buckets, most_buckets, most_counts  # all buckets; the largest group of each kind
     uint64_t uses_left
 
 

@@ -54,10 +54,11 @@ def test_windows_that_have_ended_make_room(make_guard, clock):
     assert guard.stats()["keys"] == {"in_use": 300, "evictions": 0, "max_keys": 1000}
 
 
-def test_flood_under_several_short_rates_spares_quotas_of_a_fifth_of_the_table(make_guard):
+@pytest.mark.parametrize("unit", ["minutes", "days"])
+def test_flood_under_several_rates_spares_quotas_of_a_fifth_of_the_table(make_guard, unit):
     guard = make_guard(max_keys=2000)
     quota = guard.limiter("plan", "1000/month", window="calendar")
-    flooded = guard.limiter("flood", "; ".join(f"1 per {n} minutes" for n in range(1, 9)))
+    flooded = guard.limiter("flood", "; ".join(f"1 per {n} {unit}" for n in range(1, 9)))
     assert all(map(quota.allow, range(600)))
     assert all(map(flooded.allow, range(1000)))
     # A new key finds a quota in all 16 of its places once in 10 ** 11 times.
