@@ -19,6 +19,7 @@ except ImportError as error:
     ) from error
 
 from pyguard import testing as testing  # `import pyguard` is enough for pyguard.testing.isolate()
+from pyguard._native.base.deadlines import time_left
 from pyguard._native.base.refusals import Blocked, BreakerOpen, Overloaded, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard.breaker import Breaker, BreakerState
@@ -45,4 +46,5 @@ __all__ = [
     "Request",
     "Rule",
     "Semaphore",
+    "time_left",
 ]

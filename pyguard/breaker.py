@@ -12,7 +12,7 @@ from pyguard._native.shm.records import Record
 from pyguard._runtime.decorators import decorate, guarded
 from pyguard._runtime.logs import catch_errors, logger
 from pyguard.config import values
-from pyguard.config.breaker import CODE_ONLY, BreakerSettings
+from pyguard.config.breaker import CODE_ONLY, BreakerSettings, Ignored
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, show
 
@@ -119,10 +119,19 @@ class Breaker(StateMachine):
             None,
             "the state still changes",
         )
+        ignore = [_never_raising(self.name, each) for each in settings.ignore]
+        settings = settings._replace(ignore=tuple(ignore))
         # Not a bound method: that cycle would keep a dropped breaker's record held.
         self._configure(settings, functools.partial(_report_transition, self.name, listener))
         if (given, published) != (self._given, self._published):
             self._apply()  # another thread has changed them, and we may have overwritten its work
+
+
+def _never_raising(name: str, ignored: Ignored) -> Ignored:
+    if isinstance(ignored, type):
+        return ignored
+    what = f"breaker {show(name)}: ignore"
+    return catch_errors(lambda error: bool(ignored(error)), what, False, "the error counts")
 
 
 def _report_transition(name: str, listener: Callable[..., Any] | None, old: int, new: int) -> None:

@@ -15,7 +15,7 @@ class Refused(Exception):
 
     ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
     rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
-    ``cause`` is "rate", "ban", "breaker", "slot", "scaled", "outage" or "queue_age".
+    ``cause`` is "rate", "ban", "breaker", "slot", "scaled", "outage", "deadline" or "queue_age".
     """
 
     __module__ = "pyguard"
@@ -144,6 +144,12 @@ def shed() -> Overloaded:
     return refusal
 
 
+def out_of_time() -> Overloaded:
+    refusal = Overloaded("the request's deadline has passed", retry_after=_SOON)
+    refusal.shed, refusal.cause = True, "deadline"
+    return refusal
+
+
 def scaled_down(name: str, retry_after: float) -> Overloaded:
     refusal = Overloaded(f"limit {name!r} is scaled down", retry_after=retry_after, name=name)
     refusal.shed, refusal.cause = True, "scaled"
@@ -158,3 +164,10 @@ def redis_unavailable(name: str) -> Overloaded:
 
 def overloaded(name: str) -> Overloaded:
     return Overloaded(f"{name!r} has no free slot", retry_after=_SOON, name=name)
+
+
+def key_is_busy(name: str) -> Overloaded:
+    """The client's own excess, so a 429: its callers must not take the service to be overloaded."""
+    refusal = Overloaded(f"{name!r} has no free slot for this key", retry_after=_SOON, name=name)
+    refusal.status = 429
+    return refusal

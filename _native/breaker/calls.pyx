@@ -4,10 +4,12 @@ cimport cython
 from cpython.object cimport PyObject
 
 from .state_machine cimport ADMITTED, Call, StateMachine
+from ..base.deadlines cimport current_deadline, is_due
 from ..base.vectorcall cimport Arguments, call_directly, call_with
 from ..shm.layout cimport REFUSED, SERVED
 from .outcomes cimport (
-    ABANDONED, FAILURE, SUCCESS, Outcome, finish_call, judge_error, note_answer,
+    ABANDONED, CUT_SHORT, DECLINED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
+    note_answer,
 )
 from ..shm.records cimport count
 
@@ -41,7 +43,7 @@ cdef class CallPermit:
 
     cdef StateMachine machine
     cdef Call call
-    cdef bint failed
+    cdef Outcome given  # SUCCESS until its caller says otherwise
 
     def __init__(self, StateMachine machine not None, *, bint has_timeout=False,
                  bint should_end=False):
@@ -53,19 +55,25 @@ cdef class CallPermit:
 
     def fail(self):
         """Count the call as a failure, though it raises nothing."""
-        self.failed = True
+        self.given = CUT_SHORT if is_due(current_deadline()) else FAILURE
+
+    def _count_as(self, str outcome not None):
+        """For the HTTP clients, which know more than an exception says: see outcomes.pyx."""
+        self.given = {"neither": NEITHER, "declined": DECLINED, "cut_short": CUT_SHORT}[outcome]
 
     def answered(self):
         """Note that a stream has delivered a part. A probe succeeds at the first part."""
-        if not self.failed:
+        if self.given == SUCCESS:
             note_answer(self.machine, &self.call)
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, error, traceback):
-        cdef Outcome outcome = SUCCESS if error is None else judge_error(self.machine, error)
-        finish_call(self.machine, &self.call, FAILURE if self.failed else outcome)
+        cdef Outcome outcome = self.given
+        if outcome == SUCCESS and error is not None:
+            outcome = judge_error(self.machine, error)
+        finish_call(self.machine, &self.call, outcome)
 
     async def __aenter__(self):
         return self
@@ -75,7 +83,8 @@ cdef class CallPermit:
 
     def __del__(self):
         if self.call.worker_id:
-            finish_call(self.machine, &self.call, FAILURE if self.failed else ABANDONED)
+            outcome = ABANDONED if self.given == SUCCESS else self.given
+            finish_call(self.machine, &self.call, outcome)
 
 
 @cython.final

@@ -6,6 +6,8 @@ cdef enum Outcome:
     FAILURE
     NEITHER
     CANCELLED  # while it waited for the dependency
+    CUT_SHORT  # by its request's deadline
+    DECLINED  # by a dependency that says that it is busy
     ABANDONED  # by whoever was to read its answer
 
 ctypedef int (*CallEvent)(StateMachine machine, Call* call) except -1

@@ -5,6 +5,8 @@ A call that ends with no result of its own is judged by the average latency (lat
     The call                         Counts as
     is cancelled before it answers   a failure, if it has run TOO_LONG; else neither
     is cancelled after it answered   a failure, if it has stalled for TOO_LONG; else a success
+    is cut short by a deadline       as if cancelled; but neither, until a call has succeeded
+    is declined by the dependency    a failure, after a whole window with no success; else neither
     is abandoned by its reader       a success, if it has answered; else neither
 
 While other calls succeed, a wait shorter than the slowest of them never counts as too long.
@@ -18,6 +20,7 @@ from libc.stdint cimport uint64_t
 from ..base.atomics cimport Pair, load, load_pair
 from .state_machine cimport circuit_of, latencies_of
 from ..base.clock cimport read_clock
+from ..base.deadlines cimport current_deadline, is_due
 from ..shm.layout cimport CLOSED, EPOCH_SHIFT, FLAGS_MASK
 from ..shm.slots cimport release_slot
 from .timers cimport stop_timer
@@ -91,9 +94,17 @@ cdef int _count_late_failure(StateMachine machine, const Call* call, uint64_t no
 cdef Outcome judge_error(StateMachine machine, object error) except? NEITHER:
     if isinstance(error, machine.ignored):
         return NEITHER
-    if not isinstance(error, Exception):
-        return ABANDONED if isinstance(error, GeneratorExit) else CANCELLED
-    return FAILURE if find_refusal(error) is None else NEITHER
+    if isinstance(error, GeneratorExit):
+        return ABANDONED
+    if isinstance(error, Exception):
+        if find_refusal(error) is not None:
+            return NEITHER
+        for predicate in machine.ignore_predicates:
+            if predicate(error):
+                return NEITHER
+    if is_due(current_deadline()):  # each library has its own error for a time-out
+        return CUT_SHORT
+    return FAILURE if isinstance(error, Exception) else CANCELLED
 
 
 cdef int note_upload(StateMachine machine, Call* call) except -1:
@@ -142,6 +153,10 @@ cdef int finish_call(StateMachine machine, Call* call, Outcome outcome) except -
     if call.slot.cell != NULL:
         release_slot(machine.host, &call.slot)
     now = read_clock(machine.attachment.clock)
+    if outcome == CUT_SHORT:
+        outcome = CANCELLED if average_latency(latencies_of(machine), TO_ANSWER) else NEITHER
+    elif outcome == DECLINED:
+        outcome = FAILURE if machine.has_only_declined(call.epoch, now) else NEITHER
     if outcome == SUCCESS:
         if not call.has_answered:
             _time_first_answer(machine, call, now)

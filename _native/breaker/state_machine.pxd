@@ -39,20 +39,22 @@ cdef class StateMachine:
     cdef Attachment attachment
     cdef Host host
     cdef Threshold threshold
-    cdef uint64_t recovery, probes, successes, slow, concurrency, quorum
+    cdef uint64_t recovery, max_recovery, probes, successes, slow, concurrency, quorum
     cdef uint64_t forced, forced_until, config_version
     cdef readonly uint64_t _admitted  # the number of calls admitted in this process
     cdef Slowest slowest
-    cdef tuple ignored
+    cdef tuple ignored, ignore_predicates
     cdef readonly object _fallback
     cdef object on_transition
 
     cdef Fleet fleet(self) noexcept
+    cdef uint64_t recovery_after(self, uint64_t state) noexcept
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
     cdef bint trip(self, Pair seen, uint64_t now) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
     cdef uint64_t hang_timeout(self) noexcept
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept
+    cdef bint has_only_declined(self, uint64_t epoch, uint64_t now) noexcept
     cdef uint64_t tolerated_failures(self) noexcept
     cdef int fail_lost_calls(self, uint64_t state, uint64_t now) except -1
     cdef Pair current_state(self, uint64_t* now) except *

@@ -15,6 +15,7 @@
 The state is one pair,  epoch:32 successes:27 flags:5 | the end of `recovery`,  so one swap makes a
 transition and only its winner reports it. Every transition starts a new epoch. A result counts
 only in the epoch that admitted its call, and each epoch has its own probe slots.
+Under `max_recovery`, each failed probe doubles the time open.
 outcomes.pyx says what each call counts as.
 """
 
@@ -26,7 +27,7 @@ from ..base.clock cimport MILLISECOND, SECOND, read_clock
 from ..shm.host cimport refresh, own_worker_id
 from ..shm.layout cimport (
     CLOSED, EPOCH_SHIFT, FAILED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, SLICES, STATE_MASK,
-    TIMER_CELLS, TRANSITIONS, WORKER_ID_MASK, keep_file,
+    TIMER_CELLS, TRANSITIONS, WORKER_ID_MASK, History, keep_file,
 )
 from ..shm.records cimport count, index_of, tally
 from ..base.siphash cimport rehash
@@ -48,6 +49,10 @@ cdef uint64_t LONGEST = 30 * 86400 * SECOND
 MAX_DURATION = LONGEST
 
 
+cdef inline uint64_t* _failed_probes(StateMachine machine) noexcept:
+    return &machine.host.extension.failed_probes[index_of(machine._record)]
+
+
 cdef class StateMachine:
     """The compiled part of ``Breaker``."""
 
@@ -64,12 +69,14 @@ cdef class StateMachine:
         self.threshold.consecutive = settings.consecutive_failures or 0
         self.threshold.slice_ms = max(1, settings.window // (SLICES * MILLISECOND))
         self.recovery = settings.recovery
+        self.max_recovery = max(settings.max_recovery or 0, settings.recovery)
         self.probes = settings.probes
         self.successes = settings.successes
         self.slow = settings.slow or 0
         self.concurrency = settings.concurrency or 0
         self.quorum = settings.quorum or 0
-        self.ignored = settings.ignore
+        self.ignored = tuple([each for each in settings.ignore if isinstance(each, type)])
+        self.ignore_predicates = tuple([its for its in settings.ignore if its not in self.ignored])
         self._fallback = settings.fallback
 
     def _override(self, bint is_open, uint64_t until, uint64_t config_version):
@@ -101,12 +108,22 @@ cdef class StateMachine:
     cdef Fleet fleet(self) noexcept:
         return read_fleet(self.host.memory, circuit_of(self), self.quorum)
 
+    cdef uint64_t recovery_after(self, uint64_t state) noexcept:
+        """Return how long it will stay open, if it opens from this state."""
+        cdef uint64_t length = self.recovery
+        if state & STATE_MASK == HALF_OPEN:
+            for _ in range(min(load(_failed_probes(self)), <uint64_t>64) + 1):
+                length = min(2 * length, self.max_recovery)
+        return length
+
     cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
         cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
-        cdef uint64_t until = now + self.recovery if new == OPEN else 0
+        cdef uint64_t until = now + self.recovery_after(seen.head) if new == OPEN else 0
         if not swap_pair(&circuit_of(self).state, seen, epoch << EPOCH_SHIFT | flags, until):
             return False
+        if new == OPEN:
+            store(_failed_probes(self), load(_failed_probes(self)) + 1 if old == HALF_OPEN else 0)
         keep_file(self.host.memory, until)
         add(&self.host.memory.control.changes, 1)
         if old != new and old <= HALF_OPEN:
@@ -116,7 +133,7 @@ cdef class StateMachine:
 
     cdef bint trip(self, Pair seen, uint64_t now) except -1:
         """Open because of this host's own failures, and renew its vote."""
-        store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery)
+        store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery_after(seen.head))
         return self.move(seen, after_failure(seen.head), now)
 
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
@@ -156,6 +173,23 @@ cdef class StateMachine:
         return state & FLAGS_MASK == CLOSED and not has_succeeded_since(
             &circuit_of(self).history, &self.threshold, state >> EPOCH_SHIFT,
             since(SILENT_AFTER, now) // MILLISECOND)
+
+    cdef bint has_only_declined(self, uint64_t epoch, uint64_t now) noexcept:
+        """Note a declined call. Return whether a whole window has passed with no success.
+
+        That counts from the last success. If this epoch has had none, it counts from its first
+        declined call: a breaker that is new, or has been open, has had no chance of one.
+        """
+        cdef uint64_t* first = &self.host.extension.declined_since[index_of(self._record)]
+        cdef uint64_t window = self.threshold.slice_ms * SLICES, ms = now // MILLISECOND
+        cdef uint64_t mark = (epoch ^ self._record.digest >> 1) & 0xFFFF
+        cdef History* history = &circuit_of(self).history
+        if load(first) & 0xFFFF != mark or load(first) == 0 or load(first) >> 16 > ms:
+            store(first, ms << 16 | mark)
+        if has_succeeded_since(history, &self.threshold, epoch, since(window, ms)):
+            return False
+        return since(load(first) >> 16, ms) >= window or has_succeeded_since(
+            history, &self.threshold, epoch, 0)
 
     cdef uint64_t tolerated_failures(self) noexcept:
         """Return a number of failures too small to open the breaker, but at least 1."""

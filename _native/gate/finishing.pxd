@@ -6,5 +6,6 @@ from .applied cimport AppliedRule
 
 cdef int tell_all(AppliedRule applied, CallEvent event) except -1
 cdef int finish_all(
-    AppliedRule first, Store store, Charge** charges, raw, int status, error, bint complete
+    AppliedRule first, Store store, Charge** charges, raw, int status, error, bint complete,
+    bint is_late
 ) except -1

@@ -21,7 +21,8 @@ cdef int tell_all(AppliedRule applied, CallEvent event) except -1:
 
 
 cdef int finish_all(
-    AppliedRule first, Store store, Charge** charges, raw, int status, error, bint complete
+    AppliedRule first, Store store, Charge** charges, raw, int status, error, bint complete,
+    bint is_late
 ) except -1:
     """Record the outcome in the breakers, refund under `charge_when`, and release the slots.
 
@@ -35,7 +36,7 @@ cdef int finish_all(
     try:
         while applied is not None:
             if applied.held is not None and applied.held.call.worker_id:
-                applied.held.judge(status, error, complete, raw.get(EXCUSED))
+                applied.held.judge(status, error, complete, raw.get(EXCUSED), is_late)
             if (status and applied.rule.charge_when is not None
                     and not applied.rule.charge_when(status)):
                 store.refund(charges[0] + applied.first, applied.last - applied.first)

@@ -17,7 +17,7 @@ cdef class RuleSet:
     cdef tuple rules
     cdef list everywhere  # a Match for each rule that has no path
     cdef Paths paths
-    cdef bint has_max_wait, has_priority, has_socket_rules
+    cdef bint has_max_wait, has_priority, has_deadline, has_socket_rules
     cdef readonly bint has_conditions  # some rule has `methods` or `when`
 
     cdef list matches(self, Request request)
@@ -47,6 +47,8 @@ cdef class Gate:
     cdef tuple exempt_tests
     cdef readonly Blocklist blocklist
 
+    cdef bint is_in_time(self, RuleSet rules, list matches, Permit permit) except -1
+    cdef Permit refuse_early(self, RuleSet rules, list matches, Permit permit, object refusal)
     cdef bint exempts(self, Request request) except -1
     cpdef bint blocks(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Permit permit) except -1

@@ -3,6 +3,10 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from ..base.clock cimport NEVER, read_clock
+from ..base.deadlines cimport begin_deadline, open_deadlines
+from ..http.timeouts cimport asked_timeout
+from ..overload.shedding cimport queued_at
 from .blocks cimport has_blocks
 from ..ratelimit.charges cimport time_to_earn
 from ..shm.host cimport refresh
@@ -17,7 +21,7 @@ from ..overload.demand cimport NORMAL, UNSET, Priority
 from ..http.headers import STYLES
 from ..http.methods import WEBSOCKET as _WEBSOCKET
 from .permit import VIEW_PERMITS
-from ..base.refusals import blocked, shed
+from ..base.refusals import blocked, out_of_time, shed
 
 CONTEXT_KEY = "pyguard.context"
 cdef str _CONTEXT_KEY = CONTEXT_KEY
@@ -87,6 +91,7 @@ cdef class RuleSet:
         self.everywhere = []
         for index, rule in enumerate(self.rules):
             self.has_max_wait |= rule.max_wait > 0
+            self.has_deadline |= rule.deadline != NEVER
             self.has_priority |= rule.priority != UNSET or rule.find_priority is not None
             self.has_conditions |= rule.methods is not None or rule.when is not None
             self.has_socket_rules |= rule.methods is not None and WEBSOCKET in rule.methods
@@ -212,6 +217,32 @@ cdef class Gate:
         return permit.in_flight is not None and self.shedder.sheds(
             permit.in_flight, request, max_wait)
 
+    cdef bint is_in_time(self, RuleSet rules, list matches, Permit permit) except -1:
+        """Give the request the soonest of its deadlines, if any. False if that has passed."""
+        cdef uint64_t allowed = asked_timeout(permit.request), at = NEVER, now = 0
+        cdef Match match
+        if rules is not None and rules.has_deadline:
+            for match in matches:
+                allowed = min(allowed, (<CompiledRule>rules.rules[match.rule]).deadline)
+        if allowed != NEVER:
+            now = read_clock(self.attachment.clock)
+            at = queued_at(permit.in_flight, permit.request, now) + allowed
+        elif not open_deadlines:
+            return True
+        permit.deadline = begin_deadline(
+            at, self.attachment.clock, self.attachment, permit.request.raw)
+        permit.needs_finish |= permit.deadline is not None
+        return at > now
+
+    cdef Permit refuse_early(self, RuleSet rules, list matches, Permit permit, object refusal):
+        cdef Match match
+        permit.refusal, permit.deadline, permit.needs_finish = refusal, None, False
+        permit.free_worker()
+        count_request(self.attachment.host, WAS_SHED)
+        for match in matches:
+            tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
+        return permit
+
     cdef bint exempts(self, Request request) except -1:
         if (self.exempt_paths is not None and self.exempt_paths.matches_strictly(request.route())
                 and request.other_path is None):
@@ -308,7 +339,8 @@ cdef class Gate:
         # The adapter found the exempt view by the real method, which an override may change.
         is_exempt = is_exempt and not request.other_methods()
         permit = self.new_permit(request)
-        if (self.shedder.max_wait or self.rules.has_max_wait) and self.attachment.enabled:
+        if (self.shedder.max_wait or self.rules.has_max_wait or self.rules.has_deadline) and (
+                self.attachment.enabled):
             context.in_flight = permit.in_flight = self.shedder.arrive(request)
         first_sync = self.attachment.first_sync
         if first_sync is not None and first_sync.holds_requests() and not (
@@ -336,6 +368,8 @@ cdef class Gate:
 
     cdef Permit count_exempt(self, Permit permit):
         count_request(self.attachment.host, WAS_EXEMPT)
+        if self.attachment.enabled:  # it is never shed, but its calls still fit its client's time
+            self.is_in_time(None, None, permit)
         permit.served = True  # so that a refusal from its view is counted
         return permit
 
@@ -368,14 +402,12 @@ cdef class Gate:
             count_request(self.attachment.host, WAS_BLOCKED)
             return permit
         matches = rules.matches(request)
-        if (not is_for_view and (permit.in_flight is not None or rules.has_priority)
-                and self.sheds(rules, matches, permit)):
-            permit.refusal = shed()
-            permit.in_flight.end()
-            count_request(self.attachment.host, WAS_SHED)
-            for match in matches:
-                tally((<CompiledRule>rules.rules[match.rule]).record, SHED)
-            return permit
+        if not is_for_view:
+            if (permit.in_flight is not None or rules.has_priority) and self.sheds(
+                    rules, matches, permit):
+                return self.refuse_early(rules, matches, permit, shed())
+            if not self.is_in_time(rules, matches, permit):
+                return self.refuse_early(rules, matches, permit, out_of_time())
         if self.rules.has_priority or rules.has_priority:
             permit.use_priority(self.shedder.max_wait)
         preflight = request.is_preflight()

@@ -21,6 +21,7 @@ cdef class HeldSlots:
     cdef bint would_refuse  # a slot or the breaker was unavailable
     cdef uint64_t full_resource  # the last one that had no free slot
     cdef uint64_t place  # the request's sort key among this process's waiters for that resource
+    cdef bint lacks_key_slot  # that was one of `concurrency_per_key`
     cdef bint outranks  # it has found no slot while a lower priority was using the rule
 
     cdef bint take(self, uint64_t resource, uint64_t limit, Slot* slot, const Turn* turn) except -1
@@ -30,7 +31,10 @@ cdef class HeldSlots:
     cdef uint64_t longest_wait(self, const Turn* turn, bint by_priority) noexcept
     cdef object enter_breaker(self)
     cdef void begin(self, int rank) noexcept
-    cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1
+    cdef object refusal(self)
+    cdef int judge(
+        self, int status, object error, bint complete, bint is_excused, bint is_late
+    ) except -1
     cdef int release(self) except -1
 
 

@@ -7,12 +7,14 @@ from ..base.clock cimport read_clock
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport SERVED
 from ..breaker.outcomes cimport (
-    ABANDONED, CANCELLED, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
+    ABANDONED, CANCELLED, CUT_SHORT, FAILURE, NEITHER, SUCCESS, Outcome, finish_call, judge_error,
 )
 from .priority cimport note_sighting, outranks_others, place_of, take_in_turn
 from ..shm.records cimport count
 from ..base.siphash cimport rehash
 from ..shm.slots cimport adaptive_slots_of, release_slot, take_slot
+
+from ..base.refusals import key_is_busy, overloaded
 
 
 cdef HeldSlots new_held_slots(CompiledRule rule, Attachment attachment):
@@ -48,6 +50,7 @@ cdef class HeldSlots:
                 return True
         self.would_refuse = True
         self.full_resource, self.place = resource, place
+        self.lacks_key_slot = slot == &self.key_slot
         if by_priority:
             note_sighting(self.attachment, resource, turn.priority)
             self.outranks = self.outranks or outranks_others(
@@ -101,7 +104,13 @@ cdef class HeldSlots:
         if self.call.worker_id:
             count(self.rule.breaker._record, SERVED)
 
-    cdef int judge(self, int status, object error, bint complete, bint is_excused) except -1:
+    cdef object refusal(self):
+        """For the slot that it last lacked."""
+        return (key_is_busy if self.lacks_key_slot else overloaded)(self.rule.record.name)
+
+    cdef int judge(
+        self, int status, object error, bint complete, bint is_excused, bint is_late
+    ) except -1:
         """Classify how the request ended, and record that outcome in the breaker."""
         cdef Outcome outcome
         if is_excused:
@@ -120,6 +129,8 @@ cdef class HeldSlots:
         # fault.
         if outcome in (ABANDONED, CANCELLED) or outcome == FAILURE and self.call.is_abandoned:
             outcome = ABANDONED if self.call.has_answered else CANCELLED
+        if is_late and outcome in (FAILURE, CANCELLED):
+            outcome = CUT_SHORT
         return finish_call(self.rule.breaker, &self.call, outcome)
 
     cdef int release(self) except -1:

@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ..base.deadlines cimport DeadlineHold
 from ..breaker.outcomes cimport CallEvent
 from ..ratelimit.charges cimport Charge
 from .applied cimport AppliedRule
@@ -31,6 +32,7 @@ cdef class Permit:
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
     cdef InFlight in_flight  # None unless the guard sheds by queue age
+    cdef DeadlineHold deadline  # dropping it ends the deadline
     cdef AppliedRule applied_rules
     cdef PyObject* last_applied  # borrowed
     cdef Charge* charges

@@ -3,6 +3,7 @@
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
 
+from ..base.deadlines cimport is_due
 from ..breaker.outcomes cimport note_abandoned, note_answer, note_upload
 from ..breaker.state_machine cimport IS_OPEN
 from ..ratelimit.bans cimport prepare_ban
@@ -26,7 +27,7 @@ from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import (
-    Refused, banned, overloaded, rate_limited, redis_unavailable, scaled_down,
+    RateLimited, Refused, banned, rate_limited, redis_unavailable, scaled_down,
 )
 from .finishing import EXCUSED, RAISED  # no-cython-lint
 
@@ -124,6 +125,8 @@ cdef class Permit:
         self.has_own_queue |= other.has_own_queue
         self.needs_finish |= other.needs_finish
         self.has_breaker |= other.has_breaker
+        if other.deadline is not None:
+            self.deadline, other.deadline = other.deadline, None
         other.applied_rules = None
         other.size = other.needs_finish = 0
         return 0
@@ -260,7 +263,7 @@ cdef class Permit:
             if applied.held.waits_by_priority():
                 self.may_wait = self.has_own_queue = True
             elif applied.rule.wait == 0:
-                self.refuse(applied, overloaded(applied.rule.record.name))
+                self.refuse(applied, applied.held.refusal())
             return False
         applied = self.applied_rules
         while applied is not None:
@@ -301,12 +304,13 @@ cdef class Permit:
         cdef size_t i
         self.refusal = refusal
         self.waiting = self.needs_finish = False
+        self.deadline = None
         self.free_worker()
         count_refused(self.applied_rules, applied, refusal)
         if not self.is_for_view:
             count_request(self.store.attachment.host, WAS_REFUSED)
         self.undo()
-        if refusal.status != 429:
+        if not isinstance(refusal, RateLimited):
             self.store.look(self.charges, self.size)
             for i in range(self.size):
                 self.charges[i].delay = 0
@@ -374,5 +378,7 @@ cdef class Permit:
         if self.finished or not self.needs_finish:
             return
         self.finished = True
+        cdef bint is_late = self.deadline is not None and is_due(self.deadline.deadline)
+        self.deadline = None
         finish_all(self.applied_rules, self.store, &self.charges, self.request.raw,
-                   status, error, complete)
+                   status, error, complete, is_late)

@@ -36,5 +36,6 @@ cdef class CompiledRule:
     cdef Priority priority
     cdef object find_priority  # replaces `priority` if that is a callable
     cdef uint64_t max_wait
+    cdef uint64_t deadline  # NEVER for none
     cdef OnOutage on_outage
     cdef bint exact

@@ -41,4 +41,5 @@ class CompiledRule:
         ban: int,
         ban_after: int,
         headers: bool,
+        deadline: int,
     ) -> None: ...

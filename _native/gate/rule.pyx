@@ -2,6 +2,7 @@
 
 cimport cython
 
+from ..base.clock cimport NEVER
 from ..shm.layout cimport ERRORS
 from ..ratelimit.rate cimport Rate
 from ..shm.records cimport tally
@@ -26,7 +27,7 @@ cdef class CompiledRule:
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
                  breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact,
-                 per_key, ban, ban_after, headers):
+                 per_key, ban, ban_after, headers, deadline):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
@@ -58,5 +59,6 @@ cdef class CompiledRule:
         self.priority = UNSET if shadow or callable(priority) else PRIORITIES.get(priority, UNSET)
         self.find_priority = priority if callable(priority) and not shadow else None
         self.max_wait = 0 if shadow else max_wait
+        self.deadline = NEVER if shadow or not deadline else deadline
         self.on_outage = ON_OUTAGE[on_outage]
         self.exact = exact

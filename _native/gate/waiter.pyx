@@ -8,6 +8,7 @@ from ..ratelimit.calendars cimport allow_delay, can_try_again, enter_window, nex
 from ..ratelimit.charges cimport latest_due, longest_delay
 from .applied cimport AppliedRule
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
+from ..base.deadlines cimport current_deadline, nanoseconds_left
 from .held_slots cimport HeldSlots
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport WAS_ABANDONED
@@ -18,7 +19,6 @@ from ..shm.records cimport count_request
 from ..shm.slots cimport Slot, queue_of, release_slot, take_slot
 
 from .gate import CONTEXT_KEY
-from ..base.refusals import overloaded
 
 cdef uint64_t arrivals = 0
 # The least default for a priority's queue. At half of capacity, n are waiting 1 / 2 ** n of the
@@ -74,6 +74,7 @@ cdef class Waiter:
     cdef int result
     cdef readonly bint tries_again  # it waits for a new window, whose tokens cannot be reserved
     cdef uint64_t slept  # for such windows
+    cdef uint64_t time_left  # until the request's deadline, from `since`
     cdef Host host
     cdef uint64_t default_queue, since, resource
     cdef list waiters  # this process's waiters for `resource`, in order of `place`
@@ -89,6 +90,7 @@ cdef class Waiter:
         self.default_queue = default_queue
         self.wake = wake
         self.since = read_clock(permit.store.attachment.clock)
+        self.time_left = nanoseconds_left(current_deadline())
 
     @property
     def store(self):
@@ -176,6 +178,8 @@ cdef class Waiter:
         if first_sync is not None:
             yield from first_sync.sleeps()
         permit.request.raw[CONTEXT_KEY].gate.resume(permit)
+        self.since = read_clock(permit.store.attachment.clock)
+        self.time_left = nanoseconds_left(current_deadline())
 
     def reserve(self):
         """Take the tokens, or reserve future ones if the rule allows a wait and its queue has room.
@@ -198,7 +202,8 @@ cdef class Waiter:
             self.script_call = permit.store.script_call(TAKE, permit.charges, permit.size)
 
     cdef uint64_t _wait_left(self, AppliedRule applied) noexcept:
-        return applied.rule.wait - min(self.slept, applied.rule.wait)
+        cdef uint64_t longest = min(applied.rule.wait, self.time_left)
+        return longest - min(self.slept, longest)
 
     cdef bint _can_try_again(self) noexcept:
         cdef AppliedRule applied = self.permit.applied_rules
@@ -258,9 +263,9 @@ cdef class Waiter:
         if self.resource != blocker.held.full_resource:
             self._leave_waiters()
         by_priority = blocker.held.waits_by_priority() and self._queue_by_priority(blocker)
-        longest = blocker.held.longest_wait(&permit.turn, by_priority)
+        longest = min(blocker.held.longest_wait(&permit.turn, by_priority), self.time_left)
         if waited >= longest or not self._queue(blocker):
-            permit.refuse(blocker, overloaded(blocker.rule.record.name))
+            permit.refuse(blocker, blocker.held.refusal())
             return 0
         if self.waiters is None:
             self._join_waiters(blocker.held.full_resource, blocker.held.place)
@@ -275,7 +280,7 @@ cdef class Waiter:
         release_slot(self.host, &self.marker)
         release_slot(self.host, &self.priority_queue_slot)
         if permit.waiting:  # it was cancelled
-            permit.needs_finish = False
+            permit.needs_finish, permit.deadline = False, None
             if not permit.is_for_view:
                 count_request(self.host, WAS_ABANDONED)
             if self.script_call is not None:

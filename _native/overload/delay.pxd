@@ -26,9 +26,7 @@ cdef struct Signals:
     uint64_t on_loop, in_app
 
 
-cdef inline uint64_t estimate_delay(
-    const Signals* signals, double pressure, double excess
-) noexcept:
+cdef inline uint64_t time_waited(const Signals* signals, double pressure, double excess) noexcept:
     """Guesses count for little until `pressure` (demand.pxd) shows that the overload is real.
 
     If a share `excess` of the load does not fit, the first request of a queue that has stood for a
@@ -48,4 +46,12 @@ cdef inline uint64_t estimate_delay(
         waited = max(waited, min(signals.last_byte, signals.since_empty))
     if signals.stamp != NEVER and signals.stamp <= signals.at_most:
         waited = max(waited, signals.stamp)
-    return waited + max(<uint64_t>(max(0.5, pressure) * signals.on_loop), signals.in_app)
+    return waited
+
+
+cdef inline uint64_t estimate_delay(
+    const Signals* signals, double pressure, double excess
+) noexcept:
+    """The wait so far, and the wait to come."""
+    return time_waited(signals, pressure, excess) + max(
+        <uint64_t>(max(0.5, pressure) * signals.on_loop), signals.in_app)

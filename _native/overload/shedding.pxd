@@ -44,9 +44,13 @@ cdef class InFlight:
     cdef Signals signals
     cdef Place place
     cdef Flight app_flight
-    cdef bint is_shed, is_running
+    cdef bint is_shed, is_running, has_read_request
 
+    cdef int read_signals(self, Request request) except -1
     cdef int begin(self, Request request, bint has_own_queue) except -1
     cdef void leave_app_queue(self) noexcept
     cdef int answered(self) except -1
     cdef int end(self) except -1
+
+
+cdef uint64_t queued_at(InFlight flight, Request request, uint64_t now) except? 0

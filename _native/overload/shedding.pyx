@@ -1,6 +1,7 @@
 """Sheds requests whose delay (delay.pxd) is more than their rank is allowed (demand.pxd)."""
 
 cimport cython
+from libc.string cimport memset
 
 from ..base.atomics cimport add, store
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
@@ -8,7 +9,7 @@ from ..http.keys cimport KeyHashes, hash_key
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Demand, Queueing
 from .clients cimport holds_loop, note_begin, note_end, note_shed
-from .delay cimport estimate_delay
+from .delay cimport estimate_delay, time_waited
 from .demand cimport (
     HEAVY, HIGH, LOW, NORMAL, allowed_wait, decay, excess, note_request, pressure_from, rank_of,
 )
@@ -111,9 +112,7 @@ cdef class Shedder:
             hash_key(&self.attachment.host.secret, self.key, request, None, &key)
             self.clients.find(&flight.place, key.first, now)
             request.standing = self.clients.standing(&flight.place, max_wait, now)
-        signals.last_byte = signals.connection = signals.stamp = NEVER
-        if signals.since_empty > MILLISECOND or not flight.queue.is_trusted:
-            read_request(request, signals)
+        flight.read_signals(request)
         if self.max_wait:
             signals.in_app = self.app_queue.delay(request, now)
         rank = rank_of(request.priority, request.standing)
@@ -163,6 +162,15 @@ cdef class InFlight:
     def __dealloc__(self):
         self.end()
 
+    cdef int read_signals(self, Request request) except -1:
+        """Read the request's own signals, once, unless it is known not to have waited."""
+        if not self.has_read_request:
+            self.has_read_request = True
+            self.signals.last_byte = self.signals.connection = self.signals.stamp = NEVER
+            if self.signals.since_empty > MILLISECOND or not self.queue.is_trusted:
+                read_request(request, &self.signals)
+        return 0
+
     cdef int begin(self, Request request, bint has_own_queue) except -1:
         """Note that it is admitted. A wait that a rule allows is no queue in the app."""
         cdef Shedder shedder = self.shedder
@@ -208,3 +216,18 @@ cdef class InFlight:
             if self.app_flight.is_open:
                 shedder.app_queue.end(&self.app_flight, now)
         return self.queue.leave(shedder.attachment.host, self.is_shed, server_now)
+
+
+cdef uint64_t queued_at(InFlight flight, Request request, uint64_t now) except? 0:
+    """When the request began to wait, at the latest. `flight` is None if no queue is watched."""
+    cdef Signals signals
+    if flight is not None:
+        flight.read_signals(request)
+        return flight.arrived - min(flight.arrived, time_waited(&flight.signals, 0, 0))
+    memset(&signals, 0, sizeof(Signals))
+    signals.since_empty = signals.at_most = NEVER
+    signals.last_byte = signals.connection = signals.stamp = NEVER
+    read_request(request, &signals)
+    if signals.last_byte != NEVER:  # nothing here could show that the proxy's clock is off
+        signals.stamp = NEVER
+    return now - min(now, time_waited(&signals, 0, 0))

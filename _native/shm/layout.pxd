@@ -270,6 +270,9 @@ cdef struct Extension:
     # Each belongs to the worker whose id is in it. Any worker may grant it, or clear a dead one's.
     Pair tickets[TICKETS]
     SemaphoreState semaphores[RECORDS]
+    # Stored by any worker, for each breaker. A stale one misjudges one window, or one recovery.
+    uint64_t declined_since[RECORDS]  # milliseconds:48 epoch:16, see state_machine.pyx
+    uint64_t failed_probes[RECORDS]  # in a row, since it was last closed
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

@@ -74,7 +74,7 @@ def _retry_after(refusal: Refused) -> int | None:
     return seconds + os.urandom(1)[0] % (spread + 1)
 
 
-def _detail(kind: type, retry_after: int | None) -> str:
+def _detail(kind: type, status: int, retry_after: int | None) -> str:
     """The message for the client. It names no rule or breaker: those reveal dependencies."""
     if issubclass(kind, RateLimited):
         if retry_after is None:
@@ -84,7 +84,9 @@ def _detail(kind: type, retry_after: int | None) -> str:
         return "Requests from this address are blocked."
     if issubclass(kind, BreakerOpen):
         return "The service is recovering from errors."
-    return "The service is busy."
+    return (
+        "This client has too many requests in flight." if status == 429 else "The service is busy."
+    )
 
 
 def _default_headers(retry_after: int | None) -> HeaderList:
@@ -99,7 +101,7 @@ def _problem(kind: type, status: int, retry_after: int | None) -> tuple[HeaderLi
         "type": "about:blank",
         "title": HTTP_STATUS_CODES.get(status),
         "status": status,
-        "detail": _detail(kind, retry_after),
+        "detail": _detail(kind, status, retry_after),
     }
     if retry_after is not None:
         problem["retry_after"] = retry_after

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from pyguard._state.later_settings import OF_RULES
+from pyguard._state.later_settings import OF_RULES, is_a_released_rule
 from pyguard._state.manifest import describe_rule, with_placeholders
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import ConfigError, brief, show, suggest
@@ -178,7 +178,7 @@ def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
         full["rate"] = f"{rate[0]}/{rate[1]:f}s"
     if isinstance(breaker := full.get("breaker"), dict):
         full["breaker"] = _only(_OF_BREAKERS, breaker)
-    return _only(OF_RULES, full)
+    return _only(OF_RULES, full) if is_a_released_rule(full) else None
 
 
 def _complete_breaker(settings: Table, table: Table) -> dict[str, Any]:

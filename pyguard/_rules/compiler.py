@@ -155,6 +155,7 @@ def compile_rule(
         is_global=parsed.is_global,
         priority=_priority(rule, record),
         max_wait=parsed.max_wait,
+        deadline=parsed.deadline,
         on_outage=on_outage_of(rule),
         exact=rule.exact,
     )

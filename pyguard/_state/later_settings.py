@@ -16,12 +16,19 @@ OF_RULES = frozenset(
     "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
     "queue breaker priority max_wait adaptive shadow on_outage".split()
 )
+_LIMITS = ("rate", "concurrency", "concurrency_per_key", "breaker", "priority", "max_wait")
 _KNOWN = {
     "arguments": frozenset({"rules", "exempt", "trusted_proxies", "ipv6_prefix", "overload"}),
     "rules": OF_RULES,
     "views": OF_RULES,
     "limiters": frozenset({"rate", "burst"}),
 }
+
+
+def is_a_released_rule(table: Table) -> bool:
+    """Whether release 0.1 would accept it. It rejects a rule that has only later settings."""
+    values = map(table.get, _LIMITS)
+    return any(value is not None and value is not False for value in values)
 
 
 def _checksum(table: Table) -> int:
@@ -49,6 +56,8 @@ def set_apart(manifest: Table) -> Table:
             return table
         known = {setting: its for setting, its in table.items() if setting in _KNOWN[kind]}
         others = {setting: its for setting, its in table.items() if setting not in known}
+        if kind == "rules" and not is_a_released_rule(known):
+            known["priority"], others["priority"] = "normal", None
         later.setdefault(kind, {})[name] = [_checksum(known), others]
         return known
 

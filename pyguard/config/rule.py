@@ -14,7 +14,7 @@ from pyguard._native.ratelimit.rate import MAX_BAN, MAX_WAIT, Rate
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.calendars import read_zone
-from pyguard.config.durations import SECOND, Duration, duration
+from pyguard.config.durations import DAY, MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import SECRET, ConfigError, show
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
 from pyguard.config.keys import TOKEN, Key, KeySetting, parse_key
@@ -55,6 +55,7 @@ class Parsed(NamedTuple):
     on_outage: str | None
     priority: str | Callable[[Request], object] | None
     max_wait: int
+    deadline: int
 
     @property
     def is_global(self) -> bool:
@@ -70,7 +71,8 @@ class Rule(Frozen):
              charge_when=lambda status: status == 401)
 
     By default it matches everything, keys by the client's address, costs 1 and never waits.
-    It needs a ``rate``, a concurrency, a ``breaker``, a ``priority`` or a ``max_wait``.
+    It needs a ``rate``, a concurrency, a ``breaker``, a ``priority``, a ``max_wait`` or a
+    ``deadline``.
     """
 
     name: str
@@ -96,6 +98,7 @@ class Rule(Frozen):
     breaker: bool | BreakerOptions | None = False
     priority: Priority | Callable[[Request], Priority | None] | None = None
     max_wait: Duration | None = None
+    deadline: Duration | None = None
     adaptive: bool = False
     shadow: bool = False
     on_outage: OnOutage | None = None
@@ -144,6 +147,7 @@ class Rule(Frozen):
             breaker=self._breaker(),
             priority=self._read("priority", _priority),
             max_wait=self._read("max_wait", parse_max_wait) or 0,
+            deadline=self._read("deadline", values.optional(duration(MILLISECOND, DAY))) or 0,
             on_outage=self._read("on_outage", parse_on_outage),
         )
 
@@ -170,7 +174,8 @@ class Rule(Frozen):
         parsed = self._parsed
         has_slots = self.concurrency or self.concurrency_per_key
         if self.rate is None:
-            if not (has_slots or parsed.priority or parsed.max_wait) and parsed.breaker is None:
+            sheds = parsed.priority or parsed.max_wait or parsed.deadline
+            if not (has_slots or sheds) and parsed.breaker is None:
                 self._fail("rate", "the rule limits nothing; give a rate, concurrency or breaker")
             for setting in NEED_A_RATE:
                 if setting in self._given():
@@ -258,7 +263,7 @@ def unused_key_warning(rule: Rule) -> str | None:
 def check_view_rule(rule: Rule) -> None:
     if complaint := unused_key_warning(rule):
         raise ConfigError(complaint)
-    for setting in ("priority", "max_wait"):
+    for setting in ("priority", "max_wait", "deadline"):
         if getattr(rule, setting) is not None:
             reason = "shedding comes before the view is known; put it on a Rule with a path"
             rule._fail(setting, reason)

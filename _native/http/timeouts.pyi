@@ -1,0 +1,1 @@
+TIMEOUT_HEADER: str
