@@ -1,1 +1,1 @@
-"""Guards for outbound calls: see the modules ``requests`` and ``httpx``."""
+"""Guards for outbound calls: see ``requests``, ``httpx``, ``httpx2`` and ``aiohttp`` in here."""

@@ -2,20 +2,28 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from pyguard._native.base.refusals import BreakerOpen, Refused
+from pyguard._native.base.refusals import Refused, out_of_time
 from pyguard._native.breaker.calls import CallPermit
+from pyguard._native.http.timeouts import TIMEOUT_HEADER
 from pyguard._rules.upstreams import Upstream
 from pyguard._runtime.logs import logger
 from pyguard.breaker import BreakerState
-from pyguard.clients.retries import IDEMPOTENT, parse_retry_after, pause_before_retry
+from pyguard.clients import retries
+from pyguard.clients.libraries import Library
+from pyguard.clients.pacing import Pacer
 from pyguard.clients.settings import parse_client
+from pyguard.clients.time_limits import TimeLimit
 from pyguard.clients.upstreams import upstream_name
+from pyguard.clients.waits import BLOCKING, ON_LOOP, Waits, run_blocking
 from pyguard.config.errors import ConfigError, show
 from pyguard.guard import Guard, parts_of
+
+R = TypeVar("R")
+Headers = dict[str, str]  # to add to one attempt
 
 # Forked workers must not draw the same pauses, nor may we disturb a program's seeded numbers.
 _random = random.SystemRandom()
@@ -24,115 +32,163 @@ _random = random.SystemRandom()
 _CALLER_ERRORS = (Refused, ValueError, TypeError, OSError)
 
 
-class LibraryErrors(NamedTuple):
-    """The exception classes of one HTTP library."""
-
-    upstream_errors: tuple[type[Exception], ...]  # failures of the upstream
-    caller_errors: tuple[type[Exception], ...]  # the library's other errors
-    breaker_open: type[Refused]
-    overloaded: type[Refused]
-
-
 class Caller:
     """The settings and state that an adapter or a transport keeps between calls."""
 
     def __init__(
-        self, owner: str, guard: Guard, errors: LibraryErrors, options: Mapping[str, object]
+        self, owner: str, guard: Guard, library: Library, options: Mapping[str, object]
     ) -> None:
         if not isinstance(guard, Guard):
             raise ConfigError(f"{owner}: needs a Guard, not {type(guard).__name__}")
-        self.errors = errors
+        self.guard = guard
+        self.library = library
         self.settings = parse_client(owner, options)
-        self._guard = guard
+        self.pacer = None if self.settings.rate is None else Pacer(guard, self.settings.rate)
         self._has_warned = False
 
-    def call(self, method: str, url: str, *, is_replayable: bool) -> "Call":
-        name, parts = upstream_name(url), parts_of(self._guard)
-        if name is None:  # the library will reject the URL
-            return Call(self, None, method, is_replayable)
+    def find(self, name: str) -> Upstream | None:
+        parts = parts_of(self.guard)
         upstream = parts.registry.upstreams.find(name, self.settings.breaker, parts.manifest)
         if upstream is None and not self._has_warned:
             self._has_warned = True
             logger().warning(
                 "guard %s: too many upstreams are open or busy; "
                 "until one can be evicted, calls to further ones get no breaker and no retries",
-                show(self._guard.name),
+                show(self.guard.name),
             )
-        return Call(self, upstream, method, is_replayable)
+        return upstream
 
 
 class Call:
-    """One outbound call. Each attempt is a ``begin``, then ``raised`` or ``answered``.
+    """One outbound call, of one or more attempts. The last response keeps its slot until ``end``.
 
-    Those two return the seconds to sleep before the next attempt, or ``None`` if this was the last.
-    The last response keeps its slot until ``end``.
+    ``request`` has a method, a URL and headers. An attempt must fit its time-outs into ``limit``.
     """
 
     def __init__(
-        self, caller: Caller, upstream: Upstream | None, method: str, is_replayable: bool
+        self, caller: Caller, request: Any, timeout: float | None, *, is_replayable: bool
     ) -> None:
+        self._caller = caller
         self._settings = caller.settings
-        self._errors = caller.errors
-        self._upstream = upstream
-        self._is_repeatable = is_replayable and method.upper() in IDEMPOTENT
+        self._library = caller.library
+        self._name = upstream_name(str(request.url))  # None if the library will reject the URL
+        self._upstream: Upstream | None = None
+        asked = request.headers.get(TIMEOUT_HEADER) if self._settings.propagate else None
+        self.limit = TimeLimit(timeout, asked if isinstance(asked, str) else None)
+        self._is_repeatable = is_replayable and str(request.method).upper() in retries.IDEMPOTENT
         self._runs_callers_code = not is_replayable  # to produce the request's body
         self._is_event_stream = False
         self._attempts = 0
         self._permit: CallPermit | None = None
+        self._is_judged = False  # by its status, whatever becomes of its body
 
-    def send(self, attempt: Callable[[], Any]) -> Any:
+    def send(self, attempt: Callable[[Headers], R], close: Callable[[R], object]) -> R:
         """Call ``attempt`` until it needs no retry. Return its last response, or raise."""
+        return run_blocking(self._send(BLOCKING, attempt, close))  # type: ignore[no-any-return]
+
+    async def send_async(
+        self, attempt: Callable[[Headers], Awaitable[R]], close: Callable[[R], Awaitable[object]]
+    ) -> R:
+        if first_sync := parts_of(self._caller.guard).attachment.first_sync:
+            await first_sync.wait_async()
+        return await self._send(ON_LOOP, attempt, close)  # type: ignore[no-any-return]
+
+    async def _send(
+        self, waits: Waits, attempt: Callable[[Headers], Any], close: Callable[[Any], Any]
+    ) -> Any:
+        self._upstream = self._caller.find(self._name) if self._name else None
         while True:
-            self.begin()
             try:
-                response = attempt()
+                await self._begin(waits)
+            except Refused as refusal:
+                raise self._library.refusals.translate(refusal, self._name) from None
+            left = self.limit.header() if self._settings.propagate else None
+            try:
+                response = await waits.call(attempt, {TIMEOUT_HEADER: left} if left else {})
             except BaseException as error:
-                if (pause := self.raised(error)) is None:
+                self._end_with(error)
+                is_transient = isinstance(error, self._library.upstream_errors)
+                is_transient &= not isinstance(error, self._library.read_timeout)
+                if not is_transient or (pause := await self._plan_retry(waits, None)) is None:
                     raise
             else:
-                if (pause := self.answered(response.status_code, response.headers)) is None:
+                try:
+                    pause = await self._answered(waits, response)
+                except BaseException:  # cancelled while it waited for Redis
+                    self.end()
+                    await waits.call(close, response)
+                    raise
+                if pause is None:
                     return response
-                response.close()
-            time.sleep(pause)
+                self.end()
+                await waits.call(close, response)
+            await waits.sleep(pause)
 
-    def begin(self) -> None:
-        """Start an attempt, or raise ``BreakerOpen`` or ``Overloaded``."""
-        if self._upstream is None:
-            return
-        try:
-            self._permit = CallPermit(
-                self._upstream.breaker,
-                has_timeout=self._settings.timeout is not None,
-                should_end=True,
-            )
-        except Refused as refusal:
-            is_open = isinstance(refusal, BreakerOpen)
-            kind = self._errors.breaker_open if is_open else self._errors.overloaded
-            raise kind(str(refusal), retry_after=refusal.retry_after, name=refusal.name) from None
+    async def _begin(self, waits: Waits) -> None:
+        """Wait for the attempt's turn, and take its slot. Or else raise a refusal."""
+        pacer = self._caller.pacer
+        if pacer and self._name and not self.limit.is_past_deadline():
+            if self._upstream and self._upstream.breaker.state is BreakerState.OPEN:
+                with CallPermit(self._upstream.breaker) as permit:  # refuses, before any wait
+                    permit._count_as("neither")
+            await pacer.take_turn(waits, self._name, self.limit)
+        if self.limit.is_past_deadline():
+            raise out_of_time()
+        if pacer or self._attempts:
+            if self.limit.is_past_timeout():
+                raise self._library.read_timeout("the call's timeout passed while it waited")
+            self.limit.shorten_steps()
         self._attempts += 1
-        if self._attempts == 1:
-            self._upstream.budget.note_call()
+        self._is_judged = False
+        if self._upstream is not None:
+            has_timeout = self.limit.timeout is not None
+            self._permit = CallPermit(
+                self._upstream.breaker, has_timeout=has_timeout, should_end=True
+            )
+            if self._attempts == 1:
+                self._upstream.budget.note_call()
 
-    def raised(self, error: BaseException) -> float | None:
-        self.end(error)
-        return self._pause(None, None) if isinstance(error, self._errors.upstream_errors) else None
+    async def _answered(self, waits: Waits, response: Any) -> float | None:
+        """Judge an answer. Return the seconds to sleep before a retry, or ``None`` for none."""
+        status, headers = getattr(response, self._library.status), response.headers
+        asked = None
+        if status >= 300:
+            asked = retries.parse_retry_after(headers.get("Retry-After"), time.time())
+        is_transient = retries.is_transient(self._settings, status, asked)
+        if self._upstream and (permit := self._permit):
+            verdict = retries.judge_status(self._settings, status, asked)
+            self._is_judged = verdict != "success"
+            if verdict == "success":
+                permit.answered()
+                if not is_transient:
+                    self._upstream.budget.note_success()
+            elif verdict != "neither" and self.limit.was_cut_short():
+                permit._count_as("cut_short")  # the upstream gave up when we told it to
+            elif verdict == "failure":
+                permit.fail()
+            else:
+                permit._count_as(verdict)
+        self.limit.restore_steps()
+        self._runs_callers_code = False
+        content_type = headers.get("Content-Type", "").lower()
+        self._is_event_stream = content_type.startswith("text/event-stream")
+        if status == 429 and asked and self._caller.pacer and self._name:
+            pause = min(asked, self._settings.max_pause)
+            await self._caller.pacer.hold_back(waits, self._name, pause)
+        return await self._plan_retry(waits, asked) if is_transient else None
 
-    def answered(self, status: int, headers: Mapping[str, str]) -> float | None:
-        if self._upstream is None or self._permit is None:
+    async def _plan_retry(self, waits: Waits, asked: float | None) -> float | None:
+        """Pay for a retry and return the pause before it, or return ``None`` for no retry."""
+        upstream, pacer = self._upstream, self._caller.pacer
+        if upstream is None or not self._is_repeatable:
             return None
-        if status >= 500:
-            self._permit.fail()
-        elif status != 429:
-            self._upstream.budget.note_success()
-            self._runs_callers_code = False
-            content_type = headers.get("Content-Type", "").lower()
-            self._is_event_stream = content_type.startswith("text/event-stream")
-            self._permit.answered()
+        pause = retries.pause_before_retry(self._settings, self._attempts, asked, _random.random())
+        longest = self.limit.longest_wait()
+        if pause is None or pause >= longest or upstream.breaker.state is not BreakerState.CLOSED:
             return None
-        pause = self._pause(status, parse_retry_after(headers.get("Retry-After"), time.time()))
-        if pause is not None:
-            self.end()
-        return pause
+        if pacer and not await pacer.has_turn_within(waits, upstream.breaker.name, longest):
+            return None
+        return pause if upstream.budget.take_retry() else None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -143,26 +199,45 @@ class Call:
         except GeneratorExit:  # the reader stopped early, and may yet read the rest or close
             raise
         except BaseException as error:
-            self.end(error)
+            self._end_with(error)
             raise
 
     def note_reading(self) -> None:
         """Call before each read of the body, so that the reader's own time is not a stall."""
         if (permit := self._permit) is not None:
             permit.answered()
+        if self.limit.is_past_deadline():
+            raise self._library.read_timeout("the body did not arrive in time")
 
     def end(self, error: BaseException | None = None) -> None:
         """Free the slot, and tell the breaker. Safe to repeat."""
         permit, self._permit = self._permit, None
         if permit is not None:
-            permit.__exit__(None, None if error is None else self._for_breaker(error), None)
+            permit.__exit__(None, error, None)
+
+    def cancelled(self) -> None:
+        """End the call as one that was cancelled, whatever the library raises for that."""
+        self.end(self._for_breaker(BaseException()))
+
+    def _end_with(self, error: BaseException) -> None:
+        """End an attempt that raised. Raise a refusal if the deadline was the cause."""
+        is_timeout = isinstance(error, self._library.timeouts)
+        if not (is_timeout and self.limit.was_cut_short()):
+            self.end(self._for_breaker(error))
+            return
+        if self._permit and not self._is_judged and not self._is_event_stream:
+            is_upstreams = isinstance(error, self._library.upstream_errors)
+            self._permit._count_as("cut_short" if is_upstreams else "neither")
+        self.end(GeneratorExit())
+        if self.limit.has_met_deadline():
+            raise self._library.refusals.translate(out_of_time(), self._name) from error
 
     def _for_breaker(self, error: BaseException) -> BaseException:
         """Translate a library's error into one that the breaker classifies correctly."""
-        if isinstance(error, self._errors.upstream_errors):
+        if isinstance(error, self._library.upstream_errors):
             return error
         is_caller_error = self._runs_callers_code or isinstance(
-            error, _CALLER_ERRORS + self._errors.caller_errors
+            error, _CALLER_ERRORS + self._library.caller_errors
         )
         if is_caller_error and isinstance(error, Exception):
             return Refused()  # which counts as neither
@@ -170,11 +245,3 @@ class Call:
             return GeneratorExit()  # counts as a reader that stopped early
         # What is left came from outside, as from a signal's handler, so it is a cancellation.
         return BaseException() if isinstance(error, Exception) else error
-
-    def _pause(self, status: int | None, asked: float | None) -> float | None:
-        if self._upstream is None or not self._is_repeatable:
-            return None
-        pause = pause_before_retry(self._settings, self._attempts, status, asked, _random.random())
-        if pause is None or self._upstream.breaker.state is not BreakerState.CLOSED:
-            return None
-        return pause if self._upstream.budget.take_retry() else None

@@ -1,16 +1,22 @@
 """Guards the calls that are made with ``requests``."""
 
+import socket
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import inf
 from typing import Any, Self, Unpack
 
+import urllib3
 import urllib3.exceptions
 from requests import PreparedRequest, Response, exceptions
 from requests.adapters import BaseAdapter, HTTPAdapter
 
-from pyguard._native.base.refusals import BreakerOpen, Overloaded
-from pyguard.clients.calls import Call, Caller, LibraryErrors
+from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited
+from pyguard.clients.calls import Call, Caller, Headers
+from pyguard.clients.libraries import Library, Refusals
 from pyguard.clients.settings import ClientOptions
+from pyguard.clients.time_limits import TimeLimit
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
@@ -24,6 +30,14 @@ class UpstreamFull(Overloaded, exceptions.ConnectionError):
     """The host has ``concurrency`` calls to this upstream in flight."""
 
 
+class UpstreamLimited(RateLimited, exceptions.ConnectionError):
+    """Under ``rate``, the call's turn would come too late."""
+
+
+class DeadlineExceeded(Overloaded, exceptions.ReadTimeout):
+    """The request's deadline has passed. Handlers of time-outs catch this too."""
+
+
 _UPSTREAM_ERRORS = (
     exceptions.ConnectionError,
     exceptions.Timeout,
@@ -32,8 +46,12 @@ _UPSTREAM_ERRORS = (
     urllib3.exceptions.ReadTimeoutError,
     urllib3.exceptions.SSLError,
 )
-_ERRORS = LibraryErrors(
-    _UPSTREAM_ERRORS, (urllib3.exceptions.HTTPError,), UpstreamOpen, UpstreamFull
+_LIBRARY = Library(
+    _UPSTREAM_ERRORS,
+    (urllib3.exceptions.HTTPError,),
+    (exceptions.Timeout, urllib3.exceptions.ReadTimeoutError),
+    exceptions.ReadTimeout,
+    Refusals(UpstreamOpen, UpstreamFull, UpstreamLimited, DeadlineExceeded),
 )
 
 
@@ -55,7 +73,7 @@ class GuardedAdapter(BaseAdapter):
         **settings: Unpack[ClientOptions],
     ) -> None:
         super().__init__()
-        self._caller = Caller("GuardedAdapter", guard, _ERRORS, {"timeout": timeout, **settings})
+        self._caller = Caller("GuardedAdapter", guard, _LIBRARY, {"timeout": timeout, **settings})
         self._adapter = HTTPAdapter() if adapter is None else adapter
         if isinstance(adapter, HTTPAdapter) and adapter.max_retries.total not in (0, False):
             raise ConfigError(
@@ -77,22 +95,75 @@ class GuardedAdapter(BaseAdapter):
             timeout = tuple(default if part is None else part for part in timeout)
         elif timeout is None:
             timeout = default
+        connect, read = steps = _steps(timeout)
+        whole = None if read is None else max(connect or 0, read)
         is_replayable = isinstance(request.body, bytes | str | None)
-        call = self._caller.call(
-            request.method or "", request.url or "", is_replayable=is_replayable
-        )
+        call = Call(self._caller, request, whole, is_replayable=is_replayable)
         options = {"stream": stream, "verify": verify, "cert": cert, "proxies": proxies}
-        response = call.send(lambda: self._adapter.send(request, timeout=timeout, **options))
-        # Digest authentication sends its second request through this.
-        response.connection = self
+        fitted = timeout
+
+        def attempt(headers: Headers) -> Response:
+            nonlocal fitted
+            sent = request.copy() if headers else request  # the caller may send its own again
+            sent.headers.update(headers)
+            fitted = self._fit(steps, call.limit) or timeout
+            return self._adapter.send(sent, timeout=fitted, **options)
+
+        response: Any = call.send(attempt, Response.close)
+        # Digest authentication makes its second request from the one, and sends it by the other.
+        response.request, response.connection = request, self
         if response.raw is None or response._content_consumed:
             call.end()
         else:
+            if fitted is not timeout:
+                _fit_reads(response.raw, read, call.limit)
             response.raw = _Body(response.raw, call)
         return response  # type: ignore[no-any-return]
 
+    def _fit(self, steps: tuple[float | None, float | None], limit: TimeLimit) -> Any:
+        """The time-out for one attempt, or ``None`` if the caller's own needs no change."""
+        connect, read = fitted = limit.fit(steps[0]), limit.fit(steps[1])
+        if limit.until_deadline() < inf and isinstance(self._adapter, HTTPAdapter):
+            return urllib3.Timeout(total=limit.fit(None), connect=connect, read=read)
+        return None if fitted == steps else fitted
+
     def close(self) -> None:
         self._adapter.close()
+
+
+def _steps(timeout: Any) -> tuple[float | None, float | None]:
+    """The seconds to connect and to read, from any form of time-out that requests takes."""
+    if isinstance(timeout, urllib3.Timeout):
+        (started := timeout.clone()).start_connect()
+        timeout = started.connect_timeout, started.read_timeout
+    connect, read = timeout if isinstance(timeout, tuple) and len(timeout) == 2 else [timeout] * 2
+    return _seconds(connect), _seconds(read)
+
+
+def _seconds(value: object) -> float | None:
+    return value if isinstance(value, int | float) else None
+
+
+def _fit_reads(raw: Any, seconds: float | None, limit: TimeLimit) -> None:
+    """Set the socket's time-out before each of its reads, if ``http.client`` is what reads it.
+
+    One read of the body may be any number of reads of the socket, so a body that trickles could
+    outlast the deadline.
+    """
+    try:
+        stream = raw._fp.fp.raw
+    except AttributeError:
+        return
+    if type(stream) is socket.SocketIO:
+        weak = weakref.proxy(stream)
+
+        def readinto(buffer: Any) -> int | None:
+            if limit.is_past_deadline():
+                raise TimeoutError
+            weak._sock.settimeout(limit.fit(seconds))
+            return socket.SocketIO.readinto(weak, buffer)
+
+        vars(stream)["readinto"] = readinto
 
 
 class _Body:

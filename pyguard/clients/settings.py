@@ -1,12 +1,14 @@
 """The settings that all HTTP clients share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import DAY, MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, reject_unknown
+from pyguard.config.rates import _from_pair, _parse_one, parse_rates
+from pyguard.limiter import Limiter
 
 CONCURRENCY = 100
 
@@ -17,6 +19,10 @@ class ClientOptions(BreakerOptions, total=False):
     retries: int
     backoff: Duration
     max_pause: Duration
+    retry_statuses: Collection[int] | None
+    failure_statuses: Collection[int] | None
+    rate: str | tuple[int, float] | Limiter | None
+    propagate: bool
 
 
 class ClientSettings(NamedTuple):
@@ -27,10 +33,31 @@ class ClientSettings(NamedTuple):
     retries: int = 2
     backoff: float = 0.1
     max_pause: float = 2.0
+    retry_statuses: frozenset[int] | None = None
+    failure_statuses: frozenset[int] | None = None
+    rate: tuple[int, float] | Limiter | None = None  # a pair is calls and seconds
+    propagate: bool = False
 
 
 def _seconds(least: int) -> Callable[[object], float]:
     return lambda value: duration(least, DAY)(value) / SECOND
+
+
+def _statuses(value: object) -> frozenset[int]:
+    listed = values.as_list(iter(value) if isinstance(value, range) else value)
+    return frozenset(map(values.integer(100, 599), listed))
+
+
+def _rate(value: object) -> tuple[int, float] | Limiter:
+    if isinstance(value, Limiter):
+        return value
+    if len(parse_rates(value, "outbound", None)) > 1:
+        raise ValueError("must be one rate; for several, give a guard.limiter()")
+    text = _from_pair(*value) if isinstance(value, tuple | list) else str(value)
+    count, period = _parse_one(text.lower().strip("; "), is_calendar=False)
+    if not count:
+        raise ValueError("must be above zero")
+    return count, period / SECOND
 
 
 _CHECKS: dict[str, Callable[[object], Any]] = {
@@ -38,6 +65,10 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
     "retries": values.integer(0, 10),
     "backoff": _seconds(0),
     "max_pause": _seconds(0),
+    "retry_statuses": values.optional(_statuses),
+    "failure_statuses": values.optional(_statuses),
+    "rate": values.optional(_rate),
+    "propagate": values.flag,
 }
 
 

@@ -7,16 +7,13 @@ import time
 import pytest
 
 from pyguard import BreakerOpen, ConfigError, Overloaded
+from tests.clients.conftest import Aiohttp, counts
 
 NEVER_OPENS = {"min_calls": 10**6}
+BUSY = (503, {"Retry-After": "0"})
 
 
-def counts(guard, upstream):
-    found = guard.stats()["breakers"][upstream.url]
-    return {name: found[name] for name in ("served", "refused", "failed", "state")}
-
-
-@pytest.mark.parametrize("mishap", [502, 503, 504, "drop", (429, {"Retry-After": "0"})])
+@pytest.mark.parametrize("mishap", [502, 503, 504, "drop", (502, {"Retry-After": "0"})])
 def test_transient_failure_is_retried_with_the_same_body(make_client, make_upstream, mishap):
     upstream = make_upstream(mishap, mishap, 200)
     response = make_client(concurrency=1).send(upstream.url, "PUT", b"sample")
@@ -36,7 +33,9 @@ def test_transient_failure_is_retried_with_the_same_body(make_client, make_upstr
         (500, "GET", None, 1),
         (404, "GET", None, 1),
         (429, "GET", None, 1),
-        ((503, {"Retry-After": "3"}), "GET", None, 1),
+        ((429, {"Retry-After": "0"}), "GET", None, 1),
+        ((503, {"Retry-After": "0"}), "GET", None, 1),
+        ((502, {"Retry-After": "3"}), "GET", None, 1),
     ],
 )
 def test_caller_gets_the_last_answer(make_client, make_upstream, step, method, body, attempts):
@@ -49,10 +48,60 @@ def test_caller_gets_the_last_answer(make_client, make_upstream, step, method, b
 
 
 def test_retry_does_not_come_before_retry_after(make_client, make_upstream):
-    upstream, client = make_upstream((503, {"Retry-After": "1"}), 200), make_client()
+    upstream = make_upstream((503, {"Retry-After": "0.2"}), 200)
+    client = make_client(retry_statuses=[503])
     start = time.monotonic()
     assert client.send(upstream.url).status_code == 200
-    assert time.monotonic() - start >= 1
+    assert time.monotonic() - start >= 0.2
+
+
+def test_lost_connection_is_retried_no_more_than_retries_allow(make_client, make_upstream):
+    upstream, client = make_upstream("drop"), make_client(retries=1)
+    with pytest.raises(client.Error):
+        client.send(upstream.url)
+    assert len(upstream.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("step", "state"), [((429, {"Retry-After": "1"}), "closed"), (BUSY, "open")]
+)
+def test_refusal_counts_only_as_a_503_after_a_window_with_no_success(
+    make_client, make_upstream, guard, clock, step, state
+):
+    upstream, client = make_upstream(200, step), make_client(min_calls=1, window=10)
+    for _ in range(4):
+        client.send(upstream.url)
+        clock.advance(2)
+    assert counts(guard, upstream) == {"served": 4, "refused": 0, "failed": 0, "state": "closed"}
+    clock.advance(10)
+    client.send(upstream.url)
+    assert counts(guard, upstream)["state"] == state
+
+
+def test_429_does_not_dilute_failures(make_client, make_upstream, guard):
+    upstream, client = make_upstream(429, 429, 429, 500), make_client(min_calls=2)
+    for _ in range(5):
+        client.send(upstream.url)
+    assert counts(guard, upstream)["state"] == "open"
+
+
+@pytest.mark.parametrize(
+    ("settings", "step", "attempts", "failed"),
+    [
+        ({"retry_statuses": [429, 409]}, 429, 3, 0),
+        ({"retry_statuses": [429, 409]}, 409, 3, 0),
+        ({"retry_statuses": []}, 502, 1, 1),
+        ({"failure_statuses": [500]}, 501, 1, 0),
+        ({"failure_statuses": {429}}, 429, 1, 1),
+        ({"failure_statuses": range(500, 600), "retry_statuses": [503]}, BUSY, 3, 3),
+    ],
+)
+def test_listed_statuses_replace_the_defaults(
+    make_client, make_upstream, guard, settings, step, attempts, failed
+):
+    upstream = make_upstream(step)
+    make_client(**settings).send(upstream.url)
+    assert (len(upstream.seen), counts(guard, upstream)["failed"]) == (attempts, failed)
 
 
 def test_failing_upstream_gets_a_fifth_more_calls_from_all_workers(
@@ -109,11 +158,12 @@ def test_hung_upstream_times_out(make_client, make_upstream, guard, default, giv
 
 @pytest.mark.parametrize("ending", ["read", "drop", "forget"])
 def test_streamed_body_holds_its_slot_to_the_end(make_client, make_upstream, guard, ending):
-    upstream, client = make_upstream(200), make_client(concurrency=1)
+    upstream, client = make_upstream("slow", 200), make_client(concurrency=1)
     response = client.open(upstream.url)
     with pytest.raises(Overloaded) as caught:
         client.send(upstream.url)
     assert isinstance(caught.value, client.Error)
+    upstream.go_on.set()
     if ending == "forget":
         del response
         client.send(make_upstream(200).url)  # an event loop keeps its last result
@@ -157,7 +207,7 @@ def test_probe_whose_body_breaks_off_opens_it_again(make_client, make_upstream, 
 
 def test_callers_own_mistake_is_not_the_upstreams(make_client, make_upstream, guard):
     upstream, client = make_upstream(200), make_client(concurrency=1, min_calls=1)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(client.Error if isinstance(client, Aiohttp) else ZeroDivisionError):
         client.send(upstream.url, "PUT", (1 / 0 for _ in "x"))
     assert client.send(upstream.url).status_code == 200
 
@@ -193,6 +243,11 @@ def test_guard_that_is_off_refuses_nothing(make_client, make_upstream, guard):
         ({"retries": -1}, "retries -1: must be a whole number"),
         ({"timeout": 0}, "timeout 0: must be from"),
         ({"concurrency": 0}, "concurrency 0"),
+        ({"retry_statuses": ["503"]}, "retry_statuses .*: must be a whole number"),
+        ({"failure_statuses": range(600)}, "failure_statuses .*: must be a whole number"),
+        ({"rate": "4/second; 9/day"}, "must be one rate"),
+        ({"rate": "0/second"}, "above zero"),
+        ({"propagate": "yes"}, "True or False"),
         ({"fallback": print}, "catch Refused"),
     ],
 )

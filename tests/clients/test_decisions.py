@@ -56,9 +56,7 @@ def test_retry_after_is_seconds_or_a_date(header, seconds):
 )
 def test_pause_doubles_and_is_jittered(attempts, asked, pauses):
     settings = ClientSettings({}, None, retries=4, backoff=1, max_pause=3)
-    assert [
-        pause_before_retry(settings, attempts, 503, asked, jitter) for jitter in (0, 1)
-    ] == pauses
+    assert [pause_before_retry(settings, attempts, asked, jitter) for jitter in (0, 1)] == pauses
 
 
 def drain(budget):

@@ -1,4 +1,4 @@
-"""What is particular to requests or to httpx."""
+"""What is particular to requests, httpx or httpx2."""
 
 import asyncio
 import io
@@ -9,11 +9,14 @@ from contextlib import closing
 
 import anyio
 import httpx
+import httpx2
 import pytest
 import requests
+import urllib3
 
-from pyguard import ConfigError
+from pyguard import ConfigError, Refused
 from pyguard.clients import httpx as guarded_httpx
+from pyguard.clients import httpx2 as guarded_httpx2
 from pyguard.clients.httpx import AsyncGuardedTransport, GuardedTransport
 from pyguard.clients.requests import GuardedAdapter
 from tests.clients.conftest import Httpx, Requests
@@ -79,7 +82,7 @@ def test_transport_fills_in_only_missing_timeouts(guard, given, to_client, conne
     assert {(each.json()["connect"], each.json()["read"]) for each in answers} == {(connect, read)}
 
 
-@pytest.mark.parametrize("step", ["hang", "stall", (503, {"Retry-After": "600"})])
+@pytest.mark.parametrize("step", ["hang", "stall", (502, {"Retry-After": "400"})])
 def test_cancelled_call_frees_its_slot(guard, make_upstream, step):
     upstream = make_upstream(step, 200)
 
@@ -186,7 +189,7 @@ def fetch(client, url):
         async with client:
             return await client.get(url)
 
-    if isinstance(client, httpx.AsyncClient):
+    if isinstance(client, httpx.AsyncClient | httpx2.AsyncClient):
         return asyncio.run(fetch_async())
     with client:
         return client.get(url)
@@ -232,10 +235,54 @@ def test_only_an_unguarded_client_can_be_guarded(guard):
         guarded_httpx.guard_client(guard, httpx.Client(transport=GuardedTransport(guard)))
 
 
+LIBRARIES = ["aiohttp", "httpx", "httpx2", "requests"]
+
+
+@pytest.mark.parametrize("library", ["", *LIBRARIES])
+def test_library_is_imported_only_when_used(library):
+    module = library and f".clients.{library}"
+    code = f"import sys, pyguard{module}; print(*set({LIBRARIES}) & set(sys.modules))"
+    assert run_python(code).stdout == library + "\n"
+
+
+def test_client_of_the_other_httpx_is_refused(guard):
+    with pytest.raises(ConfigError, match="needs an httpx client, not Client from httpx2"):
+        guarded_httpx.guard_client(guard, httpx2.Client(verify=False))
+
+
+@pytest.mark.parametrize("kind", ["Client", "AsyncClient"])
+def test_httpx2_client_is_guarded_whole(guard, kind):
+    echo = httpx2.MockTransport(lambda sent: httpx2.Response(200, json=sent.extensions["timeout"]))
+    client = guarded_httpx2.guard_client(guard, getattr(httpx2, kind)(transport=echo), timeout=2)
+    assert fetch(client, "http://engine.test").json()["read"] == 2
+    assert guard.stats()["breakers"]["http://engine.test:80"]["served"] == 1
+
+
 @pytest.mark.parametrize(
-    ("module", "loaded"),
-    [("", ""), (".clients.httpx", "httpx"), (".clients.requests", "requests")],
+    "timeout", [(60, 0.05), urllib3.Timeout(total=0.05), urllib3.Timeout(connect=60, read=0.05)]
 )
-def test_library_is_imported_only_when_used(module, loaded):
-    code = f"import sys, pyguard{module}; print(*{{'httpx', 'requests'}} & set(sys.modules))"
-    assert run_python(code).stdout == loaded + "\n"
+def test_every_form_of_timeout_survives_a_deadline(guard, make_upstream, within, timeout):
+    with pytest.raises(requests.ReadTimeout) as caught:
+        within(3600, Requests(guard).send, make_upstream("hang").url, timeout=timeout)
+    assert not isinstance(caught.value, Refused)
+
+
+def test_callers_request_is_left_as_it_was(guard, make_upstream, within):
+    upstream = make_upstream(200)
+    prepared = requests.Request("GET", upstream.url).prepare()
+    response = within(9, Requests(guard, propagate=True).session.send, prepared)
+    assert (response.request, dict(prepared.headers)) == (prepared, {})
+    request = httpx.Request("GET", upstream.url, extensions={"timeout": {"read": 60}})
+    within(9, Httpx(guard, propagate=True).client.send, request)
+    assert (list(request.headers), request.extensions) == (["host"], {"timeout": {"read": 60}})
+    assert None not in upstream.timeouts
+
+
+def test_full_pool_that_meets_the_deadline_is_not_the_upstreams(guard, make_upstream, within):
+    upstream = make_upstream(200, "stall")
+    inner = httpx.HTTPTransport(verify=False, limits=httpx.Limits(max_connections=1))
+    with httpx.Client(transport=GuardedTransport(guard, inner, timeout=60)) as client:
+        client.get(upstream.url)
+        with client.stream("GET", upstream.url), pytest.raises(Refused):
+            within(0.05, client.get, upstream.url)
+    assert guard.stats()["breakers"][upstream.url]["failed"] == 0
