@@ -26,14 +26,14 @@ class Pacer:
         self._tokens = rate
         # A token is a second, so a bucket's debt is what is left of its upstream's pause.
         self._pauses = guard.limiter("outbound:pauses", "1/second", on_outage="local")
-        self._attachment = parts_of(guard).attachment
+        self._guard = guard
 
     async def take_turn(self, waits: Waits, upstream: str, limit: TimeLimit) -> None:
         """Wait until a call may be sent. Raise ``RateLimited`` at once if that is too far off."""
         has_token, waited_until = False, 0.0
         while True:
             pause = await self._pause_left(waits, upstream)
-            ends_at = self._attachment.now() / SECOND + pause
+            ends_at = parts_of(self._guard).attachment.now() / SECOND + pause
             if pause and ends_at > waited_until + _SLACK:
                 if pause > limit.longest_wait():
                     message = f"upstream {upstream!r} has asked for a pause"

@@ -1,6 +1,7 @@
 """``rate=``: calls are spaced out, and a 429 holds them back."""
 
 import asyncio
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,3 +155,10 @@ def test_fleet_shares_the_rate_and_the_pause(make_guard, make_upstream, redis_se
         first.send(each.url)
     assert HOUR < refusal(second, upstream.url).retry_after <= 1.06 * HOUR
     assert 8 * HOUR < refusal(second, refusing.url).retry_after <= 9 * HOUR
+
+
+def test_paced_session_can_be_pickled(make_guard, make_upstream):
+    upstream, client = make_upstream(200), Requests(make_guard(clock=None), rate="1/hour")
+    client.send(upstream.url)
+    client.session = pickle.loads(pickle.dumps(client.session))
+    refusal(client, upstream.url)
