@@ -16,7 +16,7 @@ from tests.support.redis import RedisServer
 from .bench import Bench
 from .chart import Plot, draw
 from .figures import Figure
-from .scenes import SCENES
+from .scenes import SCENES, named
 from .setups import EVERY, words_of
 from .stage import CONTENDERS, ROOT
 
@@ -49,7 +49,7 @@ def words(text: str) -> set[str]:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.avalanche", description=__doc__)
     add = parser.add_argument
-    add("scenes", nargs="*", help=f"of {', '.join(SCENES)}; default all")
+    add("scenes", nargs="*", help=f"of {', '.join(SCENES)}; chain for all chain-*; default all")
     add("--only", choices=CONTENDERS, action="append", default=[], help="a contender")
     add("--where", type=words, action="append", default=[], help="such as uvicorn,unix,django")
     add("--load", type=int, choices=(3, 10), help="times the capacity; default both")
@@ -59,8 +59,9 @@ def parse() -> argparse.Namespace:
     add("--verbose", action="store_true", help="each run's statuses, and the end of its log")
     add("--picture", type=Path, help="default docs/avalanche.svg, if all run")
     options = parser.parse_args()
-    if unknown := set(options.scenes) - set(SCENES):
+    if unknown := {word for word in options.scenes if not named(word)}:
         parser.error(f"no scene {', '.join(sorted(unknown))}; there are {', '.join(SCENES)}")
+    options.scenes = [name for word in options.scenes for name in named(word)]
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     return options

@@ -35,6 +35,7 @@ class Trial(NamedTuple):
     follow: Follow | None = None
     cues: Sequence[Cue] = ()
     gain: float = 1  # about how many requests in a second ``follow`` makes of one arrival
+    after: Callable[[Service], object] | None = None  # once the load has ended
 
     @property
     def weight(self) -> float:
@@ -62,7 +63,10 @@ def batches(trials: Iterable[Trial], jobs: int) -> Iterator[list[Trial]]:
 
 def _play(trial: Trial, service: Service) -> list[Outcome]:
     cues = [(when, partial(cue, service)) for when, cue in trial.cues]
-    return offer(service.endpoint, trial.arrivals, trial.follow, cues)
+    outcomes = offer(service.endpoint, trial.arrivals, trial.follow, cues)
+    if trial.after:
+        trial.after(service)
+    return outcomes
 
 
 def _describe(service: Service, outcomes: Sequence[Outcome]) -> None:
@@ -72,7 +76,7 @@ def _describe(service: Service, outcomes: Sequence[Outcome]) -> None:
     rates = " ".join(f"{good_rate(outcomes, each, each + 1):.0f}" for each in seconds)
     print(f"  {service.deployment.contender} on {service.deployment.setup}: {dict(statuses)}")
     print(f"    good in each second: {rates}")
-    for line in service.log.splitlines()[-3:]:
+    for line in (line for each in service.chain for line in each.log.splitlines()[-3:]):
         print(f"    log: {line[:200]}")
 
 

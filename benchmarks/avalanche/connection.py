@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from .apps.records import GIVES_UP
 from .traffic import Arrival
 
 ETHERNET_SEGMENT = 1448  # loopback's are 64 KB, which hides how a body arrives
@@ -57,7 +58,8 @@ def is_open(idle: socket.socket) -> bool:
     return False
 
 
-def request_head(arrival: Arrival) -> bytes:
+def request_head(arrival: Arrival, start: float) -> bytes:
+    """``start`` is the monotonic clock at the start of the run."""
     target = f"{arrival.path}?{arrival.seconds}" if arrival.seconds else arrival.path
     lines = [f"{'POST' if arrival.size else 'GET'} {target} HTTP/1.1", "Host: localhost"]
     if not arrival.keep_alive:
@@ -67,6 +69,8 @@ def request_head(arrival: Arrival) -> bytes:
     if arrival.skew is not None:
         lines.append(f"X-Forwarded-For: 10{address_of(arrival.client).removeprefix('127')}")
         lines.append(f"X-Request-Start: t={time.time() + arrival.skew:.3f}")
+    if arrival.is_traced:
+        lines.append(f"{GIVES_UP}: {start + arrival.due + arrival.timeout}")
     return "\r\n".join([*lines, "", ""]).encode()
 
 

@@ -34,6 +34,11 @@ def good_share(outcomes: Iterable[Outcome]) -> float:
     return 100 * statistics.fmean(each.is_good for each in outcomes)
 
 
+def share(flags: Sequence[bool]) -> float:
+    """Not a number if there are none, which meets no target."""
+    return 100 * statistics.fmean(flags) if flags else math.nan
+
+
 def count_shed(outcomes: Iterable[Outcome]) -> int:
     return sum(each.status in (429, 503) for each in outcomes)
 

@@ -69,7 +69,7 @@ class _Run:
     def begin(self, call: _Call) -> None:
         arrival = call.arrival
         call.lag = self.now() - arrival.due
-        call.unsent, call.body_left = request_head(arrival), arrival.size
+        call.unsent, call.body_left = request_head(arrival, self.start), arrival.size
         if call.connection is None:
             self.open(call)
         if call.connection is None:

@@ -11,13 +11,24 @@ PROCESSES = {"sync": WORKERS, "uwsgi": WORKERS, "gthread": WORKERS // 2}  # the 
 
 _GUNICORN: dict[str, list[object]] = {
     "sync": ["--preload"],
-    "gthread": ["--preload", "--threads", 2],
+    "gthread": ["--preload"],
     "gevent": ["--worker-class", "gevent"],
 }
 
 
-def command(setup: Setup, address: tuple[str, int] | str, processes: int, pem: str) -> list[str]:
-    """``address`` is text for a Unix socket. ``pem`` is the file of a certificate and its key."""
+def command(
+    setup: Setup,
+    address: tuple[str, int] | str,
+    processes: int,
+    pem: str,
+    *,
+    threads: int,
+    shares_port: bool,
+) -> list[str]:
+    """``address`` is text for a Unix socket. ``pem`` is the file of a certificate and its key.
+
+    ``threads`` and ``shares_port`` are for gunicorn alone.
+    """
     app = f"{__package__}.apps.{setup.framework.partition('-')[0]}_app:app"
     unix, tls = isinstance(address, str), setup.transport == "tls"
     host, port = ("", 0) if isinstance(address, str) else address
@@ -29,7 +40,8 @@ def command(setup: Setup, address: tuple[str, int] | str, processes: int, pem: s
     match setup.server:
         case "sync" | "gthread" | "gevent":
             words += ["gunicorn", app, *bind, "--workers", processes, "--no-control-socket"]
-            words += _GUNICORN[setup.server]
+            words += _GUNICORN[setup.server] + ["--reuse-port"] * shares_port
+            words += ["--threads", threads] * (setup.server == "gthread")
         case "uwsgi":
             words = [Path(sysconfig.get_path("scripts"), "uwsgi"), "--module", app, "--master"]
             words += ["--processes", processes, "--virtualenv", sys.prefix]

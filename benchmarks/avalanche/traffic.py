@@ -25,6 +25,7 @@ class Arrival(NamedTuple):
     keep_alive: bool = False
     skew: float | None = None  # it comes through a proxy whose clock is so far ahead
     timeout: float = DEADLINE
+    is_traced: bool = False  # it says when its client hangs up, for the records of a chain
 
 
 class Outcome(NamedTuple):
