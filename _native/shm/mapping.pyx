@@ -6,8 +6,8 @@ from libc.errno cimport ENOSPC
 from libc.signal cimport SIG_DFL, SIG_IGN, SIGBUS, raise_
 from libc.string cimport memcpy, memset
 from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
-    mmap, munmap,
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ,
+    PROT_WRITE, mmap, munmap,
 )
 from posix.signal cimport SA_ONSTACK, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.types cimport off_t
@@ -101,9 +101,10 @@ cdef void _after_fork() noexcept nogil:
 
 
 cdef bint _make_private(Mapping* mapping) noexcept nogil:
+    """Nothing is reserved, or some hundreds of closed guards would make every fork fail."""
     mapping.is_private = True
     return mmap(mapping.memory, mapping.length, PROT_READ | PROT_WRITE,
-                MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED
+                MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED
 
 
 cdef bint _regrow(Mapping* mapping) noexcept nogil:

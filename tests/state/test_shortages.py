@@ -3,8 +3,10 @@
 import errno
 import fcntl
 import os
+import re
 import resource
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +102,16 @@ def test_start_with_no_locks_names_the_cause(make_guard, monkeypatch):
     monkeypatch.setattr(fcntl, "lockf", refuse)
     with pytest.raises(ConfigError, match="cannot lock files"):
         make_guard()
+
+
+def test_closed_guards_reserve_no_memory_that_a_fork_would_need(make_guard):
+    def reserved():
+        maps = re.findall(
+            r"(?ms)^Size: +(\d+) kB.*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text()
+        )
+        return sum(int(size) for size, flags in maps if "ac" in flags.split()) * 1024
+
+    before = reserved()
+    for _ in range(50):
+        make_guard().close()
+    assert reserved() - before < 50 * 10_000_000  # each maps over 60 MB
