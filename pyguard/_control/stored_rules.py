@@ -94,7 +94,9 @@ def known_code(
 
 def _check_without_base(table: Table) -> Rule:
     """Validate a change to an unknown rule, against a dummy that suits every setting."""
-    needs: dict[str, Any] = {"rate": "1/second", "wait": 1, "breaker": True, "ban": 1}
+    needs: dict[str, Any] = {"rate": "1/second", "wait": 1, "breaker": True}
+    if "ban_after" in table:
+        needs["ban"] = 1
     if "timezone" in table:
         needs["window"] = "calendar"
     if "per_key" in table:  # it may be any text, and have any number of parts

@@ -193,3 +193,9 @@ def test_hidden_rule_tells_only_retry_after(serve):
 def test_bad_setting_is_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         login(**settings)
+
+
+def test_global_rule_can_be_published_beside_the_codes(serve):
+    client = serve(login())
+    client.guard.publish('[[rules]]\nname = "all"\nkey = "global"\nrate = "1/day"')
+    assert client.statuses(2) == [200, 429]
