@@ -44,9 +44,8 @@ cdef class InFlight:
     cdef Signals signals
     cdef Place place
     cdef Flight app_flight
-    cdef bint is_shed, is_running, has_read_request
+    cdef bint is_shed, is_running
 
-    cdef int read_signals(self, Request request) except -1
     cdef int begin(self, Request request, bint has_own_queue) except -1
     cdef void leave_app_queue(self) noexcept
     cdef int answered(self) except -1

@@ -112,7 +112,9 @@ cdef class Shedder:
             hash_key(&self.attachment.host.secret, self.key, request, None, &key)
             self.clients.find(&flight.place, key.first, now)
             request.standing = self.clients.standing(&flight.place, max_wait, now)
-        flight.read_signals(request)
+        signals.last_byte = signals.connection = signals.stamp = NEVER
+        if signals.since_empty > MILLISECOND or not flight.queue.is_trusted:
+            read_request(request, signals)
         if self.max_wait:
             signals.in_app = self.app_queue.delay(request, now)
         rank = rank_of(request.priority, request.standing)
@@ -161,15 +163,6 @@ cdef class InFlight:
 
     def __dealloc__(self):
         self.end()
-
-    cdef int read_signals(self, Request request) except -1:
-        """Read the request's own signals, once, unless it is known not to have waited."""
-        if not self.has_read_request:
-            self.has_read_request = True
-            self.signals.last_byte = self.signals.connection = self.signals.stamp = NEVER
-            if self.signals.since_empty > MILLISECOND or not self.queue.is_trusted:
-                read_request(request, &self.signals)
-        return 0
 
     cdef int begin(self, Request request, bint has_own_queue) except -1:
         """Note that it is admitted. A wait that a rule allows is no queue in the app."""
@@ -221,13 +214,16 @@ cdef class InFlight:
 cdef uint64_t queued_at(InFlight flight, Request request, uint64_t now) except? 0:
     """When the request began to wait, at the latest. `flight` is None if no queue is watched."""
     cdef Signals signals
-    if flight is not None:
-        flight.read_signals(request)
-        return flight.arrived - min(flight.arrived, time_waited(&flight.signals, 0, 0))
-    memset(&signals, 0, sizeof(Signals))
-    signals.since_empty = signals.at_most = NEVER
+    if flight is None:
+        memset(&signals, 0, sizeof(Signals))
+        signals.since_empty = signals.at_most = NEVER
+    else:
+        signals = flight.signals
     signals.last_byte = signals.connection = signals.stamp = NEVER
     read_request(request, &signals)
-    if signals.last_byte != NEVER:  # nothing here could show that the proxy's clock is off
-        signals.stamp = NEVER
+    if signals.last_byte != NEVER:
+        signals.since_empty = NEVER  # its client has waited since then, in a queue or not
+        if flight is None:  # nothing could show that the proxy's clock is off
+            signals.stamp = NEVER
+    now = now if flight is None or signals.last_byte != NEVER else flight.arrived
     return now - min(now, time_waited(&signals, 0, 0))
