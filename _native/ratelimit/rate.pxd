@@ -23,7 +23,7 @@ cdef class Calendar:
 cdef class Rate:
     cdef Calendar calendar  # None unless its kind is CALENDAR
     cdef Shape shape
-    cdef uint64_t count
+    cdef readonly uint64_t count
     cdef readonly bytes label
     cdef bytes policy
     cdef tuple text_header, binary_header  # the policy header, cached on first use

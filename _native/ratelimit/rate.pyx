@@ -75,6 +75,10 @@ cdef class Rate:
         self.shape.deepest = token * burst // ticks_per_ns + LONGEST_WAIT + 1
         self.shape.span = self.shape.code = encode_span(fill)
 
+    @property
+    def period(self):
+        return self.shape.period
+
 
 cdef Rate _BAN = Rate(0, SECOND, 0, b"")
 _BAN.shape.kind, _BAN.shape.deepest = BAN, YEAR

@@ -7,7 +7,7 @@ from pyguard.config import values
 from pyguard.config.breaker import BreakerOptions, parse_breaker
 from pyguard.config.durations import DAY, MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, reject_unknown
-from pyguard.config.rates import _from_pair, _parse_one, parse_rates
+from pyguard.config.rates import parse_rates
 from pyguard.limiter import Limiter
 
 CONCURRENCY = 100
@@ -51,13 +51,12 @@ def _statuses(value: object) -> frozenset[int]:
 def _rate(value: object) -> tuple[int, float] | Limiter:
     if isinstance(value, Limiter):
         return value
-    if len(parse_rates(value, "outbound", None)) > 1:
+    rate, *others = parse_rates(value, "outbound", None)
+    if others:
         raise ValueError("must be one rate; for several, give a guard.limiter()")
-    text = _from_pair(*value) if isinstance(value, tuple | list) else str(value)
-    count, period = _parse_one(text.lower().strip("; "), is_calendar=False)
-    if not count:
+    if not rate.count:
         raise ValueError("must be above zero")
-    return count, period / SECOND
+    return rate.count, rate.period / SECOND
 
 
 _CHECKS: dict[str, Callable[[object], Any]] = {
