@@ -55,7 +55,7 @@ def test_every_command_has_help(cli, command):
         ("breaker auto engine --for 1s", "goes with open or close"),
         ("reset dialy", 'did you mean "daily"'),
         ("reset daily nonsense", "address is like"),
-        ("reset daily a b", "one KEY for each of ip"),
+        ("reset daily a b", "one key for each of ip"),
         ("explain GET nowhere", "a method and a path"),
         ("explain GET / -H nocolon", "A header is like"),
         ("rules push missing.toml", "No such file"),

@@ -47,7 +47,8 @@ def test_reset_of_a_rule_spares_other_rules_and_its_slots(cli, make_client):
     running = client.start("/a").admitted()
     client.get("/b")
     cli("reset", "a")
-    assert [client.get(path).status for path in ("/a", "/b")] == [503, 429]
+    assert [client.get(path).status for path in ("/a", "/b")] == [429, 429]
+    assert client.guard.stats()["refusals"]["a"]["causes"]["slot"] == 1
     running.finish()
     assert client.statuses(2, "/a") == [200, 429]
 

@@ -204,7 +204,7 @@ def test_under_wsgi_the_slot_is_held_while_the_view_serves_the_socket(make_guard
     app, seen = WSGIMiddleware(view, make_guard(ONE)), []
     with pytest.raises(StopIteration):
         app(make_environ("/chat", headers=UPGRADE), None)
-    assert [*seen, call_wsgi(app, make_environ(headers=UPGRADE)).status] == [503, 200, 200]
+    assert [*seen, call_wsgi(app, make_environ(headers=UPGRADE)).status] == [429, 200, 200]
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])

@@ -175,4 +175,9 @@ def test_worker_with_another_order_of_views_keeps_their_costs(make_guard, state_
 
 
 def test_type_checkers_know_every_setting_of_a_rule():
-    assert {*RULE_DEFAULTS} - {*ViewSettings.__annotations__} == {"rate", "priority", "max_wait"}
+    assert {*RULE_DEFAULTS} - {*ViewSettings.__annotations__} == {
+        "rate",
+        "priority",
+        "max_wait",
+        "deadline",
+    }

@@ -43,7 +43,7 @@ def test_refused_request_spends_no_token_of_its_other_rates(serve):
         ({"rate": "1/day"}, 429),
         ({"rate": "1/day", "wait": 1}, 429),
         ({"concurrency": 1}, 503),
-        ({"concurrency_per_key": 1}, 503),
+        ({"concurrency_per_key": 1}, 429),
         ({"concurrency": 1, "wait": 1, "queue": 0}, 503),
         ({"breaker": {"concurrency": 1}}, 503),
     ],

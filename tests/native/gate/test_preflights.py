@@ -177,12 +177,12 @@ def test_slot_is_free_before_the_browser_has_the_answer(make_guard):
         assert connect("wsgi", guard)(VIEW, POST).status == 200
 
 
-@pytest.mark.parametrize("settings", [{"concurrency": 1}, {"concurrency_per_key": 1}])
+@pytest.mark.parametrize(("slots", "status"), [("concurrency", 503), ("concurrency_per_key", 429)])
 @pytest.mark.parametrize("rate", [None, "9/second; 99/day"])
-def test_preflight_takes_a_slot(serve, settings, rate):
-    client = serve(Rule("one", rate=rate, **settings))
+def test_preflight_takes_a_slot(serve, slots, status, rate):
+    client = serve(Rule("one", rate=rate, **{slots: 1}))
     call = client.start(**PREFLIGHT).admitted()
-    assert [client.get().status, client.get(**PREFLIGHT).status] == [503, 503]
+    assert [client.get().status, client.get(**PREFLIGHT).status] == [status] * 2
     assert [call.finish().status, client.get().status] == [200, 200]
 
 

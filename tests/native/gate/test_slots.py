@@ -29,7 +29,7 @@ def test_concurrency_is_the_rules_whoever_asks(serve):
 def test_concurrency_per_key_leaves_room_for_others(serve):
     client = serve(Rule("a", concurrency=2, concurrency_per_key=1))
     client.start().admitted()
-    assert client.get().status == 503
+    assert client.get().status == 429
     client.start(peer=OTHER).admitted()
     assert client.get(peer="192.0.2.1").status == 503
 
@@ -37,7 +37,7 @@ def test_concurrency_per_key_leaves_room_for_others(serve):
 def test_request_with_two_readings_of_its_key_takes_one_slot_of_the_rule(serve):
     client = serve(Rule("a", key="query:k", concurrency=2, concurrency_per_key=1))
     client.start("/?k=a&k=b").admitted()
-    assert [client.get(f"/?k={key}").status for key in "abc"] == [503, 503, 200]
+    assert [client.get(f"/?k={key}").status for key in "abc"] == [429, 429, 200]
 
 
 @pytest.mark.parametrize("outcome", [200, 404, 500, OSError(), Overloaded()], ids=repr)
