@@ -77,7 +77,11 @@ class _Guarded(Generic[Inner]):
             # The caller may send its request again, and a redirect is made from it.
             sent = copy.copy(request)
             sent.stream = request.stream
-            sent.extensions = {**request.extensions, "timeout": _Timeouts(timeouts, call.limit)}
+            sent.extensions = {**request.extensions, "timeout": timeouts.copy()}
+            if call.limit.shortens_steps():
+                fitted = _Timeouts(timeouts, call.limit, request.extensions.get("trace"))
+                trace = fitted.trace_async if isinstance(self, AsyncTransport) else fitted.trace
+                sent.extensions.update(timeout=fitted, trace=trace)
             if headers:
                 sent.headers = request.headers.copy()
                 sent.headers.update(headers)
@@ -144,15 +148,31 @@ def wrap_transports(
 
 
 class _Timeouts(dict[str, float | None]):
-    """An attempt's time-outs. httpcore gets each as its step begins, so each fits what is left."""
+    """An attempt's time-outs. httpcore gets each as its step begins, so each fits what is left.
 
-    def __init__(self, given: dict[str, float | None], limit: TimeLimit) -> None:
+    But not over HTTP/2, where a read or a write that times out fails every call on the connection.
+    Only httpcore's trace tells which protocol it has chosen.
+    """
+
+    def __init__(self, given: dict[str, float | None], limit: TimeLimit, trace: Any) -> None:
         super().__init__({step: limit.fit(seconds) for step, seconds in given.items()})
         self._given = given
         self._limit = limit
+        self._callers_trace = trace
+        self._is_shared = False
+
+    def trace(self, event: str, info: object) -> Any:
+        self._is_shared |= event.startswith("http2.")
+        return self._callers_trace and self._callers_trace(event, info)
+
+    async def trace_async(self, event: str, info: object) -> None:
+        if (traced := self.trace(event, info)) is not None:
+            await traced
 
     def get(self, step: str, default: Any = None, /) -> Any:
-        return self._limit.fit(self._given[step]) if step in self._given else default
+        if step not in self._given:
+            return default
+        return self._given[step] if self._is_shared else self._limit.fit(self._given[step])
 
 
 class _Body:

@@ -56,6 +56,10 @@ class TimeLimit:
         """Give each read of the body the whole timeout, however late the answer came."""
         self._step = inf
 
+    def shortens_steps(self) -> bool:
+        """Whether ``fit`` may change any time-out of this attempt."""
+        return min(self._step, self.until_deadline()) < inf
+
     def fit(self, seconds: float | None) -> float | None:
         """The time-out for a step that starts now, and that the caller has given ``seconds``."""
         most = max(min(self._step, self.until_deadline()), _LEAST)

@@ -135,8 +135,8 @@ class Httpx(Requests):
     Error, Timeout = httpx.TransportError, httpx.TimeoutException
     library, guarded = httpx, guarded_httpx
 
-    def __init__(self, guard, **settings):
-        inner = self.library.HTTPTransport(verify=False)
+    def __init__(self, guard, sending=None, **settings):
+        inner = self.library.HTTPTransport(verify=False, **(sending or {}))
         transport = self.guarded.GuardedTransport(guard, inner, **settings)
         self.client = self.library.Client(transport=transport, follow_redirects=True)
         self.close = self.client.close
@@ -166,8 +166,8 @@ def as_async(body):
 
 
 class AsyncHttpx(Httpx):
-    def __init__(self, guard, **settings):
-        inner = self.library.AsyncHTTPTransport(verify=False)
+    def __init__(self, guard, sending=None, **settings):
+        inner = self.library.AsyncHTTPTransport(verify=False, **(sending or {}))
         transport = self.guarded.AsyncGuardedTransport(guard, inner, **settings)
         self.client = self.library.AsyncClient(transport=transport, follow_redirects=True)
         self.runner = Loop()
