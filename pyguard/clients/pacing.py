@@ -33,7 +33,7 @@ class Pacer:
         has_token, waited_until = False, 0.0
         while True:
             pause = await self._pause_left(waits, upstream)
-            ends_at = parts_of(self._guard).attachment.now() / SECOND + pause
+            ends_at = self._now() + pause
             if pause and ends_at > waited_until + _SLACK:
                 if pause > limit.longest_wait():
                     message = f"upstream {upstream!r} has asked for a pause"
@@ -43,7 +43,10 @@ class Pacer:
             elif has_token:
                 return
             # After a pause the call queues again, or all that it held back would go at once.
+            queued_at = self._now()
             await waits.method(self._tokens, "acquire", upstream, wait=limit.longest_wait())
+            if self._now() - queued_at < _SLACK:  # too soon to ask Redis for the pause again
+                return
             has_token = True
 
     async def has_turn_within(self, waits: Waits, upstream: str, seconds: float) -> bool:
@@ -61,6 +64,9 @@ class Pacer:
             # Others may have charged since we looked. Each takes back its own part of the excess.
             if (excess := min(pause - seconds, missing)) > _SLACK:
                 await waits.method(self._pauses, "refund", upstream, excess)
+
+    def _now(self) -> float:
+        return parts_of(self._guard).attachment.now() / SECOND
 
     async def _pause_left(self, waits: Waits, upstream: str) -> float:
         return float((await waits.method(self._pauses, "peek", upstream)).reset_after)

@@ -11,6 +11,7 @@ import pytest
 from pyguard import BreakerOpen, RateLimited
 from pyguard.clients.httpx import AsyncGuardedTransport, GuardedTransport
 from pyguard.clients.pacing import Pacer
+from pyguard.clients.time_limits import TimeLimit
 from pyguard.clients.waits import BLOCKING, ON_LOOP, Waits, run_blocking
 from tests.clients.conftest import Requests, counts
 from tests.support.waiting import wait_until, wait_until_async
@@ -127,6 +128,37 @@ def test_pause_holds_back_a_call_that_was_waiting_already(guard, clock):
             clock.advance(2 * HOUR)
             with pytest.raises(RateLimited, match="asked for a pause"):
                 await second
+
+    asyncio.run(main())
+
+
+def test_call_that_does_not_wait_asks_for_the_pause_once(guard):
+    class Noting(Waits):
+        async def method(self, owner, name, *args, **kwargs):
+            asked.append(name)
+            return await super().method(owner, name, *args, **kwargs)
+
+    asked = []
+    run_blocking(Pacer(guard, (4, 1)).take_turn(Noting(), URL, TimeLimit(None)))
+    assert asked == ["peek", "acquire"]
+
+
+def test_cancelled_turn_lets_no_two_calls_go_together(guard):
+    async def main():
+        inner = httpx.MockTransport(lambda _: httpx.Response(200))
+        transport = AsyncGuardedTransport(guard, inner, rate="1/hour", timeout="1d")
+        async with httpx.AsyncClient(transport=transport) as client:
+            await client.get(URL)
+            calls = [asyncio.create_task(client.get(URL)) for _ in "ab"]
+            await wait_until_async(
+                lambda: guard.stats()["limiters"]["outbound:1/3600s"]["served"] == 3
+            )
+            calls[0].cancel()
+            await asyncio.wait(calls[:1])
+            with pytest.raises(RateLimited) as caught:
+                await client.get(URL, timeout=60)
+            assert caught.value.retry_after == pytest.approx(3 * 1.06 * HOUR)
+            calls[1].cancel()
 
     asyncio.run(main())
 
