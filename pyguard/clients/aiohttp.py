@@ -74,9 +74,10 @@ class GuardedMiddleware:
         self._caller = Caller("GuardedMiddleware", guard, _LIBRARY, options)
 
     async def __call__(self, request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+        timer = getattr(request, "_timer", request)  # it is private, so a release may drop it
         if lost := _LOST.get():
             _LOST.set(None)
-            if lost[0] is request._timer:
+            if lost[0] is timer:
                 raise lost[1]
         # A middleware is not shown the time-out of a single call, only that of the session.
         session = request.session.timeout
@@ -88,7 +89,7 @@ class GuardedMiddleware:
             response = await call.send_async(partial(self._attempt, call, request, handler), _close)
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             if request.method in IDEMPOTENT and not isinstance(error, aiohttp.ClientConnectorError):
-                _LOST.set((request._timer, error))
+                _LOST.set((timer, error))
             raise
         if response.connection is None or response.status == 101:  # all here, or a WebSocket
             call.end()
