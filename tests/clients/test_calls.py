@@ -176,10 +176,11 @@ def test_streamed_body_holds_its_slot_to_the_end(make_client, make_upstream, gua
 
 @pytest.mark.parametrize("mishap", ["cut", "stall"])
 def test_broken_body_is_a_failure_and_frees_its_slot(make_client, make_upstream, guard, mishap):
-    upstream, client = make_upstream(mishap, 200), make_client(concurrency=1, retries=0)
+    upstream, client = make_upstream(mishap), make_client(concurrency=1, retries=0)
     with pytest.raises(client.Error):
         client.send(upstream.url, timeout=0.2 if mishap == "stall" else 60)
     assert counts(guard, upstream)["failed"] == 1
+    upstream.script = [200]  # on a busy machine, the first call may time out before it is sent
     assert client.send(upstream.url).status_code == 200
 
 
