@@ -163,7 +163,8 @@ class Call:
                 if not is_transient:
                     self._upstream.budget.note_success()
             elif verdict != "neither" and self.limit.was_cut_short():
-                permit._count_as("cut_short")  # the upstream gave up when we told it to
+                # The upstream gave up when we told it to.
+                permit._count_as("neither" if self._runs_callers_code else "cut_short")
             elif verdict == "failure":
                 permit.fail()
             else:
@@ -221,11 +222,15 @@ class Call:
 
     def _end_with(self, error: BaseException) -> None:
         """End an attempt that raised. Raise a refusal if the deadline was the cause."""
-        is_timeout = isinstance(error, self._library.timeouts)
-        if not (is_timeout and self.limit.was_cut_short()):
+        was_cut_short = self.limit.was_cut_short()
+        if self._permit and was_cut_short and self._runs_callers_code:
+            self._permit._count_as("neither")  # a client's slow upload may have taken the time
+        if not (was_cut_short and isinstance(error, self._library.timeouts)):
             self.end(self._for_breaker(error))
             return
-        if self._permit and not self._is_judged and not self._is_event_stream:
+        if self._permit and not (
+            self._is_judged or self._is_event_stream or self._runs_callers_code
+        ):
             is_upstreams = isinstance(error, self._library.upstream_errors)
             self._permit._count_as("cut_short" if is_upstreams else "neither")
         self.end(GeneratorExit())

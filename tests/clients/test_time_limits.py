@@ -1,6 +1,7 @@
 """A call's own timeout, the request's deadline, and the header that passes them on."""
 
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -97,6 +98,22 @@ def test_call_that_hangs_until_its_deadline_fails(make_client, make_upstream, gu
     with pytest.raises(client.Error):
         within(5, client.send, upstream.url)
     assert (len(upstream.seen), counts(guard, upstream)["failed"]) == (1, 1)
+
+
+@pytest.mark.parametrize("step", ["hang", "drop", 504])
+def test_upload_that_trickles_until_its_deadline_is_not_the_upstreams(
+    make_client, make_upstream, guard, clock, within, step
+):
+    def upload():
+        yield b"sample"
+        clock.advance(30)
+
+    upstream, client = make_upstream(step), make_client(min_calls=1)
+    with guard.breaker(upstream.url).permit():
+        clock.advance(1)
+    with suppress(client.Error):
+        within(0.05 if step == "hang" else 30, client.send, upstream.url, "PUT", upload())
+    assert counts(guard, upstream) == {"served": 2, "refused": 0, "failed": 0, "state": "closed"}
 
 
 @pytest.mark.parametrize("answer", [504, (503, {"Retry-After": "1"})])
