@@ -52,8 +52,6 @@ cdef class Gate:
     cdef bint exempts(self, Request request) except -1
     cpdef bint blocks(self, Request request) except -1
     cdef bint sheds(self, RuleSet rules, list matches, Permit permit) except -1
-    cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1
-    cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request)
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt)
     cdef Permit enter_view(self, Request request, RuleSet rules)
     cdef Permit count_exempt(self, Permit permit)

@@ -8,76 +8,22 @@ from ..base.deadlines cimport begin_deadline, open_deadlines
 from ..http.timeouts cimport asked_timeout
 from ..overload.shedding cimport queued_at
 from .blocks cimport has_blocks
-from ..ratelimit.charges cimport time_to_earn
+from .charging cimport add_rules
+from .matching cimport applies, has_method, is_true_for_every_method, priority_under
 from ..shm.host cimport refresh
-from ..http.keys cimport KeyHashes, hash_key
 from ..http.methods cimport is_handshake
 from ..shm.layout cimport SHED, WAS_BLOCKED, WAS_EXEMPT, WAS_REFUSED, WAS_SHED
-from .preflight cimport charge_preflight, keep_on_host
 from ..shm.records cimport count_refusal, count_request, tally
 from ..http.request cimport new_request
 from ..overload.demand cimport NORMAL, UNSET, Priority
 
 from ..http.headers import STYLES
-from ..http.methods import WEBSOCKET as _WEBSOCKET
+from ..http.methods import WEBSOCKET
 from .permit import VIEW_PERMITS
 from ..base.refusals import blocked, out_of_time, shed
 
 CONTEXT_KEY = "pyguard.context"
 cdef str _CONTEXT_KEY = CONTEXT_KEY
-cdef str WEBSOCKET = _WEBSOCKET
-# A client can name any number of override methods, so callables are run for these only.
-cdef frozenset USUAL_METHODS = frozenset(
-    ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"])
-
-
-cdef object _call_as(object function, Request request, str method):
-    """Call `function` as if a method-override layer had changed the method to `method`."""
-    request.shown_method = method
-    try:
-        return function(request)
-    finally:
-        request.shown_method = None
-
-
-cdef inline bint _has_method(CompiledRule rule, Request request, bint is_socket) except -1:
-    """Whether `methods` accept the method of the request itself, or its being a handshake."""
-    if rule.methods is None or is_socket and WEBSOCKET in rule.methods:
-        return True
-    method = request.method_name()
-    return method in rule.methods and method != WEBSOCKET
-
-
-cdef bint _applies(CompiledRule rule, Request request, bint is_socket) except -1:
-    """Whether `methods` and `when` accept the request's own method, or an override method."""
-    if _has_method(rule, request, is_socket) and (rule.when is None or rule.when(request)):
-        return True
-    if not request.other_methods():
-        return False
-    for method in request.other_methods() & (rule.methods or USUAL_METHODS):
-        if method != WEBSOCKET and (rule.when is None or _call_as(rule.when, request, method)):
-            return True
-    return False
-
-
-cdef bint _is_true_for_every_method(object test, Request request) except -1:
-    if not test(request):
-        return False
-    for method in request.other_methods():
-        if method not in USUAL_METHODS or not _call_as(test, request, method):
-            return False
-    return True
-
-
-cdef Priority _priority(CompiledRule rule, Request request) except? UNSET:
-    """The lowest that the rule gives, under the request's own method and its override methods."""
-    cdef int priority
-    if rule.find_priority is None:
-        return rule.priority
-    priority = rule.find_priority(request)
-    for method in request.other_methods() & USUAL_METHODS:
-        priority = min(priority, <int>_call_as(rule.find_priority, request, method))
-    return <Priority>priority
 
 
 @cython.final
@@ -116,7 +62,7 @@ cdef class RuleSet:
             return found
         is_socket = self.has_socket_rules and is_handshake(request.fields, request.asgi)
         return [match for match in found
-                if _applies(<CompiledRule>self.rules[(<Match>match).rule], request, is_socket)]
+                if applies(<CompiledRule>self.rules[(<Match>match).rule], request, is_socket)]
 
 
 @cython.final
@@ -206,9 +152,9 @@ cdef class Gate:
         for match in matches:
             rule = <CompiledRule>rules.rules[match.rule]
             # The app may ignore an override method, so that method cannot earn better treatment.
-            is_doubtful = (not _has_method(rule, request, is_socket)
+            is_doubtful = (not has_method(rule, request, is_socket)
                            or rule.when is not None and len(request.other_methods()))
-            given = _priority(rule, request)
+            given = priority_under(rule, request)
             if given < priority and not (is_doubtful and given > NORMAL):
                 priority = given
             if rule.max_wait and not (is_doubtful and 0 < self.shedder.max_wait < rule.max_wait):
@@ -252,7 +198,7 @@ cdef class Gate:
             if request.has_address and self.exempt_networks.contains(request.address):
                 return True
         for test in self.exempt_tests:
-            if _is_true_for_every_method(test, request):
+            if is_true_for_every_method(test, request):
                 return True
         return False
 
@@ -262,58 +208,6 @@ cdef class Gate:
         return (request.has_address
                 and self.blocklist.contains(request.address, self.attachment.clock)
                 and not request.is_proxys_own())
-
-    cdef int apply(self, CompiledRule rule, Match match, Permit permit, bint preflight) except -1:
-        cdef Request request = permit.request
-        cdef tuple rates = rule.rates
-        cdef double cost = rule.cost
-        cdef KeyHashes key, bucket  # they differ if `rate` has failed: see plans.pyx
-        cdef bint is_repeated
-        key.first = key.last = rule.record.seed
-        if rates or rule.plans is not None or rule.concurrency_per_key:
-            hash_key(&self.attachment.secret, rule.key, request, match, &key)
-        is_repeated = key.last != key.first
-        bucket, other_rates = key, rates
-        if rule.plans is not None:
-            plan = rule.plans.find(request)
-            rates = rule.plans.rates_for(plan, &bucket.first)
-            other_rates = rule.plans.rates_for(plan, &bucket.last) if is_repeated else ()
-        if rule.per_key is not None:
-            if (own := rule.per_key.get(key.first)) is not None:
-                rates, bucket.first = own, key.first
-            if is_repeated and (own := rule.per_key.get(key.last)) is not None:
-                other_rates, bucket.last = own, key.last
-        if rule.find_cost is not None and (rates or other_rates):
-            cost = rule.find_cost(request)
-        # A preflight with two values for its key is charged as a normal request.
-        if preflight and not is_repeated:
-            return charge_preflight(permit, rule, rates, bucket.first, cost)
-        permit.add_rule(rule, rates, bucket.first, cost, False)
-        if rule.ban.length:
-            permit.add_ban(key.first)
-        if is_repeated:
-            permit.add_rule(rule, other_rates, bucket.last, cost, True)
-            if rule.ban.length:
-                permit.add_ban(key.last)
-        return 0
-
-    cdef Permit apply_costliest(self, CompiledRule rule, Match match, Request request):
-        """Apply the rule under the real and each override method. Return the costliest permit."""
-        cdef Permit trial, costliest = None
-        cdef double most = 0, nanoseconds
-        cdef size_t i
-        for method in (None, *sorted(request.other_methods() & USUAL_METHODS)):
-            trial, nanoseconds = self.new_permit(request), 0
-            request.shown_method = method
-            try:
-                self.apply(rule, match, trial, False)
-            finally:
-                request.shown_method = None
-            for i in range(trial.size):
-                nanoseconds += time_to_earn(&trial.charges[i])
-            if costliest is None or nanoseconds > most:
-                costliest, most = trial, nanoseconds
-        return costliest
 
     cpdef Permit receive(self, Request request, object adapter, bint is_exempt):
         """Decide on a new request, and store a `RequestContext` in its environ or scope.
@@ -390,9 +284,6 @@ cdef class Gate:
         cdef Request request = permit.request
         cdef bint is_for_view = permit.is_for_view
         cdef list matches
-        cdef CompiledRule rule
-        cdef Match match
-        cdef bint preflight
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
         if has_blocks(self.blocklist) and not is_for_view and self.blocks(request):
@@ -410,15 +301,7 @@ cdef class Gate:
                 return self.refuse_early(rules, matches, permit, out_of_time())
         if self.rules.has_priority or rules.has_priority:
             permit.use_priority(self.shedder.max_wait)
-        preflight = request.is_preflight()
-        for match in matches:
-            rule = <CompiledRule>rules.rules[match.rule]
-            if (rule.plans is not None or rule.find_cost is not None) and request.other_methods():
-                permit.merge(self.apply_costliest(rule, match, request))
-            else:
-                self.apply(rule, match, permit, preflight and rule.methods is None)
-        if preflight:
-            keep_on_host(permit)
+        add_rules(permit, rules.rules, matches)
         permit.enter()
         if permit.in_flight is not None:
             permit.in_flight.begin(request, permit.has_own_queue)

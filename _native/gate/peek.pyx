@@ -9,6 +9,7 @@ from ..ratelimit.calendars cimport enter_window
 from ..ratelimit.charges cimport LOCAL, Charge, look_all, overwrite, prepare, until_full
 from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
+from .charging cimport apply_rule
 from .gate cimport Gate
 from ..shm.host cimport Attachment, refresh
 from ..http.paths cimport Match
@@ -114,7 +115,7 @@ def peek_at_request(Gate gate not None, Request request not None):
     for match in gate.rules.matches(request):
         rule = <CompiledRule>gate.rules.rules[match.rule]
         permit = gate.new_permit(request)
-        gate.apply(rule, match, permit, request.is_preflight() and rule.methods is None)
+        apply_rule(rule, match, permit, request.is_preflight() and rule.methods is None)
         peeks, applied = [], permit.applied_rules
         while applied is not None:
             charge = permit.charges + applied.first
