@@ -5,10 +5,11 @@ A call that ends with no result of its own is judged by the average latency (lat
     The call                         Counts as
     is cancelled before it answers   a failure, if it has run TOO_LONG; else neither
     is cancelled after it answered   a failure, if it has stalled for TOO_LONG; else a success
-    is cut short by a deadline       as if cancelled; but neither, until a call has succeeded
+    is cut short by a deadline       as if cancelled, once a call has succeeded; else neither
     is declined by the dependency    a failure, after a whole window with no success; else neither
     is abandoned by its reader       a success, if it has answered; else neither
 
+A call that a deadline cuts short within SHORTEST_HANG is never a failure.
 While other calls succeed, a wait shorter than the slowest of them never counts as too long.
 
 A stream may have no end. So it counts as a success early: at its first answer if it is a probe,
@@ -19,7 +20,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.atomics cimport Pair, load, load_pair
 from .state_machine cimport circuit_of, latencies_of
-from ..base.clock cimport read_clock
+from ..base.clock cimport MILLISECOND, read_clock
 from ..base.deadlines cimport current_deadline, is_due
 from ..shm.layout cimport CLOSED, EPOCH_SHIFT, FLAGS_MASK
 from ..shm.slots cimport release_slot
@@ -30,6 +31,10 @@ from .latency cimport (
 )
 
 from ..base.refusals import find_refusal
+
+# A call that is cut short loses its connection, so the next must connect, which may take many times
+# the usual latency. Any client could start that cycle, by the deadline that it chooses.
+cdef uint64_t SHORTEST_HANG = 100 * MILLISECOND
 
 
 cdef inline bint _is_running(StateMachine machine, const Call* call) noexcept:
@@ -154,7 +159,8 @@ cdef int finish_call(StateMachine machine, Call* call, Outcome outcome) except -
         release_slot(machine.host, &call.slot)
     now = read_clock(machine.attachment.clock)
     if outcome == CUT_SHORT:
-        outcome = CANCELLED if average_latency(latencies_of(machine), TO_ANSWER) else NEITHER
+        outcome = CANCELLED if since(call.waits_since, now) >= SHORTEST_HANG and average_latency(
+            latencies_of(machine), TO_ANSWER) else NEITHER
     elif outcome == DECLINED:
         outcome = FAILURE if machine.has_only_declined(call.epoch, now) else NEITHER
     if outcome == SUCCESS:

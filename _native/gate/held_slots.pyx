@@ -129,8 +129,8 @@ cdef class HeldSlots:
         # fault.
         if outcome in (ABANDONED, CANCELLED) or outcome == FAILURE and self.call.is_abandoned:
             outcome = ABANDONED if self.call.has_answered else CANCELLED
-        if is_late and outcome in (FAILURE, CANCELLED):
-            outcome = CUT_SHORT
+        if outcome == CUT_SHORT or is_late and outcome in (FAILURE, CANCELLED):
+            outcome = ABANDONED if self.call.has_answered else CUT_SHORT
         return finish_call(self.rule.breaker, &self.call, outcome)
 
     cdef int release(self) except -1:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from pyguard import BreakerOpen, ConfigError, Rule
+from pyguard import BreakerOpen, ConfigError, Rule, time_left
 from pyguard.middleware import WSGIMiddleware
 from tests.support.clients import call_wsgi, make_environ
 
@@ -53,6 +53,15 @@ def test_call_that_a_deadline_cuts_short_fails_after_four_times_the_usual_time(
 
 
 @cut_short
+@pytest.mark.parametrize(("deadline", "failures"), [(12, 0), (99, 0), (101, 1)])
+def test_quick_dependency_is_given_time_to_connect(make_guard, clock, error, deadline, failures):
+    guard = make_guard()
+    call(engine := guard.breaker("engine"), clock, 0.002)
+    in_request(guard, deadline, lambda: call(engine, clock, deadline / 1000, error))
+    assert failed(guard) == failures
+
+
+@cut_short
 def test_breaker_that_has_seen_no_success_counts_no_deadline(make_guard, clock, error):
     guard = make_guard()
     engine = guard.breaker("engine", min_calls=2)
@@ -80,6 +89,25 @@ def test_short_deadlines_cannot_open_a_routes_breaker(serve, clock, outcome, dea
     with suppress(TimeoutError):
         late.finish(outcome)
     assert failed(client.guard) == failures
+
+
+def test_client_that_reads_past_its_deadline_cannot_open_a_routes_breaker(make_guard, clock):
+    def view(environ, start_response):
+        start_response("200 OK", [])
+        clock.advance(0.1)
+        yield b"a"
+        if time_left() == 0:
+            raise TimeoutError
+
+    guard = make_guard(Rule("engine", breaker=True))
+    app = WSGIMiddleware(view, guard)
+    call_wsgi(app, make_environ())
+    body = app(make_environ(headers={"X-Request-Timeout-Ms": "1000"}), lambda *_: None)
+    next(body)
+    clock.advance(5)
+    with pytest.raises(TimeoutError):
+        next(body)
+    assert failed(guard) == 0
 
 
 def decline(breaker, count=30):
