@@ -150,7 +150,7 @@ cdef class SendWrapper:
 
     @cython.final
     cdef object pass_on(self, message):
-        if self._permit.needs_finish or self.drains:
+        if self._permit.needs_finish or self._permit.deadline is not None or self.drains:
             return self.hooks.send_watched(self, message)
         return self._send(message)
 

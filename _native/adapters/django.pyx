@@ -113,7 +113,8 @@ cpdef finish_response(Permit permit, response):
         size = [] if response.streaming else [("Content-Length", str(len(response.content)))]
         settle_preflight(permit, response.status_code, [*response.items(), *size])
     _add_limits(permit, response.headers)
-    if (permit.needs_finish or permit.in_flight is not None) and not response.streaming:
+    if (permit.needs_finish or permit.in_flight is not None
+            or permit.deadline is not None) and not response.streaming:
         permit.finish(response.status_code, None, True)
     elif permit.in_flight is not None:
         permit.in_flight.answered()

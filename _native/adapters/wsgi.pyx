@@ -154,9 +154,11 @@ cdef class StartResponse:
         cdef bint is_list = type(body) is list or type(body) is tuple
         if self.answer is None:
             if is_list and not self.permit.needs_finish:
+                self.permit.deadline = None
                 self.permit.free_worker()
                 return body
             if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
+                self.permit.end_deadline()  # this thread may serve others while the file is sent
                 if self.permit.needs_finish:
                     self.permit.answered(self.status)
                     _finish_on_close(body, self.permit, self.status)
@@ -294,6 +296,15 @@ cdef class Body:
 @cython.final
 cdef class SizedBody(Body):
     """A body with a length, since servers work out a Content-Length if that length is 1."""
+
+    cdef bint was_iterated
+
+    def __iter__(self):
+        """gevent and eventlet take it for a list, and go through it twice: once to measure it."""
+        if self.was_iterated:
+            return iter(self.body)
+        self.was_iterated = True
+        return iter(self.__next__, END)
 
     def __len__(self):
         return len(self.body)

@@ -8,6 +8,7 @@ do. The deadline is ended instead, and so ends for every copy of that context.
 cimport cython
 from cpython.contextvars cimport PyContextVar_Set, get_value
 
+import os
 from contextvars import ContextVar
 
 from .clock cimport MILLISECOND, NEVER, read_clock
@@ -15,6 +16,8 @@ from .clock cimport MILLISECOND, NEVER, read_clock
 cdef object CURRENT = ContextVar("pyguard.deadline")
 cdef uint64_t EARLY = 5 * MILLISECOND  # by which a time-out that was set to the deadline may fire
 open_deadlines = 0
+# A child, such as a pool's worker, would never see the end of the request that forked it.
+os.register_at_fork(after_in_child=lambda: CURRENT.set(None))
 
 
 @cython.final
@@ -35,17 +38,20 @@ cdef class DeadlineHold:
             self.deadline.owner = None
 
 
-cdef Deadline current_deadline():
-    cdef Deadline deadline = get_value(CURRENT) if open_deadlines else None
+cdef Deadline _first_open(Deadline deadline):
     while deadline is not None and deadline.owner is None:
         deadline = deadline.outer
     return deadline
 
 
+cdef Deadline current_deadline():
+    return _first_open(get_value(CURRENT)) if open_deadlines else None
+
+
 cdef DeadlineHold begin_deadline(uint64_t at, Clock clock, object owner, object raw):
     """Make this the current deadline. Return None if there is none, and no other to hide.
 
-    Another may be open: that of a request which makes this one, or whose file is still being sent.
+    Another may be open: that of a request which makes this one, or whose stream has not ended.
     """
     global open_deadlines
     cdef Deadline outer = current_deadline(), deadline
@@ -54,6 +60,10 @@ cdef DeadlineHold begin_deadline(uint64_t at, Clock clock, object owner, object 
         at = min(at, outer.at)  # the same request, under a second guard
     if at == NEVER and (outer is None or outer.at == NEVER):
         return None
+    deadline = outer
+    while deadline is not None:  # or requests that overlap would make an endless chain
+        deadline.outer = _first_open(deadline.outer)
+        deadline = deadline.outer
     deadline = Deadline.__new__(Deadline)
     deadline.at, deadline.clock, deadline.owner = at, clock, owner
     deadline.request, deadline.outer = <size_t><void*>raw, outer

@@ -177,12 +177,11 @@ cdef class Gate:
             return True
         permit.deadline = begin_deadline(
             at, self.attachment.clock, self.attachment, permit.request.raw)
-        permit.needs_finish |= permit.deadline is not None
         return at > now
 
     cdef Permit refuse_early(self, RuleSet rules, list matches, Permit permit, object refusal):
         cdef Match match
-        permit.refusal, permit.deadline, permit.needs_finish = refusal, None, False
+        permit.refusal, permit.deadline = refusal, None
         permit.free_worker()
         count_request(self.attachment.host, WAS_SHED)
         for match in matches:

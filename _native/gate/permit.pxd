@@ -31,6 +31,7 @@ cdef class Permit:
     cdef readonly bint needs_finish  # whether `finish` must be called
     cdef readonly bint has_breaker
     cdef bint served, finished, is_for_view, view_was_refused
+    cdef bint is_late  # its deadline was due when that was ended
     cdef InFlight in_flight  # None unless the guard sheds by queue age
     cdef DeadlineHold deadline  # dropping it ends the deadline
     cdef AppliedRule applied_rules
@@ -61,6 +62,7 @@ cdef class Permit:
     cdef int refuse_for_tokens(self, int result) except -1
     cdef int add_headers_to(self, list headers, bint binary) except -1
     cdef int free_worker(self) except -1
+    cpdef end_deadline(self)
     cpdef uploaded(self)
     cpdef answered(self, int status)
     cpdef abandoned(self)

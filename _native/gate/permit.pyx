@@ -82,6 +82,7 @@ cdef class Permit:
     - `waiting` is set: nothing is held yet, and a `Waiter` must finish the decision. Unless
       `may_wait` is set too, it is for a script call to Redis, which priority may then extend.
     - Otherwise the request is admitted. If `needs_finish` is set, call `finish` after the response.
+      If it has only a deadline, `end_deadline` will do.
     """
 
     def __cinit__(self):
@@ -344,6 +345,15 @@ cdef class Permit:
         """Tell the shedder that the request's work is done, if nothing else needs `finish`."""
         return 0 if self.in_flight is None else self.in_flight.end()
 
+    @property
+    def has_deadline(self):
+        return self.deadline is not None
+
+    cpdef end_deadline(self):
+        """Note that the app's work is done, though the server may still be sending its result."""
+        if self.deadline is not None:
+            self.is_late, self.deadline = is_due(self.deadline.deadline), None
+
     cpdef uploaded(self):
         """Tell route breakers that the request's body has arrived. Latency is timed from here."""
         self.tell_breakers(note_upload)
@@ -373,12 +383,12 @@ cdef class Permit:
         """
         self.free_worker()
         self.merge_view_permits()
+        if self.deadline is not None:
+            self.end_deadline()
         if not status and isinstance(error, Refused):
             self.mark_refused_by_view()
         if self.finished or not self.needs_finish:
             return
         self.finished = True
-        cdef bint is_late = self.deadline is not None and is_due(self.deadline.deadline)
-        self.deadline = None
         finish_all(self.applied_rules, self.store, &self.charges, self.request.raw,
-                   status, error, complete, is_late)
+                   status, error, complete, self.is_late)

@@ -128,6 +128,8 @@ def _wrap_content(permit: Permit, response: Any) -> Chunks | AsyncChunks:
         response.file_to_stream = file  # new content has turned sendfile off
     if file is not None or _is_event_stream(response):
         permit.answered(response.status_code)
+    if file is not None:
+        permit.end_deadline()  # this thread may serve others while the file is sent
     return content
 
 
@@ -146,7 +148,7 @@ def _finish_after_view(permit: Permit, error: BaseException) -> None:
 
     A request has one thread, so whatever is sent there next runs when the view has returned.
     """
-    holds = permit.needs_finish or VIEW_PERMITS in permit.request.raw
+    holds = permit.needs_finish or permit.has_deadline or VIEW_PERMITS in permit.request.raw
     if permit.waiting or not holds or not isinstance(error, asyncio.CancelledError):
         return permit.finish(0, error, False)
     permit.abandoned()

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextvars
+import gc
 import io
+import multiprocessing
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from wsgiref.util import FileWrapper
 
 import gevent
@@ -114,8 +117,41 @@ def test_next_request_does_not_inherit_it_from_a_file_that_is_still_being_sent(m
     sending = wsgi(guard, int, FileWrapper(io.BytesIO(b"a")))(environ, lambda *_: None)
     for seconds in None, 9:
         ask(wsgi(guard, lambda: seen.append(time_left())), seconds)
+        assert time_left() is None
     sending.close()
     assert (seen, time_left()) == ([None, 9], None)
+
+
+def test_requests_that_overlap_in_one_context_leave_nothing_behind(make_guard):
+    app, bodies = wsgi(make_guard(), int, iter([])), []
+
+    def blocks_after(count):
+        for _ in range(count):
+            bodies[:] = [app(make_environ(headers=within(2)), lambda *_: None)]
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(100)
+    assert blocks_after(5000) - before < 2500
+    bodies.pop().close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_process_that_a_request_forks_has_none(make_guard):
+    seen = []
+
+    def work():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            seen.extend([pool.submit(time_left).result(60), time_left()])
+
+    ask(wsgi(make_guard(), work), 2)
+    assert seen == [None, 2]
+
+
+def test_list_reaches_the_server_as_it_is(make_guard):
+    body = [b"a"]
+    assert wsgi(make_guard(), int, body)(make_environ(headers=within(2)), lambda *_: None) is body
+    assert time_left() is None
 
 
 def test_request_that_makes_another_in_its_own_process_gets_its_own_back(make_guard):

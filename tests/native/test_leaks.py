@@ -291,7 +291,9 @@ ENDINGS |= {"/masked": 503, "/refuse-late": 503, "/crash": KeyError, "/crash-lat
 WATCHING = {"concurrency": "auto", "concurrency_per_key": 1, "breaker": {"min_calls": 10**6}}
 
 
-@pytest.mark.parametrize("settings", [{}, WATCHING], ids=["unwatched", "watched"])
+@pytest.mark.parametrize(
+    "settings", [{}, WATCHING, {"deadline": 9}], ids=["unwatched", "watched", "deadline"]
+)
 @pytest.mark.parametrize("path", ENDINGS)
 def test_endings(make_guard, sender, path, settings):
     assert_flat(sender(make_guard(Rule("r", rate=PLENTY, **settings)), ENDINGS[path], path))
