@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from pyguard._state.later_settings import OF_RULES, is_a_released_rule
+from pyguard._state.later_settings import OF_BREAKERS, OF_RULES, is_a_released_rule
 from pyguard._state.manifest import describe_rule, with_placeholders
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import ConfigError, brief, show, suggest
@@ -43,10 +43,7 @@ _MARK = "v1."
 _TABLE_END = re.compile(r"\}, |%7D%5D|%22existing%22.*?%5D")
 _MAX_STORED = MAX_BYTES - 100  # ZooKeeper's node adds a format number and a time
 
-# The settings of breakers that release 0.1 knows.
-_DURATIONS = {"window", "recovery", "slow"}
-_OF_BREAKERS = {"failure_rate", "min_calls", "probes", "successes", "concurrency", "quorum"}
-_OF_BREAKERS |= _DURATIONS
+_DURATIONS = {"window", "recovery", "slow"}  # among the settings of breakers that release 0.1 knows
 
 
 class Code(NamedTuple):
@@ -179,7 +176,7 @@ def _complete_rule(table: Table, code: Code) -> dict[str, Any] | None:
     if isinstance(rate := full.get("rate"), list):  # release 0.1 cannot read a pair
         full["rate"] = f"{rate[0]}/{rate[1]:f}s"
     if isinstance(breaker := full.get("breaker"), dict):
-        full["breaker"] = _only(_OF_BREAKERS, breaker)
+        full["breaker"] = _only(OF_BREAKERS, breaker)
     return _only(OF_RULES, full) if is_a_released_rule(full) else None
 
 
@@ -188,7 +185,7 @@ def _complete_breaker(settings: Table, table: Table) -> dict[str, Any]:
         setting: value / SECOND if setting in _DURATIONS and value else value
         for setting, value in settings.items()
     }
-    return _only(_OF_BREAKERS, found | merged({}, table))
+    return _only(OF_BREAKERS, found | merged({}, table))
 
 
 def _differences(given: Mapping[str, Table], full: Mapping[str, Table]) -> dict[str, Any]:

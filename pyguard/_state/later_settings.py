@@ -16,12 +16,16 @@ OF_RULES = frozenset(
     "name path methods when rate burst key cost charge_when concurrency concurrency_per_key wait "  # noqa: SIM905
     "queue breaker priority max_wait adaptive shadow on_outage".split()
 )
+OF_BREAKERS = frozenset(
+    "failure_rate min_calls window recovery probes successes slow concurrency quorum".split()  # noqa: SIM905
+)
 _LIMITS = ("rate", "concurrency", "concurrency_per_key", "breaker", "priority", "max_wait")
 _KNOWN = {
     "arguments": frozenset({"rules", "exempt", "trusted_proxies", "ipv6_prefix", "overload"}),
     "rules": OF_RULES,
     "views": OF_RULES,
     "limiters": frozenset({"rate", "burst"}),
+    "breakers": OF_BREAKERS,
 }
 
 
@@ -38,7 +42,7 @@ def _checksum(table: Table) -> int:
 def _with_tables(manifest: Table, convert: Callable[[str, str, Table], Table]) -> Table:
     """Copy a manifest, passing each table through ``convert`` with its kind and its name."""
     found = dict(manifest)
-    for kind in manifest.keys() & {"views", "limiters"}:
+    for kind in manifest.keys() & {"views", "limiters", "breakers"}:
         found[kind] = {name: convert(kind, name, its) for name, its in manifest[kind].items()}
     if arguments := manifest.get("arguments"):
         rules = [convert("rules", its["name"], its) for its in arguments["rules"]]
@@ -52,10 +56,13 @@ def set_apart(manifest: Table) -> Table:
     later: dict[str, Table] = {}
 
     def split(kind: str, name: str, table: Table) -> Table:
-        if table.keys() <= _KNOWN[kind]:
-            return table
         known = {setting: its for setting, its in table.items() if setting in _KNOWN[kind]}
         others = {setting: its for setting, its in table.items() if setting not in known}
+        if isinstance(breaker := table.get("breaker"), dict) and breaker.keys() - OF_BREAKERS:
+            known["breaker"] = {each: its for each, its in breaker.items() if each in OF_BREAKERS}
+            others["breaker"] = breaker
+        if not others:
+            return table
         if kind == "rules" and not is_a_released_rule(known):
             known["priority"], others["priority"] = "normal", None
         later.setdefault(kind, {})[name] = [_checksum(known), others]

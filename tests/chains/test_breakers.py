@@ -193,6 +193,17 @@ def test_max_recovery_is_off_by_default_and_can_be_published(make_guard, clock):
     assert times_open(engine, clock, 3) == [5, 10, 20]
 
 
+def test_released_command_works_beside_max_recovery(released, make_guard):
+    released.run("guard = Guard('test', max_keys=1000)")
+    settings = {"recovery": 2, "max_recovery": 60}
+    guard = make_guard(Rule("route", breaker=settings), clock=None)
+    guard.breaker("engine", **settings)
+    stored = guard._parts.manifest.read()
+    assert stored["arguments"]["rules"][0]["breaker"] == settings
+    assert stored["breakers"]["engine"]["max_recovery"] == 60 * 10**9
+    released.run("from pyguard.cli import main; assert main(['rules', 'show']) == 0")
+
+
 async def asks(error):
     return True
 
