@@ -58,7 +58,9 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 ASAN_RUNTIME = $(shell gcc -print-file-name=libasan.so) libstdc++.so.6
 ASAN := detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6:quarantine_size_mb=32
 # Not under gevent, whose copying of stacks looks like a fault.
-SANITIZE_TESTS := tests/native tests/middleware tests/overload tests/control/test_*.py \
+SANITIZE_TESTS := tests/native tests/middleware tests/overload tests/quotas \
+    tests/semaphore/test_slots.py $(patsubst %,tests/chains/test_%.py,breakers deadlines) \
+    tests/control/test_*.py \
     $(patsubst %,tests/breaker/test_%.py,breaker decorators long_calls) \
     $(patsubst %,tests/guard/test_%.py,guard limits reset) tests/test_limiter.py tests/test_metrics.py \
     $(patsubst %,tests/redis/test_%.py,api bucket leases debits gate_debits inexact_fleet) \
