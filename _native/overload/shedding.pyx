@@ -223,7 +223,7 @@ cdef uint64_t queued_at(InFlight flight, Request request, uint64_t now) except? 
     read_request(request, &signals)
     if signals.last_byte != NEVER:
         signals.since_empty = NEVER  # its client has waited since then, in a queue or not
-        if flight is None:  # nothing could show that the proxy's clock is off
-            signals.stamp = NEVER
+    if flight is None:  # nothing could show that the proxy's clock is behind
+        signals.stamp = NEVER
     now = now if flight is None or signals.last_byte != NEVER else flight.arrived
     return now - min(now, time_waited(&signals, 0, 0))

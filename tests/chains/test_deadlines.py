@@ -113,6 +113,11 @@ def test_time_in_the_queue_is_taken_off(left_under, options):
         assert ask(headers | {"X-Request-Start": f"t={started - 100:.6f}"}, path) == SHED
 
 
+def test_proxys_clock_is_not_believed_by_a_guard_that_watches_no_queue(left_under):
+    ask = left_under(trusted_proxies=[PEER])
+    assert ask({OURS: "15000", "X-Request-Start": f"t={time.time() - 60:.6f}"}) == 15
+
+
 def test_exempt_request_has_its_time_and_is_never_shed(left_under):
     ask = left_under(Rule("all", deadline=1), exempt=["/healthz"])
     found = [ask(headers, "/healthz") for headers in ({}, {OURS: "5000"}, {OURS: "0"})]
