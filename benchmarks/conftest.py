@@ -1,9 +1,11 @@
 import gc
+import math
 import os
 import platform
 import tempfile
 import timeit
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -82,6 +84,24 @@ def time_statement(benchmark, record_batches):
         timer.timeit(LOOPS)  # lets the interpreter specialise the calls
         benchmark(timer.timeit, LOOPS)
         record_batches(name)
+
+    return run
+
+
+@pytest.fixture
+def time_in_turns(figures):
+    """Times ``call(times)`` for each name, in short batches by turns. The fastest batch counts.
+
+    It is for a difference that is smaller than the machine's drift from one test to the next.
+    """
+
+    def run(calls, *, rounds=200, batch):
+        for _ in range(rounds):
+            for name, call in calls.items():
+                seconds = timeit.timeit(
+                    partial(call, batch), "gc.enable()", number=1, globals={"gc": gc}
+                )
+                figures[name] = min(figures.get(name, math.inf), seconds / batch)
 
     return run
 

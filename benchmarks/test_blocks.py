@@ -1,6 +1,5 @@
 """What 10,000 blocks add to a request that they do not refuse, and what a change costs."""
 
-import itertools
 import random
 import time
 from ipaddress import ip_address, ip_network
@@ -9,7 +8,7 @@ import pytest
 from werkzeug.test import create_environ
 
 from benchmarks.report import Added, Row, under
-from benchmarks.test_middleware import LOOSE, wsgi_app
+from benchmarks.test_middleware import LOOSE, in_rotation, wsgi_app
 from pyguard import Rule
 from pyguard.middleware import WSGIMiddleware
 
@@ -44,22 +43,19 @@ def environ_of(address):
     return create_environ("/", environ_base={"REMOTE_ADDR": str(address)})
 
 
-@pytest.mark.parametrize("count", [0, 10_000])
 @pytest.mark.parametrize("version", [4, 6])
-def test_request(time_statement, make_guard, version, count):
-    guard = make_guard(Rule("address", rate=LOOSE))
-    guard.block(ranges(version, count))
-    blocks = guard._parts.gate.blocks
+def test_request(time_in_turns, make_guard, version):
+    guards = {n: make_guard(Rule("address", rate=LOOSE), name=f"with {n}") for n in (0, 10_000)}
+    guards[10_000].block(ranges(version, 10_000))
+    gate = guards[10_000]._parts.gate
     environs = map(environ_of, addresses(version, 4096, seed=2))
-    passing = [it for it in environs if not blocks(guard._parts.gate.proxies.request(it, False))]
-    time_statement(
-        f"IPv{version}, {count} blocks",
-        "b''.join(app(next(environs).copy(), start_response))",
-        app=WSGIMiddleware(wsgi_app, guard),
-        environs=itertools.cycle(passing),
-        start_response=lambda status, headers: None,
-    )
-    assert guard.stats()["blocks"] == {"ranges": pytest.approx(count, abs=5), "refused": 0}
+    passing = [it for it in environs if not gate.blocks(gate.proxies.request(it, False))]
+    calls = {f"IPv{version}, {n} blocks": in_rotation(its, passing) for n, its in guards.items()}
+    time_in_turns(calls, batch=4096)
+    assert guards[10_000].stats()["blocks"] == {
+        "ranges": pytest.approx(10_000, abs=5),
+        "refused": 0,
+    }
 
 
 def test_changes(make_guard, figures):

@@ -5,8 +5,6 @@ take turns, in short batches, and the fastest batch of each counts.
 """
 
 import asyncio
-import math
-import time
 
 import django
 import flask
@@ -36,7 +34,7 @@ from pyguard.middleware.flask import FlaskGuard
 ADDRESS = "203.0.113.7"
 LOOSE = "3600000000/hour"
 HEADERS = {"Host": "localhost", "User-Agent": "bench", "Accept": "*/*"}
-ROUNDS, BATCH = 200, 50
+BATCH = 50
 
 
 def row(framework, ours, peer, theirs, target=None):
@@ -183,7 +181,7 @@ FRAMEWORKS = {
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_added_cost(figures, make_guard, framework):
+def test_added_cost(time_in_turns, make_guard, framework):
     make, kinds = FRAMEWORKS[framework]
     calls = {kind: make(kind, make_guard) for kind in kinds}
     for kind, call in calls.items():
@@ -194,10 +192,4 @@ def test_added_cost(figures, make_guard, framework):
             "peer",
         )
         assert (status, "ratelimit" in str(headers).lower()) == (200, not is_silent), kind
-    fastest = dict.fromkeys(kinds, math.inf)
-    for _ in range(ROUNDS):
-        for kind, call in calls.items():
-            start = time.perf_counter()
-            call(BATCH)
-            fastest[kind] = min(fastest[kind], (time.perf_counter() - start) / BATCH)
-    figures.update({f"{framework}: {kind}": seconds for kind, seconds in fastest.items()})
+    time_in_turns({f"{framework}: {kind}": call for kind, call in calls.items()}, batch=BATCH)

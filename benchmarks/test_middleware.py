@@ -1,5 +1,7 @@
 """What one rule by address, with headers on, adds to a request; and what a refusal costs."""
 
+import itertools
+
 import pytest
 from flask import Flask
 from flask_limiter import Limiter
@@ -45,6 +47,17 @@ HEADERS = {"Host": "localhost", "User-Agent": "bench", "Accept": "*/*"}
 def wsgi_app(environ, start_response):
     start_response("200 OK", [("Content-Type", "text/plain"), ("Content-Length", "2")])
     return [b"ok"]
+
+
+def in_rotation(guard, environs):
+    """Returns ``call(times)``, which sends that many of these requests through the guard."""
+    app, requests = WSGIMiddleware(wsgi_app, guard), itertools.cycle(environs)
+
+    def call(times):
+        for environ in itertools.islice(requests, times):
+            b"".join(app(environ.copy(), lambda status, headers: None))
+
+    return call
 
 
 def relay(environ, start_response):

@@ -1,14 +1,10 @@
-"""What ``per_key``, a calendar window and a ban add to a request, with many clients in turn."""
+"""What ``per_key``, a calendar window, a ban and a deadline add to a request."""
 
-import itertools
-
-import pytest
 from werkzeug.test import create_environ
 
 from benchmarks.report import Added, Row, at_most, under
-from benchmarks.test_middleware import LOOSE, wsgi_app
+from benchmarks.test_middleware import in_rotation
 from pyguard import Rule
-from pyguard.middleware import WSGIMiddleware
 
 ROWS = [
     Row(
@@ -19,6 +15,7 @@ ROWS = [
     Row("The same, from one of 4,096 other keys", Added("unnamed", "plain"), target=under(200)),
     Row("A calendar window, to a rule", Added("calendar", "plain")),
     Row("A ban, to a rule", Added("ban", "plain")),
+    Row("A deadline in a header, to a request", Added("header", "plain")),
     Row("Redis calls for each request, with a ban", "ban calls", target=at_most(100), unit="%"),
     Row("A ban, to a request through Redis", Added("Redis ban", "Redis plain"), unit="us"),
 ]
@@ -26,37 +23,39 @@ ROWS = [
 KEYS = [f"{number:032x}" for number in range(20_000)]
 VARIANTS = {
     "plain": {},
-    "named": {"per_key": dict.fromkeys(KEYS[:10_000], LOOSE)},
-    "unnamed": {"per_key": dict.fromkeys(KEYS[10_000:], LOOSE)},
+    "named": {"per_key": dict.fromkeys(KEYS[:10_000], "2000000/day")},
+    "unnamed": {"per_key": dict.fromkeys(KEYS[10_000:], "2000000/day")},
     "calendar": {"window": "calendar"},
     "ban": {"ban": "15m"},
 }
 
 
-def time_requests(time_statement, name, guard):
-    environs = [create_environ("/", headers={"X-Api-Key": key}) for key in KEYS[:4096]]
-    time_statement(
-        name,
-        "b''.join(app(next(environs).copy(), start_response))",
-        app=WSGIMiddleware(wsgi_app, guard),
-        environs=itertools.cycle(environs),
-        start_response=lambda status, headers: None,
-    )
-    assert guard.stats()["requests"]["refused"] == 0
+def environs(**headers):
+    return [create_environ("/", headers={"X-Api-Key": key, **headers}) for key in KEYS[:4096]]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_request(time_statement, make_guard, variant):
-    rule = Rule("plan", rate=LOOSE, key="header:X-Api-Key", **VARIANTS[variant])
-    time_requests(time_statement, variant, make_guard(rule))
+def plan(variant, rate):
+    return Rule("plan", rate=rate, key="header:X-Api-Key", **VARIANTS[variant])
 
 
-@pytest.mark.parametrize("variant", ["plain", "ban"])
-def test_request_through_redis(time_statement, make_guard, redis_server, figures, variant):
+def test_request(time_in_turns, make_guard):
+    guards = {name: make_guard(plan(name, "1000000/day"), name=name) for name in VARIANTS}
+    requests = environs()
+    calls = {name: in_rotation(guard, requests) for name, guard in guards.items()}
+    calls["header"] = in_rotation(guards["plain"], environs(**{"X-Request-Timeout-Ms": "2000"}))
+    time_in_turns(calls, batch=4096)
+    for guard in guards.values():
+        assert guard.stats()["requests"]["refused"] == guard.stats()["requests"]["shed"] == 0
+
+
+def test_request_through_redis(time_in_turns, make_guard, redis_server, figures):
     """An outage would flatter it, so a slow answer is waited for."""
-    rule = Rule("plan", rate="1000/minute", key="header:X-Api-Key", **VARIANTS[variant])
-    guard = make_guard(rule, redis=redis_server.url, redis_timeout=10)
-    time_requests(time_statement, f"Redis {variant}", guard)
-    stats = guard.stats()
-    assert stats["redis"]["outages"] == 0
-    figures[f"{variant} calls"] = stats["redis"]["calls"] / stats["requests"]["served"]
+    options = {"redis": redis_server.url, "redis_timeout": 10}
+    guards = {
+        name: make_guard(plan(name, "1000/hour"), name=name, **options) for name in ("plain", "ban")
+    }
+    calls = {f"Redis {name}": in_rotation(guard, environs()) for name, guard in guards.items()}
+    time_in_turns(calls, rounds=40, batch=1024)
+    stats = guards["ban"].stats()
+    assert stats["redis"]["outages"] == stats["requests"]["refused"] == 0
+    figures["ban calls"] = stats["redis"]["calls"] / stats["requests"]["served"]

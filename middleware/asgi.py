@@ -42,10 +42,11 @@ class ASGIMiddleware:
         permit = self._gate.admit(scope, True, self._adapter, receive)
         wrapper = wrap(hooks, permit, receive, send)
         try:
-            if permit.waiting and not await wrapper.wait():
-                return None
-            if permit.refusal is not None:
-                return await wrapper.refuse(permit.refusal)
+            if not permit.is_admitted:
+                if permit.waiting and not await wrapper.wait():
+                    return None
+                if permit.refusal is not None:
+                    return await wrapper.refuse(permit.refusal)
             await self.app(scope, wrapper.begin(), wrapper)
             if wrapper.held is not None:
                 await wrapper.release(None)
@@ -53,7 +54,7 @@ class ASGIMiddleware:
             if not await wrapper.fail(error):
                 raise
         else:
-            permit.finish(wrapper.status or 500, None, False)
+            wrapper.finish()
         finally:
             wrapper.end()
         return None

@@ -89,6 +89,10 @@ cdef class SendWrapper:
         self.has_read_body = True  # assumed: a GET hardly ever has a body
         return self._receive
 
+    def finish(self):
+        """Finish the permit of an app that has returned, unless its response has done so."""
+        self._permit.finish(self.status or 500, None, False)
+
     def end(self):
         self._permit.request.drop(CONTEXT_KEY)
         if self.status >= 500:

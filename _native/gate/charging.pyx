@@ -3,6 +3,7 @@
 from ..http.keys cimport KeyHashes, hash_key
 from ..http.request cimport Request
 from ..ratelimit.charges cimport time_to_earn
+from ..ratelimit.named cimport rates_of
 from .matching cimport USUAL_METHODS
 from .preflight cimport charge_preflight, keep_on_host
 
@@ -23,9 +24,9 @@ cdef int apply_rule(CompiledRule rule, Match match, Permit permit, bint prefligh
         rates = rule.plans.rates_for(plan, &bucket.first)
         other_rates = rule.plans.rates_for(plan, &bucket.last) if is_repeated else ()
     if rule.per_key is not None:
-        if (own := rule.per_key.get(key.first)) is not None:
+        if (own := rates_of(rule.per_key, key.first)) is not None:
             rates, bucket.first = own, key.first
-        if is_repeated and (own := rule.per_key.get(key.last)) is not None:
+        if is_repeated and (own := rates_of(rule.per_key, key.last)) is not None:
             other_rates, bucket.last = own, key.last
     if rule.find_cost is not None and (rates or other_rates):
         cost = rule.find_cost(request)

@@ -119,8 +119,7 @@ def peek_at_request(Gate gate not None, Request request not None):
         peeks, applied = [], permit.applied_rules
         while applied is not None:
             charge = permit.charges + applied.first
-            is_named = rule.per_key is not None and any(
-                [rates is applied.rates for rates in rule.per_key.values()])
+            is_named = rule.per_key is not None and applied.rates in rule.per_key.owned
             if applied.last > applied.first and (rule.shadow or not charge.shadow):
                 peeks.append(peek_at_key(rule.record, applied.rates, charge.key ^ charge.window,
                                          applied.has_ban, charge.cost))

@@ -89,6 +89,10 @@ cdef class Permit:
         self.charges = self.inline_charges
         self.room = INLINE_CHARGES
 
+    @property
+    def is_admitted(self):
+        return not self.waiting and self.refusal is None
+
     cdef void use_priority(self, uint64_t max_wait) noexcept:
         """Have priority decide who gets a slot. `max_wait` is the guard's, or 0."""
         self.turn.max_wait = max_wait or default_max_wait()

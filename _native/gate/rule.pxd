@@ -5,6 +5,7 @@ from ..breaker.state_machine cimport StateMachine
 from ..ratelimit.bans cimport Ban
 from ..ratelimit.charges cimport OnOutage
 from ..overload.adaptive_limit cimport AdaptiveLimit
+from ..ratelimit.named cimport NamedRates
 from ..ratelimit.plans cimport Plans
 from ..shm.records cimport Record
 from ..overload.demand cimport Priority
@@ -19,7 +20,7 @@ cdef class CompiledRule:
     cdef tuple key
     cdef tuple rates
     cdef Plans plans  # replaces `rates` if `rate` is a callable
-    cdef dict per_key  # the rates of some keys, by their hash; or None
+    cdef NamedRates per_key  # or None
     cdef Ban ban
     cdef bint is_listed  # in headers
     cdef double cost

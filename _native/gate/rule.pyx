@@ -37,8 +37,7 @@ cdef class CompiledRule:
             self.plans = rates
         else:
             self.rates = tuple([<Rate?>rate for rate in rates])
-        self.per_key = {key: tuple([<Rate?>rate for rate in its])
-                        for key, its in per_key.items()} or None
+        self.per_key = NamedRates(per_key) if per_key else None
         self.ban = Ban(0 if shadow else ban, ban_after)
         self.is_listed = headers and not shadow
         if callable(cost):
