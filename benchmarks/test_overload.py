@@ -1,15 +1,13 @@
 """What shedding adds to a request that has not queued, and what fairness adds to that."""
 
-import itertools
 import socket
 
 import pytest
 from werkzeug.test import create_environ
 
 from benchmarks.report import Added, Row, at_most
-from benchmarks.test_middleware import HEADERS, LOOSE, PATH, wsgi_app
+from benchmarks.test_middleware import HEADERS, LOOSE, PATH, in_rotation
 from pyguard import Overload, Rule
-from pyguard.middleware import WSGIMiddleware
 
 ROWS = [
     Row('Overload with key="global", added to a rule', Added("unfair", "no Overload")),
@@ -30,18 +28,14 @@ def connection():
         yield accepted
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_overload(time_statement, make_guard, connection, name):
-    guard = make_guard(Rule("address", rate=LOOSE), overload=SETTINGS[name])
+def test_overload(time_in_turns, make_guard, connection):
+    rule = Rule("address", rate=LOOSE)
+    guards = {name: make_guard(rule, name=name, overload=its) for name, its in SETTINGS.items()}
     environ = create_environ(PATH, headers=HEADERS) | {"gunicorn.socket": connection}
     environs = [environ | {"REMOTE_ADDR": f"11.0.{n >> 8}.{n & 255}"} for n in range(CLIENTS)]
-    time_statement(
-        name,
-        "b''.join(app(next(environs).copy(), start_response))",
-        app=WSGIMiddleware(wsgi_app, guard),
-        environs=itertools.cycle(environs),
-        start_response=lambda status, headers: None,
-    )
-    stats = guard.stats()
-    assert stats["requests"]["shed"] == 0
-    assert SETTINGS[name] is None or sum(stats["overload"]["queue_age"]["counts"]) > CLIENTS
+    calls = {name: in_rotation(guard, environs) for name, guard in guards.items()}
+    time_in_turns(calls, batch=5 * CLIENTS)
+    for name, guard in guards.items():
+        stats = guard.stats()
+        assert stats["requests"]["shed"] == 0
+        assert SETTINGS[name] is None or sum(stats["overload"]["queue_age"]["counts"]) > CLIENTS

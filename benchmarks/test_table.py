@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import os
 import tracemalloc
 from collections import deque
 
@@ -47,8 +48,8 @@ def empty_limiter(guard):
         for found in psutil.Process().memory_maps(grouped=False)
         if found.path.endswith(".pyguard")
     ]
-    start, end = (int(address, 16) for address in mapping.addr.split("-"))
-    for page in range(start, end, mmap.PAGESIZE):
+    start = int(mapping.addr.partition("-")[0], 16)
+    for page in range(start, start + os.path.getsize(mapping.path), mmap.PAGESIZE):
         ctypes.string_at(page, 1)
     return guard.limiter("bench", RATE)
 
