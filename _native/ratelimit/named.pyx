@@ -1,4 +1,4 @@
-"""A rule's `per_key` as a flat table: a lookup misses the cache once, and in a dict several times."""
+"""A rule's `per_key` as a flat table: a lookup misses the cache once, not several times."""
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
