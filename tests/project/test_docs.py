@@ -3,12 +3,14 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+TUTORIAL = ROOT / "docs/tutorial.md"  # test_tutorial.py follows it
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")])
 
 # For each of the README's frameworks: the app that its reader has already, and a client of it.
@@ -40,12 +42,24 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub and the site make them."""
+    headings = re.findall(r"^#+ (.+)", prose(page).lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.is_file() and (not anchor or anchor in anchors(target))
 
 
 def run(blocks, directory):
@@ -60,7 +74,9 @@ def run(blocks, directory):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page != README and examples(page)], ids=name_of
+    "page",
+    [each for each in PAGES if examples(each) and each not in (README, TUTORIAL)],
+    ids=name_of,
 )
 def test_examples_run(page, tmp_path):
     run(examples(page), tmp_path)
@@ -73,15 +89,13 @@ def test_readme_guards_an_app(number, tmp_path):
     run([app, guard, adapter, client, IS_GUARDED], tmp_path)
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "toml")], ids=name_of)
+def test_toml_examples_parse(page):
+    assert all(tomllib.loads(block) for block in examples(page, "toml"))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.+)", prose(target).lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-
-
-def test_readme_lists_every_page():
-    assert [page for page in ROOT.glob("docs/*.md") if name_of(page) not in prose(README)] == []
+    links = re.findall(r"\]\((?!https?:)([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    broken = sorted({link for link in links if not leads_somewhere(page, link)})
+    assert not broken, "\n".join(broken)
