@@ -1,1 +1,1 @@
-"""pyguard beside its peers: `make bench`. The method is in docs/performance.md."""
+"""pyguard beside its peers: `make bench`. The method is in docs/internals/benchmarks.md."""

@@ -143,7 +143,7 @@ def test_guards_share_families_and_the_manual_names_just_those(
     names = re.findall(r"^# TYPE (\w+)", text, re.MULTILINE)
     assert len(names) == len(set(names))
     assert text.count("\npyguard_keys{") == 2
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     named = {name.removesuffix("_bucket") for name in re.findall(r"pyguard_\w+", manual)}
     assert named == {*names, "pyguard_up"}
 

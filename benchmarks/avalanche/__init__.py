@@ -1,1 +1,1 @@
-"""Good answers under overload: `make avalanche`. The method is in docs/avalanche-benchmark.md."""
+"""Good answers under overload: `make avalanche`. See docs/internals/avalanche-benchmark.md."""

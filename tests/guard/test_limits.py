@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md works when it is reached, and is refused just beyond.
+"""Each limit of docs/reference/limits.md works when it is reached, and is refused just beyond.
 
 Both happen in a process whose memory is capped.
 """
