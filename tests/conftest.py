@@ -43,6 +43,13 @@ def state_dir(tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture(autouse=True)
+def no_views_of_other_tests(request, monkeypatch):
+    """Django's view limits belong to the process, so those of other modules have names in it."""
+    if not request.module.__name__.startswith("tests.middleware."):
+        monkeypatch.setattr("pyguard._rules.buckets._bind_views", lambda *_: None)
+
+
 @pytest.fixture
 def clock():
     return FakeClock()
