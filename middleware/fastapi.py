@@ -28,10 +28,11 @@ def limit(
     """A dependency that limits each route that has it. It takes a rule's settings.
 
         @app.get("/report", dependencies=[Depends(limit(guard, "5/minute", user=current_user))])
+        def report(): ...
 
     ``user`` is the dependency that gives the user, and makes ``"user"`` the default key. Without
     it, that key is the user of Starlette's ``AuthenticationMiddleware``, or ``state.user``.
-    It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
+    It replaces any ``default_limit``, unless ``override_defaults`` is false.
     """
     return _dependency(guard, rate, user, settings, overrides=override_defaults)
 

@@ -49,10 +49,12 @@ class Breaker(StateMachine):
 
     @property
     def name(self) -> str:
+        """The name under which it appears in statistics, and can be forced."""
         return self._record.name
 
     @property
     def state(self) -> BreakerState:
+        """Its state on this host now: closed, open or half-open."""
         return _STATES[self._state]
 
     def permit(self) -> CallPermit:
@@ -65,11 +67,12 @@ class Breaker(StateMachine):
         return CallPermit(self)
 
     def force(self, state: str | None, duration: Duration | None = None) -> bool:
-        """Force it ``"open"`` or ``"closed"`` on every host. ``None`` ends that, and closes it.
+        """Force it ``"open"`` or ``"closed"`` on every host. ``None`` releases it, closed.
 
             breaker.force("open", duration="10m")
 
-        It applies on this host at once. False means that ZooKeeper or Redis does not have it yet.
+        Without a duration it lasts until it is released. It applies on this host at once. Returns
+        False if ZooKeeper or Redis does not have it after 5 s.
         """
         owner = f"breaker {show(self.name)}"
         state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))
@@ -86,7 +89,7 @@ class Breaker(StateMachine):
         self._reset()
 
     def __call__(self, function: F) -> F:
-        """Guard a function, a coroutine function, a generator or an async generator."""
+        """Decorate a function, a coroutine function, a generator or an async generator."""
         return cast(F, decorate(function, functools.partial(guarded, self), "a breaker"))
 
     def __repr__(self) -> str:

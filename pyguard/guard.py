@@ -88,6 +88,7 @@ class Guard:
 
     @property
     def name(self) -> str:
+        """The service's name, by which workers and hosts find the state that they share."""
         return self._parts.settings.name
 
     @property
@@ -98,6 +99,7 @@ class Guard:
 
     @property
     def enabled(self) -> bool:
+        """False if the guard admits everything, as with ``enabled=False``."""
         return self._parts.attachment.enabled
 
     @property
@@ -119,8 +121,11 @@ class Guard:
     ) -> Limiter:
         """Return a rate limit for use outside a request. Limiters of one name share buckets.
 
-        sms = guard.limiter("sms", "5/hour")
-        sms.allow(phone_number)
+            sms = guard.limiter("sms", "5/hour")
+            sms.allow(phone_number)
+
+        ``burst`` is the most tokens that a bucket holds: by default, the rate's count. The other
+        settings mean what they do on a ``Rule``.
         """
         name = read(f"limiter {show(name)}", "name", name, values.name)
         given = {"rate": rate, "burst": burst, "on_outage": on_outage, "exact": exact}
@@ -157,8 +162,8 @@ class Guard:
             with guard.semaphore("engine", 6, per_key=2).slot(device, wait="30s"):
                 scan(sample)
 
-        At most ``limit`` slots are held at once, and ``per_key`` under any one key. They are the
-        host's, and with Redis the fleet's.
+        At most ``limit`` slots are held at once, and ``per_key`` under any one key. It needs at
+        least one of the two. They count across the host, or with Redis across all hosts.
         """
         name = read(f"semaphore {show(name)}", "name", name, values.name)
         given = parse_semaphore(name, {"limit": limit, "per_key": per_key})
@@ -171,7 +176,7 @@ class Guard:
 
         Omitted settings keep their values from the code, and ``None`` restores the code's rules.
         The change applies on this host at once. Returns False if ZooKeeper or Redis does not have
-        it yet. Raises ``ConfigError``, changing nothing.
+        it after 5 s. Invalid text raises ``ConfigError`` and changes nothing.
         """
         return self._parts.publish(text)
 
@@ -187,9 +192,9 @@ class Guard:
         return self._parts.blocks.block(range, duration)
 
     def unblock(self, range: Network | Iterable[Network]) -> bool:
-        """Lift blocks, each given as it was to ``block``. It returns what that does.
+        """Lift blocks, each given as it was to ``block``. Returns False as ``block`` does.
 
-        Raises ``ConfigError``, changing nothing, for what is only a part of a blocked range.
+        Raises ``ConfigError``, changing nothing, if a range is only a part of a blocked one.
         """
         return self._parts.blocks.unblock(range)
 

@@ -48,8 +48,9 @@ class Limiter(Buckets):
         if sms.allow(phone_number):
             send_code(phone_number)
 
-    A key is text, bytes, a number, an object with a ``str()`` of its own, or a tuple of these. Each
-    method has an ``_async`` form, which never blocks the event loop.
+    A key is text, bytes, a number, an object with a ``str()`` of its own, or a tuple of these. With
+    no key, all callers share one bucket. Each method has an ``_async`` form, which never blocks
+    the event loop. ``rate=`` is only for ``Guard.buckets`` of a rule whose rate is a callable.
     """
 
     __slots__ = ("_given",)
@@ -72,6 +73,7 @@ class Limiter(Buckets):
 
     @property
     def name(self) -> str:
+        """The name under which it appears in statistics, and can be published."""
         return self._record.name
 
     def acquire(
@@ -108,34 +110,41 @@ class Limiter(Buckets):
         self._run("refund", key, math.inf, rate)
 
     async def allow_async(self, key: object = "", cost: float = 1, *, rate: KeysRate = ...) -> bool:
+        """``allow``, for an event loop."""
         return (await self._run_async("take", key, cost, rate)).decision.allowed
 
     async def check_async(
         self, key: object = "", cost: float = 1, *, rate: KeysRate = ...
     ) -> Decision:
+        """``check``, for an event loop."""
         return (await self._run_async("take", key, cost, rate)).decision
 
     async def acquire_async(
         self, key: object = "", cost: float = 1, *, wait: Duration = 0, rate: KeysRate = ...
     ) -> Decision:
+        """``acquire``, for an event loop."""
         return self._granted(await self._run_async("take", key, cost, rate, wait))
 
     async def charge_async(
         self, key: object = "", cost: float = 1, *, rate: KeysRate = ...
     ) -> Decision:
+        """``charge``, for an event loop."""
         return (await self._run_async("charge", key, cost, rate)).decision
 
     async def peek_async(
         self, key: object = "", cost: float = 1, *, rate: KeysRate = ...
     ) -> Decision:
+        """``peek``, for an event loop."""
         return (await self._run_async("peek", key, cost, rate)).decision
 
     async def refund_async(
         self, key: object = "", cost: float = 1, *, rate: KeysRate = ...
     ) -> None:
+        """``refund``, for an event loop."""
         await self._run_async("refund", key, cost, rate)
 
     async def reset_async(self, key: object = "", *, rate: KeysRate = ...) -> None:
+        """``reset``, for an event loop."""
         await self._run_async("refund", key, math.inf, rate)
 
     @overload

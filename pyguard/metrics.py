@@ -35,7 +35,7 @@ class _Source(Protocol):
 
 
 class GuardCollector(Collector):
-    """Reads the guards' host memory on each scrape. It needs no multiprocess mode.
+    """A Prometheus collector of the whole host's counts. It needs no multiprocess mode.
 
     prometheus_client.REGISTRY.register(GuardCollector(guard))
     """
@@ -54,6 +54,7 @@ class GuardCollector(Collector):
         return families
 
     def collect(self) -> Iterable[Metric]:
+        """Read the guards' metrics. The registry calls this for each scrape."""
         families: dict[str, Metric] = {}
         for guard in self._guards:
             for family in _families(stats := guard.stats()):

@@ -26,7 +26,7 @@ _LONG_QUEUE = 16
 
 
 class Semaphore(Slots):
-    """Slots that the host shares, or with Redis the fleet. Get one from ``Guard.semaphore``.
+    """A cap on work in progress on a host, or with Redis on all. See ``Guard.semaphore``.
 
     engine = guard.semaphore("engine", 6, per_key=2)
     with engine.slot(device, wait="30s"):
@@ -44,6 +44,7 @@ class Semaphore(Slots):
 
     @property
     def name(self) -> str:
+        """The name under which it appears in statistics, and can be published."""
         return self._record.name
 
     def slot(self, key: object = "", wait: Duration = 0) -> Slot:
@@ -53,7 +54,7 @@ class Semaphore(Slots):
                 await scan(sample)
 
         Entering the block waits for up to ``wait``, in order of arrival, and then raises
-        ``Overloaded``. By default it does not wait. A key is what a limiter's may be.
+        ``Overloaded``. By default it does not wait. It takes the same keys as a ``Limiter``.
         """
         if wait:
             return Slot(self, key, read(_owner(self.name), "wait", wait, parse_wait))

@@ -44,7 +44,7 @@ def limit(rate: RateSetting = None, **settings: Unpack[ViewSettings]) -> Callabl
         @limit("10/hour", key="user")
         def report(request): ...
 
-    It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
+    It takes a rule's settings, and ``key="user"``. Limits with one ``name`` share buckets.
     """
     wanted = Limit(
         rate, settings, lambda r: native_request(r).resolver_match.kwargs, _users.may_query

@@ -29,7 +29,8 @@ class FlaskGuard:
         fg = FlaskGuard(guard)
         fg.init_app(app)
 
-    ``user()`` gives the user for ``key="user"``. By default that is Flask-Login's, or ``g.user``.
+    ``user`` is a callable that returns the user for ``key="user"``. By default that is
+    Flask-Login's ``current_user``, or else ``g.user``.
     """
 
     def __init__(
@@ -88,9 +89,10 @@ class FlaskGuard:
 
             @app.post("/login")
             @fg.limit("5/minute", charge_when=lambda status: status == 401)
+            def login(): ...
 
-        It takes a rule's settings, and ``key="user"``. Views share a bucket through ``name``.
-        It takes the place of any ``default_limit``, unless ``override_defaults`` is false.
+        It takes a rule's settings, and ``key="user"``. Limits with one ``name`` share buckets.
+        It replaces any ``default_limit``, unless ``override_defaults`` is false.
         """
         limit = FlaskLimit(rate, settings, self._marks, overrides=override_defaults)
 
@@ -109,11 +111,11 @@ class FlaskGuard:
         override_defaults: bool = True,
         **settings: Unpack[ViewSettings],
     ) -> None:
-        """Limit each route of an app or a blueprint that has no limit of its own, by itself.
+        """Give a separate limit to each route of an app or a blueprint that has none of its own.
 
             fg.default_limit(app, "200/day")
 
-        A blueprint's takes the place of the app's, unless ``override_defaults`` is false.
+        A blueprint's default replaces the app's, unless ``override_defaults`` is false.
         """
         if (label := _scope_label(scope)) is None:
             raise ConfigError(f"default_limit {show(scope)}: give an app or a blueprint first")
@@ -127,6 +129,7 @@ class FlaskGuard:
 
         @app.get("/healthz")
         @fg.exempt
+        def health(): ...
         """
         if isinstance(target, Flask):
             raise ConfigError(f"{show(target)}: to exempt a whole app, give Guard(enabled=False)")

@@ -18,17 +18,25 @@ from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.guard import Guard
 
+__all__ = [
+    "DeadlineExceeded",
+    "GuardedMiddleware",
+    "UpstreamFull",
+    "UpstreamLimited",
+    "UpstreamOpen",
+]
+
 
 class UpstreamOpen(BreakerOpen, aiohttp.ClientConnectionError):
     """The upstream's breaker is open. Handlers of connection errors catch this too."""
 
 
 class UpstreamFull(Overloaded, aiohttp.ClientConnectionError):
-    """The host has ``concurrency`` calls to this upstream in flight."""
+    """The host already has ``concurrency`` calls to this upstream in flight."""
 
 
 class UpstreamLimited(RateLimited, aiohttp.ClientConnectionError):
-    """Under ``rate``, the call's turn would come too late."""
+    """The call would have to wait too long for its turn under ``rate``."""
 
 
 class DeadlineExceeded(Overloaded, aiohttp.SocketTimeoutError):

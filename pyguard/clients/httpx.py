@@ -11,6 +11,16 @@ from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.guard import Guard
 
+__all__ = [
+    "AsyncGuardedTransport",
+    "DeadlineExceeded",
+    "GuardedTransport",
+    "UpstreamFull",
+    "UpstreamLimited",
+    "UpstreamOpen",
+    "guard_client",
+]
+
 Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
 
 
@@ -19,11 +29,11 @@ class UpstreamOpen(BreakerOpen, httpx.ConnectError):
 
 
 class UpstreamFull(Overloaded, httpx.ConnectError):
-    """The host has ``concurrency`` calls to this upstream in flight."""
+    """The host already has ``concurrency`` calls to this upstream in flight."""
 
 
 class UpstreamLimited(RateLimited, httpx.ConnectError):
-    """Under ``rate``, the call's turn would come too late."""
+    """The call would have to wait too long for its turn under ``rate``."""
 
 
 class DeadlineExceeded(Overloaded, httpx.ReadTimeout):

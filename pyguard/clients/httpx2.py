@@ -11,6 +11,16 @@ from pyguard.clients.settings import ClientOptions
 from pyguard.config.durations import Duration
 from pyguard.guard import Guard
 
+__all__ = [
+    "AsyncGuardedTransport",
+    "DeadlineExceeded",
+    "GuardedTransport",
+    "UpstreamFull",
+    "UpstreamLimited",
+    "UpstreamOpen",
+    "guard_client",
+]
+
 Client = TypeVar("Client", httpx2.Client, httpx2.AsyncClient)
 
 
@@ -19,11 +29,11 @@ class UpstreamOpen(BreakerOpen, httpx2.ConnectError):
 
 
 class UpstreamFull(Overloaded, httpx2.ConnectError):
-    """The host has ``concurrency`` calls to this upstream in flight."""
+    """The host already has ``concurrency`` calls to this upstream in flight."""
 
 
 class UpstreamLimited(RateLimited, httpx2.ConnectError):
-    """Under ``rate``, the call's turn would come too late."""
+    """The call would have to wait too long for its turn under ``rate``."""
 
 
 class DeadlineExceeded(Overloaded, httpx2.ReadTimeout):

@@ -21,17 +21,19 @@ from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 
+__all__ = ["DeadlineExceeded", "GuardedAdapter", "UpstreamFull", "UpstreamLimited", "UpstreamOpen"]
+
 
 class UpstreamOpen(BreakerOpen, exceptions.ConnectionError):
     """The upstream's breaker is open. Handlers of connection errors catch this too."""
 
 
 class UpstreamFull(Overloaded, exceptions.ConnectionError):
-    """The host has ``concurrency`` calls to this upstream in flight."""
+    """The host already has ``concurrency`` calls to this upstream in flight."""
 
 
 class UpstreamLimited(RateLimited, exceptions.ConnectionError):
-    """Under ``rate``, the call's turn would come too late."""
+    """The call would have to wait too long for its turn under ``rate``."""
 
 
 class DeadlineExceeded(Overloaded, exceptions.ReadTimeout):
@@ -61,7 +63,8 @@ class GuardedAdapter(BaseAdapter):
         session = requests.Session()
         session.mount("https://", GuardedAdapter(guard, timeout=2, concurrency=8))
 
-    ``timeout`` is for calls that give none. ``adapter`` does the sending.
+    ``timeout`` is for calls that give none. ``adapter`` does the sending; by default, a new
+    ``HTTPAdapter()``.
     """
 
     def __init__(

@@ -37,4 +37,5 @@ class FakeClock:
         self._memory[1] = (read("FakeClock", "start", start, _since_1970) - _START) % 2**64
 
     def advance(self, seconds: Duration) -> None:
+        """Move the clock forward by a duration, such as ``60`` or ``"1h"``."""
         self._memory[0] += parse_duration(seconds)

@@ -12,7 +12,13 @@ from pyguard.config.keys import Key, KeySetting, parse_key
 
 parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
 
-_NOT_GIVEN: Any = object()
+
+class _Required:
+    def __repr__(self) -> str:
+        return "REQUIRED"  # as a signature shows it
+
+
+_NOT_GIVEN: Any = _Required()
 
 
 @rejects_unknown_settings
@@ -22,10 +28,13 @@ class Overload(Frozen):
 
         Guard("api", overload=Overload(max_wait=0.25))
 
-    ``max_wait`` has no default, since only you know how long your clients wait; ``None`` turns
-    queue age off. ``key`` tells clients apart, so that heavy ones are shed first: by default their
-    address, and ``"global"`` turns that off. ``sampler`` returns ``(cpu, memory)`` as fractions, in
-    place of the host's own.
+    A request that has queued for longer than ``max_wait`` gets a 503. Start at half of your
+    clients' time-out; ``None`` sheds nothing. ``key`` tells clients apart, so that heavy ones are
+    shed first, and ``"global"`` turns that off.
+
+    While more than the share ``cpu`` or ``memory`` is in use, adaptive rules lose up to ``decay``
+    of their rate each second, down to ``floor``. ``sampler`` returns ``(cpu, memory)`` as
+    fractions, in place of the host's readings.
     """
 
     _owner = "overload"

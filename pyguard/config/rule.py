@@ -70,9 +70,9 @@ class Rule(Frozen):
         Rule("login", path="/login", methods="POST", rate="5/minute",
              charge_when=lambda status: status == 401)
 
-    By default it matches everything, keys by the client's address, costs 1 and never waits.
-    It needs a ``rate``, a concurrency, a ``breaker``, a ``priority``, a ``max_wait`` or a
-    ``deadline``.
+    By default it matches every request, counts each client address apart, takes one token and
+    never waits. It needs at least one of ``rate``, ``concurrency``, ``concurrency_per_key``,
+    ``breaker``, ``priority``, ``max_wait`` and ``deadline``. A bad setting raises ``ConfigError``.
     """
 
     name: str

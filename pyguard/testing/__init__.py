@@ -14,7 +14,8 @@ __all__ = ["FakeClock", "isolate"]
 def isolate() -> None:
     """Give each ``unittest`` test fresh state, as the pytest plugin does. Call it before any guard.
 
-        if sys.argv[1:2] == ["test"]: pyguard.testing.isolate()  # in settings.py
+        if sys.argv[1:2] == ["test"]:  # in settings.py
+            pyguard.testing.isolate()
 
     Never call it in a process that serves: guards then ignore Redis and ZooKeeper.
     """
