@@ -32,7 +32,7 @@ test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS
 	$(BIN)/python -m pytest $(ARGS)
 
 # These need no server, but build packages, kill workers or start many interpreters.
-SLOW_TESTS := examples project/test_docs.py project/test_packaging.py soak testing runtime \
+SLOW_TESTS := examples $(patsubst %,project/test_%.py,docs packaging site) soak testing runtime \
     native/shm/test_chaos.py native/shm/test_daemons.py
 
 .PHONY: check
@@ -96,6 +96,12 @@ types: build $(VENV)/.group-lint ## Run mypy --strict and import-linter on the s
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml --cache-dir ../mypy pyguard
 	for stub in build/typed/pyguard/_native/*/*.pyi; do mv $$stub $${stub%i}; done
 	cd build/typed && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
+
+# -W fails on any warning, such as a broken link. -E reads every page again, to check its links.
+.PHONY: docs
+docs: build $(VENV)/.group-docs ## Build the manual as a site in build/site
+	$(BIN)/sphinx-build -q -W -E -c docs -d build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 bench: build servers $(VENV)/.group-bench ## Measure pyguard beside its peers
 	@scripts/provide-server usr/bin/wrk wrk
