@@ -4,7 +4,7 @@ Workers of release 0.1 read the same state file and ZooKeeper node. They treat e
 complete rule, apply one with an unknown name to every request, and reject unknown fields. So the
 stored form has only tables that they cannot misread, completed from the publisher's code. One more
 table, named for a view that does not exist, has notes on how the text differed. Those workers
-validate it and pass it on, but never apply it. docs/live-changes.md describes the form.
+validate it and pass it on, but never apply it. docs/internals/formats.md describes the form.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 from tests.project.test_docs import ROOT, examples, run
 
-PAGE = examples(ROOT / "docs/chains.md")
+PAGE = examples(ROOT / "docs/guide/outbound.md")
 
 GRPC = """
 import threading, types

@@ -153,7 +153,7 @@ def test_stored_form_is_the_one_in_the_manual(make_guard):
     guard = make_guard(Rule("login", path="/login", rate="5/minute"))
     guard.publish(rule("login", "2/minute"))
     stored = read_live_config(guard._parts.publisher.control)[1][RULES].content
-    manual = (ROOT / "docs/live-changes.md").read_text()
+    manual = (ROOT / "docs/internals/formats.md").read_text()
     assert json.loads(manual.partition("```json")[2].partition("```")[0]) == stored
 
 

@@ -10,7 +10,7 @@ from tests.redis.hosts import state
 from tests.support.redis import HOST, RedisServer, one_node_cluster, partial_cluster, sentinels
 from tests.support.twemproxy import twemproxy
 
-ACL = "~pyguard:* +@scripting +@read +@write +time"  # as in docs/redis.md
+ACL = "~pyguard:* +@scripting +@read +@write +time"  # as in docs/guide/fleet.md
 
 
 @contextmanager

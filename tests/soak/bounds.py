@@ -1,4 +1,4 @@
-"""The bound of docs/redis.md, with what outages add to it, as far as clients can tell."""
+"""The bound of docs/guide/fleet.md, with what outages add to it, as far as clients can tell."""
 
 from bisect import bisect_left
 from math import inf

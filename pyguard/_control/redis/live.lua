@@ -1,4 +1,4 @@
--- Reads or writes the live config, a hash. docs/live-changes.md describes its fields.
+-- Reads or writes the live config, a hash. docs/internals/formats.md describes its fields.
 --
 --   read LIFE STAMP KNOWN [KIND LARGEST]...
 --     Replies with a line, the stamp: "ROOT REVISION FIELDS". Unless that is STAMP, each entry of

@@ -1,4 +1,4 @@
--- Registers a host with its votes, in a hash. docs/live-changes.md describes its fields.
+-- Registers a host with its votes, in a hash. docs/internals/formats.md describes its fields.
 --
 --   vote LIFE REVISION HOST ABOUT
 --     ABOUT is "HOSTNAME BREAKER...". Replies with a line, the revision. Unless that is REVISION, the

@@ -1,4 +1,4 @@
-"""The names and the contents of our nodes. This is a stored format: see docs/zookeeper.md."""
+"""The names and the contents of our nodes. A stored format: see docs/internals/formats.md."""
 
 import json
 import re

@@ -20,7 +20,7 @@ from tests.support.waiting import wait_until
 
 @contextmanager
 def with_the_manuals_acl():
-    rights = re.search(r"`(~pyguard:\* [^`]+)`", (ROOT / "docs/redis.md").read_text())[1]
+    rights = re.search(r"`(~pyguard:\* [^`]+)`", (ROOT / "docs/guide/fleet.md").read_text())[1]
     with servers.RedisServer(f"user svc on >s3cr3t {rights}") as server:
         server.url = server.url.replace("//", "//svc:s3cr3t@")
         yield server
