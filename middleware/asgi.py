@@ -1,5 +1,8 @@
 """The ASGI adapter."""
 
+import sys
+
+from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
 from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket
 from pyguard.middleware._core.errors import Raw
@@ -67,3 +70,11 @@ class ASGIMiddleware:
         self._root_path = getattr(wrapped, "root_path", "")
         self._adapter.starlette_app = wrapped or scope.get("app")
         self._is_hooked = scope["type"] != "lifespan"  # a lifespan handler may mount more
+        app = self._adapter.starlette_app
+        if self._is_hooked and app and "pyguard.middleware.fastapi" in sys.modules:
+            from pyguard.middleware._frameworks.starlette_routes import register_limits
+
+            effect = "each is registered at its first request"
+            catch_errors(register_limits, "listing view limits", None, effect)(
+                app, scope, self.guard
+            )

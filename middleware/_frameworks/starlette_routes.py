@@ -70,6 +70,15 @@ def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit |
     return table.find(_place(limit, entry), entry.number, context)
 
 
+def register_limits(app: Starlette, scope: Raw, guard: Guard) -> None:
+    """Register every route's limits, so that the command lists those that have had no request."""
+    root = scope.get("router") or app.router  # the outermost, as in `_find_route`
+    if (routes := getattr(root, _ROUTES, None)) is None:
+        setattr(root, _ROUTES, routes := _RouteIndex(root, _unrouted_of(guard).allocator))
+    for limit in routes.table.limits:
+        limit.view_rule_in(guard)
+
+
 def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
     endpoint = scope.get("endpoint")
     # The outermost router, and else the innermost app: a mount may hide what is in it.

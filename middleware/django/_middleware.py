@@ -18,7 +18,7 @@ from pyguard._native.gate.permit import Permit
 from pyguard.middleware._frameworks.django_answers import process_exception, raw_of, refuse_in_view
 from pyguard.middleware._frameworks.django_errors import hook_django
 from pyguard.middleware.django import _decorators, _exemptions
-from pyguard.middleware.django._routes import preflight_refusal
+from pyguard.middleware.django._routes import preflight_refusal, table_for
 from pyguard.middleware.django._serving import DjangoAdapter
 from pyguard.middleware.django._setting import get_guard
 
@@ -71,11 +71,14 @@ class GuardMiddleware(DjangoFastPath):
 
     def _load_views(self) -> None:
         """Import the views and register their limits. Django would import them after the gate."""
+        routed = []
         with suppress(Exception):  # it will fail again then, and be reported
             _ = get_resolver().url_patterns
-        for limit in list(_decorators.limits):
-            if limit.named is not None:  # or a published rule would be on every path
-                limit.named.view_rule_in(self.guard)
+            routed = table_for().limits
+        # Or the command would not list them, and a rule published for one would be on every path.
+        named = [limit.named for limit in list(_decorators.limits) if limit.named]
+        for limit in (*named, *routed):
+            limit.view_rule_in(self.guard)
         self._has_views = True
         self._fast_class = None if self._is_async else WSGIRequest
 
