@@ -129,7 +129,7 @@ class Registry:
     @property
     def view_rules(self) -> list[Rule]:
         """The view rules in force, for the views that this worker has registered."""
-        return self._view_rules(self.published)
+        return self.view_rules_under(self.published)
 
     @property
     def in_code(self) -> list[Rule]:
@@ -139,7 +139,7 @@ class Registry:
     def view_in_force(self, rule: Rule) -> Rule:
         return self._view_rule(self.published, rule)[0]
 
-    def _view_rules(self, published: Published) -> list[Rule]:
+    def view_rules_under(self, published: Published) -> list[Rule]:
         return [self._view_rule(published, rule)[0] for rule in list(self.views.values())]
 
     def _view_rule(self, published: Published, rule: Rule) -> tuple[Rule, ConfigError | None]:
@@ -185,7 +185,7 @@ class Registry:
             _ = breaker.state
 
     def _names(self, published: Published) -> set[tuple[str, str]]:
-        rules = [*published.rules, *self._view_rules(published)]
+        rules = [*published.rules, *self.view_rules_under(published)]
         routes = [rule for rule in rules if rule._parsed.breaker is not None]
         return (
             self._in_code

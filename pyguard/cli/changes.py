@@ -1,21 +1,21 @@
 """The commands that change a running guard: ``breaker`` and ``rules``."""
 
-import json
 from typing import BinaryIO
 
 import click
 
 from pyguard._control.stored_rules import read_changes
 from pyguard._state.live_config import RULES, read_live_config
-from pyguard._state.manifest import CODE, describe_rule
+from pyguard._state.manifest import describe_rule
 from pyguard.cli import options
 from pyguard.cli.fleet import make_change, sync_with_redis
-from pyguard.cli.target import Target
-from pyguard.cli.text import display, page, print_json, safe, say, span, table
+from pyguard.cli.preview import preview
+from pyguard.cli.target import ReadOnlyGuard, Target
+from pyguard.cli.text import display, page, print_json, safe, say, setting_text, span, table
 from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import read, show
 from pyguard.config.published import Table
-from pyguard.config.text import MAX_BYTES, PUBLISHED_PARTS, parse_toml
+from pyguard.config.text import MAX_BYTES, PUBLISHED_PARTS, parse_toml, published_tables
 
 
 @click.command()
@@ -44,14 +44,45 @@ def rules() -> None:
     """Publish rules and breaker settings, show those in force, or go back to the code's."""
 
 
+_dry_run = click.option("--dry-run", is_flag=True, help="Only print what would change.")
+
+
+def _catch_up(guard: ReadOnlyGuard, redis: str | None) -> None:
+    """Fetch the fleet's rules, or else say that this host's may be behind."""
+    failure, control = sync_with_redis(guard, redis), guard.publisher.control
+    if guard.publisher.store == "ZooKeeper" and not (control.connected and control.has_leader):
+        failure = "no worker is connected to ZooKeeper"
+    if failure:
+        click.echo(safe(f"pyguard: these are the rules last known here; {failure}"), err=True)
+
+
+def _publish(guard: ReadOnlyGuard, text: str | None, redis: str | None, dry_run: bool) -> None:
+    """Print what changes, and then change it. ``None`` withdraws the published rules."""
+    stored = None if text is None else guard.registry.prepare(published_tables(text, guard.name))
+    pushed = guard.registry.check(stored or {})
+    _catch_up(guard, redis)
+    for line in preview(guard, pushed) or ["No setting changes."]:
+        say(line)
+    for rule in pushed.rules[len(guard.settings.rules) :]:
+        if rule.path is None:
+            say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
+    if dry_run:
+        return say("This was a dry run: nothing has changed.")
+    # Even if no setting changes here, since other hosts may have other code.
+    done = "The rules in the code apply" if text is None else "The published rules apply"
+    return make_change(guard, lambda: guard.publisher.publish(RULES, stored), done, redis)
+
+
 @rules.command()
 @click.argument("file", type=click.File("rb"))
+@_dry_run
 @options.redis_url
 @options.with_target
-def push(target: Target, file: BinaryIO, redis: str | None) -> None:
+def push(target: Target, file: BinaryIO, dry_run: bool, redis: str | None) -> None:
     """Publish the [[rules]], [breakers] and [semaphores] of a TOML file ("-" for standard input).
 
     They replace what was published before. Settings that they omit keep the code's values.
+    It prints each setting that changes.
     """
     owner, data = f"file {show(getattr(file, 'name', '-'))}", file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -61,30 +92,27 @@ def push(target: Target, file: BinaryIO, redis: str | None) -> None:
     if not given & PUBLISHED_PARTS:
         raise click.ClickException(f"{owner} has no rules; to withdraw them, use: rules clear")
     with target.attach() as guard:
-        make_change(guard, lambda: guard.publish(text), "The published rules apply", redis)
-        for rule in guard.registry.rules[len(guard.settings.rules) :]:
-            if rule.path is None:
-                say(f"Rule {show(rule.name)} is not in the code, and applies to every path.")
+        _publish(guard, text, redis, dry_run)
     if left := given - {"name", *PUBLISHED_PARTS}:
         say(f"Left out, since they cannot change while running: {', '.join(sorted(left))}.")
 
 
 @rules.command()
+@_dry_run
 @options.redis_url
 @options.with_target
-def clear(target: Target, redis: str | None) -> None:
+def clear(target: Target, dry_run: bool, redis: str | None) -> None:
     """Withdraw the published rules, so that the code's apply."""
     with target.attach() as guard:
-        make_change(guard, lambda: guard.publish(None), "The rules in the code apply", redis)
+        _publish(guard, None, redis, dry_run)
 
 
 def _settings(given: Table) -> str:
-    texts = {name: json.dumps(value, ensure_ascii=False) for name, value in given.items()}
+    texts = {name: setting_text(value) for name, value in given.items()}
     keys = given.get("per_key")
     if isinstance(keys, dict) or (keys and "rate" in given):  # a semaphore's is a limit
         texts["per_key"] = f"({len(keys) if isinstance(keys, dict) else keys:,} keys)"
-    line = " ".join(f"{name}={text}" for name, text in texts.items() if name != "name")
-    return line.replace(json.dumps(CODE), "(code)")
+    return " ".join(f"{name}={text}" for name, text in texts.items() if name != "name")
 
 
 @rules.command("show")
@@ -92,10 +120,9 @@ def _settings(given: Table) -> str:
 @options.redis_url
 @options.with_target
 def show_rules(target: Target, as_json: bool, redis: str | None) -> None:
-    """Show the rules in force, and what was published."""
+    """Show the rules and view limits in force, and what was published."""
     with target.attach() as guard:
-        if failure := sync_with_redis(guard, redis):
-            click.echo(safe(f"pyguard: these are the rules last known here; {failure}"), err=True)
+        _catch_up(guard, redis)
         entry = (read_live_config(guard.publisher.control)[1] or {}).get(RULES)
         all_rules = guard.all_rules
         from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry.views.values())}

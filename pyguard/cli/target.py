@@ -19,7 +19,7 @@ from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
 from pyguard.config.errors import ConfigError, read, show, suggest
 from pyguard.config.limiter import change_limiter, limiter_in_force
-from pyguard.config.published import Table, rule_from
+from pyguard.config.published import Published, Table, rule_from
 from pyguard.config.rule import Rule
 from pyguard.guard import parse_guard
 
@@ -47,15 +47,22 @@ class ReadOnlyGuard(Parts):
         return [*self.registry.rules, *self.registry.view_rules]
 
     @property
+    def published(self) -> Published:
+        """What is in force, after waiting for any rules that are being compiled."""
+        self.publisher.wait_until_applied()
+        return self.registry.published
+
+    @property
     def limiters(self) -> dict[str, Table]:
+        return self.limiters_under(self.registry.published)
+
+    def limiters_under(self, published: Published) -> dict[str, Table]:
         """Each limiter's table in the manifest, or a copy with a valid published change."""
         found = dict(self.description.get("limiters", {}))
-        for name in found.keys() & self.registry.published.limiters.keys():
+        for name in found.keys() & published.limiters.keys():
             with suppress(ConfigError):
-                change_limiter(
-                    name, found[name], published := self.registry.published.limiters[name]
-                )
-                found[name] = limiter_in_force(found[name], published)
+                change_limiter(name, found[name], published.limiters[name])
+                found[name] = limiter_in_force(found[name], published.limiters[name])
         return found
 
     def find(self, name: str, *kinds: str) -> str:

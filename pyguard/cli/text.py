@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from pyguard._state.manifest import CODE
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
@@ -21,6 +23,12 @@ def safe(text: str) -> str:
 
 def say(text: str) -> None:
     click.echo(safe(text))
+
+
+def setting_text(value: object) -> str:
+    """A setting's value, much as TOML has it."""
+    text = "(none)" if value is None else json.dumps(value, ensure_ascii=False)
+    return text.replace(json.dumps(CODE), "(code)")
 
 
 def print_json(data: object) -> None:

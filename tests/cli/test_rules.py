@@ -42,7 +42,8 @@ def test_pushed_limiter_and_view_make_no_rule(cli, make_guard, file):
 def test_push_points_out_a_new_rule_for_every_path(cli, make_guard, file):
     make_guard(Rule("login", **LOGIN))
     said = cli("rules", "push", file(rule("logn") + rule("b", more='path = "/b"'))).out
-    assert said.splitlines()[1:] == ['Rule "logn" is not in the code, and applies to every path.']
+    warnings = [line for line in said.splitlines() if line.startswith("Rule")]
+    assert warnings == ['Rule "logn" is not in the code, and applies to every path.']
 
 
 def test_check_takes_changes_only_in_a_file_with_no_name(cli, file):
