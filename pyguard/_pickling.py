@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pyguard._native.shm.control import ControlBlock
 from pyguard._parts import Parts
 from pyguard._rules.buckets import RuleBuckets
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._startup import SERVER_PARSERS, directory_of, open_parts, opened_parts
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
@@ -155,6 +155,11 @@ def _open(recipe: Recipe) -> Parts:
             name,
             server,
             server.upper(),
+            extra=fields(
+                "guard.no_login",
+                guard=settings.name,
+                store="Redis" if server == "redis" else "ZooKeeper",
+            ),
         )
     settings = settings._replace(**{server: found[server] for server in found.keys() - missing})
     parts = open_parts(settings, without_login=missing, is_stand_in=not recipe.has_rules)

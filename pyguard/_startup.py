@@ -13,7 +13,7 @@ from pyguard._native.shm.host import Attachment
 from pyguard._parts import Parts
 from pyguard._rules.pacing import pace
 from pyguard._runtime.background import Background, Rank, Task, is_uwsgi_without_threads
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.directory import default_directory, given_directory
 from pyguard._state.file import open_host, private_host
 from pyguard.config.errors import show
@@ -70,6 +70,7 @@ def open_parts(
             "guard %s: uWSGI runs no thread in an idle worker, so Redis, ZooKeeper and "
             "adaptive rules will be unreliable; start it with --enable-threads",
             show(settings.name),
+            extra=fields("guard.no_threads", guard=settings.name),
         )
     _opened[id(parts)] = parts
     return parts

@@ -15,7 +15,7 @@ from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.records import Record
 from pyguard._runtime import waiting
 from pyguard._runtime.decorators import decorate, limited
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config import values
 from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError, read, show
@@ -29,7 +29,8 @@ KeysRate = Rates | EllipsisType  # for ``Guard.buckets``: what the rule's callab
 
 @lru_cache(64)  # a limiter or a view's limit may be made anew for each request
 def log_ignored_settings(reason: str) -> None:
-    logger().error("published settings are ignored: %s", reason)
+    extra = fields("rules.ignored", error=reason)
+    logger().error("published settings are ignored: %s", reason, extra=extra)
 
 
 def _terms_for(name: str, given: Table, published: Table | None) -> Terms:

@@ -16,7 +16,7 @@ from pyguard._native.gate.gate import Gate, RequestContext
 from pyguard._native.gate.permit import Permit
 from pyguard._native.http.methods import WEBSOCKET
 from pyguard._rules.registry import ViewRule
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config import values
 from pyguard.config.errors import ConfigError, read
 from pyguard.config.published import VIEW, outline
@@ -185,7 +185,8 @@ class ViewLimit:
             try:
                 self.register(guard)
             except ConfigError as error:
-                logger().error("%s", error)
+                extra = fields("view.bad_limit", guard=guard.name, rule=self.name, error=str(error))
+                logger().error("%s", error, extra=extra)
                 self._view_rules[guard] = parts_of(guard).registry.add_view_rule(self.rule)
         return self._view_rules[guard]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.middleware._core.view_limits import View, label_of, wrapped_views
 
 _LIMITED = "_pyguard_is_limited"  # on a function, the function itself; ``wraps`` copies it
@@ -56,6 +56,7 @@ def check_is_limited(operation: Any) -> None:
             "%s has several operations, and a limit above them applies only to the topmost:"
             " put the limit below them",
             label_of(function),
+            extra=fields("view.limit_skipped", view=label_of(function)),
         )
 
 
@@ -73,7 +74,8 @@ def _check_version(router_class: Any) -> None:
             return
     logger().error(
         "with this version of Django Ninja, a limit may be skipped or count by address unless it"
-        " is below the operation's own decorator, such as @api.get: put it there"
+        " is below the operation's own decorator, such as @api.get: put it there",
+        extra=fields("view.limit_skipped"),
     )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.middleware._core.view_limits import label_of
 
 Check = Callable[[Any], HttpResponse | None]  # takes the request, and may refuse it
@@ -59,6 +59,7 @@ def _report_skipped(label: str) -> None:
         "%s has authenticated a request without calling initial(), so a limit that needs the user"
         " was skipped: put the limit on the view's methods",
         label,
+        extra=fields("view.limit_skipped", view=label),
     )
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from flask import Flask
 
 from pyguard import _startup
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.directory import file_name, given_directory, state_directory
 from pyguard.config.environment import FROM_ENVIRONMENT, from_environment, parse_flag
 from pyguard.config.errors import ConfigError, show
@@ -87,6 +87,7 @@ def _name_on_this_host(app: Flask, state_dir: Any) -> str:
     logger().warning(
         'guard %s: the name %s belongs to the service in %s; give app.config["PYGUARD"] a "name"',
         *map(show, (name, app.name, owner.split("\n")[0])),
+        extra=fields("guard.renamed", guard=name),
     )
     return name
 

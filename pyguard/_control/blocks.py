@@ -11,7 +11,7 @@ from pyguard._control.publisher import Publisher
 from pyguard._native.gate.blocks import Blocklist, BlockTable
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import count_blocked
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.blocks import (
     MAX_RECORDS,
     Change,
@@ -44,7 +44,7 @@ class Blocks:
         self._attachment = gate.attachment
         self._list: Blocklist = gate.blocklist
         self._list.fixed = table_of(settings.blocks)
-        self._list.on_damage = partial(_log_damage, self._owner)
+        self._list.on_damage = partial(_log_damage, settings.name)
         self._publisher = publisher
         self._returned_at = self._waited_at = -math.inf
         self._loop_waited = 0.0
@@ -161,8 +161,9 @@ class Blocks:
         return found
 
 
-def _log_damage(owner: str) -> None:
-    logger().error("%s: the blocks in its state file are damaged and lost", owner)
+def _log_damage(guard: str) -> None:
+    message = "guard %s: the blocks in its state file are damaged and lost"
+    logger().error(message, show(guard), extra=fields("blocks.damaged", guard=guard))
 
 
 def _change_to(entry: ConfigEntry, packed: bytes, old: bytes | None) -> Change:

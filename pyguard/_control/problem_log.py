@@ -2,7 +2,7 @@
 
 import logging
 
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config.errors import show
 
 _MAX_LOGGED = 20  # in one pass
@@ -20,7 +20,8 @@ class ProblemLog:
         if (key := (message, about)) not in self._found and key not in self._before:
             self._count += 1
             if self._count <= _MAX_LOGGED:
-                logger().log(level, "guard %s: %s", show(self._name), message)
+                extra = fields("live_config.problem", guard=self._name, error=message)
+                logger().log(level, "guard %s: %s", show(self._name), message, extra=extra)
         self._found.add(key)
 
     def end_pass(self) -> None:

@@ -8,7 +8,7 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import MAX_NAMES
 from pyguard._runtime import waiting
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.live_config import (
     FOR_EVER,
     OVERRIDE,
@@ -98,6 +98,9 @@ class Publisher:
                 show(self._name),
                 show(subject),
                 self.store,
+                extra=fields(
+                    "live_config.unsent", guard=self._name, subject=subject, store=self.store
+                ),
             )
         return not is_unsent()
 

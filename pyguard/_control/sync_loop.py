@@ -12,7 +12,7 @@ from pyguard._control.store import ControlStore, Failure
 from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
 from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.background import run_until
-from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard._runtime.threads import start_daemon
 from pyguard._state.live_config import in_sync_loop
 from pyguard.config.errors import show
@@ -37,6 +37,7 @@ class OutageLog:
         self, name: str, what: str, is_logged_elsewhere: Callable[[], bool] | None = None
     ) -> None:
         self._subject = f"guard {show(name)}: {what}"
+        self._facts = {"guard": name, "store": "Redis" if "Redis" in what else what}
         self._is_logged_elsewhere = is_logged_elsewhere
         self._unreported_since: float | None = None
         self._logged: set[bool] = set()  # the kinds of failure in this outage, by needs_a_person
@@ -51,7 +52,8 @@ class OutageLog:
             self._logged.add(failure.needs_a_person)
             log = logger().error if failure.needs_a_person else logger().warning
             message = "%s is unavailable (%s); this host keeps its last config"
-            log(message, self._subject, failure.cause)
+            extra = fields("live_config.unavailable", **self._facts, error=failure.cause)
+            log(message, self._subject, failure.cause, extra=extra)
 
     def paused(self) -> None:
         self._unreported_since = None
@@ -60,7 +62,8 @@ class OutageLog:
         self.paused()
         if self._logged:
             self._logged.clear()
-            logger().warning("%s is back", self._subject)
+            extra = fields("live_config.back", **self._facts)
+            logger().warning("%s is back", self._subject, extra=extra)
 
 
 class SyncLoop:

@@ -6,7 +6,7 @@ from statistics import median_low
 from pyguard._native.overload.scaling import read_load, write_load
 from pyguard._native.shm.host import Attachment
 from pyguard._overload.scale import Scale, step
-from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard.config.durations import SECOND
 from pyguard.config.overload import Overload
 
@@ -66,7 +66,9 @@ class Scaler:
         if self._scale.refill < 1 and not self._has_warned and self._has_adaptive_rules():
             self._has_warned = True
             message = "CPU is at %.0f%% and memory at %.0f%%: adaptive rules are scaled down"
-            logger().warning(message, cpu * 100, memory * 100)
+            extra = fields("scale.down", cpu=cpu, memory=memory, scale=self._scale.refill)
+            logger().warning(message, cpu * 100, memory * 100, extra=extra)
         elif self._scale.refill == 1 and self._has_warned:
             self._has_warned = False
-            logger().info("adaptive rules are back at 100%")
+            extra = fields("scale.back", cpu=cpu, memory=memory, scale=1.0)
+            logger().info("adaptive rules are back at 100%", extra=extra)

@@ -26,7 +26,7 @@ from pyguard._redis.upkeep import Upkeep
 from pyguard._redis.wire import BUCKET, Call, Reply, WrongReply
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._runtime.threads import start_daemon
 from pyguard.config.errors import show
 
@@ -235,7 +235,7 @@ class RedisStore(FleetStore):
         elif self.in_total_outage:
             self.begin_outage(total=False)
         if self.end_outage(partial=is_whole):
-            self._log(logging.WARNING, "Redis is back; limits are fleet-wide")
+            self._log(logging.WARNING, "redis.back", "Redis is back; limits are fleet-wide")
 
     def failed(self, error: Exception) -> None:
         is_total = self.disconnected = self._own_session().router.is_down
@@ -249,24 +249,33 @@ class RedisStore(FleetStore):
         if not is_new and not (is_misconfigured and self._has_warned):
             return
         self._has_warned = not is_misconfigured
+        cause = self._deployment.describe(error)
         self._log(
             logging.ERROR if is_misconfigured else logging.WARNING,
+            "redis.unavailable",
             "Redis is unavailable (%s); %s follow on_outage until it is back",
-            self._deployment.describe(error),
+            cause,
             "limits" if is_total else "that server's keys",
+            error=cause,
+            partial=not is_total,
         )
 
     def warn_of_latency(self, seconds: float) -> None:
         self._log(
             logging.WARNING,
+            "redis.slow",
             "Redis takes %d ms to answer, so requests decide without it; "
             "raise redis_timeout, or use exact=False",
             seconds * 1000,
+            seconds=seconds,
         )
 
-    def _log(self, level: int, message: str, *arguments: object) -> None:
+    def _log(
+        self, level: int, event: str, message: str, *arguments: object, **facts: str | float
+    ) -> None:
         line = "guard %s: " + message, show(self._name), *arguments
-        self._own_session().router.log_later(lambda: logger().log(level, *line))
+        extra = fields(event, guard=self._name, **facts)
+        self._own_session().router.log_later(lambda: logger().log(level, *line, extra=extra))
 
 
 def _do_nothing() -> None:

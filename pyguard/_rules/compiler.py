@@ -22,7 +22,7 @@ from pyguard._overload.servers import QueueFinder
 from pyguard._rules.given_keys import rates_by_hash
 from pyguard._rules.key_forms import normalizer
 from pyguard._rules.proxies import build_proxies
-from pyguard._runtime.logs import BadResult, catch_errors, logger
+from pyguard._runtime.logs import BadResult, catch_errors, fields, logger
 from pyguard.breaker import Breaker
 from pyguard.config import values
 from pyguard.config.guard import GuardSettings
@@ -130,7 +130,7 @@ def compile_rule(
 ) -> CompiledRule:
     parsed = rule._parsed
     if warning := unused_key_warning(rule):
-        logger().warning("%s", warning)
+        logger().warning("%s", warning, extra=fields("rules.unused_key", rule=rule.name))
     return CompiledRule(
         record,
         patterns=parsed.patterns,
@@ -163,7 +163,7 @@ def compile_rule(
 
 def _shedder(overload: Overload, store: Store) -> Shedder:
     key = [_key_part(overload, None, each) for each in overload._key if each.source != "global"]
-    warn = cache(lambda: logger().warning(_NO_SIGNAL))
+    warn = cache(lambda: logger().warning(_NO_SIGNAL, extra=fields("overload.no_signal")))
     # It reads private attributes of servers, which another version may lack.
     find_queue = catch_errors(
         QueueFinder(), "overload: the search for the server's queue", ServerQueue(), "none is seen"

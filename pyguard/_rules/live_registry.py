@@ -25,7 +25,7 @@ from pyguard._rules.key_forms import normalizer
 from pyguard._rules.pacing import pace, start_paced
 from pyguard._rules.registry import TOO_MANY, Registry, ViewRule
 from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_threads
-from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard._runtime.threads import unpatched
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
 from pyguard._state.manifest import Manifest
@@ -211,8 +211,9 @@ class LiveRegistry(Registry):
         self.manifest.flush()
         version, config = read_live_config(self._publisher.control)
         if config is None:  # a new worker could not read it either, and all workers must agree
-            guard, config = show(self._settings.name), {}
-            logger().error("guard %s: published rules and overrides are damaged and lost", guard)
+            guard, config = self._settings.name, {}
+            message = "guard %s: published rules and overrides are damaged and lost"
+            logger().error(message, show(guard), extra=fields("live_config.damaged", guard=guard))
         self._config = version, config
         self._update_breakers()
         tables = config[RULES].content if RULES in config else None
@@ -238,7 +239,8 @@ class LiveRegistry(Registry):
             self._targets = self._find_targets(self._mentioned)
             self._install(self._check(self._changes, self._targets, built))
         except ConfigError as error:  # they may suit another release of the service
-            logger().error("guard %s: published rules are ignored: %s", guard, error)
+            extra = fields("rules.ignored", guard=self._settings.name, error=str(error))
+            logger().error("guard %s: published rules are ignored: %s", guard, error, extra=extra)
             return
         self._built = built
         # Each worker logs this as it starts. Afterwards, only the first that can log does.
@@ -246,7 +248,9 @@ class LiveRegistry(Registry):
         can_log = logger().isEnabledFor(logging.WARNING)
         if (can_log and self._publisher.control.announce(checksum)) or not self._started_in:
             source = "the rules in the code" if tables is None else "published rules"
-            logger().warning("guard %s: %s apply", guard, source)
+            event = "rules.withdrawn" if tables is None else "rules.published"
+            extra = fields(event, guard=self._settings.name)
+            logger().warning("guard %s: %s apply", guard, source, extra=extra)
 
 
 def _catch_up_after_fork() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyguard._native.http.address import Networks
 from pyguard._native.http.request import Proxies, Request
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config.guard import GuardSettings
 
 # Server classes that can replace the peer with the first entry of X-Forwarded-For, which a client
@@ -120,7 +120,7 @@ class ProxyWatch:
         """Whether the server trusts the first hop. Call it once: it scans every thread and task."""
         does = any(map(_takes_first_hop, _server_objects()))
         if does and not self._has_trust:
-            logger().warning(_FIRST_HOP)
+            logger().warning(_FIRST_HOP, extra=fields("proxy.first_hop"))
         return does
 
     def real_peer(self, receive: object) -> str | None:
@@ -132,7 +132,7 @@ class ProxyWatch:
         return str(peer[0]) if isinstance(peer, tuple) else ""
 
     def warn_of_untrusted_proxy(self) -> None:
-        logger().warning(_UNTRUSTED)
+        logger().warning(_UNTRUSTED, extra=fields("proxy.untrusted"))
 
     def note_missing_header(self, request: Request, is_first: bool) -> bool:
         """Note a trusted request that lacks its header. Return True if that led to a warning.
@@ -149,11 +149,13 @@ class ProxyWatch:
         is_busy = len(times) == _BUSY_REQUESTS and now - times[0] < _BUSY_NANOSECONDS
         missing = f"address in {self._client_header}" if self._client_header else "X-Forwarded-For"
         if not self._client_header and _is_stripped_by_waitress(request):
-            logger().warning(_MISSING, missing, _WAITRESS)
+            advice = _WAITRESS
         elif is_busy or len(self._paths) >= _MANY_PATHS:
-            logger().warning(_MISSING, missing, _OTHER)
+            advice = _OTHER
         else:
             return False
+        extra = fields("proxy.no_header", header=self._client_header or missing)
+        logger().warning(_MISSING, missing, advice, extra=extra)
         return True
 
 

@@ -20,6 +20,15 @@ def logger() -> logging.Logger:
     return logging.getLogger("pyguard")
 
 
+def fields(event: str, **facts: str | float | None) -> dict[str, object]:
+    """Return a record's ``extra``: its event and its facts, as docs/reference/telemetry.md lists.
+
+    The prefix keeps them apart from the app's own fields: ``logging`` raises if a name is taken.
+    """
+    facts = {"event": event, **facts}
+    return {f"pyguard_{name}": fact for name, fact in facts.items() if fact is not None}
+
+
 def catch_errors(
     function: Callable[..., T],
     what: str,
@@ -55,8 +64,11 @@ class BadResult(Exception):
 
 
 def _report(error: Exception, what: str, effect: str) -> None:
+    kind = type(error).__name__
     if isinstance(error, BadResult):
-        logger().error("%s %s; %s", what, error, effect)
+        extra = fields("callable.bad_result", callable=what, error=str(error))
+        logger().error("%s %s; %s", what, error, effect, extra=extra)
     else:
         frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
-        logger().error("%s raised %s; %s\n%s", what, type(error).__name__, effect, frames)
+        extra = fields("callable.raised", callable=what, error=kind)
+        logger().error("%s raised %s; %s\n%s", what, kind, effect, frames, extra=extra)

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import LAYOUT, Host, file_size, space_needed
 from pyguard._native.shm.locks import IN_USE_BYTE, REPAIR_BYTE, is_used_elsewhere
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._runtime.platform import nameless_file
 from pyguard._state.deleted import links_to_deleted
 from pyguard._state.directory import file_name, given_directory, state_directory
@@ -51,6 +51,7 @@ def open_host(name: str, state_dir: str | None, max_keys: int, now: int | None) 
             "guard %s: max_keys stays at %d until all workers that use its state have stopped",
             show(name),
             host.max_keys,
+            extra=fields("state.max_keys_kept", guard=name, max_keys=host.max_keys),
         )
     return host
 
@@ -163,6 +164,7 @@ def _rejoin(path: str) -> Host | None:
                 logger().warning(
                     "state file %s was deleted: sharing it with the workers that still have it",
                     show(path),
+                    extra=fields("state.deleted", path=path),
                 )
                 return host
     return None
@@ -215,7 +217,8 @@ def _temporary_file(path: str, header: Header) -> Iterator[tuple[int, str]]:
 def _discard_damaged(fd: int, path: str) -> None:
     if try_lock(fd, REPAIR_BYTE, exclusive=True) and is_still_at(fd, path):
         os.unlink(path)
-        logger().warning("state file %s is damaged: starting with a new one", show(path))
+        message = "state file %s is damaged: starting with a new one"
+        logger().warning(message, show(path), extra=fields("state.damaged", path=path))
 
 
 def _resize(old: Host, path: str, header: Header, now: int) -> Host:

@@ -20,7 +20,7 @@ from pyguard._native.gate.snapshot import find_records
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Host
 from pyguard._native.shm.records import MAX_RECORDS
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.later_settings import put_back, set_apart
 from pyguard._state.logins import CODE as CODE
 from pyguard._state.logins import share_login, without_secrets
@@ -306,7 +306,9 @@ class Manifest:
             if not self._has_warned:
                 self._has_warned = True
                 message = "guard %s: the pyguard command will not know all of its settings: %s"
-                logger().warning(message, show(self._own.get("name")), error)
+                guard = self._own.get("name")
+                extra = fields("state.settings_unsaved", guard=guard, error=str(error))
+                logger().warning(message, show(guard), error, extra=extra)
         with suppress(OSError):
             self._control.erase_old_manifests()
 

@@ -10,7 +10,7 @@ from pyguard._native.base.refusals import Refused, out_of_time
 from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.http.timeouts import TIMEOUT_HEADER
 from pyguard._rules.upstreams import Upstream
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.breaker import BreakerState
 from pyguard.clients import retries
 from pyguard.clients.libraries import Library
@@ -55,6 +55,7 @@ class Caller:
                 "guard %s: too many upstreams are open or busy; "
                 "until one can be evicted, calls to further ones get no breaker and no retries",
                 show(self.guard.name),
+                extra=fields("upstreams.full", guard=self.guard.name),
             )
         return upstream
 

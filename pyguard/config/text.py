@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config.errors import ConfigError, brief, reject_unknown, show
 from pyguard.config.guard import SETTINGS
 
@@ -135,7 +135,9 @@ def published_tables(text: object, guard: str) -> dict[str, Any]:
         raise ConfigError(f"{owner}: is for {show(settings['name'])}, and this is {show(guard)}")
     tables = {part: value for part, value in settings.items() if part in PUBLISHED_PARTS}
     if left := settings.keys() - {"name", *tables}:
-        logger().warning("%s: %s cannot change while running", owner, ", ".join(sorted(left)))
+        names = ", ".join(sorted(left))
+        extra = fields("rules.fixed_settings", guard=guard, settings=names)
+        logger().warning("%s: %s cannot change while running", owner, names, extra=extra)
     # With room for the format number, in a node that ZooKeeper will take.
     if len(json.dumps(tables, default=str, ensure_ascii=False).encode()) > 999_000:
         raise ConfigError(f"{owner}: its rules come to more than 999,000 bytes as JSON")

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 
 from pyguard import _startup
 from pyguard._native.shm.host import Host
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard._state.directory import file_name
 from pyguard._state.header import Header
 from pyguard._state.mapped import mapped_at, opening
@@ -31,7 +31,7 @@ _open: list["Sandbox"] = []  # several if pytest runs inside pytest
 
 
 def _warn(message: str) -> None:
-    logger().warning("%s", message)
+    logger().warning("%s", message, extra=fields("testing.store_ignored"))
 
 
 def _is_in_force() -> bool:
