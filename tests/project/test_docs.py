@@ -82,11 +82,21 @@ def test_examples_run(page, tmp_path):
     run(examples(page), tmp_path)
 
 
-@pytest.mark.parametrize("number", range(1, len(examples(README))))
-def test_readme_guards_an_app(number, tmp_path):
-    guard, adapter = examples(README)[0], examples(README)[number]
+def test_readme_guards_a_flask_app(tmp_path):
+    run([examples(README)[0], FRAMEWORKS["Flask"][1], IS_GUARDED], tmp_path)
+
+
+@pytest.mark.parametrize("adapter", examples(README)[1:], ids=lambda text: text.split()[1])
+def test_readme_guards_other_frameworks(adapter, tmp_path):
     app, client = FRAMEWORKS[re.match(r"# (\w+)", adapter)[1]]
-    run([app, guard, adapter, client, IS_GUARDED], tmp_path)
+    run([examples(README)[0], app, adapter, client, IS_GUARDED], tmp_path)
+
+
+def test_readme_lists_every_page_for_users():
+    folders = ["docs", "docs/guide", "docs/recipes", "docs/reference"]
+    pages = [name_of(page) for folder in folders for page in (ROOT / folder).glob("*.md")]
+    unlisted = [page for page in pages if f"({page})" not in prose(README)]
+    assert [page for page in unlisted if not re.search("/(index|api-)", page)] == []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "toml")], ids=name_of)
