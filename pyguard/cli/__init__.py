@@ -10,6 +10,7 @@ import click
 from pyguard._runtime.logs import logger
 from pyguard.cli import blocks, changes, check, explain, reports, reset
 from pyguard.cli.options import remember_target
+from pyguard.cli.replay.command import replay
 from pyguard.cli.text import safe
 from pyguard.config.errors import ConfigError
 
@@ -33,6 +34,7 @@ for _command in (
     reports.metrics,
     check.check,
     explain.explain,
+    replay,
     reset.reset,
     changes.breaker,
     changes.rules,

@@ -1,0 +1,151 @@
+"""Finds a request's fields in a line of the common or combined format, or of JSON.
+
+A field is named as in ``--field``. Its value is the request's bytes as latin-1, as under WSGI. A
+field that the line has no place for is absent, and one that the request lacked is empty.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+Fields = dict[str, str]
+
+FORWARDED_FOR = "header:x-forwarded-for"
+
+# What JSON logs call each field, best first. Case and punctuation are ignored.
+JSON_NAMES = {
+    "time": "msec time_iso8601 time_local start_time StartUTC EdgeStartTimestamp timestamp time ts"
+    " asctime",
+    "client": "remote_addr remote_ip request.remote_ip httpRequest.remoteIp ClientHost client_ip"
+    " client_addr downstream_remote_address client ip",
+    "request": "request request_line",
+    "method": "request_method method request.method http_method httpRequest.requestMethod"
+    " ClientRequestMethod",
+    "path": "request_uri request.uri httpRequest.requestUrl ClientRequestURI RequestPath url uri"
+    " path",
+    "query": "query_string args query",
+}
+_HEADER_PREFIXES = ("http_", "request.headers.", "headers.", "request_", "")
+_MAX_DEPTH = 3
+
+_ESCAPE = re.compile(r"\\(x[0-9A-Fa-f]{2}|[bnrtv])")
+_CONTROLS = dict(zip("bnrtv", "\b\n\r\t\v", strict=True))
+_ENDS_IN_ADDRESS = re.compile(r"-|(?:.*[ ,])?(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|(?:\w*:){2,7}[\w.]*)")
+_FIRST_COLUMN = 5  # the request's, after the address, the identity, the user and the time
+_COLUMNS = {"request": 5, "header:referer": 8, "header:user-agent": 9}
+_NOT_A_LOG = "it is not in the common or combined format, nor JSON"
+
+
+def header_field(name: str) -> str:
+    return f"header:{name.lower().replace('_', '-')}"
+
+
+def _unescaped(found: re.Match[str]) -> str:
+    return _CONTROLS.get(found[1]) or chr(int(found[1][1:], 16))
+
+
+def _columns(text: str) -> list[str]:
+    """nginx writes a quote as \\x22, and Apache and gunicorn as \\"."""
+    if "\\" not in text:
+        return next(csv.reader((text,), delimiter=" ", strict=True))
+    plain = text.replace("\\\\", "\\x5c").replace('\\"', "\\x22")
+    try:
+        columns = next(csv.reader((plain,), delimiter=" ", strict=True))
+    except csv.Error:  # gunicorn does not escape a backslash, so one may end a column
+        return next(csv.reader((text,), delimiter=" ", strict=True))
+    return [_ESCAPE.sub(_unescaped, column) for column in columns]
+
+
+def _plain(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _flatten(record: dict[str, Any], prefix: str, found: dict[str, Any], depth: int) -> None:
+    for name, value in record.items():
+        if type(value) is not dict:
+            found[prefix + name] = value
+        elif depth < _MAX_DEPTH:
+            _flatten(value, f"{prefix}{name}.", found, depth + 1)
+
+
+def _as_sent(value: object) -> str:
+    if type(value) is list:  # a header's lines
+        value = ",".join(map(str, value))
+    text = "" if value is None else str(value)
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode("latin-1")
+
+
+class Parser:
+    """Reads the given headers, and the fields that every request has.
+
+    ``places`` gives a field's column in a text line, or its name in a JSON line.
+    """
+
+    def __init__(self, headers: Collection[str], places: Mapping[str, str]) -> None:
+        self._guesses_hops = FORWARDED_FOR not in places
+        columns = _COLUMNS | {field: int(at) for field, at in places.items() if at.isdecimal()}
+        self._columns = [
+            (field, column - _FIRST_COLUMN)
+            for field, column in columns.items()
+            if (field in headers or field in JSON_NAMES) and column >= _FIRST_COLUMN
+        ]
+        names = {field: its.split() for field, its in JSON_NAMES.items()}
+        for field in headers:
+            names[field] = [each + field.removeprefix("header:") for each in _HEADER_PREFIXES]
+        names |= {field: [at] for field, at in places.items() if field in names}
+        self._names = {field: [*map(_plain, its)] for field, its in names.items()}
+        self._layout = lru_cache(128)(self._find_layout)
+        self._decode = json.JSONDecoder(strict=False).decode
+
+    def parse(self, line: bytes) -> Fields:
+        """Raises ``ValueError`` with the reason, which never quotes the line."""
+        line = line.strip()
+        return self._json(line) if line.startswith(b"{") else self._text(line.decode("latin-1"))
+
+    def _text(self, line: str) -> Fields:
+        # A client chooses its user name, spaces and all, but any quote in that is escaped.
+        head, _, tail = line.partition('] "')
+        who, bracket, time = head.rpartition(" [")
+        try:
+            columns = _columns('"' + tail)
+        except csv.Error:
+            raise ValueError(_NOT_A_LOG) from None
+        if not bracket or len(columns) < 2:
+            raise ValueError(_NOT_A_LOG)
+        client, _, rest = who.partition(" ")
+        fields = {"time": time, "client": client, "query": ""}
+        if not rest.startswith("- ") and " - " in rest:
+            # Apache's vhost_combined, or X-Forwarded-For in place of the address.
+            before, _, fields["client"] = who.partition(" - ")[0].rpartition(" ")
+            if before.endswith(","):
+                fields[FORWARDED_FOR] = before[:-1]
+        if len(columns) > 5 and self._guesses_hops and _ENDS_IN_ADDRESS.fullmatch(columns[5]):
+            fields[FORWARDED_FOR] = "" if columns[5] == "-" else columns[5]  # as in nginx's "main"
+        for field, index in self._columns:
+            if index < len(columns):
+                fields[field] = "" if columns[index] == "-" else columns[index]
+        return fields
+
+    def _find_layout(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
+        """Pair each field with its name, for the lines that have these names."""
+        known, layout = {_plain(name): name for name in names}, []
+        for field, choices in self._names.items():
+            with suppress(StopIteration):
+                layout.append((field, next(known[each] for each in choices if each in known)))
+        return layout
+
+    def _json(self, line: bytes) -> Fields:
+        flat: dict[str, Any] = {}
+        fields = {}
+        try:
+            _flatten(self._decode(line.decode(errors="surrogateescape")), "", flat, 1)
+            for field, name in self._layout(tuple(flat)):
+                if (text := _as_sent(flat[name])) != "REDACTED":  # Caddy's word for a credential
+                    fields[field] = "" if text == "-" else text
+        except (ValueError, RecursionError):
+            raise ValueError("it is not valid JSON") from None
+        return fields
