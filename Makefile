@@ -27,6 +27,7 @@ servers: $(VENV)/.made ## Find the servers that the tests start, or unpack them 
 	@scripts/provide-server 'usr/lib/jvm/*/bin/java' default-jre-headless
 	@scripts/provide-server usr/share/java/zookeeper.jar libzookeeper-java
 	@scripts/provide-server usr/bin/openssl openssl
+	@scripts/provide-server usr/bin/curl curl
 
 test: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run the tests; ARGS are passed to pytest
 	$(BIN)/python -m pytest $(ARGS)
