@@ -68,8 +68,8 @@ class Refusals:
 class MostRefused:
     """Counts each client's refusals. When full, it forgets the lesser half, as Space-Saving does.
 
-    Each refusal raises the sum of all counts and bounds by one, and half of the entries are at or
-    above the bound. So no count is short by more than 2 / ``MAX_REFUSED`` of all refusals.
+    To raise ``missed`` by one takes a refusal of each of half the entries. So no count is short by
+    more than 2 / ``MAX_REFUSED`` of all refusals.
     """
 
     def __init__(self) -> None:

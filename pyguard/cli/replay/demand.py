@@ -10,6 +10,7 @@ from datetime import tzinfo
 from fractions import Fraction
 from typing import Any
 
+from pyguard._native.ratelimit.rate import MAX_WAIT
 from pyguard.cli.replay.times import SECOND
 from pyguard.config.calendars import window_at
 
@@ -69,30 +70,45 @@ class RollingDemand(Demand):
         if count == math.inf:
             return
         if now > state[-2]:
-            while len(state) > 3 and (state[-1] - state[-3]) * (now - state[-2]) >= (
-                number - 1 - state[-1]
-            ) * (state[-2] - state[-4]):
-                del state[-2:]
-            state += now, number - 1
-        # Both sides of each comparison are in parts of a token, times nanoseconds.
+            _extend_hull(state, now, number - 1)
+        # Amounts are in parts of a token, times nanoseconds.
         price, token = self._cost * self.period, self._token
         while True:
             refill = count * token * 1000
-            while (
-                len(state) > 3 and (state[4] - state[2]) * price <= (state[3] - state[1]) * refill
-            ):
+            while len(state) > 3 and (state[4] - state[2]) * price < (state[3] - state[1]) * refill:
                 del state[1:3]
             owed, span = (number - state[2]) * price, (now - state[1]) * 1000
             if self._burst is None:
                 span += self.period
             else:
                 owed -= self._burst * token * self.period
-            if owed <= count * token * span:
+            left = count * token * span - owed
+            if left > 0 or (left == 0 and not (span and self._is_rounded(count, now > state[1]))):
                 return
             if not span:  # more than the burst at one instant
                 state[0] = math.inf
                 return
-            count = state[0] = -(-owed // (token * span))
+            count = state[0] = max(count + 1, -(-owed // (token * span)))
+
+    def _is_rounded(self, count: int, has_refilled: bool) -> bool:
+        """Whether the gate would refuse a run that takes the very last token.
+
+        It rounds a price up if no tick divides it: see ``_native/ratelimit/rate.pyx``.
+        """
+        if not has_refilled and self._token == 1:
+            return False
+        fill = self.period * (self._burst or count) // count
+        ticks = Fraction(self.period, count * self._token).denominator
+        return ticks > min(1024, 2**62 // (fill + MAX_WAIT))
+
+
+def _extend_hull(state: State, time: int, before: int) -> None:
+    while len(state) > 3:
+        first_time, first, last_time, last = state[-4:]
+        if (last - first) * (time - last_time) < (before - last) * (last_time - first_time):
+            break
+        del state[-2:]
+    state += time, before
 
 
 def lowest_counts(needs: Sequence[Sequence[float]], may_refuse: int) -> list[float]:

@@ -8,7 +8,6 @@ import csv
 import json
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -30,7 +29,7 @@ JSON_NAMES = {
     "query": "query_string args query",
 }
 _HEADER_PREFIXES = ("http_", "request.headers.", "headers.", "request_", "")
-_MAX_DEPTH = 3
+_MAX_NAME = 200  # characters, with those of the objects around it
 
 _ESCAPE = re.compile(r"\\(x[0-9A-Fa-f]{2}|[bnrtv])")
 _CONTROLS = dict(zip("bnrtv", "\b\n\r\t\v", strict=True))
@@ -48,15 +47,18 @@ def _unescaped(found: re.Match[str]) -> str:
     return _CONTROLS.get(found[1]) or chr(int(found[1][1:], 16))
 
 
+def _split(text: str) -> list[str]:
+    return next(csv.reader((text,), delimiter=" ", strict=True))
+
+
 def _columns(text: str) -> list[str]:
     """nginx writes a quote as \\x22, and Apache and gunicorn as \\"."""
     if "\\" not in text:
-        return next(csv.reader((text,), delimiter=" ", strict=True))
-    plain = text.replace("\\\\", "\\x5c").replace('\\"', "\\x22")
+        return _split(text)
     try:
-        columns = next(csv.reader((plain,), delimiter=" ", strict=True))
+        columns = _split(text.replace("\\\\", r"\x5c").replace(r"\"", r"\x22"))
     except csv.Error:  # gunicorn does not escape a backslash, so one may end a column
-        return next(csv.reader((text,), delimiter=" ", strict=True))
+        columns = _split(re.sub(r'\\(?="(?: "|$))', r"\\x5c", text).replace(r"\"", r"\x22"))
     return [_ESCAPE.sub(_unescaped, column) for column in columns]
 
 
@@ -64,19 +66,11 @@ def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
-def _flatten(record: dict[str, Any], prefix: str, found: dict[str, Any], depth: int) -> None:
-    for name, value in record.items():
-        if type(value) is not dict:
-            found[prefix + name] = value
-        elif depth < _MAX_DEPTH:
-            _flatten(value, f"{prefix}{name}.", found, depth + 1)
-
-
 def _as_sent(value: object) -> str:
     if type(value) is list:  # a header's lines
         value = ",".join(map(str, value))
     text = "" if value is None else str(value)
-    return text if text.isascii() else text.encode(errors="surrogateescape").decode("latin-1")
+    return text.encode(errors="surrogateescape").decode("latin-1")
 
 
 class Parser:
@@ -97,8 +91,11 @@ class Parser:
         for field in headers:
             names[field] = [each + field.removeprefix("header:") for each in _HEADER_PREFIXES]
         names |= {field: [at] for field, at in places.items() if field in names}
-        self._names = {field: [*map(_plain, its)] for field, its in names.items()}
-        self._layout = lru_cache(128)(self._find_layout)
+        self._meanings: dict[str, list[tuple[str, int]]] = {}  # fields, with the name's rank
+        for field, its in names.items():
+            for rank, name in enumerate(its):
+                self._meanings.setdefault(_plain(name), []).append((field, rank))
+        self._meanings_of = lru_cache(4096)(lambda name: self._meanings.get(_plain(name), ()))
         self._decode = json.JSONDecoder(strict=False).decode
 
     def parse(self, line: bytes) -> Fields:
@@ -130,21 +127,25 @@ class Parser:
                 fields[field] = "" if columns[index] == "-" else columns[index]
         return fields
 
-    def _find_layout(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
-        """Pair each field with its name, for the lines that have these names."""
-        known, layout = {_plain(name): name for name in names}, []
-        for field, choices in self._names.items():
-            with suppress(StopIteration):
-                layout.append((field, next(known[each] for each in choices if each in known)))
-        return layout
+    def _collect(self, record: dict[str, Any], prefix: str, best: dict[str, Any]) -> None:
+        for name, value in record.items():
+            if len(name := prefix + name) > _MAX_NAME:
+                continue
+            if type(value) is dict:
+                self._collect(value, name + ".", best)
+                continue
+            for field, rank in self._meanings_of(name):
+                if field not in best or rank < best[field][0]:
+                    best[field] = rank, value
 
     def _json(self, line: bytes) -> Fields:
-        flat: dict[str, Any] = {}
+        best: dict[str, Any] = {}
         fields = {}
         try:
-            _flatten(self._decode(line.decode(errors="surrogateescape")), "", flat, 1)
-            for field, name in self._layout(tuple(flat)):
-                if (text := _as_sent(flat[name])) != "REDACTED":  # Caddy's word for a credential
+            self._collect(self._decode(line.decode(errors="surrogateescape")), "", best)
+            for field, (_, value) in best.items():
+                text = value if type(value) is str and value.isascii() else _as_sent(value)
+                if text != "REDACTED":  # Caddy's word for a credential
                     fields[field] = "" if text == "-" else text
         except (ValueError, RecursionError):
             raise ValueError("it is not valid JSON") from None

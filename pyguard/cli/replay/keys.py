@@ -41,6 +41,8 @@ class Keys:
         self._parts = [part for part in rule._parsed.key if part.source != "global"]
         self._normalize = {part.source: normalizer(part.source) for part in self._parts}
         self._is_address = [part.source for part in self._parts] == ["ip"]
+        # Whether a request has had a value for the key, or it needs none.
+        self.has_had_value = all(part.source == "ip" for part in self._parts)
         self._record = Record(gate.attachment, "rule", rule.name)
         self._named = rates_by_hash(rule, self._record, gate.proxies)
 
@@ -57,6 +59,7 @@ class Keys:
         first, last = [], []
         for part in self._parts:
             values = [] if part.source == "ip" else self._values(part, request)
+            self.has_had_value |= any(values)
             absent = ("@" if part.source == "ip" else "?") + address
             first.append("=" + values[0] if values and values[0] else absent)
             last.append("=" + values[-1] if values and values[-1] else absent)

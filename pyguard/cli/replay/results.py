@@ -56,7 +56,7 @@ def _notes_on_logs(replay: Replay) -> Iterator[str]:
     if replay.late:
         yield (
             f"Lines left out as too far out of order: {replay.late:,}. Give each log as an "
-            "argument of its own, and they are merged by time."
+            "argument of its own, with its oldest line first."
         )
     if replay.without_address:
         yield f"Requests with no address, which count as one client: {replay.without_address:,}."
@@ -70,6 +70,8 @@ def _notes_on_logs(replay: Replay) -> Iterator[str]:
 def _notes_on_rule(replay: Replay, tally: Tally) -> Iterator[str]:
     if tally.lacking:
         yield f"requests left out: {tally.lacking.total():,}, as {_lacked(replay, tally)}"
+    if tally.requests and not tally.keys.has_had_value:
+        yield "no request in the logs has its key, so each is counted by its address"
     if (one_in := tally.sample.one_in) > 1:
         yield (
             f"its clients and lowest rate are estimated from 1 client in {one_in:,}, a sample of "

@@ -31,7 +31,7 @@ class Tally:
 
     def __init__(self, rule: Rule, keys: Keys, most: int) -> None:
         self.rule, self.fields = rule, fields_needed(rule)
-        self._keys = keys
+        self.keys = keys
         self._demands = [_demand(rule, rate.period) for rate in rule._parsed.rates]
         self.sample, self.most_refused = Sample(self._demands, most), MostRefused()
         self.requests = self.refused = 0
@@ -39,7 +39,7 @@ class Tally:
 
     def add(self, request: Request, now: int, is_refused: bool, log: str, line: int) -> None:
         self.requests += 1
-        clients = self._keys.clients(request)
+        clients = self.keys.clients(request)
         if is_refused:
             self.refused += 1
             self.most_refused.add(clients[0][0], log, line)
@@ -71,7 +71,7 @@ class Tally:
             "lowest_rate": self._lowest_rate(spare),
             "top": [
                 {
-                    "key": self._keys.describe(client, show_values=show_keys),
+                    "key": self.keys.describe(client, show_values=show_keys),
                     "count": its.count,
                     "count_error": its.missed,
                     "requests": sample.requests_of(client),
