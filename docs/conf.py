@@ -34,6 +34,7 @@ html_title = f"pyguard {release}"
 html_static_path = ["_site/static"]
 html_css_files = ["site.css"]
 html_extra_path = ["_site/root"]
+html_search_scorer = str(DOCS / "_site/scorer.js")
 html_copy_source = False
 html_show_copyright = False
 html_use_modindex = False

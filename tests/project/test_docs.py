@@ -109,3 +109,12 @@ def test_links_lead_to_files_and_headings(page):
     links = re.findall(r"\]\((?!https?:)([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
     broken = sorted({link for link in links if not leads_somewhere(page, link)})
     assert not broken, "\n".join(broken)
+
+
+def test_pages_that_the_code_names_exist():
+    folders = ["_native", "benchmarks", "examples", "middleware", "pyguard", "scripts", "tests"]
+    kinds = {".py", ".pyx", ".pxd", ".h", ".lua"}
+    files = [each for name in folders for each in (ROOT / name).rglob("*") if each.suffix in kinds]
+    named = {page for each in files for page in re.findall(r"docs/[\w/-]+\.md", each.read_text())}
+    assert "docs/tutorial.md" in named
+    assert sorted(page for page in named if not (ROOT / page).exists()) == []
