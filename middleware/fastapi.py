@@ -1,7 +1,7 @@
 """Limits on the routes of FastAPI and Starlette, behind ``ASGIMiddleware``."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from starlette.requests import HTTPConnection
 
@@ -12,9 +12,13 @@ from pyguard.guard import Guard
 from pyguard.middleware._core.view_keys import native_request
 from pyguard.middleware._core.view_limits import Limit, View
 from pyguard.middleware._core.view_settings import ViewSettings
+from pyguard.middleware._frameworks.fastapi_schema import extend_documents
 from pyguard.middleware._frameworks.starlette_routes import Dependency, find_limit
 
-__all__ = ["default_limit", "limit", "native_request"]
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+__all__ = ["default_limit", "document_refusals", "limit", "native_request"]
 
 
 def limit(
@@ -49,6 +53,21 @@ def default_limit(
     app = FastAPI(dependencies=[Depends(default_limit(guard, "200/day"))])
     """
     return _dependency(guard, rate, user, settings, is_default=True)
+
+
+def document_refusals(app: "FastAPI", guard: Guard) -> None:
+    """Add the 429 and 503 to the app's OpenAPI document, on the routes that can be refused.
+
+        document_refusals(app, guard)
+
+    Routes may be added afterwards, but mount any other app first. A status that a route describes
+    already is left as it is.
+    """
+    if not (callable(getattr(app, "openapi", None)) and isinstance(guard, Guard)):
+        raise ConfigError(
+            f"document_refusals {show(app)}, {show(guard)}: give a FastAPI app and then its guard"
+        )
+    extend_documents(app, guard)
 
 
 def _dependency(

@@ -108,7 +108,7 @@ class Limit:
             found = [route_key(key, find_params) for key in found]
         if found != keys:
             self._settings["key"] = found
-        rule = self._rule = self.rule(VIEW if self.name is None else self.name)
+        rule = self.checked_rule = self.rule(VIEW if self.name is None else self.name)
         check_view_rule(rule)
         self.outline = outline(rule)
         self.is_late = any(map(callable, (rule.rate, rule.when, rule.cost, *found)))
@@ -126,15 +126,17 @@ class Limit:
 
         ``is_socket`` must come from the server. A client's claim would let it choose its limit.
         """
-        methods = self._rule._parsed.methods
+        methods = self.checked_rule._parsed.methods
         has_method = method in methods and method != WEBSOCKET
         matches = not methods or has_method or (is_socket and WEBSOCKET in methods)
-        return self._overrides and matches and not self._rule.shadow
+        return self._overrides and matches and not self.checked_rule.shadow
 
     def register(self, guard: Guard) -> None:
         """Check the limit at start-up, and register it if it has a name. Raises ``ConfigError``."""
         if self.named is None:
-            check_adaptive([self._rule], has_overload=parts_of(guard).settings.overload is not None)
+            check_adaptive(
+                [self.checked_rule], has_overload=parts_of(guard).settings.overload is not None
+            )
         else:
             self.named.register(guard)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyguard._native.base.refusals import Refused
+from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused, key_is_busy
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.answers import Answer, failure_logger
@@ -56,6 +56,16 @@ async def _handle(connection: Any, refusal: Refused) -> App:
 def has_own_handler(scope: Raw, refusal: Refused) -> bool:
     """Whether Starlette has given this refusal to a handler of the app's."""
     return _handler_of_class(_handlers(scope.get("app")), refusal) is not None
+
+
+def statuses_with_handlers(apps: list[Any]) -> set[int]:
+    """The statuses of the refusals whose body may come from a handler of these apps."""
+    return {
+        refusal.status
+        for refusal in (RateLimited(), key_is_busy(""), BreakerOpen(), Overloaded())
+        for app in apps
+        if _find_handler(_handlers(app), refusal, Answer(refusal.status, [], b"", is_default=True))
+    }
 
 
 async def response_to(

@@ -64,10 +64,21 @@ def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit |
     table, entry = _find_route(scope, context.adapter.guard)
     if limit.is_default:
         method, is_socket = scope.get("method", "GET"), scope["type"] == "websocket"
-        own = (each for each in entry.declared if not each.is_default)
-        if any(each.overrides(method, is_socket=is_socket) for each in own):
+        if _overrides_defaults(entry.declared, method, is_socket=is_socket):
             return None
     return table.find(_place(limit, entry), entry.number, context)
+
+
+def limits_for(route: Any, method: str) -> list[Limit]:
+    """The limits that a request to a route may meet, as far as its code shows."""
+    limits, declared = _limits_on(route)
+    is_overridden = _overrides_defaults(declared, method)
+    return [limit for limit in limits if not (limit.is_default and is_overridden)]
+
+
+def _overrides_defaults(declared: list[Limit], method: str, *, is_socket: bool = False) -> bool:
+    own = (each for each in declared if not each.is_default)
+    return any(each.overrides(method, is_socket=is_socket) for each in own)
 
 
 def register_limits(app: Starlette, scope: Raw, guard: Guard) -> None:
@@ -117,10 +128,8 @@ class _RouteIndex:
     def __init__(self, root: Any, allocator: NameAllocator) -> None:
         self.by_endpoint: defaultdict[int, list[_Entry]] = defaultdict(list)
         routes = []
-        for number, (app, address, route) in enumerate(_walk(root, None, "")):
-            calls = [*_dependencies(getattr(route, "dependant", None)), route.endpoint]
-            limits = [limit for call in calls for limit in _limits_of(call)]
-            declared = [call.limit for call in calls if isinstance(call, Dependency)]
+        for number, (app, address, route) in enumerate(walk_routes(root)):
+            limits, declared = _limits_on(route)
             entry = _Entry(number, app, route, label_of(route.endpoint), declared)
             self.by_endpoint[id(route.endpoint)].append(entry)
             routes.append(Route(number, address, entry.label, [_place(it, entry) for it in limits]))
@@ -128,10 +137,12 @@ class _RouteIndex:
         self.table = LimitTable(routes, allocator)
 
     def is_current(self, root: Any) -> bool:
-        return self._size == sum(1 for _ in _walk(root, None, ""))
+        return self._size == sum(1 for _ in walk_routes(root))
 
 
-def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, Any]]:
+def walk_routes(
+    router: Any, app: object = None, prefix: str = ""
+) -> Iterator[tuple[object, str, Any]]:
     """Yield the mounted app, the address and the route, for each route with an endpoint."""
     flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
     for route in flatten(router.routes):
@@ -142,8 +153,15 @@ def _walk(router: Any, app: object, prefix: str) -> Iterator[tuple[object, str, 
             continue
         for inner in layers(getattr(route, "app", None)):
             if hasattr(inner, "routes"):
-                yield from _walk(inner, inner if isinstance(inner, Starlette) else app, path)
+                yield from walk_routes(inner, inner if isinstance(inner, Starlette) else app, path)
                 break
+
+
+def _limits_on(route: Any) -> tuple[list[Limit], list[Limit]]:
+    """All of a route's limits, and those of them that are its dependencies."""
+    calls = [*_dependencies(getattr(route, "dependant", None)), route.endpoint]
+    limits = [limit for call in calls for limit in _limits_of(call)]
+    return limits, [call.limit for call in calls if isinstance(call, Dependency)]
 
 
 def _dependencies(dependant: Any) -> Iterator[Any]:

@@ -1,7 +1,9 @@
 """The project's routes, read from its URLconfs: which views they lead to, with which limits."""
 
-from collections.abc import Hashable, Iterator
+import dis
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -158,7 +160,7 @@ def _routes_of(address: str, callback: Any) -> Iterator[Route]:
     if isinstance(view_class := class_of(callback), type):
         actions = getattr(callback, "actions", None) or {}
         handlers = actions.values() or getattr(view_class, "http_method_names", ())
-        placements += _placements_in(view_class, ["dispatch", *sorted(handlers)])
+        placements += _placements_in(view_class, ["dispatch", *sorted(handlers)], _names_in)
     yield Route(_identity(callback), address, label_of(callback), placements)
     for operation in _ninja.operations_of(callback):
         function = operation.view_func
@@ -171,12 +173,23 @@ def _routes_of(address: str, callback: Any) -> Iterator[Route]:
         )
 
 
+def placements_for(callback: Any, method: str) -> list[Placement]:
+    """The placements that a request with this method may meet in a view, as its code shows."""
+    placements = _placements_on(callback)
+    if isinstance(view_class := class_of(callback), type):
+        handler = (getattr(callback, "actions", None) or {}).get(method.lower(), method.lower())
+        placements += _placements_in(view_class, ["dispatch", handler], _own_names_in)
+    return placements
+
+
 def _placements_on(view: object) -> list[Placement]:
     marks = (mark for layer in wrapped_views(view) for mark in marks_of(layer))
     return [mark for mark in marks if isinstance(mark, Placement)]
 
 
-def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
+def _placements_in(
+    view_class: type, names: list[str], names_in: Callable[[object], set[str]]
+) -> Iterator[Placement]:
     """The placements on these methods and those that they refer to, inherited ones included."""
     for name in names:
         for base in view_class.__mro__:
@@ -188,7 +201,7 @@ def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
             for mark in (*marks_of(method), *marks_of(_rest_framework.function_under(method))):
                 is_placed = isinstance(mark, Placement)
                 yield mark if is_placed else mark.on(view_class, method_label(view_class, method))
-            named = _names_in(method)
+            named = names_in(method)
             names += sorted(named.difference(names))
             if name not in named:  # it does not call the one that it overrides
                 break
@@ -197,3 +210,16 @@ def _placements_in(view_class: type, names: list[str]) -> Iterator[Placement]:
 def _names_in(method: object) -> set[str]:
     functions = [layer for layer in wrapped_views(method) if isinstance(layer, FunctionType)]
     return {name for function in functions for name in function.__code__.co_names}
+
+
+def _own_names_in(method: Any) -> set[str]:
+    """``_names_in``, but only of ``self``: ``request.data.get`` is not the view's ``get``."""
+    names = _names_in(method) & {method.__name__}  # through ``super()``
+    for layer in wrapped_views(method):
+        steps = dis.get_instructions(layer) if isinstance(layer, FunctionType) else ()
+        for before, step in pairwise(steps):
+            # From Python 3.13, one instruction may load two variables.
+            loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+            if loaded == ("self",) and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                names.add(step.argval)
+    return names
