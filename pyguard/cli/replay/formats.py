@@ -8,7 +8,6 @@ import csv
 import json
 import re
 from collections.abc import Collection, Mapping
-from functools import lru_cache
 from typing import Any
 
 Fields = dict[str, str]
@@ -29,7 +28,9 @@ JSON_NAMES = {
     "query": "query_string args query",
 }
 _HEADER_PREFIXES = ("http_", "request.headers.", "headers.", "request_", "")
+_REDACTED = "REDACTED"  # what Caddy logs in place of a credential
 _MAX_NAME = 200  # characters, with those of the objects around it
+_MAX_NAMES_SEEN = 4096
 
 _ESCAPE = re.compile(r"\\(x[0-9A-Fa-f]{2}|[bnrtv])")
 _CONTROLS = dict(zip("bnrtv", "\b\n\r\t\v", strict=True))
@@ -95,13 +96,15 @@ class Parser:
         for field, its in names.items():
             for rank, name in enumerate(its):
                 self._meanings.setdefault(_plain(name), []).append((field, rank))
-        self._meanings_of = lru_cache(4096)(lambda name: self._meanings.get(_plain(name), ()))
-        self._decode = json.JSONDecoder(strict=False).decode
+        self._seen: dict[str, list[tuple[str, int]]] = {}  # the same, by names as they are spelled
+        self._decode = json.JSONDecoder(strict=False).raw_decode
 
     def parse(self, line: bytes) -> Fields:
         """Raises ``ValueError`` with the reason, which never quotes the line."""
         line = line.strip()
-        return self._json(line) if line.startswith(b"{") else self._text(line.decode("latin-1"))
+        if line[:1] == b"{":
+            return self._json(line.decode("utf-8", "surrogateescape"))
+        return self._text(line.decode("latin-1"))
 
     def _text(self, line: str) -> Fields:
         # A client chooses its user name, spaces and all, but any quote in that is escaped.
@@ -127,26 +130,35 @@ class Parser:
                 fields[field] = "" if columns[index] == "-" else columns[index]
         return fields
 
-    def _collect(self, record: dict[str, Any], prefix: str, best: dict[str, Any]) -> None:
-        for name, value in record.items():
-            if len(name := prefix + name) > _MAX_NAME:
-                continue
-            if type(value) is dict:
-                self._collect(value, name + ".", best)
-                continue
-            for field, rank in self._meanings_of(name):
-                if field not in best or rank < best[field][0]:
-                    best[field] = rank, value
+    def _learn(self, name: str) -> list[tuple[str, int]]:
+        if len(name) > _MAX_NAME:
+            return []
+        if len(self._seen) >= _MAX_NAMES_SEEN:  # clients can invent headers
+            self._seen.clear()
+        return self._seen.setdefault(name, self._meanings.get(_plain(name), []))
 
-    def _json(self, line: bytes) -> Fields:
-        best: dict[str, Any] = {}
-        fields = {}
-        try:
-            self._collect(self._decode(line.decode(errors="surrogateescape")), "", best)
-            for field, (_, value) in best.items():
+    def _collect(
+        self, record: dict[str, Any], prefix: str, fields: Fields, ranks: dict[str, int]
+    ) -> None:
+        seen = self._seen
+        for name, value in record.items():
+            name = prefix + name
+            if type(value) is dict:
+                if len(name) <= _MAX_NAME:
+                    self._collect(value, name + ".", fields, ranks)
+                continue
+            for field, rank in seen[name] if name in seen else self._learn(name):
                 text = value if type(value) is str and value.isascii() else _as_sent(value)
-                if text != "REDACTED":  # Caddy's word for a credential
-                    fields[field] = "" if text == "-" else text
+                if (field not in ranks or rank < ranks[field]) and text != _REDACTED:
+                    fields[field], ranks[field] = "" if text == "-" else text, rank
+
+    def _json(self, line: str) -> Fields:
+        fields: Fields = {}
+        try:
+            record, end = self._decode(line)
+            self._collect(record, "", fields, {})
         except (ValueError, RecursionError):
-            raise ValueError("it is not valid JSON") from None
+            end = 0
+        if end < len(line):
+            raise ValueError("it is not valid JSON")
         return fields

@@ -46,12 +46,11 @@ class Keys:
         self._record = Record(gate.attachment, "rule", rule.name)
         self._named = rates_by_hash(rule, self._record, gate.proxies)
 
-    def clients(self, request: Request) -> list[tuple[Client, bool]]:
+    def clients(self, request: Request, address: str) -> list[tuple[Client, bool]]:
         """Return the client, and whether ``per_key`` names it.
 
         There are two if a query field or a cookie is repeated, since the gate charges both.
         """
-        address = request.client or ""
         if ":" in address:
             address = self._network(address)
         if self._is_address and not self._named:

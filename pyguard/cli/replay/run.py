@@ -1,6 +1,8 @@
 """Sends logs' requests through a gate in private memory, whose clock is each request's time."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from pyguard._native.gate.gate import CONTEXT_KEY
@@ -34,6 +36,17 @@ def _headers(plan: Plan) -> dict[str, str]:
     return {each: environ_key(name) for each in fields if (name := each.partition(":")[2])}
 
 
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Searching the held lines and the clients for cycles would take a tenth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Replay:
     """Call ``run`` once, read the counts, and then ``close``."""
 
@@ -64,6 +77,7 @@ class Replay:
         self._matched[index] = found = self.tallies[index].fields <= self._fields
         return found
 
+    @_seldom_collecting()
     def run(self, on_progress: Callable[[], object]) -> None:
         entries = in_order([log.entries(place) for place, log in enumerate(self.logs)])
         for done, (time, place, line, _, environ) in enumerate(entries):
@@ -87,11 +101,14 @@ class Replay:
         matched.clear()
         permit = self.parts.gate.admit(environ, False, None)
         del environ[CONTEXT_KEY]  # it refers back to the environ
-        request, refusal = permit.request, permit.refusal
         self.has_forwarded |= "HTTP_X_FORWARDED_FOR" in environ
-        if matched:
-            self.without_address += request.client is None
-            self.options += environ["REQUEST_METHOD"] == "OPTIONS"
+        if not matched:
+            return
+        request, refusal = permit.request, permit.refusal
+        if not (address := request.client or ""):
+            self.without_address += 1
+        if environ["REQUEST_METHOD"] == "OPTIONS":
+            self.options += 1
         for index, has_fields in matched.items():
             tally = self.tallies[index]
             if not has_fields:
@@ -102,7 +119,7 @@ class Replay:
                 is_refused = self._records[name].counts()[2] > tally.refused
             else:
                 is_refused = refusal is not None and refusal.name == name
-            tally.add(request, self.last, is_refused, log.file.name, line)
+            tally.add(request, address, self.last, is_refused, log.file.name, line)
 
     def close(self) -> None:
         self.parts.close()

@@ -37,9 +37,11 @@ class Tally:
         self.requests = self.refused = 0
         self.lacking: Counter[int] = Counter()  # requests whose log lacks a field, by that log
 
-    def add(self, request: Request, now: int, is_refused: bool, log: str, line: int) -> None:
+    def add(
+        self, request: Request, address: str, now: int, is_refused: bool, log: str, line: int
+    ) -> None:
         self.requests += 1
-        clients = self.keys.clients(request)
+        clients = self.keys.clients(request, address)
         if is_refused:
             self.refused += 1
             self.most_refused.add(clients[0][0], log, line)

@@ -1,13 +1,11 @@
 """Reads the times in logs, as microseconds since 1970."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import lru_cache
 
 SECOND = 10**6
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _FIRST, _LAST = 946_684_800 * SECOND, 4_102_444_800 * SECOND  # the years 2000 to 2099
-_MICROSECOND = timedelta(microseconds=1)
 # A log's months are English in any locale, so `strptime` will not do.
 _NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTHS = {name: f"{number:02}" for number, name in enumerate(_NAMES, 1)}
@@ -25,7 +23,7 @@ def _from_date(text: str) -> int:
     if text[2:3] == "/":  # 31/Dec/2026:21:11:49 +0100
         text = f"{text[7:11]}-{_MONTHS[text[3:6].lower()]}-{text[:2]}T{text[12:]}"
     date = datetime.fromisoformat(text.replace(" +", "+").replace(" -", "-"))
-    return ((date if date.tzinfo else date.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND
+    return round((date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp() * SECOND)
 
 
 @lru_cache(256)
@@ -41,4 +39,4 @@ def parse_time(text: str) -> int:
 
 
 def as_date(time: int) -> datetime:
-    return EPOCH + time * _MICROSECOND
+    return datetime.fromtimestamp(time / SECOND, UTC)

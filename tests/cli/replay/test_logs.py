@@ -82,12 +82,13 @@ def test_gzip_that_is_cut_short_is_read_as_far_as_it_goes(replay):
         (combined().replace("GET / HTTP/1.1", "\\x16\\x03\\x01"), "no request's path"),
         (combined().replace("Mar", "Mrz"), "not a date"),
         (as_json()[:-1], "not valid JSON"),
+        (as_json() * 2, "not valid JSON"),
         ('{"a":' * 5000, "not valid JSON"),
         ('{"path": "/"}', "no time"),
         ('{"time": "2026-03-02T12:00:00", "message": "started"}', "no request's path"),
         (combined(agent="a" * 3 * MAX_LINE), "over 65,536 bytes"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_unreadable_lines_are_counted_and_the_first_is_shown(replay, line, reason):
     found = replay(rule(), [combined(), "", line, combined(), "junk", combined()])
