@@ -1,5 +1,6 @@
 """The working parts of a guard: the internal interface for adapters, clients and the command."""
 
+import hashlib
 import os
 import weakref
 from typing import Any
@@ -12,6 +13,7 @@ from pyguard._rules.buckets import RuleBuckets
 from pyguard._rules.compiler import build_gate
 from pyguard._rules.live_registry import LiveRegistry
 from pyguard._rules.stats import semaphore_stats, snapshot
+from pyguard._rules.top_keys import top_keys
 from pyguard._runtime.background import Background
 from pyguard._state.live_config import RULES
 from pyguard._state.manifest import describe_limiter
@@ -36,8 +38,12 @@ class Parts:
         self.settings = settings
         self.store = store
         self.attachment = attachment = store.attachment
-        self.gate = build_gate(settings, store)
         fleet = "ZooKeeper" if settings.zookeeper else "Redis" if attachment.prefix else None
+        if fleet:
+            attachment.fleet_secret = hashlib.sha256(
+                f"fingerprints:{settings.name}".encode()
+            ).digest()
+        self.gate = build_gate(settings, store)
         self.publisher = Publisher(settings.name, attachment, fleet)
         self.blocks = Blocks(settings, self.gate, self.publisher)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
@@ -117,6 +123,7 @@ class Parts:
         given = {name: its._given for name, its in list(self.semaphores.items())}
         found["semaphores"] = semaphore_stats(self.attachment, self.registry, given)
         found["blocks"] = self.blocks.stats()
+        found["top"] = top_keys(self.attachment, self.registry, found["rules"])
         found |= self.store.stats()
         if has_zookeeper:
             found["zookeeper"] = {

@@ -137,7 +137,9 @@ def _never_raising(name: str, ignored: Ignored) -> Ignored:
     return catch_errors(lambda error: bool(ignored(error)), what, False, "the error counts")
 
 
-def _report_transition(name: str, listener: Callable[..., Any] | None, old: int, new: int) -> None:
+def _report_transition(
+    name: str, listener: Callable[..., Any] | None, old: int, new: int, why: dict[str, Any]
+) -> None:
     before, after = _STATES[old], _STATES[new]
     # A dependency that stays down opens its breaker again after each probe.
     is_new_outage = before is BreakerState.CLOSED and after is BreakerState.OPEN

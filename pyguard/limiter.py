@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from types import EllipsisType
 from typing import Any, TypeVar, overload
 
-from pyguard._native.base.refusals import banned, rate_limited, redis_unavailable
+from pyguard._native.base.refusals import banned, of_key, rate_limited, redis_unavailable
 from pyguard._native.ratelimit.decision import Decision
 from pyguard._native.ratelimit.limiter import Buckets, PublishedTable, called_directly
 from pyguard._native.ratelimit.rate import Rate
@@ -88,7 +88,7 @@ class Limiter(Buckets):
         Raises ``RateLimited`` at once if they would come later than that, and ``Overloaded`` if
         Redis is unavailable and ``on_outage`` is ``"deny"``. By default it does not wait.
         """
-        return self._granted(self._run("take", key, cost, rate, wait))
+        return self._granted(self._run("take", key, cost, rate, wait), key)
 
     def charge(self, key: object = "", cost: float = 1, *, rate: KeysRate = ...) -> Decision:
         """Take the tokens whatever is left, into debt if need be: for a cost known after the work.
@@ -124,7 +124,7 @@ class Limiter(Buckets):
         self, key: object = "", cost: float = 1, *, wait: Duration = 0, rate: KeysRate = ...
     ) -> Decision:
         """``acquire``, for an event loop."""
-        return self._granted(await self._run_async("take", key, cost, rate, wait))
+        return self._granted(await self._run_async("take", key, cost, rate, wait), key)
 
     async def charge_async(
         self, key: object = "", cost: float = 1, *, rate: KeysRate = ...
@@ -221,12 +221,12 @@ class Limiter(Buckets):
             await waiting.run_async(partial(waiting.wait_for_reservation, reservation, self._store))
         return reservation
 
-    def _granted(self, reservation: Reservation) -> Decision:
+    def _granted(self, reservation: Reservation, key: object) -> Decision:
         if reservation.denied:
-            raise redis_unavailable(self.name)
+            raise of_key(redis_unavailable(self.name), key)
         if not reservation.decision:
             refusal = banned if reservation.is_banned else rate_limited
-            raise refusal(self.name, reservation.decision.retry_after)
+            raise of_key(refusal(self.name, reservation.decision.retry_after), key)
         return reservation.decision
 
     def __repr__(self) -> str:

@@ -6,6 +6,7 @@ from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 cdef extern from "platform.h" nogil:
     const int _MONOTONIC "PG_MONOTONIC"
+    const int _COARSE "PG_COARSE"
     const uint64_t MILLISECOND "1000000ULL"
     const uint64_t SECOND "1000000000ULL"
     const uint64_t NEVER "UINT64_MAX"
@@ -15,21 +16,24 @@ cdef extern from "platform.h" nogil:
 ctypedef const uint64_t* Clock
 
 
-cdef inline uint64_t read_clock(Clock clock) noexcept nogil:
+cdef inline uint64_t _read_system(int which) noexcept nogil:
     cdef timespec now
-    if clock != NULL:
-        return clock[0]
-    clock_gettime(_MONOTONIC, &now)
+    clock_gettime(which, &now)
     return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
+
+
+cdef inline uint64_t read_clock(Clock clock) noexcept nogil:
+    return _read_system(_MONOTONIC) if clock == NULL else clock[0]
+
+
+cdef inline uint64_t read_coarse_clock(Clock clock) noexcept nogil:
+    """Up to 10 ms behind `read_clock`: for statistics, and never for a decision."""
+    return _read_system(_COARSE) if clock == NULL else clock[0]
 
 
 cdef inline uint64_t read_date(Clock clock) noexcept nogil:
     """Nanoseconds since 1970."""
-    cdef timespec now
-    if clock != NULL:
-        return clock[0] + clock[1]
-    clock_gettime(CLOCK_REALTIME, &now)
-    return <uint64_t>now.tv_sec * SECOND + <uint64_t>now.tv_nsec
+    return _read_system(CLOCK_REALTIME) if clock == NULL else clock[0] + clock[1]
 
 
 cdef inline uint64_t divide_up(uint64_t amount, uint64_t unit) noexcept nogil:

@@ -25,6 +25,13 @@
 #define PG_MONOTONIC CLOCK_MONOTONIC
 #endif
 
+/* The same clock as of its last tick, which is several times cheaper to read. */
+#ifdef __linux__
+#define PG_COARSE CLOCK_MONOTONIC_COARSE
+#else
+#define PG_COARSE PG_MONOTONIC
+#endif
+
 /* Whether to use Linux's calls. Safe in a signal handler after the module's first call. */
 static inline int pg_uses_linux(void) {
 #ifdef __linux__

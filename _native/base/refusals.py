@@ -16,12 +16,15 @@ class Refused(Exception):
     ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
     rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
     ``cause`` is "rate", "ban", "breaker", "slot", "scaled", "outage", "deadline" or "queue_age".
+    ``key`` is what the request was counted by: an address, a value, or a tuple of those. It is
+    ``None`` for a limit that all clients share. It may be a client's secret, so do not log it.
     """
 
     __module__ = "pyguard"
     status = 503
     shed = False
     cause = "slot"
+    key: Any = None
 
     def __init__(
         self, message: str = "", *, retry_after: float | None = None, name: str | None = None
@@ -134,8 +137,13 @@ def breaker_open(name: str, retry_after: float) -> BreakerOpen:
     return BreakerOpen(f"breaker {name!r} is open", retry_after=retry_after or _SOON, name=name)
 
 
-def blocked() -> Blocked:
-    return Blocked("the client's address is blocked")
+def of_key(refusal: Refused, key: object) -> Refused:
+    refusal.key = None if key == "" else key
+    return refusal
+
+
+def blocked(address: str) -> Refused:
+    return of_key(Blocked("the client's address is blocked"), address)
 
 
 def shed() -> Overloaded:

@@ -8,6 +8,10 @@ cdef struct Secret:
     uint64_t k0, k1
 
 
+cdef inline Secret secret_from(bytes data) except *:
+    return Secret(int.from_bytes(data[:8], "little"), int.from_bytes(data[8:16], "little"))
+
+
 cdef inline uint64_t _rotate(uint64_t word, int bits) noexcept nogil:
     return (word << bits) | (word >> (64 - bits))
 

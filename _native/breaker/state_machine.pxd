@@ -49,8 +49,8 @@ cdef class StateMachine:
 
     cdef Fleet fleet(self) noexcept
     cdef uint64_t recovery_after(self, uint64_t state) noexcept
-    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1
-    cdef bint trip(self, Pair seen, uint64_t now) except -1
+    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now, dict counts=*) except -1
+    cdef bint trip(self, Pair seen, uint64_t now, dict counts=*) except -1
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1
     cdef uint64_t hang_timeout(self) noexcept
     cdef bint is_silent(self, uint64_t state, uint64_t now) noexcept

@@ -26,7 +26,7 @@ from ..base.atomics cimport add, load, load_pair, store, swap_pair
 from ..base.clock cimport MILLISECOND, SECOND, read_clock
 from ..shm.host cimport refresh, own_worker_id
 from ..shm.layout cimport (
-    CLOSED, EPOCH_SHIFT, FAILED, FLAGS_MASK, FORCED, HALF_OPEN, OPEN, SLICES, STATE_MASK,
+    CLOSED, EPOCH_SHIFT, FAILED, FLAGS_MASK, FOLLOWING, FORCED, HALF_OPEN, OPEN, SLICES, STATE_MASK,
     TIMER_CELLS, TRANSITIONS, WORKER_ID_MASK, History, keep_file,
 )
 from ..shm.records cimport count, index_of, tally
@@ -35,7 +35,7 @@ from ..shm.slots cimport release_slot, slots_in_use, take_slot
 from .timers cimport OPEN_ENDED, start_timer, timer_label
 from .latency cimport HUNG_AFTER, TO_ANSWER, TOO_LONG, since, average_latency
 from .voting cimport STAY, VOTE_LIFE, after_failure, next_state, read_fleet
-from .window cimport HISTORY_MS, Minutes, has_succeeded_since, should_open
+from .window cimport HISTORY_MS, Judged, Minutes, has_succeeded_since, should_open
 
 from ..base.refusals import breaker_open, overloaded
 
@@ -53,6 +53,17 @@ cdef inline uint64_t* _failed_probes(StateMachine machine) noexcept:
     return &machine.host.extension.failed_probes[index_of(machine._record)]
 
 
+cdef dict _why(StateMachine machine, uint64_t flags, dict counts):
+    """Why the breaker has moved to these flags. `counts` are the results that opened it, if any."""
+    if flags & FORCED:
+        return {"reason": "forced"}
+    if flags & STATE_MASK != OPEN:
+        return {}
+    if flags & FOLLOWING:
+        return {"reason": "following", "votes": machine.fleet().votes}
+    return {"reason": "probe"} if counts is None else {"reason": "failures", **counts}
+
+
 cdef class StateMachine:
     """The compiled part of ``Breaker``."""
 
@@ -62,7 +73,7 @@ cdef class StateMachine:
         self.host = record.host
 
     def _configure(self, settings, on_transition):
-        """`on_transition(old, new)` is called for each change of state that this process makes."""
+        """`on_transition(old, new, why)` is called for each change that this process makes."""
         self.on_transition = on_transition
         self.threshold.failure_rate = settings.failure_rate
         self.threshold.min_calls = settings.min_calls
@@ -116,7 +127,7 @@ cdef class StateMachine:
                 length = min(2 * length, self.max_recovery)
         return length
 
-    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now) except -1:
+    cdef bint move(self, Pair seen, uint64_t flags, uint64_t now, dict counts=None) except -1:
         cdef uint64_t epoch = (seen.head >> EPOCH_SHIFT) + 1
         cdef uint64_t old = seen.head & STATE_MASK, new = flags & STATE_MASK
         cdef uint64_t until = now + self.recovery_after(seen.head) if new == OPEN else 0
@@ -128,19 +139,21 @@ cdef class StateMachine:
         add(&self.host.memory.control.changes, 1)
         if old != new and old <= HALF_OPEN:
             tally(self._record, TRANSITIONS + new)
-            self.on_transition(old, new)
+            self.on_transition(old, new, _why(self, flags, counts))
         return True
 
-    cdef bint trip(self, Pair seen, uint64_t now) except -1:
+    cdef bint trip(self, Pair seen, uint64_t now, dict counts=None) except -1:
         """Open because of this host's own failures, and renew its vote."""
         store(&circuit_of(self).vote_until, now + VOTE_LIFE * self.recovery_after(seen.head))
-        return self.move(seen, after_failure(seen.head), now)
+        return self.move(seen, after_failure(seen.head), now, counts)
 
     cdef int apply(self, uint64_t epoch, bint failed, uint64_t now) except -1:
         cdef Circuit* circuit = circuit_of(self)
         cdef Pair seen = load_pair(&circuit.state)
         cdef bint opens = failed
         cdef Minutes minutes
+        cdef Judged judged
+        cdef dict counts = None
         if failed:
             count(self._record, FAILED)
             keep_file(self.host.memory, now + HISTORY_MS * MILLISECOND)
@@ -150,12 +163,13 @@ cdef class StateMachine:
             minutes.slices = self.host.extension.minutes[index_of(self._record)]
             minutes.salt = self._record.digest >> 1
             opens = should_open(&circuit.history, minutes, &self.threshold, epoch, failed,
-                                failed and self.fleet().votes > 0, now // MILLISECOND)
+                                failed and self.fleet().votes > 0, now // MILLISECOND, &judged)
             if not opens:
                 return 0
+            counts = {"failures": judged.failures, "calls": judged.calls}
         while seen.head >> EPOCH_SHIFT == epoch:
             if opens:
-                self.trip(seen, now)
+                self.trip(seen, now, counts)
             elif <uint32_t>seen.head // ONE_SUCCESS + 1 >= self.successes:
                 store(&circuit.overruled, load(&circuit.votes))
                 self.move(seen, CLOSED, now)

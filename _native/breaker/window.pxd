@@ -34,6 +34,17 @@ cdef struct Minutes:
     uint64_t salt  # mixed into epochs, since the slices are not cleared when a record is reused
 
 
+cdef struct Judged:  # the results by which `should_open` decided
+    uint64_t failures, calls
+
+
+cdef inline bint _fail_too_often(
+    const Threshold* threshold, uint64_t failures, uint64_t calls, Judged* judged
+) noexcept nogil:
+    judged.failures, judged.calls = failures, calls
+    return <double>failures / calls > threshold.failure_rate
+
+
 cdef inline void _add_to_slice(
     Pair* slices, uint64_t slice_ms, uint64_t epoch, bint failed, uint64_t now
 ) noexcept nogil:
@@ -71,7 +82,7 @@ cdef inline Pair _add_to_run(
 
 
 cdef inline bint _recent_calls_fail(
-    History* history, const Threshold* threshold, uint64_t calls, uint64_t now
+    History* history, const Threshold* threshold, uint64_t calls, uint64_t now, Judged* judged
 ) noexcept nogil:
     cdef uint64_t failures = 0, back
     cdef uint32_t result, age
@@ -84,11 +95,11 @@ cdef inline bint _recent_calls_fail(
         if age > HISTORY_MS // 1000 + 1:
             return False
         failures += result & 1
-    return <double>failures / threshold.min_calls > threshold.failure_rate
+    return _fail_too_often(threshold, failures, threshold.min_calls, judged)
 
 
 cdef inline bint _recent_minutes_fail(
-    Pair* slices, const Threshold* threshold, uint64_t epoch, uint64_t now
+    Pair* slices, const Threshold* threshold, uint64_t epoch, uint64_t now, Judged* judged
 ) noexcept nogil:
     """Judge the fewest whole minutes that hold `min_calls`."""
     cdef uint64_t calls = 0, failures = 0, back, number
@@ -100,7 +111,7 @@ cdef inline bint _recent_minutes_fail(
             calls += seen.tail >> 32
             failures += <uint32_t>seen.tail
         if calls >= threshold.min_calls:
-            return <double>failures / calls > threshold.failure_rate
+            return _fail_too_often(threshold, failures, calls, judged)
     return False
 
 
@@ -119,7 +130,7 @@ cdef inline bint has_succeeded_since(
 
 cdef inline bint should_open(
     History* history, Minutes minutes, const Threshold* threshold, uint64_t epoch, bint failed,
-    bint alert, uint64_t now
+    bint alert, uint64_t now, Judged* judged
 ) noexcept nogil:
     """Record a result, and return whether the breaker should open.
 
@@ -138,6 +149,7 @@ cdef inline bint should_open(
         store(&history.last_failure, now)
     elif now > history.last_failure + max(window, <uint64_t>HISTORY_MS):
         return False
+    judged.failures = judged.calls = run.head & RUN_MASK
     if threshold.consecutive:
         return run.head & RUN_MASK >= threshold.consecutive
     if alert and 2 * (run.head & RUN_MASK) >= threshold.min_calls:
@@ -151,7 +163,7 @@ cdef inline bint should_open(
             calls += seen.tail >> 32
             failures += <uint32_t>seen.tail
     if calls >= threshold.min_calls:
-        return <double>failures / calls > threshold.failure_rate
+        return _fail_too_often(threshold, failures, calls, judged)
     if threshold.min_calls > RECENT:
-        return _recent_minutes_fail(minutes.slices, threshold, salted, now)
-    return _recent_calls_fail(history, threshold, run.head >> 24 & RUN_MASK, now)
+        return _recent_minutes_fail(minutes.slices, threshold, salted, now, judged)
+    return _recent_calls_fail(history, threshold, run.head >> 24 & RUN_MASK, now, judged)

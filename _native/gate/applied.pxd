@@ -1,6 +1,9 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from ..http.keys cimport RequestKey
+from ..http.paths cimport Match
+from ..http.request cimport Request
 from ..ratelimit.charges cimport Charge
 from ..ratelimit.store cimport Store
 from .held_slots cimport HeldSlots
@@ -17,6 +20,9 @@ cdef class AppliedRule:
     cdef CompiledRule rule
     cdef tuple rates
     cdef uint64_t key
+    cdef RequestKey listed_key  # for the lists of top keys
+    cdef Match match  # these two are only kept alive for `listed_key`
+    cdef list results
     cdef size_t first, last  # its slice of the permit's charges
     # Charges a key, but is left out of the rule's counters, headers, breaker and `concurrency`.
     # Either a second value of the previous entry's key, or a bucket of a preflight.
@@ -39,5 +45,8 @@ cdef AppliedRule note_strikes(AppliedRule applied, Store store, Charge* charges,
 cdef AppliedRule find_denying_in_outage(AppliedRule applied)
 cdef int release_all(AppliedRule applied) except -1
 cdef void undo_scaled(AppliedRule applied) noexcept
-cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) except -1
+cdef int count_admitted(AppliedRule applied, Request request, bint shadowed) except -1
+cdef int count_refused(
+    AppliedRule applied, Request request, AppliedRule blamed, object refusal
+) except -1
 cdef void count_refused_by_view(AppliedRule applied) noexcept

@@ -4,8 +4,9 @@ cimport cython
 
 from ..ratelimit.bans cimport note_strike
 from ..ratelimit.charges cimport DENY, longest_delay
-from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE
+from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED
 from ..shm.records cimport count, count_refusal, tally
+from ..shm.top_keys cimport HEAVIEST
 
 
 @cython.final
@@ -84,13 +85,33 @@ cdef void undo_scaled(AppliedRule applied) noexcept:
         applied = applied.next
 
 
-cdef int count_refused(AppliedRule applied, AppliedRule blamed, object refusal) except -1:
+cdef inline int _count_key(AppliedRule applied, Request request) except -1:
+    if applied.rule.lists.is_keyed:
+        applied.rule.lists.note(HEAVIEST, request, applied.listed_key)
+    return 0
+
+
+cdef int count_admitted(AppliedRule applied, Request request, bint shadowed) except -1:
+    """For this entry alone."""
+    applied.served = not shadowed
+    count(applied.rule.record, SHADOWED if shadowed else SERVED)
+    if shadowed:
+        applied.rule.lists.note_refused(request, applied.listed_key, None)
+    return _count_key(applied, request)
+
+
+cdef int count_refused(
+    AppliedRule applied, Request request, AppliedRule blamed, object refusal
+) except -1:
     count_refusal(blamed.rule.record, refusal)
+    blamed.rule.lists.note_refused(request, blamed.listed_key, refusal)
     if refusal.cause == "breaker":
         count(blamed.rule.breaker._record, REFUSED)
     while applied is not None:
-        if applied.rule is not blamed.rule and not applied.is_extra:
-            tally(applied.rule.record, REFUSED_ELSEWHERE)
+        if not applied.is_extra:
+            _count_key(applied, request)
+            if applied.rule is not blamed.rule:
+                tally(applied.rule.record, REFUSED_ELSEWHERE)
         applied = applied.next
     return 0
 

@@ -1,11 +1,22 @@
 """Works out a request's key, rates and cost under each of its rules, for its permit to take."""
 
-from ..http.keys cimport KeyHashes, hash_key
+from libc.stdint cimport uint64_t
+
+from ..http.keys cimport KeyHashes, hash_key, request_key
 from ..http.request cimport Request
 from ..ratelimit.charges cimport time_to_earn
 from ..ratelimit.named cimport rates_of
+from .applied cimport AppliedRule
 from .matching cimport USUAL_METHODS
 from .preflight cimport charge_preflight, keep_on_host
+
+
+cdef inline void _set_key(AppliedRule applied, uint64_t digest, Match match, list results) noexcept:
+    """Of this entry, and of any that follow it."""
+    while applied is not None:
+        applied.match, applied.results = match, results
+        applied.listed_key = request_key(digest, match, results)
+        applied = applied.next
 
 
 cdef int apply_rule(CompiledRule rule, Match match, Permit permit, bint preflight) except -1:
@@ -14,9 +25,10 @@ cdef int apply_rule(CompiledRule rule, Match match, Permit permit, bint prefligh
     cdef double cost = rule.cost
     cdef KeyHashes key, bucket  # they differ if `rate` has failed: see plans.pyx
     cdef bint is_repeated
+    cdef list results = None
     key.first = key.last = rule.record.seed
     if rates or rule.plans is not None or rule.concurrency_per_key:
-        hash_key(&permit.store.attachment.secret, rule.key, request, match, &key)
+        results = hash_key(&permit.store.attachment.secret, rule.key, request, match, None, &key)
     is_repeated = key.last != key.first
     bucket, other_rates = key, rates
     if rule.plans is not None:
@@ -32,12 +44,19 @@ cdef int apply_rule(CompiledRule rule, Match match, Permit permit, bint prefligh
         cost = rule.find_cost(request)
     # A preflight with two values for its key is charged as a normal request.
     if preflight and not is_repeated:
-        return charge_preflight(permit, rule, rates, bucket.first, cost)
+        own = charge_preflight(permit, rule, rates, bucket.first, cost)
+        _set_key(own, key.first, match, results)
+        if request.deferred is not None and request.deferred[0] is rule:
+            request.deferred = request.deferred[:2] + (key.first, match, results)
+        return 0
     permit.add_rule(rule, rates, bucket.first, cost, False)
+    _set_key(<AppliedRule>permit.last_applied, key.first, match, results)
     if rule.ban.length:
         permit.add_ban(key.first)
     if is_repeated:
         permit.add_rule(rule, other_rates, bucket.last, cost, True)
+        _set_key(<AppliedRule>permit.last_applied, key.last, match, results)
+        (<AppliedRule>permit.last_applied).listed_key.is_last = True
         if rule.ban.length:
             permit.add_ban(key.last)
     return 0

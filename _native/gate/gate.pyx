@@ -5,6 +5,7 @@ from libc.stdint cimport uint64_t
 
 from ..base.clock cimport NEVER, read_clock
 from ..base.deadlines cimport begin_deadline, open_deadlines
+from ..http.keys cimport request_key
 from ..http.timeouts cimport asked_timeout
 from ..overload.shedding cimport queued_at
 from .blocks cimport has_blocks
@@ -101,8 +102,9 @@ cdef class RequestContext:
         request.runs_view = True
         if request.deferred is None:
             return None
-        (rule, refusal), request.deferred = request.deferred, None
+        (rule, refusal, digest, match, results), request.deferred = request.deferred, None
         count_refusal(rule.record, refusal)
+        rule.lists.note_refused(request, request_key(digest, match, results), refusal)
         permit = self.gate.enter_view(request, RuleSet(()))
         permit.refusal = refusal
         return refusal
@@ -182,6 +184,7 @@ cdef class Gate:
     cdef Permit refuse_early(self, RuleSet rules, list matches, Permit permit, object refusal):
         cdef Match match
         permit.refusal, permit.deadline = refusal, None
+        self.shedder.note_refused(permit.in_flight, permit.request, refusal)
         permit.free_worker()
         count_request(self.attachment.host, WAS_SHED)
         for match in matches:
@@ -286,7 +289,7 @@ cdef class Gate:
         if not self.attachment.enabled or self.exempts(request):
             return permit if is_for_view else self.count_exempt(permit)
         if has_blocks(self.blocklist) and not is_for_view and self.blocks(request):
-            permit.refusal = blocked()
+            permit.refusal = blocked(request.client)
             permit.free_worker()
             count_request(self.attachment.host, WAS_REFUSED)
             count_request(self.attachment.host, WAS_BLOCKED)

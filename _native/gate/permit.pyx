@@ -10,7 +10,7 @@ from ..ratelimit.bans cimport prepare_ban
 from ..ratelimit.calendars cimport enter_window
 from ..ratelimit.charges cimport lacks_tokens, longest_delay, prepare
 from .applied cimport (
-    can_wait_for_tokens, count_refused, count_refused_by_view, find_by_delay,
+    can_wait_for_tokens, count_admitted, count_refused, count_refused_by_view, find_by_delay,
     find_denying_in_outage, find_open_breaker, note_strikes, release_all, take_all_slots,
     undo_scaled,
 )
@@ -18,12 +18,12 @@ from .finishing cimport finish_all, tell_all
 from ..base.clock cimport as_seconds
 from ..http.headers cimport add_headers
 from .held_slots cimport new_held_slots
-from ..shm.layout cimport SERVED, SHADOWED, WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
+from ..shm.layout cimport WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
 from ..overload.demand cimport HIGH, rank_of
 from .priority cimport default_max_wait
 from ..ratelimit.rate cimport Rate
-from ..shm.records cimport count, count_request, host_digest
+from ..shm.records cimport count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import (
@@ -298,8 +298,7 @@ cdef class Permit:
                 if shadowed:  # a refusal would have cost nothing
                     self.store.undo(self.charges + applied.first, applied.last - applied.first)
             if not applied.is_extra:
-                applied.served = not shadowed
-                count(applied.rule.record, SHADOWED if shadowed else SERVED)
+                count_admitted(applied, self.request, shadowed)
                 if applied.held is not None:
                     applied.held.begin(self.turn.rank)
             applied = applied.next
@@ -311,7 +310,7 @@ cdef class Permit:
         self.waiting = self.needs_finish = False
         self.deadline = None
         self.free_worker()
-        count_refused(self.applied_rules, applied, refusal)
+        count_refused(self.applied_rules, self.request, applied, refusal)
         if not self.is_for_view:
             count_request(self.store.attachment.host, WAS_REFUSED)
         self.undo()

@@ -19,7 +19,6 @@ page's other preflights, and by the request that follows. A forged one is charge
 from ..breaker.state_machine cimport IS_OPEN
 from ..ratelimit.bans cimport prepare_ban
 from ..ratelimit.charges cimport HOST, PREFLIGHT_COUNT_SALT, PREFLIGHT_DEPOSIT_SALT, Charge
-from .applied cimport AppliedRule
 from ..base.clock cimport as_seconds
 from ..ratelimit.store cimport Store
 from ..redis.fallback cimport FallbackStore
@@ -41,10 +40,10 @@ cdef AppliedRule _charge(Permit permit, CompiledRule rule, tuple rates, uint64_t
     return applied
 
 
-cdef int charge_preflight(
+cdef AppliedRule charge_preflight(
     Permit permit, CompiledRule rule, tuple rates, uint64_t key, double cost
-) except -1:
-    """Charge the three buckets. A preflight takes the rule's slots, but skips its breaker."""
+):
+    """Charge the three buckets, and return the first's entry. It takes slots, but no breaker."""
     cdef AppliedRule own
     cdef Charge* charge
     cdef Charge ban
@@ -58,7 +57,7 @@ cdef int charge_preflight(
     if rule.breaker is not None and not rule.shadow and rule.breaker.is_open():
         permit.request.deferred = rule, rule.breaker.refusal(IS_OPEN)
     if not rates:
-        return 0
+        return own
     permit.store.look(permit.charges + own.first, own.last - own.first)
     ban.delay = 0
     if rule.ban.length:  # a banned client is one that is out of tokens
@@ -78,7 +77,7 @@ cdef int charge_preflight(
                 deposit).is_deposit = True
     _charge(permit, rule, rates, rehash(key, PREFLIGHT_COUNT_SALT),
             min(cost, 1) / PREFLIGHTS_PER_TOKEN)
-    return 0
+    return own
 
 
 cdef int keep_on_host(Permit permit) except -1:

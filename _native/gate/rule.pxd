@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ..breaker.state_machine cimport StateMachine
+from ..http.key_lists cimport KeyLists
 from ..ratelimit.bans cimport Ban
 from ..ratelimit.charges cimport OnOutage
 from ..overload.adaptive_limit cimport AdaptiveLimit
@@ -18,6 +19,7 @@ cdef class CompiledRule:
     cdef frozenset methods
     cdef object when
     cdef tuple key
+    cdef KeyLists lists
     cdef tuple rates
     cdef Plans plans  # replaces `rates` if `rate` is a callable
     cdef NamedRates per_key  # or None

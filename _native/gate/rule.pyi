@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import final
 
 from pyguard._native.breaker.state_machine import StateMachine
+from pyguard._native.http.key_lists import KeyLists
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Request
 from pyguard._native.overload.adaptive_limit import AdaptiveLimit
@@ -42,4 +43,5 @@ class CompiledRule:
         ban_after: int,
         headers: bool,
         deadline: int,
+        lists: KeyLists,
     ) -> None: ...

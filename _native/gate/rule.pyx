@@ -27,12 +27,13 @@ cdef class CompiledRule:
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
                  breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact,
-                 per_key, ban, ban_after, headers, deadline):
+                 per_key, ban, ban_after, headers, deadline, KeyLists lists not None):
         self.record = record
         self.patterns = tuple(patterns)
         self.methods = frozenset(methods) or None
         self.when = when
         self.key = tuple(key)
+        self.lists = lists
         if isinstance(rates, Plans):
             self.plans = rates
         else:

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from .paths cimport Match
@@ -21,6 +22,20 @@ cdef class KeyPart:
     cdef object function
 
 
-cdef int hash_key(
-    Secret* secret, tuple parts, Request request, Match match, KeyHashes* key
-) except -1
+cdef struct RequestKey:
+    # What is needed to read a request's key again. Whoever has this keeps both objects alive.
+    uint64_t digest
+    PyObject* match  # a `Match`, or None
+    PyObject* results  # a list of what the key's callables returned, or None: each runs only once
+    bint is_last  # of a repeated parameter or cookie
+
+
+cdef inline RequestKey request_key(uint64_t digest, Match match, list results) noexcept:
+    return RequestKey(digest, <PyObject*>match, <PyObject*>results, False)
+
+
+cdef list hash_key(
+    Secret* secret, tuple parts, Request request, Match match, list results, KeyHashes* key
+)
+cdef list key_values(tuple parts, Request request, RequestKey key)
+cdef str network_of(Request request)

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from .address cimport Address, is_ipv4, parse_address
+from .address cimport Address, format_address, is_ipv4, parse_address
 from ..base.keyhash cimport ADDRESS_PART, MISSING_PART, hash_normalized, hash_part, normalize_key
 from ..shm.records cimport Record
 from .request cimport Proxies, from_wsgi
@@ -103,13 +103,26 @@ cdef object _param_value(KeyPart part, Match match):
     return part.function(value)
 
 
-cdef int hash_key(
-    Secret* secret, tuple parts, Request request, Match match, KeyHashes* key
-) except -1:
-    """Mix each part's value into both hashes in `key`."""
+cdef inline object _header_value(KeyPart part, Request request):
+    cdef str value = request.header(part.header, None)
+    return None if value is None else value.strip()
+
+
+cdef inline list _listed_values(KeyPart part, Request request):
+    return (_query_values if part.source == QUERY else _cookie_values)(part, request) or [None]
+
+
+cdef list hash_key(
+    Secret* secret, tuple parts, Request request, Match match, list results, KeyHashes* key
+):
+    """Mix each part's value into both hashes in `key`. Return its callables' results, or None.
+
+    To hash the key again, pass those as `results`.
+    """
     cdef KeyPart part
     cdef list values
     cdef bint same
+    cdef Py_ssize_t called = 0
     for part in parts:
         same = key.first == key.last
         if part.source == GLOBAL:
@@ -119,19 +132,60 @@ cdef int hash_key(
             key.last = key.first if same else _hash_address(secret, key.last, ADDRESS_PART, request)
             continue
         if part.source == HEADER:
-            first = request.header(part.header, None)
-            first = last = None if first is None else (<str>first).strip()
+            first = last = _header_value(part, request)
         elif part.source == PARAM:
             first = last = _param_value(part, match)
         elif part.source == CALLABLE:
-            first = last = part.function(request)
+            if results is None:
+                results = [part.function(request)]
+            elif called == len(results):
+                results.append(part.function(request))
+            first = last = results[called]
+            called += 1
         else:
-            values = (_query_values if part.source == QUERY else _cookie_values)(part, request)
-            first, last = (values[0], values[len(values) - 1]) if values else (None, None)
+            values = _listed_values(part, request)
+            first, last = values[0], values[len(values) - 1]
         key.first = _hash_found(secret, key.first, first, request)
         key.last = key.first if same and first is last else _hash_found(
             secret, key.last, last, request)
-    return 0
+    return results
+
+
+cdef list key_values(tuple parts, Request request, RequestKey key):
+    """The values that `hash_key` hashed, as the app reads them. None is the client's address."""
+    cdef KeyPart part
+    cdef list values = []
+    cdef Py_ssize_t called = 0
+    for part in parts:
+        if part.source == GLOBAL:
+            continue
+        if part.source == IP:
+            value = None
+        elif part.source == HEADER:
+            value = from_wsgi(_header_value(part, request) or "")
+        elif part.source == PARAM:
+            value = _param_value(part, <Match>key.match)
+        elif part.source == CALLABLE:
+            value = (<list>key.results)[called]
+            called += 1
+        else:
+            value = _listed_values(part, request)[-1 if key.is_last else 0]
+        if value and type(value) is tuple:
+            values += [each or None for each in value]
+        else:
+            values.append(value or None)
+    return values
+
+
+cdef str network_of(Request request):
+    """The client's address, or for IPv6 the network that counts as one client."""
+    cdef Address address = request.address, mask = request.proxies.ipv6_mask
+    if not request.has_address:
+        return "(no address)"
+    if is_ipv4(address) or mask.low == ~0ULL:
+        return format_address(address)
+    bits = (<object>mask.high).bit_count() + (<object>mask.low).bit_count()
+    return f"{format_address(Address(address.high & mask.high, address.low & mask.low))}/{bits}"
 
 
 def hash_given(Record record not None, Proxies proxies not None, parts):

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from ..http.key_lists cimport KeyLists
 from ..http.request cimport Request
 from ..shm.host cimport Attachment
 from .adaptive_limit cimport Flight
@@ -16,6 +17,7 @@ cdef class Shedder:
     cdef Attachment attachment
     cdef uint64_t max_wait
     cdef tuple key
+    cdef KeyLists lists
     cdef public object find_queue
     cdef object warn
     cdef Clients clients
@@ -31,6 +33,7 @@ cdef class Shedder:
     cdef InFlight arrive(self, Request request)
     cdef bint holds_too_many(self, InFlight flight) noexcept
     cdef bint sheds(self, InFlight flight, Request request, uint64_t max_wait) except -1
+    cdef int note_refused(self, InFlight flight, Request request, object refusal) except -1
     cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1
 
 
@@ -43,6 +46,8 @@ cdef class InFlight:
     cdef uint64_t owner, arrived, max_wait
     cdef Signals signals
     cdef Place place
+    cdef uint64_t digest  # of its key; 0 until that is hashed
+    cdef list results  # of its key's callables
     cdef Flight app_flight
     cdef bint is_shed, is_running
 

@@ -5,9 +5,10 @@ from libc.string cimport memset
 
 from ..base.atomics cimport add, store
 from ..base.clock cimport MILLISECOND, NEVER, SECOND, read_clock
-from ..http.keys cimport KeyHashes, hash_key
+from ..http.keys cimport KeyHashes, hash_key, request_key
 from ..shm.host cimport Host, own_worker_id
 from ..shm.layout cimport AGE_BUCKETS, STRIPES, Demand, Queueing
+from ..shm.top_keys cimport HEAVIEST
 from .clients cimport holds_loop, note_begin, note_end, note_shed
 from .delay cimport estimate_delay, time_waited
 from .demand cimport (
@@ -39,6 +40,7 @@ cdef class Shedder:
         self.attachment = attachment
         self.max_wait = max_wait
         self.key = tuple(key)
+        self.lists = KeyLists(attachment, None, self.key, False, attachment.fleet_secret)
         self.find_queue = find_queue
         self.warn = warn
         self.clients = Clients(attachment.host)
@@ -109,7 +111,10 @@ cdef class Shedder:
         if max_wait == 0:
             return False
         if self.key:
-            hash_key(&self.attachment.host.secret, self.key, request, None, &key)
+            flight.results = hash_key(
+                &self.attachment.host.secret, self.key, request, None, None, &key)
+            flight.digest = key.first
+            self.lists.note(HEAVIEST, request, request_key(key.first, None, flight.results))
             self.clients.find(&flight.place, key.first, now)
             request.standing = self.clients.standing(&flight.place, max_wait, now)
         signals.last_byte = signals.connection = signals.stamp = NEVER
@@ -136,6 +141,16 @@ cdef class Shedder:
             note_shed(&flight.place, now)
         self.count(flight, request, delay)
         return flight.is_shed
+
+    cdef int note_refused(self, InFlight flight, Request request, object refusal) except -1:
+        """List the key of a request that was shed, or that came after its deadline."""
+        cdef KeyHashes key = KeyHashes(0, 0)
+        cdef list results
+        if flight is not None and flight.digest:
+            key.first, results = flight.digest, flight.results
+        else:
+            results = hash_key(&self.attachment.host.secret, self.key, request, None, None, &key)
+        return self.lists.note_refused(request, request_key(key.first, None, results), refusal)
 
     cdef int count(self, InFlight flight, Request request, uint64_t delay) except -1:
         cdef Host host = self.attachment.host

@@ -44,6 +44,7 @@ cdef class Attachment:
     cdef readonly Host host
     cdef Secret secret  # for clients' keys
     cdef readonly bytes prefix
+    cdef public bytes fleet_secret  # for keys' fingerprints; None on a single host
     cdef Clock clock
     cdef Py_buffer injected
     cdef readonly bint enabled

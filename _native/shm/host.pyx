@@ -15,7 +15,7 @@ from .layout cimport (
 from .liveness cimport release_worker_id, take_worker_id, worker_lives
 from .locks cimport FREE, descriptor, set_mark, test_mark, use_file
 from .mapping cimport attach, detach, move_to, unmap
-from ..base.siphash cimport siphash
+from ..base.siphash cimport secret_from, siphash
 from .table cimport copy_entries
 
 LAYOUT = 1
@@ -25,13 +25,6 @@ HEADER_SIZE = HEADER_BYTES
 cdef uint64_t _sets_per_half(uint64_t max_keys) noexcept:
     # Three entries for two keys: at that load a key almost never finds both of its sets full.
     return max(<uint64_t>2, max_keys * 3 // (4 * WAYS))
-
-
-cdef Secret _secret(bytes data) except *:
-    cdef Secret secret
-    secret.k0 = int.from_bytes(data[:8], "little")
-    secret.k1 = int.from_bytes(data[8:16], "little")
-    return secret
 
 
 cdef void _refill(Table* table) noexcept:
@@ -85,7 +78,7 @@ cdef class Host:
         self.path = path
         self.logins = {}
         self.holders = self.mapping.locks.holders
-        self.secret = _secret(secret)
+        self.secret = secret_from(secret)
         self.wait_queues = {}
         header = header.ljust(HEADER_BYTES, b"\0")
         attach(&self.mapping, fd, path, file_size(max_keys), header)
@@ -211,6 +204,8 @@ cdef class Host:
         store(&self.extension.redis_timeouts, 0)
         memset(self.extension.intakes, 0, sizeof(self.extension.intakes))
         memset(self.extension.clients, 0, sizeof(self.extension.clients))
+        for index in range(2):
+            store(&self.extension.top_keys[index].period, 0)
         add(&self.memory.load.resets, 1)
         add(&self.memory.control.changes, 1)
 
@@ -289,6 +284,16 @@ cdef class Attachment:
         self.secret = host.secret
         self.enabled = enabled
         host.users += 1
+        self.use_clock(injected)
+
+    def use_clock(self, injected):
+        """Follow an injected clock, or with None the system's.
+
+        A request's deadline may still read the clock that is replaced: keep that one alive.
+        """
+        if self.clock != NULL:
+            self.clock = NULL
+            PyBuffer_Release(&self.injected)
         if injected is not None:
             PyObject_GetBuffer(injected, &self.injected, PyBUF_SIMPLE)
             self.clock = <Clock>self.injected.buf
@@ -319,7 +324,7 @@ cdef class Attachment:
     def join_fleet(self, bytes prefix not None, bytes secret not None):
         """Hash keys as the other hosts do, and name them in Redis with this prefix."""
         self.prefix = prefix
-        self.secret = _secret(secret)
+        self.secret = secret_from(secret)
 
     @property
     def is_real_time(self):

@@ -10,7 +10,7 @@ may be stale or half of a record, so readers check what they read: junk can cost
 count, never a crash or a lock-out.
 """
 
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
 from ..base.atomics cimport Pair, load, swap
 from ..base.clock cimport SECOND
@@ -48,6 +48,10 @@ cdef enum:
     DEBIT_WAYS = 8
     DEBITS = DEBIT_SETS * DEBIT_WAYS
     TICKETS = 8192
+    TOP_SETS = 640
+    TOP_WAYS = 8
+    TOP_KEYS = TOP_SETS * TOP_WAYS
+    TOP_TEXT = 50
 
 cdef enum Counter:
     SERVED
@@ -197,6 +201,24 @@ cdef struct Intake:  # of the processes that share a listening socket: see serve
     uint64_t _aligned[3]
 
 
+cdef struct KeyLabel:
+    # Stored by any worker, and valid only if the checksum matches its entry.
+    uint32_t checksum
+    uint8_t is_address
+    uint8_t size  # one more than `TOP_TEXT` if the text was cut
+    char text[TOP_TEXT]  # UTF-8: an address, or a key of a rule that has `show_keys`
+    uint64_t digest, fingerprint
+
+
+cdef struct TopKeys:  # half an hour's: see top_keys.pxd
+    # Swapped by the worker that then clears the rest. A crash between keeps the old counts.
+    uint64_t period
+    uint64_t _apart[7]
+    Pair entries[TOP_KEYS]  # swapped, and added to, by any worker; a race misplaces one count
+    uint64_t totals[2 * RECORDS + 8]  # added to by any worker: the requests of each list
+    KeyLabel labels[TOP_KEYS]
+
+
 cdef struct Memory:
     # These two keep their place in every layout, so that any release can tidy up after any other.
     char header[HEADER_BYTES]  # written once, before the file has its name
@@ -273,6 +295,7 @@ cdef struct Extension:
     # Stored by any worker, for each breaker. A stale one misjudges one window, or one recovery.
     uint64_t declined_since[RECORDS]  # milliseconds:48 epoch:16, see state_machine.pyx
     uint64_t failed_probes[RECORDS]  # in a row, since it was last closed
+    TopKeys top_keys[2]
 
 
 cdef inline size_t extension_at(size_t size) noexcept nogil:

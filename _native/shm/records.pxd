@@ -14,7 +14,7 @@ cdef enum:
 @cython.final
 @cython.no_gc_clear  # `__dealloc__` needs the host
 cdef class Record:
-    cdef Attachment attachment
+    cdef readonly Attachment attachment
     cdef Host host
     cdef readonly str name
     cdef uint64_t digest

@@ -33,6 +33,7 @@ class ViewSettings(TypedDict, total=False):
     queue: int | None
     breaker: bool | BreakerOptions | None
     headers: bool
+    show_keys: bool
     adaptive: bool
     shadow: bool
     on_outage: OnOutage | None

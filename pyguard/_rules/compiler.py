@@ -8,6 +8,7 @@ from pyguard._native.base.keyhash import normalize_key
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.rule import CompiledRule, count_error
 from pyguard._native.http.address import Networks
+from pyguard._native.http.key_lists import KeyLists
 from pyguard._native.http.keys import KeyPart
 from pyguard._native.http.request import Proxies, Request
 from pyguard._native.overload.adaptive_limit import AdaptiveLimit
@@ -121,6 +122,13 @@ def on_outage_of(rule: Rule) -> str:
     return rule._parsed.on_outage or ("share" if rule._parsed.is_global else "local")
 
 
+def _key_lists(rule: Rule, record: Record, key: list[KeyPart]) -> KeyLists:
+    attachment = record.attachment
+    is_keyed = (rule.rate is not None or rule.concurrency_per_key) and not rule._parsed.is_global
+    secret = None if attachment.prefix else attachment.fleet_secret  # Redis's hashes will do
+    return KeyLists(attachment, record, key if is_keyed else (), rule.show_keys, secret)
+
+
 def compile_rule(
     rule: Rule,
     record: Record,
@@ -131,12 +139,14 @@ def compile_rule(
     parsed = rule._parsed
     if warning := unused_key_warning(rule):
         logger().warning("%s", warning, extra=fields("rules.unused_key", rule=rule.name))
+    key = [_key_part(rule, record, part) for part in parsed.key]
     return CompiledRule(
         record,
         patterns=parsed.patterns,
         methods=parsed.methods,
         when=_test(rule, record, "when"),
-        key=[_key_part(rule, record, key) for key in parsed.key],
+        key=key,
+        lists=_key_lists(rule, record, key),
         rates=_rates(rule, record),
         per_key=rates_by_hash(rule, record, proxies),
         ban=parsed.ban,

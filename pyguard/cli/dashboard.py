@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pyguard.cli.history import LENGTH, History
 from pyguard.cli.text import page, span, styled, table
+from pyguard.cli.top_keys import top_key_tables
 
 Stats = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Dashboard:
         for kind, make in ("rules", self._rules), ("breakers", self._breakers):
             if self._stats[kind]:
                 parts.append(make())
+        parts += top_key_tables(self._stats)
         if limiters := self._stats["limiters"]:
             rows = [[name, *self._flow("limiters", name)] for name in limiters]
             parts.append(table(["Limiter", *self._flow_headings()], rows))

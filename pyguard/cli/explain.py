@@ -1,8 +1,9 @@
-"""``pyguard explain``: what the rules would do with a request."""
+"""``pyguard explain``: what the rules would do with a request, or with one key's."""
 
 import ipaddress
 import os
 import re
+from http import HTTPMethod
 from typing import Any
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
@@ -11,13 +12,16 @@ import click
 from pyguard._native.gate.peek import Peek, peek_at_request
 from pyguard._native.http.methods import WEBSOCKET
 from pyguard._native.http.request import Request
+from pyguard._rules.top_keys import parse_fingerprint
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
 from pyguard.cli.blocks import describe
+from pyguard.cli.given_key import checked_address, peek_at, rate_option
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import display, page, print_json, span, styled, table
 from pyguard.config.calendars import UNITS
 from pyguard.config.durations import SECOND
+from pyguard.config.errors import show
 from pyguard.config.keys import TOKEN, Key
 from pyguard.config.ranges import parse_range
 from pyguard.config.rule import Rule, parse_wait
@@ -36,13 +40,6 @@ def as_wsgi(text: str) -> str:
 
 def _as_typed(text: str) -> str:
     return text.encode("latin-1").decode(errors="replace")
-
-
-def checked_address(text: str) -> str:
-    try:
-        return str(ipaddress.ip_address(text.strip()))
-    except ValueError:
-        raise click.UsageError("A client's address is like 203.0.113.7 or 2001:db8::7.") from None
 
 
 def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) -> dict[str, str]:
@@ -126,6 +123,16 @@ def _verdict(rule: Rule, found: dict[str, Any], stats: dict[str, Any], is_prefli
     return "shadow" if rule.shadow else verdict
 
 
+def _entry(
+    rule: Rule, key: list[str], peeks: list[Peek], stats: dict[str, Any], is_preflight: bool
+) -> dict[str, Any]:
+    buckets = [bucket for peek in peeks for bucket in peek.buckets()]
+    entry: dict[str, Any] = {"name": rule.name, "key": key, "buckets": buckets}
+    if rule._parsed.ban:
+        entry["banned_for"] = max((peek.banned_for for peek in peeks), default=0)
+    return entry | {"verdict": _verdict(rule, entry, stats, is_preflight)}
+
+
 def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> dict[str, Any]:
     request = guard.gate.proxies.request(environ, False)
     matches = peek_at_request(guard.gate, request)
@@ -156,16 +163,8 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
             guesses.append("it is not exact, so Redis may lack the hosts' latest debits")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
         prefix = guard.settings.ipv6_prefix
-        entry: dict[str, Any] = {
-            "name": name,
-            "key": [_key_text(key, request, params, prefix) for key in rule._parsed.key],
-            "buckets": [bucket for peek in its for bucket in peek.buckets()],
-        }
-        if rule._parsed.ban:
-            entry["banned_for"] = max((peek.banned_for for peek in its), default=0)
-        found["rules"].append(
-            entry | {"verdict": _verdict(rule, entry, stats, request.has_deposit)}
-        )
+        key = [_key_text(part, request, params, prefix) for part in rule._parsed.key]
+        found["rules"].append(_entry(rule, key, its, stats, request.has_deposit))
     return found
 
 
@@ -190,27 +189,58 @@ def _row(rule: dict[str, Any]) -> list[Any]:
     ]
 
 
+def _explain_key(
+    guard: ReadOnlyGuard,
+    name: str,
+    key: tuple[str, ...],
+    client: str | None,
+    rate: str | None,
+    url: str | None,
+) -> dict[str, Any]:
+    guard.find(name, "rule")
+    rule = next((each for each in guard.all_rules if each.name == name), None)
+    if rule is None or rule.rate is None:
+        raise click.ClickException(f"rule {show(name)} has no rate that is known here")
+    peek = peek_at(guard, "rule", rule, key, client, rate)
+    notes = _look_in_redis(guard, [peek], url) if guard.description["redis"] else []
+    is_plain = rule.show_keys or parse_fingerprint(key[0]) is not None
+    is_plain = is_plain or all(part.source == "ip" for part in rule._parsed.key)
+    entry = _entry(rule, list(key) if is_plain else ["***"], [peek], guard.snapshot(), False)
+    return {"client": None, "exempt": False, "notes": notes, "blocks": [], "rules": [entry]}
+
+
 @click.command()
-@click.argument("method")
-@click.argument("path")
-@click.option("--client", "-c", default="127.0.0.1", metavar="ADDRESS", help="The peer's address.")
+@click.argument("subject", metavar="METHOD PATH | RULE KEY...")
+@click.argument("details", metavar="", nargs=-1, required=True)
+@click.option("--client", "-c", metavar="ADDRESS", help="The peer's address.  [default: 127.0.0.1]")
 @click.option("--header", "-H", "headers", multiple=True, metavar="'NAME: VALUE'", help="Repeats.")
+@rate_option
 @options.redis_url
 @options.as_json
 @options.with_target
 def explain(
     target: Target,
-    method: str,
-    path: str,
-    client: str,
+    subject: str,
+    details: tuple[str, ...],
+    client: str | None,
     headers: tuple[str, ...],
+    rate: str | None,
     redis: str | None,
     as_json: bool,
 ) -> None:
-    """Show which rules match a request, under which key, and what remains. It spends nothing."""
-    environ = _environ(method, path, client, headers)
-    with target.attach() as guard:
-        found = _explain(guard, environ, redis)
+    """Show which rules match a request, under which key, and what remains. It spends nothing.
+
+    With a RULE and a KEY, or the fingerprint that status shows, show what remains of that key's.
+    """
+    if headers or subject in HTTPMethod.__members__ or re.match("(?i)/|https?://", details[0]):
+        if len(details) > 1 or rate is not None:
+            raise click.UsageError("Give a method and one path, with no --rate.")
+        environ = _environ(subject, details[0], "127.0.0.1" if client is None else client, headers)
+        with target.attach() as guard:
+            found = _explain(guard, environ, redis)
+    else:
+        with target.attach() as guard:
+            found = _explain_key(guard, subject, details, client, rate, redis)
     if as_json:
         return print_json(found)
     headings = ["Rule", "Key", "Remaining", "Retry in", "Verdict"]

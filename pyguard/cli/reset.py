@@ -2,11 +2,10 @@
 
 import click
 
-from pyguard._native.gate.peek import Peek, peek_at_key
+from pyguard._native.gate.peek import Peek
 from pyguard._native.shm.records import Record, key_segment
-from pyguard._rules.buckets import KeyedRates
 from pyguard.cli import options
-from pyguard.cli.explain import checked_address
+from pyguard.cli.given_key import peek_at, rate_option
 from pyguard.cli.target import ReadOnlyGuard, Target
 from pyguard.cli.text import say
 from pyguard.config.errors import show
@@ -24,35 +23,12 @@ def _limiter_as_a_rule(guard: ReadOnlyGuard, name: str, key: tuple[str, ...]) ->
     return Rule(name, key=str, **{each: its for each, its in table.items() if each != "name"})
 
 
-def _peek(
-    owner: str,
-    keyed: KeyedRates,
-    record: Record,
-    key: tuple[str, ...],
-    client: str,
-    rate: str | None,
-) -> Peek:
-    """Find the buckets of the key that the operator gave."""
-    rule = keyed.rule
-    if not callable(rule.rate) and rate is not None:  # another period would be another bucket
-        raise click.ClickException(f"{owner}: its rate does not come from code; give no --rate")
-    try:
-        digest = keyed.hash(key, client)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    if "" in key and not client and all(part.source != "ip" for part in rule._parsed.key):
-        raise click.ClickException(f"{owner}: a missing value counts by address; give --client")
-    if (rates := keyed.rates(digest, rate or ...)) is None:
-        raise click.ClickException(f"{owner}: its rate comes from code; give the client's --rate")
-    return peek_at_key(record, rates, digest, bool(rule._parsed.ban))
-
-
 @click.command()
 @click.argument("rule")
 @click.argument("key", nargs=-1)
 @click.option("--limiter", is_flag=True, help="RULE is a limiter, though a rule has its name.")
 @click.option("--client", metavar="ADDRESS", help='The client address, for a KEY of "".')
-@click.option("--rate", help="The client's rate, where a callable chooses it.")
+@rate_option
 @options.redis_url
 @options.with_target
 def reset(
@@ -66,7 +42,8 @@ def reset(
 ) -> None:
     """Refill one key's bucket under a rule or limiter, and lift its ban; with no KEY, all.
 
-    KEY is what the rule counts by: an address, a header's value. Give one for each part of it.
+    KEY is what the rule counts by: an address, a header's value. Give one for each part of it,
+    or the fingerprint that status shows.
     """
     if not key and (client is not None or rate is not None):
         raise click.UsageError("--client and --rate go with a KEY; with none, every key is reset.")
@@ -83,8 +60,7 @@ def reset(
                 raise click.ClickException(
                     f"{owner}: its key is not known here; reset it with no KEY"
                 )
-            keyed = KeyedRates(known, record, guard.gate.proxies, owner)
-            peek = _peek(owner, keyed, record, key, checked_address(client) if client else "", rate)
+            peek = peek_at(guard, kind, known, key, client, rate)
         try:
             if guard.description["redis"]:
                 _reset_in_redis(guard, kind, rule, peek, redis)

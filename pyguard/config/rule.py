@@ -91,6 +91,7 @@ class Rule(Frozen):
     ban: Duration | None = None
     ban_after: int = 1
     headers: bool = True
+    show_keys: bool = False
     concurrency: int | Literal["auto"] | None = None
     concurrency_per_key: int | None = None
     wait: Duration | None = None
@@ -128,6 +129,7 @@ class Rule(Frozen):
         self._read("shadow", values.flag)
         self._read("exact", values.flag)
         self._read("headers", values.flag)
+        self._read("show_keys", values.flag)
         self._read("ban_after", values.integer(1, _MAX_BAN_AFTER))
         zone = read_zone(self._owner, self.window, self.timezone, self.burst)
         key = self._read("key", values.one_or_more(parse_key))

@@ -248,6 +248,15 @@ def test_ever_new_keys_and_paths(make_guard, sender):
     assert_flat(lambda: next(steps)())
 
 
+@pytest.mark.parametrize("kind", ["plain", "odd", "bare"])
+def test_labels_of_top_keys(make_guard, sender, clock, kind):
+    keys = [*KEYS, lambda request: (request.path, b"\xff", None)]
+    shown = {"path": "/<k>/*", "rate": 0, "show_keys": True}
+    guard = make_guard(*[Rule(f"r{n}", key=key, **shown) for n, key in enumerate(reversed(keys))])
+    send = sender(guard, 429, **REQUESTS[kind])
+    assert_flat(lambda: (clock.advance(1800), send(), guard.stats()))
+
+
 def looks(request):
     return request.method, request.path, request.client, str(dict(request.headers))
 

@@ -1,0 +1,95 @@
+"""The command shows who is refused, and takes a key as it has shown it."""
+
+from uuid import uuid4
+
+import pytest
+
+from pyguard import Overload, Rule
+from tests.support.clients import PEER
+
+SECRET = "sk-live-51Hx"
+SENT = {"headers": {"X-Key": SECRET}}
+API = Rule("api", rate="2/day", key="header:X-Key")
+FLEETS = [pytest.param(its, marks=pytest.mark.servers) for its in ("redis", "zookeeper")]
+
+
+@pytest.fixture
+def fleet(request):
+    """The guard's options for the fleet that the test's parameter names."""
+    if request.param == "redis":
+        return {"redis": request.getfixturevalue("redis_server").url, "redis_timeout": 20}
+    if request.param == "zookeeper":
+        return {"zookeeper": f"{request.getfixturevalue('shared_zookeeper').hosts}/{uuid4().hex}"}
+    return {}
+
+
+def most_refused(cli):
+    return cli("status", "--json").json["top"]["rules"]["api"]["refused"][0]["key"]
+
+
+def test_status_and_top_name_the_most_refused_and_the_heaviest(cli, make_client):
+    client = make_client(Rule("api", rate="2/day"), Rule("trial", rate="1/day", shadow=True))
+    client.statuses(5)
+    for command in ["status"], ["top", "-n", "1", "-i", "0.05"]:
+        lines = [line.split() for line in cli(*command).out.splitlines()]
+        assert ["api", PEER, "3", PEER, "5"] in lines
+        assert ["trial", "(shadow)", PEER, "1", PEER, "5"] in lines
+
+
+def test_keys_are_text_in_a_terminal_and_in_no_metric(cli, make_client):
+    client = make_client(Rule("api", rate="0/day", key="query:k", show_keys=True))
+    client.get("/?k=%1B[2J[red]%07%C2%9B%E2%80%AE%0A%FFwho")
+    out = cli("status").out
+    assert r"\x1b[2J[red]\x07\x9b\u202e\n" + "\ufffdwho" in out
+    assert all(line.isprintable() for line in (out + cli("status", "--json").out).split("\n"))
+    assert "who" not in cli("metrics").out.replace("whose", "")
+
+
+@pytest.mark.parametrize("fleet", ["host", *FLEETS], indirect=True)
+def test_explain_and_reset_take_a_fingerprint(cli, make_client, fleet):
+    client = make_client(API, **fleet)
+    assert client.statuses(3, **SENT) == [200, 200, 429]
+    assert client.statuses(2, headers={"X-Key": "other"}) == [200, 200]
+    fingerprint = most_refused(cli)
+    [found] = cli("explain", "api", fingerprint, "--json").json["rules"]
+    assert (found["key"], found["verdict"]) == ([fingerprint], "rate")
+    assert cli("reset", "api", fingerprint.upper()).status == 0
+    assert cli("explain", "api", fingerprint).row("api")[2:5] == ["2", "of", "2"]
+    assert client.get(**SENT).status == 200
+    assert client.get(headers={"X-Key": "other"}).status == 429
+
+
+@pytest.mark.parametrize("fleet", FLEETS, indirect=True)
+def test_hosts_of_a_fleet_agree_on_a_fingerprint(make_client, fleet, tmp_path):
+    listed = []
+    for host in "ab":
+        overload = Overload(1, key=lambda request: request.headers["X-Key"])
+        client = make_client(API, overload=overload, state_dir=tmp_path / host, **fleet)
+        client.get(**SENT)
+        client.get(headers={"X-Key": "other"})
+        client.get(**SENT)
+        top = client.guard.stats()["top"]
+        listed.append([top["rules"]["api"]["heaviest"], top["overload"]["heaviest"]])
+    assert listed[0] == listed[1]
+    assert [len({row["key"] for row in rows}) for rows in listed[0]] == [2, 2]
+
+
+@pytest.mark.parametrize("fleet", FLEETS[1:], indirect=True)
+def test_host_with_its_own_buckets_says_when_it_lacks_a_fingerprint(cli, make_client, fleet):
+    make_client(API, **fleet).get()
+    assert "on a host that does" in cli("reset", "api", "fp:0123456789abcdef").failure
+
+
+def test_ipv6_client_is_taken_as_it_is_listed(cli, make_client):
+    client = make_client(Rule("api", rate="1/day"))
+    assert client.statuses(2, peer="2001:db8::7") == [200, 429]
+    assert cli("reset", "api", most_refused(cli)).status == 0
+    assert client.get(peer="2001:db8::7").status == 200
+    assert "address is like" in cli("reset", "api", "2001:db8::/32").failure
+
+
+def test_explain_takes_the_key_itself_and_does_not_print_it(cli, make_client):
+    make_client(API).get(**SENT)
+    explained = cli("explain", "api", SECRET)
+    assert explained.row("api")[1:5] == ["***", "1", "of", "2"]
+    assert 'did you mean "api"' in cli("explain", "apy", SECRET).failure
