@@ -202,6 +202,7 @@ def tenants(recipe):
 def test_tenant_is_held_to_its_own_rate(tenants, name, rate):
     assert tenants.statuses(rate + 1, **tenant(name)) == [200] * rate + [429]
     assert tenants.get(**tenant("quiet")).status == 200
+    assert tenants.guard.stats()["top"]["rules"]["tenant"]["heaviest"][0]["key"] == name
 
 
 def test_tenant_runs_two_reports_at_once(tenants):
