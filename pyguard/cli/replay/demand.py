@@ -5,6 +5,7 @@ counted, even one that the replay refused.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import tzinfo
 from fractions import Fraction
@@ -17,7 +18,7 @@ from pyguard.config.calendars import window_at
 State = list[Any]
 
 
-class Demand:
+class Demand(ABC):
     """What a rate and a cost ask of a client. A count of 0 refuses all, so the least is 1."""
 
     def __init__(self, period: int, cost: float) -> None:
@@ -25,12 +26,12 @@ class Demand:
         self.period = period
         self._cost, self._token = Fraction(round(cost * 10**9), 10**9).as_integer_ratio()
 
-    def start(self, now: int) -> State:
-        raise NotImplementedError
+    @abstractmethod
+    def start(self, now: int) -> State: ...
 
+    @abstractmethod
     def add(self, state: State, now: int, number: int) -> None:
         """Count a client's request, given its time in microseconds and its number from 1."""
-        raise NotImplementedError
 
 
 class CalendarDemand(Demand):

@@ -11,7 +11,7 @@ from pyguard.config.errors import ConfigError, reject_unknown, show
 from pyguard.config.guard import SETTINGS, GuardSettings
 from pyguard.config.published import VIEW, Changes, Table, changed, name_of, overlay
 from pyguard.config.rule import Rule
-from pyguard.config.text import read_file
+from pyguard.config.text import PUBLISHED_PARTS, read_file
 from pyguard.guard import parse_guard
 
 # These win over the file and the environment, so that nothing live is reached.
@@ -93,6 +93,8 @@ def read_plan(path: str, base_path: str | None) -> Plan:
             f"{path} names no guard, so each rule is taken as it stands. If it changes the rules "
             "of a config file, give that as --base."
         )
+    if base_path and (unused := ", ".join(sorted(files[1].keys() - {"name", *PUBLISHED_PARTS}))):
+        plan.notes.append(f"Left out of {path}, since they cannot be published: {unused}.")
     for rule in rules:
         if why := plan.left_out.get(rule.name) or _why_not_rule(rule):
             plan.left_out[rule.name] = why

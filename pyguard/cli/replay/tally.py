@@ -59,7 +59,7 @@ class Tally:
 
     def summary(self, spare: Fraction, rows: int, *, show_keys: bool) -> dict[str, Any]:
         rule, sample, refused = self.rule, self.sample, self.most_refused
-        show_keys = show_keys or getattr(rule, "show_keys", False)
+        show_keys = show_keys or rule.show_keys
         rates = [_rate_text(rate.count, rate.period) for rate in rule._parsed.rates]
         estimate = max(sample.count_refused(), len(refused.clients))
         return {

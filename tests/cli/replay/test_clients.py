@@ -122,3 +122,9 @@ def test_key_that_no_request_has_is_noted(replay, last, notes):
     assert ["no request in the logs has its key" in note for note in found["notes"]] == [
         True
     ] * notes
+
+
+def test_rule_with_show_keys_shows_only_its_own(replay):
+    rules = rule(key="query:a", show_keys=True) + rule("other", "1/day", key="query:b", shadow=True)
+    found = replay(rules, [combined(target="/?a=acme&b=s3cret")] * 3)
+    assert (top(found), top(found, "other")) == ({"acme": 1}, {"***": 1})

@@ -171,3 +171,11 @@ def test_evictions_are_noted(replay):
     lines = [combined(client=f"10.0.{n // 250}.{n % 250}") for n in range(3000)]
     found = replay(rule(rate="5/day"), lines, head='name = "api"\nmax_keys = 1\n')
     assert "Raise max_keys" in found["notes"][0]
+
+
+def test_guards_settings_are_not_published_over_a_base(replay, tmp_path):
+    (tmp_path / "base.toml").write_text(rule())
+    rules = f'exempt = ["{ANN}"]\n' + rule(rate="1/day")
+    found = replay(rules, [combined()] * 3, head="", options=["--base", "base.toml"])
+    assert top(found) == {ANN: 2}
+    assert found["notes"] == ["Left out of rules.toml, since they cannot be published: exempt."]
