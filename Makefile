@@ -118,8 +118,8 @@ dist: $(VENV)/.group-test ## Build an sdist and a wheel in dist/
 	$(BIN)/python -m build
 
 .PHONY: wheels
-wheels: $(VENV)/.group-wheels ## Build and test a manylinux wheel for each CPython, or those in ARGS
-	$(BIN)/python scripts/build-wheels $(ARGS)
+wheels: $(VENV)/.group-wheels ## Build, audit and test the wheels of every platform, or those in ARGS
+	$(BIN)/python -m scripts.wheels $(ARGS)
 
 clean: ## Remove everything that make has made
 	rm -rf $(VENV) build dist *.egg-info _native/*/*.so

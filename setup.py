@@ -6,11 +6,15 @@ PYGUARD_DEBUG=1 builds without optimisation, with debug symbols, and with warnin
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+
+if sys.platform == "win32":
+    sys.exit("pyguard does not run on Windows: install it in WSL or in a Linux container.")
 
 NATIVE = Path("_native")
 PACKAGE = "pyguard._native"
@@ -32,31 +36,36 @@ DIRECTIVES = {
 }
 
 
+def translate(directory: Path, jobs: int | None) -> dict[str, Path]:
+    """Turns the core into C, which suits every platform. Returns each module's C file."""
+    from Cython.Build import cythonize
+
+    # Cython finds a .pxd by its package's path, so it is given a tree of that shape.
+    root = directory / "cython"
+    staged = root.joinpath(*PACKAGE.split("."))
+    shutil.rmtree(staged, ignore_errors=True)
+    shutil.copytree(NATIVE, staged, ignore=shutil.ignore_patterns("*.so"))
+    (staged.parent / "__init__.py").touch()
+    translated = cythonize(
+        [str(source) for source in sorted(staged.glob("*/*.pyx"))],
+        build_dir=str(directory / "c"),
+        include_path=[str(root)],
+        compiler_directives=DIRECTIVES,
+        nthreads=jobs,
+        quiet=True,
+    )
+    return {module.name: Path(module.sources[0]) for module in translated}
+
+
 class BuildNative(build_ext):
     def run(self) -> None:
-        from Cython.Build import cythonize
-
         if self.inplace:  # pip would build in a new directory, and so compile everything again
             kept = f"build/{sysconfig.get_config_var('SOABI')}{'-debug' * DEBUG}"
             self.build_temp = self.build_lib = kept
-        # Cython finds a .pxd by its package's path, so it is given a tree of that shape.
-        root = Path(self.build_temp, "cython")
-        staged = root.joinpath(*PACKAGE.split("."))
-        shutil.rmtree(staged, ignore_errors=True)
-        shutil.copytree(NATIVE, staged, ignore=shutil.ignore_patterns("*.so"))
-        (staged.parent / "__init__.py").touch()
         self.parallel = self.parallel or os.cpu_count()
-        translated = cythonize(
-            [str(staged / Path(each.sources[0]).relative_to(NATIVE)) for each in self.extensions],
-            build_dir=str(Path(self.build_temp, "c")),
-            include_path=[str(root)],
-            compiler_directives=DIRECTIVES,
-            nthreads=self.parallel,
-            quiet=True,
-        )
-        sources = {module.name: module.sources for module in translated}
+        sources = translate(Path(self.build_temp), self.parallel)
         for extension in self.extensions:
-            extension.sources = sources[extension.name]
+            extension.sources = [str(sources[extension.name])]
         super().run()
 
     def build_extensions(self) -> None:

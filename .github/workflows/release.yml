@@ -34,24 +34,46 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        libc: [manylinux, musllinux]
+        system: [manylinux, musllinux]
+        include:
+          - { runner: macos-15, system: macosx }
+          - { runner: macos-15-intel, system: macosx }
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 45
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      # [tool.cibuildwheel] in pyproject.toml lists the Pythons, and the tests that each wheel runs.
       - run: pipx run 'cibuildwheel~=4.4' --output-dir dist
         env:
-          CIBW_SKIP: ${{ matrix.libc == 'manylinux' && '*-musllinux_*' || '*-manylinux_*' }}
+          CIBW_SKIP: ${{ matrix.system == 'musllinux' && '*-manylinux_*' || '*-musllinux_*' }}
       - uses: actions/upload-artifact@v6
         with:
-          name: ${{ matrix.libc }}-${{ matrix.runner }}
+          name: ${{ matrix.system }}-${{ matrix.runner }}
           path: dist/*.whl
           if-no-files-found: error
 
+  windows:
+    needs: sdist
+    runs-on: windows-2025
+    timeout-minutes: 10
+    steps:
+      - uses: actions/download-artifact@v7
+        with:
+          name: sdist
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.14"
+      - name: Check that an install fails, and points to WSL
+        shell: bash
+        run: |
+          if python -m pip install ./*.tar.gz > output.txt 2>&1; then exit 1; fi
+          cat output.txt
+          grep -q "install it in WSL" output.txt
+
   release:
-    needs: wheels
+    needs: [wheels, windows]
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:

@@ -30,6 +30,14 @@ for _ in range(3):
     app(environ, lambda status, headers: print(status[:3]))
 """
 
+# Only in the process where pip runs setup.py, and after the imports that would need Windows.
+BUILD_AS_IF_ON_WINDOWS = """
+import sys
+if "_in_process" in sys.orig_argv[1]:
+    import setuptools.build_meta, setuptools.command.build_ext
+    sys.platform = "win32"
+"""
+
 
 def _run(*command, cwd):
     # Unoptimised, it compiles in a fraction of the time.
@@ -105,6 +113,19 @@ def test_wheel_is_one_typed_package_with_every_module(wheel, checkout):
 def test_sdist_holds_nothing_generated(sdist):
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if name.endswith((".c", ".so", ".pyc"))]
+
+
+def test_install_on_windows_fails_with_one_sentence(sdist, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BUILD_AS_IF_ON_WINDOWS)
+    result = subprocess.run(
+        [sys.executable, "-m", "pip", "install", *OFFLINE, "--target", tmp_path / "site", sdist],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1
+    assert "[1 lines of output]" in result.stderr
+    assert "does not run on Windows: install it in WSL or in a Linux container." in result.stderr
 
 
 def test_importing_an_unbuilt_checkout_says_how_to_build(checkout):

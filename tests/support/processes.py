@@ -55,8 +55,9 @@ class Worker:
 
     def stop(self):
         os.kill(self.pid, signal.SIGSTOP)
-        change = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        assert change.si_code == os.CLD_STOPPED, self.result()
+        if not os.WIFSTOPPED(os.waitpid(self.pid, os.WUNTRACED)[1]):  # macOS may lack waitid
+            with self._results:
+                pytest.fail(f"the worker had ended with {self._results.recv()}")
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Checks the pyguard that is installed in this interpreter. It needs nothing else installed.
 
-python -I scripts/check-wheel [--no-compiler]
+python -I scripts/wheels/smoke.py [--no-compiler]
 """
 
 import http.client
@@ -17,7 +16,7 @@ from wsgiref.simple_server import demo_app, make_server
 import pyguard
 from pyguard.middleware import WSGIMiddleware
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = Path(pyguard.__file__).resolve().parent
 
 
