@@ -15,7 +15,9 @@ class Refused(Exception):
 
     ``retry_after`` is the seconds to wait, or ``None`` where no wait would help. ``name`` is the
     rule, limiter or breaker that refused, and ``status`` the HTTP status of the answer.
-    ``cause`` is "rate", "ban", "breaker", "slot", "scaled", "outage", "deadline" or "queue_age".
+    ``cause`` is "rate", "ban", "block", "breaker", "slot", "scaled", "outage", "deadline" or
+    "queue_age". ``shed`` is true for "scaled", "deadline" and "queue_age".
+
     ``key`` is what the request was counted by: an address, a value, or a tuple of those. It is
     ``None`` for a limit that all clients share. It may be a client's secret, so do not log it.
     """

@@ -10,7 +10,7 @@ def is_example(paragraph):
         ast.parse(textwrap.dedent(paragraph))
     except SyntaxError:
         return False
-    return "(" in paragraph
+    return "(" in paragraph or "=" in paragraph
 
 
 def mark_examples(app, what, name, member, options, lines):
