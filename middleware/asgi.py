@@ -21,7 +21,7 @@ class ASGIMiddleware:
     def __init__(self, app: App, guard: Guard) -> None:
         self.app = app
         self.guard = guard
-        self._adapter = ASGIAdapter(guard)
+        self._adapter = ASGIAdapter(guard, app)
         self._hooks = GuardedSend.hooks_for(self._adapter)
         self._socket_hooks = GuardedSocket.hooks_for(self._adapter)
         self._gate = self._adapter.gate

@@ -16,7 +16,7 @@ class WSGIMiddleware(WSGIFastPath):
     """
 
     def __init__(self, app: WSGIApplication, guard: Guard) -> None:
-        adapter = WSGIAdapter(guard)
+        adapter = WSGIAdapter(guard, app)
         super().__init__(app, adapter)
         self.guard = guard
         hook_django(app)

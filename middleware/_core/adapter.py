@@ -12,6 +12,7 @@ from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.answers import Answer, Answers, HeaderList
 from pyguard.middleware._core.errors import Raw, note_error, original, refusal_in
 from pyguard.middleware._core.escapes import escaped_refusal
+from pyguard.middleware._core.spans import Spans
 from pyguard.middleware._core.worker_start import connect_when_serving
 
 
@@ -26,12 +27,14 @@ class Adapter:
     wait = staticmethod(waiting.wait)
     wait_async = staticmethod(waiting.wait_async)
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, app: object = None) -> None:
+        """``app`` is what the middleware wraps, which may hold OpenTelemetry's instrumentation."""
         if not isinstance(guard, Guard):
             raise ConfigError(f"guard {show(guard)}: must be a pyguard.Guard")
         self.guard = guard
         self.gate = parts_of(guard).gate
         self._answers = Answers(parts_of(guard).settings.on_refusal)
+        self.spans = Spans(guard.name, app)
         connect_when_serving(guard)
 
     def admit(
@@ -45,7 +48,10 @@ class Adapter:
         """Build the answer to a refusal, with the request's rate-limit headers."""
         raw = permit.request.raw
         raw[EXCUSED] = raw[ANSWERED] = True  # tells any outer adapter
-        return self._answers.to(permit.request, refusal, permit.headers())
+        answer = self._answers.to(permit.request, refusal, permit.headers())
+        has_run = refusal is not permit.refusal
+        self.spans.record(permit.request, refusal, answer.status, has_run=has_run)
+        return answer
 
     def fail(self, permit: Permit, error: BaseException, status: int = 0) -> Refused | None:
         """Finish a request that has raised, and return the refusal behind the error, if any.
@@ -55,7 +61,14 @@ class Adapter:
         refusal = note_error(permit.request.raw, error)
         permit.request.raw.pop(RAISED, None)
         permit.finish(status, refusal or error, False)
+        if status:
+            self.note_cut_short(permit, error, status)
         return refusal
+
+    def note_cut_short(self, permit: Permit, error: BaseException, status: int) -> None:
+        """Note an error in a response that has begun. A refusal is traced, but has no answer."""
+        if (refusal := refusal_in(error)) is not None:
+            self.spans.record(permit.request, refusal, status, has_run=True)
 
     def refusal_behind(
         self,
@@ -90,7 +103,10 @@ class Adapter:
         ours.pop(RAISED, None)
         ours[EXCUSED] = ours[ANSWERED] = True
         ours.setdefault(VIEW_PERMITS, []).append(None)
-        return self._answers.to(self.gate.proxies.request(raw, asgi), refusal, ())
+        request = self.gate.proxies.request(raw, asgi)
+        answer = self._answers.to(request, refusal, ())
+        self.spans.record(request, refusal, answer.status, has_run=False)
+        return answer
 
 
 def handle_error(raw: Raw, error: BaseException) -> Answer | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
+from pyguard.middleware._core.instrumentation import app_inside
 
 
 def guard_from(setting: object, where: str) -> Guard:
@@ -28,4 +29,4 @@ def layers(app: object) -> Iterator[Any]:
             return
         app = getattr(app, "__self__", app)
         yield app
-        app = getattr(app, "app", None) or getattr(app, "application", None)
+        app = getattr(app, "app", None) or getattr(app, "application", None) or app_inside(app)

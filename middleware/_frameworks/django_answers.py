@@ -15,6 +15,7 @@ from pyguard.middleware._core.adapter import handle_error
 from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.errors import Raw, original
+from pyguard.middleware._core.instrumentation import DJANGO_ERROR
 
 
 class RefusalResponse(HttpResponse):
@@ -45,6 +46,8 @@ def raw_of(request: HttpRequest) -> Raw:
 
 def process_exception(request: HttpRequest, error: Exception) -> RefusalResponse | None:
     answer = handle_error(raw_of(request), error)
+    if answer:  # or OpenTelemetry's middleware, if it is inside ours, would report a failure
+        request.META.pop(DJANGO_ERROR, None)
     return answer and respond(request, answer)
 
 

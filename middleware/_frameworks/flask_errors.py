@@ -30,6 +30,7 @@ def hook_flask(wrapped: object, adapter: Adapter) -> None:
 
 
 def _respond(app: Flask, adapter: Adapter, refusal: Refused) -> Response:
+    adapter.spans.start_in_flask(app, request.environ)
     answer = adapter.answer_from_view(request.environ, refusal, asgi=False)
     for scope in (*request.blueprints, None):
         for handler in own_handlers(app, scope, type(refusal), None):

@@ -35,7 +35,7 @@ class GuardMiddleware(DjangoFastPath):
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.guard = get_guard()
-        self._adapter = DjangoAdapter(self.guard)
+        self._adapter = DjangoAdapter(self.guard, get_response)
         self._exemptions = _exemptions.Exemptions()
         super().__init__(
             get_response,

@@ -77,7 +77,7 @@ class DjangoAdapter(Adapter):
             refusal = self.refusal_behind(permit, 500, errors, framework="django")
             return self._or_refusal(permit, request, response, refusal)
         error = None
-        content = _wrap_content(permit, response)
+        content = _wrap_content(self, permit, response)
         if type(content) is Chunks and hasattr(request, "scope"):
             error = content.begin_in_own_context()
         elif type(content) is Chunks:
@@ -94,7 +94,7 @@ class DjangoAdapter(Adapter):
         if not getattr(response, "streaming", False):
             return self.review(permit, request, response, errors)
         error = None
-        content = _wrap_content(permit, response)
+        content = _wrap_content(self, permit, response)
         try:
             if type(content) is Chunks:
                 error = await sync_to_async(content.begin_in_own_context)()
@@ -119,10 +119,10 @@ class DjangoAdapter(Adapter):
         return replacement
 
 
-def _wrap_content(permit: Permit, response: Any) -> Chunks | AsyncChunks:
+def _wrap_content(adapter: Adapter, permit: Permit, response: Any) -> Chunks | AsyncChunks:
     file = getattr(response, "file_to_stream", None)
     kind = FileChunks if file is not None else AsyncChunks if response.is_async else Chunks
-    content = kind(permit, response.status_code, response.streaming_content)
+    content = kind(adapter, permit, response.status_code, response.streaming_content)
     response.streaming_content = content
     if file is not None:
         response.file_to_stream = file  # new content has turned sendfile off

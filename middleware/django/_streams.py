@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from pyguard._native.gate.permit import Permit
+from pyguard.middleware._core.adapter import Adapter
 
 _END = object()
 _UNREAD = object()
@@ -23,7 +24,8 @@ _HOLD_SECONDS = 1.0  # the headers of an async stream wait this long for its fir
 class _Content:
     """The base of the wrappers. Django calls ``close`` when the response is closed."""
 
-    def __init__(self, permit: Permit, status: int) -> None:
+    def __init__(self, adapter: Adapter, permit: Permit, status: int) -> None:
+        self._adapter = adapter
         self._permit = permit
         self._status = status
         self._first: object = _UNREAD
@@ -42,14 +44,17 @@ class _Content:
             raise stop
         if isinstance(item, BaseException):
             self._permit.finish(self._status, item, False)
+            self._adapter.note_cut_short(self._permit, item, self._status)
             raise item
         self._permit.answered(self._status)
         return item
 
 
 class Chunks(_Content):
-    def __init__(self, permit: Permit, status: int, chunks: Iterator[bytes]) -> None:
-        super().__init__(permit, status)
+    def __init__(
+        self, adapter: Adapter, permit: Permit, status: int, chunks: Iterator[bytes]
+    ) -> None:
+        super().__init__(adapter, permit, status)
         self._read = partial(next, chunks, _END)
 
     def begin(self) -> Exception | None:
@@ -84,8 +89,10 @@ class FileChunks(Chunks):
 
 
 class AsyncChunks(_Content):
-    def __init__(self, permit: Permit, status: int, chunks: AsyncIterator[Any]) -> None:
-        super().__init__(permit, status)
+    def __init__(
+        self, adapter: Adapter, permit: Permit, status: int, chunks: AsyncIterator[Any]
+    ) -> None:
+        super().__init__(adapter, permit, status)
         self._chunks = chunks
 
     async def begin(self) -> Exception | None:

@@ -41,14 +41,14 @@ class FlaskMiddleware(WSGIFastPath):
 
     def __init__(self, inner: Any, guard: Guard, flask_app: Flask) -> None:
         self.guard = guard
-        self.adapter = _FlaskAdapter(guard, flask_app)
+        self.adapter = _FlaskAdapter(guard, inner, flask_app)
         super().__init__(inner, self.adapter)
         hook_django(inner)
 
 
 class _FlaskAdapter(WSGIAdapter):
-    def __init__(self, guard: Guard, flask_app: Flask) -> None:
-        super().__init__(guard)
+    def __init__(self, guard: Guard, inner: Any, flask_app: Flask) -> None:
+        super().__init__(guard, inner)
         self._flask = flask_app
         self._report = failure_logger("an error handler or hook")
         catch_refusals(flask_app, self._handle, replace=True)
@@ -80,15 +80,19 @@ class _FlaskAdapter(WSGIAdapter):
         """Run only the end of a Flask request: the error handler and ``after_request`` hooks."""
         context = self._flask.request_context(environ)
         finalize: Any = self._flask.finalize_request
+        status = refusal.status
         try:
             context.push()  # not ``with``, which leaves it pushed if the session cannot be opened
             answer = self._handle(refusal)
             response: Response = finalize(context, answer) if _TAKES_CONTEXT else finalize(answer)
+            status = response.status_code
             return response
         finally:
+            self.spans.end_in_flask(environ, status)
             context.pop()
 
     def _handle(self, refusal: Refused) -> Response:
+        self.spans.start_in_flask(self._flask, request.environ)
         answer = self.answer_from_view(request.environ, refusal, asgi=False)
         # The app's CORS policy decides, and Flask-CORS skips a response that has this header.
         headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
