@@ -16,6 +16,7 @@ from pyguard._runtime.background import Background, Rank, Task, is_uwsgi_without
 from pyguard._runtime.logs import fields, logger
 from pyguard._state.directory import default_directory, given_directory
 from pyguard._state.file import open_host, private_host
+from pyguard.config.clock import FakeClock
 from pyguard.config.errors import show
 from pyguard.config.guard import GuardSettings
 
@@ -38,6 +39,7 @@ SERVER_PARSERS = {"redis": _parse_redis, "zookeeper": _parse_zookeeper}
 # The hook for test isolation, which pyguard.testing replaces. Given a guard's name, its state_dir
 # and the servers it would use, it returns the guard's name in the sandbox, or None outside one.
 sandbox_name: Callable[[str, str | None, Collection[str]], str | None] = lambda *_: None  # noqa: E731
+sandbox_clock: FakeClock | None = None  # for guards in the sandbox that have no clock of their own
 
 _opened: weakref.WeakValueDictionary[int, Parts] = weakref.WeakValueDictionary()
 
@@ -95,7 +97,7 @@ def has_private_memory(settings: GuardSettings) -> bool:
 
 
 def _attach(settings: GuardSettings, sandboxed_as: str | None) -> Attachment:
-    clock = settings.clock
+    clock = settings.clock or (sandbox_clock if sandboxed_as else None)
     if has_private_memory(settings):
         host = private_host(settings.max_keys if settings.enabled else 1)
     else:

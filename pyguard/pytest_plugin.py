@@ -9,6 +9,8 @@ from collections.abc import Generator
 
 import pytest
 
+from pyguard.config.clock import FakeClock
+from pyguard.testing._lent_clock import lent_clock
 from pyguard.testing._sandbox import Sandbox, guards_outside
 
 _SANDBOX = pytest.StashKey[Sandbox]()
@@ -38,6 +40,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "pyguard_keep_state: start with the buckets and breakers that the last test left"
     )
+    config.addinivalue_line(
+        "markers", "pyguard_clock(start): the date at which the fixture pyguard_clock begins"
+    )
     for name in config.stash[_EARLY]:
         message = f"guard {name!r} was made before pyguard's plugin loaded, and is not isolated"
         config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
@@ -65,3 +70,26 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 def _pyguard_fresh_state(request: pytest.FixtureRequest) -> None:
     if request.node.get_closest_marker("pyguard_keep_state") is None:
         request.config.stash[_SANDBOX].refresh()
+    # Before the test's other fixtures, whose requests would seem to have been long ago.
+    if "pyguard_clock" in request.fixturenames or request.node.get_closest_marker("pyguard_clock"):
+        request.getfixturevalue("pyguard_clock")
+
+
+@pytest.fixture
+def pyguard_clock(request: pytest.FixtureRequest) -> Generator[FakeClock, None, None]:
+    """A ``FakeClock`` that guards follow during this test, even those that were made at import.
+
+        def test_limit_refills(client, pyguard_clock):
+            pyguard_clock.advance("1m")
+
+    Its date is 1 January 2024, or that of ``@pytest.mark.pyguard_clock(start=datetime(...))``.
+    """
+    if request.node.get_closest_marker("pyguard_keep_state") is not None:
+        pytest.fail(
+            "pyguard_clock cannot be used under pyguard_keep_state: "
+            "state does not carry over from one clock to another",
+            pytrace=False,
+        )
+    marker = request.node.get_closest_marker("pyguard_clock") or pytest.mark.pyguard_clock.mark
+    with lent_clock(request.config.stash[_SANDBOX], *marker.args, **marker.kwargs) as clock:
+        yield clock

@@ -46,6 +46,7 @@ class Scaler:
 
     def tick(self) -> None:
         now = self._attachment.now()
+        self._stepped = min(self._stepped, now)  # a test may have given the real clock back
         if now != self._sampled:  # a fake clock may stand still
             self._sampled = now
             self._samples.append(self._sample())

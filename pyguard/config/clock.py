@@ -9,7 +9,7 @@ from pyguard.config.errors import read
 
 # Far from zero and a round number, so that windows begin when the test does.
 _START = 10**18
-_FIRST_DATE = datetime(2024, 1, 1, tzinfo=UTC)  # a Monday, so every calendar window begins too
+FIRST_DATE = datetime(2024, 1, 1, tzinfo=UTC)  # a Monday, so every calendar window begins too
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -29,10 +29,13 @@ class FakeClock:
     ``start`` is its date, for calendar windows: 1 January 2024 by default. With no zone it is UTC.
     """
 
-    def __init__(self, start: datetime = _FIRST_DATE) -> None:
+    def __init__(self, start: datetime = FIRST_DATE) -> None:
         # Guards borrow this, not the view: collecting a borrowed memoryview crashes CPython.
         self._buffer: Any = mmap.mmap(-1, 16)
         self._memory = memoryview(self._buffer).cast("Q")
+        self._restart(start)
+
+    def _restart(self, start: datetime) -> None:
         self._memory[0] = _START
         self._memory[1] = (read("FakeClock", "start", start, _since_1970) - _START) % 2**64
 
