@@ -10,7 +10,7 @@ from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
 from pyguard._runtime.decorators import decorate, guarded
-from pyguard._runtime.logs import catch_errors, logger
+from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, Ignored
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
@@ -31,6 +31,12 @@ class BreakerState(enum.StrEnum):
 
 
 _STATES = list(BreakerState)  # in the order of the compiled core's numbers
+_REASONS = {
+    "failures": "{failures} of the last {calls} calls failed",
+    "probe": "a probe failed",
+    "following": "{votes} of the other hosts voted to open it",
+    "forced": "an operator forced it",
+}
 
 
 class Breaker(StateMachine):
@@ -40,8 +46,9 @@ class Breaker(StateMachine):
     def ask_engine(sample): ...
     """
 
-    def __init__(self, record: Record, force: Force) -> None:
+    def __init__(self, record: Record, guard: str, force: Force) -> None:
         super().__init__(record)
+        self._guard = guard
         self._force = force
         self._given: dict[str, Any] = {}
         self._published: dict[str, Any] | None = None
@@ -125,7 +132,8 @@ class Breaker(StateMachine):
         ignore = [_never_raising(self.name, each) for each in settings.ignore]
         settings = settings._replace(ignore=tuple(ignore))
         # Not a bound method: that cycle would keep a dropped breaker's record held.
-        self._configure(settings, functools.partial(_report_transition, self.name, listener))
+        report = functools.partial(_report_transition, self._guard, self.name, listener)
+        self._configure(settings, report)
         if (given, published) != (self._given, self._published):
             self._apply()  # another thread has changed them, and we may have overwritten its work
 
@@ -138,12 +146,19 @@ def _never_raising(name: str, ignored: Ignored) -> Ignored:
 
 
 def _report_transition(
-    name: str, listener: Callable[..., Any] | None, old: int, new: int, why: dict[str, Any]
+    guard: str,
+    name: str,
+    listener: Callable[..., Any] | None,
+    old: int,
+    new: int,
+    why: dict[str, Any],
 ) -> None:
     before, after = _STATES[old], _STATES[new]
     # A dependency that stays down opens its breaker again after each probe.
     is_new_outage = before is BreakerState.CLOSED and after is BreakerState.OPEN
     log = logger().warning if is_new_outage else logger().info
-    log("breaker %s is %s", show(name), after)
+    reason = f": {_REASONS[why['reason']].format_map(why)}" if why else ""
+    extra = fields(f"breaker.{after}", guard=guard, breaker=name, previous=before.value, **why)
+    log("breaker %s is %s%s", show(name), after, reason, extra=extra)
     if listener:
         listener(name, before, after)

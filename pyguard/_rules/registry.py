@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pyguard._control.publisher import Publisher
@@ -55,8 +56,9 @@ class Registry:
         self.on_view: Callable[[Rule], object] = lambda rule: None
         self._view_rule_refs: set[weakref.ref[ViewRule]] = set()
         self.breakers: dict[str, Breaker] = {}
+        self._make_breaker = partial(Breaker, guard=settings.name, force=publisher.force)
         self.upstreams = UpstreamBreakers(
-            gate.attachment, self.breakers, publisher.force, self._apply_live_config
+            gate.attachment, self.breakers, self._make_breaker, self._apply_live_config
         )
         for name, given in settings.breakers.items():
             self.breaker(name, given)
@@ -259,7 +261,7 @@ class Registry:
     def _breaker(self, name: str) -> Breaker:
         if name not in self.breakers:
             record = self._record("breaker", name)  # holding it marks the name as the user's
-            breaker = self.upstreams.get(name) or Breaker(record, self._publisher.force)
+            breaker = self.upstreams.get(name) or self._make_breaker(record)
             self._apply_live_config(self.breakers.setdefault(name, breaker))
         return self.breakers[name]
 

@@ -8,7 +8,7 @@ from pyguard._native.breaker.upstreams import has_record, make_room, note_use
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.records import Record
 from pyguard._state.manifest import Manifest
-from pyguard.breaker import Breaker, Force
+from pyguard.breaker import Breaker
 
 _FEW_UPSTREAMS = 100
 _MANY_CALLS = 100
@@ -30,12 +30,12 @@ class UpstreamBreakers:
         self,
         attachment: Attachment,
         named: Mapping[str, Breaker],
-        force: Force,
+        make_breaker: Callable[[Record], Breaker],
         apply_live_config: Callable[[Breaker], None],
     ) -> None:
         self._attachment = attachment
         self._named = named
-        self._force = force
+        self._make_breaker = make_breaker
         self._apply_live_config = apply_live_config
         self._breakers: dict[str, Breaker] = {}
 
@@ -65,7 +65,7 @@ class UpstreamBreakers:
             for other in self.breakers():
                 if not has_record(other._record):
                     self._breakers.pop(other.name, None)
-            new = Breaker(Record(self._attachment, "breaker", name), self._force)
+            new = self._make_breaker(Record(self._attachment, "breaker", name))
             breaker = self._breakers.setdefault(name, new)
             self._apply_live_config(breaker)
         note_use(breaker._record)

@@ -114,7 +114,7 @@ def test_opens_probes_and_closes_with_a_clean_record(guard, clock, caplog):
     states = ["closed", "open", "half_open", "open", "half_open", "closed"]
     assert changes == [("b", *states[step : step + 2]) for step in range(5)]
     assert [line.message for line in caplog.records if line.levelno >= logging.WARNING] == [
-        'breaker "b" is open'
+        'breaker "b" is open: 20 of the last 20 calls failed'
     ]
 
 
