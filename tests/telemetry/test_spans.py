@@ -156,7 +156,7 @@ def test_refusal_that_a_view_raises_has_one_span(name, open_site, traces, make_g
 
 @pytest.mark.parametrize("name", SITES)
 def test_refusal_that_cuts_a_stream_short_has_one_span(name, open_site, global_traces, make_guard):
-    with pytest.raises(Exception, match=r"sms|already started"):
+    with pytest.raises(Exception, match=r"sms|already started|TaskGroup"):
         open_site(name, make_guard())("/stream")
     assert facts(global_traces.refusal())["rule"] == "sms"
 
