@@ -7,8 +7,9 @@ from ipaddress import ip_address, ip_network
 import pytest
 from werkzeug.test import create_environ
 
+from benchmarks.callers import LOOSE
 from benchmarks.report import Added, Row, under
-from benchmarks.test_middleware import LOOSE, in_rotation, wsgi_app
+from benchmarks.test_middleware import in_rotation, wsgi_app
 from pyguard import Rule
 from pyguard.middleware import WSGIMiddleware
 

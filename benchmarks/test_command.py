@@ -14,8 +14,9 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from werkzeug.test import create_environ
 
+from benchmarks.callers import HEADERS, LOOSE
 from benchmarks.report import Row, under
-from benchmarks.test_middleware import ADDRESS, HEADERS, LOOSE, wsgi_app
+from benchmarks.test_middleware import ADDRESS, wsgi_app
 from pyguard import Guard, Rule
 from pyguard.metrics import GuardCollector
 from pyguard.middleware import WSGIMiddleware

@@ -1,25 +1,17 @@
-"""What one rule by address, with headers on, adds to a request; and what a refusal costs."""
+"""The middlewares with no framework: what one rule by address adds, and what a refusal costs."""
 
 import itertools
 
 import pytest
-from flask import Flask
-from flask_limiter import Limiter
-from flask_limiter.util import get_remote_address
 from werkzeug.test import Client, create_environ
 
-from benchmarks.report import Added, Row, at_least, at_most
+from benchmarks.callers import HEADERS, LOOSE, TIGHT
+from benchmarks.report import Added, Row, at_most
 from pyguard import Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 
-PEER = Added("Flask-Limiter", "Flask")
 ROWS = [
-    Row(
-        "WSGIMiddleware's added cost, against Flask-Limiter",
-        Added("WSGIMiddleware", "WSGI"),
-        PEER,
-        at_least(200),
-    ),
+    Row("Added by WSGIMiddleware", Added("WSGIMiddleware", "WSGI")),
     Row("Adding two fixed headers in Python, and nothing else", Added("WSGI relay", "WSGI")),
     Row(
         "One path rule, against 200",
@@ -27,21 +19,14 @@ ROWS = [
         Added("200 rules", "WSGI"),
         at_most(2),
     ),
-    Row(
-        "WSGIMiddleware around Flask, against Flask-Limiter", Added("Flask guarded", "Flask"), PEER
-    ),
-    Row(
-        "ASGIMiddleware's added cost, against Flask-Limiter", Added("ASGIMiddleware", "ASGI"), PEER
-    ),
-    Row("A whole WSGI 429, against Flask-Limiter", "WSGI 429", "Flask-Limiter 429", at_least(50)),
-    Row("A whole ASGI 429, against Flask-Limiter", "ASGI 429", "Flask-Limiter 429"),
+    Row("Added by ASGIMiddleware", Added("ASGIMiddleware", "ASGI")),
+    Row("A whole 429 from WSGIMiddleware", "WSGI 429"),
+    Row("A whole 429 from ASGIMiddleware", "ASGI 429"),
 ]
 
 ADDRESS = "203.0.113.7"
-LOOSE, TIGHT = "3600000000/hour", "1/day"
 PATH = "/api/v1/scan"
 OTHERS = [f"/api/v{number % 3}/thing{number}/<id>" for number in range(199)]
-HEADERS = {"Host": "localhost", "User-Agent": "bench", "Accept": "*/*"}
 
 
 def wsgi_app(environ, start_response):
@@ -75,21 +60,6 @@ async def asgi_app(scope, receive, send):
     await send({"type": "http.response.body", "body": b"ok"})
 
 
-def flask_app(rate=None):
-    app = Flask(__name__)
-    app.add_url_rule(PATH, "index", lambda: "ok")
-    if rate:
-        # The app's hooks refer to the limiter only weakly.
-        app.limiter = Limiter(
-            get_remote_address,
-            app=app,
-            default_limits=[rate],
-            storage_uri="memory://",
-            headers_enabled=True,
-        )
-    return app
-
-
 # Each is a function of `guard(rate, *paths)`; its status; and whether it sends rate-limit headers.
 WSGI_APPS = {
     "WSGI": (lambda guard: wsgi_app, 200, False),
@@ -98,10 +68,6 @@ WSGI_APPS = {
     "200 rules": (lambda guard: WSGIMiddleware(wsgi_app, guard(LOOSE, *OTHERS, PATH)), 200, True),
     "WSGIMiddleware": (lambda guard: WSGIMiddleware(wsgi_app, guard(LOOSE)), 200, True),
     "WSGI 429": (lambda guard: WSGIMiddleware(wsgi_app, guard(TIGHT)), 429, True),
-    "Flask": (lambda guard: flask_app(), 200, False),
-    "Flask guarded": (lambda guard: WSGIMiddleware(flask_app(), guard(LOOSE)), 200, True),
-    "Flask-Limiter": (lambda guard: flask_app(LOOSE), 200, True),
-    "Flask-Limiter 429": (lambda guard: flask_app(TIGHT), 429, True),
 }
 ASGI_APPS = {
     "ASGI": (lambda guard: asgi_app, 200, False),

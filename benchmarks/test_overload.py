@@ -5,8 +5,9 @@ import socket
 import pytest
 from werkzeug.test import create_environ
 
+from benchmarks.callers import HEADERS, LOOSE
 from benchmarks.report import Added, Row, at_most
-from benchmarks.test_middleware import HEADERS, LOOSE, PATH, in_rotation
+from benchmarks.test_middleware import PATH, in_rotation
 from pyguard import Overload, Rule
 
 ROWS = [

@@ -1,0 +1,80 @@
+"""One limit by address in a Django project under WSGI, beside django-ratelimit."""
+
+import logging
+
+import django
+import pytest
+from django.conf import settings
+from django.core.handlers.wsgi import WSGIHandler
+from django.http import HttpResponse
+from django.test import override_settings
+from django.urls import path
+from django_ratelimit.decorators import ratelimit
+
+from benchmarks.callers import BATCH, LOOSE, TIGHT, refusal_row, row, warm_up, wsgi_caller
+from pyguard import Rule
+from pyguard.middleware.django import limit
+
+ROWS = [
+    row("Django", "rule", "django-ratelimit", "decorator", 25),
+    row("Django", "decorator", "django-ratelimit", "decorator", 8),
+    refusal_row("Django", "429", "django-ratelimit", "403"),
+]
+# The peer's fastest store. By default it would forget all but 300 clients.
+CACHE = {
+    "BACKEND": "django.core.cache.backends.locmem.LocMemCache",
+    "OPTIONS": {"MAX_ENTRIES": 1_000_000},
+}
+# Each kind's status, and whether it sends rate-limit headers: django-ratelimit sends none.
+ADMITTING = {
+    "bare": (200, False),
+    "rule": (200, True),
+    "decorator": (200, True),
+    "peer's decorator": (200, False),
+}
+REFUSING = {"429": (429, True), "peer's 403": (403, False)}
+
+
+def plain_view(request):
+    return HttpResponse("ok")
+
+
+urlpatterns = [path("scan", plain_view)]
+
+
+@pytest.fixture(autouse=True)
+def project():
+    if not settings.configured:
+        settings.configure(ALLOWED_HOSTS=["*"], ROOT_URLCONF=__name__, CACHES={"default": CACHE})
+        django.setup()
+    logging.disable(logging.WARNING)  # or Django would log each of the peer's refusals
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def django_app(kind, make_guard):
+    view, ours = plain_view, {}
+    if kind.startswith("peer's"):
+        view = ratelimit(key="ip", rate="1/d" if kind in REFUSING else "3600000000/h")(view)
+    elif kind != "bare":
+        rate = TIGHT if kind in REFUSING else LOOSE
+        rules = [] if kind == "decorator" else [Rule("address", rate=rate)]
+        middleware = ["pyguard.middleware.django.GuardMiddleware"]
+        ours = {"PYGUARD": make_guard(*rules, name=kind), "MIDDLEWARE": middleware}
+        view = view if rules else limit(rate)(view)
+    with override_settings(**ours):
+        call = wsgi_caller(WSGIHandler(), "/scan")
+
+    def route_and_call(times):
+        urlpatterns[0].callback = view
+        return call(times)
+
+    return route_and_call
+
+
+@pytest.mark.parametrize("kinds", [ADMITTING, REFUSING], ids=["admitted", "refused"])
+def test_cost(time_in_turns, make_guard, kinds):
+    calls = {kind: django_app(kind, make_guard) for kind in kinds}
+    for kind, call in calls.items():
+        assert warm_up(call) == kinds[kind], kind
+    time_in_turns({f"Django: {kind}": call for kind, call in calls.items()}, batch=BATCH)
