@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from pyguard._native.adapters.asgi import SendHooks, SendWrapper, SocketSlots
+from pyguard._native.adapters.asgi import SendWrapper, SocketSlots
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
@@ -28,7 +28,11 @@ from pyguard.middleware._core.messages import (
     send_answer,
     with_refusal_headers,
 )
-from pyguard.middleware._frameworks.starlette_errors import has_own_handler, response_to
+from pyguard.middleware._frameworks.starlette_errors import (
+    find_handling,
+    has_own_handler,
+    response_to,
+)
 
 _BODIES = {
     "http.response.body",
@@ -81,17 +85,16 @@ class GuardedSend(SendWrapper):
 
     __slots__ = ()
 
-    @classmethod
-    def hooks_for(cls, adapter: ASGIAdapter) -> SendHooks:
-        return SendHooks(
-            adapter,
-            receive=cls.receive,
-            send_watched=cls._send_watched,
-            review=cls._review,
-            wait_for_release=cls._wait_for_release,
-        )
+    async def wait_or_refuse(self) -> Receive | None:
+        """Go on with a request that could not ``begin``. None if the app is not to run."""
+        if self._permit.waiting and not await self._wait():
+            return None
+        if (refusal := self._permit.refusal) is None:
+            return self.begin()
+        await self.refuse(refusal)
+        return None
 
-    async def wait(self) -> bool:
+    async def _wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
         turn = self._adapter.wait_async(self._permit)
         if not (self._permit.may_wait and waiting.on_asyncio()):  # only for Redis, or under trio
@@ -223,19 +226,21 @@ class GuardedSend(SendWrapper):
             await self._send({"type": "websocket.close", "code": TRY_AGAIN_LATER})
         elif not status:
             await self.refuse(refusal)
+            refusal.__traceback__ = None  # or the whole request is a cycle, through its permit
         return self.has_open_socket or not status
 
     async def refuse(self, refusal: Refused, answer: Answer | None = None) -> None:
         self._refusal_log.close()
         scope = self._permit.request.raw
         answer = answer or self._adapter.refuse(self._permit, refusal)
-        apps = [scope.get("app"), self._adapter.starlette_app]
         send = self._send_refusal if self._must_drain() else self._send
         # A shed request skips the app's handlers: the service has no time for them.
-        if apps == [None, None] or (refusal.shed and refusal is self._permit.refusal):
-            return await send_answer(scope, send, answer)
-        response = await response_to(refusal, answer, apps, scope, self.receive)
-        return await response(scope, self.receive, send)
+        if not (refusal.shed and refusal is self._permit.refusal) and (
+            handling := find_handling(refusal, answer, scope, self._adapter.starlette_app)
+        ):
+            response = await response_to(handling, answer, scope, self.receive)
+            return await response(scope, self.receive, send)
+        return await send_answer(scope, send, answer)
 
     def _must_drain(self) -> bool:
         scope = self._permit.request.raw
@@ -269,13 +274,9 @@ class GuardedSocket(GuardedSend):
 
     __slots__ = ("_slots",)
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def begin(self) -> Receive | None:
         self._slots = SocketSlots()
-
-    def begin(self) -> Receive:
-        super().begin()
-        return self.receive
+        return None if super().begin() is None else self.receive
 
     def end(self) -> None:
         self._slots.release()

@@ -2,6 +2,7 @@
 
 import sys
 
+from pyguard._native.adapters.asgi import Entrance
 from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard
 from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket
@@ -22,42 +23,35 @@ class ASGIMiddleware:
         self.app = app
         self.guard = guard
         self._adapter = ASGIAdapter(guard, app)
-        self._hooks = GuardedSend.hooks_for(self._adapter)
-        self._socket_hooks = GuardedSocket.hooks_for(self._adapter)
-        self._gate = self._adapter.gate
+        self._requests = Entrance(self._adapter, GuardedSend)
+        self._sockets = Entrance(self._adapter, GuardedSocket)
         self._is_hooked = False
         self._root_path = ""
 
     async def __call__(self, scope: Raw, receive: Receive, send: Send) -> None:
         if not self._is_hooked:
             self._hook_app(scope)
-        wrap: type[GuardedSend]
         if scope["type"] == "http":
-            wrap, hooks = GuardedSend, self._hooks
+            entrance = self._requests
         elif scope["type"] == "websocket":
-            wrap, hooks = GuardedSocket, self._socket_hooks
+            entrance = self._sockets
         else:
-            self._gate.attachment.refresh()  # join the fleet before the first request
+            self._adapter.gate.attachment.refresh()  # join the fleet before the first request
             connect(self.guard)
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        permit = self._gate.admit(scope, True, self._adapter, receive)
-        wrapper = wrap(hooks, permit, receive, send)
+        wrapper = entrance.admit(scope, receive, send)
         try:
-            if not permit.is_admitted:
-                if permit.waiting and not await wrapper.wait():
-                    return None
-                if permit.refusal is not None:
-                    return await wrapper.refuse(permit.refusal)
-            await self.app(scope, wrapper.begin(), wrapper)
-            if wrapper.held is not None:
-                await wrapper.release(None)
+            if (apps_receive := wrapper.begin()) is None:
+                apps_receive = await wrapper.wait_or_refuse()
+            if apps_receive is not None:
+                await self.app(scope, apps_receive, wrapper)
+                while not wrapper.finish():
+                    await wrapper.release(None)
         except BaseException as error:
             if not await wrapper.fail(error):
                 raise
-        else:
-            wrapper.finish()
         finally:
             wrapper.end()
         return None

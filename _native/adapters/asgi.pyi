@@ -1,23 +1,22 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import Context
-from typing import Any, Final, final
+from typing import Any, Final, Generic, TypeVar, final
 
 from pyguard._native.adapters.refusal_log import RefusalLog
 from pyguard._native.gate.permit import Permit
 
 _Raw = MutableMapping[str, Any]
+_Wrapper = TypeVar("_Wrapper", bound=SendWrapper, covariant=True)
 
 @final
-class SendHooks:
-    def __init__(
+class Entrance(Generic[_Wrapper]):
+    def __init__(self, adapter: object, kind: type[_Wrapper]) -> None: ...
+    def admit(
         self,
-        adapter: object,
-        *,
-        receive: Callable[[Any], Awaitable[_Raw]],
-        send_watched: Callable[[Any, _Raw], Awaitable[None]],
-        review: Callable[[Any, _Raw], _Raw | Awaitable[None]],
-        wait_for_release: Callable[[Any], Awaitable[None]],
-    ) -> None: ...
+        scope: _Raw,
+        receive: Callable[[], Awaitable[_Raw]],
+        send: Callable[[_Raw], Awaitable[None]],
+    ) -> _Wrapper: ...
 
 class SendWrapper:
     _adapter: Final[Any]
@@ -27,7 +26,7 @@ class SendWrapper:
     _send: Final[Callable[[_Raw], Awaitable[None]]]
     is_releasing: Final[bool]
     context: Final[Context]
-    status: int
+    status: Final[int]
     read_ahead: Any
     held: list[_Raw] | None
     ticks: int
@@ -38,17 +37,10 @@ class SendWrapper:
     has_read_body: bool
     drains: bool
     is_replaced: bool
-    def __init__(
-        self,
-        hooks: SendHooks,
-        permit: Permit,
-        receive: Callable[[], Awaitable[_Raw]],
-        send: Callable[[_Raw], Awaitable[None]],
-    ) -> None: ...
     def drop_held(self) -> None: ...
     async def release(self, message: _Raw | None) -> None: ...
-    def begin(self) -> Callable[[], Awaitable[_Raw]]: ...
-    def finish(self) -> None: ...
+    def begin(self) -> Callable[[], Awaitable[_Raw]] | None: ...
+    def finish(self) -> bool: ...
     def end(self) -> None: ...
     def __call__(self, message: _Raw) -> Awaitable[None]: ...
 
@@ -56,3 +48,5 @@ class SendWrapper:
 class SocketSlots:
     def take_from(self, permit: Permit) -> None: ...
     def release(self) -> None: ...
+
+def encode_headers(headers: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]: ...

@@ -1,13 +1,17 @@
 """The ASGI response path, for requests that are admitted."""
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.contextvars cimport PyContext_CopyCurrent
 from cpython.object cimport PyObject
 from cpython.set cimport PySet_Add, PySet_Discard
+from cpython.unicode cimport PyUnicode_AsLatin1String
 
 from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..http.headers cimport with_room
+from ..http.request cimport Request, new_request
 from ..gate.applied cimport AppliedRule
+from ..gate.gate cimport Gate
 from ..gate.held_slots cimport HeldSlots, new_held_slots
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
@@ -27,22 +31,69 @@ cdef extern from "Python.h":
 cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object running_loop = _get_running_loop
 cdef RefusalLog NOT_BEGUN = RefusalLog()
-cdef frozenset STARTS = frozenset(
-    {"http.response.start", "websocket.http.response.start", "websocket.accept"})
 
 
 @cython.final
-cdef class SendHooks:
-    """An adapter, and the Python functions for its slow paths. Each takes the wrapper first."""
+cdef class _Done:
+    """A coroutine that has nothing to do. Unlike a real one, it can be awaited again and again."""
+
+    def __await__(self):
+        return self
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        raise StopIteration
+
+    def send(self, value):
+        raise StopIteration
+
+    def throw(self, error, *rest):
+        raise error
+
+    def close(self):
+        pass
+
+
+cdef _Done DONE = _Done()
+
+
+@cython.final
+cdef class Entrance:
+    """Takes an adapter's requests of one kind to its gate, and wraps their ``send``.
+
+    `kind` is a subclass of `SendWrapper`, whose Python methods are the slow paths.
+    """
 
     cdef object adapter, receive, send_watched, review, wait_for_release
+    cdef type kind
+    cdef Gate gate
 
-    def __init__(self, adapter, *, receive, send_watched, review, wait_for_release):
+    def __init__(self, adapter, type kind not None):
+        if not issubclass(kind, SendWrapper):
+            raise TypeError("kind must be a subclass of SendWrapper")
         self.adapter = adapter
-        self.receive = receive
-        self.send_watched = send_watched
-        self.review = review
-        self.wait_for_release = wait_for_release
+        self.gate = <Gate?>adapter.gate
+        self.kind = kind
+        self.receive = kind.receive
+        self.send_watched = kind._send_watched
+        self.review = kind._review
+        self.wait_for_release = kind._wait_for_release
+
+    def admit(self, scope, receive, send):
+        """Pass a request through the gate, and return the wrapper that has its permit."""
+        cdef Request request = new_request(scope, True, self.gate.proxies)
+        cdef SendWrapper wrapper = <SendWrapper>SendWrapper.__new__(self.kind)
+        request._receive = receive
+        wrapper.entrance = self
+        wrapper._adapter = self.adapter
+        wrapper._receive = receive
+        wrapper._send = send
+        wrapper._refusal_log = NOT_BEGUN
+        call_directly(wrapper, &wrapper.direct_call, <void*>_call_send_wrapper)
+        wrapper._permit = self.gate.receive(request, self.adapter, False)
+        return wrapper
 
 
 cdef class SendWrapper:
@@ -53,11 +104,12 @@ cdef class SendWrapper:
     messages the wrapper returns the server's own awaitable.
     """
 
-    cdef SendHooks hooks
+    cdef Entrance entrance
     cdef readonly Permit _permit
     cdef readonly RefusalLog _refusal_log
     cdef readonly object _adapter, _receive, _send
-    cdef public object status, read_ahead
+    cdef readonly int status  # of the response, or 0
+    cdef public object read_ahead
     cdef public list held  # None when a message can go straight to the server
     cdef readonly bint is_releasing  # the server's send has the held messages, and has not returned
     cdef readonly object context  # of the app, when it started its response
@@ -70,42 +122,47 @@ cdef class SendWrapper:
     cdef public bint is_replaced  # a refusal's answer has replaced the app's response
     cdef void* direct_call
 
-    def __init__(self, SendHooks hooks not None, Permit permit not None, receive, send):
-        self.hooks = hooks
-        self._adapter = hooks.adapter
-        self._permit = permit
-        self._receive = receive
-        self._send = send
-        self._refusal_log = NOT_BEGUN
-        self.status = 0
-        call_directly(self, &self.direct_call, <void*>_call_send_wrapper)
+    def __init__(self, *args, **kwargs):
+        raise TypeError("wrappers are made by an Entrance")
 
     def begin(self):
-        """Prepare for the app to run, and return the ``receive`` to give it."""
+        """Prepare for the app to run, and return the ``receive`` to give it.
+
+        Return None instead if the request is refused, or has yet to wait.
+        """
+        if self._permit.waiting or self._permit.refusal is not None:
+            return None
         self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
                 or self._permit.request.method_name() != "GET"):
-            return PyMethod_New(self.hooks.receive, self)
+            return PyMethod_New(self.entrance.receive, self)
         self.has_read_body = True  # assumed: a GET hardly ever has a body
         return self._receive
 
     def finish(self):
-        """Finish the permit of an app that has returned, unless its response has done so."""
+        """Finish the permit of an app that has returned. False if `release` must come first."""
+        if self.held is not None:
+            return False
         self._permit.finish(self.status or 500, None, False)
+        return True
 
     def end(self):
         self._permit.request.drop(CONTEXT_KEY)
         if self.status >= 500:
             self._permit.request.drop(RAISED)  # its traceback would make a cycle with the scope
         close_refusal_log(self._refusal_log)
-        self.drop_held()
+        self.let_go()
         if self.cancel_release is not None:
             self.cancel_release()
         self.cancel_release = self.release_error = None
 
-    cpdef drop_held(self):
+    def drop_held(self):
+        self.let_go()
+
+    @cython.final
+    cdef int let_go(self) except -1:
         self.held = self.context = None
-        self.stop_timer()
+        return self.stop_timer()
 
     @cython.final
     cdef int stop_timer(self) except -1:
@@ -117,7 +174,7 @@ cdef class SendWrapper:
     async def release(self, message):
         """Send the held messages, then the app's next message unless that is None."""
         if self.is_releasing or self.release_error is not None:
-            await self.hooks.wait_for_release(self)
+            await self.entrance.wait_for_release(self)
         if self.held is not None:
             if self._refusal_log.errors is not None and self.held and _is_empty_end(message):
                 # Starlette's BaseHTTPMiddleware ends a failed stream, and only then raises.
@@ -131,7 +188,7 @@ cdef class SendWrapper:
                     await self.pass_on(each)
             finally:
                 self.is_releasing = False
-                self.drop_held()
+                self.let_go()
         if message is not None:
             await self.relay(message)
 
@@ -141,11 +198,13 @@ cdef class SendWrapper:
     @cython.final
     cdef object relay(self, message):
         if self.is_replaced:
-            return _nothing()
+            return DONE
         if self.held is not None:
             return self.release(message)
         kind = message["type"]
-        if kind in STARTS:
+        if kind == "http.response.body":
+            return self.pass_on(message)
+        if kind in ("http.response.start", "websocket.http.response.start", "websocket.accept"):
             return self.start(kind, message)
         if kind == "websocket.close":
             self.status = self.status or 403
@@ -155,36 +214,35 @@ cdef class SendWrapper:
     @cython.final
     cdef object pass_on(self, message):
         if self._permit.needs_finish or self._permit.deadline is not None or self.drains:
-            return self.hooks.send_watched(self, message)
+            return self.entrance.send_watched(self, message)
         return self._send(message)
 
     @cython.final
     cdef object start(self, kind, message):
+        cdef dict start = _copy(message)
         cdef list headers
         self._permit.free_worker()
-        self.status = message.get("status", 101)
+        self.status = start.get("status", 101)
         self.has_open_socket = kind == "websocket.accept"
         if self.status >= 500 or self.status >= 400 and self._refusal_log.errors is not None:
-            reviewed = self.hooks.review(self, message)
+            reviewed = self.entrance.review(self, message)
             if hasattr(reviewed, "__await__"):
                 return reviewed
-            message = reviewed
-        headers = with_room(message.get("headers") or ())
+            start = _copy(reviewed)
+        start["headers"] = headers = with_room(start.get("headers") or ())
         if self._permit.request.has_deposit:
             settle_preflight(self._permit, self.status, headers)
         self._permit.add_headers_to(headers, True)
-        message = (<dict>message).copy() if type(message) is dict else dict(message)
-        message["headers"] = headers
         if kind != "http.response.start" or self.status >= 300:
             self._refusal_log.close()
-            return self.pass_on(message)
-        self.held = [message]
+            return self.pass_on(start)
+        self.held = [start]
         self.context = PyContext_CopyCurrent()
         self.timer = self._adapter.hold_timer
         if self.timer.loop is not running_loop():
             self.timer = self._adapter.timer_of_this_loop()
         PySet_Add(self.timer, self)
-        return _nothing()
+        return DONE
 
 
 @cython.final
@@ -221,13 +279,31 @@ cdef HeldSlots _move_slots(HeldSlots held):
     return kept
 
 
+def encode_headers(list headers not None):
+    """Turn headers of text into ASGI's: bytes, with names in lower case."""
+    cdef list encoded = []
+    for name, value in headers:
+        encoded.append((_lower(PyUnicode_AsLatin1String(name)), PyUnicode_AsLatin1String(value)))
+    return encoded
+
+
+cdef bytes _lower(bytes name):
+    cdef bytes lowered = PyBytes_FromStringAndSize(NULL, len(name))
+    cdef char* to = lowered
+    cdef char letter
+    for letter in name:
+        to[0] = letter + 32 if b"A" <= letter <= b"Z" else letter
+        to += 1
+    return lowered
+
+
+cdef inline dict _copy(message):
+    return (<dict>message).copy() if type(message) is dict else dict(message)
+
+
 cdef bint _is_empty_end(message) except -1:
     return (message is not None and message["type"] == "http.response.body"
             and not (message.get("body") or message.get("more_body")))
-
-
-async def _nothing():
-    pass
 
 
 cdef object _call_send_wrapper(self, Arguments* args, size_t nargsf, PyObject* names):

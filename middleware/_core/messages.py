@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from pyguard._native.adapters.asgi import encode_headers
 from pyguard.middleware._core.answers import Answer, HeaderList
 from pyguard.middleware._core.errors import Raw
 
@@ -13,17 +14,14 @@ POLICY_VIOLATION, TRY_AGAIN_LATER = 1008, 1013  # a WebSocket's close codes
 
 
 async def send_answer(scope: Raw, send: Send, answer: Answer) -> None:
-    kind = "http" if scope["type"] == "http" else "websocket.http"
-    if kind != "http" and "websocket.http.response" not in (scope.get("extensions") or ()):
-        code = POLICY_VIOLATION if answer.status == 403 else TRY_AGAIN_LATER
-        return await send({"type": "websocket.close", "code": code})
-    headers = _encoded(answer.headers)
-    await send({"type": f"{kind}.response.start", "status": answer.status, "headers": headers})
-    return await send({"type": f"{kind}.response.body", "body": answer.body})
-
-
-def _encoded(headers: HeaderList) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+    start, body = "http.response.start", "http.response.body"
+    if scope["type"] != "http":
+        if "websocket.http.response" not in (scope.get("extensions") or ()):
+            code = POLICY_VIOLATION if answer.status == 403 else TRY_AGAIN_LATER
+            return await send({"type": "websocket.close", "code": code})
+        start, body = f"websocket.{start}", f"websocket.{body}"
+    await send({"type": start, "status": answer.status, "headers": encode_headers(answer.headers)})
+    return await send({"type": body, "body": answer.body})
 
 
 def headers_of(message: Raw) -> HeaderList:
@@ -34,4 +32,4 @@ def headers_of(message: Raw) -> HeaderList:
 def with_refusal_headers(start: Raw, answer: Answer) -> Raw:
     """Add the headers that a refusal must have to the start of an error handler's response."""
     headers = headers_of(start)
-    return {**start, "headers": _encoded(headers + answer.essential_headers(headers))}
+    return {**start, "headers": encode_headers(headers + answer.essential_headers(headers))}

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyguard._native.base.refusals import BreakerOpen, Overloaded, RateLimited, Refused, key_is_busy
 from pyguard._native.gate.gate import CONTEXT_KEY
@@ -14,6 +14,12 @@ from pyguard.middleware._core.messages import App, Receive, Send, send_answer, w
 
 _MAX_DEPTH = 100  # a proxy object can make up attributes without end
 _log_failure = failure_logger("an exception handler")
+
+
+class Handling(NamedTuple):
+    app: object
+    handler: Callable[..., Any]
+    error: Exception  # what the handler is given
 
 
 def hook_starlette(wrapped: object) -> Any:
@@ -49,8 +55,9 @@ async def _handle(connection: Any, refusal: Refused) -> App:
     # A WebSocket has no 500 to prevent, and it may be too late for an HTTP answer.
     if scope["type"] == "websocket" or (answer := handle_error(scope, refusal)) is None:
         raise refusal
-    apps = [scope["app"], getattr(scope[CONTEXT_KEY].adapter, "starlette_app", None)]
-    return await response_to(refusal, answer, apps, scope, connection.receive)
+    root = getattr(scope[CONTEXT_KEY].adapter, "starlette_app", None)
+    handling = find_handling(refusal, answer, scope, root)
+    return await response_to(handling, answer, scope, connection.receive)
 
 
 def has_own_handler(scope: Raw, refusal: Refused) -> bool:
@@ -68,17 +75,26 @@ def statuses_with_handlers(apps: list[Any]) -> set[int]:
     }
 
 
+def find_handling(refusal: Refused, answer: Answer, scope: Raw, root: Any) -> Handling | None:
+    """How the request's own app handles the refusal, or else the ``root`` app, if either does."""
+    own = scope.get("app")
+    for app in (root,) if own is root or own is None else (own, root):
+        if app is not None and (found := _find_handler(_handlers(app), refusal, answer)):
+            return Handling(app, *found) if scope["type"] == "http" else None
+    return None
+
+
 async def response_to(
-    refusal: Refused, answer: Answer, apps: list[Any], scope: Raw, receive: Receive
+    handling: Handling | None, answer: Answer, scope: Raw, receive: Receive
 ) -> App:
-    """The response from the first of ``apps`` that handles the refusal, or else ``answer``."""
-    for app in apps if scope["type"] == "http" else ():
-        if found := _find_handler(_handlers(app), refusal, answer):
-            try:
-                return _with_headers_of(await _call(*found, {"app": app, **scope}, receive), answer)
-            except Exception as error:
-                _log_failure(error)
-                break
+    """The response from a handler, or ``answer`` if there is none or it fails."""
+    if handling is not None:
+        app, handler, given = handling
+        try:
+            response = await _call(handler, given, {"app": app, **scope}, receive)
+            return _with_headers_of(response, answer)
+        except Exception as error:
+            _log_failure(error)
     return lambda scope, _, send: send_answer(scope, send, answer)
 
 
@@ -90,7 +106,7 @@ def _handlers(app: Any) -> dict[Any, Callable[..., Any]]:
 def _handler_of_class(handlers: dict[Any, Any], refusal: Refused) -> Any:
     """The app's handler for the refusal's class. One for ``Exception`` would make it a 500."""
     for base in type(refusal).__mro__:
-        if issubclass(base, Refused) and handlers.get(base, _handle) is not _handle:
+        if base in handlers and handlers[base] is not _handle and issubclass(base, Refused):
             return handlers[base]
     return None
 
@@ -105,8 +121,9 @@ def _find_handler(
     kind = (sys.modules.get("fastapi") or sys.modules["starlette.exceptions"]).HTTPException
     handler = handlers.get(refusal.status)
     if handler is None and answer.is_default:
-        bases = kind.__mro__[: kind.__mro__.index(Exception)]
-        handler = next((handlers[base] for base in bases if base in handlers), None)
+        for base in kind.__mro__:
+            if base is Exception or (handler := handlers.get(base)) is not None:
+                break
     if handler is None or getattr(handler, "__module__", "") == "fastapi.exception_handlers":
         return None
     wait = {name: value for name, value in answer.headers if name == "Retry-After"}
