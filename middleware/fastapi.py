@@ -1,11 +1,8 @@
 """Limits on the routes of FastAPI and Starlette, behind ``ASGIMiddleware``."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
 
-from starlette.requests import HTTPConnection
-
-from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.rule import RateSetting
 from pyguard.guard import Guard
@@ -13,12 +10,12 @@ from pyguard.middleware._core.view_keys import native_request
 from pyguard.middleware._core.view_limits import Limit, View
 from pyguard.middleware._core.view_settings import ViewSettings
 from pyguard.middleware._frameworks.fastapi_schema import extend_documents
-from pyguard.middleware._frameworks.starlette_routes import Dependency, find_limit
+from pyguard.middleware._frameworks.starlette_limits import RouteLimit
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-__all__ = ["default_limit", "document_refusals", "limit", "native_request"]
+__all__ = ["RouteLimit", "default_limit", "document_refusals", "limit", "native_request"]
 
 
 def limit(
@@ -28,17 +25,21 @@ def limit(
     user: Callable[..., Any] | None = None,
     override_defaults: bool = True,
     **settings: Unpack[ViewSettings],
-) -> Callable[..., Awaitable[None]]:
-    """A dependency that limits each route that has it. It takes a rule's settings.
+) -> RouteLimit:
+    """Limit routes, as a decorator or as a dependency. It takes a rule's settings.
 
-        @app.get("/report", dependencies=[Depends(limit(guard, "5/minute", user=current_user))])
-        def report(): ...
+        @app.get("/report")
+        @limit(guard, "5/minute")
+        async def report(): ...
 
+        router = APIRouter(dependencies=[Depends(limit(guard, "5/minute", user=current_user))])
+
+    The decorator is cheaper. It counts a request once the route's dependencies have passed it.
     ``user`` is the dependency that gives the user, and makes ``"user"`` the default key. Without
     it, that key is the user of Starlette's ``AuthenticationMiddleware``, or ``state.user``.
     It replaces any ``default_limit``, unless ``override_defaults`` is false.
     """
-    return _dependency(guard, rate, user, settings, overrides=override_defaults)
+    return _route_limit(guard, rate, user, settings, overrides=override_defaults)
 
 
 def default_limit(
@@ -47,12 +48,12 @@ def default_limit(
     *,
     user: Callable[..., Any] | None = None,
     **settings: Unpack[ViewSettings],
-) -> Callable[..., Awaitable[None]]:
+) -> RouteLimit:
     """A dependency for an app or a router, which limits each route that has no ``limit``.
 
     app = FastAPI(dependencies=[Depends(default_limit(guard, "200/day"))])
     """
-    return _dependency(guard, rate, user, settings, is_default=True)
+    return _route_limit(guard, rate, user, settings, is_default=True)
 
 
 def document_refusals(app: "FastAPI", guard: Guard) -> None:
@@ -70,40 +71,12 @@ def document_refusals(app: "FastAPI", guard: Guard) -> None:
     extend_documents(app, guard)
 
 
-def _dependency(
+def _route_limit(
     guard: Guard, rate: RateSetting, user: View | None, settings: ViewSettings, **flags: Any
-) -> Dependency:
+) -> RouteLimit:
     if not isinstance(guard, Guard):
         raise ConfigError(f'limit {show(guard)}: give the guard first: limit(guard, "5/minute")')
     settings = settings if user is None else {"key": "user", **settings}
     wanted = Limit(rate, settings, lambda request: native_request(request).path_params, **flags)
     wanted.register(guard)
-
-    async def check(connection: HTTPConnection, found: object) -> None:
-        context = connection.scope.get(CONTEXT_KEY)
-        if context is None:
-            raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
-        context.user = found
-        its = find_limit(wanted, connection.scope, context)
-        if its is not None and (refusal := await its.check_async(context, connection)):
-            raise refusal
-
-    if user is None:
-
-        async def limited(connection: HTTPConnection) -> None:
-            await check(connection, _user_of(connection) if wanted.is_late else None)
-
-        return Dependency.of(limited, wanted)
-
-    from fastapi import Depends
-
-    async def limited_user(
-        connection: HTTPConnection, found: Annotated[object, Depends(user)]
-    ) -> None:
-        await check(connection, found)
-
-    return Dependency.of(limited_user, wanted)
-
-
-def _user_of(connection: HTTPConnection) -> object:
-    return getattr(connection.state, "user", None) or connection.scope.get("user")
+    return RouteLimit.of(wanted, user)

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.contextvars cimport PyContext_CopyCurrent
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.set cimport PySet_Add, PySet_Discard
 from cpython.unicode cimport PyUnicode_AsLatin1String
 
@@ -30,6 +30,7 @@ cdef extern from "Python.h":
 
 cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object running_loop = _get_running_loop
+cdef tuple NO_ARGUMENTS = ()
 cdef RefusalLog NOT_BEGUN = RefusalLog()
 
 
@@ -84,7 +85,8 @@ cdef class Entrance:
     def admit(self, scope, receive, send):
         """Pass a request through the gate, and return the wrapper that has its permit."""
         cdef Request request = new_request(scope, True, self.gate.proxies)
-        cdef SendWrapper wrapper = <SendWrapper>SendWrapper.__new__(self.kind)
+        cdef SendWrapper wrapper = <SendWrapper>(<PyTypeObject*>self.kind).tp_new(
+            self.kind, <PyObject*>NO_ARGUMENTS, NULL)
         request._receive = receive
         wrapper.entrance = self
         wrapper._adapter = self.adapter

@@ -5,7 +5,7 @@ app's routes are known, ``view_names.py`` names it for each view that it covers:
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -201,12 +201,17 @@ class ViewLimit:
         return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
     async def check_async(self, context: RequestContext, native: object = None) -> Refused | None:
+        rest = self.start_check(context, native)
+        return None if rest is None else await rest
+
+    def start_check(
+        self, context: RequestContext, native: object = None
+    ) -> Awaitable[Refused | None] | None:
+        """``check_async``, but ``None`` in place of a coroutine if the request simply passes."""
         permit = self._enter(context, native)
-        if permit is None:
+        if permit is None or (permit.is_admitted and not permit.has_breaker):
             return None
-        if permit.waiting:
-            await context.adapter.wait_async(permit)
-        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
+        return _settle(context, permit)
 
     def _enter(self, context: RequestContext, native: object) -> Permit | None:
         gate, view_rule = self._latest
@@ -218,6 +223,12 @@ class ViewLimit:
         # Middleware that has read a form may have overridden the method on ``native`` alone.
         method = getattr(native, "method", None) if rules.has_conditions else None
         return context.apply_limit(self.identity, rules, method)
+
+
+async def _settle(context: RequestContext, permit: Permit) -> Refused | None:
+    if permit.waiting:
+        await context.adapter.wait_async(permit)
+    return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
 
 def _refusal_of(permit: Permit) -> Refused | None:

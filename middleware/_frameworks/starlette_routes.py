@@ -5,23 +5,23 @@ import inspect
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 from starlette.routing import Match
 
 from pyguard._native.gate.gate import RequestContext
-from pyguard.config.errors import ConfigError
 from pyguard.guard import Guard
 from pyguard.middleware._core.apps import layers
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.view_limits import Limit, Placement, ViewLimit, label_of
 from pyguard.middleware._core.view_names import LimitTable, NameAllocator, Route
 
+DECORATORS = "_pyguard_limits"  # an attribute of an endpoint: its limits, from the bottom up
 _ROUTES = "_pyguard_routes"  # an attribute of the outermost router, so it is freed with the app
 _NO_ROUTE = "pyguard.middleware.fastapi.limit.<locals>.check"  # a stored name: never change it
 _MAX_CHOICES = 100  # values searched in a dict, such as one with a limit for each plan
@@ -34,39 +34,40 @@ class Dependency(partial[Awaitable[None]]):
 
     limit: Limit
 
-    @classmethod
-    def of(cls, function: Callable[..., Awaitable[None]], limit: Limit) -> Self:
-        dependency = cls(function)
-        # Older FastAPI asks only whether this attribute is a coroutine function. Calls ignore it.
-        vars(dependency).update(limit=limit, __call__=function)
-        return dependency
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Awaitable[None]:
-        if args and callable(args[0]):  # above the route's decorator, it would do nothing
-            raise ConfigError(
-                "limit is not a decorator; give the route dependencies=[Depends(limit(...))]"
-            )
-        return super().__call__(*args, **kwargs)
-
 
 class _Entry(NamedTuple):
     number: int | None
     app: object  # the mounted app that it is in, if any
     route: Any
     label: str
-    declared: list[Limit]  # dependencies, which apply to every request, unlike awaited limits
+    declared: list[Limit]  # these apply to every request, unlike awaited limits
 
 
 def find_limit(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit | None:
     """The named limit for this request's route, or ``None`` for an overridden default."""
     if limit.named and not limit.is_default:
         return limit.named
-    table, entry = _find_route(scope, context.adapter.guard)
-    if limit.is_default:
-        method, is_socket = scope.get("method", "GET"), scope["type"] == "websocket"
-        if _overrides_defaults(entry.declared, method, is_socket=is_socket):
-            return None
-    return table.find(_place(limit, entry), entry.number, context)
+    try:
+        its, declared = getattr(scope["router"], _ROUTES).found[limit, id(scope["endpoint"])]
+    except (KeyError, AttributeError):
+        return _search(limit, scope, context)
+    return None if declared and _is_overridden(declared, scope) else its
+
+
+def _search(limit: Limit, scope: Raw, context: RequestContext) -> ViewLimit | None:
+    routes, entry = _find_route(scope, context.adapter.guard)
+    table = _unrouted_of(context.adapter.guard) if routes is None else routes.table
+    own = [each for each in entry.declared if limit.is_default and not each.is_default]
+    placement = _place(limit, entry)
+    is_only_route = routes is not None and len(routes.by_endpoint[id(entry.route.endpoint)]) == 1
+    if routes and is_only_route and (its := table.listed(placement, entry.number)):
+        routes.found[limit, id(entry.route.endpoint)] = its, own
+    return None if _is_overridden(own, scope) else table.find(placement, entry.number, context)
+
+
+def _is_overridden(declared: list[Limit], scope: Raw) -> bool:
+    method, is_socket = scope.get("method", "GET"), scope["type"] == "websocket"
+    return _overrides_defaults(declared, method, is_socket=is_socket)
 
 
 def limits_for(route: Any, method: str) -> list[Limit]:
@@ -90,7 +91,7 @@ def register_limits(app: Starlette, scope: Raw, guard: Guard) -> None:
         limit.view_rule_in(guard)
 
 
-def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
+def _find_route(scope: Raw, guard: Guard) -> tuple["_RouteIndex | None", _Entry]:
     endpoint = scope.get("endpoint")
     # The outermost router, and else the innermost app: a mount may hide what is in it.
     roots = [root for root in (scope.get("router"), scope.get("app")) if hasattr(root, "routes")]
@@ -100,9 +101,9 @@ def _find_route(scope: Raw, guard: Guard) -> tuple[LimitTable, _Entry]:
             if routes is None or (is_fresh and not routes.is_current(root)):
                 setattr(root, _ROUTES, routes := _RouteIndex(root, _unrouted_of(guard).allocator))
             if entries := routes.by_endpoint.get(id(endpoint)):
-                return routes.table, entries[0] if len(entries) == 1 else _match(entries, scope)
+                return routes, entries[0] if len(entries) == 1 else _match(entries, scope)
     label = label_of(endpoint) if endpoint else _NO_ROUTE
-    return _unrouted_of(guard), _Entry(None, None, None, label, [])
+    return None, _Entry(None, None, None, label, [])
 
 
 def _unrouted_of(guard: Guard) -> LimitTable:
@@ -127,6 +128,8 @@ class _RouteIndex:
 
     def __init__(self, root: Any, allocator: NameAllocator) -> None:
         self.by_endpoint: defaultdict[int, list[_Entry]] = defaultdict(list)
+        # By limit and endpoint, what `_search` has found, and the limits that may override it.
+        self.found: dict[tuple[Limit, int], tuple[ViewLimit, list[Limit]]] = {}
         routes = []
         for number, (app, address, route) in enumerate(walk_routes(root)):
             limits, declared = _limits_on(route)
@@ -158,10 +161,10 @@ def walk_routes(
 
 
 def _limits_on(route: Any) -> tuple[list[Limit], list[Limit]]:
-    """All of a route's limits, and those of them that are its dependencies."""
+    """All of a route's limits, and those of them that are its dependencies or decorators."""
     calls = [*_dependencies(getattr(route, "dependant", None)), route.endpoint]
     limits = [limit for call in calls for limit in _limits_of(call)]
-    return limits, [call.limit for call in calls if isinstance(call, Dependency)]
+    return limits, [limit for call in calls for limit in _declared_by(call)]
 
 
 def _dependencies(dependant: Any) -> Iterator[Any]:
@@ -171,27 +174,37 @@ def _dependencies(dependant: Any) -> Iterator[Any]:
         yield each.call
 
 
-def _limits_of(call: Any) -> Iterable[Limit]:
-    return [call.limit] if isinstance(call, Dependency) else _awaited(call)
+def _declared_by(call: Any) -> Iterable[Limit]:
+    if isinstance(call, Dependency):
+        return [call.limit]
+    limits = getattr(call, DECORATORS, ())
+    return limits if type(limits) is tuple else ()  # a proxy object can make up attributes
+
+
+def _limits_of(call: Any) -> Iterator[Limit]:
+    for each in vars(call).values() if isinstance(call, type) else [call]:
+        if each is call or inspect.isfunction(each):  # a class's other attributes may be lazy
+            yield from _declared_by(each)
+        if not issubclass(type(each), Dependency):
+            yield from _awaited(each)
 
 
 def _awaited(endpoint: Any) -> Iterator[Limit]:
     """The limits that an endpoint's code refers to, in order. A request may await only some."""
-    for each in vars(endpoint).values() if isinstance(endpoint, type) else [endpoint]:
-        with suppress(AttributeError, ValueError):  # it is no function, or has an empty variable
-            if not inspect.iscoroutinefunction(each):
-                continue
-            function = inspect.unwrap(each)
-            code, cells = function.__code__, function.__closure__ or ()
-            visible = {name: function.__globals__.get(name) for name in code.co_names}
-            visible |= zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True)
-            held = {name: limits for name, it in visible.items() if (limits := _limits_in(it))}
-            # Only if there are any: a large app's code takes seconds to disassemble.
-            for step in dis.get_instructions(code) if held else ():
-                if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-                    yield from held.get(step.argval, ())
+    with suppress(AttributeError, ValueError):  # it is no function, or has an empty variable
+        if not inspect.iscoroutinefunction(endpoint):
+            return
+        function = inspect.unwrap(endpoint)
+        code, cells = function.__code__, function.__closure__ or ()
+        visible = {name: function.__globals__.get(name) for name in code.co_names}
+        visible |= zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True)
+        held = {name: limits for name, it in visible.items() if (limits := _limits_in(it))}
+        # Only if there are any: a large app's code takes seconds to disassemble.
+        for step in dis.get_instructions(code) if held else ():
+            if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                yield from held.get(step.argval, ())
 
 
 def _limits_in(value: Any) -> list[Limit]:
     items = list(islice(value.values(), _MAX_CHOICES)) if type(value) is dict else [value]
-    return [item.limit for item in items if type(item) is Dependency]
+    return [item.limit for item in items if issubclass(type(item), Dependency)]

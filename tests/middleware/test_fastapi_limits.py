@@ -111,9 +111,10 @@ async def test_workers_agree_on_names_whichever_route_they_serve_first(make_guar
 
 
 @pytest.mark.parametrize("user", [None, current_user])
-def test_limit_as_a_decorator_fails_at_start_up(make_guard, user):
+def test_limit_on_a_function_that_has_its_route_fails_at_start_up(make_guard, user):
+    api = FastAPI()
     with pytest.raises(ConfigError, match="Depends"):
-        limit(make_guard(), "1/day", user=user)(FastAPI().get("/")(lambda: {}))
+        limit(make_guard(), "1/day", user=user)(api.get("/")(lambda: {}))
 
 
 @in_loop

@@ -1,0 +1,218 @@
+"""A limit for FastAPI or Starlette in its three forms: a dependency, a decorator and a coroutine."""
+
+import functools
+import gc
+import inspect
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from inspect import Parameter, Signature
+from typing import Annotated, Any, NoReturn, Self, TypeVar, get_args, get_origin, overload
+
+from starlette.requests import HTTPConnection
+from starlette.routing import BaseRoute
+
+from pyguard._native.base.refusals import Refused
+from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
+from pyguard.config.errors import ConfigError, show
+from pyguard.middleware._core.view_limits import Limit, View, wrapped_views
+from pyguard.middleware._frameworks.starlette_routes import DECORATORS, Dependency, find_limit
+
+Endpoint = TypeVar("Endpoint", bound=View)
+
+_CONNECTION = "pyguard_connection"  # the parameter that a decorator adds to its endpoint's
+_NEW_FUNCTION_REFERENCES = 4  # to one that is being decorated. A route makes at least two more.
+
+
+class RouteLimit(Dependency):
+    """What ``limit`` returns. Give it to ``Depends``, decorate an endpoint with it, or await it."""
+
+    _has_user: bool
+
+    @classmethod
+    def of(cls, limit: Limit, user: View | None) -> Self:
+        function = _checker(limit) if user is None else _checker_of_user(limit, user)
+        made = cls(function)
+        # Older FastAPI asks only whether ``__call__`` is a coroutine function. Calls ignore it.
+        vars(made).update(limit=limit, _has_user=user is not None, __call__=function)
+        return made
+
+    @overload  # type: ignore[override]
+    def __call__(self, connection: HTTPConnection, found: object = ...) -> Awaitable[None]: ...
+    @overload
+    def __call__(self, endpoint: Endpoint, /) -> Endpoint: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (args and callable(args[0])):
+            return self.func(*args, **kwargs)
+        # Searching the heap takes milliseconds, so it is skipped for a function that is new.
+        if sys.getrefcount(args[0]) > _NEW_FUNCTION_REFERENCES and _has_route(args[0]):
+            raise ConfigError(
+                f"limit on {show(args[0])}: its route would not see the limit; put @limit below "
+                "the route's decorator, or give the route dependencies=[Depends(limit(...))]"
+            )
+        return self._decorate(args[0])
+
+    def _decorate(self, endpoint: View) -> View:
+        if self.limit.is_default:
+            raise ConfigError("default_limit is not a decorator; give it to Depends(...)")
+        if isinstance(endpoint, type):
+            raise ConfigError(f"limit on {show(endpoint)}: put it on the methods of the class")
+        layers = [*wrapped_views(endpoint), type(endpoint).__call__]
+        is_async = any(map(inspect.iscoroutinefunction, layers))
+        is_stream = any(map(_is_generator, layers))  # its response starts before it runs
+        would_hold_thread = bool(self.limit.checked_rule.wait) and not is_async
+        if self._has_user or is_stream or would_hold_thread:
+            return _with_dependency(endpoint, self, is_async)
+        return _with_check(endpoint, self.limit, is_async)
+
+
+def _is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _has_route(endpoint: object) -> bool:
+    """Whether a route has this endpoint already, as when a decorator is above the route's."""
+    holders = gc.get_referrers(endpoint)
+    tables = [each for each in holders if type(each) is dict and each.get("endpoint") is endpoint]
+    holders += gc.get_referrers(*tables) if tables else ()  # an object's __dict__ may be its own
+    return any(issubclass(type(each), BaseRoute) for each in holders)
+
+
+def _context_of(connection: HTTPConnection, user: object) -> RequestContext:
+    context: RequestContext | None = connection.scope.get(CONTEXT_KEY)
+    if context is None:
+        raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
+    context.user = user
+    return context
+
+
+def _user_of(connection: HTTPConnection) -> object:
+    return getattr(connection.state, "user", None) or connection.scope.get("user")
+
+
+def _start_check(
+    limit: Limit, connection: HTTPConnection, user: object
+) -> Awaitable[Refused | None] | None:
+    context = _context_of(connection, user)
+    its = find_limit(limit, connection.scope, context)
+    return None if its is None else its.start_check(context, connection)
+
+
+def _checker(limit: Limit) -> Callable[..., Awaitable[None]]:
+    async def limited(connection: HTTPConnection) -> None:
+        rest = _start_check(limit, connection, _user_of(connection) if limit.is_late else None)
+        if rest is not None and (refusal := await rest):
+            raise refusal
+
+    return limited
+
+
+def _checker_of_user(limit: Limit, user: View) -> Callable[..., Awaitable[None]]:
+    from fastapi import Depends
+
+    async def limited_user(
+        connection: HTTPConnection, found: Annotated[object, Depends(user)]
+    ) -> None:
+        rest = _start_check(limit, connection, found)
+        if rest is not None and (refusal := await rest):
+            raise refusal
+
+    return limited_user
+
+
+def _with_check(endpoint: View, limit: Limit, is_async: bool) -> View:
+    """Wrap an endpoint in a check. FastAPI passes the request for a parameter that this adds."""
+    signature = _signature_of(endpoint)
+    # FastAPI fills only one parameter of this type.
+    own = [each.name for each in signature.parameters.values() if _is_connection(each)]
+    name = own[-1] if own else _CONNECTION
+    take: Callable[..., Any] = dict.get if own else dict.pop
+
+    def find_connection(*values: object) -> HTTPConnection:
+        for value in values:  # Starlette passes it by position
+            if isinstance(value, HTTPConnection):
+                return value
+        raise ConfigError(
+            f"limit on {show(endpoint)}: it was called without a request; "
+            "a decorator above it must use functools.wraps"
+        )
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if (connection := take(kwargs, name, None)) is None:
+            connection = find_connection(*args, *kwargs.values())
+        rest = _start_check(limit, connection, _user_of(connection) if limit.is_late else None)
+        if rest is not None and (refusal := await rest):
+            raise refusal
+        return await endpoint(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (connection := take(kwargs, name, None)) is None:
+            connection = find_connection(*args, *kwargs.values())
+        context = _context_of(connection, _user_of(connection) if limit.is_late else None)
+        its = find_limit(limit, connection.scope, context)
+        if its is not None and (refusal := its.check(context, connection)):
+            raise refusal
+        return endpoint(*args, **kwargs)
+
+    if not own:
+        signature = _adding(signature, name, annotation=HTTPConnection)
+    wrapper = _in_place_of(endpoint, call_async if is_async else call, signature)
+    setattr(wrapper, DECORATORS, (*getattr(endpoint, DECORATORS, ()), limit))
+    return wrapper
+
+
+def _with_dependency(endpoint: View, dependency: RouteLimit, is_async: bool) -> View:
+    """Give an endpoint the limit as its last dependency, through a parameter that this adds."""
+    signature = _signature_of(endpoint)
+    name = f"pyguard_limit_{len(signature.parameters)}"
+
+    def fail() -> NoReturn:
+        raise ConfigError(
+            f"limit on {show(endpoint)}: only FastAPI can call an endpoint whose limit has user=, "
+            "a generator, or a def whose limit has wait="
+        )
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop(name, True):
+            fail()
+        return await endpoint(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop(name, True):
+            fail()
+        return endpoint(*args, **kwargs)
+
+    if (fastapi := sys.modules.get("fastapi")) is None:
+        fail()
+    signature = _adding(signature, name, default=fastapi.Depends(dependency))
+    return _in_place_of(endpoint, call_async if is_async else call, signature)
+
+
+def _signature_of(endpoint: View) -> Signature:
+    """With annotations evaluated: older FastAPI would look up their names in this module."""
+    with suppress(Exception):  # a name that is for type checkers alone
+        return inspect.signature(endpoint, eval_str=True)
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(endpoint, annotation_format=Format.FORWARDREF)
+    return inspect.signature(endpoint)
+
+
+def _is_connection(parameter: Parameter) -> bool:
+    kind = parameter.annotation
+    kind, *notes = get_args(kind) if get_origin(kind) is Annotated else [kind]
+    if any(hasattr(each, "dependency") for each in (parameter.default, *notes)):
+        return False
+    return kind is HTTPConnection or (isinstance(kind, str) and kind.endswith("HTTPConnection"))
+
+
+def _adding(signature: Signature, name: str, **details: Any) -> Signature:
+    every = [*signature.parameters.values(), Parameter(name, Parameter.KEYWORD_ONLY, **details)]
+    return signature.replace(parameters=sorted(every, key=lambda each: each.kind))
+
+
+def _in_place_of(endpoint: View, wrapper: Any, signature: Signature) -> View:
+    functools.update_wrapper(wrapper, endpoint)
+    wrapper.__signature__ = signature
+    return wrapper  # type: ignore[no-any-return]
