@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from pyguard._native.adapters.asgi import SendWrapper, SocketSlots
 from pyguard._native.base.refusals import Refused
@@ -85,14 +85,14 @@ class GuardedSend(SendWrapper):
 
     __slots__ = ()
 
-    async def wait_or_refuse(self) -> Receive | None:
-        """Go on with a request that could not ``begin``. None if the app is not to run."""
+    async def wait_or_refuse(self) -> Receive | Literal[False]:
+        """Go on with a request that could not ``begin``. False if the app is not to run."""
         if self._permit.waiting and not await self._wait():
-            return None
+            return False
         if (refusal := self._permit.refusal) is None:
             return self.begin()
         await self.refuse(refusal)
-        return None
+        return False
 
     async def _wait(self) -> bool:
         """Wait for the permit. False if the client left first, and so gave up its place."""
@@ -274,9 +274,9 @@ class GuardedSocket(GuardedSend):
 
     __slots__ = ("_slots",)
 
-    def begin(self) -> Receive | None:
+    def begin(self) -> Receive | Literal[False]:
         self._slots = SocketSlots()
-        return None if super().begin() is None else self.receive
+        return super().begin() is not False and self.receive
 
     def end(self) -> None:
         self._slots.release()

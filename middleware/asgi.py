@@ -43,9 +43,9 @@ class ASGIMiddleware:
             scope["root_path"] = self._root_path
         wrapper = entrance.admit(scope, receive, send)
         try:
-            if (apps_receive := wrapper.begin()) is None:
+            if (apps_receive := wrapper.begin()) is False:
                 apps_receive = await wrapper.wait_or_refuse()
-            if apps_receive is not None:
+            if apps_receive is not False:
                 await self.app(scope, apps_receive, wrapper)
                 while not wrapper.finish():
                     await wrapper.release(None)

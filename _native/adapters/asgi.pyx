@@ -9,7 +9,7 @@ from cpython.unicode cimport PyUnicode_AsLatin1String
 
 from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..http.headers cimport with_room
-from ..http.request cimport Request, new_request
+from ..http.request cimport HeaderName, Request, new_request
 from ..gate.applied cimport AppliedRule
 from ..gate.gate cimport Gate
 from ..gate.held_slots cimport HeldSlots, new_held_slots
@@ -30,6 +30,7 @@ cdef extern from "Python.h":
 
 cdef str CONTEXT_KEY = _CONTEXT_KEY
 cdef object running_loop = _get_running_loop
+cdef HeaderName ORIGIN = HeaderName("Origin")
 cdef tuple NO_ARGUMENTS = ()
 cdef RefusalLog NOT_BEGUN = RefusalLog()
 
@@ -130,10 +131,10 @@ cdef class SendWrapper:
     def begin(self):
         """Prepare for the app to run, and return the ``receive`` to give it.
 
-        Return None instead if the request is refused, or has yet to wait.
+        Return False instead if the request is refused, or has yet to wait.
         """
         if self._permit.waiting or self._permit.refusal is not None:
-            return None
+            return False
         self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
                 or self._permit.request.method_name() != "GET"):
@@ -279,6 +280,11 @@ cdef HeldSlots _move_slots(HeldSlots held):
         kept.slot, kept.marker = held.slot, held.marker
         held.slot.cell = held.marker.cell = NULL
     return kept
+
+
+def has_origin(Request request not None):
+    """Whether a request has an ``Origin`` header. ``request.headers`` is slow to say no."""
+    return request.header(ORIGIN, None) is not None
 
 
 def encode_headers(list headers not None):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from werkzeug.datastructures import Headers
 from werkzeug.http import HTTP_STATUS_CODES
 
+from pyguard._native.adapters.asgi import has_origin
 from pyguard._native.base.refusals import Blocked, BreakerOpen, RateLimited, Refused
 from pyguard._native.http.request import Request
 from pyguard._runtime.logs import BadResult, catch_errors
@@ -160,7 +161,7 @@ class Answers:
         retry_after = _retry_after(refusal)
         headers = [*limits]
         environ = request.environ
-        if "Origin" in request.headers if environ is None else "HTTP_ORIGIN" in environ:
+        if has_origin(request) if environ is None else "HTTP_ORIGIN" in environ:
             headers += _CORS
         if environ is not None and "uwsgi.version" in environ and has_body(environ):
             # The connection ends after this answer, and uWSGI would not say so.

@@ -1,4 +1,4 @@
-"""A limit for FastAPI or Starlette in its three forms: a dependency, a decorator and a coroutine."""
+"""A limit for FastAPI or Starlette in its three forms: dependency, decorator and awaitable."""
 
 import functools
 import gc
