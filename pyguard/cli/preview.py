@@ -68,8 +68,8 @@ def _items(guard: ReadOnlyGuard, published: Published) -> dict[tuple[str, str], 
         table = {each: its for each, its in published.views[name].items() if each != "name"}
         keys = table.pop("per_key", None) or {}
         found["rule", name] = _Item(table, per_key=keys, is_used=False)
-    for name, table in guard.limiters_under(published).items():
-        found["limiter", name] = _Item(comparable("limiter", table))
+    for name, limiter in guard.limiters_under(published).items():
+        found["limiter", name] = _Item(comparable("limiter", limiter))
     described = guard.description.get("breakers", {})
     known = {*find_records(guard.attachment.host, "breaker", ()), *described}
     known |= {name for (_, name), its in found.items() if its.settings.get("breaker")}

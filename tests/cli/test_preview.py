@@ -174,16 +174,14 @@ def test_host_that_has_not_reached_zookeeper_says_that_it_may_be_behind(
     assert cli("rules", "clear", "--dry-run").err == ""
 
 
-CHANGES = st.fixed_dictionaries(
-    {},
-    optional={
-        "rate": st.sampled_from(['"5/day"', '"6/day"']),
-        "burst": st.sampled_from(["false", "2", "3"]),
-        "shadow": st.sampled_from(["true", "false"]),
-        "headers": st.sampled_from(["true", "false"]),
-        "concurrency": st.sampled_from(["false", "4"]),
-    },
-)
+VALUES = {
+    "rate": ['"5/day"', '"6/day"'],
+    "burst": ["false", "2", "3"],
+    "shadow": ["true", "false"],
+    "headers": ["true", "false"],
+    "concurrency": ["false", "4"],
+}
+CHANGES = st.lists(st.sampled_from([(it, each) for it in VALUES for each in VALUES[it]])).map(dict)
 
 
 @settings(max_examples=25)
