@@ -8,13 +8,13 @@ from wsgiref.types import StartResponse
 
 from flask import Flask, Response, got_request_exception, request
 from werkzeug.datastructures import Headers
-from werkzeug.exceptions import HTTPException, default_exceptions
+from werkzeug.exceptions import HTTPException
 
 from pyguard._native.adapters.wsgi import WSGIFastPath
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import Permit
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 from pyguard.middleware._core.answers import Answer, failure_logger
 from pyguard.middleware._core.drain import after_refusal
 from pyguard.middleware._core.wsgi_adapter import WSGIAdapter
@@ -25,9 +25,11 @@ from pyguard.middleware._frameworks.flask_errors import (
     make_response,
     own_handlers,
 )
+from pyguard.middleware.flask._observers import Observers, http_error_for
 
 _REFUSED_EARLY = "pyguard.refused"  # an attribute of Flask's request
 _TAKES_CONTEXT = "ctx" in inspect.signature(Flask.finalize_request).parameters  # from Flask 3.2
+_request = request._get_current_object  # type: ignore[attr-defined]
 
 
 def raise_early(refusal: Refused) -> NoReturn:
@@ -50,6 +52,8 @@ class _FlaskAdapter(WSGIAdapter):
     def __init__(self, guard: Guard, inner: Any, flask_app: Flask) -> None:
         super().__init__(guard, inner)
         self._flask = flask_app
+        self._observers = Observers(flask_app)
+        self._has_on_refusal = parts_of(guard).settings.on_refusal is not None  # it may use Flask
         self._report = failure_logger("an error handler or hook")
         catch_refusals(flask_app, self._handle, replace=True)
         with suppress(RuntimeError):  # Flask 2.2 has signals only with blinker
@@ -64,16 +68,22 @@ class _FlaskAdapter(WSGIAdapter):
 
     def send_refusal(self, permit: Permit, start_response: StartResponse) -> Iterable[bytes]:
         environ: Any = permit.request.raw
-        if (refusal := permit.refusal) is not None and not refusal.shed:
-            try:
-                response = self._through_app(environ, refusal)
-            except Exception as error:
-                self._report(error)
-            else:
-                environ.pop(CONTEXT_KEY, None)
-                for name, value in permit.headers():
-                    response.headers.setdefault(name, value)
-                return response(environ, start_response)
+        if (refusal := permit.refusal) is None or refusal.shed:
+            return super().send_refusal(permit, start_response)
+        if not (self._has_on_refusal or self._observers.would_see(refusal)):
+            answer = self.refuse(permit, refusal)
+            if "HTTP_ORIGIN" in environ:
+                answer = _leave_cors_to_app(answer)
+            return self.send(permit, answer, start_response, None)
+        try:
+            response = self._through_app(environ, refusal)
+        except Exception as error:
+            self._report(error)
+        else:
+            environ.pop(CONTEXT_KEY, None)
+            for name, value in permit.headers():
+                response.headers.setdefault(name, value)
+            return response(environ, start_response)
         return super().send_refusal(permit, start_response)
 
     def _through_app(self, environ: Any, refusal: Refused) -> Response:
@@ -92,21 +102,20 @@ class _FlaskAdapter(WSGIAdapter):
             context.pop()
 
     def _handle(self, refusal: Refused) -> Response:
-        self.spans.start_in_flask(self._flask, request.environ)
-        answer = self.answer_from_view(request.environ, refusal, asgi=False)
-        # The app's CORS policy decides, and Flask-CORS skips a response that has this header.
-        headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
-        answer = answer._replace(headers=headers)
+        current = _request()
+        environ = current.environ
+        self.spans.start_in_flask(self._flask, environ)
+        answer = _leave_cors_to_app(self.answer_from_view(environ, refusal, asgi=False))
         response = make_response(self._flask, answer, self._find_handler(refusal, answer))
-        is_empty = request.method == "HEAD" or response.content_length == 0
-        if close := after_refusal(request.environ, is_empty=is_empty):
+        is_empty = current.method == "HEAD" or response.content_length == 0
+        if close := after_refusal(environ, is_empty=is_empty):
             response.call_on_close(close)
         return response
 
     def _find_handler(self, refusal: Refused, answer: Answer) -> tuple[Handler, Exception] | None:
         """The app's handler, and the error to give it. One for ``Exception`` would make a 500."""
         app, scopes = self._flask, (*request.blueprints, None)
-        kind = default_exceptions.get(refusal.status) or default_exceptions[503]
+        kind = http_error_for(refusal.status)
         for scope in scopes:
             for handler in own_handlers(app, scope, type(refusal), None):
                 return handler, refusal
@@ -117,6 +126,12 @@ class _FlaskAdapter(WSGIAdapter):
             for handler in own_handlers(app, scope, kind, None):
                 return handler, _as_http_error(kind, refusal, answer)
         return None
+
+
+def _leave_cors_to_app(answer: Answer) -> Answer:
+    """The app's CORS policy decides, and Flask-CORS skips a response that has this header."""
+    headers = [it for it in answer.headers if it[0].lower() != "access-control-allow-origin"]
+    return Answer(answer.status, headers, answer.body, answer.is_default)
 
 
 def _as_http_error(kind: type[HTTPException], refusal: Refused, answer: Answer) -> HTTPException:

@@ -170,6 +170,7 @@ def test_app_with_no_early_limit_runs_no_hook_until_it_has_one(app, fg, key):
 
 def test_rules_refusal_leaves_no_context_if_the_session_cannot_be_opened(app, make_guard):
     app.session_interface = type("Down", (SessionInterface,), {"open_session": lambda *_: 1 / 0})()
+    app.after_request(lambda response: response)  # or no context would be made
     FlaskGuard(make_guard(Rule("nothing", rate="0/day")), app)
     assert statuses(app, "/") == [429]
     assert not has_app_context()
