@@ -4,7 +4,6 @@ What a limit adds is a hundredth of the request that it is taken from. So a fram
 turns, in short batches, and the fastest batch of each counts.
 """
 
-import asyncio
 import itertools
 from ipaddress import IPv4Address
 
@@ -65,7 +64,8 @@ def wsgi_caller(app, target):
     return call
 
 
-def asgi_caller(app, target):
+def asgi_caller(app, target, loop):
+    """The same for an ASGI app. All batches run on one loop, as a server's requests do."""
     headers = [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()]
     template = {"type": "http", "method": "GET", "path": target, "query_string": b""}
     template["headers"] = headers
@@ -84,4 +84,4 @@ def asgi_caller(app, target):
             await app(scope, receive, send)
         return sent["http.response.start"]["status"], sent["http.response.start"]["headers"]
 
-    return lambda times: asyncio.run(call(times))
+    return lambda times: loop.run_until_complete(call(times))

@@ -1,26 +1,47 @@
 """One limit by address in a FastAPI app, beside slowapi."""
 
+import asyncio
+import logging
+
+import pytest
 import slowapi
 from fastapi import Depends, FastAPI, Request, Response
+from slowapi.errors import RateLimitExceeded
 from slowapi.middleware import SlowAPIASGIMiddleware
-from slowapi.util import get_remote_address as slowapi_address
+from slowapi.util import get_remote_address
 from starlette.requests import HTTPConnection
 
-from benchmarks.callers import BATCH, LOOSE, asgi_caller, row, warm_up
+from benchmarks.callers import BATCH, LOOSE, TIGHT, asgi_caller, refusal_row, row, warm_up
 from pyguard import Rule
 from pyguard.middleware import ASGIMiddleware
-from pyguard.middleware import fastapi as for_fastapi
+from pyguard.middleware.fastapi import limit
 
 ROWS = [
     row("FastAPI", "path rule", "slowapi", "default limit", 25),
-    row("FastAPI", "dependency", "slowapi", "decorator", 8),
+    row("FastAPI", "decorator", "slowapi", "decorator", 8),
+    row("FastAPI", "dependency", "slowapi", "decorator"),
     row("FastAPI", "empty dependency", "slowapi", "decorator"),
+    refusal_row("FastAPI", "429 of a path rule", "slowapi", "429 of a default limit"),
+    refusal_row("FastAPI", "429 of a decorator", "slowapi", "429 of a decorator"),
 ]
 SILENT = ["bare", "empty dependency"]
-KINDS = [*SILENT, "path rule", "dependency", "peer's default limit", "peer's decorator"]
+KINDS = [
+    *SILENT,
+    "path rule",
+    "decorator",
+    "dependency",
+    "peer's default limit",
+    "peer's decorator",
+]
+REFUSALS = {
+    "429 of a path rule": "path rule",
+    "429 of a decorator": "decorator",
+    "peer's 429 of a default limit": "peer's default limit",
+    "peer's 429 of a decorator": "peer's decorator",
+}
 
 
-def fastapi_app(kind, make_guard):
+def fastapi_app(kind, rate, make_guard):
     async def view(request: Request):
         return Response("ok")
 
@@ -29,27 +50,45 @@ def fastapi_app(kind, make_guard):
 
     app, dependencies = FastAPI(), []
     if kind == "path rule":
-        guard = make_guard(Rule("address", path="/scan", rate=LOOSE))
+        guard = make_guard(Rule("address", path="/scan", rate=rate))
         app.add_middleware(ASGIMiddleware, guard=guard)
+    elif kind == "decorator":
+        app.add_middleware(ASGIMiddleware, guard=(guard := make_guard()))
+        view = limit(guard, rate)(view)
     elif kind == "dependency":
         app.add_middleware(ASGIMiddleware, guard=(guard := make_guard()))
-        dependencies = [Depends(for_fastapi.limit(guard, LOOSE))]
+        dependencies = [Depends(limit(guard, rate))]
     elif kind == "empty dependency":
         dependencies = [Depends(nothing)]
     elif kind != "bare":
-        defaults = [LOOSE] if kind == "peer's default limit" else []
-        key = slowapi_address
-        app.state.limiter = slowapi.Limiter(key, default_limits=defaults, headers_enabled=True)
+        defaults = [rate] if kind == "peer's default limit" else []
+        limiter = slowapi.Limiter(get_remote_address, default_limits=defaults, headers_enabled=True)
+        app.state.limiter = limiter
+        app.add_exception_handler(RateLimitExceeded, slowapi._rate_limit_exceeded_handler)
         if defaults:
             app.add_middleware(SlowAPIASGIMiddleware)  # the faster of its two
         else:
-            view = app.state.limiter.limit(LOOSE)(view)
+            view = limiter.limit(rate)(view)
     app.get("/scan", dependencies=dependencies)(view)
-    return asgi_caller(app, "/scan")
+    return app
 
 
-def test_added_cost(time_in_turns, make_guard):
-    calls = {kind: fastapi_app(kind, make_guard) for kind in KINDS}
+@pytest.fixture
+def make_caller(make_guard):
+    with asyncio.Runner() as runner:
+        yield lambda *how: asgi_caller(fastapi_app(*how, make_guard), "/scan", runner.get_loop())
+
+
+def test_added_cost(time_in_turns, make_caller):
+    calls = {kind: make_caller(kind, LOOSE) for kind in KINDS}
     for kind, call in calls.items():
         assert warm_up(call) == (200, kind not in SILENT), kind
     time_in_turns({f"FastAPI: {kind}": call for kind, call in calls.items()}, batch=BATCH)
+
+
+def test_refusal(time_in_turns, make_caller, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("slowapi"), "disabled", True)  # it logs each refusal
+    calls = {name: make_caller(kind, TIGHT) for name, kind in REFUSALS.items()}
+    for name, call in calls.items():
+        assert warm_up(call) == (429, True), name
+    time_in_turns({f"FastAPI: {name}": call for name, call in calls.items()}, batch=BATCH)
