@@ -34,10 +34,12 @@ _MAX_NAMES_SEEN = 4096
 
 _ESCAPE = re.compile(r"\\(x[0-9A-Fa-f]{2}|[bnrtv])")
 _CONTROLS = dict(zip("bnrtv", "\b\n\r\t\v", strict=True))
-_ENDS_IN_ADDRESS = re.compile(r"-|(?:.*[ ,])?(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|(?:\w*:){2,7}[\w.]*)")
+_JSON_ESCAPE = re.compile(r"\\(?:\\|x([0-9A-Fa-f]{2}))")
+_ADDRESS = r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|(?:\w*:){2,7}[\w.]*"
+_HOP = re.compile(rf"({_ADDRESS})|\[?(?:{_ADDRESS})\]?(?::[0-9]+)?")  # bare, or with a port
 _FIRST_COLUMN = 5  # the request's, after the address, the identity, the user and the time
 _COLUMNS = {"request": 5, "header:referer": 8, "header:user-agent": 9}
-_NOT_A_LOG = "it is not in the common or combined format, nor JSON"
+_NOT_A_LOG = "it is not in the common or combined format, nor a JSON object on one line"
 
 
 def header_field(name: str) -> str:
@@ -63,6 +65,13 @@ def _columns(text: str) -> list[str]:
     return [_ESCAPE.sub(_unescaped, column) for column in columns]
 
 
+def _as_json_escape(found: re.Match[str]) -> str:
+    """Without ``escape=json``, nginx writes a byte as \\xHH in JSON too."""
+    if found[1] is None:
+        return found[0]
+    return (r"\u00" if found[1] < "8" else r"\udc") + found[1]  # as surrogateescape has it
+
+
 def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
@@ -75,13 +84,13 @@ def _as_sent(value: object) -> str:
 
 
 class Parser:
-    """Reads the given headers, and the fields that every request has.
+    """Reads one log's lines for the given headers, and the fields that every request has.
 
     ``places`` gives a field's column in a text line, or its name in a JSON line.
     """
 
     def __init__(self, headers: Collection[str], places: Mapping[str, str]) -> None:
-        self._guesses_hops = FORWARDED_FOR not in places
+        self._guesses_hops, self._has_had_hops = FORWARDED_FOR not in places, False
         columns = _COLUMNS | {field: int(at) for field, at in places.items() if at.isdecimal()}
         self._columns = [
             (field, column - _FIRST_COLUMN)
@@ -123,12 +132,19 @@ class Parser:
             before, _, fields["client"] = who.partition(" - ")[0].rpartition(" ")
             if before.endswith(","):
                 fields[FORWARDED_FOR] = before[:-1]
-        if len(columns) > 5 and self._guesses_hops and _ENDS_IN_ADDRESS.fullmatch(columns[5]):
-            fields[FORWARDED_FOR] = "" if columns[5] == "-" else columns[5]  # as in nginx's "main"
+        if len(columns) > 5 and self._guesses_hops and self._is_hops(columns[5]):
+            fields[FORWARDED_FOR] = columns[5]  # as in nginx's "main"
         for field, index in self._columns:
             if index < len(columns):
                 fields[field] = "" if columns[index] == "-" else columns[index]
         return fields
+
+    def _is_hops(self, column: str) -> bool:
+        """An address with a port may be ``$upstream_addr``, until the column has had a bare one."""
+        found = _HOP.fullmatch(column.rpartition(",")[2].strip().rpartition(" ")[2])
+        if found and found[1]:
+            self._has_had_hops = True
+        return self._has_had_hops and found is not None
 
     def _learn(self, name: str) -> list[tuple[str, int]]:
         if len(name) > _MAX_NAME:
@@ -154,6 +170,8 @@ class Parser:
 
     def _json(self, line: str) -> Fields:
         fields: Fields = {}
+        if r"\x" in line:
+            line = _JSON_ESCAPE.sub(_as_json_escape, line)
         try:
             record, end = self._decode(line)
             self._collect(record, "", fields, {})

@@ -28,7 +28,7 @@ def _method_and_target(fields: Fields) -> tuple[str, str]:
     method, target = fields.get("method", ""), fields.get("path", "")
     if " " in (request := fields.get("request", "")):
         method, _, target = request.partition(" ")
-        target = target.rpartition(" HTTP/")[0] or target
+        target = (target.rpartition(" HTTP/")[0] or target).strip(" ")
         fields["method"] = method
     if not target.startswith("/") and target != "*":
         if not (origin := _ORIGIN.match(target)):

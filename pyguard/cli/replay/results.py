@@ -49,7 +49,8 @@ def _notes_on_logs(replay: Replay) -> Iterator[str]:
         if any(settings.trusted_proxies) and log.fields and wanted not in log.fields:
             yield (
                 f"{log.file.name} has no {wanted}, so its addresses are taken for the clients'. "
-                "If they are a proxy's, all of its clients count as one."
+                "If they are a proxy's, all of its clients count as one. If it is logged, give its "
+                "--field."
             )
     if replay.has_forwarded and not any(settings.trusted_proxies):
         yield "X-Forwarded-For is logged, but ignored because trusted_proxies is not set."

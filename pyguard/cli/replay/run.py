@@ -52,8 +52,7 @@ class Replay:
 
     def __init__(self, plan: Plan, files: Sequence[LogFile], places: Mapping[str, str]) -> None:
         self.plan, headers = plan, _headers(plan)
-        parser = Parser(headers, places)
-        self.logs = [Log(file, parser, headers) for file in files]
+        self.logs = [Log(file, Parser(headers, places), headers) for file in files]
         self._clock = FakeClock()
         host = private_host(plan.settings.max_keys)
         rules = [for_the_gate(its, partial(self._when, at)) for at, its in enumerate(plan.rules)]

@@ -21,6 +21,7 @@ TEXT_LINES = {
     "vhost_combined": f'shop.example:443 {ANN} - - {TIME} {REQUEST} 200 5 "-" "-"',
     "a port": f"{ANN}:54321 - - {TIME} {REQUEST} 200 -",
     "a whole URL": f'{ANN} - - {TIME} "POST http://shop.example/a?k=v HTTP/1.1" 200 5',
+    "more spaces": f'{ANN} - - {TIME} "POST  /a?k=v  HTTP/1.1" 200 5',
     "no protocol": f'{ANN} - - {TIME} "POST /a?k=v" 200 5',
     "more columns": f'{ANN} - - {TIME} {REQUEST} 200 5 "-" "a b" 0.003 rt=1 "x"',
     "a last backslash": f'{ANN} - - {TIME} {REQUEST} 200 5 "-" "agent\\"',
@@ -127,13 +128,36 @@ def test_client_is_found_behind_trusted_proxies(replay, line):
     assert (top(found), found["notes"]) == ({ANN: 1}, [])
 
 
+@pytest.mark.parametrize(
+    ("hop", "client"), [(f"{ANN}:5123", ANN), ("[2001:db8::1]:5123", "2001:db8::/64")]
+)
+def test_forwarded_address_with_a_port_is_read_once_that_log_has_had_a_bare_one(
+    replay, hop, client
+):
+    lines = [combined(client="10.0.0.1", more=f' "{each}"') for each in (BOB, hop, hop, hop)]
+    upstreams = [combined(1, client="10.0.0.2", more=' "192.0.2.9:8000"')] * 4
+    assert top(replay(BEHIND_A_PROXY + rule(), lines, upstreams)) == {client: 1, "10.0.0.2": 2}
+
+
+@given(AWKWARD)
+def test_json_in_nginxs_default_escapes_gives_the_bytes_that_were_sent(pieces):
+    sent = b"u" + b"".join(pieces)
+    found = Parser(["header:key"], {}).parse(b'{"key": "%b"}' % nginx_escaped(sent))
+    assert found["header:key"].encode("latin-1") == sent
+
+
+def test_backslash_that_json_escapes_is_no_start_of_nginxs_escape():
+    line = json.dumps({"key": r"\x41"}).encode()
+    assert Parser(["header:key"], {}).parse(line) == {"header:key": r"\x41"}
+
+
 def test_client_header_is_read(replay):
     settings = BEHIND_A_PROXY + 'client_header = "CF-Connecting-IP"\n'
     line = as_json(client="10.0.0.1", headers={"cf-connecting-ip": ANN})
     assert top(replay(settings + rule(), [line] * 3)) == {ANN: 1}
 
 
-@pytest.mark.parametrize("more", ["", " 0.003", ' "10.0.0.9:8000"'])
+@pytest.mark.parametrize("more", ["", " 0.003", " -", ' "10.0.0.9:8000"'])
 def test_log_without_the_proxys_header_is_noted(replay, more):
     found = replay(BEHIND_A_PROXY + rule(), [combined(client="10.0.0.1", more=more)] * 3)
     assert top(found) == {"10.0.0.1": 1}

@@ -27,7 +27,7 @@ def test_report_has_a_row_for_each_rule_and_for_its_clients(run):
         "Rule plan is not replayed: 1.log has no header:x-api-key; if it is logged, give its "
         "--field.",
         "Unreadable lines: 1 of 9. The first is 1.log, line 6: it is not in the common or combined "
-        "format, nor JSON: junk",
+        "format, nor a JSON object on one line: junk",
         "Rule all: bans: 2.",
     ]
 
