@@ -1,10 +1,12 @@
 """The ASGI adapter."""
 
 import sys
+from functools import partial
+from typing import Any
 
 from pyguard._native.adapters.asgi import Entrance
 from pyguard._runtime.logs import catch_errors
-from pyguard.guard import Guard
+from pyguard.guard import Guard, parts_of
 from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send
@@ -38,6 +40,8 @@ class ASGIMiddleware:
         else:
             self._adapter.gate.attachment.refresh()  # join the fleet before the first request
             connect(self.guard)
+            if scope["type"] == "lifespan" and parts_of(self.guard).publisher.store:
+                send = partial(self._send_lifespan, send)
             return await self.app(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
@@ -55,6 +59,11 @@ class ASGIMiddleware:
         finally:
             wrapper.end()
         return None
+
+    async def _send_lifespan(self, send: Send, message: Any) -> None:
+        if message["type"] in ("lifespan.shutdown.complete", "lifespan.shutdown.failed"):
+            parts_of(self.guard).goodbye.say()  # uvicorn ends by a signal, with no exit hooks
+        await send(message)
 
     def _hook_app(self, scope: Raw) -> None:
         """Hook into the app's framework. This waits for the first call, when all routes exist."""

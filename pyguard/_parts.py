@@ -6,12 +6,15 @@ import weakref
 from typing import Any
 
 from pyguard._control.blocks import Blocks
+from pyguard._control.goodbye import Goodbye
 from pyguard._control.publisher import Publisher
 from pyguard._native.ratelimit.store import Store
 from pyguard._overload.stats import overload_stats
 from pyguard._rules.buckets import RuleBuckets
 from pyguard._rules.compiler import build_gate
 from pyguard._rules.live_registry import LiveRegistry
+from pyguard._rules.pacing import pace
+from pyguard._rules.report import published_checksum, settings_in_code
 from pyguard._rules.stats import semaphore_stats, snapshot
 from pyguard._rules.top_keys import top_keys
 from pyguard._runtime.background import Background
@@ -48,6 +51,7 @@ class Parts:
         self.blocks = Blocks(settings, self.gate, self.publisher)
         self.registry = LiveRegistry(settings, self.gate, self.publisher)
         self.manifest = self.registry.manifest
+        self.goodbye = Goodbye()
         self.semaphores: dict[str, Semaphore] = {}
         self._buckets: dict[str, RuleBuckets] = {}
         self.guard: object = None  # the public Guard, kept alive while any part is in use
@@ -135,8 +139,17 @@ class Parts:
             found["overload"] = overload_stats(self.gate)
         return found
 
+    def report(self) -> dict[str, Any]:
+        """What a full report to the fleet says of this host."""
+        control, now = self.publisher.control, self.attachment.now()
+        found = {"clock": now, "resets": control.host.resets, "stats": self.snapshot()}
+        pace()
+        code = settings_in_code(self.manifest, control)
+        return found | {"code": code, "published": published_checksum(control)}
+
     def close(self) -> None:
         self.blocks.flush()
+        self.goodbye.say()
         self.attachment.first_sync = None
         if self._background:
             self._background.close()

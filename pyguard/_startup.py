@@ -130,11 +130,12 @@ def _sync_task(parts: Parts) -> list[Callable[[], Task]]:
         return []
     from pyguard._control.first_sync import FirstSync
     from pyguard._control.reconciler import Reconciler
+    from pyguard._control.reporter import Reporter
     from pyguard._control.sync_loop import OutageLog, SyncLoop
 
     parts.attachment.first_sync = FirstSync(settings, parts.attachment, parts.publisher)
     attachment, registry = weakref.proxy(parts.attachment), weakref.proxy(parts.registry)
-    name, host = settings.name, control.host
+    name, host, goodbye, own = settings.name, control.host, parts.goodbye, weakref.proxy(parts)
 
     def poll() -> None:
         with suppress(ReferenceError):  # the guard is being collected, which is no error to log
@@ -144,7 +145,10 @@ def _sync_task(parts: Parts) -> list[Callable[[], Task]]:
         store: ControlStore, event: threading.Event, log: OutageLog, is_idle: Callable[[], bool]
     ) -> Task:
         reconciler = Reconciler(name, store, attachment, lambda new: registry.check(new), pace)
-        return SyncLoop(store, event, control, reconciler, log, after_pass=poll, is_idle=is_idle)
+        reporter = Reporter(name, store, lambda: own.report(), goodbye)
+        return SyncLoop(
+            store, event, control, reconciler, reporter, log, after_pass=poll, is_idle=is_idle
+        )
 
     if ensemble := settings.zookeeper:
         from pyguard._control.zookeeper.store import ZooKeeperStore

@@ -1,4 +1,4 @@
-"""The interface of the fleet's store of live config and votes: ZooKeeper, or else Redis.
+"""The interface of the fleet's store of live config, votes and reports: ZooKeeper, or else Redis.
 
 A store only stores. merge.py decides what is written, and what a host applies.
 """
@@ -57,6 +57,11 @@ class Member(NamedTuple):
     votes: list[str]
 
 
+class StoredReport(NamedTuple):
+    time: int  # when it was stored, in milliseconds on the store's clock
+    data: bytes
+
+
 class Failure(NamedTuple):
     cause: str  # safe to log
     needs_a_person: bool
@@ -73,8 +78,20 @@ class ControlStore(Protocol):
     def exchange_votes(self, own: Collection[str]) -> Votes:
         """Register this host with the breakers that it votes to open, and count the others."""
 
-    def members(self) -> list[Member]:
-        """List the hosts, without registering this one."""
+    def members(self) -> dict[str, Member]:
+        """List the hosts by id, without registering this one."""
+
+    def ask(self) -> int:
+        """Ask all hosts for full reports. Returns the time on the reports' clock, or 0 if none."""
+
+    def last_ask(self) -> int:
+        """A number that changes with each ``ask``, or 0. It follows ``exchange_votes``."""
+
+    def send_report(self, data: bytes, keep: int) -> bool:
+        """Replace this host's report, for ``keep`` seconds. False if too many hosts have one."""
+
+    def reports(self) -> dict[str, StoredReport]:
+        """The reports by host's id. Only those that have changed are fetched again."""
 
     def read(self) -> Snapshot: ...
 

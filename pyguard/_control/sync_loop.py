@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from pyguard._control.reconciler import Reconciler
+from pyguard._control.reporter import Reporter
 from pyguard._control.store import ControlStore, Failure
 from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
 from pyguard._native.shm.control import ControlBlock
@@ -22,6 +23,7 @@ _PASS = 1.0  # between passes when nothing changes: Redis is polled, and expired
 _REFUSED_PASSES = 5  # a host waits for this many after a failure that needs a person
 _REREAD = 60.0  # between full reads that bypass the cache
 _CHECK_IN = 3600.0  # for an idle host with entries: after a day away it could not write them back
+_SOONER = 60.0  # for an idle host that has yet to report that it is idle
 _GRACE = 2.0  # before a lost connection is an outage: ZooKeeper elects a leader in less
 _NEW_CLIENT = 8.0  # a ZooKeeper restored from older data refuses an old client for ever
 _UNREPORTED = 5.0  # the store of buckets takes less to find an outage of Redis
@@ -78,6 +80,7 @@ class SyncLoop:
         event: threading.Event,
         control: ControlBlock,
         reconciler: Reconciler,
+        reporter: Reporter,
         outages: OutageLog,
         *,
         after_pass: Callable[[], object],
@@ -87,16 +90,14 @@ class SyncLoop:
         self._event = event
         self._control = control
         self._reconciler = reconciler
+        self._reporter = reporter
         self._outages = outages
         self._after_pass = catch_errors(after_pass, "background work", None, "it continues")
         self._check_idle = is_idle
         self._stopped = self._is_idle = False
         self._ticked = time.monotonic()
         self._grace_until = self._ticked + store.connect_seconds
-        start_daemon(
-            lambda: run_until(self._run, f"the sync with {store.name}", lambda: self._stopped),
-            "pyguard-sync",
-        )
+        start_daemon(self._run_until_stopped, "pyguard-sync")
 
     def tick(self) -> None:
         self._ticked = time.monotonic()
@@ -108,10 +109,18 @@ class SyncLoop:
         self._stopped = True
         self._event.set()
 
+    def _run_until_stopped(self) -> None:
+        with closing(self._reporter):
+            run_until(self._run, f"the sync with {self._store.name}", lambda: self._stopped)
+
     def _run(self) -> None:
         in_sync_loop.set(True)
-        with closing(self._store), suppress(ReferenceError):  # the guard is being collected
-            self._serve()
+        with closing(self._store):
+            with suppress(ReferenceError):  # the guard is being collected
+                self._serve()
+                if not self._reconciler.is_closed:
+                    return
+            self._reporter.leave()
 
     def _serve(self) -> None:
         """Reconcile until the loop is stopped, or the client needs replacing."""
@@ -120,6 +129,8 @@ class SyncLoop:
             if self._reconciler.is_closed:  # `stop` comes only at the next tick
                 self.stop()
                 return
+            if self._reporter.has_to_leave:
+                self._reporter.leave()
             self._event.clear()
             changes, now = self._control.changes, time.monotonic()
             if now - reread > _REREAD:
@@ -129,7 +140,9 @@ class SyncLoop:
                 time.sleep(_POLL)
                 worked = now
                 continue
-            if failure := self._reconcile():
+            failure = self._reconcile()
+            self._reporter.after_pass(has_worked=not failure)
+            if failure:
                 pause = _PASS * (_REFUSED_PASSES if failure.needs_a_person else 0.5)
                 self._wait_for_change(changes, time.monotonic() + pause)
             else:
@@ -141,17 +154,20 @@ class SyncLoop:
 
     def _wait_for_change(self, changes: int, until: float) -> None:
         while self._control.changes == changes and (left := until - time.monotonic()) > 0:
-            if self._event.wait(min(left, _POLL)):
+            if self._reporter.has_to_leave or self._event.wait(min(left, _POLL)):
                 return
 
     def _may_rest(self, changes: int) -> bool:
-        return self._is_idle and self._control.changes == changes and not self._stopped
+        is_wanted = self._stopped or self._reporter.has_to_leave
+        return self._is_idle and self._control.changes == changes and not is_wanted
 
     def _rest(self, changes: int) -> None:
+        self._reporter.rest()
         self._store.close()
         self._control.clear_connected()
         self._outages.paused()
-        until = time.monotonic() + (_CHECK_IN if self._reconciler.has_entries() else math.inf)
+        longest = _CHECK_IN if self._reconciler.has_entries() else math.inf
+        until = time.monotonic() + (_SOONER if self._reporter.seems_silent else longest)
         while self._may_rest(changes) and time.monotonic() < until:
             time.sleep(_POLL)
 

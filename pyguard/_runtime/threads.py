@@ -35,6 +35,7 @@ class _UnsafeThread(NamedTuple):
 
 _unsafe_threads: set[_UnsafeThread] = set()
 _exiting = False
+_hooks_before_halt: list[Callable[[], object]] = []
 _last_hooks: list[Callable[[], object]] = []
 
 
@@ -201,6 +202,11 @@ def _halt_all() -> None:
     _still_running(threads)
 
 
+def before_threads_halt(hook: Callable[[], object]) -> None:
+    """Register a hook to run after all ``atexit`` hooks, while our threads still work."""
+    _hooks_before_halt.append(hook)
+
+
 def at_last_exit(hook: Callable[[], object]) -> None:
     """Register a hook to run after all ``atexit`` hooks."""
     _last_hooks.append(hook)
@@ -216,7 +222,11 @@ class _LastExitHook:
 
     def __del__(self) -> None:
         if self.is_due:
-            _halt_all()
+            try:
+                for hook in _hooks_before_halt:
+                    hook()
+            finally:  # even after a second Ctrl-C
+                _halt_all()
             for hook in _last_hooks:
                 hook()
 

@@ -37,15 +37,16 @@ class Dashboard:
             parts.append(table(["Limiter", *self._flow_headings()], rows))
         if self._stats["semaphores"]:
             parts.append(self._semaphores())
-        parts.append(table(["Host", ""], self._host()))
+        yield page([*parts, *self._footer()])
+
+    def _footer(self) -> Iterator[RenderableType]:
+        yield table(["Host", ""], self._host())
         if "fleet" in self._stats:
-            parts.append(table(["Fleet", "Votes to open"], map(_member, self._stats["fleet"])))
-        yield page(parts)
+            yield table(["Fleet", "Votes to open"], map(_member, self._stats["fleet"]))
 
     def _figure(self, *path: str) -> str:
         if self._history:
-            rate = self._history.rate(*path)
-            return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"
+            return per_second(self._history.rate(*path))
         value: Any = self._stats
         for name in path:
             value = value[name]
@@ -60,9 +61,12 @@ class Dashboard:
             if self._history:
                 yield styled(self._history.sparkline(*path, outcome)[-self._bars :], colour)
 
+    def _subtitle(self) -> str:
+        return "published rules" if self._stats["published"] else "the rules in the code"
+
     def _summary(self) -> Iterator[Text]:
-        source = "published rules" if self._stats["published"] else "the rules in the code"
-        yield styled(self._stats["name"], "bold cyan") + styled(f"  {source}", "not bold dim")
+        title = styled(self._stats["name"], "bold cyan")
+        yield title + styled(f"  {self._subtitle()}", "not bold dim")
         figures = {name: self._figure("requests", name) for name in self._stats["requests"]}
         yield styled(
             "Requests: {served} served ({refused_by_view} then refused by the view), "
@@ -103,11 +107,22 @@ class Dashboard:
                 self._figure("breakers", name, "failed"),
                 self._slots("breakers", name),
                 styled(breaker["state"], _COLOURS[breaker["state"]]),
-                _why(breaker),
+                self._why(breaker),
             ]
             for name, breaker in self._stats["breakers"].items()
         ]
         return table(["Breaker", *self._flow_headings(), ">Failed", "Slots", "State", "Why"], rows)
+
+    def _why(self, breaker: Stats) -> str:
+        parts = [_WHY[breaker["why"]]] if breaker["why"] else []
+        if breaker["until"] is not None:
+            verb = "ends" if breaker["why"] == "forced" else "probes"
+            parts.append(f"{verb} in {span(breaker['until'] - time.time())}")
+        elif breaker["why"] == "forced":
+            parts.append("until released")
+        if breaker.get("votes"):
+            parts.append(f"votes {breaker['votes']}")
+        return ", ".join(parts)
 
     def _semaphores(self) -> RenderableType:
         rows = [
@@ -123,18 +138,21 @@ class Dashboard:
         fleet = "In the fleet" if "redis" in self._stats else ""
         return table(["Semaphore", *self._flow_headings(), "Slots", ">Per key", fleet], rows)
 
+    def _blocks(self) -> Iterator[list[str | Text]]:
+        if any((blocks := self._stats["blocks"]).values()):
+            refused = self._figure("blocks", "refused")
+            yield ["Blocks", f"{blocks['ranges']:,} in force, {refused} refused"]
+
     def _host(self) -> Iterator[list[str | Text]]:
         keys = self._stats["keys"]
         use = (
             f"{keys['in_use']:,} of {keys['max_keys']:,} ({keys['in_use'] / keys['max_keys']:.0%})"
         )
         yield ["Keys", f"{use}, {self._figure('keys', 'evictions')} evicted"]
-        if any((blocks := self._stats["blocks"]).values()):
-            refused = self._figure("blocks", "refused")
-            yield ["Blocks", f"{blocks['ranges']:,} in force, {refused} refused"]
+        yield from self._blocks()
         if load := self._stats.get("overload"):
             blind = styled("NO SIGNAL from this server: set X-Request-Start in a proxy", "bold red")
-            yield ["Queue age", _queue_age(load["queue_age"]) if load["has_signal"] else blind]
+            yield ["Queue age", queue_age(load["queue_age"]) if load["has_signal"] else blind]
             readings = f"CPU {load['cpu']:.0%}, memory {load['memory']:.0%}"
             yield ["Load", f"{readings}, scale {load['scale']:.2f}"]
         if redis := self._stats.get("redis"):
@@ -143,6 +161,10 @@ class Dashboard:
             yield ["Redis", _health(redis, f"hosts {redis['hosts']}, {counts}")]
         if zookeeper := self._stats.get("zookeeper"):
             yield ["ZooKeeper", _health(zookeeper, f"hosts {zookeeper['hosts']}")]
+
+
+def per_second(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"
 
 
 def _in_use(slots: Stats, limit: object) -> str:
@@ -161,19 +183,7 @@ def _health(server: Stats, details: str) -> Text:
     return Text.assemble(word, f", {details}")
 
 
-def _why(breaker: Stats) -> str:
-    parts = [_WHY[breaker["why"]]] if breaker["why"] else []
-    if breaker["until"] is not None:
-        verb = "ends" if breaker["why"] == "forced" else "probes"
-        parts.append(f"{verb} in {span(breaker['until'] - time.time())}")
-    elif breaker["why"] == "forced":
-        parts.append("until released")
-    if breaker.get("votes"):
-        parts.append(f"votes {breaker['votes']}")
-    return ", ".join(parts)
-
-
-def _queue_age(age: Stats) -> str:
+def queue_age(age: Stats) -> str:
     if not (total := sum(age["counts"])):
         return "none measured"
     bucket = next(at for at, sofar in enumerate(accumulate(age["counts"])) if sofar >= 0.99 * total)

@@ -3,15 +3,16 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from click import ClickException
 
 from pyguard._control.reconciler import Reconciler
 from pyguard._control.store import ControlStore
 from pyguard._state.live_config import RULES
-from pyguard.cli.target import ReadOnlyGuard
+from pyguard.cli.target import NotRunning, ReadOnlyGuard, Target
 from pyguard.cli.text import say
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read, show
@@ -19,15 +20,16 @@ from pyguard.config.errors import read, show
 if TYPE_CHECKING:
     from pyguard._control.zookeeper.settings import Ensemble
     from pyguard._control.zookeeper.store import ZooKeeperStore
+    from pyguard._redis.settings import Deployment
 
 _TIMEOUT_SECONDS = 9
 
 
 @contextmanager
-def _using(store: ControlStore) -> Iterator[None]:
+def _using(store: ControlStore) -> Iterator[ControlStore]:
     try:
         with closing(store):
-            yield
+            yield store
     except Exception as error:
         raise ClickException(f"{store.name} failed: {store.explain(error).cause}") from None
 
@@ -65,27 +67,70 @@ def _ensemble_of(guard: ReadOnlyGuard) -> "Ensemble":
     return read(owner, "zookeeper", options, parse_ensemble)
 
 
-@contextmanager
-def _store_of(guard: ReadOnlyGuard, redis_url: str | None) -> Iterator[ControlStore]:
-    identity = guard.attachment.host.identity
-    if guard.publisher.store == "ZooKeeper":
-        with _zookeeper(_ensemble_of(guard), guard.name, identity) as zookeeper:
-            yield zookeeper
-        return
+class Fleet(NamedTuple):
+    name: str  # the guard's
+    this_host: str | None  # its id; None on a machine with no guard
+    connect: Callable[[], AbstractContextManager[ControlStore]]  # a failure is a ClickException
+
+
+def _redis(
+    deployment: "Deployment", prefix: bytes, identity: int
+) -> AbstractContextManager[ControlStore]:
     from pyguard._control.redis.store import RedisControlStore
+
+    return _using(RedisControlStore(deployment, prefix, identity))
+
+
+def _fleet_of(guard: ReadOnlyGuard, redis_url: str | None) -> Fleet:
+    if guard.publisher.store is None:
+        raise ClickException(f"guard {show(guard.name)} has no ZooKeeper or Redis, so no fleet")
+    name, identity = guard.name, guard.attachment.host.identity
+    host = f"{identity:016x}"
+    if guard.publisher.store == "ZooKeeper":
+        return Fleet(name, host, partial(_zookeeper, _ensemble_of(guard), name, identity))
     from pyguard.cli.servers import deployment_of
 
     deployment = deployment_of(guard.description, redis_url)
-    with _using(redis := RedisControlStore(deployment, guard.attachment.prefix, identity)):
-        yield redis
+    return Fleet(name, host, partial(_redis, deployment, guard.attachment.prefix, identity))
+
+
+def _fleet_named(name: str, redis_url: str | None) -> Fleet | None:
+    """The fleet in the store that the option or the environment gives, if either does."""
+    owner, given = f"guard {show(name)}", from_environment()
+    if "zookeeper" in given and not redis_url:
+        from pyguard._control.zookeeper.settings import parse_ensemble
+
+        ensemble = read(owner, "zookeeper", given["zookeeper"], parse_ensemble)
+        return Fleet(name, None, partial(_zookeeper, ensemble, name, 0))
+    if url := redis_url or given.get("redis"):
+        from pyguard._redis.settings import parse_deployment
+        from pyguard._redis.store import key_prefix
+
+        deployment = read(owner, "redis", url, parse_deployment)
+        return Fleet(name, None, partial(_redis, deployment, key_prefix(name), 0))
+    return None
+
+
+def find_fleet(target: Target, redis_url: str | None) -> Fleet:
+    """The fleet of the guard on this host; or with none, that of the name and the store given."""
+    try:
+        with target.attach() as guard:
+            return _fleet_of(guard, redis_url)
+    except NotRunning as error:
+        if target.name and (fleet := _fleet_named(target.name, redis_url)):
+            return fleet
+        raise ClickException(
+            f"{error.message}. On another machine, --fleet needs --guard NAME, and --redis URL, "
+            "PYGUARD_REDIS or PYGUARD_ZOOKEEPER"
+        ) from None
 
 
 def list_hosts(guard: ReadOnlyGuard, redis_url: str | None) -> list[dict[str, Any]]:
     """The fleet's hosts, each with the breakers that it votes to open."""
-    if guard.publisher.store is None:
-        raise ClickException(f"guard {show(guard.name)} has no ZooKeeper or Redis, so no fleet")
-    with _store_of(guard, redis_url) as store:
-        members = sorted(store.members(), key=lambda its: (its.hostname, not its.is_this_host))
+    with _fleet_of(guard, redis_url).connect() as store:
+        members = sorted(
+            store.members().values(), key=lambda it: (it.hostname, not it.is_this_host)
+        )
     return [member._asdict() for member in members]
 
 
@@ -98,7 +143,7 @@ def sync_with_redis(guard: ReadOnlyGuard, redis_url: str | None) -> str | None:
     if guard.publisher.store != "Redis" or (control.connected and control.has_leader):
         return None
     try:
-        with _store_of(guard, redis_url) as store:
+        with _fleet_of(guard, redis_url).connect() as store:
             Reconciler(guard.name, store, guard.attachment, guard.registry.check).exchange_config()
     except ClickException as error:
         return error.message

@@ -14,7 +14,7 @@ def _figures(stats: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, flo
     for name, value in stats.items():
         if isinstance(value, dict):
             yield from _figures(value, (*path, name))
-        elif isinstance(value, int):
+        elif isinstance(value, int | float):
             yield (*path, name), value
 
 
@@ -25,12 +25,20 @@ class History:
         self._rates: dict[Path, deque[float]] = {}
 
     def add(self, stats: dict[str, Any], now: float) -> None:
-        figures, rates = dict(_figures(stats)), {}
-        for path in figures.keys() & self._last.keys():
-            rates[path] = self._rates.get(path, deque(maxlen=LENGTH))
-            # A counter falls only when the state file is new.
-            rates[path].append(max(figures[path] - self._last[path], 0) / (now - self._at))
-        self._last, self._at, self._rates = figures, now, rates
+        figures, last = dict(_figures(stats)), self._last
+        # A counter falls only when the state file is new.
+        rises = {path: max(figures[path] - last[path], 0) for path in figures.keys() & last.keys()}
+        self._append({path: rise / (now - self._at) for path, rise in rises.items()})
+        self._last, self._at = figures, now
+
+    def add_rates(self, rates: dict[str, Any]) -> None:
+        """Add a reading that is of rates already, in the shape of the stats."""
+        self._append(dict(_figures(rates)))
+
+    def _append(self, rates: dict[Path, float]) -> None:
+        self._rates = {path: self._rates.get(path, deque(maxlen=LENGTH)) for path in rates}
+        for path, rate in rates.items():
+            self._rates[path].append(rate)
 
     def rate(self, *path: str) -> float:
         return self._rates[path][-1] if path in self._rates else 0

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +21,10 @@ from pyguard.config.errors import ConfigError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from pyguard.cli.fleet_view.watcher import FleetWatcher
+
+_fleet = click.option("--fleet", is_flag=True, help="Add up all hosts, through Redis or ZooKeeper.")
+
 
 class Watcher:
     """Reads a guard's stats. It attaches for each reading, so it survives restarts and deploys."""
@@ -28,20 +32,49 @@ class Watcher:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._lock = threading.Lock()
+        self._before: dict[str, Any] | None = None
 
     def stats(self) -> dict[str, Any]:
         with self._lock, self._target.attach() as guard:
             self._target = self._target._replace(name=guard.name)
             return guard.snapshot()
 
+    def frame(self, stats: dict[str, Any], history: History) -> "RenderableType":
+        from pyguard.cli.dashboard import Dashboard
+
+        history.add(stats, time.monotonic())
+        before, self._before = self._before or stats, stats
+        return Dashboard(_recent(stats, before), history)
+
+
+def _fleet_watcher(
+    target: Target, redis: str | None, *, has_rates: bool
+) -> closing["FleetWatcher"]:
+    from pyguard.cli.fleet_view.watcher import FleetWatcher
+
+    return closing(FleetWatcher(target, redis, has_rates=has_rates))
+
+
+def _fleet_status(target: Target, redis: str | None, as_json: bool) -> None:
+    with _fleet_watcher(target, redis, has_rates=False) as watcher:
+        stats = watcher.stats()
+    if as_json:
+        return print_json(stats)
+    from pyguard.cli.fleet_view.dashboard import FleetDashboard
+
+    return display(FleetDashboard(stats))
+
 
 @click.command()
+@_fleet
 @click.option("--hosts", is_flag=True, help="Also list the fleet's hosts and their votes.")
 @options.redis_url
 @options.as_json
 @options.with_target
-def status(target: Target, hosts: bool, redis: str | None, as_json: bool) -> None:
+def status(target: Target, fleet: bool, hosts: bool, redis: str | None, as_json: bool) -> None:
     """Show the host's counts, breakers, slots, load, and the health of its servers."""
+    if fleet:
+        return _fleet_status(target, redis, as_json)
     with target.attach() as guard:
         stats = guard.snapshot()
         if hosts:
@@ -65,38 +98,53 @@ def _recent(stats: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     return stats | {"overload": stats["overload"] | {"queue_age": recent}}
 
 
-def frames(watcher: Watcher, interval: float) -> Iterator["RenderableType"]:
-    from pyguard.cli.dashboard import Dashboard
-
-    history, stats = History(), watcher.stats()
-    before = stats
+def _beats(interval: float) -> Iterator[None]:
+    """Yield at once, and then every ``interval``, counting the time that the caller takes."""
     while True:
-        history.add(stats, time.monotonic())
-        yield Dashboard(_recent(stats, before), history)
-        before = stats
-        while stats is before:
-            time.sleep(interval)
-            try:
-                stats = watcher.stats()
-            except click.ClickException as error:
-                yield styled(error.message, "red")
+        due = time.monotonic() + interval
+        yield
+        time.sleep(max(due - time.monotonic(), 0))
+
+
+def frames(watcher: "Watcher | FleetWatcher", interval: float) -> Iterator["RenderableType"]:
+    history = History()
+    for number, _ in enumerate(_beats(interval)):
+        try:
+            stats = watcher.stats()
+        except click.ClickException as error:
+            if not number:
+                raise
+            yield styled(error.message, "red")
+        else:
+            yield watcher.frame(stats, history)
 
 
 @click.command()
 @click.option("--interval", "-i", type=click.FloatRange(0.05, 3600), default=1.0, help="Seconds.")
 @click.option("--count", "-n", type=click.IntRange(1), help="Stop after so many readings.")
+@_fleet
+@options.redis_url
 @options.as_json
 @options.with_target
-def top(target: Target, interval: float, count: int | None, as_json: bool) -> None:
+def top(
+    target: Target,
+    interval: float,
+    count: int | None,
+    fleet: bool,
+    redis: str | None,
+    as_json: bool,
+) -> None:
     """Show the same as status, live, with rates. Ctrl-C ends it."""
     if math.isnan(interval):  # FloatRange accepts NaN
         raise click.UsageError("--interval must be a number of seconds.")
-    watcher = Watcher(target)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        watcher: Watcher | FleetWatcher = Watcher(target)
+        if fleet:
+            watcher = cleanup.enter_context(_fleet_watcher(target, redis, has_rates=True))
         if as_json:
-            for number in itertools.islice(itertools.count(), count):
-                time.sleep(interval if number else 0)
-                click.echo(json.dumps({"time": time.time()} | watcher.stats()))
+            for _ in itertools.islice(_beats(interval), count):
+                stats = watcher.stats()
+                click.echo(json.dumps({"time": time.time()} | stats))
             return
         coming = frames(watcher, interval)
         first = next(coming)  # it has no rates yet

@@ -95,6 +95,10 @@ def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:
     return ReadOnlyGuard(host, manifest)
 
 
+class NotRunning(ClickException):
+    """No worker of the guard is on this machine."""
+
+
 class _Found(NamedTuple):
     host: Host
     manifest: dict[str, Any]
@@ -122,7 +126,7 @@ class Target(NamedTuple):
         if chosen:
             raise ClickException(f"there are several guards: {names}; choose one with --guard")
         if found:
-            raise ClickException(f"no worker of {names} is running; --stopped uses its last state")
+            raise NotRunning(f"no worker of {names} is running; --stopped uses its last state")
         if problems:
             raise ClickException(problems[0])
         which = "no guard" if self.name is None else f"no guard {show(self.name)}"
@@ -130,7 +134,7 @@ class Target(NamedTuple):
         advice = "run this as the service's user, or give its --state-dir"
         if self.name and others:
             advice = suggest(self.name, [each.manifest["name"] for each in others])
-        raise ClickException(f"{which} is running in {directory}; {advice}")
+        raise NotRunning(f"{which} is running in {directory}; {advice}")
 
     def _look_in(self, directory: str, *, deleted: bool = False) -> tuple[list[_Found], list[str]]:
         found, problems, paths = [], [], []

@@ -1,4 +1,4 @@
-"""Keeps live config and votes in two hashes in Redis, which it polls.
+"""Keeps live config, votes and reports in three hashes in Redis, which it polls.
 
 Each call is a script with one key, so it works with any proxy, cluster or ACL that buckets do.
 """
@@ -12,11 +12,13 @@ from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import quote, unquote
 
 from pyguard._control.entries import BLOCKS, KINDS, encode
+from pyguard._control.reports import KEEP_IDLE_SECONDS, MAX_HOSTS, MAX_STORED
 from pyguard._control.store import (
     Failure,
     Member,
     Snapshot,
     Stored,
+    StoredReport,
     Votes,
     Write,
     Written,
@@ -29,12 +31,14 @@ from pyguard.config.errors import show
 
 _LIVE = Script(__package__, "live.lua")
 _VOTES = Script(__package__, "votes.lua")
+_REPORTS = Script(__package__, "reports.lua")
 
 _CALL_SECONDS = 3
 _HOST_LIFE_MS = 10_000  # a host and its votes count for this long after its last poll
 _CONFIG_LIFE_MS = 90 * 86_400_000  # the live config expires this long after the fleet's last poll
 _REJOIN_SECONDS = 3  # after an outage or a flush, every host has polled again by then
 _BATCH = 200  # writes in one call
+_REPORT_BATCH = 20  # reports in one reply, so that reading them never holds Redis up
 _LATEST = 10**15 - 1  # the highest version
 _VALUE = re.compile(rb"([0-9]{1,15})(?: (.*))?", re.DOTALL)
 _PAGE = re.compile(BLOCKS + "[0-9a-f]{2}")
@@ -77,6 +81,7 @@ class RedisControlStore:
         self._deployment = deployment
         self._client = Client(deployment, _CALL_SECONDS)
         self._live_key, self._votes_key = prefix + b"live", prefix + b"votes"
+        self._reports_key = prefix + b"reports"
         self.fleet = checksum_of(self._live_key)
         self._host = f"{identity:016x}"
         self._hostname = socket.gethostname() or self._host
@@ -87,6 +92,8 @@ class RedisControlStore:
         self._seen: dict[str, bytes] = {}  # the text of each version in the snapshot
         # Its pages of blocks. Sending 10,000 blocks would hold Redis up for several milliseconds.
         self._known: dict[str, bytes] = {}
+        self._last_ask = 0
+        self._reports: dict[str, StoredReport] = {}
 
     def invalidate(self) -> None:
         self._stamp = self._tally = b"-"
@@ -111,7 +118,9 @@ class RedisControlStore:
     def exchange_votes(self, own: Collection[str]) -> Votes:
         names = [self._hostname, *sorted(own)]
         about = " ".join(quote(name, safe="", errors="replace") for name in names).encode()
-        tally, rest = self._call_votes(b"vote", self._tally, self._host.encode(), about)
+        line, rest = self._call_votes(b"vote", self._tally, self._host.encode(), about)
+        tally, asked = line.partition(b" ")[::2]
+        self._last_ask = int(asked) if asked.isdigit() and len(asked) <= 16 else 0
         if tally != self._tally:
             (hosts, *_), *voters = _lines(rest)
             if re.fullmatch("[0-9]{1,9}", hosts):  # or it is junk, which the next count replaces
@@ -126,9 +135,41 @@ class RedisControlStore:
             self._hosts, self._fewer_since = hosts, math.inf
         return self._hosts
 
-    def members(self) -> list[Member]:
+    def members(self) -> dict[str, Member]:
         lines = [line for line in _lines(self._call_votes(b"list")[1]) if len(line) > 1]
-        return [Member(name[:255], host == self._host, votes) for host, name, *votes in lines]
+        return {host: Member(name[:255], host == self._host, votes) for host, name, *votes in lines}
+
+    def _call_reports(self, *words: bytes) -> bytes:
+        return self._client.run(_REPORTS, [self._reports_key], words)
+
+    def ask(self) -> int:
+        now = int(self._call_reports(b"time"))  # in a cluster, the votes may be on another clock
+        self._call_votes(b"ask")
+        return now
+
+    def last_ask(self) -> int:
+        return self._last_ask
+
+    def send_report(self, data: bytes, keep: int) -> bool:
+        lives = [b"%d" % (seconds * 1000) for seconds in (keep, KEEP_IDLE_SECONDS)]
+        reply = self._call_reports(b"send", b"%d" % MAX_HOSTS, self._host.encode(), *lives, data)
+        return reply == b"1"
+
+    def reports(self) -> dict[str, StoredReport]:
+        found, changed = {}, []
+        for line in self._call_reports(b"list", b"%d" % MAX_HOSTS).splitlines():
+            host, at = line.split()
+            if (known := self._reports.get(host.decode())) and known.time == int(at):
+                found[host.decode()] = known
+            else:
+                changed.append(host)
+        for start in range(0, len(changed), _REPORT_BATCH):
+            batch = changed[start : start + _REPORT_BATCH]
+            for head, data in _fields(self._call_reports(b"read", b"%d" % MAX_STORED, *batch)):
+                host, at = head.split()
+                found[host.decode()] = StoredReport(int(at), data or b"")
+        self._reports = found
+        return found
 
     def _call_live(self, operation: bytes, arguments: Sequence[bytes]) -> bytes:
         words = [operation, b"%d" % _CONFIG_LIFE_MS, *arguments]

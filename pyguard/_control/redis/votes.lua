@@ -1,8 +1,11 @@
 -- Registers a host with its votes, in a hash. docs/internals/formats.md describes its fields.
 --
 --   vote LIFE REVISION HOST ABOUT
---     ABOUT is "HOSTNAME BREAKER...". Replies with a line, the revision. Unless that is REVISION, the
---     tally follows: a line with the number of hosts, and one for each voter, "HOST BREAKER...".
+--     ABOUT is "HOSTNAME BREAKER...". Replies with a line: the revision, and the last ask if there
+--     is one. Unless the revision is REVISION, the tally follows: a line with the number of hosts,
+--     and one for each voter, "HOST BREAKER...".
+--   ask LIFE
+--     Asks the hosts for full reports. That is here so that it costs them no call to find out.
 --   list LIFE
 --     Replies with a line "hosts", and one for each, "HOST HOSTNAME BREAKER...".
 --
@@ -31,7 +34,7 @@ local function living_hosts()
     local age, about = parse(all[i + 1])
     if age and #field == 16 and string.find(field, '^[0-9a-f]+$') then
       hosts[#hosts + 1], abouts[field] = field, about
-    elseif field ~= 'tally' and field ~= 'counted' then
+    elseif field ~= 'tally' and field ~= 'counted' and field ~= 'asked' then
       redis.call('HDEL', key, field)
     end
   end
@@ -53,11 +56,17 @@ local function count()
 end
 
 local host, about = ARGV[4] or '', ARGV[5]
-local stored = redis.pcall('HMGET', key, 'counted', host)
+local stored = redis.pcall('HMGET', key, 'counted', host, 'asked')
 if stored.err then
   if not string.find(stored.err, 'WRONGTYPE') then return stored end
   redis.call('DEL', key)
   stored = {}
+end
+
+if ARGV[1] == 'ask' then
+  redis.call('HSET', key, 'asked', text(time[1] * 1000000 + time[2]))
+  redis.call('PEXPIRE', key, ARGV[2])
+  return 'asked'
 end
 
 if ARGV[1] == 'list' then
@@ -80,5 +89,7 @@ if said ~= about or not counted_ago or counted_ago > life / 4 then
   end
   redis.call('HSET', key, 'counted', text(now) .. ' ' .. revision)
 end
-if revision == ARGV[3] then return revision .. '\n' end
-return revision .. '\n' .. string.sub(redis.call('HGET', key, 'tally') or '', 1, 14000000)
+local asked = string.match(string.sub(stored[3] or '', 1, 16), '^%d+')
+local line = revision .. (asked and ' ' .. asked or '') .. '\n'
+if revision == ARGV[3] then return line end
+return line .. string.sub(redis.call('HGET', key, 'tally') or '', 1, 14000000)

@@ -10,7 +10,7 @@ from pyguard._control.entries import FORMAT, RESTORED, decode, encode, is_time, 
 from pyguard._control.store import Write
 from pyguard.config.text import MAX_BYTES
 
-HOSTS, VOTES, WITHDRAWN = "hosts", "votes", "withdrawn"
+HOSTS, VOTES, WITHDRAWN, REPORTS = "hosts", "votes", "withdrawn", "reports"
 
 _HOST = rf"v{FORMAT}\.[0-9a-f]{{16}}"
 
@@ -43,8 +43,16 @@ def vote_node(host: str, breaker: str) -> str:
     return f"{host}.{segment(breaker)}"
 
 
+def is_host(child: str) -> bool:
+    return bool(re.fullmatch(_HOST, child))
+
+
+def identity_in(host: str) -> str:
+    return host.partition(".")[2]
+
+
 def parse_host(child: str) -> str:
-    if not re.fullmatch(_HOST, child):
+    if not is_host(child):
         raise ValueError(f"it is not a host of format {FORMAT}")
     return child
 

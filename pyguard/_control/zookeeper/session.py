@@ -21,6 +21,7 @@ from kazoo.retry import KazooRetry
 from kazoo.security import CREATOR_ALL_ACL, make_acl
 
 from pyguard._control.zookeeper.handler import Handler
+from pyguard._control.zookeeper.nodes import REPORTS
 from pyguard._control.zookeeper.settings import Ensemble
 from pyguard._runtime.threads import start_daemon
 
@@ -80,7 +81,7 @@ class Session:
 
     @property
     def changes(self) -> int:
-        """A count that rises whenever anything that was read may have changed."""
+        """A count that rises whenever anything that was read, reports aside, may have changed."""
         self._drop_stale()
         return self._changes
 
@@ -154,6 +155,21 @@ class Session:
             self.invalidate(path.rpartition("/")[0])
         return is_done
 
+    def replace(self, path: str, data: bytes) -> Any:
+        """Set a node's data, whatever it was. Returns its stat, or ``None`` if it is missing."""
+        with suppress(NoNodeError):
+            return self._call(self._client.set_async(self._full(path), data))
+        return None
+
+    def stats(self, paths: Sequence[str]) -> dict[str, Any]:
+        """The stat of each node that exists, in one round trip and with no watch."""
+        calls = {path: self._client.exists_async(self._full(path)) for path in paths}
+        found = {}
+        for path, call in calls.items():
+            with suppress(NoAuthError):
+                found[path] = self._call(call)
+        return {path: stat for path, stat in found.items() if stat}
+
     def delete(self, path: str, version: int = -1) -> None:
         with suppress(NoNodeError, BadVersionError):
             self._call(self._client.delete_async(self._full(path), version))
@@ -197,8 +213,9 @@ class Session:
 
     def _drop_stale(self) -> None:
         while self._stale:
-            self._changes += 1
-            if (stale := self._stale.pop()) is None:
+            stale = self._stale.pop()
+            self._changes += not f"{stale}/".startswith(f"{self._full(REPORTS)}/")
+            if stale is None:
                 self._cache.clear()
             else:
                 for kind in ("children", "data", "acl"):

@@ -1,4 +1,4 @@
-"""Keeps live config and votes in ZooKeeper's nodes, beside hosts of release 0.1."""
+"""Keeps live config, votes and reports in ZooKeeper's nodes, beside hosts of release 0.1."""
 
 import os
 import re
@@ -22,12 +22,13 @@ from pyguard._control.store import (
     Member,
     Snapshot,
     Stored,
+    StoredReport,
     Votes,
     Write,
     Written,
     checksum_of,
 )
-from pyguard._control.zookeeper import nodes
+from pyguard._control.zookeeper import nodes, reports
 from pyguard._control.zookeeper.session import ROOT, Node, Session
 from pyguard._control.zookeeper.settings import Ensemble
 from pyguard.config.errors import show
@@ -67,6 +68,7 @@ class ZooKeeperStore:
         self.fleet = checksum_of(self._root.encode())
         self._host = nodes.host_node(identity)
         self._about = {"hostname": socket.gethostname(), "pid": os.getpid()}
+        self._sender = reports.Sender(self._host)
         self._session: Session | None = None
         self._snapshot = Snapshot(None, 0, {})
         self._cached_root: int | None = None
@@ -113,14 +115,28 @@ class ZooKeeperStore:
         others = Counter(name for host, name in votes if host in hosts and host != self._host)
         return Votes(len(hosts | {self._host}), others, problems)
 
-    def members(self) -> list[Member]:
-        session, found = self.session(), []
+    def members(self) -> dict[str, Member]:
+        session, found = self.session(), {}
         hosts, votes = self._hosts_and_votes(session.children_if_any, [])
+        session.prefetch([f"{nodes.HOSTS}/{host}" for host in hosts])
         for host in hosts:
             if node := session.get(f"{nodes.HOSTS}/{host}"):
                 own = [name for voter, name in votes if voter == host]
-                found.append(Member(nodes.hostname_in(node[0]) or host, host == self._host, own))
+                hostname = nodes.hostname_in(node[0]) or host
+                found[nodes.identity_in(host)] = Member(hostname, host == self._host, own)
         return found
+
+    def ask(self) -> int:
+        return reports.ask(self.session())
+
+    def last_ask(self) -> int:
+        return reports.last_ask(self.session())
+
+    def send_report(self, data: bytes, keep: int) -> bool:
+        return self._sender.send(self.session(), data, keep)
+
+    def reports(self) -> dict[str, StoredReport]:
+        return reports.read(self.session())
 
     def _hosts_and_votes(
         self, children: Callable[[str], list[str]], problems: list[str]

@@ -108,7 +108,8 @@ class ZooKeeperFleet(Fleet):
         return self
 
     def _server(self, hosts, options):
-        return {"zookeeper": {"hosts": hosts + self.chroot, **options}}
+        own = {name: options.pop(name) for name in ("overload", "breakers") if name in options}
+        return {"zookeeper": {"hosts": hosts + self.chroot, **options}, **own}
 
     def children(self, path):
         with suppress(NoNodeError):

@@ -36,11 +36,12 @@ def test_only_the_login_can_touch_what_it_creates(fleet, logged):
         fleet.read("rules")
 
     fleet.client.add_auth(*LOGIN[0])
+    wait_until(lambda: len(fleet.children("reports")) == 2)
     paths = [fleet.root]
     for path in paths:
         assert fleet.client.get_acls(path)[0] == [make_digest_acl("svc", "s3cr3t/@:", all=True)]
         paths += [f"{path}/{child}" for child in fleet.client.get_children(path)]
-    assert len(paths) == 9
+    assert len(paths) == 12
     assert logged("s3cr3t") == logged("is open to") == []
 
 

@@ -38,7 +38,8 @@ def test_golden_nodes_are_written(fleet, monkeypatch):
     about = f'{{"format": 1, "hostname": "{socket.gethostname()}", "pid": {os.getpid()}}}'
     assert re.fullmatch(r"v1\.[0-9a-f]{16}", host)
     assert fleet.client.get_children(fleet.chroot) == ["pyguard-test"]
-    assert sorted(fleet.client.get_children(fleet.root)) == ["hosts", "overrides", "rules", "votes"]
+    parents = ["hosts", "overrides", "reports", "rules", "votes"]
+    assert sorted(fleet.client.get_children(fleet.root)) == parents
     for path, is_ephemeral, content in [
         (f"hosts/{host}", True, about),
         (f"votes/{host}.a%2Fb%2E%C3%A9", True, about),
