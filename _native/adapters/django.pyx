@@ -11,6 +11,7 @@ from ..gate.gate cimport Gate, RequestContext
 from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
 from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
+from ..http.headers cimport with_room
 from ..http.request cimport Request, new_request
 
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
@@ -20,7 +21,10 @@ from ..gate.permit import VIEW_PERMITS
 UNCHECKED = "pyguard.unchecked"
 
 cdef str CONTEXT_KEY = _CONTEXT_KEY
-cdef dict LOWER = {}  # caches the lower case of our few header names
+cdef list EMPTY = []
+cdef dict LOWER = {name: name.lower() for name in (
+    "RateLimit", "RateLimit-Policy",
+    "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")}
 
 
 cdef class DjangoFastPath:
@@ -104,15 +108,17 @@ def admit_late(RequestContext context not None):
 
 cpdef bint hides_no_refusal(response) except -1:
     """Whether a response can hide no refusal: it is neither a stream nor a 500."""
-    return not getattr(response, "streaming", True) and response.status_code != 500
+    return getattr(response, "streaming", True) is False and response.status_code != 500
 
 
 cpdef finish_response(Permit permit, response):
     """Add the rate-limit headers to a response, and finish the permit unless it streams."""
+    cdef list headers = with_room(EMPTY)
     if permit.request.has_deposit:
         size = [] if response.streaming else [("Content-Length", str(len(response.content)))]
         settle_preflight(permit, response.status_code, [*response.items(), *size])
-    _add_limits(permit, response.headers)
+    permit.add_headers_to(headers, False)
+    set_missing_headers(response.headers, headers)
     if (permit.needs_finish or permit.in_flight is not None
             or permit.deadline is not None) and not response.streaming:
         permit.finish(response.status_code, None, True)
@@ -121,16 +127,14 @@ cpdef finish_response(Permit permit, response):
     return response
 
 
-cdef int _add_limits(Permit permit, given) except -1:
-    """Add the headers without the validation of ``setdefault``, which is slow and not needed."""
-    cdef list headers = []
+cpdef int set_missing_headers(given, list headers) except -1:
+    """``given.setdefault`` for headers that are known to be valid: its own check is slow."""
     cdef tuple header
-    permit.add_headers_to(headers, False)
     store = getattr(given, "_store", None)  # private to Django, hence the fallback
     for header in headers:
         if type(store) is dict:
-            lower = LOWER.get(header[0]) or LOWER.setdefault(header[0], header[0].lower())
-            (<dict>store).setdefault(lower, header)
+            lower = LOWER.get(header[0])
+            (<dict>store).setdefault(header[0].lower() if lower is None else lower, header)
         else:
             given.setdefault(*header)
     return 0

@@ -63,7 +63,7 @@ cdef class WSGIFastPath:
         response.refusal_log = refusal_log = open_refusal_log(True)
         call_directly(response, &response.direct_call, <void*>_call_start_response)
         try:
-            return response.wrap(self.app(environ, response), environ)
+            return response.wrap(self.app(environ, response))
         except BaseException as error:
             body = response.fail(error)
             if body is None:
@@ -149,7 +149,7 @@ cdef class StartResponse:
             exc_info = type(error), error, error.__traceback__
         return self.adapter.send(self.permit, answer, self.server, exc_info)
 
-    cdef object wrap(self, body, environ):
+    cdef object wrap(self, body):
         cdef Body wrapped
         cdef bint is_list = type(body) is list or type(body) is tuple
         if self.answer is None:
@@ -157,7 +157,7 @@ cdef class StartResponse:
                 self.permit.deadline = None
                 self.permit.free_worker()
                 return body
-            if not is_list and _is_file(body, environ.get("wsgi.file_wrapper")):
+            if not is_list and _is_file(body, self.permit.request.fields.get("wsgi.file_wrapper")):
                 self.permit.end_deadline()  # this thread may serve others while the file is sent
                 if self.permit.needs_finish:
                     self.permit.answered(self.status)
@@ -193,8 +193,9 @@ cdef inline bint _is_error(status) except -1:
 
 
 cdef int _close(body) except -1:
-    if hasattr(body, "close"):
-        body.close()
+    close = getattr(body, "close", None)
+    if close is not None:
+        close()
     return 0
 
 
@@ -229,6 +230,7 @@ cdef object _finish_on_close(body, Permit permit, int status):
         permit.finish(status, None, True)
 
 
+@cython.freelist(8)
 cdef class Body:
     """Wraps the app's iterable, to finish the permit when the response ends."""
 

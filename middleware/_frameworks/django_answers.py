@@ -8,6 +8,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
+from pyguard._native.adapters.django import set_missing_headers
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard._native.gate.permit import ANSWERED
@@ -59,14 +60,18 @@ def refuse_in_view(request: HttpRequest, refusal: Refused) -> RefusalResponse:
 
 
 def respond(request: HttpRequest, answer: Answer) -> RefusalResponse:
-    response = RefusalResponse(answer.body, status=answer.status)
-    del response["Content-Type"]
-    for name, value in answer.headers:  # Django keeps one line for each name, but for cookies
-        if name.lower() == "set-cookie" and name in response:
+    response = RefusalResponse(answer.body, "", answer.status)  # with no type, Django works one out
+    lines: dict[str, tuple[str, str]] = {}  # Django keeps one for each name, but for cookies
+    for name, value in answer.headers:
+        if (lower := name.lower()) not in lines:
+            lines[lower] = name, value
+        elif lower == "set-cookie":
             with suppress(CookieError):
                 response.cookies.load(value)
         else:
-            response[name] = f"{response[name]}, {value}" if name in response else value
+            lines[lower] = name, f"{lines[lower][1]}, {value}"
+    del response["Content-Type"]
+    set_missing_headers(response.headers, [*lines.values()])
     if not hasattr(request, "scope") and (
         drain := after_refusal(request.META, is_empty=not answer.body)
     ):
