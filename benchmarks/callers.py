@@ -12,7 +12,7 @@ from werkzeug.test import create_environ
 from benchmarks.report import Added, Row, at_least
 
 ADDRESSES = [str(IPv4Address("198.18.0.0") + 13 * number) for number in range(10_000)]
-LOOSE, TIGHT = "3600000000/hour", "1/day"
+LOOSE, USUAL, TIGHT = "3600000000/hour", "100/minute", "1/day"  # no client makes 100 requests
 HEADERS = {"Host": "localhost", "User-Agent": "bench", "Accept": "*/*"}
 BATCH = 50
 

@@ -11,13 +11,16 @@ from django.test import override_settings
 from django.urls import path
 from django_ratelimit.decorators import ratelimit
 
-from benchmarks.callers import BATCH, LOOSE, TIGHT, refusal_row, row, warm_up, wsgi_caller
+from benchmarks.callers import BATCH, TIGHT, USUAL, refusal_row, row, warm_up, wsgi_caller
+from benchmarks.report import Added, Row
 from pyguard import Rule
 from pyguard.middleware.django import limit
 
 ROWS = [
     row("Django", "rule", "django-ratelimit", "decorator", 25),
+    row("Django", "rule with no headers", "django-ratelimit", "decorator"),
     row("Django", "decorator", "django-ratelimit", "decorator", 8),
+    Row("Django, a middleware that does nothing", Added("Django: empty", "Django: bare")),
     refusal_row("Django", "429", "django-ratelimit", "403"),
 ]
 # The peer's fastest store. By default it would forget all but 300 clients.
@@ -28,7 +31,9 @@ CACHE = {
 # Each kind's status, and whether it sends rate-limit headers: django-ratelimit sends none.
 ADMITTING = {
     "bare": (200, False),
+    "empty": (200, False),
     "rule": (200, True),
+    "rule with no headers": (200, False),
     "decorator": (200, True),
     "peer's decorator": (200, False),
 }
@@ -37,6 +42,10 @@ REFUSING = {"429": (429, True), "peer's 403": (403, False)}
 
 def plain_view(request):
     return HttpResponse("ok")
+
+
+def empty_middleware(get_response):
+    return lambda request: get_response(request)
 
 
 urlpatterns = [path("scan", plain_view)]
@@ -55,12 +64,16 @@ def project():
 def django_app(kind, make_guard):
     view, ours = plain_view, {}
     if kind.startswith("peer's"):
-        view = ratelimit(key="ip", rate="1/d" if kind in REFUSING else "3600000000/h")(view)
+        view = ratelimit(key="ip", rate="1/d" if kind in REFUSING else "100/m")(view)
+    elif kind == "empty":
+        ours = {"MIDDLEWARE": [f"{__name__}.empty_middleware"]}
     elif kind != "bare":
-        rate = TIGHT if kind in REFUSING else LOOSE
+        rate = TIGHT if kind in REFUSING else USUAL
         rules = [] if kind == "decorator" else [Rule("address", rate=rate)]
         middleware = ["pyguard.middleware.django.GuardMiddleware"]
-        ours = {"PYGUARD": make_guard(*rules, name=kind), "MIDDLEWARE": middleware}
+        headers = "none" if "no headers" in kind else "ietf"
+        guard = make_guard(*rules, name=kind.replace(" ", "-"), headers=headers)
+        ours = {"PYGUARD": guard, "MIDDLEWARE": middleware}
         view = view if rules else limit(rate)(view)
     with override_settings(**ours):
         call = wsgi_caller(WSGIHandler(), "/scan")

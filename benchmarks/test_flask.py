@@ -4,7 +4,7 @@ import flask
 import flask_limiter
 from flask_limiter.util import get_remote_address
 
-from benchmarks.callers import BATCH, LOOSE, TIGHT, refusal_row, row, warm_up, wsgi_caller
+from benchmarks.callers import BATCH, TIGHT, USUAL, refusal_row, row, warm_up, wsgi_caller
 from pyguard import Rule
 from pyguard.middleware.flask import FlaskGuard
 
@@ -20,7 +20,7 @@ REFUSING = ["429", "429 through a hook", "peer's 429", "peer's 429 through a hoo
 
 def flask_app(kind, make_guard):
     app, view = flask.Flask(__name__), lambda: "ok"
-    rate = TIGHT if "429" in kind else LOOSE
+    rate = TIGHT if "429" in kind else USUAL
     if kind.startswith("peer's"):
         defaults = [] if "decorator" in kind else [rate]
         app.limiter = flask_limiter.Limiter(  # the app's hooks refer to it only weakly
