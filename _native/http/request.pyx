@@ -306,7 +306,11 @@ cdef int _read_client_header(Request request) except -1:
     """Take the address in `client_header`, unless that is missing, repeated or junk."""
     cdef str text = request.header(request.proxies.client_header, ",")
     cdef Address address = request.address
-    if text is not None and "," not in text and parse_address(text.strip(), &address):
+    if text is None or "," in text:
+        return 0
+    if request.proxies.client_header.wsgi == "HTTP_CLOUDFRONT_VIEWER_ADDRESS":
+        text = text.rpartition(":")[0]  # it always has a port, and no brackets around IPv6
+    if parse_address(text.strip(), &address):
         request.address = address
         request.has_address = request.is_named = True
     return 0

@@ -27,6 +27,16 @@ def client_of(make_guard):
     return client_of
 
 
+@pytest.mark.parametrize("make", [make_environ, make_scope])
+@pytest.mark.parametrize("client", [A, "2001:db8:1:2:3:4:5:6", "2001:db8::a:b:c:d"])
+@pytest.mark.parametrize("port", [4653, 46532])
+def test_cloudfronts_header_always_ends_with_a_port(make_guard, make, client, port):
+    name = "CloudFront-Viewer-Address"
+    gate = make_guard(trusted_proxies=RANGES, client_header=name)._parts.gate
+    raw = make(peer=PROXY, headers={name: f"{client}:{port}"})
+    assert gate.proxies.request(raw, "type" in raw).client == client
+
+
 def test_clients_behind_the_cdn_have_their_own_buckets_and_blocks(serve):
     client = serve(Rule("one", rate="1/day"), trusted_proxies=RANGES, client_header=HEADER)
     client.guard.block(EDGE)
