@@ -25,6 +25,12 @@ static inline uint64_t pg_load_relaxed(const uint64_t *word) {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
+/* Start to load a line that will be written. GCC drops a function that only prefetches. */
+static inline void pg_prefetch(const void *address) {
+    __builtin_prefetch(address, 1);
+    __asm__ volatile("");
+}
+
 static inline void pg_store(uint64_t *word, uint64_t value) {
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
 }

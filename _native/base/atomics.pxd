@@ -8,6 +8,7 @@ cdef extern from "atomics.h" nogil:
         uint64_t head
         uint64_t tail
 
+    void prefetch "pg_prefetch"(const void* address)
     uint64_t load "pg_load"(const uint64_t* word)
     uint64_t load_relaxed "pg_load_relaxed"(const uint64_t* word)
     void store "pg_store"(uint64_t* word, uint64_t value)

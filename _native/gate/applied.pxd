@@ -45,7 +45,7 @@ cdef AppliedRule note_strikes(AppliedRule applied, Store store, Charge* charges,
 cdef AppliedRule find_denying_in_outage(AppliedRule applied)
 cdef int release_all(AppliedRule applied) except -1
 cdef void undo_scaled(AppliedRule applied) noexcept
-cdef int count_admitted(AppliedRule applied, Request request, bint shadowed) except -1
+cdef int count_keys(AppliedRule applied, Request request) except -1
 cdef int count_refused(
     AppliedRule applied, Request request, AppliedRule blamed, object refusal
 ) except -1

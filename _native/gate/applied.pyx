@@ -4,8 +4,9 @@ cimport cython
 
 from ..ratelimit.bans cimport note_strike
 from ..ratelimit.charges cimport DENY, longest_delay
-from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE, SERVED, SHADOWED
+from ..shm.layout cimport REFUSED_BY_VIEW, REFUSED, REFUSED_ELSEWHERE
 from ..shm.records cimport count, count_refusal, tally
+from ..shm.slots cimport key_slots_of, slots_in_use
 from ..shm.top_keys cimport HEAVIEST
 
 
@@ -49,6 +50,12 @@ cdef AppliedRule find_by_delay(AppliedRule applied, const Charge* charges, uint6
     return applied
 
 
+cdef bint _may_be_refunded(AppliedRule applied) noexcept:
+    """Whether a running request of this key holds tokens that `charge_when` may give back."""
+    return applied.rule.charge_when is not None and slots_in_use(
+        applied.rule.record.host, key_slots_of(applied.key))
+
+
 cdef AppliedRule note_strikes(
     AppliedRule applied, Store store, Charge* charges, AppliedRule blamed
 ):
@@ -57,7 +64,7 @@ cdef AppliedRule note_strikes(
     while applied is not None:
         if applied.has_ban and (applied is blamed or _delay(applied, charges) > applied.rule.wait):
             if note_strike(store, applied.rule.ban, charges + applied.first,
-                           applied.last - applied.first):
+                           applied.last - applied.first, _may_be_refunded(applied)):
                 banning = applied
         applied = applied.next
     return banning
@@ -85,19 +92,12 @@ cdef void undo_scaled(AppliedRule applied) noexcept:
         applied = applied.next
 
 
-cdef inline int _count_key(AppliedRule applied, Request request) except -1:
-    if applied.rule.lists.is_keyed:
-        applied.rule.lists.note(HEAVIEST, request, applied.listed_key)
+cdef int count_keys(AppliedRule applied, Request request) except -1:
+    while applied is not None:
+        if applied.rule.lists.is_keyed and not applied.is_extra:
+            applied.rule.lists.note(HEAVIEST, request, applied.listed_key)
+        applied = applied.next
     return 0
-
-
-cdef int count_admitted(AppliedRule applied, Request request, bint shadowed) except -1:
-    """For this entry alone."""
-    applied.served = not shadowed
-    count(applied.rule.record, SHADOWED if shadowed else SERVED)
-    if shadowed:
-        applied.rule.lists.note_refused(request, applied.listed_key, None)
-    return _count_key(applied, request)
 
 
 cdef int count_refused(
@@ -108,10 +108,8 @@ cdef int count_refused(
     if refusal.cause == "breaker":
         count(blamed.rule.breaker._record, REFUSED)
     while applied is not None:
-        if not applied.is_extra:
-            _count_key(applied, request)
-            if applied.rule is not blamed.rule:
-                tally(applied.rule.record, REFUSED_ELSEWHERE)
+        if applied.rule is not blamed.rule and not applied.is_extra:
+            tally(applied.rule.record, REFUSED_ELSEWHERE)
         applied = applied.next
     return 0
 

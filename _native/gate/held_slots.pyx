@@ -11,8 +11,7 @@ from ..breaker.outcomes cimport (
 )
 from .priority cimport note_sighting, outranks_others, place_of, take_in_turn
 from ..shm.records cimport count
-from ..base.siphash cimport rehash
-from ..shm.slots cimport adaptive_slots_of, release_slot, take_slot
+from ..shm.slots cimport adaptive_slots_of, key_slots_of, release_slot, take_slot
 
 from ..base.refusals import key_is_busy, overloaded
 
@@ -61,9 +60,7 @@ cdef class HeldSlots:
         cdef CompiledRule rule = self.rule
         cdef uint64_t now, worker_id
         self.would_refuse = False
-        # Rehashed, because a global key equals the rule's hash, which names its `concurrency`
-        # slots.
-        if not self.take(rehash(key, 1), rule.concurrency_per_key, &self.key_slot, turn):
+        if not self.take(key_slots_of(key), rule.concurrency_per_key, &self.key_slot, turn):
             return False
         if is_extra:
             return True

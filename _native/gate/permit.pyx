@@ -10,7 +10,7 @@ from ..ratelimit.bans cimport prepare_ban
 from ..ratelimit.calendars cimport enter_window
 from ..ratelimit.charges cimport lacks_tokens, longest_delay, prepare
 from .applied cimport (
-    can_wait_for_tokens, count_admitted, count_refused, count_refused_by_view, find_by_delay,
+    can_wait_for_tokens, count_keys, count_refused, count_refused_by_view, find_by_delay,
     find_denying_in_outage, find_open_breaker, note_strikes, release_all, take_all_slots,
     undo_scaled,
 )
@@ -18,12 +18,12 @@ from .finishing cimport finish_all, tell_all
 from ..base.clock cimport as_seconds
 from ..http.headers cimport add_headers
 from .held_slots cimport new_held_slots
-from ..shm.layout cimport WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
+from ..shm.layout cimport SERVED, SHADOWED, WAS_REFUSED_BY_VIEW, WAS_REFUSED, WAS_SERVED
 from ..ratelimit.store cimport DENIED, SHORT, TAKEN
 from ..overload.demand cimport HIGH, rank_of
 from .priority cimport default_max_wait
 from ..ratelimit.rate cimport Rate
-from ..shm.records cimport count_request, host_digest
+from ..shm.records cimport count, count_request, host_digest
 from ..overload.scaling cimport ScaledBuckets, is_scaled
 
 from ..base.refusals import (
@@ -215,6 +215,7 @@ cdef class Permit:
 
     cdef int enter(self) except -1:
         cdef int result
+        count_keys(self.applied_rules, self.request)  # first, while the buckets load from memory
         if is_scaled(self.store.attachment.host.memory) and not self.take_scaled():
             return 0
         if self.has_breaker:
@@ -298,7 +299,10 @@ cdef class Permit:
                 if shadowed:  # a refusal would have cost nothing
                     self.store.undo(self.charges + applied.first, applied.last - applied.first)
             if not applied.is_extra:
-                count_admitted(applied, self.request, shadowed)
+                applied.served = not shadowed
+                count(applied.rule.record, SHADOWED if shadowed else SERVED)
+                if shadowed:
+                    applied.rule.lists.note_refused(self.request, applied.listed_key, None)
                 if applied.held is not None:
                     applied.held.begin(self.turn.rank)
             applied = applied.next

@@ -47,6 +47,8 @@ cdef class CompiledRule:
             self.cost = cost
         self.charge_when = charge_when
         self.concurrency = concurrency
+        if self.ban.length and charge_when is not None:  # a ban must see the running requests
+            concurrency_per_key = concurrency_per_key or 1 << 30
         self.concurrency_per_key = concurrency_per_key
         self.adaptive_limit = adaptive_limit
         self.wait = 0 if shadow else wait

@@ -17,6 +17,7 @@ cdef class KeyLists:
     cdef tuple parts
     cdef bint is_keyed, shows_keys, has_fleet_secret
     cdef Secret fleet_secret
+    cdef uint64_t draws
     cdef uint32_t unsent[2]  # this process's requests that are not in the lists' totals yet
 
     cdef int note(self, KeyList which, Request request, RequestKey key) except -1

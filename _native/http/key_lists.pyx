@@ -57,7 +57,9 @@ cdef class KeyLists:
         if self.unsent[<int>which] > min(total >> 8, 63):  # in batches: all workers write this word
             add(&top.totals[number], self.unsent[<int>which])
             self.unsent[<int>which] = 0
-        if is_due_a_label(count_key(top, head, &place), total):
+        self.draws += 1
+        if is_due_a_label(count_key(top, head, rehash(rehash(self.draws, head), 0) >> 32, &place),
+                          total):
             self.describe(&label, request, key)
             label.checksum = checksum_of(&label, head, owner)
             top.labels[place] = label

@@ -11,5 +11,7 @@ cdef struct Ban:  # a rule's settings
 
 
 cdef void prepare_ban(Charge* charge, Record record, uint64_t key) noexcept
-cdef bint note_strike(Store store, Ban ban, Charge* charges, size_t count) except -1
+cdef bint note_strike(
+    Store store, Ban ban, Charge* charges, size_t count, bint is_excused
+) except -1
 cdef void forget_strikes(const Charge* charge) noexcept

@@ -58,16 +58,18 @@ cdef bint _is_last_strike(const Charge* charge, Ban ban) noexcept:
     return _advance(charge, 1 + earlier % ring, 1, ban.length) and earlier >= ring
 
 
-cdef bint note_strike(Store store, Ban ban, Charge* charges, size_t count) except -1:
+cdef bint note_strike(
+    Store store, Ban ban, Charge* charges, size_t count, bint is_excused
+) except -1:
     """Count a refusal of one key's charges, of which the last is its ban's. Perhaps begin the ban.
 
     Under a ban, the other charges are made to show no tokens until it ends. Return whether the key
-    was banned before this refusal.
+    was banned before this refusal. One that `is_excused` is not counted.
     """
     cdef Charge* own = &charges[count - 1]
     cdef bint was_banned = own.delay != 0
     cdef size_t i
-    if not was_banned and _is_last_strike(own, ban):
+    if not (was_banned or is_excused) and _is_last_strike(own, ban):
         forget_strikes(own)
         own.debt = own.delay = ban.length
         store.impose(own)

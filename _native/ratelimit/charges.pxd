@@ -6,7 +6,7 @@ from ..base.clock cimport NEVER, SECOND, Clock, divide_up
 from ..base.siphash cimport rehash
 from ..shm.entry cimport TAG_SHIFT, TICKS_MASK
 from ..shm.records cimport Record, generation_of, host_digest
-from ..shm.table cimport Spot, Table, find, note_refusal, write_entry
+from ..shm.table cimport Spot, Table, fetch_sets, find, note_refusal, write_entry
 from .bucket cimport CALENDAR, Drain, Shape, delay_for, drain_of, price_of, time_to_fill
 from .intervals cimport choose_code, coded, has_own_code, looks_own
 from .rate cimport Rate
@@ -136,6 +136,7 @@ cdef inline void prepare(
     charge.shape = &rate.shape
     charge.key = key
     charge.digest = bucket_digest(record, &rate.shape, key)
+    fetch_sets(&record.host.table, charge.digest)
     charge.limit = limit_digest(record, &rate.shape)
     charge.owner = record.index
     charge.window = charge.drain.interval = 0

@@ -12,6 +12,7 @@ from ..shm.host cimport Attachment, refresh
 from ..shm.layout cimport REFUSED, SERVED
 from ..shm.records cimport Record, count
 from .bucket cimport Shape
+from ..shm.table cimport fetch_sets
 from .charges cimport PAID, UNDECIDED, Attempt, Charge, bucket_digest, limit_digest, try_one_token
 from .decision cimport decide
 from .rate cimport RATES_PER_LIMIT, checked_cost
@@ -146,11 +147,12 @@ cdef class Buckets:
         if not (shape != NULL and cost is ONE and PyUnicode_CheckExact(key) and self.is_simple
                 and rate is NO_RATE and self.attachment.enabled):
             return self._check(key, cost, rate, False)
-        # First, so that the processor hashes the key while it waits for the time.
+        digest = bucket_digest(
+            self._record, shape, hash_text(&self.attachment.secret, self._record.seed, key))
+        fetch_sets(&self.attachment.host.table, digest)  # they load while the clock is read
         now = read_clock(self.attachment.clock)
-        digest = hash_text(&self.attachment.secret, self._record.seed, key)
         attempt = try_one_token(&self.attachment.host.table, limit_digest(self._record, shape),
-                                shape, bucket_digest(self._record, shape, digest), now)
+                                shape, digest, now)
         if attempt == UNDECIDED:
             return self._check(key, cost, rate, False)
         count(self._record, SERVED if attempt == PAID else REFUSED)

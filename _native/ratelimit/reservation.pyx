@@ -131,7 +131,8 @@ cdef class Reservation:
         if not self.is_for_rule:  # a rule counts requests
             count(self.record, SERVED if result == TAKEN else REFUSED)
         if result == SHORT and self.terms.ban.length:
-            self.is_banned = note_strike(self.store, self.terms.ban, self.charges, self.size)
+            self.is_banned = note_strike(
+                self.store, self.terms.ban, self.charges, self.size, False)
         self.denied = result == DENIED
         self.decision = decide(self.charges, self.size, result == TAKEN, True)
         self.due = latest_due(self.charges, self.size)

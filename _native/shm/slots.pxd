@@ -9,6 +9,11 @@ cdef struct Slot:
     uint64_t mark  # the cell's tag and worker id
 
 
+cdef inline uint64_t key_slots_of(uint64_t key) noexcept nogil:
+    """Rehashed, because a global key equals the rule's digest, which names its `concurrency`."""
+    return rehash(key, 1)
+
+
 cdef inline uint64_t queue_of(uint64_t rule) noexcept nogil:
     """The resource that counts a rule's waiters. The rule's own digest counts its requests."""
     return rehash(rule, 2)

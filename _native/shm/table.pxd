@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from ..base.atomics cimport Pair, load_pair, load_relaxed, swap_pair
+from ..base.atomics cimport Pair, load_pair, load_relaxed, prefetch, swap_pair
 from .entry cimport TAG_SHIFT, span_of
 from .layout cimport WAYS, Extension, KeySet, Memory, keep_file
 from .mapping cimport Mapping
@@ -40,6 +40,17 @@ cdef struct Spot:  # where an entry is, and what it held when it was read
 cdef inline void locate(Table* table, uint64_t digest, KeySet** sets) noexcept nogil:
     sets[0] = table.sets + ((digest >> 32) * table.half >> 32)
     sets[1] = table.sets + table.half + ((rehash(digest, 0) >> 32) * table.half >> 32)
+
+
+cdef inline void fetch_sets(Table* table, uint64_t digest) noexcept nogil:
+    """Start loading a key's two sets. Each line would otherwise wait for memory in its turn."""
+    cdef KeySet* sets[2]
+    cdef size_t i
+    locate(table, digest, sets)
+    for i in range(2):
+        prefetch(sets[i])
+        prefetch(<char*>sets[i] + 64)
+        prefetch(<char*>sets[i] + 128)
 
 
 cdef inline bint is_tagged(uint64_t head, uint64_t digest) noexcept nogil:

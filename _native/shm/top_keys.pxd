@@ -4,6 +4,9 @@ This is the Space-Saving algorithm (Metwally, Agrawal and El Abbadi), in sets of
 key that is not in its set replaces the entry of the lowest rank, and inherits that rank, so it gets
 the time to show whether it is heavy. Its count starts at 1, so a count is never too high.
 
+Once a list's total passes `SAMPLED_FROM`, a new key is let in only by chance, which saves most
+writes. A key with 1% then misses 0.3% of its count on average, and 5% once in ten million.
+
 All lists share the entries. So ranks are compared as shares of their own list's total, and a flood
 under one rule does not push out the keys of a quiet one.
 
@@ -28,6 +31,7 @@ cdef enum KeyList:  # a list's number is twice its record's index, or `RECORDS` 
 
 cdef enum:
     LIST_MASK = 0x1FFF
+    SAMPLED_FROM = 1 << 15
     LISTED_COUNT = 16  # a key is listed if it has this count,
     LISTED_SHARE = 500  # or one in this many of its list's total
 
@@ -51,23 +55,27 @@ cdef inline float _share(TopKeys* top, Pair entry) noexcept nogil:
     return <float><uint32_t>(entry.tail >> 32) / (top.totals[number] + 1)
 
 
-cdef inline uint32_t count_key(TopKeys* top, uint64_t head, size_t* place) noexcept nogil:
-    """Count one request. Return the key's count, or 0 if every try lost a race."""
+cdef inline uint32_t count_key(
+    TopKeys* top, uint64_t head, uint32_t chance, size_t* place
+) noexcept nogil:
+    """Count one request. Return the key's count, or 0 if it was not let in. `chance` is random."""
     cdef size_t first = ((head >> 32) * TOP_SETS >> 32) * TOP_WAYS, way, lowest
     cdef Pair* entries = &top.entries[first]
     cdef float share, least
-    cdef uint64_t rank
+    cdef uint64_t rank, total = top.totals[head & LIST_MASK]
     for _ in range(4):
         for way in range(TOP_WAYS):
             if load_relaxed(&entries[way].head) == head:
                 place[0] = first + way
                 return <uint32_t>add(&entries[way].tail, 1ULL << 32 | 1)
+        if chance * total >> 32 >= SAMPLED_FROM:
+            break
         lowest, least = 0, _share(top, entries[0])
         for way in range(1, TOP_WAYS):
             share = _share(top, entries[way])
             lowest, least = way if share < least else lowest, min(share, least)
         # The cap keeps a key that came once from outranking one that has 1%.
-        rank = <uint64_t>(min(least, <float>0.0025) * top.totals[head & LIST_MASK] + 1.5)
+        rank = <uint64_t>(min(least, <float>0.0025) * total + 1.5)
         if swap_pair(&entries[lowest], entries[lowest], head, rank << 32 | 1):
             place[0] = first + lowest
             return 1

@@ -16,6 +16,17 @@ def login(**settings):
     return Rule("login", **{"rate": "2/minute", "ban": "15m"} | settings)
 
 
+@pytest.mark.parametrize(("outcome", "statuses"), [(200, [200, 200]), (401, [429, 429])])
+def test_refusal_for_tokens_that_may_come_back_is_no_strike(serve, outcome, statuses):
+    client = serve(login(charge_when=lambda status: status == 401))
+    calls = [client.start().admitted() for _ in range(2)]
+    assert [client.get().headers["Retry-After"] for _ in range(3)] == ["30"] * 3
+    for call in calls:
+        call.finish(outcome)
+    assert client.statuses(2) == statuses
+    assert client.guard.stats()["refusals"]["login"]["bans"] == (outcome == 401)
+
+
 def test_refused_key_is_banned_and_then_starts_afresh(serve, clock):
     client = serve(login(ban_after=3))
     waits = [client.get().headers.get("Retry-After") for _ in range(6)]
@@ -85,7 +96,7 @@ def test_rule_that_could_have_waited_counts_no_strike(serve):
 def test_refund_of_a_request_in_flight_does_not_shorten_a_ban(serve):
     client = serve(login(rate="1/minute", charge_when=lambda status: status == 401))
     held = client.start().admitted()
-    assert client.get().status == 429
+    assert not client.guard.buckets("login").allow(PEER)
     held.finish(200)
     assert client.get().headers["Retry-After"] == "900"
 

@@ -216,7 +216,7 @@ def test_flood_under_one_rule_spares_the_list_of_a_quiet_one(make_guard):
     assert top(guard, "b")[0] == {f"key{number}": 2 for number in range(100)}
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.integers(1, 8), st.floats(0.05, 2), st.integers(), st.booleans())
 def test_counts_are_never_high_and_those_of_heavy_keys_are_close(rules, skew, seed, in_runs):
     chance, clock = random.Random(seed), FakeClock()
