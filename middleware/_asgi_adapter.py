@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import sys
 from collections import deque
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, Literal
 
-from pyguard._native.adapters.asgi import SendWrapper, SocketSlots
+from pyguard._native.adapters.asgi import SendWrapper, SocketSlots, may_have_body
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
@@ -18,17 +19,18 @@ from pyguard.middleware._core.drain_asgi import (
     drain_async,
     drain_elsewhere,
     hangs_up_at_once,
-    may_have_body,
 )
 from pyguard.middleware._core.errors import Raw, excuse
 from pyguard.middleware._core.messages import (
     TRY_AGAIN_LATER,
     Receive,
+    Send,
     headers_of,
     send_answer,
     with_refusal_headers,
 )
 from pyguard.middleware._frameworks.starlette_errors import (
+    Handling,
     find_handling,
     has_own_handler,
     response_to,
@@ -229,7 +231,7 @@ class GuardedSend(SendWrapper):
             refusal.__traceback__ = None  # or the whole request is a cycle, through its permit
         return self.has_open_socket or not status
 
-    async def refuse(self, refusal: Refused, answer: Answer | None = None) -> None:
+    def refuse(self, refusal: Refused, answer: Answer | None = None) -> Awaitable[None]:
         self._refusal_log.close()
         scope = self._permit.request.raw
         answer = answer or self._adapter.refuse(self._permit, refusal)
@@ -238,9 +240,13 @@ class GuardedSend(SendWrapper):
         if not (refusal.shed and refusal is self._permit.refusal) and (
             handling := find_handling(refusal, answer, scope, self._adapter.starlette_app)
         ):
-            response = await response_to(handling, answer, scope, self.receive)
-            return await response(scope, self.receive, send)
-        return await send_answer(scope, send, answer)
+            return self._send_handled(handling, answer, send)
+        return send_answer(scope, send, answer)
+
+    async def _send_handled(self, handling: Handling, answer: Answer, send: Send) -> None:
+        scope = self._permit.request.raw
+        response = await response_to(handling, answer, scope, self.receive)
+        await response(scope, self.receive, send)
 
     def _must_drain(self) -> bool:
         scope = self._permit.request.raw

@@ -282,6 +282,24 @@ cdef HeldSlots _move_slots(HeldSlots held):
     return kept
 
 
+cpdef last_header(scope, bytes name):
+    """Return the last value of a request's header, or None. `name` is in lower case."""
+    found = None
+    for key, value in scope.get("headers") or ():
+        if len(key) == len(name) and key == name:
+            found = value
+    return found
+
+
+def may_have_body(scope):
+    """Whether a request may have a body. Under HTTP/2 no header need announce one."""
+    length = last_header(scope, b"content-length")
+    if length is not None:
+        return length != b"0"
+    return (scope.get("method") in ("PATCH", "POST", "PUT")
+            or last_header(scope, b"transfer-encoding") is not None)
+
+
 def has_origin(Request request not None):
     """Whether a request has an ``Origin`` header. ``request.headers`` is slow to say no."""
     return request.header(ORIGIN, None) is not None

@@ -4,19 +4,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from pyguard._native.adapters.asgi import last_header
 from pyguard.middleware._core.drain import MAX_BYTES, drain_after_close
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.loops import run_for
 
 _MAX_SECONDS = 2
-
-
-def may_have_body(scope: Raw) -> bool:
-    """Whether an ASGI request may have a body. Under HTTP/2 no header need announce one."""
-    headers = dict(scope.get("headers") or ())
-    if (length := headers.get(b"content-length")) is not None:
-        return bool(length != b"0")
-    return b"transfer-encoding" in headers or scope.get("method") in ("PATCH", "POST", "PUT")
 
 
 def drain_elsewhere(scope: Raw, receive: object) -> bool:
@@ -27,7 +20,7 @@ def drain_elsewhere(scope: Raw, receive: object) -> bool:
     transport: Any = getattr(getattr(receive, "__self__", None), "transport", None)
     if not hasattr(transport, "get_extra_info") or scope.get("http_version") not in ("1.0", "1.1"):
         return False
-    wish = dict(scope["headers"]).get(b"connection", b"").lower()
+    wish = (last_header(scope, b"connection") or b"").lower()
     if scope["http_version"] == "1.1" and b"close" not in wish:
         return True
     if (connection := transport.get_extra_info("socket")) is not None:

@@ -5,14 +5,15 @@ app's routes are known, ``view_names.py`` names it for each view that it covers:
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pyguard._native.adapters.views import ViewCheck
 from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import Gate, RequestContext
+from pyguard._native.gate.gate import RequestContext
 from pyguard._native.gate.permit import Permit
 from pyguard._native.http.methods import WEBSOCKET
 from pyguard._rules.registry import ViewRule
@@ -161,7 +162,7 @@ class Placement:
         self.code = None if is_class else getattr(function, "__code__", None)
 
 
-class ViewLimit:
+class ViewLimit(ViewCheck):
     """A limit with its final name. It applies through whichever guard admitted the request."""
 
     def __init__(self, limit: Limit, name: str) -> None:
@@ -173,7 +174,6 @@ class ViewLimit:
         given = self.rule._given()  # so that ``cost=1`` equals no cost
         self.identity = (name, {each: its for each, its in limit.effect.items() if each in given})
         self._view_rules: WeakKeyDictionary[Guard, ViewRule] = WeakKeyDictionary()
-        self._latest: tuple[Gate | None, Any] = (None, None)
 
     def register(self, guard: Guard) -> None:
         """Add the limit to a guard's registry at start-up. Raises ``ConfigError``."""
@@ -192,43 +192,19 @@ class ViewLimit:
                 self._view_rules[guard] = parts_of(guard).registry.add_view_rule(self.rule)
         return self._view_rules[guard]
 
-    def check(self, context: RequestContext, native: object = None) -> Refused | None:
-        permit = self._enter(context, native)
-        if permit is None:
-            return None
-        if permit.waiting:
-            context.adapter.wait(permit)
-        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
-
     async def check_async(self, context: RequestContext, native: object = None) -> Refused | None:
         rest = self.start_check(context, native)
         return None if rest is None else await rest
 
-    def start_check(
-        self, context: RequestContext, native: object = None
-    ) -> Awaitable[Refused | None] | None:
-        """``check_async``, but ``None`` in place of a coroutine if the request simply passes."""
-        permit = self._enter(context, native)
-        if permit is None or (permit.is_admitted and not permit.has_breaker):
-            return None
-        return _settle(context, permit)
+    def _settle(self, context: RequestContext, permit: Permit) -> Refused | None:
+        if permit.waiting:
+            context.adapter.wait(permit)
+        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
-    def _enter(self, context: RequestContext, native: object) -> Permit | None:
-        gate, view_rule = self._latest
-        if gate is not context.gate:
-            view_rule = self.view_rule_in(context.adapter.guard)
-            self._latest = context.gate, view_rule
-        context.native = native
-        rules = view_rule.rules
-        # Middleware that has read a form may have overridden the method on ``native`` alone.
-        method = getattr(native, "method", None) if rules.has_conditions else None
-        return context.apply_limit(self.identity, rules, method)
-
-
-async def _settle(context: RequestContext, permit: Permit) -> Refused | None:
-    if permit.waiting:
-        await context.adapter.wait_async(permit)
-    return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
+    async def _settle_async(self, context: RequestContext, permit: Permit) -> Refused | None:
+        if permit.waiting:
+            await context.adapter.wait_async(permit)
+        return _refusal_of(permit) if permit.has_breaker or permit.refusal else None
 
 
 def _refusal_of(permit: Permit) -> Refused | None:

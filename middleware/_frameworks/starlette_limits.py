@@ -12,8 +12,7 @@ from typing import Annotated, Any, NoReturn, Self, TypeVar, get_args, get_origin
 from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute
 
-from pyguard._native.base.refusals import Refused
-from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
+from pyguard._native.gate.gate import CONTEXT_KEY
 from pyguard.config.errors import ConfigError, show
 from pyguard.middleware._core.view_limits import Limit, View, wrapped_views
 from pyguard.middleware._frameworks.starlette_routes import DECORATORS, Dependency, find_limit
@@ -21,6 +20,7 @@ from pyguard.middleware._frameworks.starlette_routes import DECORATORS, Dependen
 Endpoint = TypeVar("Endpoint", bound=View)
 
 _CONNECTION = "pyguard_connection"  # the parameter that a decorator adds to its endpoint's
+_UNKNOWN = object()
 _NEW_FUNCTION_REFERENCES = 4  # to one that is being decorated. A route makes at least two more.
 
 
@@ -78,29 +78,27 @@ def _has_route(endpoint: object) -> bool:
     return any(issubclass(type(each), BaseRoute) for each in holders)
 
 
-def _context_of(connection: HTTPConnection, user: object) -> RequestContext:
-    context: RequestContext | None = connection.scope.get(CONTEXT_KEY)
-    if context is None:
-        raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
-    context.user = user
-    return context
-
-
 def _user_of(connection: HTTPConnection) -> object:
     return getattr(connection.state, "user", None) or connection.scope.get("user")
 
 
 def _start_check(
-    limit: Limit, connection: HTTPConnection, user: object
-) -> Awaitable[Refused | None] | None:
-    context = _context_of(connection, user)
-    its = find_limit(limit, connection.scope, context)
-    return None if its is None else its.start_check(context, connection)
+    limit: Limit, connection: HTTPConnection, user: object = _UNKNOWN, in_thread: bool = False
+) -> Any:
+    """Returns what ``ViewLimit.start_check`` does, or ``in_thread`` what ``check`` does."""
+    scope = connection.scope
+    if (context := scope.get(CONTEXT_KEY)) is None:
+        raise ConfigError("limit needs app.add_middleware(ASGIMiddleware, guard=guard)")
+    if limit.is_late:
+        context.user = _user_of(connection) if user is _UNKNOWN else user
+    if (its := find_limit(limit, scope, context)) is None:
+        return None
+    return its.check(context, connection) if in_thread else its.start_check(context, connection)
 
 
 def _checker(limit: Limit) -> Callable[..., Awaitable[None]]:
     async def limited(connection: HTTPConnection) -> None:
-        rest = _start_check(limit, connection, _user_of(connection) if limit.is_late else None)
+        rest = _start_check(limit, connection)
         if rest is not None and (refusal := await rest):
             raise refusal
 
@@ -140,7 +138,7 @@ def _with_check(endpoint: View, limit: Limit, is_async: bool) -> View:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if (connection := take(kwargs, name, None)) is None:
             connection = find_connection(*args, *kwargs.values())
-        rest = _start_check(limit, connection, _user_of(connection) if limit.is_late else None)
+        rest = _start_check(limit, connection)
         if rest is not None and (refusal := await rest):
             raise refusal
         return await endpoint(*args, **kwargs)
@@ -148,9 +146,7 @@ def _with_check(endpoint: View, limit: Limit, is_async: bool) -> View:
     def call(*args: Any, **kwargs: Any) -> Any:
         if (connection := take(kwargs, name, None)) is None:
             connection = find_connection(*args, *kwargs.values())
-        context = _context_of(connection, _user_of(connection) if limit.is_late else None)
-        its = find_limit(limit, connection.scope, context)
-        if its is not None and (refusal := its.check(context, connection)):
+        if refusal := _start_check(limit, connection, in_thread=True):
             raise refusal
         return endpoint(*args, **kwargs)
 
