@@ -1,7 +1,7 @@
 """Classifies an error as the route's failure, the client's mistake, or a refusal."""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from pyguard._native.base.refusals import Refused, find_refusal
@@ -31,13 +31,21 @@ _STATUSES: dict[tuple[str, str], int | str] = {
 }
 
 
+@lru_cache(256)
+def _entry_for(error_class: type) -> int | str | None:
+    for kind in error_class.__mro__:
+        if found := _STATUSES.get((str(kind.__module__).partition(".")[0], kind.__name__)):
+            return found
+    return None
+
+
 def _status_of(error: BaseException) -> int | None:
     """The status of a framework's HTTP error, or 500 if it has none. None for other errors."""
-    for kind in type(error).__mro__:
-        if found := _STATUSES.get((str(kind.__module__).partition(".")[0], kind.__name__)):
-            status = getattr(error, found, None) if isinstance(found, str) else found
-            return status if isinstance(status, int) else 500
-    return None
+    kind: type = type(error)
+    if (found := _entry_for(kind)) is None:
+        return None
+    status = getattr(error, found, None) if isinstance(found, str) else found
+    return status if isinstance(status, int) else 500
 
 
 def is_client_error(error: BaseException) -> bool:
