@@ -37,8 +37,8 @@ class RouteLimit(Dependency):
         vars(made).update(limit=limit, _has_user=user is not None, __call__=function)
         return made
 
-    @overload  # type: ignore[override]
-    def __call__(self, connection: HTTPConnection, found: object = ...) -> Awaitable[None]: ...
+    @overload
+    def __call__(self, /, connection: HTTPConnection, found: object = ...) -> Awaitable[None]: ...
     @overload
     def __call__(self, endpoint: Endpoint, /) -> Endpoint: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -169,12 +169,12 @@ def _with_dependency(endpoint: View, dependency: RouteLimit, is_async: bool) -> 
         )
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop(name, True):
+        if kwargs.pop(name, _UNKNOWN) is _UNKNOWN:
             fail()
         return await endpoint(*args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop(name, True):
+        if kwargs.pop(name, _UNKNOWN) is _UNKNOWN:
             fail()
         return endpoint(*args, **kwargs)
 
