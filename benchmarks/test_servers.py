@@ -99,7 +99,8 @@ def rates_in_turns(kind, variants, state_dir, *, refused):
         for load in loads.values():
             for address in ADDRESSES if refused else ():  # each spends its only token
                 assert load.server.get("/scan", {"X-Forwarded-For": address}).status == 200
-            load.run()  # to warm up
+            while load.answers < len(ADDRESSES):  # to warm up
+                load.run()
         return [
             {variant: load.per_second(refused=refused) for variant, load in loads.items()}
             for _ in range(ROUNDS)

@@ -81,8 +81,10 @@ class _FlaskAdapter(WSGIAdapter):
             self._report(error)
         else:
             environ.pop(CONTEXT_KEY, None)
+            given = {name.lower() for name, _ in response.headers}  # setdefault is slow
             for name, value in permit.headers():
-                response.headers.setdefault(name, value)
+                if name.lower() not in given:
+                    response.headers.add(name, value)
             return response(environ, start_response)
         return super().send_refusal(permit, start_response)
 
@@ -114,6 +116,8 @@ class _FlaskAdapter(WSGIAdapter):
 
     def _find_handler(self, refusal: Refused, answer: Answer) -> tuple[Handler, Exception] | None:
         """The app's handler, and the error to give it. One for ``Exception`` would make a 500."""
+        if not self._observers.has_handler_for(refusal):
+            return None
         app, scopes = self._flask, (*request.blueprints, None)
         kind = http_error_for(refusal.status)
         for scope in scopes:

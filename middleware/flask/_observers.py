@@ -55,8 +55,12 @@ class Observers:
         for signal in self._signals:
             if signal.receivers and signal.has_receivers_for(app):
                 return True
+        return self.has_handler_for(refusal)
+
+    def has_handler_for(self, refusal: Refused) -> bool:
+        """Whether the app or any blueprint has an error handler that would get this refusal."""
         status, kinds = _handled_as(type(refusal), refusal.status)
-        for handlers in [*app.error_handler_spec.values()]:  # another thread's request may add one
+        for handlers in [*self._app.error_handler_spec.values()]:  # another thread may add one
             if handlers.get(status) or not kinds.isdisjoint(handlers.get(None, ())):
                 return True
         return False
