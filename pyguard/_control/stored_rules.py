@@ -40,7 +40,8 @@ from pyguard.config.text import MAX_BYTES, check_shape
 NOTES = f"{VIEW}#changes"
 _MARK = "v1."
 # Ends a table, or a name's entry in the notes. The notes' list of names costs nothing to apply.
-_TABLE_END = re.compile(r"\}, |%7D%5D|%22existing%22.*?%5D")
+# A search for the list's end stops at the next start, or many starts would take quadratic time.
+_TABLE_END = re.compile(r"\}, |%7D%5D|%22existing%22(?:(?!%22existing%22).)*?%5D")
 _MAX_STORED = MAX_BYTES - 100  # ZooKeeper's node adds a format number and a time
 
 _DURATIONS = {"window", "recovery", "slow"}  # among the settings of breakers that release 0.1 knows

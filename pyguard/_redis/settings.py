@@ -23,10 +23,10 @@ _ESCAPE = "percent-encode any @ / ? # or % in the password"
 _FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 # These tune a client's waiting, pooling, reading and routing, which pyguard does in its own way.
 _IGNORED = (
-    r"socket_\w+|\w*retry\w*|timeout|max_connections|health_check_interval|protocol|\w+_responses"
-    r"|lib_name|lib_version|family|single_connection_client|auto_close_connection_pool"
+    r"socket_\w+|(?>\w*retry)\w*|timeout|max_connections|health_check_interval|protocol"
+    r"|\w+_responses|lib_name|lib_version|family|single_connection_client|auto_close_connection_pool"
     r"|read_from_replicas|load_balancing_strategy|reinitialize_steps|dynamic_startup_nodes"
-    r"|\w+_full_coverage\w*|topology_refresh_min_interval"
+    r"|(?>\w+_full_coverage)\w*|topology_refresh_min_interval"
 )
 _SWITCHES = ("ssl", "ssl_check_hostname", "ssl_validate_ocsp", "ssl_validate_ocsp_stapled")
 _BAD_VALUE = "the URL has an option with a bad value"
@@ -139,6 +139,8 @@ def _query_options(scheme: str, query: Options) -> Options:
 
 def _from_url(text: str) -> Deployment:
     text = text.strip()
+    if re.search("[\ud800-\udfff]", text):  # as Python reads such bytes in the environment
+        raise ValueError("the URL is not UTF-8")
     found = re.match(r"(?i)(rediss?|valkeys?|unix)(?:\+(sentinel|cluster|unix))?://([^/?#]*)", text)
     if not found:
         raise ValueError(f"the URL must start with {_SCHEMES}")

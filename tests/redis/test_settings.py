@@ -8,6 +8,8 @@ import traceback
 import pytest
 import redis
 import redis.asyncio
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pyguard import ConfigError, Guard
 from pyguard._redis.settings import new_connection, parse_deployment
@@ -38,6 +40,9 @@ __all__ = ["make_host"]
         ("redis://cache/s3cret", "number of a database"),
         ("redis://cache?db=s3cret", "bad value"),
         ("redis://cache?db=-1", "bad value"),
+        pytest.param("redis://:s3cret\udcff@cache", "not UTF-8", id="login not in UTF-8"),
+        pytest.param("redis://cache?password=s3cret\udcff", "not UTF-8", id="query not in UTF-8"),
+        pytest.param(f"redis://cache?{'retry_full_coverage' * 50_000}!", "unknown", id="long"),
         ("redis://cache?pasword=s3cret", "unknown"),
         ("redis://cache?password=x&s3cret", "unknown"),
         ("redis://cache?credential_provider=s3cret", "unknown"),
@@ -65,6 +70,19 @@ def test_bad_value_is_a_config_error_without_the_password(value, reason):
     with pytest.raises(ConfigError, match=f'guard "test": redis: .*({reason})') as caught:
         Guard("test", redis=value)
     assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+SCHEMES = ["redis", "rediss", "unix", "redis+sentinel", "rediss+cluster"]
+URL_PIECES = [*"/:@,?&=#%[]. ²\udcff", "cache", "::1", "0", "%ff", "db=", "ssl=", "password="]
+
+
+@given(st.sampled_from(SCHEMES), st.lists(st.sampled_from([*URL_PIECES, "s3cret"]), max_size=8))
+def test_any_url_is_read_or_rejected_without_being_quoted(scheme, pieces):
+    try:
+        said = repr(parse_deployment(f"{scheme}://{''.join(pieces)}"))
+    except ValueError as error:
+        said = repr(error)
+    assert "s3cret" not in said
 
 
 @pytest.mark.parametrize(

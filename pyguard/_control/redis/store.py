@@ -26,7 +26,7 @@ from pyguard._control.store import (
 )
 from pyguard._redis.client import Client
 from pyguard._redis.settings import Deployment
-from pyguard._redis.wire import Script
+from pyguard._redis.wire import Script, WrongReply
 from pyguard.config.errors import show
 
 _LIVE = Script(__package__, "live.lua")
@@ -54,6 +54,8 @@ def _fields(reply: bytes) -> Iterator[tuple[bytes, bytes | None]]:
     while at < len(reply):
         start = reply.index(b"\n", at) + 1
         field, value = map(int, reply[at:start].split())
+        if field < 0:  # it would read the same line for ever
+            raise WrongReply
         at = start + field + max(value, 0)
         yield reply[start : start + field], None if value < 0 else reply[start + field : at]
 
