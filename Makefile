@@ -82,7 +82,7 @@ sanitize: build servers $(RELEASED)/.made $(VENV)/.group-test ## Test a core bui
 	    $(CURDIR)/$(BIN)/python -m pytest --capture=sys $(or $(ARGS),$(SANITIZE_TESTS))
 
 .PHONY: soak
-soak: build servers $(VENV)/.group-test ## Run three hosts under random faults for ten minutes
+soak: build servers $(RELEASED)/.made $(VENV)/.group-test ## Run fleets under random faults for ten minutes
 	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: $(VENV)/.group-lint ## Run ruff and cython-lint on all code

@@ -1,6 +1,7 @@
 """Runs the scan service under random faults, and exits with 1 if it broke a promise."""
 
 import argparse
+import pickle
 import random
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from tests.soak.fleet import start_fleet
 from tests.soak.run import Run
 from tests.soak.schedule import USUAL, elder
+from tests.soak.setups import SETUPS
 from tests.soak.verdicts import judge
 
 _MAX_SHOWN = 10
@@ -32,7 +34,8 @@ def report(record):
 
 def main():
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600, help="at least; default 600")
+    parser.add_argument("--seconds", type=float, default=600, help="in all; default 600")
+    parser.add_argument("--setup", action="append", choices=SETUPS, help="default: each in turn")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the faults")
     parser.add_argument("--redis-timeout", default="1s", help="default 1s, for a shared machine")
     options = parser.parse_args()
@@ -43,9 +46,18 @@ def main():
 
     print(f"Seed {options.seed}. Host {elder(options.seed)} keeps its workers throughout.")
     print(f"Logs are in {directory}, and stay there unless the run passes.\n", flush=True)
-    with start_fleet(directory, options.redis_timeout) as fleet:
-        record = Run(fleet, say).soak(options.seed, USUAL, options.seconds)
-    if not report(record):
+    names, failed = options.setup or list(SETUPS), []
+    for done, name in enumerate(names):
+        say(f"Set-up {name}, on {', '.join(SETUPS[name].servers)}")
+        with start_fleet(SETUPS[name], directory / name, options.redis_timeout) as fleet:
+            share = (began + options.seconds - time.monotonic()) / (len(names) - done)
+            record = Run(fleet, say).soak(options.seed, USUAL, share)
+        (directory / name / "record.pickle").write_bytes(pickle.dumps(record))
+        if not report(record):
+            failed.append(name)
+        print()
+    if failed:
+        print(f"FAILED: {', '.join(failed)}")
         return 1
     shutil.rmtree(directory)
     return 0

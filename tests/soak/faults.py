@@ -42,14 +42,25 @@ def _reload(fleet, fault):
     yield
 
 
+def _upgrade(fleet, fault):
+    """One worker first, which shares its host with those of the last release for a while."""
+    on_each = [fault._replace(hosts=name) for name in fault.hosts]
+    for each in on_each:
+        fleet.hosts[each.hosts].release_link.unlink()
+        next(_kill(fleet, each))
+    yield
+    for each in on_each:
+        next(_reload(fleet, each))
+
+
 def _restart(server):
     server.stop()
     yield
     server.start()
 
 
-def _partition(fleet, fault, way):
-    proxies = [getattr(fleet.hosts[name], way) for name in fault.hosts]
+def _partition(fleet, fault, to):
+    proxies = fleet.proxies(to, fault.hosts)
     for proxy in proxies:
         if fault.silent:
             proxy.drop_requests = proxy.drop_replies = True
@@ -59,6 +70,32 @@ def _partition(fleet, fault, way):
     for proxy in proxies:
         proxy.cut()  # TCP never delivers a stream with a piece missing
         proxy.restore()
+
+
+def _stall(fleet, fault):
+    """Nothing is lost: calls arrive, and are answered, long after their hosts gave up on them."""
+    proxies = fleet.proxies("Redis", fault.hosts)
+    for proxy in proxies:
+        proxy.stall()
+    yield
+    for proxy in proxies:
+        proxy.release()
+
+
+def _fail_over(fleet, _):
+    old = fleet.redis.primary
+    fleet.redis.fail_over()
+    yield
+    fleet.redis.demote(old)
+
+
+def _crash_primary(fleet, _):
+    old = fleet.redis.primary
+    old.stop()
+    yield
+    fleet.redis.fail_over()
+    old.start()
+    fleet.redis.demote(old)
 
 
 def _push(fleet, fault):
@@ -75,20 +112,26 @@ def _upset_engine(fleet, mode):
 _WAYS = {
     "kill a worker": _kill,
     "freeze a worker": _freeze,
-    "reload gunicorn": _reload,
-    "restart Redis": lambda fleet, _: _restart(fleet.redis),
-    "partition Redis": lambda fleet, fault: _partition(fleet, fault, "to_redis"),
+    "reload the server": _reload,
+    "upgrade pyguard": _upgrade,
+    "restart Redis": lambda fleet, _: _restart(fleet.redis.primary),
+    "partition Redis": lambda fleet, fault: _partition(fleet, fault, "Redis"),
+    "stall Redis": _stall,
+    "fail over Redis": _fail_over,
+    "crash Redis's primary": _crash_primary,
     "restart ZooKeeper": lambda fleet, _: _restart(fleet.zookeeper),
-    "partition ZooKeeper": lambda fleet, fault: _partition(fleet, fault, "to_zookeeper"),
+    "partition ZooKeeper": lambda fleet, fault: _partition(fleet, fault, "ZooKeeper"),
     "push rules": _push,
     "fail the engine": lambda fleet, _: _upset_engine(fleet, "fail"),
     "hang the engine": lambda fleet, _: _upset_engine(fleet, "hang"),
 }
 
 
-def inflict(fleet, fault):
+def inflict(fleet, fault, meanwhile):
     """Returns a span that begins before the fault, and ends just before it is undone."""
     start = time.monotonic()
     with contextmanager(_WAYS[fault.kind])(fleet, fault):
-        time.sleep(fault.lasting)
+        due = time.monotonic() + fault.lasting
+        meanwhile(fault)
+        time.sleep(max(0, due - time.monotonic()))
         return Span(start, time.monotonic())

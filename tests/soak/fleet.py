@@ -10,33 +10,52 @@ import psutil
 
 from tests.soak import rules
 from tests.soak.record import TIMEOUT, Usage
+from tests.soak.redises import REDISES
 from tests.soak.schedule import HOSTS
+from tests.soak.service import RELEASE_LINK
+from tests.soak.setups import Setup
 from tests.support.proxy import Proxy
-from tests.support.redis import RedisServer
+from tests.support.released import RELEASED
 from tests.support.servers import Server, read_answer, serve
+from tests.support.waiting import wait_until
 from tests.support.zookeeper import ZooKeeperServer
 
-_WORKERS = [
-    ("gunicorn-preload", 5, []),
-    ("gunicorn-gthread", 2, ["--threads=4"]),
-    ("gunicorn-gevent", 2, []),
-]
 _SPARE_FROZEN_WORKERS = f"--timeout={2 * TIMEOUT}"
+_SERVERS = {  # the app, the number of workers, and options
+    "gunicorn-sync": ("wsgi", 5, [_SPARE_FROZEN_WORKERS]),
+    "gunicorn-preload": ("wsgi", 5, [_SPARE_FROZEN_WORKERS]),
+    "gunicorn-gthread": ("wsgi", 2, [_SPARE_FROZEN_WORKERS, "--threads=4"]),
+    "gunicorn-gevent": ("wsgi", 2, [_SPARE_FROZEN_WORKERS]),
+    "uvicorn": ("asgi", 2, []),
+}
+
+
+def _is_worker(process):
+    with suppress(psutil.NoSuchProcess):
+        return "resource_tracker" not in " ".join(process.cmdline())  # uvicorn has one
+    return False
 
 
 @dataclass
 class Host:
-    """It reaches each server through a proxy of its own, so it can be cut off by itself."""
-
     name: str
     server: Server
     size: int
-    to_redis: Proxy
-    to_zookeeper: Proxy
+    to_zookeeper: Proxy | None  # its own, so it can be cut off by itself
     retired: set = field(default_factory=set)  # workers that have been killed or told to end
 
+    @property
+    def release_link(self):
+        return self.server.directory / RELEASE_LINK
+
     def workers(self):
-        return sorted(psutil.Process(self.server.process.pid).children(), key=lambda its: its.pid)
+        children = psutil.Process(self.server.process.pid).children()
+        return sorted(filter(_is_worker, children), key=lambda its: its.pid)
+
+    def is_serving(self):
+        with suppress(ConnectionError):
+            return self.server.get("/healthz").status == 200
+        return False
 
     def stats(self):
         return json.loads(self.server.get("/stats").body)
@@ -53,11 +72,22 @@ class Host:
 
 @dataclass
 class Fleet:
-    redis: RedisServer
-    zookeeper: ZooKeeperServer
+    setup: Setup
+    redis: object  # one of REDISES
+    zookeeper: ZooKeeperServer | None
     engine: Server
     hosts: dict[str, Host]
     release: int = 0  # of the rules that were last pushed
+    has_bans: bool = False  # in its rules, once no worker is too old to read them
+
+    @property
+    def is_upgraded(self):
+        return not any(host.release_link.is_symlink() for host in self.hosts.values())
+
+    def proxies(self, to, hosts):
+        if to == "Redis":
+            return self.redis.proxies(hosts)
+        return [self.hosts[name].to_zookeeper for name in hosts if self.zookeeper]
 
     def tell_engine(self, mode):
         assert read_answer(self.engine.send(f"/mode/{mode}", method="PUT")).status == 200
@@ -68,36 +98,45 @@ class Fleet:
         push = ["rules", "push", "-", "--stopped", "--state-dir", state_dir]
         done = subprocess.run(
             [sys.executable, "-m", "pyguard.cli", *push],
-            input=rules.text_of(release),
+            input=rules.text_of(release, has_bans=self.has_bans),
             capture_output=True,
             text=True,
             timeout=TIMEOUT,
         )
-        # While ZooKeeper is away it fails, and the host sends them later.
-        assert done.returncode == 0 or "ZooKeeper" in done.stderr, done.stderr
+        # While the store is away it fails, and the host sends them later.
+        store = "ZooKeeper" if self.zookeeper else "Redis"
+        assert done.returncode == 0 or store in done.stderr, done.stderr
 
 
 @contextmanager
-def start_fleet(directory, redis_timeout):
+def start_fleet(setup, directory, redis_timeout):
     with ExitStack() as stack:
         enter = stack.enter_context
 
-        def start(name, kind, module, options, **settings):
-            (directory / name).mkdir()
-            app, options = f"examples.scan_service.{module}:app", [*options, _SPARE_FROZEN_WORKERS]
-            return enter(serve(kind, app, directory / name, options=options, **settings))
+        def start(name, kind, app, **settings):
+            (directory / name).mkdir(parents=True)
+            if setup.upgrades:
+                assert (RELEASED / "pyguard").is_dir(), "the release is not built: run `make soak`"
+                (directory / name / RELEASE_LINK).symlink_to(RELEASED)
+            return enter(serve(kind, f"{app}:app", directory / name, **settings))
 
-        redis, zookeeper = enter(RedisServer()), enter(ZooKeeperServer())
-        engine = start("engine", "gunicorn-gthread", "engine", ["--threads=64"], workers=1)
+        redis = REDISES[setup.redis](enter)
+        zookeeper = enter(ZooKeeperServer()) if setup.has_zookeeper else None
+        how = {"workers": 1, "options": ["--threads=64", _SPARE_FROZEN_WORKERS]}
+        engine = start("engine", "gunicorn-gthread", "examples.scan_service.engine", **how)
         hosts = {}
-        for name, (kind, size, options) in zip(HOSTS, _WORKERS, strict=True):
-            to_redis, to_zookeeper = enter(Proxy(redis.address)), enter(Proxy(zookeeper.address))
+        for name, kind in zip(HOSTS, setup.servers, strict=True):
+            to_zookeeper = enter(Proxy(zookeeper.address)) if zookeeper else None
             env = {
                 "ENGINE": "{}:{}".format(*engine.address),
-                "REDIS_URL": "redis://{}:{}".format(*to_redis.address),
+                "REDIS_URL": redis.url(name),
                 "REDIS_TIMEOUT": redis_timeout,
-                "ZOOKEEPER": "{}:{}".format(*to_zookeeper.address),
+                "ZOOKEEPER": "{}:{}".format(*to_zookeeper.address) if zookeeper else "",
             }
-            server = start(name, kind, "app", options, workers=size, env=env)
-            hosts[name] = Host(name, server, size, to_redis, to_zookeeper)
-        yield Fleet(redis, zookeeper, engine, hosts)
+            app, size, options = _SERVERS[kind]
+            how = {"workers": size, "options": options, "env": env, "ready": None}
+            server = start(name, kind, f"tests.soak.service.{app}", **how)
+            hosts[name] = Host(name, server, size, to_zookeeper)
+        for host in hosts.values():
+            wait_until(host.is_serving, TIMEOUT)
+        yield Fleet(setup, redis, zookeeper, engine, hosts)

@@ -1,15 +1,18 @@
-"""The clients: about 130 requests a second in all, and fewer when the service is slow."""
+"""The clients: about 180 requests a second in all, and fewer when the service is slow."""
 
+import json
 import random
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPException
 from typing import NamedTuple
 
-from tests.soak.record import DROPPED, HUNG, Answer
-from tests.soak.rules import DEVICE, FLOOD_PATH
+from tests.soak.record import DROPPED, HUNG, Answer, Span
+from tests.soak.rules import DEVICE, FLOOD_PATH, GUESS_PATH
+from tests.soak.service import SAMPLE
 from tests.support.servers import read_answer
 
 REALTIME = "/scan/realtime?sha256=" + "0" * 64
@@ -19,6 +22,11 @@ def new_device():
     return uuid.uuid4().hex
 
 
+def _guesser():
+    """A new one every 2 s, and those of the last minute keep coming back."""
+    return f"guesser-{time.monotonic() // 2 - random.choice([0, 1, random.randrange(30)]):.0f}"
+
+
 class Client(NamedTuple):
     name: str
     path: str
@@ -26,6 +34,7 @@ class Client(NamedTuple):
     pause: float  # the mean, in seconds, after each answer
     device: Callable[[], str] = new_device
     body: bytes = b""
+    quits: bool = False  # half-way through its body
 
 
 CROWD = Client("crowd", REALTIME, threads=2, pause=0.3)
@@ -33,18 +42,32 @@ CROWD = Client("crowd", REALTIME, threads=2, pause=0.3)
 GREEDY = Client("greedy", REALTIME, 2, 0.3, device=lambda: f"greedy-{time.monotonic() // 4:.0f}")
 FLOOD = Client("flood", FLOOD_PATH, threads=3, pause=0.1)
 FULL = Client("full", "/scan/full", threads=3, pause=0.2, body=b"a sample")
+GUESSER = Client("guesser", GUESS_PATH, threads=1, pause=0.15, device=_guesser)
+HOLDER = Client("holder", "/hold/1", threads=3, pause=0.4)
+UPLOADER = Client("uploader", "/upload", threads=1, pause=0.4, body=SAMPLE)
+QUITTER = UPLOADER._replace(name="quitter", pause=1, quits=True)
 
 
 def ask(host, client):
-    device, sent = client.device(), time.monotonic()
+    device, sent, more = client.device(), time.monotonic(), {}
     how = {"method": "POST" if client.body else "GET", "body": client.body}
     try:
-        status = read_answer(host.server.send(client.path, {"X-Device-Id": device}, **how)).status
+        answer = read_answer(host.server.send(client.path, {"X-Device-Id": device}, **how))
     except TimeoutError:
         status = HUNG
     except (OSError, HTTPException):
         status = DROPPED
-    return Answer(client.name, host.name, device, sent, time.monotonic(), status)
+    else:
+        status, more["retry_after"] = answer.status, int(answer.headers.get("Retry-After", 0))
+        if client is HOLDER and status == 200:
+            more["held"] = Span(*json.loads(answer.body))
+    return Answer(client.name, host.name, device, sent, time.monotonic(), status, **more)
+
+
+def _quit(host, client):
+    promise = {"Content-Length": 2 * len(client.body)}
+    with suppress(OSError):
+        host.server.send(client.path, promise, method="POST", body=client.body).close()
 
 
 def roam(hosts):
@@ -82,4 +105,7 @@ class Load:
 
     def _run(self, host, client):
         while not self._stopped.wait(random.expovariate(1 / client.pause)):
-            self._answers.append(ask(host, client))
+            if client.quits:
+                _quit(host, client)
+            else:
+                self._answers.append(ask(host, client))

@@ -14,6 +14,8 @@ class Answer(NamedTuple):
     sent: float
     ended: float
     status: int | str  # or HUNG or DROPPED
+    retry_after: int = 0
+    held: "Span | None" = None  # when its view had a slot of the semaphore
 
 
 class Outage(NamedTuple):
@@ -48,11 +50,13 @@ class Usage(NamedTuple):
 
 @dataclass
 class Record:
+    has_zookeeper: bool = True
     faults: list = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)
     losses: list[Span] = field(default_factory=list)  # of Redis's data
     replacements: dict[str, list[Span]] = field(default_factory=dict)  # of each host's workers
+    freezes: dict[str, list[Span]] = field(default_factory=dict)  # of one of them
     recoveries: list[Recovery] = field(default_factory=list)
     usage: dict[str, list[Usage]] = field(default_factory=dict)  # of each host, after each storm
     logs: dict[str, str] = field(default_factory=dict)

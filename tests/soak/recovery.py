@@ -6,6 +6,7 @@ from http.client import HTTPException
 from tests.soak.load import REALTIME, new_device
 from tests.soak.record import TIMEOUT, Recovery
 from tests.soak.rules import marker
+from tests.soak.service import SLOTS
 
 
 def _scan(host):
@@ -19,20 +20,28 @@ def workers(fleet, host):
     return None
 
 
+def _connections(server):
+    return sum(client["cmd"].startswith("eval") for client in server.client.client_list())
+
+
 def redis(fleet, host):
     """A worker that has connected goes on alone until Redis has run a script for it."""
     state = host.stats()["redis"]
-    ready = sum(client["cmd"].startswith("eval") for client in fleet.redis.client.client_list())
+    ready = [_connections(server) for server in fleet.redis.primaries]
     everyone = sum(each.size for each in fleet.hosts.values())
-    if not state["connected"] or state["hosts"] != len(fleet.hosts) or ready != everyone:
+    for_live_config = 0 if fleet.zookeeper else len(fleet.hosts)
+    is_ready = min(ready) >= everyone and sum(ready) >= everyone * len(ready) + for_live_config
+    if not state["connected"] or state["hosts"] != len(fleet.hosts) or not is_ready:
         return f"{state}, and {ready} connections from {everyone} workers"
     return None
 
 
 def zookeeper(fleet, host):
+    if not fleet.zookeeper:
+        return None
     state = host.stats()["zookeeper"]
-    whole = {"connected": True, "in_outage": False, "hosts": len(fleet.hosts)}
-    return None if state == whole else str(state)
+    is_whole = state["connected"] and not state.get("in_outage")  # the last release lacks that
+    return None if is_whole and state["hosts"] == len(fleet.hosts) else str(state)
 
 
 def rules(fleet, host):
@@ -54,6 +63,15 @@ def slots(fleet, host):
         its["in_use"] + its.get("waiting", 0) for kind in found.values() for its in kind.values()
     ]
     return str(found) if any(held) else None
+
+
+def semaphore(fleet, host):
+    """For when no client has a request in flight: one caller can then take every slot."""
+    state = host.stats()["semaphores"]["soak"]
+    status = host.server.get(f"/hold/{SLOTS}").status
+    if (status, state["in_use"], state["waiting"]) != (200, 0, 0):
+        return f"taking every slot gets {status}, and the semaphore is {state}"
+    return None
 
 
 def wait_for(fleet, checks, since):

@@ -9,17 +9,23 @@ HOSTS = "abc"
 KINDS = {
     "kill a worker": "a worker's life",
     "freeze a worker": "a worker's time",
-    "reload gunicorn": "gunicorn",
+    "reload the server": "the server",
+    "upgrade pyguard": "the release",
     "restart Redis": "Redis",
     "partition Redis": "Redis",
+    "stall Redis": "Redis",
+    "fail over Redis": "Redis",
+    "crash Redis's primary": "Redis",
     "restart ZooKeeper": "ZooKeeper",
     "partition ZooKeeper": "ZooKeeper",
     "push rules": "rules",
     "fail the engine": "engine",
     "hang the engine": "engine",
 }
-REPLACE_WORKERS = {"kill a worker", "reload gunicorn"}
-_INSTANT = {*REPLACE_WORKERS, "push rules"}
+REPLACE_WORKERS = {"kill a worker", "reload the server", "upgrade pyguard"}
+FAILOVERS = {"fail over Redis", "crash Redis's primary"}
+LOSE_DATA = {"restart Redis", *FAILOVERS}
+_INSTANT = {"kill a worker", "reload the server", "push rules"}
 
 
 class Pace(NamedTuple):
@@ -27,10 +33,11 @@ class Pace(NamedTuple):
     spread: float  # the seconds within which they begin
     lasting: tuple[float, float]  # 15 s outlasts a session of ZooKeeper's
     calm: float  # seconds of load with no fault, after each storm
+    rollout: tuple[str, ...]  # the hosts that each of the first storms upgrades
 
 
-USUAL = Pace(faults=(1, 4), spread=4, lasting=(0.5, 15), calm=3)
-BRISK = Pace(faults=(7, 7), spread=1, lasting=(1.5, 2.5), calm=0.5)
+USUAL = Pace(faults=(1, 4), spread=4, lasting=(0.5, 15), calm=3, rollout=tuple(HOSTS))
+BRISK = Pace(faults=(7, 7), spread=1, lasting=(1.5, 2.5), calm=0.5, rollout=(HOSTS,))
 
 
 class Fault(NamedTuple):
@@ -48,25 +55,30 @@ class Fault(NamedTuple):
 
 
 def elder(seed):
-    """The host whose workers are never replaced, so that whatever they leak adds up."""
+    """The host whose workers only an upgrade replaces, so that whatever they leak adds up."""
     return HOSTS[seed % len(HOSTS)]
 
 
-def storms(seed, pace):
+def storms(seed, pace, setup):
     """Lists of faults, without end. No kind comes again until every kind has come."""
     chance = random.Random(seed)
+    rollout = list(pace.rollout) if setup.upgrades else []
     while True:
-        deck = chance.sample(list(KINDS), len(KINDS))
+        deck = chance.sample(setup.kinds, len(setup.kinds))
         while deck:
             kinds = list({KINDS[kind]: kind for kind in deck}.values())
             kinds = kinds[: chance.randint(*pace.faults)]
             deck = [kind for kind in deck if kind not in kinds]
-            yield [_fault(kind, chance, pace, elder(seed)) for kind in kinds]
+            storm = [_fault(kind, chance, pace, elder(seed)) for kind in kinds]
+            if rollout:
+                upgrade = _fault("upgrade pyguard", chance, pace, elder(seed))
+                storm.append(upgrade._replace(hosts=rollout.pop(0)))
+            yield storm
 
 
 def _fault(kind, chance, pace, spared):
     is_partition = kind.startswith("partition")
-    if is_partition:
+    if is_partition or kind == "stall Redis":
         hosts = "".join(sorted(chance.sample(HOSTS, chance.randint(1, len(HOSTS)))))
     elif kind in REPLACE_WORKERS:
         hosts = chance.choice(HOSTS.replace(spared, ""))

@@ -3,10 +3,11 @@ from itertools import chain, islice
 import pytest
 
 from tests.soak.schedule import BRISK, KINDS, REPLACE_WORKERS, USUAL, elder, storms
+from tests.soak.setups import SETUPS
 
 
-def first(count, seed, pace=USUAL):
-    return list(islice(storms(seed, pace), count))
+def first(count, seed, pace=USUAL, setup=SETUPS["zookeeper"]):
+    return list(islice(storms(seed, pace, setup), count))
 
 
 def test_seed_decides_the_schedule():
@@ -14,10 +15,18 @@ def test_seed_decides_the_schedule():
 
 
 @pytest.mark.parametrize("pace", [USUAL, BRISK], ids=["usual", "brisk"])
-@pytest.mark.parametrize("seed", range(3))
-def test_each_kind_comes_before_any_comes_again(seed, pace):
-    kinds = [fault.kind for fault in chain(*first(30, seed, pace))]
-    assert set(kinds[: len(KINDS)]) == set(kinds[len(KINDS) : 2 * len(KINDS)]) == set(KINDS)
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=list(SETUPS))
+def test_each_kind_comes_before_any_comes_again(setup, pace):
+    kinds = [each.kind for each in chain(*first(30, 1, pace, setup)) if each.kind in setup.kinds]
+    count = len(setup.kinds)
+    assert set(kinds[:count]) == set(kinds[count : 2 * count]) == set(setup.kinds)
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_upgrade_rolls_over_the_hosts_once(name):
+    faults = chain(*first(30, 1, setup=SETUPS[name]))
+    upgraded = [fault.hosts for fault in faults if fault.kind == "upgrade pyguard"]
+    assert upgraded == (["a", "b", "c"] if name == "upgrade" else [])
 
 
 def test_faults_of_a_storm_do_not_undo_each_other():

@@ -3,18 +3,24 @@
 import re
 from collections import Counter, defaultdict
 from functools import partial
-from math import inf
+from itertools import chain
+from math import ceil, inf
 from typing import NamedTuple
 
 from tests.soak.bounds import excess
 from tests.soak.record import DROPPED, HUNG, Usage
-from tests.soak.rules import DEVICE, FLOOD, FULL_SCANS
+from tests.soak.rules import BAN_SECONDS, DEVICE, FLOOD, FULL_SCANS
+from tests.soak.schedule import HOSTS
+from tests.soak.service import SLOTS
 
 _ADMITTED = {200, 404, 502, 504}  # 502 and 504 are the service's words for the engine's faults
-_EXPECTED = {*_ADMITTED, 429, 503, HUNG, DROPPED}
+_DAMAGED = 422  # an upload that was not what its client sent
+_EXPECTED = {*_ADMITTED, _DAMAGED, 429, 503, HUNG, DROPPED}
+_BAN_SPREADS = 2  # seconds: 50 ms on a machine that is not busy
 _ALARMING = re.compile(
-    r"Traceback|Exception ignored|Fatal|(ERROR|CRITICAL) pyguard|SIG(?!KILL|TERM)"
+    r"Traceback|Exception ignored|Fatal|(ERROR|CRITICAL) pyguard|SIG(?!KILL|TERM|HUP)"
 )
+_WENT_BACK = "Redis has gone back to older live config"  # the error that a failover may cause
 # For a host: pools of threads fill by need, and a new worker's heap has yet to grow.
 SLACK = Usage(memory=8192, threads=8, descriptors=8)
 
@@ -56,6 +62,62 @@ def concurrency_limit(record):
     return _bounded(scans, FULL_SCANS)
 
 
+def _touch(spans, start, end):
+    return sum(span.start <= end and start <= span.end for span in spans)
+
+
+def semaphore_limit(record):
+    """A host never passes the limit. Each that is without Redis adds its share to the fleet's."""
+    holders = [each for each in record.answers if each.held]
+    running, violations, most = [], [], 0
+    for new in sorted(holders, key=lambda each: each.held):
+        running = [*(each for each in running if each.held.end > new.held.start), new]
+        span = min(each.sent for each in running), new.held.start
+        bound = SLOTS + ceil(SLOTS / len(HOSTS)) * _touch(record.outages, *span)
+        most = max(most, len(running))
+        if len(running) > bound or sum(each.host == new.host for each in running) > SLOTS:
+            violations.append(f"held on {[each.host for each in running]} at {new.held.start:.1f}")
+    figures = f"{len(holders):,} holders of {SLOTS} slots; at most {most} at once"
+    return Verdict(figures, violations if holders else ["nothing was admitted"])
+
+
+def bans_hold(record):
+    """Once any host has told a device that it is banned, none admits it."""
+    guesses = [each for each in record.answers if each.client == "guesser"]
+    told, first = {}, {}
+    for each in sorted(guesses, key=lambda each: each.ended):
+        if each.status == 429:
+            first[each.device] = min(each.sent, first.get(each.device, inf))
+        if each.retry_after > BAN_SECONDS / 2:
+            told.setdefault(each.device, each.ended)
+
+    def must_be_refused(guess):
+        began, known = first[guess.device], told[guess.device] + _BAN_SPREADS
+        return guess.sent > known and not (
+            _touch(record.losses, began, guess.ended)
+            or _touch(record.outages, guess.sent - _BAN_SPREADS, guess.ended)
+            or _touch(chain(*record.freezes.values()), began, known)
+        )
+
+    judged = [each for each in guesses if each.device in told and must_be_refused(each)]
+    violations = [
+        f"host {each.host} admitted {each.device} at {each.sent:.1f}"
+        for each in judged
+        if each.status in _ADMITTED
+    ]
+    figures = f"{len(told):,} bans; {len(judged):,} requests that they had to refuse"
+    return Verdict(figures, violations if told else ["nobody was banned"])
+
+
+def uploads_are_whole(record):
+    """One that is refused must get its answer too, or ``no_drops`` fails."""
+    uploads = [each for each in record.answers if each.client == "uploader"]
+    counts = Counter(each.status for each in uploads)
+    figures = f"{counts[200]:,} served, {counts[429]:,} refused"
+    damaged = _none_of([each for each in uploads if each.status == _DAMAGED], figures)
+    return damaged if counts[200] else Verdict(figures, ["nothing was admitted"])
+
+
 def _none_of(answers, figures):
     counts = Counter((each.host, each.client, each.status) for each in answers)
     violations = [
@@ -93,7 +155,8 @@ def no_drops(record):
 
 def clean_logs(record):
     lines = [(host, line) for host, log in record.logs.items() for line in log.splitlines()]
-    alarms = [f"host {host}: {line}" for host, line in lines if _ALARMING.search(line)]
+    unexplained = [(h, line) for h, line in lines if not (record.losses and _WENT_BACK in line)]
+    alarms = [f"host {host}: {line}" for host, line in unexplained if _ALARMING.search(line)]
     return Verdict(f"{len(lines):,} lines", alarms)
 
 
@@ -120,6 +183,9 @@ CHECKS = {
     "A device's limit holds": device_limit,
     "A leased limit holds": leased_limit,
     "A concurrency limit holds": concurrency_limit,
+    "A semaphore's limit holds": semaphore_limit,
+    "Bans hold": bans_hold,
+    "Uploads arrive whole": uploads_are_whole,
     "New devices are not limited": new_devices_pass,
     "Nothing hangs": nothing_hangs,
     "No 500": no_errors,
@@ -131,6 +197,7 @@ CHECKS = {
     "Rules reach every host": partial(recovers, "rules"),
     "Breakers close": partial(recovers, "breaker"),
     "Slots come back": partial(recovers, "slots"),
+    "Semaphore slots come back": partial(recovers, "semaphore"),
     "Memory is flat (KiB)": partial(stays_flat, "memory"),
     "Threads are flat": partial(stays_flat, "threads"),
     "Descriptors are flat": partial(stays_flat, "descriptors"),
@@ -138,4 +205,5 @@ CHECKS = {
 
 
 def judge(record):
-    return {name: check(record) for name, check in CHECKS.items()}
+    names = [name for name in CHECKS if record.has_zookeeper or "ZooKeeper" not in name]
+    return {name: CHECKS[name](record) for name in names}
