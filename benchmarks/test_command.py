@@ -18,8 +18,14 @@ from benchmarks.callers import HEADERS, LOOSE
 from benchmarks.report import Row, under
 from benchmarks.test_middleware import ADDRESS, wsgi_app
 from pyguard import Guard, Rule
+from pyguard._control.reports import pack
+from pyguard.cli.fleet_view.differences import differences
+from pyguard.cli.fleet_view.shapes import read_report
+from pyguard.cli.fleet_view.survey import Host
+from pyguard.cli.fleet_view.totals import add_up
 from pyguard.metrics import GuardCollector
 from pyguard.middleware import WSGIMiddleware
+from tests.support.clients import WSGIClient
 from tests.support.processes import shared_numbers, workers
 from tests.support.servers import ROOT
 from tests.support.waiting import wait_until
@@ -32,6 +38,9 @@ ROWS = [
     Row("`pyguard status`, full table, with start-up", "status", target=under(300), unit="ms"),
     Row("The same with `--json`", "status --json", target=under(300), unit="ms"),
     Row("A scrape in a worker, full table", "scrape", target=under(300), unit="ms"),
+    Row("A full report of 10 rules with 100 keys each, in the elected worker", "report", unit="ms"),
+    Row("Its size in the store", "report size", unit="B"),
+    Row("Reading and adding up 100 of them, in the command", "100 reports", unit="ms"),
     *(
         Row(f"`{order}` typed, to all workers of 2 hosts: worst", order, None, under(1000), "ms")
         for order in ORDERS
@@ -60,6 +69,25 @@ def test_looking(figures, make_guard, state_dir):
     figures["status"] = median_time(lambda: command(state_dir, "status"))
     figures["status --json"] = median_time(lambda: command(state_dir, "status", "--json"))
     figures["scrape"] = median_time(lambda: generate_latest(registry))
+
+
+def test_fleet_reports(figures, make_guard):
+    guard = make_guard(*(Rule(f"rule {number}", rate="1/day") for number in range(10)))
+    client = WSGIClient(guard)
+    for number in range(100):
+        client.statuses(3, peer=f"203.0.113.{number}")
+
+    def report():
+        return pack({"state": "running", "hostname": "web"} | guard._parts.report())
+
+    def add_hundred():
+        hosts = [Host(str(it), str(it), "running", 0, read_report(data), []) for it in range(100)]
+        assert add_up(hosts)["requests"]["served"] == 100 * 100
+        differences(hosts, None)
+
+    figures["report"], data = median_time(report), report()
+    figures["report size"] = len(data)
+    figures["100 reports"] = median_time(add_hundred)
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -58,29 +58,32 @@ class Reporter:
         """Whether a command would still expect this host to answer."""
         return self._state is State.RUNNING and time.monotonic() - self._sent_at < KEEP_SECONDS
 
-    def after_pass(self, has_worked: bool) -> None:
-        """Send a report, if one is due."""
+    def after_pass(self, *, has_worked: bool, is_idle: bool) -> None:
+        """Send a report, if one is due. An idle host makes a pass whenever a command attaches."""
         self._is_reachable, now = has_worked, time.monotonic()
         self._owe(has_worked and self._state in (State.RUNNING, State.IDLE))
         if has_worked and now >= self._retry_at and not self._goodbye.is_due:
             with self._attempt():
-                self._answer(now)
+                self._answer(now, is_idle)
 
-    def _answer(self, now: float) -> None:
+    def _answer(self, now: float, is_idle: bool) -> None:
         ask = self._store.last_ask()
         if self._answered is None or not ask:  # the first may be old; a command asks again
             self._answered = ask
         if ask != self._answered and now - self._answered_at >= _SHORTEST_GAP:
             self._send(State.RUNNING, self._describe())
             self._answered, self._answered_at = ask, now
-        elif now >= (
-            self._sent_at + _HEARTBEAT if self._state is State.RUNNING else self._first_at
-        ):
+            return
+        is_told = self._still_holds(State.RUNNING) or (is_idle and self._still_holds(State.IDLE))
+        if not is_told and (self._state is not None or now >= self._first_at):
             self._send(State.RUNNING, {})
+
+    def _still_holds(self, state: State) -> bool:
+        return self._state is state and time.monotonic() - self._sent_at < _HEARTBEAT
 
     def rest(self) -> None:
         """Leave the host's counts in the store, since it will answer no more."""
-        if self._is_reachable and not self._goodbye.is_due:
+        if self._is_reachable and not (self._goodbye.is_due or self._still_holds(State.IDLE)):
             with self._attempt():
                 self._send(State.IDLE, self._describe())
 

@@ -141,7 +141,7 @@ class SyncLoop:
                 worked = now
                 continue
             failure = self._reconcile()
-            self._reporter.after_pass(has_worked=not failure)
+            self._reporter.after_pass(has_worked=not failure, is_idle=self._is_idle)
             if failure:
                 pause = _PASS * (_REFUSED_PASSES if failure.needs_a_person else 0.5)
                 self._wait_for_change(changes, time.monotonic() + pause)

@@ -175,6 +175,18 @@ def test_idle_host_is_counted_and_makes_no_call_even_when_asked(view, monkeypatc
 
 
 @only_redis
+def test_idle_host_sends_no_report_for_each_scrape(view, monkeypatch):
+    guard, rests, rest = view.host("quiet"), [], reporter.Reporter.rest
+    monkeypatch.setattr(reporter.Reporter, "rest", lambda self: rests.append(rest(self)))
+    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+    wait_until(lambda: rests)
+    stored = view.fleet.client.hgetall("pyguard:1:test:reports")
+    guard._parts.publisher.control.wake()  # as a command does when it attaches
+    wait_until(lambda: len(rests) > 1)
+    assert view.fleet.client.hgetall("pyguard:1:test:reports") == stored
+
+
+@only_redis
 def test_idle_host_that_is_closed_has_stopped(view, monkeypatch):
     guard = view.host("quiet")
     monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
