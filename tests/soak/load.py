@@ -12,19 +12,24 @@ from typing import NamedTuple
 
 from tests.soak.record import DROPPED, HUNG, Answer, Span
 from tests.soak.rules import DEVICE, FLOOD_PATH, GUESS_PATH
+from tests.soak.schedule import HOSTS
 from tests.soak.service import SAMPLE
 from tests.support.servers import read_answer
 
 REALTIME = "/scan/realtime?sha256=" + "0" * 64
 
 
-def new_device():
+def new_device(_host=None):
     return uuid.uuid4().hex
 
 
-def _guesser():
-    """A new one every 2 s, and those of the last minute keep coming back."""
-    return f"guesser-{time.monotonic() // 2 - random.choice([0, 1, random.randrange(30)]):.0f}"
+def _guesser(host):
+    """Each host has a new one every 2 s. Those of the last minute try any host, now and then.
+
+    They come back too seldom to be banned again, so only a ban that has spread keeps them out.
+    """
+    home, age = random.choice([(host, 0), (random.choice(HOSTS), random.randrange(1, 30))])
+    return f"guesser-{home}-{time.monotonic() // 2 - age:.0f}"
 
 
 class Client(NamedTuple):
@@ -32,14 +37,14 @@ class Client(NamedTuple):
     path: str
     threads: int  # for each host
     pause: float  # the mean, in seconds, after each answer
-    device: Callable[[], str] = new_device
+    device: Callable[[str], str] = new_device  # given the host's name
     body: bytes = b""
     quits: bool = False  # half-way through its body
 
 
 CROWD = Client("crowd", REALTIME, threads=2, pause=0.3)
 # One device at a time, on every host at once, for long enough to pass its burst on each.
-GREEDY = Client("greedy", REALTIME, 2, 0.3, device=lambda: f"greedy-{time.monotonic() // 4:.0f}")
+GREEDY = Client("greedy", REALTIME, 2, 0.3, device=lambda _: f"greedy-{time.monotonic() // 4:.0f}")
 FLOOD = Client("flood", FLOOD_PATH, threads=3, pause=0.1)
 FULL = Client("full", "/scan/full", threads=3, pause=0.2, body=b"a sample")
 GUESSER = Client("guesser", GUESS_PATH, threads=1, pause=0.15, device=_guesser)
@@ -49,7 +54,7 @@ QUITTER = UPLOADER._replace(name="quitter", pause=1, quits=True)
 
 
 def ask(host, client):
-    device, sent, more = client.device(), time.monotonic(), {}
+    device, sent, more = client.device(host.name), time.monotonic(), {}
     how = {"method": "POST" if client.body else "GET", "body": client.body}
     try:
         answer = read_answer(host.server.send(client.path, {"X-Device-Id": device}, **how))
@@ -73,7 +78,7 @@ def _quit(host, client):
 def roam(hosts):
     """A new device asks each host in turn, for more than its burst in all."""
     device = new_device()
-    client = GREEDY._replace(device=lambda: device)
+    client = GREEDY._replace(device=lambda _: device)
     return [ask(host, client) for _ in range(DEVICE.burst // len(hosts) + 3) for host in hosts]
 
 

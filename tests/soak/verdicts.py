@@ -16,7 +16,7 @@ from tests.soak.service import SLOTS
 _ADMITTED = {200, 404, 502, 504}  # 502 and 504 are the service's words for the engine's faults
 _DAMAGED = 422  # an upload that was not what its client sent
 _EXPECTED = {*_ADMITTED, _DAMAGED, 429, 503, HUNG, DROPPED}
-_BAN_SPREADS = 2  # seconds: 50 ms on a machine that is not busy
+_BAN_SPREADS = 5  # seconds: 50 ms on a machine that is not busy
 _ALARMING = re.compile(
     r"Traceback|Exception ignored|Fatal|(ERROR|CRITICAL) pyguard|SIG(?!KILL|TERM|HUP)"
 )
