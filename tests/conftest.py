@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from pyguard import Guard
 from pyguard.testing import FakeClock
 from tests.support.clients import ASGIClient, WSGIClient
+from tests.support.servers import TIMEOUT
 
 pytest_plugins = [
     "tests.support.processes",
@@ -32,7 +33,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("timeout") is None:
-            item.add_marker(pytest.mark.timeout(300))
+            item.add_marker(pytest.mark.timeout(5 * TIMEOUT))
 
 
 @pytest.fixture(autouse=True)

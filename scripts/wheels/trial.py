@@ -8,6 +8,7 @@ from scripts.wheels.targets import Target
 from scripts.wheels.tools import ROOT, WORK, Failed, kept, run
 
 _HERE = Path(__file__).parent
+_TIMEOUT = "600"  # seconds for a worker: it may be emulated, and other wheels are being compiled
 
 
 def test(target: Target, wheel: Path, selection: str) -> str:
@@ -15,11 +16,12 @@ def test(target: Target, wheel: Path, selection: str) -> str:
 
     def fill(results: Path) -> None:
         directory = WORK / "environments" / str(target)
-        python = environments.create(target, wheel, f"wheel-{selection}", directory)
+        group = "wheel-full" if selection == "full" else "wheel-quick"
+        python = environments.create(target, wheel, group, directory)
         run(python, "-I", _HERE / "smoke.py", "--no-compiler", PATH=str(python.parent))
         log = results / "pytest.log"
         try:
-            run(python, "-I", suite.__file__, selection, log=log)
+            run(python, "-I", suite.__file__, selection, log=log, TEST_TIMEOUT=_TIMEOUT)
         except Failed as error:
             raise Failed(f"{error}\nThe whole output is in {log.relative_to(ROOT)}") from None
 

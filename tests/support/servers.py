@@ -18,7 +18,7 @@ from typing import NamedTuple
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 60
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 60))  # seconds; an emulated processor needs more
 
 _GUNICORN = {
     "gunicorn-sync": [],
