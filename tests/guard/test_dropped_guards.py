@@ -36,7 +36,12 @@ wait_until(lambda: gc.collect() >= 0 and in_use() == before, 15)
 """
 
 
-@pytest.mark.parametrize("kind", ["overload", "own sampler", "redis", "zookeeper", "gevent"])
+WITH_SERVERS = [
+    pytest.param(kind, marks=pytest.mark.servers) for kind in ("redis", "zookeeper", "gevent")
+]
+
+
+@pytest.mark.parametrize("kind", ["overload", "own sampler", *WITH_SERVERS])
 def test_twenty_dropped_guards_leave_no_thread_or_descriptor(request, kind):
     if kind == "redis":
         options = f"redis={request.getfixturevalue('redis_server').url!r}"

@@ -616,7 +616,7 @@ def test_debits(redis_server, fate):
     assert_flat(step)
 
 
-@pytest.mark.parametrize("has_redis", [False, True])
+@pytest.mark.parametrize("has_redis", [False, pytest.param(True, marks=pytest.mark.servers)])
 def test_semaphore(make_guard, request, has_redis):
     url = request.getfixturevalue("redis_server").url if has_redis else None
     engine = make_guard(clock=None, redis=url, redis_timeout=20).semaphore("engine", 2, per_key=1)

@@ -73,11 +73,14 @@ def resumes(request):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kind", ["overload", "redis", "zookeeper"])
+@pytest.mark.parametrize(
+    "kind", ["overload", pytest.param("redis", marks=pytest.mark.servers), "zookeeper"]
+)
 def test_work_that_could_not_start_resumes(resumes, kind, fault):
     resumes(kind, *FAULTS[fault])
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("allowed", range(4))
 def test_zookeeper_resumes_whichever_of_its_threads_could_not_start(resumes, allowed):
     """It has its own, and kazoo's three. Those of a client that failed must go."""
@@ -98,6 +101,7 @@ wait_until(lambda: use()["zookeeper"]["connected"] and ours() == 4, 15)
     resumes("zookeeper", fault, cure)
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("kind", ["redis", "zookeeper"])
 def test_work_resumes_after_an_error_in_reporting_another(resumes, kind):
     fault = """

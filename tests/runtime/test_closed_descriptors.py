@@ -41,6 +41,7 @@ def daemonise(options, ready, then, forks, timeout=20):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("forks", [False, True])
 @pytest.mark.parametrize("way", ["plain", "tls", "sentinel"])
 def test_redis_leaves_the_apps_descriptors_alone_and_goes_on(request, tmp_path, way, forks):
@@ -64,6 +65,7 @@ def test_zookeeper_leaves_the_apps_descriptors_alone_and_goes_on(shared_zookeepe
     daemonise(options, ready, "wait_until(lambda: guard.breaker('e').force('open'), 30)", forks)
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("store", ["redis", "zookeeper"])
 def test_descriptors_are_closed_while_a_server_is_slow_to_answer(request, store):
     proxy = request.getfixturevalue(f"{store}_proxy")

@@ -38,6 +38,7 @@ def output(code, start=""):
     return result.stdout.strip()
 
 
+@pytest.mark.servers  # some of them start the last release
 def test_state_files_behave_the_same_on_the_posix_path(posix):
     # These two need to tell a signal that faulthandler raised anew from one that was sent.
     skipped = "not (no_bus_error and faulthandler-last) and not another_worker_has_repaired"
@@ -54,7 +55,8 @@ def test_posix_path_needs_nothing_of_linuxs(posix, monkeypatch, tmp_path):
     from pyguard.testing import FakeClock
     import pathlib, psutil
 
-    del os.memfd_create, os.posix_fallocate, os.sched_getaffinity
+    vars(os).pop("memfd_create", None)  # a Python that was built on an old glibc lacks it
+    del os.posix_fallocate, os.sched_getaffinity
     for clock in (None, FakeClock()):
         limiter = Guard("api", max_keys=10, clock=clock).limiter("daily", "1/day")
         if os.fork() == 0:
@@ -90,7 +92,8 @@ def test_only_linux_holds_the_room_that_it_reserves(either):
     assert os.fstat(fd).st_size >= 1_000_000
     print(os.fstat(fd).st_blocks * 512 >= 1_000_000)
     """
-    assert output(code, "fd = os.memfd_create('state')\n") == str(not either)
+    opening = "fd = os.open('/dev/shm', os.O_TMPFILE | os.O_RDWR)\n"
+    assert output(code, opening) == str(not either)
 
 
 @pytest.mark.parametrize("written", [100, 99_999, 100_000, 100_001])

@@ -156,7 +156,8 @@ print(limiter.allow(), limiter.allow())
 @FAULTHANDLER
 def test_bus_error_in_other_memory_stays_fatal(setup):
     code = """
-fd = os.memfd_create("other")
+from pyguard._runtime.platform import nameless_file
+fd = nameless_file()
 os.ftruncate(fd, 1)
 view = mmap.mmap(fd, 1)
 os.ftruncate(fd, 0)
