@@ -28,10 +28,19 @@ from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_thread
 from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard._runtime.threads import unpatched
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
-from pyguard._state.manifest import Manifest
+from pyguard._state.manifest import Manifest, running_programs
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import VIEW, Build, Changes, Published, Table, name_of, overlay
+from pyguard.config.published import (
+    VIEW,
+    Build,
+    Changes,
+    Published,
+    Table,
+    name_of,
+    overlay,
+    table_for,
+)
 from pyguard.config.rule import Rule, check_adaptive
 
 # The work of a change is estimated in characters of changed tables. Unchanged rules add a little,
@@ -97,6 +106,19 @@ class LiveRegistry(Registry):
         if self._latest[0] != self._publisher.applied_version:
             self._publisher.wait_until_applied()
         return self.published.rules
+
+    def showing_keys(self) -> set[str]:
+        """The rules in force that have ``show_keys``, with those that only other workers have."""
+        own, manifest = (*self.rules, *self.view_rules), self.manifest.read()
+        programs = reversed(running_programs(manifest, self._gate.attachment.host))
+        tables = {its["name"]: its for each in programs for its in each["arguments"]["rules"]}
+        changes = {name_of(table): table for table in self._changes.rules}
+        found = {
+            name: {**table, **(table_for(changes, name) or {})}.get("show_keys")
+            for name, table in (manifest.get("views", {}) | tables).items()
+        }
+        found |= {rule.name: rule.show_keys for rule in own}
+        return {name for name, shows in found.items() if shows}
 
     def limiter_table(self, name: str) -> PublishedTable:
         is_new, cell = name not in self._limiters, super().limiter_table(name)

@@ -24,11 +24,11 @@ def top_keys(
 ) -> dict[str, Any]:
     found = read_top_keys(attachment, MAX_ROWS)
     # A key's text is kept for an hour, and must not outlast a change to `show_keys`.
-    hidden = {rule.name for rule in (*registry.rules, *registry.view_rules) if not rule.show_keys}
+    showing = registry.showing_keys()
 
     def lists(name: str | None) -> dict[str, Any]:
         return {
-            title: [{"key": _shown(key, name not in hidden), "count": key.requests} for key in keys]
+            title: [{"key": _shown(key, name in showing), "count": key.requests} for key in keys]
             for title, keys in zip(("heaviest", "refused"), found.get(name, ([], [])), strict=True)
         }
 
@@ -36,13 +36,12 @@ def top_keys(
 
 
 def parse_fingerprint(text: str) -> int | None:
-    found = re.fullmatch(r"fp:([0-9a-f]{16})", text.strip().lower())
+    """Read a fingerprint, which may follow the start of a key that was cut."""
+    found = re.fullmatch(r"(?s)(?:.+\.\.\. )?fp:([0-9a-f]{16})", text.strip().lower())
     return int(found[1], 16) if found else None
 
 
-def digest_of(attachment: Attachment, name: str, fingerprint: int) -> int | None:
-    """The hash that names a key's buckets under a rule, or ``None`` if this host cannot tell."""
-    if attachment.prefix or not attachment.fleet_secret:
-        return fingerprint
-    heaviest, refused = read_top_keys(attachment, _ALL_ROWS).get(name, ([], []))
-    return next((key.digest for key in heaviest + refused if key.fingerprint == fingerprint), None)
+def listed_keys(attachment: Attachment) -> dict[str | None, list[TopKey]]:
+    """All the keys that this host lists, by the name of their rule, or ``None`` for shedding."""
+    found = read_top_keys(attachment, _ALL_ROWS)
+    return {name: heaviest + refused for name, (heaviest, refused) in found.items()}

@@ -209,6 +209,15 @@ def _explain_key(
     return {"client": None, "exempt": False, "notes": notes, "blocks": [], "rules": [entry]}
 
 
+def _is_a_request(target: Target, subject: str, detail: str) -> bool:
+    """A rule's key may look like a path, and a method may have any name."""
+    is_path = re.match("(?i)/|https?://", detail) is not None
+    if not is_path or subject.upper() in (*HTTPMethod.__members__, WEBSOCKET):
+        return is_path or subject in HTTPMethod.__members__
+    with target.attach() as guard:
+        return all(rule.name != subject for rule in guard.all_rules)
+
+
 @click.command()
 @click.argument("subject", metavar="METHOD PATH | RULE KEY...")
 @click.argument("details", metavar="", nargs=-1, required=True)
@@ -232,7 +241,7 @@ def explain(
 
     With a RULE and a KEY, or the fingerprint that status shows, show what remains of that key's.
     """
-    if headers or subject in HTTPMethod.__members__ or re.match("(?i)/|https?://", details[0]):
+    if headers or _is_a_request(target, subject, details[0]):
         if len(details) > 1 or rate is not None:
             raise click.UsageError("Give a method and one path, with no --rate.")
         environ = _environ(subject, details[0], "127.0.0.1" if client is None else client, headers)

@@ -43,7 +43,7 @@ class Published(NamedTuple):
 
     def view_rule(self, rule: Rule) -> Rule:
         """Apply the published table, if any, to a view rule. Raises ``ConfigError``."""
-        if (table := _entry(self.views, rule.name)) is None:
+        if (table := table_for(self.views, rule.name)) is None:
             return rule
         rule = (self.build or changed)(rule, {**table, "name": rule.name})
         check_view_rule(rule)
@@ -51,12 +51,12 @@ class Published(NamedTuple):
 
     def breaker_settings(self, name: str, given: Table) -> dict[str, Any] | None:
         """Merge published settings over ``given``, without callables. None if there are none."""
-        if (settings := _entry(self.breakers, name)) is None:
+        if (settings := table_for(self.breakers, name)) is None:
             return None
         return {each: its for each, its in given.items() if each not in CODE_ONLY} | dict(settings)
 
 
-def _entry(tables: Mapping[str, Table], name: str) -> Table | None:
+def table_for(tables: Mapping[str, Table], name: str) -> Table | None:
     """Find a name's table. Views made by one factory are "NAME@...", and share NAME's table."""
     if name in tables or not name.startswith(VIEW):
         return tables.get(name)

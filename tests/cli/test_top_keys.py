@@ -1,10 +1,13 @@
 """The command shows who is refused, and takes a key as it has shown it."""
 
+import shlex
 from uuid import uuid4
 
 import pytest
+from flask import Flask
 
 from pyguard import Overload, Rule
+from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import PEER
 
 SECRET = "sk-live-51Hx"
@@ -93,3 +96,72 @@ def test_explain_takes_the_key_itself_and_does_not_print_it(cli, make_client):
     explained = cli("explain", "api", SECRET)
     assert explained.row("api")[1:5] == ["***", "1", "of", "2"]
     assert 'did you mean "api"' in cli("explain", "apy", SECRET).failure
+
+
+@pytest.mark.parametrize("fleet", ["host", *FLEETS], indirect=True)
+def test_address_of_a_client_that_lacks_its_key_is_taken_as_it_is_listed(cli, make_client, fleet):
+    client = make_client(API, **fleet)
+    assert client.statuses(3) == [200, 200, 429]
+    assert most_refused(cli) == PEER
+    assert cli("explain", "api", PEER, "--json").json["rules"][0]["verdict"] == "rate"
+    assert cli("reset", "api", PEER).status == 0
+    assert client.get().status == 200
+
+
+@pytest.mark.parametrize(
+    ("key", "sent", "split"),
+    [
+        ("header:X-Key", {"peer": "2001:db8::7"}, False),
+        ("header:X-Key", {"headers": {"X-Key": "k" * 60}}, False),
+        ("ip", {"peer": None}, False),
+        (["ip", "header:X-Key"], {}, False),
+        (["query:k", "header:X-Key"], {"target": "/?k=a+b"}, True),
+        (lambda _: b"bytes", {}, False),
+        (lambda request: request.path, {"target": "/page"}, False),
+    ],
+)
+def test_any_row_is_taken_as_it_is_listed(cli, make_client, key, sent, split):
+    client = make_client(Rule("api", rate="1/day", key=key, show_keys=True))
+    assert client.statuses(2, **sent) == [200, 429]
+    words = shlex.split(most_refused(cli)) if split else [most_refused(cli)]
+    assert cli("explain", "api", *words, "--json").json["rules"][0]["verdict"] == "rate"
+    assert cli("reset", "api", *words).status == 0
+    assert client.get(**sent).status == 200
+
+
+def test_listed_value_comes_before_an_address_that_reads_the_same(cli, make_client):
+    client, sent = make_client(API), {"headers": {"X-Key": PEER}}
+    assert client.statuses(3) == client.statuses(3, **sent) == [200, 200, 429]
+    assert cli("reset", "api", PEER).status == 0
+    assert (client.get(**sent).status, client.get().status) == (200, 429)
+
+
+def test_fingerprint_from_another_list_is_refused(cli, make_client):
+    overload = Overload(1, key="header:X-Key")
+    client = make_client(API, Rule("other", rate="9/day", key="header:X-Key"), overload=overload)
+    client.statuses(3, **SENT)
+    assert 'listed under rule "api"' in cli("reset", "other", most_refused(cli)).failure
+    [row] = client.guard.stats()["top"]["overload"]["heaviest"]
+    assert "has no buckets" in cli("reset", "api", row["key"]).failure
+
+
+def test_limiters_key_may_look_like_a_fingerprint(cli, make_guard):
+    sms, key = make_guard().limiter("sms", "1/day"), "fp:0123456789abcdef"
+    assert sms.allow(key)
+    assert cli("reset", "sms", key).status == 0
+    assert sms.allow(key)
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_worker_without_the_rule_shows_keys_only_while_the_rule_does(make_guard, is_view):
+    """Any process of the host may be the one that writes its report to the fleet."""
+    settings = {"rate": "1/day", "key": "header:X-Key", "name": "api", "show_keys": True}
+    guard, app = make_guard(*[] if is_view else [Rule(**settings)]), Flask(__name__)
+    limits = FlaskGuard(guard, app)
+    app.get("/")(limits.limit(**settings)(lambda: "") if is_view else lambda: "")
+    app.test_client().get("/", **SENT)
+    other = make_guard()
+    assert SECRET in str(other.stats()["top"])
+    guard.publish('[[rules]]\nname = "api"\nshow_keys = false')
+    [row] = other.stats()["top"]["rules"]["api"]["heaviest"]
+    assert row["key"].startswith("fp:")
