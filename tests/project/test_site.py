@@ -16,7 +16,7 @@ from tests.project.test_docs import PAGES, ROOT, examples
 SOURCES = {"pyguard": ROOT / "pyguard", "pyguard.middleware": ROOT / "middleware"}
 # Only our adapters and Django use these.
 NOT_FOR_USERS = {
-    *("Request.raw", "Request.has_deposit", "WSGIMiddleware.app"),
+    *("Request.raw", "Request.has_deposit", "RouteLimit.of", "WSGIMiddleware.app"),
     *(f"GuardMiddleware.{name}" for name in ("get_response", "process_exception", "process_view")),
 }
 

@@ -17,7 +17,9 @@ from tests.support.waiting import wait_until
 
 ADDRESS = "127.0.0.1:8000"
 # A date, a line of the log that four workers write, and the time until the next token.
-DEPENDS_ON_TIMING = re.compile(r"\d{4}-\S+ \S+|(?<=log:)\d+|(?<=Retry-After: )\d+|[\d.]+ s\b")
+DEPENDS_ON_TIMING = re.compile(
+    r"\d{4}-\S+ \S+|(?<=log:)\d+|(?<=Retry-After: )\d+|[\d.]+ min(?= +refuse)"
+)
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
