@@ -22,7 +22,7 @@ from pyguard.cli.text import display, page, print_json, span, styled, table
 from pyguard.config.calendars import UNITS
 from pyguard.config.durations import SECOND
 from pyguard.config.errors import show
-from pyguard.config.keys import TOKEN, Key
+from pyguard.config.keys import TOKEN, Key, environ_key
 from pyguard.config.ranges import parse_range
 from pyguard.config.rule import Rule, parse_wait
 
@@ -60,8 +60,7 @@ def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) ->
         name, colon, value = header.partition(":")
         if not colon or not re.fullmatch(TOKEN, name):
             raise click.UsageError('A header is like -H "X-Device-Id: abc".')
-        name, value = name.upper().replace("-", "_"), as_wsgi(value.strip())
-        name = name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"
+        name, value = environ_key(name), as_wsgi(value.strip())
         separator = "; " if name == "HTTP_COOKIE" else ","
         environ[name] = environ[name] + separator + value if name in environ else value
     return environ

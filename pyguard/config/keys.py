@@ -38,3 +38,8 @@ def parse_key(value: object) -> Key:
     if source == "header" and not re.fullmatch(TOKEN, name):
         raise ValueError("not a header's name; for several parts, give a list")
     return Key(source, name and values.name(name))
+
+
+def environ_key(header: str) -> str:
+    name = header.upper().replace("-", "_")
+    return name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"

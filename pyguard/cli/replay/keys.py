@@ -11,7 +11,7 @@ from pyguard._native.http.request import Request
 from pyguard._native.shm.records import Record
 from pyguard._rules.given_keys import rates_by_hash
 from pyguard._rules.key_forms import normalizer
-from pyguard.config.keys import Key
+from pyguard.config.keys import Key, environ_key
 from pyguard.config.rule import Rule
 
 # A client has a text for each part of the rule's key. Its first letter is its kind.
@@ -111,8 +111,3 @@ class Keys:
         if all(its.params[part.name] == len(its.segments) for its in self._rule._parsed.patterns):
             return [value]  # the rest of the path
         return [normalize(value, request.path.rstrip("/").endswith("/" + value))]
-
-
-def environ_key(header: str) -> str:
-    name = header.upper().replace("-", "_")
-    return name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"

@@ -14,13 +14,14 @@ from pyguard._parts import Parts
 from pyguard._state.file import private_host
 from pyguard.cli.replay.files import LogFile
 from pyguard.cli.replay.formats import FORWARDED_FOR, Parser, header_field
-from pyguard.cli.replay.keys import Keys, environ_key
+from pyguard.cli.replay.keys import Keys
 from pyguard.cli.replay.logs import Environ, Log
 from pyguard.cli.replay.ordering import in_order
 from pyguard.cli.replay.rules import Plan, fields_needed, for_the_gate
 from pyguard.cli.replay.tally import Tally
 from pyguard.cli.replay.times import SECOND, as_date
 from pyguard.config.clock import FakeClock
+from pyguard.config.keys import environ_key
 
 MAX_CLIENTS = 200_000  # shared by all rates, though each may keep a tenth of it
 _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
