@@ -1,5 +1,6 @@
 """The ASGI adapter."""
 
+import signal
 import sys
 from functools import partial
 from typing import Any
@@ -13,6 +14,14 @@ from pyguard.middleware._core.messages import App, Receive, Send
 from pyguard.middleware._core.worker_start import connect
 from pyguard.middleware._frameworks.django_errors import hook_django
 from pyguard.middleware._frameworks.starlette_errors import hook_starlette
+
+
+def _ends_by_a_signal() -> bool:
+    """Whether this is uvicorn, which raises SIGTERM again once it has shut down: no exit hook runs.
+
+    Elsewhere the end of a lifespan may mean nothing. Mangum runs one around every request.
+    """
+    return str(getattr(signal.getsignal(signal.SIGTERM), "__module__", "")).startswith("uvicorn.")
 
 
 class ASGIMiddleware:
@@ -40,7 +49,7 @@ class ASGIMiddleware:
         else:
             self._adapter.gate.attachment.refresh()  # join the fleet before the first request
             connect(self.guard)
-            if scope["type"] == "lifespan" and parts_of(self.guard).publisher.store:
+            if scope["type"] == "lifespan" and _ends_by_a_signal():
                 send = partial(self._send_lifespan, send)
             return await self.app(scope, receive, send)
         if self._root_path:
@@ -62,7 +71,7 @@ class ASGIMiddleware:
 
     async def _send_lifespan(self, send: Send, message: Any) -> None:
         if message["type"] in ("lifespan.shutdown.complete", "lifespan.shutdown.failed"):
-            parts_of(self.guard).goodbye.say()  # uvicorn ends by a signal, with no exit hooks
+            parts_of(self.guard).goodbye.say()
         await send(message)
 
     def _hook_app(self, scope: Raw) -> None:

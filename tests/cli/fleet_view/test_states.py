@@ -5,12 +5,15 @@ import signal
 import time
 
 import pytest
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
 
 from pyguard import Rule
 from pyguard._control import goodbye, reporter, sync_loop
 from pyguard._control.redis import store
 from pyguard._runtime import activity
 from pyguard.cli.fleet_view import survey
+from pyguard.middleware import ASGIMiddleware
 from tests.cli.fleet_view.conftest import id_of, only_redis, only_zookeeper
 from tests.control.fleet.hosts import connected
 from tests.support.clients import WSGIClient
@@ -72,6 +75,12 @@ def test_server_that_is_told_to_end_has_stopped(view, tmp_path, kind):
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(60)
     assert list(view.states().values()) == ["stopped"]
+
+
+def test_lifespan_outside_uvicorn_does_not_stop_the_host(view):
+    with TestClient(ASGIMiddleware(Starlette(), guard := view.host("web"))):
+        pass
+    assert (guard._parts.goodbye.is_due, view.stored(guard)["state"]) == (False, "running")
 
 
 def test_guard_that_is_closed_has_stopped_and_is_soon_forgotten(view, monkeypatch):
