@@ -59,7 +59,8 @@ class Observers:
 
     def has_handler_for(self, refusal: Refused) -> bool:
         """Whether the app or any blueprint has an error handler that would get this refusal."""
-        status, kinds = _handled_as(type(refusal), refusal.status)
+        kind: type = type(refusal)
+        status, kinds = _handled_as(kind, refusal.status)
         for handlers in [*self._app.error_handler_spec.values()]:  # another thread may add one
             if handlers.get(status) or not kinds.isdisjoint(handlers.get(None, ())):
                 return True

@@ -10,7 +10,7 @@ from typing import Any
 from pyguard._control.goodbye import Goodbye
 from pyguard._control.reports import KEEP_IDLE_SECONDS, KEEP_SECONDS, MAX_HOSTS, State, pack
 from pyguard._control.store import ControlStore
-from pyguard._runtime.logs import logger
+from pyguard._runtime.logs import fields, logger
 from pyguard.config.errors import show
 
 _FIRST_HEARTBEAT = 1.0  # a job that ends sooner costs the store nothing, and owes it no goodbye
@@ -122,10 +122,12 @@ class Reporter:
             self._retry_at = time.monotonic() + min(pause, _LAST_RETRY)
             self._failures += 1
             if self._failures == 2:  # the first may be the start of an outage, which is logged
+                store, cause = self._store.name, self._store.explain(error).cause
                 logger().warning(
                     "guard %s: this host's report is not stored in %s (%s), so status --fleet "
                     "leaves out its counts",
                     show(self._name),
-                    self._store.name,
-                    self._store.explain(error).cause,
+                    store,
+                    cause,
+                    extra=fields("report.unsent", guard=self._name, store=store, error=cause),
                 )
