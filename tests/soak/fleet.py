@@ -36,6 +36,12 @@ def _is_worker(process):
     return False
 
 
+def _runs_last_release(process):
+    with suppress(psutil.NoSuchProcess):
+        return any(each.path.startswith(str(RELEASED.resolve())) for each in process.memory_maps())
+    return False
+
+
 @dataclass
 class Host:
     name: str
@@ -51,6 +57,10 @@ class Host:
     def workers(self):
         children = psutil.Process(self.server.process.pid).children()
         return sorted(filter(_is_worker, children), key=lambda its: its.pid)
+
+    def old_workers(self):
+        """Those that have loaded the core of the last release."""
+        return [worker for worker in self.workers() if _runs_last_release(worker)]
 
     def is_serving(self):
         with suppress(ConnectionError):
@@ -139,4 +149,5 @@ def start_fleet(setup, directory, redis_timeout):
             hosts[name] = Host(name, server, size, to_zookeeper)
         for host in hosts.values():
             wait_until(host.is_serving, TIMEOUT)
+            assert bool(host.old_workers()) == setup.upgrades
         yield Fleet(setup, redis, zookeeper, engine, hosts)

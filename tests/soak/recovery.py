@@ -17,6 +17,8 @@ def workers(fleet, host):
     found = host.workers()
     if len(found) != host.size or host.retired.intersection(found):
         return f"{len(found)} workers, {len(host.retired.intersection(found))} of them retired"
+    if fleet.setup.upgrades and not host.release_link.is_symlink() and host.old_workers():
+        return "a worker of the last release is left"
     return None
 
 
