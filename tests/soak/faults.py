@@ -17,7 +17,10 @@ def _signal(worker, number):
 
 
 def _any_worker(host, fault):
-    return random.Random(fault.seed).choice(wait_until(host.workers, TIMEOUT))
+    """During a reload, an old one: uvicorn gives up the reload if a new one dies."""
+    workers = wait_until(host.workers, TIMEOUT)
+    old = [worker for worker in workers if worker in host.retired]
+    return random.Random(fault.seed).choice(old or workers)
 
 
 def _kill(fleet, fault):
