@@ -20,6 +20,7 @@ class Refused(Exception):
 
     ``key`` is what the request was counted by: an address, a value, or a tuple of those. It is
     ``None`` for a limit that all clients share. It may be a client's secret, so do not log it.
+    A pickled or copied refusal does not have it.
     """
 
     __module__ = "pyguard"
@@ -43,6 +44,11 @@ class Refused(Exception):
         if (refusal_log := CURRENT_REFUSAL_LOG.get(None)) and (error := sys.exception()):
             refusal_log.note(error)
         return super().__str__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Task queues store a pickled exception, and a key may be a secret or have no pickled form.
+        kind, args, *_ = super().__reduce__()
+        return kind, args, {name: its for name, its in vars(self).items() if name != "key"}
 
 
 class RateLimited(Refused):

@@ -52,14 +52,15 @@ cdef class KeyLists:
         cdef uint64_t head = rehash(key.digest, owner + which) & ~<uint64_t>LIST_MASK | number
         cdef uint64_t total = load_relaxed(&top.totals[number])
         cdef size_t place = 0
+        cdef uint32_t count
         cdef KeyLabel label
         self.unsent[<int>which] += 1
         if self.unsent[<int>which] > min(total >> 8, 63):  # in batches: all workers write this word
             add(&top.totals[number], self.unsent[<int>which])
             self.unsent[<int>which] = 0
         self.draws += 1
-        if is_due_a_label(count_key(top, head, rehash(rehash(self.draws, head), 0) >> 32, &place),
-                          total):
+        count = count_key(top, head, rehash(rehash(self.draws, head), 0) >> 32, &place)
+        if is_due_a_label(count, total, self.shows_keys and top.labels[place].size == 0):
             self.describe(&label, request, key)
             label.checksum = checksum_of(&label, head, owner)
             top.labels[place] = label

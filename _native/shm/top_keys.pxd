@@ -45,6 +45,7 @@ cdef inline TopKeys* current_generation(Extension* shared, uint64_t now) noexcep
     cdef TopKeys* top = &shared.top_keys[period & 1]
     cdef uint64_t seen = load_relaxed(&top.period)
     if seen != period and swap(&top.period, seen, period):
+        memset(top.labels, 0, sizeof(top.labels))  # so that no key's text outlasts its count
         memset(top.totals, 0, sizeof(top.totals))
         memset(top.entries, 0, sizeof(top.entries))
     return top
@@ -82,9 +83,12 @@ cdef inline uint32_t count_key(
     return 0
 
 
-cdef inline bint is_due_a_label(uint32_t count, uint64_t total) noexcept nogil:
-    """At each power of two, so that it is seldom written, and one that a race has torn heals."""
-    return count & (count - 1) == 0 and count > 0 and (
+cdef inline bint is_due_a_label(uint32_t count, uint64_t total, bint lacks_text) noexcept nogil:
+    """At each power of two, so that it is seldom written, and one that a race has torn heals.
+
+    A label `lacks_text` if it was written before its rule had `show_keys`.
+    """
+    return (lacks_text or count & (count - 1) == 0) and count > 0 and (
         count >= LISTED_COUNT or <uint64_t>count * 2 * LISTED_SHARE >= total)
 
 

@@ -1,6 +1,7 @@
 """The heaviest and the most refused keys of each rule."""
 
 import json
+import pickle
 import random
 import re
 from collections import Counter
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyguard import Guard, Overload, RateLimited, Rule
+from pyguard.guard import parts_of
 from pyguard.middleware import WSGIMiddleware
 from pyguard.testing import FakeClock
 from tests.support.clients import PEER, make_environ
@@ -128,6 +130,17 @@ def test_keys_of_blocks_limiters_and_shared_limits(serve):
     assert "+15550100" not in repr(caught.value)
 
 
+def test_pickled_refusal_keeps_all_but_its_key(make_guard):
+    with pytest.raises(RateLimited) as caught:
+        make_guard().limiter("sms", "0/hour").acquire(SECRET)
+    caught.value.cause = "ban"
+    data = pickle.dumps(caught.value)
+    assert SECRET.encode() not in data
+    copy = pickle.loads(data)
+    assert (str(copy), copy.name, copy.cause, copy.key) == (str(caught.value), "sms", "ban", None)
+    assert caught.value.key == SECRET
+
+
 def test_keys_callable_runs_once_for_a_request(serve):
     calls = []
     parts = [lambda _: calls.append(1) or "a", lambda _: calls.append(2) or "b"]
@@ -151,6 +164,25 @@ def test_turning_show_keys_off_hides_those_that_are_listed(serve):
     client.guard.publish('[[rules]]\nname = "api"\nshow_keys = false')
     [key] = top(client.guard)[0]
     assert re.fullmatch(FINGERPRINT, key)
+
+
+def test_turning_show_keys_on_shows_a_listed_key_at_its_next_request(serve):
+    client = serve(Rule("api", rate="1/hour", **BY_KEY))
+    client.statuses(20, headers={"X-Key": "acme"})
+    client.guard.publish('[[rules]]\nname = "api"\nshow_keys = true')
+    client.get(headers={"X-Key": "acme"})
+    assert top(client.guard) == ({"acme": 21}, {"acme": 20})
+
+
+def test_text_of_a_key_leaves_the_state_file_with_its_count(make_guard, state_dir, clock):
+    guard = make_guard(Rule("api", rate=PLENTY, show_keys=True, **BY_KEY), clock=None)
+    parts_of(guard).attachment.use_clock(clock._buffer)
+    send, [file] = sender(guard), state_dir.glob("*.pyguard")
+    send(SECRET)
+    assert SECRET.encode() in file.read_bytes()
+    clock.advance(3600)
+    send("another")
+    assert SECRET.encode() not in file.read_bytes()
 
 
 def test_lists_cover_the_last_half_hour_to_hour(serve, clock):
