@@ -59,8 +59,12 @@ def test_worker_checks_the_name_and_the_ca_and_shows_its_certificate(
 ):
     options, complaint = settings(server, case, monkeypatch)
     worker = bare_fleet.worker(prelude=prelude + LOG, **options)
-    outcome = wait_until(lambda: worker.eval(OUTCOME))
-    assert outcome is True if complaint is None else complaint in str(outcome)
+
+    def verdict():  # a server's first handshake can be slow enough to log a time-out
+        outcome = worker.eval(OUTCOME)
+        return (outcome is True or (complaint and complaint in outcome)) and outcome
+
+    assert (wait_until(verdict) is True) == (complaint is None)
 
 
 @pytest.mark.parametrize("case", ["the system's CAs", "name unchecked", "nothing checked"])
