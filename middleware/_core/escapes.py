@@ -17,7 +17,7 @@ from pyguard.middleware._core.errors import refusal_in
 _RESPONSE_LIBRARIES = ("werkzeug", "webob")  # they send what a framework has made
 _BUILT_ON = {"django": {"adrf", "ninja", "rest_framework"}}  # they catch, and Django responds
 # Frameworks that count even if the stack hides them: compiled, or behind buffering middleware.
-_KNOWN = {"bottle", "falcon", "litestar", "quart"}
+_KNOWN = {"bottle", "falcon", "flask", "litestar", "quart"}
 _REFUSALS = {"Blocked", "BreakerOpen", "Overloaded", "RateLimited", "Refused"}
 
 

@@ -14,7 +14,7 @@ from pyguard._native.gate.gate import CONTEXT_KEY, RequestContext
 from pyguard.config.errors import ConfigError
 from pyguard.middleware._core.exemptions import ExemptViews
 from pyguard.middleware._core.view_limits import View, ViewLimit
-from pyguard.middleware._frameworks.flask_errors import intercept
+from pyguard.middleware._frameworks.flask_errors import hook_flask, intercept
 from pyguard.middleware.flask._answering import FlaskMiddleware, raise_early
 from pyguard.middleware.flask._marks import CARRIED, Mark, Marks
 from pyguard.middleware.flask._plans import Plan, Plans
@@ -39,6 +39,7 @@ class AppHooks:
         self._plans: Plans | None = None
         self._planning = threading.RLock()
         self._exempt = ExemptViews()
+        self._is_hooked = False  # for a WSGIMiddleware, in an app that init_app was not given
 
     @classmethod
     def of(cls, app: Flask) -> "AppHooks":
@@ -142,6 +143,10 @@ class AppHooks:
         """A placement's limit and the request context, or None if it was already checked."""
         current = _request()
         context = self._context(current)
+        if not (self.middlewares or self._is_hooked):  # other middleware may have hidden the app
+            hook_flask(self.app, context.adapter)
+            intercept(self.app)
+            self._is_hooked = True
         if limit is None:
             rule = current.url_rule
             view = self._plan(rule and rule.endpoint, current.method).view

@@ -10,6 +10,8 @@ from flask.sessions import SessionInterface
 from flask.views import MethodView
 from flask_cors import CORS, cross_origin
 from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.wrappers import Response
 
 from pyguard import BreakerOpen, RateLimited, Refused, Rule
 from pyguard.middleware import WSGIMiddleware
@@ -206,6 +208,47 @@ def test_limits_hold_under_any_layer_of_the_guard(app, make_guard, layer, key):
     else:
         FlaskGuard(guard, app)
     assert statuses(app, *["/class", "/function"] * 2) == [200, 200, 429, 429]
+
+
+def in_a_closure(app):
+    return lambda environ, start_response: app(environ, start_response)
+
+
+def with_a_copied_environ(app):
+    return lambda environ, start_response: app(dict(environ), start_response)
+
+
+def buffered(app):
+    return lambda environ, start_response: Response.from_app(app, environ, True)(
+        environ, start_response
+    )
+
+
+def mounted(app):
+    return DispatcherMiddleware(Flask("other"), {"/app": app})
+
+
+HIDING = [in_a_closure, with_a_copied_environ, buffered, mounted]
+
+
+@pytest.mark.parametrize("has_handler", [False, True])
+@pytest.mark.parametrize("hide", HIDING)
+def test_limit_holds_in_an_app_hidden_from_the_middleware(
+    app, make_guard, caplog, hide, has_handler
+):
+    guard = make_guard()
+    view = FlaskGuard(guard).limit("1/day")(lambda: "ok")
+    app.get("/")(app.get("/app/")(view))
+    if has_handler:
+        app.register_error_handler(Exception, lambda error: ("caught", 500))
+    assert statuses(WSGIMiddleware(hide(app), guard), *["/app/"] * 3) == [200, 429, 429]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("hide", HIDING)
+def test_views_refusal_is_answered_in_an_app_hidden_from_the_middleware(app, make_guard, hide):
+    app.get("/")(app.get("/app/")(refuse))
+    assert statuses(WSGIMiddleware(hide(app), make_guard()), "/app/") == [429]
 
 
 def test_blueprints_late_limit_comes_after_the_hooks_of_nested_blueprints(app, fg):
