@@ -12,7 +12,6 @@ from django.urls import path
 from django_ratelimit.decorators import ratelimit
 
 from benchmarks.callers import BATCH, TIGHT, USUAL, refusal_row, row, warm_up, wsgi_caller
-from benchmarks.report import Added, Row
 from pyguard import Rule
 from pyguard.middleware.django import limit
 
@@ -20,7 +19,6 @@ ROWS = [
     row("Django", "rule", "django-ratelimit", "decorator", 25),
     row("Django", "rule with no headers", "django-ratelimit", "decorator"),
     row("Django", "decorator", "django-ratelimit", "decorator", 8),
-    Row("Django, a middleware that does nothing", Added("Django: empty", "Django: bare")),
     refusal_row("Django", "429", "django-ratelimit", "403"),
 ]
 # The peer's fastest store. By default it would forget all but 300 clients.
@@ -31,7 +29,6 @@ CACHE = {
 # Each kind's status, and whether it sends rate-limit headers: django-ratelimit sends none.
 ADMITTING = {
     "bare": (200, False),
-    "empty": (200, False),
     "rule": (200, True),
     "rule with no headers": (200, False),
     "decorator": (200, True),
@@ -42,10 +39,6 @@ REFUSING = {"429": (429, True), "peer's 403": (403, False)}
 
 def plain_view(request):
     return HttpResponse("ok")
-
-
-def empty_middleware(get_response):
-    return lambda request: get_response(request)
 
 
 urlpatterns = [path("scan", plain_view)]
@@ -65,8 +58,6 @@ def django_app(kind, make_guard):
     view, ours = plain_view, {}
     if kind.startswith("peer's"):
         view = ratelimit(key="ip", rate="1/d" if kind in REFUSING else "100/m")(view)
-    elif kind == "empty":
-        ours = {"MIDDLEWARE": [f"{__name__}.empty_middleware"]}
     elif kind != "bare":
         rate = TIGHT if kind in REFUSING else USUAL
         rules = [] if kind == "decorator" else [Rule("address", rate=rate)]
