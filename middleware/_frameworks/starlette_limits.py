@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from inspect import Parameter, Signature
-from typing import Annotated, Any, NoReturn, Self, TypeVar, get_args, get_origin, overload
+from typing import Annotated, Any, NoReturn, Self, TypeVar, cast, get_args, get_origin, overload
 
 from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute
@@ -21,7 +21,7 @@ Endpoint = TypeVar("Endpoint", bound=View)
 
 _CONNECTION = "pyguard_connection"  # the parameter that a decorator adds to its endpoint's
 _UNKNOWN = object()
-_NEW_FUNCTION_REFERENCES = 4  # to one that is being decorated. A route makes at least two more.
+_WRAPPED_REFERENCES = 3  # `__wrapped__`, the wrapper's closure and the count's own argument
 
 
 class RouteLimit(Dependency):
@@ -45,7 +45,8 @@ class RouteLimit(Dependency):
         if not (args and callable(args[0])):
             return self.func(*args, **kwargs)
         # Searching the heap takes milliseconds, so it is skipped for a function that is new.
-        if sys.getrefcount(args[0]) > _NEW_FUNCTION_REFERENCES and _has_route(args[0]):
+        is_held = sys.getrefcount(args[0]) > _NEW_FUNCTION_REFERENCES
+        if (is_held and _has_route(args[0])) or _wraps_a_route(args[0]):
             raise ConfigError(
                 f"limit on {show(args[0])}: its route would not see the limit; put @limit below "
                 "the route's decorator, or give the route dependencies=[Depends(limit(...))]"
@@ -66,6 +67,17 @@ class RouteLimit(Dependency):
         return _with_check(endpoint, self.limit, is_async)
 
 
+class _ReferenceCounter(Dependency):
+    """Is called as a ``RouteLimit`` is, since the references that a call holds vary by Python."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return sys.getrefcount(args[0])
+
+
+# A route adds at least two.
+_NEW_FUNCTION_REFERENCES: int = _ReferenceCounter(cast(Any, print))(lambda: None)
+
+
 def _is_generator(function: object) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
@@ -76,6 +88,16 @@ def _has_route(endpoint: object) -> bool:
     tables = [each for each in holders if type(each) is dict and each.get("endpoint") is endpoint]
     holders += gc.get_referrers(*tables) if tables else ()  # an object's __dict__ may be its own
     return any(issubclass(type(each), BaseRoute) for each in holders)
+
+
+def _wraps_a_route(endpoint: object) -> bool:
+    """Whether a route has a function inside this one, as when another decorator is between."""
+    return any(
+        inspect.isfunction(getattr(layer, "__wrapped__", None))
+        and sys.getrefcount(layer.__wrapped__) > _WRAPPED_REFERENCES
+        and _has_route(layer.__wrapped__)
+        for layer in wrapped_views(endpoint)
+    )
 
 
 def _user_of(connection: HTTPConnection) -> object:

@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.endpoints import HTTPEndpoint
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from pyguard import ConfigError, RateLimited
 from pyguard.middleware import ASGIMiddleware
@@ -233,11 +233,37 @@ def test_decorator_above_the_route_fails_at_start_up(make_guard, make, method):
         async def view(): ...
 
 
+@pytest.mark.parametrize("between", [passing_on, lambda it: passing_on(passing_on(it))])
+def test_decorator_above_the_route_fails_with_others_between(make_guard, between):
+    api = FastAPI()
+    with pytest.raises(ConfigError, match="below the route's decorator"):
+
+        @limit(make_guard(), "1/day")
+        @between
+        @api.get("/")
+        async def view(): ...
+
+
+def test_one_reference_more_than_a_new_function_has_is_searched_for(make_guard):
+    route = BaseRoute()
+
+    def routed(endpoint):
+        route.endpoint = endpoint
+        return endpoint
+
+    with pytest.raises(ConfigError, match="below the route's decorator"):
+
+        @limit(make_guard(), "1/day")
+        @routed
+        async def view(): ...
+
+
 def test_decorator_in_its_place_does_not_search_the_heap(make_guard, monkeypatch):
     searches = []
     monkeypatch.setattr(gc, "get_referrers", lambda *targets: searches.append(targets) or [])
 
     @limit(make_guard(), "1/day")
+    @passing_on
     @limit(make_guard(), "2/day")
     async def view(): ...
 
