@@ -4,6 +4,7 @@ The sync loop sends the report, on its own connection. The thread that is ending
 for a second at most. If other workers remain, the next to be elected reports the host as running.
 """
 
+import math
 import os
 import time
 import weakref
@@ -19,13 +20,13 @@ class Goodbye:
     """One guard's flags, between the thread that is ending and the sync loop."""
 
     def __init__(self) -> None:
-        self._due_until = 0.0
+        self._said_at = -math.inf
         self._owing: set[tuple[int, int]] = set()  # with the process id, since a fork copies it
         _goodbyes.add(self)
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() < self._due_until
+        return time.monotonic() - self._said_at < _ENDS_WITHIN
 
     @property
     def is_owed(self) -> bool:
@@ -41,10 +42,10 @@ class Goodbye:
 
 
 def _say(goodbyes: Collection[Goodbye]) -> None:
-    start = time.monotonic()
     for each in goodbyes:
-        each._due_until = start + _ENDS_WITHIN
-    while any(each.is_owed for each in goodbyes) and time.monotonic() - start < _WAIT_SECONDS:
+        if not each.is_due:  # a lifespan's end, `close` and the exit share one wait
+            each._said_at = time.monotonic()
+    while any(it.is_owed and time.monotonic() - it._said_at < _WAIT_SECONDS for it in goodbyes):
         unpatched("time", "sleep")(0.002)
 
 
