@@ -41,9 +41,10 @@ class Reporter:
         self._describe = describe
         self._goodbye = goodbye
         self._hostname = socket.gethostname()
-        self._state: State | None = None  # in the last report that was stored
+        self._state: State | None = None  # in the last report that was, or may have been, stored
         self._answered: int | None = None  # the last ask
         self._sent_at = self._answered_at = self._retry_at = -math.inf
+        self._running_at = -math.inf  # when the store may last have been told so
         self._first_at = time.monotonic() + _FIRST_HEARTBEAT
         self._failures = 0  # in a row
         self._is_reachable = False  # as of the last pass
@@ -56,7 +57,7 @@ class Reporter:
     @property
     def seems_silent(self) -> bool:
         """Whether a command would still expect this host to answer."""
-        return self._state is State.RUNNING and time.monotonic() - self._sent_at < KEEP_SECONDS
+        return self._state is State.RUNNING and time.monotonic() - self._running_at < KEEP_SECONDS
 
     def after_pass(self, *, has_worked: bool, is_idle: bool) -> None:
         """Send a report, if one is due. An idle host makes a pass whenever a command attaches."""
@@ -106,9 +107,13 @@ class Reporter:
         data = pack({"state": state, "hostname": self._hostname, **more})
         keep = KEEP_IDLE_SECONDS if state is State.IDLE else KEEP_SECONDS
         self._owe(True)  # first, since the process may begin to exit during the call
+        if state is State.RUNNING and self._state is not state:  # only the reply may be lost
+            self._state, self._sent_at, self._running_at = state, -math.inf, time.monotonic()
         if not self._store.send_report(data, keep):
             raise _NoRoom(f"it has those of {MAX_HOSTS:,} other hosts")
         self._state, self._sent_at, self._failures = state, time.monotonic(), 0
+        if state is State.RUNNING:
+            self._running_at = self._sent_at
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:

@@ -218,6 +218,26 @@ def test_host_that_goes_idle_in_an_outage_says_so_afterwards(view, proxy, monkey
 
 
 @only_redis
+def test_host_whose_first_report_had_no_reply_says_later_that_it_is_idle(view, proxy, monkeypatch):
+    send, rests, rest = store.RedisControlStore.send_report, [], reporter.Reporter.rest
+
+    def lose_the_reply(*given):
+        send(*given)
+        monkeypatch.setattr(store.RedisControlStore, "send_report", send)
+        proxy.cut()
+        raise ConnectionResetError
+
+    monkeypatch.setattr(sync_loop, "_SOONER", 0.2)
+    monkeypatch.setattr(store.RedisControlStore, "send_report", lose_the_reply)
+    monkeypatch.setattr(reporter.Reporter, "rest", lambda self: rests.append(rest(self)))
+    guard = view.host("quiet", hosts=proxy.hosts)
+    monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
+    wait_until(lambda: rests)
+    proxy.restore()
+    wait_until(lambda: view.stored(guard)["state"] == "idle")
+
+
+@only_redis
 def test_idle_host_is_not_blamed_for_rules_that_it_has_yet_to_fetch(view, monkeypatch):
     guard = view.host("quiet")
     monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
