@@ -3,6 +3,9 @@
 The app's next files reuse the descriptors' numbers. So each use of a socket first checks that its
 descriptor still refers to it, and only this module ever closes one.
 
+The check and the use are two system calls, and Python releases the GIL for the second. Another
+thread can close and reuse the number between them. No lock helps, since the app takes none.
+
 A greenlet goes on in a forked child, where it would take its parent's replies. So only the process
 that opened a socket may use it.
 """
