@@ -16,7 +16,12 @@ ROWS = [
     Row("allow(), against floodgate-rs", "allow", "floodgate-rs", at_least(3)),
     Row("allow(), against limits", "allow", "limits"),
     Row("An empty compiled method, against allow()", "empty", "allow", at_most(4)),
-    Row("allow() of 100,000 keys, against floodgate-rs", "allow, many", "floodgate-rs, many"),
+    Row(
+        "allow() of 100,000 keys, against floodgate-rs",
+        "allow, many",
+        "floodgate-rs, many",
+        at_least(1.5),
+    ),
     Row("A refusing allow(), against floodgate-rs", "refuse", "floodgate-rs, refuse"),
     Row("check(), against limits", "check", "limits"),
 ]

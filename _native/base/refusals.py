@@ -47,8 +47,8 @@ class Refused(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Task queues store a pickled exception, and a key may be a secret or have no pickled form.
-        kind, args, *_ = super().__reduce__()
-        return kind, args, {name: its for name, its in vars(self).items() if name != "key"}
+        state = {name: its for name, its in vars(self).items() if name != "key"}
+        return type(self), self.args, state
 
 
 class RateLimited(Refused):
