@@ -69,7 +69,7 @@ def _provided(target: Target) -> set[str]:
         return symbols.union(*(binaries.read(directory / name).exports for name in _GLIBC))
     if target.system == "musllinux":
         listing = (zig.home() / "lib/libc/musl/libc.S").read_text()
-        return symbols.union(re.findall(r"^(?:\.globl|\.weak|WEAK64) (\w+)", listing, re.M))
+        return symbols.union(re.findall(r"^(\w+):$", listing, re.M))
     listing = (zig.home() / "lib/libc/darwin/libSystem.tbd").read_text()
     return symbols.union(re.findall(r"\b_([\w$]+)", listing), ["dyld_stub_binder"])
 

@@ -23,9 +23,10 @@ def test_workers_share_one_bucket_exactly(make_guard, workers):
 
 
 def test_racing_inserts_into_a_full_churning_table_make_one_bucket(make_guard, workers):
-    # So small that all keys compete for the same entries. Those of `churn` are dropped first.
+    # So small that all keys compete for the same entries. Those of `churn` do not last, so they are
+    # dropped first, even with a refusal's stamp that a race misplaced and this clock never ages.
     guard = make_guard(max_keys=1)
-    once, churn = guard.limiter("once", "1/day"), guard.limiter("churn", "1000/day")
+    once, churn = guard.limiter("once", "1/day"), guard.limiter("churn", "1000/minute")
     # Each racer keeps replacing one key, and all race for every racer's current key.
     racers, rounds = 4, 40_000
     current = shared_numbers(racers)
