@@ -17,7 +17,7 @@ def obstacle(target: Target) -> str | None:
     if target.system == "macosx":
         return "it needs macOS"
     if target.system == "musllinux" and target.python not in musl.RELEASES:
-        return f"Debian has no source from which to build CPython {target.python} for musl"
+        return f"no Debian release has CPython {target.python}'s source, to build it for musl"
     return None
 
 

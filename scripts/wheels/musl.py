@@ -8,8 +8,8 @@ from scripts.wheels import conda, debian, zig
 from scripts.wheels.targets import HOST, Target
 from scripts.wheels.tools import emptied, kept, run, write_launcher
 
-# The release of Debian that has each version's source. None has 3.12.
-RELEASES = {"3.11": "bookworm", "3.13": "trixie", "3.14": "forky"}
+# The release of Debian that has each version's source. None has 3.12 or 3.14.
+RELEASES = {"3.11": "bookworm", "3.13": "trixie"}
 
 _SHIM = Path(__file__).with_name("glibc_names.c")
 _FLAGS = ["-dynamic", "-Wno-date-time"]
