@@ -17,8 +17,11 @@ def test_stubs_match_the_compiled_modules(tmp_path):
     modules = [f"pyguard._native.{its.parent.name}.{its.stem}" for its in native.glob("*/*.pyi")]
     # Stubs leave out what only other compiled modules use.
     options = ["--mypy-config-file=mypy.ini", "--ignore-missing-stub", "--ignore-disjoint-bases"]
-    # Requests are made by the gate alone, so the class has no signature of its own.
-    (tmp_path / "allowed").write_text("pyguard._native.http.request.Request.__init__\n")
+    # These are made by the core alone, so they have no signature of their own.
+    unsigned = ["http.request.Request", "adapters.asgi.SendWrapper"]
+    (tmp_path / "allowed").write_text(
+        "".join(f"pyguard._native.{its}.__init__\n" for its in unsigned)
+    )
     options += ["--allowlist=allowed", "--ignore-unused-allowlist", "--concise"]
     result = subprocess.run(
         [sys.executable, "-m", "mypy.stubtest", *options, *modules],

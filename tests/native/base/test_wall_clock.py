@@ -1,5 +1,6 @@
 """Setting the machine's date changes no decision."""
 
+import os
 import subprocess
 
 from tests.support.processes import run_python
@@ -48,6 +49,6 @@ def test_jump_of_the_wall_clock_has_no_effect(tmp_path, monkeypatch):
     shim = tmp_path / "shim.so"
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", shim, "-ldl"]
     subprocess.run(command, input=SHIM, text=True, check=True)
-    monkeypatch.setenv("LD_PRELOAD", str(shim))
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {shim}")  # after ASan's
     result = run_python(PROGRAM)
     assert result.returncode == 0, result.stderr
