@@ -1,6 +1,6 @@
 """Tells whether any code of a Flask app would see a rule's refusal.
 
-If none would, the answer needs no request context, which costs ten times as much as the rest. An
+If none would, the answer needs no request context, which costs six times as much as the rest. An
 app may gain a handler or hook at any time, so each refusal looks again.
 """
 
