@@ -13,6 +13,7 @@ import flask
 import pytest
 from fastapi import Depends, FastAPI
 from starlette.applications import Starlette
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
@@ -54,7 +55,7 @@ def flask_site(guard, settings, work, decorated, stack):
 
 
 def fastapi_site(guard, settings, work, decorated, stack):
-    def user(request: fastapi_guard.HTTPConnection):
+    def user(request: HTTPConnection):
         return request.headers.get("User")
 
     app = FastAPI()
