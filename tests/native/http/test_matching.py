@@ -9,7 +9,7 @@ import quart
 from pyguard import Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.native.http.routed_site import routed_site
-from tests.support.clients import call_asgi, call_wsgi, make_environ, make_scope
+from tests.support.clients import Connection, call_wsgi, make_environ, make_scope
 
 
 def none(**settings):
@@ -63,6 +63,15 @@ def test_format_suffix_does_not_split_a_key_under_rest_framework(make_guard):
             assert {ask(target).status for target in targets} == {429}
 
 
+class ClosingConnection(Connection):
+    """As servers do, it reports a disconnect after the response. Quart 0.23 waits for that."""
+
+    async def send(self, message):
+        await super().send(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.incoming.put_nowait({"type": "http.disconnect"})
+
+
 def test_spellings_that_only_bottle_or_quart_routes_do_not_dodge_a_rule(make_guard):
     guard = make_guard(Rule("two", path="/login", rate="2/day"))
     wsgi, asgi = bottle.Bottle(), quart.Quart(__name__)
@@ -75,7 +84,8 @@ def test_spellings_that_only_bottle_or_quart_routes_do_not_dodge_a_rule(make_gua
     for status in (200, 429):
         assert call_wsgi(WSGIMiddleware(wsgi, guard), make_environ("/lo%FFgin")).status == status
         scope = make_scope("http://localhost/login;a")
-        assert asyncio.run(call_asgi(ASGIMiddleware(asgi, guard), scope)).status == status
+        connection = asyncio.run(ClosingConnection().run(ASGIMiddleware(asgi, guard), scope))
+        assert connection.response.status == status
 
 
 def test_bucket_belongs_to_the_rule_and_not_the_url(serve):
