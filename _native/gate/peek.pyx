@@ -1,4 +1,4 @@
-"""Reads a key's buckets for the command, as the gate would find them. Nothing is charged."""
+"""Reads keys and their buckets for the command, as the gate would find them. Nothing is charged."""
 
 cimport cython
 from libc.stdint cimport uint64_t
@@ -12,6 +12,8 @@ from ..base.clock cimport as_seconds
 from .charging cimport apply_rule
 from .gate cimport Gate
 from ..shm.host cimport Attachment, refresh
+from ..http.keys cimport key_values, network_of
+from ..ratelimit.named cimport rates_of
 from ..http.paths cimport Match
 from .permit cimport Permit
 from ..redis.debits cimport Claim
@@ -32,7 +34,6 @@ cdef class Peek:
     cdef tuple rates
     cdef Charge[RATES_PER_LIMIT + 1] charges
     cdef size_t size
-    cdef readonly bint is_named  # its rates are from `per_key`
     cdef bint has_ban  # the last charge is then the ban's
 
     def script_call(self):
@@ -101,8 +102,36 @@ cpdef Peek peek_at_key(Record record, tuple rates, uint64_t key, bint has_ban, d
     return peek
 
 
+def address_key(Request request not None):
+    """What stands for "ip" in a key, and for a missing value."""
+    request.locate()
+    return network_of(request)
+
+
+def keys_of(Permit permit not None):
+    """Return the request's keys by rule: one, or two if a query field or a cookie is repeated.
+
+    Each is its values, with None for the address, and whether `per_key` names it.
+    """
+    cdef AppliedRule applied = permit.applied_rules
+    cdef CompiledRule rule
+    cdef dict found = {}
+    cdef list keys
+    while applied is not None:
+        rule = applied.rule
+        keys = found.setdefault(rule.record.name, [])
+        if not keys or applied.listed_key.is_last:  # a preflight has several entries of one key
+            keys.append((
+                key_values(rule.key, permit.request, applied.listed_key),
+                rule.per_key is not None
+                and rates_of(rule.per_key, applied.listed_key.digest) is not None,
+            ))
+        applied = applied.next
+    return found
+
+
 def peek_at_request(Gate gate not None, Request request not None):
-    """Return (name, path parameters, peeks) for each rule that applies, or None if it is exempt."""
+    """Return (name, keys, peeks) for each rule that applies, or None if the request is exempt."""
     cdef CompiledRule rule
     cdef Permit permit
     cdef AppliedRule applied
@@ -119,14 +148,9 @@ def peek_at_request(Gate gate not None, Request request not None):
         peeks, applied = [], permit.applied_rules
         while applied is not None:
             charge = permit.charges + applied.first
-            is_named = rule.per_key is not None and applied.rates in rule.per_key.owned
             if applied.last > applied.first and (rule.shadow or not charge.shadow):
                 peeks.append(peek_at_key(rule.record, applied.rates, charge.key ^ charge.window,
                                          applied.has_ban, charge.cost))
-                (<Peek>peeks[len(peeks) - 1]).is_named = is_named
             applied = applied.next
-        params = {} if match.pattern is None else {
-            name: match.param(name) for name in match.pattern.params
-        }
-        found.append((rule.record.name, params, peeks))
+        found.append((rule.record.name, keys_of(permit)[rule.record.name], peeks))
     return found

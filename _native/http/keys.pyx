@@ -166,7 +166,8 @@ cdef list key_values(tuple parts, Request request, RequestKey key):
         elif part.source == PARAM:
             value = _param_value(part, <Match>key.match)
         elif part.source == CALLABLE:
-            value = (<list>key.results)[called]
+            # A rule that counts nothing by its key has not called it.
+            value = None if <object>key.results is None else (<list>key.results)[called]
             called += 1
         else:
             value = _listed_values(part, request)[-1 if key.is_last else 0]

@@ -1,17 +1,15 @@
 """``pyguard explain``: what the rules would do with a request, or with one key's."""
 
-import ipaddress
 import os
 import re
 from http import HTTPMethod
 from typing import Any
-from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import click
 
-from pyguard._native.gate.peek import Peek, peek_at_request
+from pyguard._native.gate.peek import Peek, address_key, peek_at_request
 from pyguard._native.http.methods import WEBSOCKET
-from pyguard._native.http.request import Request
 from pyguard._rules.top_keys import parse_fingerprint
 from pyguard._state.manifest import CODE, describe_rule
 from pyguard.cli import options
@@ -38,10 +36,6 @@ def as_wsgi(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
 
 
-def _as_typed(text: str) -> str:
-    return text.encode("latin-1").decode(errors="replace")
-
-
 def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) -> dict[str, str]:
     if re.match("(?i)https?://", target):
         target = re.sub("^[^/]*//[^/?]*/?", "/", target)
@@ -66,24 +60,23 @@ def _environ(method: str, target: str, client: str, headers: tuple[str, ...]) ->
     return environ
 
 
-def _key_text(key: Key, request: Request, params: dict[str, str], ipv6_prefix: int) -> str:
-    address = request.client or "no address"
-    if ":" in address:
-        address = str(ipaddress.ip_network((address, ipv6_prefix), strict=False))
-    if key.source in ("ip", "global", "callable"):
-        return {"ip": f"ip={address}", "global": "global", "callable": "(code)"}[key.source]
-    headers = {name: _as_typed(value) for name, value in request.headers.items()}
-    cookies = [each.partition("=") for each in headers.get("cookie", "").split(";")]
-    value = {
-        "header": {key.name: headers.get(key.name.lower().replace("_", "-"), "")},
-        "query": dict(reversed(parse_qsl(_as_typed(request.raw["QUERY_STRING"])))),
-        "cookie": {name.strip(): value for name, _, value in cookies},
-        "param": params,
-    }[key.source].get(key.name)
-    setting = f"{key.source}:{key.name}"
-    if not value:
+def _part_text(part: Key, value: str | None, address: str) -> str:
+    if part.source in ("ip", "callable"):
+        return f"ip={address}" if part.source == "ip" else "(code)"
+    setting = f"{part.source}:{part.name}"
+    if value is None:
         return f"{setting} is missing, so {address}"
     return f"{setting}={'***' if re.search(_SECRET, setting) else value}"
+
+
+def _key_texts(rule: Rule, keys: list[list[str | None]], address: str) -> list[str]:
+    """A repeated query field or cookie has two texts, since the gate charges both values."""
+    parts = [part for part in rule._parsed.key if part.source != "global"]
+    return [
+        _part_text(part, value, address)
+        for part, *values in zip(parts, *keys, strict=True)
+        for value in dict.fromkeys(values)
+    ] or ["global"]
 
 
 def _look_in_redis(guard: ReadOnlyGuard, peeks: list[Peek], url: str | None) -> list[str]:
@@ -118,7 +111,7 @@ def _verdict(rule: Rule, found: dict[str, Any], stats: dict[str, Any], is_prefli
     elif any(waits):
         verdict = "wait"
     else:
-        return "pass" if buckets or rule.rate is None else "unknown"
+        return "pass"
     return "shadow" if rule.shadow else verdict
 
 
@@ -148,12 +141,13 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
         found["notes"] += _look_in_redis(guard, peeks, url)
     rules, stats = {rule.name: rule for rule in guard.registry.rules}, guard.snapshot()
     found["rules"] = []
-    for name, params, its in matches or ():
+    for name, keys, its in matches or ():
         rule, settings = rules[name], describe_rule(rules[name])
         guesses = [text for setting, text in _GUESSES.items() if settings.get(setting) == CODE]
+        is_named = any(named for _, named in keys)
         if CODE in settings.get("key", ()):
-            guesses, its = [*guesses, "its key comes from code"], []
-        if any(peek.is_named for peek in its):
+            guesses, its, is_named = [*guesses, "its key comes from code"], [], False
+        if is_named:
             guesses = [text for text in guesses if text != _GUESSES["rate"]]
             guesses.append("this key has a rate of its own, from per_key")
         if rule.concurrency_per_key or rule.concurrency == "auto":
@@ -161,9 +155,11 @@ def _explain(guard: ReadOnlyGuard, environ: dict[str, str], url: str | None) -> 
         if not rule.exact and guard.description["redis"]:
             guesses.append("it is not exact, so Redis may lack the hosts' latest debits")
         found["notes"] += [f"Rule {name}: {guess}." for guess in guesses]
-        prefix = guard.settings.ipv6_prefix
-        key = [_key_text(part, request, params, prefix) for part in rule._parsed.key]
-        found["rules"].append(_entry(rule, key, its, stats, request.has_deposit))
+        key = _key_texts(rule, [values for values, _ in keys], address_key(request))
+        entry = _entry(rule, key, its, stats, request.has_deposit)
+        if entry["verdict"] == "pass" and rule.rate is not None and not (its or is_named):
+            entry["verdict"] = "unknown"
+        found["rules"].append(entry)
     return found
 
 

@@ -26,7 +26,7 @@ def test_it_shows_what_remains_and_spends_and_counts_nothing(cli, make_client, r
         address, scan = cli(*words, "--json").json["rules"]
         assert [bucket["remaining"] for bucket in address["buckets"]] == [3, 7]
         assert (address["key"], address["verdict"]) == ([f"ip={PEER}"], "pass")
-        assert (scan["key"][1], scan["verdict"]) == ("param:id=007", "rate")
+        assert (scan["key"][1], scan["verdict"]) == ("param:id=7", "rate")
         assert 43000 < scan["buckets"][0]["retry_after"] <= 43200
     assert cli(*words).row("scan")[-4:] == ["12", "h", "refuse:", "rate"]
     assert client.guard.stats() == before
@@ -100,6 +100,21 @@ def test_it_shows_values_as_they_were_typed(cli, make_guard):
     assert cli("explain", "GET", *words, "--json").json["rules"][0]["key"] == [
         *("header:X_Name=Zoë 日本", "query:é=Zoë", "query:q=Zoë", "cookie:é=***", "param:p=日本")
     ]
+
+
+def test_it_shows_the_values_that_the_gate_counts_by(cli, make_guard):
+    make_guard(
+        Rule("r", path="/<id>", rate="1/s", key=["param:id", "query:q"]),
+        Rule("slots", concurrency=1, key=lambda request: "me"),
+    )
+    found = cli("explain", "GET", "/007.json?q=a&q=b&q=c", "--json").json["rules"]
+    assert [rule["key"] for rule in found] == [["param:id=7", "query:q=a", "query:q=c"], ["(code)"]]
+
+
+def test_unlimited_key_passes(cli, make_guard):
+    make_guard(Rule("r", rate="0/s", per_key={PEER: "unlimited"}))
+    for words in ("GET", "/", "-c", PEER), ("r", PEER):
+        assert verdicts(cli("explain", *words, "--json")) == {"r": "pass"}
 
 
 def test_it_agrees_with_the_gate_on_formats_overrides_and_preflights(cli, make_client):

@@ -71,7 +71,7 @@ def _notes_on_logs(replay: Replay) -> Iterator[str]:
 def _notes_on_rule(replay: Replay, tally: Tally) -> Iterator[str]:
     if tally.lacking:
         yield f"requests left out: {tally.lacking.total():,}, as {_lacked(replay, tally)}"
-    if tally.requests and not tally.keys.has_had_value:
+    if tally.requests and not tally.has_had_value:
         yield "no request in the logs has its key, so each is counted by its address"
     if (one_in := tally.sample.one_in) > 1:
         yield (

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from pyguard._native.gate.gate import CONTEXT_KEY
+from pyguard._native.gate.peek import address_key, keys_of
 from pyguard._native.gate.snapshot import find_records
 from pyguard._native.http.request import Request
 from pyguard._native.ratelimit.store import Store
@@ -14,7 +15,6 @@ from pyguard._parts import Parts
 from pyguard._state.file import private_host
 from pyguard.cli.replay.files import LogFile
 from pyguard.cli.replay.formats import FORWARDED_FOR, Parser, header_field
-from pyguard.cli.replay.keys import Keys
 from pyguard.cli.replay.logs import Environ, Log
 from pyguard.cli.replay.ordering import in_order
 from pyguard.cli.replay.rules import Plan, fields_needed, for_the_gate
@@ -61,10 +61,7 @@ class Replay:
         self.parts = Parts(settings, Store(Attachment(host, self._clock._buffer, True)))
         rates = max(1, sum(len(rule._parsed.rates) for rule in rules))
         most = max(MAX_CLIENTS // rates, MAX_CLIENTS // 10)
-        self.tallies = [
-            Tally(rule, Keys(rule, self.parts.gate, settings.ipv6_prefix), most)
-            for rule in plan.rules
-        ]
+        self.tallies = [Tally(rule, most) for rule in plan.rules]
         self._records = find_records(host, "rule", [rule.name for rule in rules])
         self._matched: dict[int, bool] = {}  # for this request: whether its log has the fields
         self._fields: set[str] = set()  # of this request's log
@@ -104,8 +101,8 @@ class Replay:
         self.has_forwarded |= "HTTP_X_FORWARDED_FOR" in environ
         if not matched:
             return
-        request, refusal = permit.request, permit.refusal
-        if not (address := request.client or ""):
+        keys, address, refusal = keys_of(permit), address_key(permit.request), permit.refusal
+        if permit.request.client is None:
             self.without_address += 1
         if environ["REQUEST_METHOD"] == "OPTIONS":
             self.options += 1
@@ -119,7 +116,8 @@ class Replay:
                 is_refused = self._records[name].counts()[2] > tally.refused
             else:
                 is_refused = refusal is not None and refusal.name == name
-            tally.add(request, address, self.last, is_refused, log.file.name, line)
+            its = keys.get(name, [])  # none if it was shed, for a deadline in its headers
+            tally.add(its, address, self.last, is_refused, (log.file.name, line))
 
     def close(self) -> None:
         self.parts.close()

@@ -5,10 +5,9 @@ from collections import Counter
 from fractions import Fraction
 from typing import Any
 
-from pyguard._native.http.request import Request
 from pyguard.cli.replay.clients import MostRefused, Sample
 from pyguard.cli.replay.demand import CalendarDemand, Demand, RollingDemand, lowest_counts
-from pyguard.cli.replay.keys import Keys
+from pyguard.cli.replay.keys import client_of, describe
 from pyguard.cli.replay.rules import fields_needed
 from pyguard.config import values
 from pyguard.config.calendars import UNITS
@@ -29,23 +28,30 @@ def _rate_text(count: float, period: int) -> str:
 class Tally:
     """``most`` is how many clients it may keep."""
 
-    def __init__(self, rule: Rule, keys: Keys, most: int) -> None:
+    def __init__(self, rule: Rule, most: int) -> None:
         self.rule, self.fields = rule, fields_needed(rule)
-        self.keys = keys
+        # Whether a request has had a value for the key, or it needs none.
+        self.has_had_value = all(part.source in ("ip", "global") for part in rule._parsed.key)
         self._demands = [_demand(rule, rate.period) for rate in rule._parsed.rates]
         self.sample, self.most_refused = Sample(self._demands, most), MostRefused()
         self.requests = self.refused = 0
         self.lacking: Counter[int] = Counter()  # requests whose log lacks a field, by that log
 
     def add(
-        self, request: Request, address: str, now: int, is_refused: bool, log: str, line: int
+        self,
+        keys: list[tuple[list[Any], bool]],
+        address: str,
+        now: int,
+        is_refused: bool,
+        where: tuple[str, int],
     ) -> None:
         self.requests += 1
-        clients = self.keys.clients(request, address)
-        if is_refused:
-            self.refused += 1
-            self.most_refused.add(clients[0][0], log, line)
-        for client, has_own_rate in clients:
+        for found, has_own_rate in keys:
+            client = client_of(found, address)
+            self.has_had_value = self.has_had_value or any(found)
+            if is_refused:
+                self.refused += 1
+                self.most_refused.add(client, *where)
             self.sample.add(client, now, is_refused, has_own_rate)
             is_refused = False  # one refusal is one client's
 
@@ -73,7 +79,7 @@ class Tally:
             "lowest_rate": self._lowest_rate(spare),
             "top": [
                 {
-                    "key": self.keys.describe(client, show_values=show_keys),
+                    "key": describe(rule, client, show_values=show_keys),
                     "count": its.count,
                     "count_error": its.missed,
                     "requests": sample.requests_of(client),

@@ -206,5 +206,5 @@ def test_field_that_json_lacks_is_not_guessed(replay, settings, record, lacked):
 
 def test_requests_with_no_address_and_options_are_noted(replay):
     found = replay(rule(), [combined(client=it, method="OPTIONS") for it in ("", "-", "a.example")])
-    assert top(found) == {"no address": 1}
+    assert top(found) == {"(no address)": 1}
     assert ["one client: 3" in found["notes"][0], "charged: 3" in found["notes"][1]] == [True, True]
