@@ -127,7 +127,6 @@ class Parts:
         given = {name: its._given for name, its in list(self.semaphores.items())}
         found["semaphores"] = semaphore_stats(self.attachment, self.registry, given)
         found["blocks"] = self.blocks.stats()
-        found["top"] = top_keys(self.attachment, self.registry, found["rules"])
         found |= self.store.stats()
         if has_zookeeper:
             found["zookeeper"] = {
@@ -139,10 +138,15 @@ class Parts:
             found["overload"] = overload_stats(self.gate)
         return found
 
+    def snapshot_with_keys(self) -> dict[str, Any]:
+        """Also read the top keys, which only some callers show."""
+        found = self.snapshot()
+        return found | {"top": top_keys(self.attachment, self.registry, found["rules"])}
+
     def report(self) -> dict[str, Any]:
         """What a full report to the fleet says of this host."""
         control, now = self.publisher.control, self.attachment.now()
-        found = {"clock": now, "resets": control.host.resets, "stats": self.snapshot()}
+        found = {"clock": now, "resets": control.host.resets, "stats": self.snapshot_with_keys()}
         pace()
         code = settings_in_code(self.manifest, control)
         return found | {"code": code, "published": published_checksum(control)}

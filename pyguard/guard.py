@@ -204,7 +204,7 @@ class Guard:
         guard.stats()["rules"]["address"]["refused"]
         """
         self._parts.registry.poll_breakers()
-        found = self._parts.snapshot()
+        found = self._parts.snapshot_with_keys()
         for name, auto in self._parts.registry.auto_limits().items():
             if name in found["rules"]:
                 found["rules"][name]["auto"] = auto

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -13,6 +13,8 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
+
+from pyguard.guard import Guard, parts_of
 
 __all__ = ["GuardCollector"]
 
@@ -30,17 +32,13 @@ _BLANK: dict[str, Any] = {
 }
 
 
-class _Source(Protocol):
-    def stats(self) -> dict[str, Any]: ...
-
-
 class GuardCollector(Collector):
     """A Prometheus collector of the whole host's counts. It needs no multiprocess mode.
 
     prometheus_client.REGISTRY.register(GuardCollector(guard))
     """
 
-    def __init__(self, *guards: _Source) -> None:
+    def __init__(self, *guards: Guard) -> None:
         self._guards = guards
 
     def describe(self) -> Iterable[Metric]:
@@ -56,13 +54,18 @@ class GuardCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         """Read the guards' metrics. The registry calls this for each scrape."""
         families: dict[str, Metric] = {}
-        for guard in self._guards:
-            for family in _families(stats := guard.stats()):
+        for stats in self._snapshots():
+            for family in _families(stats):
                 for sample in family.samples:
                     sample.labels["guard"] = stats["name"]
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples
         return families.values()
+
+    def _snapshots(self) -> Iterator[dict[str, Any]]:
+        for parts in map(parts_of, self._guards):
+            parts.registry.poll_breakers()
+            yield parts.snapshot()
 
 
 def _family(kind: Any, name: str, text: str, labels: str, samples: Iterable[_Sample]) -> Any:

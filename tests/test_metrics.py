@@ -170,7 +170,7 @@ def test_each_metric_can_be_asked_for_by_name(make_guard, redis_server, shared_z
 
 def test_exporter_can_be_asked_for_its_own_metric(make_guard):
     registry = CollectorRegistry()
-    registry.register(Exporter(make_guard()))
+    registry.register(Exporter(make_guard().stats))
     assert b"\npyguard_up 1.0" in generate_latest(registry.restricted_registry(["pyguard_up"]))
 
 

@@ -29,15 +29,15 @@ _fleet = click.option("--fleet", is_flag=True, help="Add up all hosts, through R
 class Watcher:
     """Reads a guard's stats. It attaches for each reading, so it survives restarts and deploys."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, *, has_keys: bool = True) -> None:
+        self._target, self._has_keys = target, has_keys
         self._lock = threading.Lock()
         self._before: dict[str, Any] | None = None
 
     def stats(self) -> dict[str, Any]:
         with self._lock, self._target.attach() as guard:
             self._target = self._target._replace(name=guard.name)
-            return guard.snapshot()
+            return guard.snapshot_with_keys() if self._has_keys else guard.snapshot()
 
     def frame(self, stats: dict[str, Any], history: History) -> "RenderableType":
         from pyguard.cli.dashboard import Dashboard
@@ -76,7 +76,7 @@ def status(target: Target, fleet: bool, hosts: bool, redis: str | None, as_json:
     if fleet:
         return _fleet_status(target, redis, as_json)
     with target.attach() as guard:
-        stats = guard.snapshot()
+        stats = guard.snapshot_with_keys()
         if hosts:
             from pyguard.cli.fleet import list_hosts
 
@@ -172,11 +172,10 @@ def metrics(target: Target, port: int | None, bind: str, as_json: bool) -> None:
     """Print the host's metrics as Prometheus text, or serve them."""
     from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
-    from pyguard.cli.exporter import Exporter
-    from pyguard.metrics import GuardCollector
+    from pyguard.cli.exporter import Exporter, SnapshotCollector
 
-    registry, watcher = CollectorRegistry(), Watcher(target)
-    registry.register(GuardCollector(watcher) if port is None else Exporter(watcher))
+    registry, watcher = CollectorRegistry(), Watcher(target, has_keys=False)
+    registry.register((SnapshotCollector if port is None else Exporter)(watcher.stats))
     if port is not None:
         try:
             server, thread = start_http_server(port, bind, registry)

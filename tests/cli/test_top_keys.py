@@ -7,6 +7,8 @@ import pytest
 from flask import Flask
 
 from pyguard import Overload, Rule
+from pyguard._rules import top_keys
+from pyguard.metrics import GuardCollector
 from pyguard.middleware.flask import FlaskGuard
 from tests.support.clients import PEER
 
@@ -165,3 +167,14 @@ def test_worker_without_the_rule_shows_keys_only_while_the_rule_does(make_guard,
     guard.publish('[[rules]]\nname = "api"\nshow_keys = false')
     [row] = other.stats()["top"]["rules"]["api"]["heaviest"]
     assert row["key"].startswith("fp:")
+
+
+def test_keys_are_read_only_for_what_shows_them(cli, make_client, monkeypatch):
+    client, reads = make_client(API), []
+    monkeypatch.setattr(top_keys, "read_top_keys", lambda *given: reads.append(given) or {})
+    assert list(GuardCollector(client.guard).collect())
+    for words in ["metrics"], ["explain", "GET", "/"]:
+        assert cli(*words).status == 0
+    assert not reads
+    assert cli("status").status == 0
+    assert len(reads) == 1
