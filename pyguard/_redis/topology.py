@@ -1,8 +1,8 @@
 """Finds the server that holds a key, and connects to it. No request blocks here."""
 
 import re
-from collections.abc import Callable, Generator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
@@ -16,6 +16,17 @@ from pyguard._runtime.threads import using_openssl
 T = TypeVar("T")
 Address = tuple[str, int] | None  # None is the one server that the settings name
 _REDIRECT = re.compile(r"(MOVED|ASK) (\d{1,5}) (\S*):(\d{1,5})")
+
+
+@contextmanager
+def _fails_as(problem: str) -> Iterator[None]:
+    """Make any error a failure of this server. Junk from one can raise nearly any kind."""
+    try:
+        yield
+    except (RedisError, OSError):
+        raise
+    except Exception as error:
+        raise ConnectionError(f"{problem}: {str(error) or type(error).__name__}") from None
 
 
 class Topology:
@@ -80,6 +91,7 @@ class Topology:
             raise OSError(f"address_remap raised {error!r} for {host}:{port}") from None
         return host, port
 
+    @_fails_as("cannot connect")
     def _connect(self, options: Options) -> Any:
         connection = new_connection(options, self._timeout)
         with using_openssl() if options.get("ssl") else nullcontext():
@@ -103,6 +115,7 @@ class Topology:
                     raise
         raise ConnectionError("no server is known")
 
+    @_fails_as("the reply to CLUSTER SLOTS is malformed")
     def _ask_for_slots(self, connection: Any) -> tuple[list[Address], set[Address]]:
         connection.send_command("CLUSTER", "SLOTS")
         try:
@@ -113,6 +126,8 @@ class Topology:
         owners: list[Address] = [None] * REDIS_CLUSTER_HASH_SLOTS
         members = set()
         for first, last, *nodes in ranges:
+            if not 0 <= first <= last < REDIS_CLUSTER_HASH_SLOTS:
+                raise ValueError(f"there are no slots {first} to {last}")
             found = [self._address((n[0] or b"").decode() or connection.host, n[1]) for n in nodes]
             owners[first : last + 1] = [found[0]] * (last + 1 - first)
             members.update(found)
@@ -155,6 +170,7 @@ class Sentinel(Topology):
     def address_of(self, key: bytes) -> Address:
         return self._primary
 
+    @_fails_as("the sentinel's reply is malformed")
     def _ask_for_primary(self, connection: Any) -> Address:
         service = self._deployment.service
         connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
