@@ -6,10 +6,10 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
-from pyguard._native.gate.blocks import Blocklist
+from pyguard._native.gate.blocks import Blocklist, BlockTable
 from pyguard._native.gate.snapshot import is_at_rest
 from pyguard._native.shm.control import ControlBlock
-from pyguard._native.shm.host import LAYOUT, Host, file_size
+from pyguard._native.shm.host import LAYOUT, Host, file_length, file_size
 from pyguard._native.shm.locks import IN_USE_BYTE, is_used_elsewhere
 from pyguard._runtime.platform import clock_offset
 from pyguard._state.directory import FILE_NAME
@@ -57,8 +57,8 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     if (until := keep_until(fd)) != FOR_EVER:
         return until < now
     # It has held published rules, an override or a block, so only its contents can tell.
-    is_complete = header.layout == LAYOUT and os.fstat(fd).st_size >= file_size(header.max_keys)
-    if not is_complete or is_used_elsewhere(fd):
+    size = os.fstat(fd).st_size
+    if header.layout != LAYOUT or size < file_size(header.max_keys) or is_used_elsewhere(fd):
         return False
     with ExitStack() as on_failure:
         on_failure.callback(os.close, copy := os.dup(fd))
@@ -69,5 +69,6 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
     for entry in config:
         if entry.unsent_since or entry.is_in_force(now):
             return False
-    blocks = Blocklist(host).read()[1]
+    # A file of release 0.1 ends before the blocks.
+    blocks = Blocklist(host).read()[1] if size >= file_length(header.max_keys) else BlockTable()
     return not (blocks.count(now) or blocks.has_unsent()) and is_at_rest(host, now)

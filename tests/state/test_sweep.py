@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.support.processes import run_python
 from tests.support.released import ReleasedWorker
 from tests.support.waiting import wait_until
 
@@ -78,3 +79,21 @@ def test_releases_file_is_swept_once_its_rules_are_withdrawn(is_swept, last):
         old.run(f"guard = Guard('test', max_keys=10); guard.publish({RULES!r})")
         old.run(f"guard.publish({last!r})")
     assert is_swept() == (last is None)
+
+
+def test_sweep_reads_nothing_past_the_end_of_a_releases_file(state_dir):
+    """That is a bus error, which a crash reporter that started after a guard would get first."""
+    with ReleasedWorker() as old:
+        old.run(f"guard = Guard('test', max_keys=10); guard.publish({RULES!r})")
+        old.run("guard.publish(None)")
+    (path,) = state_dir.glob("test.*")
+    done = run_python(f"""
+        import faulthandler, os
+        from pyguard import Guard
+
+        first = Guard("first", max_keys=10)
+        faulthandler.enable()
+        os.utime({str(path)!r}, (0, 0))
+        Guard("second", max_keys=10)
+    """)
+    assert (done.returncode, done.stderr, path.exists()) == (0, "", False)
