@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from pyguard._control.publisher import Publisher
+from pyguard._control.publisher import Publisher, parse_length
 from pyguard._native.gate.blocks import Blocklist, BlockTable
 from pyguard._native.gate.gate import Gate
 from pyguard._native.gate.snapshot import count_blocked
@@ -22,13 +22,10 @@ from pyguard._state.blocks import (
     update_blocks,
 )
 from pyguard._state.live_config import FOR_EVER, ConfigEntry
-from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import ConfigError, read, show
 from pyguard.config.guard import GuardSettings
 from pyguard.config.ranges import MAX_BLOCKS, parse_range, parse_ranges, range_text
 from pyguard.config.values import optional
-
-parse_length = duration(MILLISECOND, 3650 * DAY)
 
 # A wait for the store takes up to 50 ms, which would make minutes of a loop over a long list.
 _LOOP_GAP = 0.1  # calls that follow each other within this many seconds are a loop

@@ -16,12 +16,15 @@ from pyguard._state.live_config import (
     ConfigEntry,
     LiveConfig,
     in_sync_loop,
-    read_live_config,
+    live_entries,
     update_live_config,
 )
+from pyguard.config.durations import DAY, MILLISECOND, duration
 from pyguard.config.errors import ConfigError, show
 
 ReadState = Callable[[], object]  # reads a breaker's state, which makes any transition that is due
+
+parse_length = duration(MILLISECOND, 3650 * DAY)  # of an override or a block
 
 _TIMEOUT_SECONDS = 5
 
@@ -125,7 +128,7 @@ class Publisher:
             yield 0.001
 
     def _is_unsent(self, subject: str) -> bool:
-        entry = (read_live_config(self.control)[1] or {}).get(subject)
+        entry = live_entries(self.control).get(subject)
         return entry is not None and entry.unsent_since is not None
 
     def _until_sent(self, is_unsent: Callable[[], bool]) -> waiting.Sleeps:

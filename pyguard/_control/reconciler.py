@@ -19,7 +19,7 @@ from pyguard._state.live_config import (
     ConfigEntry,
     LiveConfig,
     expiry,
-    read_live_config,
+    live_entries,
     update_live_config,
 )
 from pyguard.config.durations import DAY
@@ -77,12 +77,12 @@ class Reconciler:
         return any(
             entry.unsent_since is not None
             or (entry.is_in_force(now) and (entry.content or {}).get("state") == "open")
-            for entry in (read_live_config(self._control)[1] or {}).values()
+            for entry in live_entries(self._control).values()
         )
 
     def has_entries(self) -> bool:
         """Whether any entry is in force, which the host would write back after a loss."""
-        now, config = self._attachment.now(), read_live_config(self._control)[1] or {}
+        now, config = self._attachment.now(), live_entries(self._control)
         return any(its.is_in_force(now) for its in config.values()) or self._blocks.has_blocks()
 
     def exchange_votes(self) -> None:

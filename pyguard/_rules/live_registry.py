@@ -28,7 +28,7 @@ from pyguard._runtime.background import is_uwsgi_parent, is_uwsgi_without_thread
 from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard._runtime.threads import unpatched
 from pyguard._state.live_config import RULES, bump_config_version, read_live_config
-from pyguard._state.manifest import Manifest, running_programs
+from pyguard._state.manifest import Manifest, rules_of, running_programs
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
 from pyguard.config.published import (
@@ -110,8 +110,7 @@ class LiveRegistry(Registry):
     def showing_keys(self) -> set[str]:
         """The rules in force that have ``show_keys``, with those that only other workers have."""
         own, manifest = (*self.rules, *self.view_rules), self.manifest.read()
-        programs = reversed(running_programs(manifest, self._gate.attachment.host))
-        tables = {its["name"]: its for each in programs for its in each["arguments"]["rules"]}
+        tables = rules_of(running_programs(manifest, self._gate.attachment.host))
         changes = {name_of(table): table for table in self._changes.rules}
         found = {
             name: {**table, **(table_for(changes, name) or {})}.get("show_keys")

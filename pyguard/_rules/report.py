@@ -6,8 +6,8 @@ from collections import Counter
 from typing import Any
 
 from pyguard._native.shm.control import ControlBlock
-from pyguard._state.live_config import RULES, read_live_config
-from pyguard._state.manifest import Manifest, running_programs
+from pyguard._state.live_config import RULES, live_entries
+from pyguard._state.manifest import Manifest, rules_of, running_programs
 from pyguard.config.published import Table
 
 
@@ -21,10 +21,8 @@ def _without_keys(table: Table) -> Table:
 def settings_in_code(manifest: Manifest, control: ControlBlock) -> dict[str, Any]:
     """By kind and name. They come from the manifest, so any elected worker gives the same."""
     described = manifest.read()
-    rules: dict[str, Table] = {}
-    for program in running_programs(described, control.host):
-        for table in program["arguments"]["rules"]:
-            rules.setdefault(table["name"], _without_keys(table))
+    tables = rules_of(running_programs(described, control.host))
+    rules = {name: _without_keys(table) for name, table in tables.items()}
     views = {name: _without_keys(table) for name, table in described.get("views", {}).items()}
     others = {kind: described.get(kind, {}) for kind in ("limiters", "breakers", "semaphores")}
     return {"rules": rules, "views": views, **others}
@@ -32,7 +30,7 @@ def settings_in_code(manifest: Manifest, control: ControlBlock) -> dict[str, Any
 
 def published_checksum(control: ControlBlock) -> int:
     """The same on all hosts that have the same published rules; 0 if there are none."""
-    entry = (read_live_config(control)[1] or {}).get(RULES)
+    entry = live_entries(control).get(RULES)
     if entry is None or entry.content is None:
         return 0
     return zlib.crc32(json.dumps(entry.content, sort_keys=True).encode()) + 1

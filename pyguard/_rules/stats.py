@@ -9,7 +9,7 @@ from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment
 from pyguard._native.shm.semaphore import fleet_counts
 from pyguard._rules.live_registry import LiveRegistry
-from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, read_live_config
+from pyguard._state.live_config import OVERRIDE, RULES, ConfigEntry, live_entries
 from pyguard._state.manifest import Manifest
 from pyguard.breaker import BreakerState
 from pyguard.config.semaphore import Settings
@@ -21,7 +21,7 @@ def snapshot(
     attachment: Attachment, registry: LiveRegistry, manifest: Manifest, *, has_votes: bool
 ) -> dict[str, Any]:
     host = attachment.host
-    config = read_live_config(ControlBlock(host))[1] or {}
+    config = live_entries(ControlBlock(host))
     requests = count_requests(host)
     found: dict[str, Any] = {
         "requests": requests,

@@ -53,6 +53,11 @@ def read_live_config(control: ControlBlock) -> tuple[int, LiveConfig | None]:
     return version, {subject: ConfigEntry(*entry) for subject, entry in entries.items()}
 
 
+def live_entries(control: ControlBlock) -> LiveConfig:
+    """The config's entries, or none if they are damaged."""
+    return read_live_config(control)[1] or {}
+
+
 def update_live_config(control: ControlBlock, change: Callable[[LiveConfig], LiveConfig]) -> None:
     """Replace the config atomically. ``change`` is called again if another worker writes first."""
     while True:

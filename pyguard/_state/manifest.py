@@ -11,7 +11,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from datetime import tzinfo
 from typing import Any
@@ -185,6 +185,15 @@ def running_programs(manifest: dict[str, Any], host: Host) -> list[dict[str, Any
     is_running = "name" in manifest and (manifest.get("mark") != mark or host.is_marked(mark))
     earlier = [each for each in manifest.get("earlier", ()) if host.is_marked(_mark_of(each))]
     return [newest] * is_running + earlier
+
+
+def rules_of(programs: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Their rules' tables, by name. Of two with one name, it is the first program's."""
+    found: dict[str, dict[str, Any]] = {}
+    for program in programs:
+        for table in program["arguments"]["rules"]:
+            found.setdefault(table["name"], table)
+    return found
 
 
 class Manifest:

@@ -14,7 +14,7 @@ from pyguard._native.shm.locks import IN_USE_BYTE, is_used_elsewhere
 from pyguard._runtime.platform import clock_offset
 from pyguard._state.directory import FILE_NAME
 from pyguard._state.header import Header, keep_until
-from pyguard._state.live_config import FOR_EVER, read_live_config
+from pyguard._state.live_config import FOR_EVER, live_entries
 from pyguard._state.locks import is_still_at, try_lock
 from pyguard._state.mapped import mapped
 
@@ -65,8 +65,7 @@ def _is_expired(fd: int, path: str, cleanup: ExitStack) -> bool:
         host = Host(copy, header.pack(), header.max_keys, header.secret)
         on_failure.pop_all()
     cleanup.callback(host.detach)  # not sooner, since that drops the lock
-    config = (read_live_config(ControlBlock(host))[1] or {}).values()
-    for entry in config:
+    for entry in live_entries(ControlBlock(host)).values():
         if entry.unsent_since or entry.is_in_force(now):
             return False
     # A file of release 0.1 ends before the blocks.

@@ -11,7 +11,7 @@ from pyguard._runtime.logs import logger
 from pyguard.cli import blocks, changes, check, explain, reports, reset
 from pyguard.cli.options import remember_target
 from pyguard.cli.replay.command import replay
-from pyguard.cli.text import safe
+from pyguard.cli.text import warn
 from pyguard.config.errors import ConfigError
 
 
@@ -70,5 +70,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"pyguard: {safe(message)}", file=sys.stderr)
+    warn(message)
     return status

@@ -10,12 +10,12 @@ from typing import Any, BinaryIO
 
 import click
 
-from pyguard._control.blocks import parse_length
+from pyguard._control.publisher import parse_length
 from pyguard.cli import options
-from pyguard.cli.fleet import make_change, sync_with_redis
+from pyguard.cli.fleet import catch_up, make_change, sync_with_redis
 from pyguard.cli.target import ReadOnlyGuard, Target
-from pyguard.cli.text import print_json, safe, say, span
-from pyguard.config.errors import read, show
+from pyguard.cli.text import print_json, say, span
+from pyguard.config.errors import read
 from pyguard.config.ranges import MAX_BLOCKS, parse_range, range_text
 
 _MAX_BYTES = 10_000_000
@@ -34,9 +34,7 @@ _files = click.option(
 
 def _words(file: BinaryIO) -> Iterator[tuple[str, str]]:
     """Yield each range in a file, after where it is."""
-    owner, data = f"file {show(getattr(file, 'name', '-'))}", file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise click.ClickException(f"{owner}: must be at most {_MAX_BYTES:,} bytes")
+    owner, data = options.read_whole(file, _MAX_BYTES)
     # PowerShell saves UTF-16. A comment may be in any encoding.
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
@@ -64,11 +62,6 @@ def _gather(ranges: tuple[str, ...], files: tuple[BinaryIO, ...]) -> list[tuple[
     if not given:  # as when the download that was piped in has failed
         raise click.ClickException("there is no range in the input")
     return given
-
-
-def _refresh(guard: ReadOnlyGuard, redis: str | None) -> None:
-    if failure := sync_with_redis(guard, redis):
-        click.echo(safe(f"pyguard: these are the blocks last known here; {failure}"), err=True)
 
 
 def _subject(ranges: Sequence[bytes]) -> str:
@@ -146,7 +139,7 @@ def blocks(target: Target, address: str | None, as_json: bool, redis: str | None
     """List the blocks in force, or those that hold an address. unblock can read the list."""
     covering = None if address is None else read("argument", "address", address, parse_range)
     with target.attach() as guard:
-        _refresh(guard, redis)
+        catch_up(guard, redis, "blocks")
         found = guard.blocks.in_force(covering)
     if as_json:
         return print_json(found)

@@ -4,15 +4,15 @@ from typing import BinaryIO
 
 import click
 
+from pyguard._control.publisher import parse_length
 from pyguard._control.stored_rules import read_changes
-from pyguard._state.live_config import RULES, read_live_config
+from pyguard._state.live_config import RULES, live_entries
 from pyguard._state.manifest import describe_rule
 from pyguard.cli import options
-from pyguard.cli.fleet import make_change, sync_with_redis
+from pyguard.cli.fleet import catch_up, make_change
 from pyguard.cli.preview import preview
 from pyguard.cli.target import ReadOnlyGuard, Target
-from pyguard.cli.text import display, page, print_json, safe, say, setting_text, span, table
-from pyguard.config.durations import DAY, MILLISECOND, duration
+from pyguard.cli.text import display, page, print_json, say, setting_text, span, table
 from pyguard.config.errors import read, show
 from pyguard.config.published import Table
 from pyguard.config.text import MAX_BYTES, PUBLISHED_PARTS, parse_toml, published_tables
@@ -28,8 +28,7 @@ def breaker(target: Target, state: str, name: str, length: str | None, redis: st
     """Force a breaker open or closed; auto releases it, closed."""
     if length is not None and state == "auto":
         raise click.UsageError("--for goes with open or close.")
-    parse = duration(MILLISECOND, 3650 * DAY)
-    time = None if length is None else read("option", "--for", length, parse)
+    time = None if length is None else read("option", "--for", length, parse_length)
     forced = {"open": "open", "close": "closed", "auto": None}[state]
     with target.attach() as guard:
         guard.find(name, "breaker")
@@ -47,20 +46,11 @@ def rules() -> None:
 _dry_run = click.option("--dry-run", is_flag=True, help="Only print what would change.")
 
 
-def _catch_up(guard: ReadOnlyGuard, redis: str | None) -> None:
-    """Fetch the fleet's rules, or else say that this host's may be behind."""
-    failure, control = sync_with_redis(guard, redis), guard.publisher.control
-    if guard.publisher.store == "ZooKeeper" and not (control.connected and control.has_leader):
-        failure = "no worker is connected to ZooKeeper"
-    if failure:
-        click.echo(safe(f"pyguard: these are the rules last known here; {failure}"), err=True)
-
-
 def _publish(guard: ReadOnlyGuard, text: str | None, redis: str | None, dry_run: bool) -> None:
     """Print what changes, and then change it. ``None`` withdraws the published rules."""
     stored = None if text is None else guard.registry.prepare(published_tables(text, guard.name))
     pushed = guard.registry.check(stored or {})
-    _catch_up(guard, redis)
+    catch_up(guard, redis, "rules")
     for line in preview(guard, pushed) or ["No setting changes."]:
         say(line)
     for rule in pushed.rules[len(guard.settings.rules) :]:
@@ -84,9 +74,7 @@ def push(target: Target, file: BinaryIO, dry_run: bool, redis: str | None) -> No
     They replace what was published before. Settings that they omit keep the code's values.
     It prints each setting that changes.
     """
-    owner, data = f"file {show(getattr(file, 'name', '-'))}", file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise click.ClickException(f"{owner}: must be at most {MAX_BYTES:,} bytes")
+    owner, data = options.read_whole(file, MAX_BYTES)
     text = data.decode(errors="surrogateescape")
     given = parse_toml(text, owner).keys()
     if not given & PUBLISHED_PARTS:
@@ -122,8 +110,8 @@ def _settings(given: Table) -> str:
 def show_rules(target: Target, as_json: bool, redis: str | None) -> None:
     """Show the rules and view limits in force, and what was published."""
     with target.attach() as guard:
-        _catch_up(guard, redis)
-        entry = (read_live_config(guard.publisher.control)[1] or {}).get(RULES)
+        catch_up(guard, redis, "rules")
+        entry = live_entries(guard.publisher.control).get(RULES)
         all_rules = guard.all_rules
         from_code = {id(rule) for rule in (*guard.settings.rules, *guard.registry.views.values())}
         limiters = {

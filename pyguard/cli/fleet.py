@@ -13,7 +13,7 @@ from pyguard._control.reconciler import Reconciler
 from pyguard._control.store import ControlStore
 from pyguard._state.live_config import RULES
 from pyguard.cli.target import NotRunning, ReadOnlyGuard, Target
-from pyguard.cli.text import say
+from pyguard.cli.text import say, warn
 from pyguard.config.environment import from_environment
 from pyguard.config.errors import read, show
 
@@ -148,6 +148,15 @@ def sync_with_redis(guard: ReadOnlyGuard, redis_url: str | None) -> str | None:
     except ClickException as error:
         return error.message
     return None
+
+
+def catch_up(guard: ReadOnlyGuard, redis_url: str | None, what: str) -> None:
+    """Fetch the fleet's live config, or else say that this host's ``what`` may be behind."""
+    failure, control = sync_with_redis(guard, redis_url), guard.publisher.control
+    if guard.publisher.store == "ZooKeeper" and not (control.connected and control.has_leader):
+        failure = "no worker is connected to ZooKeeper"
+    if failure:
+        warn(f"these are the {what} last known here; {failure}")
 
 
 def make_change(

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
 from pyguard.cli.target import Target
+from pyguard.config.errors import show
 
 Command = Callable[..., Any]
 
@@ -16,6 +17,14 @@ redis_url = click.option(
     metavar="URL",
     help="Reach Redis this way, and not as the guard does.",
 )
+
+
+def read_whole(file: BinaryIO, largest: int) -> tuple[str, bytes]:
+    """Return what to call a file in errors, and its bytes."""
+    owner, data = f"file {show(getattr(file, 'name', '-'))}", file.read(largest + 1)
+    if len(data) > largest:
+        raise click.ClickException(f"{owner}: must be at most {largest:,} bytes")
+    return owner, data
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:

@@ -15,7 +15,7 @@ import click
 from pyguard.cli import options
 from pyguard.cli.history import History
 from pyguard.cli.target import Target
-from pyguard.cli.text import display, print_json, safe, say, styled
+from pyguard.cli.text import display, print_json, safe, say, styled, warn
 from pyguard.config.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def metrics(target: Target, port: int | None, bind: str, as_json: bool) -> None:
         try:
             watcher.stats()
         except (click.ClickException, ConfigError, OSError) as error:  # it may have yet to start
-            click.echo(safe(f"pyguard: for now, pyguard_up is 0: {error}"), err=True)
+            warn(f"for now, pyguard_up is 0: {error}")
         say(f"Serving metrics on {bind}, port {server.server_port}.")
         with suppress(KeyboardInterrupt):
             thread.join()

@@ -12,8 +12,8 @@ from pyguard._native.redis.fleet_store import FleetStore
 from pyguard._native.shm.control import ControlBlock
 from pyguard._native.shm.host import Attachment, Host
 from pyguard._parts import Parts
-from pyguard._state.directory import default_directory, file_name
-from pyguard._state.manifest import Manifest, running_programs, with_placeholders
+from pyguard._state.directory import default_directory, file_name, given_directory
+from pyguard._state.manifest import Manifest, rules_of, running_programs, with_placeholders
 from pyguard._state.read_only import deleted_state_files, open_read_only, state_files
 from pyguard.config import values
 from pyguard.config.environment import DEFAULTS
@@ -84,11 +84,8 @@ def _read_only_guard(host: Host, manifest: dict[str, Any]) -> ReadOnlyGuard:
     """Rebuild the newest running program that has rules, and add the other programs' rules."""
     programs = running_programs(manifest, host) or [manifest]
     manifest = manifest | next((its for its in programs if its["arguments"]["rules"]), programs[0])
-    rules: dict[str, Any] = {}
-    for program in programs:
-        if program["prefix"] == manifest["prefix"]:  # or its buckets are in another store
-            for rule in program["arguments"]["rules"]:
-                rules.setdefault(rule["name"], rule)
+    # Under another prefix, a program's buckets are in another store.
+    rules = rules_of(its for its in programs if its["prefix"] == manifest["prefix"])
     arguments = manifest["arguments"] | {"rules": list(rules.values())}
     with suppress(ConfigError):  # they may be too many for one guard, or not go together
         return ReadOnlyGuard(host, manifest | {"arguments": arguments})
@@ -114,8 +111,7 @@ class Target(NamedTuple):
 
     def attach(self) -> closing[ReadOnlyGuard]:
         read("option", "--guard", self.name, values.optional(values.name))
-        directory = self.state_dir or os.environ.get("PYGUARD_STATE_DIR", "").strip()
-        directory = os.path.expanduser(directory) or default_directory()
+        directory = os.path.expanduser(given_directory(self.state_dir)) or default_directory()
         found, problems = self._look_in(directory)
         running = [each for each in found if each.is_running]
         running = running or self._look_in(directory, deleted=True)[0]

@@ -25,6 +25,10 @@ def say(text: str) -> None:
     click.echo(safe(text))
 
 
+def warn(text: str) -> None:
+    click.echo(f"pyguard: {safe(text)}", err=True)
+
+
 def setting_text(value: object) -> str:
     """A setting's value, much as TOML has it."""
     text = "(none)" if value is None else json.dumps(value, ensure_ascii=False)

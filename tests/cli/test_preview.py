@@ -169,9 +169,10 @@ def test_host_that_has_not_reached_zookeeper_says_that_it_may_be_behind(
     cli, make_guard, shared_zookeeper
 ):
     guard = make_guard(zookeeper=f"{shared_zookeeper.hosts}/{uuid.uuid4().hex}")
-    assert "last known here" in cli("rules", "clear", "--dry-run").err
+    assert "rules last known here" in cli("rules", "clear", "--dry-run").err
+    assert "blocks last known here" in cli("blocks").err
     wait_until(lambda: connected(guard))
-    assert cli("rules", "clear", "--dry-run").err == ""
+    assert cli("rules", "clear", "--dry-run").err == cli("blocks").err == ""
 
 
 VALUES = {
