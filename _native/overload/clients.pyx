@@ -51,7 +51,8 @@ cdef inline uint32_t _boundaries(uint32_t since, uint32_t span, int bits) noexce
 
 cdef inline void _age(Client* client, uint32_t now) noexcept:
     cdef uint32_t span = now - client.updated, halvings, periods
-    if span == 0 or client.updated - now < 1000:  # another worker has read the clock after us
+    # `now` may be behind the entry: it is a request's arrival, and its callables have run since.
+    if (client.updated - now) >> (PERIOD + 1) == 0:
         return
     if span >> (PERIOD + 1):
         memset(client, 0, sizeof(Client))

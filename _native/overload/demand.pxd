@@ -34,8 +34,8 @@ cdef inline void decay(Demand* demand, uint64_t now, uint64_t max_wait) noexcept
     """Age the counts, which fall to 1/e in four times `max_wait`, or half a second at least."""
     cdef double factor
     cdef int rank
-    # Another worker may have read the clock just after this one.
-    if now - demand.decayed_at >= 10 * MILLISECOND and demand.decayed_at - now > SECOND:
+    # `now` may be behind the counts: it is a request's arrival, and its callables have run since.
+    if now - demand.decayed_at >= 10 * MILLISECOND and demand.decayed_at - now > 60 * SECOND:
         factor = exp(-<double>(now - demand.decayed_at) / max(4 * max_wait, 500 * MILLISECOND))
         demand.decayed_at = now
         for rank in range(RANKS):

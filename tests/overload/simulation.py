@@ -5,6 +5,7 @@ They give the guard only the weakest signals: no socket ages, and no proxy's sta
 
 import heapq
 import itertools
+import math
 import random
 from collections import deque
 from typing import NamedTuple
@@ -75,10 +76,10 @@ class _Server:
         self.now = max(self.now, when)
         self.clock._memory[0] = self.epoch + int(self.now * 1e9)
 
-    def run(self, calls):
+    def run(self, calls, until=math.inf):
         for call in calls:
             self.at(call.came, self.arrive, call)
-        while self.events:
+        while self.events and self.events[0][0] <= until:
             when, _, action, *arguments = heapq.heappop(self.events)
             self.move_to(when)
             action(*arguments)

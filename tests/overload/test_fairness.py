@@ -146,6 +146,35 @@ def test_requests_of_a_killed_worker_stop_counting_against_their_client(make_gua
     assert [permit.refusal for permit in never_ended] == [None, None]
 
 
+def test_slow_callable_does_not_erase_its_clients_running_requests(make_guard, clock):
+    def look_up(_):
+        server.move_to(2)
+        never_ended.extend(server.admit(server.idle[0], Call(2, HEAVY[0])) for _ in range(2))
+        return "10/second"
+
+    overload, never_ended = Overload(MAX_WAIT, sampler=lambda: (0, 0)), []
+    guard = make_guard(Rule("plan", path="/plan", rate=look_up), overload=overload)
+    server, later = Prefork(clock, [guard]), Call(7, HEAVY[0])
+    server.admit(server.idle[0], Call(0, HEAVY[0], path="/plan")).finish(200, None, True)
+    results = server.run([later, *poisson(5, 2, 8, REGULARS)])
+    assert [permit.refusal for permit in never_ended] == [None, None]
+    assert [each.is_served for each in results if each.call is later] == [False]
+
+
+def test_slow_callable_does_not_erase_the_hosts_demand(make_guard, clock, state_dir):
+    def look_up(_):
+        server.run([], until=server.now + 2)  # the other workers carry on
+        return "normal"
+
+    rule = Rule("plan", path="/plan", priority=look_up)
+    overload = Overload(MAX_WAIT, sampler=lambda: (0, 0))
+    guards = [make_guard(rule, overload=overload, state_dir=state_dir) for _ in range(4)]
+    server = Prefork(clock, guards)
+    results = server.run([*poisson(400, 0, 6), Call(2, HEAVY[0], path="/plan")])
+    waits = [each.waited for each in results if each.is_served and each.call.came > 2]
+    assert max(waits) < 0.8 * MAX_WAIT
+
+
 def test_one_request_that_held_the_loop_does_not_mark_its_client(make_guard, clock):
     guard = make_guard(overload=Overload(MAX_WAIT, sampler=lambda: (0, 0)))
     server, polls = EventLoop(clock, guard, (0, 0, 0)), []
