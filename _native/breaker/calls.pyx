@@ -37,6 +37,16 @@ cdef inline object _admit(StateMachine machine, Call* call, bint has_timeout):
     return None
 
 
+cdef int _finish_with_error(StateMachine machine, Call* call, object error) except -1:
+    """Judging an error runs Python, where a signal handler or a time-out may raise."""
+    cdef Outcome outcome = NEITHER
+    try:
+        outcome = judge_error(machine, error)
+    finally:
+        finish_call(machine, call, outcome)
+    return 0
+
+
 @cython.final
 cdef class CallPermit:
     """One call that a breaker has admitted. Its result is recorded when the ``with`` block ends."""
@@ -70,10 +80,10 @@ cdef class CallPermit:
         return self
 
     def __exit__(self, kind, error, traceback):
-        cdef Outcome outcome = self.given
-        if outcome == SUCCESS and error is not None:
-            outcome = judge_error(self.machine, error)
-        finish_call(self.machine, &self.call, outcome)
+        if self.given == SUCCESS and error is not None:
+            _finish_with_error(self.machine, &self.call, error)
+        else:
+            finish_call(self.machine, &self.call, self.given)
 
     async def __aenter__(self):
         return self
@@ -140,7 +150,7 @@ cdef object _call_guarded(Guarded guarded, Arguments* args, size_t nargsf, PyObj
     try:
         result = call_with(guarded.function, args, nargsf, names)
     except BaseException as error:
-        finish_call(machine, &call, judge_error(machine, error))
+        _finish_with_error(machine, &call, error)
         raise
     if PyCoro_CheckExact(result):
         permit = CallPermit.__new__(CallPermit)

@@ -186,6 +186,16 @@ def test_generator_that_is_closed_after_an_item_has_succeeded(make_breaker, cloc
         assert breaker.state == "closed"
 
 
+def test_call_that_is_interrupted_while_its_error_is_judged_gives_its_slot_back(make_breaker):
+    breaker = make_breaker(concurrency=1, ignore=mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        breaker(lambda: 1 / 0)()
+    permit = breaker.permit()
+    with pytest.raises(KeyboardInterrupt), permit:
+        raise KeyError
+    assert breaker(lambda: "served")() == "served"
+
+
 def test_only_callables_are_decorated(make_breaker):
     with pytest.raises(TypeError, match="decorates a callable, not str"):
         make_breaker()("engine")
