@@ -16,10 +16,11 @@ from ..base.keyhash cimport hash_normalized, normalize_key
 from .host cimport Attachment, Host, own_worker_id, refresh
 from .layout cimport RECORDS, REFUSED, SERVED, SemaphoreState
 from .records cimport Record, count, host_digest, index_of, name_digest
-from ..base.siphash cimport rehash
 from .slots cimport Slot as Counted
-from .slots cimport queue_of, release_slot, slots_in_use, take_slot
+from .slots cimport key_slots_of, queue_of, release_slot, slots_in_use, take_slot
 from .tickets cimport KEY_SHIFT, Ticket, Tickets, grant, is_granted, return_ticket, tickets_of
+
+import weakref
 
 from ..base.refusals import overloaded
 
@@ -88,7 +89,7 @@ cdef class Slots:
                 else head in in_turn and slot.take(limit, self.per_key))
         ]
         for wake in wakes:  # only now, since each lets other threads run
-            wake()
+            _call_if_alive(wake)
 
     cdef Tickets tickets(self):
         return tickets_of(self.host, index_of(self._record))
@@ -110,7 +111,7 @@ cdef class Slots:
         return (self.limit + hosts - 1) // hosts
 
     cdef uint64_t resource_of(self, uint64_t key) noexcept:
-        return rehash(host_digest(self._record, key), 1)
+        return key_slots_of(host_digest(self._record, key))
 
     cdef set in_turn(self, uint64_t limit, const uint64_t* newcomer):
         """The heads of the tickets that the free slots would go to. A newcomer's key is last, as 0.
@@ -141,9 +142,15 @@ cdef class Slots:
 
     cdef int wake_first(self) except -1:
         for slot in self.own_waiters().values():
-            (<Slot>slot).wake()
-            break
+            return _call_if_alive((<Slot>slot).wake)
         return 0
+
+
+cdef int _call_if_alive(reference) except -1:
+    function = reference()
+    if function is not None:
+        function()
+    return 0
 
 
 async def _nothing():
@@ -161,7 +168,7 @@ cdef class Slot:
     cdef readonly uint64_t _max_wait  # this time: none, if the queue is full
     cdef Counted counted, of_key, in_queue
     cdef Ticket ticket
-    cdef object wake
+    cdef object wake  # a weak reference, so that a task that a closed loop has left is collected
     cdef bint is_entered
 
     def __init__(self, Slots semaphore not None, key, uint64_t wait):
@@ -209,10 +216,6 @@ cdef class Slot:
         return f"<Slot of {self.semaphore!r}>"
 
     @property
-    def _is_held(self):
-        return self.counted.cell != NULL
-
-    @property
     def _is_waiting(self):
         return self.ticket.head in self.semaphore.own_waiters()
 
@@ -223,13 +226,13 @@ cdef class Slot:
     def _join(self, wake):
         """Take a ticket, if the host has room. In a full queue, the slot may ask but not wait."""
         cdef Slots semaphore = self.semaphore
+        self.wake = weakref.ref(wake)
         if self._max_wait and not take_slot(
                 semaphore.host, queue_of(semaphore._record.digest), MAX_WAITERS, &self.in_queue):
             self._max_wait = 0
         if semaphore._fleet is not None:
             semaphore.share_limits()
         if semaphore.tickets().issue(self.key, &self.ticket):
-            self.wake = wake
             semaphore.own_waiters()[self.ticket.head] = self
 
     cdef int begin(self) except -1:

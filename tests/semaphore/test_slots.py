@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from contextlib import closing
 
 import pytest
 import trio
@@ -230,6 +231,22 @@ def test_tasks_are_served_in_order_and_cancelled_ones_leak_nothing(make):
     assert is_free(engine)  # the host's first sync is over, so tasks arrive in their order
     asyncio.run(main())
     assert order == list(range(0, 40, 2))
+    assert is_free(engine)
+
+
+def test_waiter_whose_loop_is_closed_under_it_leaves_the_queue(make):
+    guard, engine = make(1)
+
+    async def take_turn():
+        async with engine.slot(wait=LONG):
+            pass
+
+    with hold(engine), closing(asyncio.new_event_loop()) as loop:
+        loop.set_exception_handler(lambda *_: None)  # it would report the task
+        loop.create_task(take_turn())
+        loop.run_until_complete(wait_until_async(lambda: figures(guard)["waiting"] == 1))
+        loop.close()
+        wait_until(lambda: gc.collect() >= 0 and figures(guard)["waiting"] == 0)
     assert is_free(engine)
 
 
