@@ -15,7 +15,7 @@ from libc.stdint cimport uint64_t
 from hashlib import sha256
 
 from ..base.clock cimport NEVER, read_clock
-from ..ratelimit.bucket cimport BAN, price_of
+from ..ratelimit.bucket cimport BAN, full_price
 from ..ratelimit.charges cimport DEBITED, HOST, LEASED, PENDING, Charge, delay_of, lacks_tokens
 from ..ratelimit.rate cimport Rate
 from ..ratelimit.store cimport (
@@ -181,6 +181,10 @@ cdef class FleetStore(CallingStore):
         if operation == CHARGE:
             return self.new_counted_call(operation, charges, count)
         if operation != TAKE and self.uses_fallback():
+            for i in range(count if operation == REFUND else 0):  # as `take_locally` leaves them
+                if charges[i].shape.burst:
+                    scale_to_share(&charges[i], 1, self.hosts)
+                    charges[i].source = DEBITED
             return None
         for i in range(count):
             if operation != TAKE:
@@ -267,7 +271,7 @@ cdef class FleetStore(CallingStore):
                 # Undone tokens whose batch is gone expire with it.
                 charge.taken = not put_back(self.host.memory, charge) and operation == REFUND
             elif charge.taken and charge.source == DEBITED and cancel_debit(
-                    self.attachment, charge, price_of(&(<Rate>charge.rate).shape, charge.cost)):
+                    self.attachment, charge, full_price(&(<Rate>charge.rate).shape, charge.cost)):
                 charge.source = HOST
             if charge.taken and charge.source != HOST:
                 charge.extra = debt_in_us(charge, now)

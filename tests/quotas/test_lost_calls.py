@@ -79,6 +79,20 @@ def test_charge_in_an_outage_reports_what_is_left_of_the_hosts_share(server, win
     assert limiter.charge(cost=30).remaining == limiter.peek().remaining == 20
 
 
+@pytest.mark.parametrize(("on_outage", "left"), [("local", 60), ("share", 30)])
+@pytest.mark.parametrize("window", ["rolling", "calendar"])
+def test_refund_in_an_outage_undoes_what_the_outage_took(server, window, on_outage, left):
+    network = Network(server.client)
+    limiter = host(network, "100/day", 2, window, on_outage=on_outage)
+    assert limiter.allow(cost=40)
+    for take, cost in ((cut_off(limiter).allow, 10), (limiter.charge, 150)):
+        assert take(cost=cost)
+        limiter.refund(cost=cost)
+        assert limiter.peek().remaining == left
+    network.write_back(limiter)
+    assert host(network, "100/day", window=window).peek().remaining == 60
+
+
 def test_caller_that_reads_its_reply_late_waits_only_until_the_boundary(server):
     network = Network(server.client)
     limiter = host(network, "1/hour")
