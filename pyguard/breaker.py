@@ -14,7 +14,7 @@ from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard.config import values
 from pyguard.config.breaker import CODE_ONLY, BreakerSettings, Ignored
 from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
-from pyguard.config.errors import ConfigError, read, show
+from pyguard.config.errors import ConfigError, read, reject_conflicts, show
 
 F = TypeVar("F", bound=Callable[..., Any])
 Force = Callable[[str, str | None, int | None, ReadState], bool]
@@ -103,15 +103,9 @@ class Breaker(StateMachine):
         return f"<Breaker {self.name!r}>"
 
     def _adopt(self, given: dict[str, Any]) -> None:
-        """Add settings from the code. They may come from several places, but must agree."""
-        for setting, value in given.items():
-            if self._given.get(setting, value) != value:
-                raise ConfigError(
-                    f"breaker {show(self.name)}: {setting} differs from the settings that this "
-                    "breaker has already; give them in one place, and elsewhere only its name"
-                )
+        reject_conflicts("breaker", self.name, self._given, given)
         if not given.keys() <= self._given.keys():
-            self._given |= given
+            self._given = self._given | given
             self._apply()
 
     def _publish(self, published: dict[str, Any] | None) -> None:
@@ -120,7 +114,7 @@ class Breaker(StateMachine):
             self._apply()
 
     def _apply(self) -> None:
-        given, published = dict(self._given), self._published
+        given, published = self._given, self._published
         code_only = {name: given[name] for name in CODE_ONLY if name in given}
         settings = BreakerSettings(**(given if published is None else code_only | published))
         listener = settings.on_change and catch_errors(

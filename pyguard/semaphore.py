@@ -9,7 +9,7 @@ from pyguard._native.shm.records import Record
 from pyguard._native.shm.semaphore import Slot, Slots
 from pyguard._runtime import waiting
 from pyguard.config.durations import SECOND, Duration
-from pyguard.config.errors import ConfigError, read, show
+from pyguard.config.errors import ConfigError, read, reject_conflicts, show
 from pyguard.config.rule import parse_wait
 from pyguard.config.semaphore import Settings
 
@@ -64,13 +64,7 @@ class Semaphore(Slots):
         return f"<Semaphore {self.name!r}>"
 
     def _adopt(self, given: Settings) -> None:
-        """Add settings from the code. They may come from several places, but must agree."""
-        for setting, value in given.items():
-            if self._given.get(setting, value) != value:
-                raise ConfigError(
-                    f"{_owner(self.name)}: {setting} differs from the settings that this "
-                    "semaphore has already; give them in one place, and elsewhere only its name"
-                )
+        reject_conflicts("semaphore", self.name, self._given, given)
         if not given.keys() <= self._given.keys():
             self._given = self._given | given
 

@@ -1,7 +1,7 @@
 """How a bad setting is reported: where it is, what is wrong, and what would be right."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -42,6 +42,18 @@ def reject_unknown(owner: str, given: Iterable[object], known: Collection[str]) 
     for name in given:
         if name not in known:
             raise ConfigError(f"{owner}: unknown setting {show(name)}; {suggest(str(name), known)}")
+
+
+def reject_conflicts(
+    kind: str, name: str, known: Mapping[str, object], given: Mapping[str, object]
+) -> None:
+    """The code may give a named thing's settings in several places, but they must agree."""
+    for setting, value in given.items():
+        if known.get(setting, value) != value:
+            raise ConfigError(
+                f"{kind} {show(name)}: {setting} differs from the settings that this {kind} "
+                "has already; give them in one place, and elsewhere only its name"
+            )
 
 
 def quotes_hint(value: object, parse: Callable[[Any], object]) -> str:
