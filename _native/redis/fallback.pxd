@@ -19,7 +19,7 @@ cdef class FallbackStore(Store):
     cdef int take_locally(self, Charge* charges, size_t count) except -1
     cdef int overdraw_locally(self, Charge* charges, size_t count) except -1
     cdef void owe(self, const Charge* charge) noexcept
-    cdef int announce_debits(self) except -1
+    cpdef int announce_debits(self) except -1
 
 
 cdef void scale_to_share(Charge* charges, size_t count, uint64_t hosts) noexcept

@@ -66,10 +66,6 @@ cdef class FallbackStore(Store):
         """Have the next decision call `start` again, since it failed."""
         self.started = 0
 
-    def note_debits(self):
-        """Call `on_debit` for debits that no decision of this process has announced."""
-        self.announce_debits()
-
     def count_call(self):
         add(&self.state.calls, 1)
 
@@ -175,7 +171,7 @@ cdef class FallbackStore(Store):
         cdef uint64_t price = full_price(&(<Rate>charge.rate).shape, charge.cost)
         add_debit(self.attachment, charge, price, charge.price // price, NEVER)
 
-    cdef int announce_debits(self) except -1:
+    cpdef int announce_debits(self) except -1:
         if not self.has_new_debits and self.on_debit is not None:
             self.has_new_debits = True
             self.on_debit(self)

@@ -9,7 +9,6 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from typing import Protocol
@@ -22,7 +21,7 @@ from pyguard._native.shm.tickets import Tickets, in_use
 from pyguard._redis.client import FAILURES, Client
 from pyguard._redis.router import CONNECT_SECONDS, Router
 from pyguard._redis.settings import Deployment
-from pyguard._redis.wire import Call, Reply, Script, WrongReply
+from pyguard._redis.wire import Call, Reply, Script, Wake, WrongReply
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._runtime.logs import catch_errors
 from pyguard._runtime.threads import start_os_thread, unpatched
@@ -40,8 +39,6 @@ _PATIENCE_SECONDS = 5.0  # past redis_timeout, with no answer and no outage: the
 _SCRIPT = Script("pyguard._redis", "semaphore.lua")
 _NORMAL, _PAUSED = b"0", b"2"  # two of its phases
 _REPLY = re.compile(rb"(\d{1,15}) (\d{1,15}) ([012]) ((?:[0-9a-f]{28})*)")
-
-Wake = Callable[[], object]
 
 
 class Store(Protocol):

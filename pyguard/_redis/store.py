@@ -6,7 +6,6 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from pyguard._redis.semaphores import FleetSlots
 from pyguard._redis.settings import Deployment
 from pyguard._redis.topology import topology_of
 from pyguard._redis.upkeep import Upkeep
-from pyguard._redis.wire import BUCKET, Call, Reply, WrongReply
+from pyguard._redis.wire import BUCKET, Call, Reply, Wake, WrongReply
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._runtime.logs import fields, logger
@@ -35,8 +34,6 @@ _MOST_KEYS = 4000  # in one call: Lua can pass only 8,000 arguments
 _MISCONFIGURED = (
     r"AUTH|WRONGPASS|NOPERM|ACL|user executing|CERTIFICATE|unknown command|know no service|DB index"
 )
-
-Wake = Callable[[], object]
 
 
 def key_prefix(name: str) -> bytes:

@@ -56,6 +56,7 @@ class WrongReply(ServerError):
 NOT_SENT = CallError("the call was not sent", may_have_run=False)
 LOST = CallError("the connection ended", may_have_run=True)
 Reply = bytes | CallError
+Wake = Callable[[], object]  # tells whoever waits for a call that it has ended
 
 
 def _pack(*words: bytes) -> bytes:
