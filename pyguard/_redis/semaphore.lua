@@ -83,9 +83,9 @@ if is_news then
   end
   holders, waiters = split(ARGV[8], HOLDER), {}
   for _, entry in ipairs(holders) do
-    -- After an outage or a loss of data, other hosts may have such holders too. Until all have had
-    -- time to say so, each gets no more than its share, as in the outage.
-    if not known[entry] then recovers_at = now + math.floor(life * 0.4) end
+    -- After an outage or a loss of data, other hosts too may hold slots that were not granted here.
+    -- Until all have had time to say so, each gets no more than its share, as in the outage.
+    if known[entry] ~= entry then recovers_at = now + math.floor(life * 0.4) end
   end
   for _, entry in ipairs(split(ARGV[9], HOLDER)) do
     if not known[entry] then

@@ -396,6 +396,21 @@ def test_after_a_loss_of_data_a_host_gets_only_its_share_until_late_ones_can_reg
             assert not is_free(second)
 
 
+def test_waiter_that_an_outage_served_begins_a_recovery(join, redis_server, long_life):
+    (guard, first), (other, second) = join(redis_server.url, 4), join(redis_server.url, 4)
+    await_hosts(guard, other)
+    with hold(first, *"abcd"):
+        waiter = Waiter(second)
+        await_redis(redis_server, 4, 1)
+        second._advance(2)  # as in an outage, from which the other host may not be back
+        second._fleet.send(second._tickets)
+        await_redis(redis_server, 5)
+    await_redis(redis_server, 1)
+    with hold(second):
+        assert not is_free(second)
+    waiter.served().end()
+
+
 def test_idle_semaphore_makes_no_calls(join, redis_server, monkeypatch):
     monkeypatch.setattr(activity, "IDLE_SECONDS", 0.3)
     guard, engine = join(redis_server.url, 1)
