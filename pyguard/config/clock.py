@@ -41,4 +41,5 @@ class FakeClock:
 
     def advance(self, seconds: Duration) -> None:
         """Move the clock forward by a duration, such as ``60`` or ``"1h"``."""
-        self._memory[0] += parse_duration(seconds)
+        step = parse_duration(seconds)  # first, since another thread may advance it meanwhile
+        self._memory[0] += step

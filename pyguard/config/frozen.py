@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Any, ClassVar, Self, TypeVar
 
 from pyguard.config.errors import SECRET, read, reject_unknown, show
+from pyguard.config.values import MAX_ITEMS
 
 T = TypeVar("T")
 
@@ -34,6 +36,12 @@ class Frozen:
     """Base of the settings dataclasses. Their fields hold the arguments as the user gave them."""
 
     _owner: ClassVar[str]  # how error messages name the object
+
+    def __post_init__(self) -> None:
+        for setting, value in list(vars(self).items()):
+            # An iterator can be read only once, but publishing and pickling read it again.
+            if isinstance(value, Iterator) and not callable(value):
+                object.__setattr__(self, setting, list(islice(value, MAX_ITEMS + 1)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._given() == other._given()

@@ -51,6 +51,7 @@ class Overload(Frozen):
     _key: tuple[Key, ...] = field(init=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.max_wait is _NOT_GIVEN:
             raise ConfigError(
                 "overload: max_wait is needed: about half of the time that clients wait for an "

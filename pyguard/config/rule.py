@@ -1,10 +1,9 @@
 """A rule's settings."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import tzinfo
-from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from pyguard._native.http.request import Request
@@ -107,10 +106,7 @@ class Rule(Frozen):
     _parsed: Parsed = field(init=False)
 
     def __post_init__(self) -> None:
-        for setting, value in list(vars(self).items()):
-            # An iterator can be read only once, but publishing and pickling read it again.
-            if isinstance(value, Iterator) and not callable(value):
-                object.__setattr__(self, setting, list(islice(value, values.MAX_ITEMS + 1)))
+        super().__post_init__()
         if isinstance(self.per_key, Mapping):  # a later change to it would apply only in part
             object.__setattr__(self, "per_key", dict(self.per_key))
         object.__setattr__(self, "_parsed", self._parse())

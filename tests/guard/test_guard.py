@@ -133,3 +133,15 @@ def test_fake_clock_takes_any_duration_and_never_goes_back():
         with pytest.raises(ValueError, match="not negative"):
             clock.advance(-1)
         assert limiter.peek().retry_after == 56.25
+
+
+def test_fake_clock_loses_no_step_of_another_thread(make_guard, clock):
+    class Interrupted(float):
+        def as_integer_ratio(self):
+            clock.advance(10)  # as another thread may, while this step is parsed
+            return super().as_integer_ratio()
+
+    limiter = make_guard().limiter("l", "1/minute")
+    limiter.allow()
+    clock.advance(Interrupted(1))
+    assert limiter.peek().retry_after == 49

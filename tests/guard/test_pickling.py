@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from functools import partial
 from operator import methodcaller
 
 import cloudpickle
@@ -66,6 +67,11 @@ def test_in_its_own_process_a_guard_is_itself_even_on_a_fake_clock(make_guard, a
     assert again(guard) is guard
     assert again(engine) is engine
     assert [again(sms).allow(), sms.allow()] == [True, False]
+
+
+def test_settings_that_were_given_as_iterators_survive_pickling():
+    for make in (partial(Rule, "r", rate="1/s"), partial(Overload, 1)):
+        assert pickle.loads(pickle.dumps(make(key=iter(["ip"])))) == make(key=["ip"])
 
 
 def test_spawned_workers_share_a_limiter_and_a_breaker(guard):
