@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from pyguard._native.breaker.state_machine import MAX_DURATION
-from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError, read, reject_unknown, show
@@ -88,14 +87,6 @@ def parse_breaker(owner: str, options: Mapping[str, object]) -> dict[str, Any]:
     return found
 
 
-def parse_breakers(tables: object) -> dict[str, dict[str, Any]]:
-    """Validate a dict that maps each breaker's name to its options."""
-    if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
-        raise ValueError("must be a dict of each breaker's settings, by its name")
-    if len(tables) > MAX_NAMES:
-        raise ValueError(f"give at most {MAX_NAMES:,} breakers")
-    found = {}
-    for name, options in tables.items():
-        owner = f"breaker {show(name)}"
-        found[read(owner, "name", name, values.name)] = parse_breaker(owner, options)
-    return found
+parse_breakers = values.named_tables(
+    "breaker", lambda name, options: parse_breaker(f"breaker {show(name)}", options)
+)

@@ -82,7 +82,7 @@ def _clock(value: object) -> FakeClock:
 _CHECKS: dict[str, Parser] = {
     "name": values.name,
     "rules": _rules,
-    "breakers": lambda tables: parse_breakers({} if tables is None else tables),
+    "breakers": parse_breakers,
     "semaphores": parse_semaphores,
     "exempt": parse_exemptions,
     "trusted_proxies": parse_trust,

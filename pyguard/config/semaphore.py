@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from pyguard._native.shm.records import MAX_NAMES
 from pyguard.config import values
 from pyguard.config.errors import read, reject_unknown, show
 
@@ -19,16 +18,7 @@ def parse_semaphore(name: str, table: Mapping[str, object]) -> Settings:
     return {setting: read(owner, setting, its, _CHECKS[setting]) for setting, its in given.items()}
 
 
-def parse_semaphores(tables: object) -> dict[str, Settings]:
-    """Validate a dict that maps each semaphore's name to its settings. ``None`` is an empty one."""
-    tables = {} if tables is None else tables
-    if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
-        raise ValueError("must be a dict of each semaphore's settings, by its name")
-    if len(tables) > MAX_NAMES:
-        raise ValueError(f"give at most {MAX_NAMES:,} semaphores")
-    for name in tables:
-        read(f"semaphore {show(name)}", "name", name, values.name)
-    return {name: parse_semaphore(name, table) for name, table in tables.items()}
+parse_semaphores = values.named_tables("semaphore", parse_semaphore)
 
 
 def published_semaphores(tables: Mapping[str, Mapping[str, object]]) -> dict[str, Settings]:

@@ -2,12 +2,13 @@
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Set, ValuesView
+from collections.abc import Callable, Collection, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
-from pyguard.config.errors import suggest
+from pyguard._native.shm.records import MAX_NAMES
+from pyguard.config.errors import read, show, suggest
 
 T = TypeVar("T")
 
@@ -127,3 +128,22 @@ def one_or_more(check: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
         return tuple(check(item) for item in items)
 
     return check_all
+
+
+def named_tables(
+    kind: str, parse: Callable[[str, Mapping[str, object]], T]
+) -> Callable[[object], dict[str, T]]:
+    """Return a validator for a dict of each breaker's or semaphore's settings. None is empty."""
+
+    def check(value: object) -> dict[str, T]:
+        if value is None:
+            return {}
+        tables = list(value.values()) if isinstance(value, Mapping) else []
+        if not isinstance(value, Mapping) or not all(isinstance(it, Mapping) for it in tables):
+            raise ValueError(f"must be a dict of each {kind}'s settings, by its name")
+        if len(tables) > MAX_NAMES:
+            raise ValueError(f"give at most {MAX_NAMES:,} {kind}s")
+        names = [read(f"{kind} {show(each)}", "name", each, name) for each in value]
+        return {each: parse(each, table) for each, table in zip(names, tables, strict=True)}
+
+    return check
