@@ -1,4 +1,6 @@
 import os
+import sys
+import weakref
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,10 +47,11 @@ def state_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_views_of_other_tests(request, monkeypatch):
-    """Django's view limits belong to the process, so those of other modules have names in it."""
-    if not request.module.__name__.startswith("tests.middleware."):
-        monkeypatch.setattr("pyguard._rules.buckets._bind_views", lambda *_: None)
+def no_views_of_other_tests(monkeypatch):
+    """Django's view limits and exemptions are listed for the whole process."""
+    for module, name in [("_decorators", "limits"), ("_exemptions", "_unrouted")]:
+        if loaded := sys.modules.get(f"pyguard.middleware.django.{module}"):
+            monkeypatch.setattr(loaded, name, weakref.WeakSet())
 
 
 @pytest.fixture

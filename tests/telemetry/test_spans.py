@@ -261,8 +261,6 @@ def test_nothing_that_a_client_sends_loses_the_span(global_traces, make_guard):
 def test_failing_tracer_never_breaks_an_answer(name, step, open_site, traces, make_guard, caplog):
     failing = type("Failing", (SpanProcessor,), {step: lambda *_, **__: 1 / 0})
     get = open_site(name, make_guard(NOTHING))
-    get()  # Django's first request may enter the app, in search of other tests' exempt views
-    caplog.clear()  # of what it has logged about other tests' view limits
     traces.provider.add_span_processor(failing())
     assert [get().json["status"] for _ in range(3)] == [429] * 3
     assert sum(line.levelno == logging.ERROR for line in caplog.records) == 1

@@ -1,7 +1,6 @@
 import asyncio
 import threading
 import uuid
-import weakref
 
 import django
 import pytest
@@ -14,7 +13,7 @@ from django.urls import path
 from django.utils.decorators import method_decorator
 
 from pyguard import ConfigError, Rule
-from pyguard.middleware.django import _decorators, exempt, get_guard, limit, native_request
+from pyguard.middleware.django import exempt, get_guard, limit, native_request
 from tests.middleware.django import django_project, django_site
 from tests.middleware.django.django_project import (
     NOTHING,
@@ -279,8 +278,7 @@ COMMON = "django.middleware.common.CommonMiddleware"
         ([COMMON, OURS], {}, {}, ["W002"]),
     ],
 )
-def test_system_checks(configure, monkeypatch, clock, middleware, setting, settings, found):
-    monkeypatch.setattr(_decorators, "limits", weakref.WeakSet())  # without other tests' limits
+def test_system_checks(configure, clock, middleware, setting, settings, found):
     given = {"name": "shop", "clock": clock, "max_keys": 1000, **setting}
     configure(limit("1/day", **settings)(ok), MIDDLEWARE=middleware, PYGUARD=given)
     assert [message.id[-4:] for message in checks.run_checks(tags=["pyguard"])] == found
