@@ -165,9 +165,10 @@ cdef Description _describe(const Part* part, ScriptCall call) noexcept:
     if shape.kind == CALENDAR:  # in place of a span, it has the milliseconds to keep the key
         kept_until = max(window_kept_until(charge), call.sent_at)
         span = min(kept_until - call.sent_at, 2 * YEAR) // MILLISECOND + 1
+    # A reset's price must exceed any debt. One that another count wrote can come to 1e31.
     return Description(
         per_us, span, full_us, shape.capacity % per_us, (<Rate>charge.rate).count,
-        1e18 if price == NEVER else price // per_us, price % per_us, extra, charge.shadow,
+        1e40 if price == NEVER else price // per_us, price % per_us, extra, charge.shadow,
         call.hosts, part.claim.ticks // per_us, part.claim.ticks % per_us, full_us + overdraft,
         <int>shape.kind)
 

@@ -25,6 +25,13 @@ def test_cluster_keeps_the_tokens_of_each_rate(make_host, redis_cluster):
     assert drain(limiter) == 5
 
 
+def test_reset_fills_a_bucket_that_a_far_larger_count_drained(make_host, redis_server):
+    assert make_host(redis_server.url).limiter("l", "10000000/month").allow(cost=10**7)
+    limiter = make_host(redis_server.url).limiter("l", "10/month")
+    limiter.reset()
+    assert drain(limiter) == 10
+
+
 def test_fallback_starts_from_the_tokens_that_another_count_used(make_host, redis_server):
     assert make_host(redis_server.url).limiter("l", "100/day").allow("k", cost=60)
     guard = make_host(redis_server.url)
