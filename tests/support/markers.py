@@ -7,20 +7,17 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from tests.support import redis, released, servers, twemproxy, zookeeper
+from tests.support import released, servers
 
 _FIXTURES = re.compile("redis_.*|.*zookeeper.*|released")
 _HELPERS = (type, FunctionType, ModuleType)
-_STARTERS = [
-    servers.serve,
-    redis.RedisServer,
-    redis.one_node_cluster,
-    redis.partial_cluster,
-    twemproxy.twemproxy,
-    zookeeper.ZooKeeperServer,
-    released.ReleasedWorker,
-    released.RELEASED,
-]
+_STARTERS = [servers.serve, released.ReleasedWorker, released.RELEASED]
+_OF_SERVERS = [f"tests.support.{name}" for name in ("lua54", "redis", "twemproxy", "zookeeper")]
+
+
+def _is_starter(value):
+    is_of_a_server = type(value) in (type, FunctionType) and value.__module__ in _OF_SERVERS
+    return is_of_a_server or any(value is starter for starter in _STARTERS)
 
 
 @cache
@@ -30,7 +27,7 @@ def _imports_a_starter(module):
     for helper in {inspect.getmodule(each) for each in values if type(each) in _HELPERS}:
         if helper is not None and helper.__package__ == module.__package__:
             values += vars(helper).values()
-    return any(value is starter for value in values for starter in _STARTERS)
+    return any(map(_is_starter, values))
 
 
 def pytest_itemcollected(item):

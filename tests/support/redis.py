@@ -5,11 +5,8 @@ REDIS_SERVER names another program to test against, such as valkey-server.
 
 import bisect
 import os
-import shutil
-import signal
 import socket
 import subprocess
-import sysconfig
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -21,29 +18,14 @@ from redis.backoff import NoBackoff
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.retry import Retry
 
+from tests.support.certificates import self_signed
+from tests.support.programs import HOST, Program, find_program, reserve_port
 from tests.support.proxy import Proxy
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 
-HOST = "127.0.0.1"
 
-
-def find_program(name):
-    found = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
-    if not found:
-        pytest.fail(f"{name} is not on PATH; `make test` installs one in .venv", pytrace=False)
-    return found
-
-
-def reserve_port(cleanup, port=0):
-    """Bound but not listening: a server can take the port, and nobody else is given it."""
-    reservation = cleanup.enter_context(socket.socket())
-    reservation.bind((HOST, port))
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return reservation.getsockname()[1]
-
-
-class RedisServer:
+class RedisServer(Program):
     """It runs within a ``with`` block, and keeps its port when it is stopped.
 
     Settings are lines of redis.conf, in which {port} and {spare_port} are filled in. ``client``
@@ -91,22 +73,12 @@ class RedisServer:
             wait_until(self._answers, TIMEOUT)
 
     def stop(self):
-        """As in a crash: nothing is saved."""
-        self.process.kill()
-        self.process.wait()
+        super().stop()
         self.client.connection_pool.disconnect()
 
     def restart(self):
         self.stop()
         self.start()
-
-    def freeze(self):
-        """The kernel still accepts connections for it, and nothing answers."""
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
     def command(self, *words):
         return self.client.execute_command(*words)
@@ -301,12 +273,7 @@ def cache_name(monkeypatch):
 @pytest.fixture(scope="session")
 def certificate(tmp_path_factory):
     """The path of one that is self-signed for 127.0.0.1, with its key in the same file."""
-    folder = tmp_path_factory.mktemp("tls")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    command += f" -subj /CN=tests -addext subjectAltName=IP:{HOST} -keyout key -out cert"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    (folder / "both").write_text((folder / "cert").read_text() + (folder / "key").read_text())
-    return folder / "both"
+    return Path(self_signed(tmp_path_factory.mktemp("tls"), "tests", f"IP:{HOST}"))
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ with ReleasedWorker() as old:
 import ast
 import os
 import select
-import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.programs import Program
 from tests.support.servers import TIMEOUT
 
 RELEASED = Path(sys.prefix, "released")  # holds its package, and its checkout under "source"
@@ -41,7 +41,7 @@ for line in sys.stdin:
 """
 
 
-class Interpreter:
+class Interpreter(Program):
     """A fresh process that runs ``setup``, and then the code that it is sent."""
 
     def __init__(self, setup, *flags, **popen):
@@ -75,12 +75,6 @@ class Interpreter:
         _, errors = self.process.communicate(timeout=timeout)
         assert self.process.returncode == 0, f"exit code {self.process.returncode}: {errors}"
         return errors
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         with self.process:

@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.programs import HOST, reserve_port
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -84,48 +85,27 @@ class Server(NamedTuple):
 def _command(kind, app, address, workers, extra):
     unix = isinstance(address, str)
     where = address if unix else "{}:{}".format(*address)
-    if kind == "uvicorn":
-        bind = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
-        # Left on, uvicorn would itself take the client's address from X-Forwarded-For.
-        options = ["--no-proxy-headers", "--no-access-log", "--timeout-worker-healthcheck", 60]
-        return [sys.executable, "-m", "uvicorn", app, "--workers", workers, *bind, *options, *extra]
-    if kind == "hypercorn":
-        bind = f"unix:{where}" if unix else where
-        return [
-            sys.executable,
-            "-m",
-            "hypercorn",
-            app,
-            "--workers",
-            workers,
-            "--bind",
-            bind,
-            *extra,
-        ]
-    if kind.startswith("granian"):
-        bind = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
-        options = ["--interface", kind.removeprefix("granian-"), "--workers", workers]
-        return [sys.executable, "-m", "granian", *options, *bind, *extra, app]
+    bind = ["--bind", f"unix:{where}" if unix else where]
+    listen = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
+    program = [sys.executable, "-m", kind.partition("-")[0]]
     if kind == "waitress":
-        bind = f"--unix-socket={where}" if unix else f"--listen={where}"
-        return [sys.executable, "-m", "waitress", bind, *extra, app]
+        return [*program, f"--unix-socket={where}" if unix else f"--listen={where}", *extra, app]
     if kind == "uwsgi":
         program = Path(sysconfig.get_path("scripts"), "uwsgi")
         options = ["--master", "--need-app", "--die-on-term", "--disable-logging"]
         options += ["--virtualenv", sys.prefix, "--processes", workers]
         return [program, "--module", app, "--http-socket", where, *options, *extra]
-    options = ["--bind", f"unix:{where}" if unix else where, "--no-control-socket"]
-    return [
-        sys.executable,
-        "-m",
-        "gunicorn",
-        app,
-        "--workers",
-        workers,
-        *options,
-        *_GUNICORN[kind],
-        *extra,
-    ]
+    if kind == "uvicorn":
+        # Left on, uvicorn would itself take the client's address from X-Forwarded-For.
+        options = [*listen, "--no-proxy-headers", "--no-access-log"]
+        options += ["--timeout-worker-healthcheck", 60]
+    elif kind == "hypercorn":
+        options = bind
+    elif kind.startswith("granian"):
+        options = [*listen, "--interface", kind.removeprefix("granian-")]
+    else:
+        options = [*bind, "--no-control-socket", *_GUNICORN[kind]]
+    return [*program, app, "--workers", workers, *options, *extra]
 
 
 def _answers(server, path):
@@ -149,14 +129,7 @@ def serve(kind, app, directory, *, workers=4, unix=False, ready="/healthz", env=
     The block begins once a worker has answered a request for ``ready``; with None, at once.
     """
     with ExitStack() as cleanup:
-        if unix:
-            address = str(directory / "socket")
-        else:
-            # Bound but not listening: the server can take the port, and nobody else is given it.
-            reservation = cleanup.enter_context(socket.socket())
-            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind(("127.0.0.1", 0))
-            address = reservation.getsockname()
+        address = str(directory / "socket") if unix else (HOST, reserve_port(cleanup))
         ours = {"PYTHONPATH": str(ROOT), "PYGUARD_STATE_DIR": str(directory / "state")}
         process = subprocess.Popen(
             [str(word) for word in _command(kind, app, address, workers, options)],

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.redis import HOST, RedisServer, find_program, reserve_port
+from tests.support.programs import HOST, find_program, reserve_port
+from tests.support.redis import RedisServer
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,6 @@ ZOOKEEPER_HOME names an unpacked Apache release to test against, in place of Deb
 import logging
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -18,11 +17,11 @@ import pytest
 from kazoo.client import KazooClient
 from kazoo.retry import KazooRetry
 
+from tests.support.certificates import self_signed
+from tests.support.programs import HOST, Program, find_program, reserve_port
 from tests.support.proxy import Proxy
 from tests.support.servers import TIMEOUT
 from tests.support.waiting import wait_until
-
-HOST = "127.0.0.1"
 
 _JAVA_OPTIONS = [
     *("-Xmx128m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
@@ -38,30 +37,17 @@ _JARS = """zookeeper zookeeper-jute commons-io metrics-core snappy-java slf4j-ap
     netty-transport-native-epoll netty-transport-native-unix-common"""
 
 
-def _which(program):
-    return shutil.which(program) or shutil.which(program, path=Path(sys.prefix, "bin"))
-
-
 def _java():
     """The command that runs a class of ZooKeeper's."""
-    java = _which("java")
     if home := os.environ.get("ZOOKEEPER_HOME"):
         jars = sorted(Path(home).glob("lib/*.jar"))
     else:
         roots = Path(sys.prefix, "servers", "zookeeper.jar"), Path("/")
         jars = [root / f"usr/share/java/{name}.jar" for root in roots for name in _JARS.split()]
         jars = [jar for jar in jars if jar.exists()]
-    if not java or not any(jar.name.startswith("zookeeper") for jar in jars):
-        pytest.fail("ZooKeeper or Java is missing; `make test` installs them", pytrace=False)
-    return [java, *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, jars))]
-
-
-def _reserve_port(cleanup):
-    # Bound but not listening: the server can take the port, and nobody else is given it.
-    reservation = cleanup.enter_context(socket.socket())
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((HOST, 0))
-    return reservation.getsockname()[1]
+    if not any(jar.name.startswith("zookeeper") for jar in jars):
+        pytest.fail("ZooKeeper is missing; `make test` installs it", pytrace=False)
+    return [find_program("java"), *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, jars))]
 
 
 @contextmanager
@@ -78,7 +64,7 @@ def connect(hosts, **options):
         client.close()
 
 
-class ZooKeeperServer:
+class ZooKeeperServer(Program):
     """It runs within a ``with`` block, and keeps its port and its data when it is stopped.
 
     Settings are lines of zoo.cfg, in which {spare_port} is filled in. ``hosts`` is for a guard's
@@ -92,7 +78,7 @@ class ZooKeeperServer:
     def __enter__(self):
         with ExitStack() as self._cleanup:
             self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
-            self.port, self.spare_port = (_reserve_port(self._cleanup) for _ in range(2))
+            self.port, self.spare_port = (reserve_port(self._cleanup) for _ in range(2))
             self.address = (HOST, self.port)
             self.hosts = f"{HOST}:{self.port}"
             self._data = self.directory / "data"
@@ -125,11 +111,6 @@ class ZooKeeperServer:
     def wait(self):
         wait_until(lambda: self.mode, TIMEOUT)
 
-    def stop(self):
-        """As in a crash."""
-        self.process.kill()
-        self.process.wait()
-
     def backup(self):
         """A copy of its data, for ``restart``."""
         return shutil.copytree(self._data, Path(tempfile.mkdtemp(dir=self.directory), "data"))
@@ -141,14 +122,6 @@ class ZooKeeperServer:
         if backup:
             shutil.copytree(backup / "version-2", self._data / "version-2")
         self.start()
-
-    def freeze(self):
-        """The kernel still accepts connections for it, and nothing answers."""
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
     def client(self, **options):
         """``with server.client() as client:``"""
@@ -209,8 +182,7 @@ def zookeeper_proxy(shared_zookeeper):
 def zookeeper_ensemble():
     with ExitStack() as cleanup:
         members = [
-            f"server.{n}={HOST}:{_reserve_port(cleanup)}:{_reserve_port(cleanup)}"
-            for n in (1, 2, 3)
+            f"server.{n}={HOST}:{reserve_port(cleanup)}:{reserve_port(cleanup)}" for n in (1, 2, 3)
         ]
         ensemble = Ensemble(
             cleanup.enter_context(ZooKeeperServer(*members, member=n)) for n in (1, 2, 3)
@@ -220,26 +192,21 @@ def zookeeper_ensemble():
         yield ensemble
 
 
-@pytest.fixture
-def tls_zookeeper(tmp_path):
-    """Its ``tls`` is kazoo's options for the secure port, which wants a client's certificate."""
-    key, certificate, both = (tmp_path / name for name in ("key.pem", "cert.pem", "both.pem"))
-    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=localhost -addext"
-    words = [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
-    subprocess.run([_which("openssl") or "openssl", *words], check=True, capture_output=True)
-    both.write_text(key.read_text() + certificate.read_text())
+@pytest.fixture(scope="module")
+def tls_zookeeper(tmp_path_factory):
+    """Its ``tls`` is kazoo's options for the secure port.
+
+    Its certificate, ``own``, is for 127.0.0.1 and not for localhost. Clients need it too.
+    """
+    own = self_signed(tmp_path_factory.mktemp("tls"), "own", f"IP:{HOST}")
     with ZooKeeperServer(
         "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
         f"secureClientPortAddress={HOST}",
         "secureClientPort={spare_port}",
-        f"ssl.keyStore.location={both}",
-        f"ssl.trustStore.location={certificate}",
+        f"ssl.keyStore.location={own}",
+        f"ssl.trustStore.location={own}",
     ) as server:
-        server.tls = {
-            "hosts": f"{HOST}:{server.spare_port}",
-            "use_ssl": True,
-            "ca": str(certificate),
-            "certfile": str(certificate),
-            "keyfile": str(key),
-        }
+        files = dict.fromkeys(["ca", "certfile", "keyfile"], own)
+        server.own = own
+        server.tls = {"hosts": f"{HOST}:{server.spare_port}", "use_ssl": True, **files}
         yield server

@@ -5,8 +5,8 @@ import pytest
 from pyguard.cli import main
 from tests.control.fleet.hosts import connected
 from tests.support.certificates import self_signed
+from tests.support.programs import HOST
 from tests.support.waiting import wait_until
-from tests.support.zookeeper import HOST, ZooKeeperServer
 
 GEVENT = "import gevent.monkey; gevent.monkey.patch_all()\n"
 LOG = """
@@ -18,19 +18,9 @@ OUTCOME = "time.sleep(0.05) or guard.stats()['zookeeper']['connected'] or ' '.jo
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """Its certificate is for 127.0.0.1 and not for localhost. It wants the same from clients."""
-    folder = tmp_path_factory.mktemp("tls")
-    own, other = (self_signed(folder, name, f"IP:{HOST}") for name in ("own", "other"))
-    with ZooKeeperServer(
-        "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
-        f"secureClientPortAddress={HOST}",
-        "secureClientPort={spare_port}",
-        f"ssl.keyStore.location={own}",
-        f"ssl.trustStore.location={own}",
-    ) as server:
-        server.own, server.other = own, other
-        yield server
+def server(tls_zookeeper, tmp_path_factory):
+    tls_zookeeper.other = self_signed(tmp_path_factory.mktemp("tls"), "other", f"IP:{HOST}")
+    return tls_zookeeper
 
 
 def settings(server, case, monkeypatch):

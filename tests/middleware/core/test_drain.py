@@ -1,15 +1,15 @@
 """A refused client gets its answer, whatever it has yet to send, and does not hold a worker."""
 
 import http.client
-import socket
 import ssl
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 
 from pyguard.middleware._core.drain import MAX_BYTES
 from tests.overload.service import head, next_status
 from tests.support.certificates import self_signed
+from tests.support.programs import HOST, reserve_port
 from tests.support.servers import ALL_ASGI_SERVERS, WSGI_SERVERS, Server, serve
 
 KINDS = [*(kind for kind in WSGI_SERVERS if kind != "gunicorn-preload"), *ALL_ASGI_SERVERS]
@@ -185,10 +185,8 @@ def test_worker_is_free_on_a_unix_socket(kind, tmp_path):
 
 
 def test_upload_through_uwsgis_http_router_gets_its_answer(tmp_path):
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        address = reservation.getsockname()
+    with ExitStack() as cleanup:
+        address = HOST, reserve_port(cleanup)
         options = ["--socket", tmp_path / "inner", "--http-to", tmp_path / "inner"]
         options += ["--http", "{}:{}".format(*address)]
         with start("uwsgi", tmp_path, options=options, DRAIN_SECONDS="120") as server:
