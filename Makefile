@@ -122,7 +122,7 @@ wheels: $(VENV)/.group-wheels ## Build, audit and test the wheels of every platf
 	$(BIN)/python -m scripts.wheels $(ARGS)
 
 clean: ## Remove everything that make has made
-	rm -rf $(VENV) build dist *.egg-info _native/*/*.so
+	rm -rf $(VENV) build dist *.egg-info _native/*.so
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
@@ -157,6 +157,7 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.made
 
 $(VENV)/.built: setup.py $(NATIVE) $(VENV)/.group-build
 	@echo "Compiling the core"
+	@rm -f _native/*/*.so  # they would hide the library's modules
 	@PYTHONWARNINGS="ignore:Editable installation" \
 	    $(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@

@@ -8,16 +8,19 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 if sys.platform == "win32":
     sys.exit("pyguard does not run on Windows: install it in WSL or in a Linux container.")
 
 NATIVE = Path("_native")
 PACKAGE = "pyguard._native"
+CORE = f"{PACKAGE}.core"  # the one library that holds every compiled module
 FOLDERS = {"pyguard": "pyguard", PACKAGE: str(NATIVE), "pyguard.middleware": "middleware"}
 DEBUG = bool(os.environ.get("PYGUARD_DEBUG"))
 
@@ -63,16 +66,28 @@ class BuildNative(build_ext):
             kept = f"build/{sysconfig.get_config_var('SOABI')}{'-debug' * DEBUG}"
             self.build_temp = self.build_lib = kept
         self.parallel = self.parallel or os.cpu_count()
-        sources = translate(Path(self.build_temp), self.parallel)
-        for extension in self.extensions:
-            extension.sources = [str(sources[extension.name])]
         super().run()
 
-    def build_extensions(self) -> None:
+    def build_extension(self, core: Extension) -> None:
+        """Setuptools would compile a library's files one at a time, and all if any had changed."""
+        sources = translate(Path(self.build_temp), self.parallel).values()
         flags = FLAGS + [flag for flag in FLAGS_IF_TAKEN if self._takes(flag)]
-        for extension in self.extensions:
-            extension.extra_compile_args = flags
-        super().build_extensions()
+        headers = list(NATIVE.glob("base/*.h"))
+
+        def compile_module(source: Path) -> str:
+            (built,) = self.compiler.object_filenames([str(source)], output_dir=self.build_temp)
+            if self.force or newer_group([source, *headers], built):
+                self.compiler.compile(
+                    [str(source)],
+                    self.build_temp,
+                    include_dirs=[str(NATIVE / "base")],
+                    extra_postargs=flags,
+                )
+            return built
+
+        with ThreadPoolExecutor(self.parallel) as pool:
+            core.extra_objects = core.depends = list(pool.map(compile_module, sources))
+        super().build_extension(core)
 
     def _takes(self, flag: str) -> bool:
         source = Path(self.build_temp, "probe.c")
@@ -92,13 +107,5 @@ if __name__ == "__main__":
             for package, folder in FOLDERS.items()
             for name in (package, *(f"{package}.{inner}" for inner in find_packages(folder)))
         ],
-        ext_modules=[
-            Extension(
-                f"{PACKAGE}.{source.parent.name}.{source.stem}",
-                [str(source)],
-                include_dirs=[str(NATIVE / "base")],
-                depends=[str(header) for header in sorted(NATIVE.glob("base/*.h"))],
-            )
-            for source in sorted(NATIVE.glob("*/*.pyx"))
-        ],
+        ext_modules=[Extension(CORE, sources=[])],
     )

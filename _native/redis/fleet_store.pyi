@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Self
 
-from pyguard._native.redis.calls import CallingStore
+from pyguard._native.redis.calling_store import CallingStore
 from pyguard._native.redis.script_call import ScriptCall
 from pyguard._native.shm.host import Attachment
 

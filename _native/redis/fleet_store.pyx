@@ -2,7 +2,7 @@
 
 A charge is decided by the first of these that can: its lease (leases.pyx); the local copy
 (local_copy.pyx), which may repeat a refusal, or admit under `exact=False`; a script call
-(calls.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
+(calling_store.pyx); and, if no reply comes in time, the local fallback (fallback.pyx). What is
 admitted without Redis becomes a debit (debits.pyx).
 
 A key that is not known to be banned needs no call of its own. Its ban is read by whatever its
@@ -24,7 +24,7 @@ from ..ratelimit.store cimport (
 from ..shm.host cimport Attachment
 from ..shm.layout cimport Lease
 from ..shm.records cimport Record
-from .calls cimport CallingStore, debt_in_us
+from .calling_store cimport CallingStore, debt_in_us
 from .debits cimport add_debit, cancel_debit
 from .fallback cimport scale_to_share
 from .leases cimport find_lease, note_demand, put_back, spend, unspent

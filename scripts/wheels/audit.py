@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import setup
 from scripts.wheels import binaries, conda, zig
 from scripts.wheels.binaries import Binary
 from scripts.wheels.targets import Target
@@ -46,19 +47,19 @@ def faults(
         "musllinux": {f"libc.musl-{target.processor}.so.1"},
         "macosx": {"/usr/lib/libSystem.B.dylib"},
     }[target.system]
+    path = setup.CORE.replace(".", "/") + target.module_suffix
+    if (core := modules.get(path)) is None:
+        yield f"{path} is missing"
+        return
+    if core.processor != target.processor:
+        yield f"{path} is for {core.processor}"
     for name in names:
-        path = name.replace(".", "/") + target.module_suffix
-        if (module := modules.get(path)) is None:
-            yield f"{path} is missing"
-            continue
-        if module.processor != target.processor:
-            yield f"{path} is for {module.processor}"
-        if f"PyInit_{name.rpartition('.')[2]}" not in module.exports:
-            yield f"{path} has no entry point"
-        if needed := (module.libraries - libraries) | (module.imports - provided):
-            yield f"{path} needs {', '.join(sorted(needed))}"
-    if not any(_WIDE_SWAP[target.processor].search(each.code) for each in modules.values()):
-        yield "no module has the instruction for a 16-byte compare-and-swap"
+        if f"PyInit_{name.rpartition('.')[2]}" not in core.exports:
+            yield f"{name} has no entry point"
+    if needed := (core.libraries - libraries) | (core.imports - provided):
+        yield f"{path} needs {', '.join(sorted(needed))}"
+    if not _WIDE_SWAP[target.processor].search(core.code):
+        yield f"{path} lacks the instruction for a 16-byte compare-and-swap"
 
 
 def _provided(target: Target) -> set[str]:

@@ -5,6 +5,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import setup
 from scripts.wheels import conda
@@ -31,23 +32,26 @@ def compiler(target: Target) -> list[str]:
 
 def _flags(target: Target) -> list[str]:
     # Setuptools would take these from CPython's own build.
-    flags = ["-shared", "-fPIC", "-fwrapv", "-DNDEBUG", *setup.FLAGS, "-s"]
+    flags = ["-fPIC", "-fwrapv", "-DNDEBUG", *setup.FLAGS]
     if target.system == "macosx":
-        return [*flags, "-undefined", "dynamic_lookup"]
+        return flags
     return [*flags, "-fno-plt", *["-mcx16"] * (target.processor == "x86_64")]
 
 
 def compile_core(target: Target, source: Source, tree: Path) -> None:
-    """Puts each compiled module in its place under the tree."""
+    """Puts the core's library in its place under the tree."""
     headers = conda.built_against(target) / f"include/python{target.python}"
     includes = [f"-I{headers}", f"-I{source.directory / setup.NATIVE / 'base'}"]
+    library = tree / (setup.CORE.replace(".", "/") + target.module_suffix)
 
-    def compile_module(name: str) -> None:
-        output = tree / (name.replace(".", "/") + target.module_suffix)
-        run(*compiler(target), *_flags(target), *includes, source.modules[name], "-o", output)
-        if target.system == "musllinux":  # musl answers to either name; the standard has this one
-            standard = f"libc.musl-{target.processor}.so.1"
-            run(_PATCHELF, "--replace-needed", "libc.so", standard, output)
+    def compile_module(name: str) -> Path:
+        output = Path(directory, f"{name}.o")
+        run(*compiler(target), *_flags(target), *includes, "-c", source.modules[name], "-o", output)
+        return output
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(compile_module, source.modules))
+    with TemporaryDirectory() as directory, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = pool.map(compile_module, source.modules)
+        lookup = ["-undefined", "dynamic_lookup"] * (target.system == "macosx")
+        run(*compiler(target), "-shared", "-s", *lookup, *objects, "-o", library)
+    if target.system == "musllinux":  # musl answers to either name; the standard has this one
+        run(_PATCHELF, "--replace-needed", "libc.so", f"libc.musl-{target.processor}.so.1", library)

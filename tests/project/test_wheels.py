@@ -100,12 +100,12 @@ def test_audit_refuses_a_module_that_would_not_work(processor, change, fault):
     target = Target("3.11", "manylinux", processor)
     needs = frozenset({"libc.so.6"}), frozenset({"memcpy"})
     sound = binaries.Binary(processor, *needs, frozenset({"PyInit_table"}), SWAPS[processor])
-    modules = {NAME.replace(".", "/") + target.module_suffix: replace(sound, **change)}
+    modules = {f"pyguard/_native/core{target.module_suffix}": replace(sound, **change)}
     found = list(audit.faults(target, modules, [NAME], {"memcpy"}))
     assert [fault in each for each in found] == ([True] if fault else [])
 
 
 def test_audit_refuses_a_module_that_is_named_for_another_c_library(module):
-    modules = {f"pyguard/_native/shm/table.cpython-311-{HOST}-linux-gnu.so": module}
+    modules = {f"pyguard/_native/core.cpython-311-{HOST}-linux-gnu.so": module}
     found = audit.faults(Target("3.11", "musllinux", HOST), modules, [NAME], set())
-    assert next(found) == f"pyguard/_native/shm/table.cpython-311-{HOST}-linux-musl.so is missing"
+    assert next(found) == f"pyguard/_native/core.cpython-311-{HOST}-linux-musl.so is missing"
