@@ -57,10 +57,15 @@ class HoldTimer(set["GuardedSend"]):
 
     loop: object = False  # the loop that it runs on, or False if stopped; None means "no loop"
 
-    def start(self, loop: object) -> None:
-        self.loop = loop
+    def of_this_loop(self) -> "HoldTimer":
+        """This timer if it runs on the current loop, and else a new one that does."""
+        if (loop := loops.running_loop()) is self.loop:
+            return self
+        timer = HoldTimer()
+        timer.loop = loop
         if loop is not None:
-            loops.call_later(_TICK, self._tick)
+            loops.call_later(_TICK, timer._tick)
+        return timer
 
     def _tick(self) -> None:
         self -= {wrapper for wrapper in self if wrapper.tick()}
@@ -72,14 +77,6 @@ class HoldTimer(set["GuardedSend"]):
 
 class ASGIAdapter(Adapter):
     starlette_app: Any = None  # the outermost one, once it is known
-    hold_timer = HoldTimer()  # the latest; one that is replaced runs until it is empty
-
-    def timer_of_this_loop(self) -> HoldTimer:
-        timer, loop = self.hold_timer, loops.running_loop()
-        if timer.loop is not loop:
-            timer = self.hold_timer = HoldTimer()
-            timer.start(loop)
-        return timer
 
 
 class GuardedSend(SendWrapper):

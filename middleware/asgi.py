@@ -8,7 +8,7 @@ from typing import Any
 from pyguard._native.adapters.asgi import Entrance
 from pyguard._runtime.logs import catch_errors
 from pyguard.guard import Guard, parts_of
-from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket
+from pyguard.middleware._asgi_adapter import ASGIAdapter, GuardedSend, GuardedSocket, HoldTimer
 from pyguard.middleware._core.errors import Raw
 from pyguard.middleware._core.messages import App, Receive, Send
 from pyguard.middleware._core.worker_start import connect
@@ -34,8 +34,8 @@ class ASGIMiddleware:
         self.app = app
         self.guard = guard
         self._adapter = ASGIAdapter(guard, app)
-        self._requests = Entrance(self._adapter, GuardedSend)
-        self._sockets = Entrance(self._adapter, GuardedSocket)
+        self._requests = Entrance(self._adapter, GuardedSend, HoldTimer())
+        self._sockets = Entrance(self._adapter, GuardedSocket, HoldTimer())
         self._is_hooked = False
         self._root_path = ""
 

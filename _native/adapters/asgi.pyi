@@ -11,12 +11,13 @@ _Wrapper = TypeVar("_Wrapper", bound=SendWrapper, covariant=True)
 
 @final
 class Entrance(Generic[_Wrapper]):
-    def __init__(self, adapter: object, kind: type[_Wrapper]) -> None: ...
+    def __init__(self, adapter: object, kind: type[_Wrapper], timer: object) -> None: ...
     def admit(
         self,
         scope: _Raw,
         receive: Callable[[], Awaitable[_Raw]],
         send: Callable[[_Raw], Awaitable[None]],
+        /,
     ) -> _Wrapper: ...
 
 class SendWrapper:

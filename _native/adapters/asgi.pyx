@@ -7,6 +7,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.set cimport PySet_Add, PySet_Discard
 from cpython.unicode cimport PyUnicode_AsLatin1String
 
+from ..base.text cimport equals
 from ..base.vectorcall cimport Arguments, call_directly, call_with, is_direct_call
 from ..http.headers cimport with_room
 from ..http.request cimport HeaderName, Request, new_request
@@ -65,25 +66,28 @@ cdef _Done DONE = _Done()
 cdef class Entrance:
     """Takes an adapter's requests of one kind to its gate, and wraps their ``send``.
 
-    `kind` is a subclass of `SendWrapper`, whose Python methods are the slow paths.
+    `kind` is a subclass of `SendWrapper`, whose Python methods are the slow paths. `timer` is a
+    `HoldTimer` that has not started.
     """
 
     cdef object adapter, receive, send_watched, review, wait_for_release
+    cdef object timer  # the latest; one that is replaced runs until it is empty
     cdef type kind
     cdef Gate gate
 
-    def __init__(self, adapter, type kind not None):
+    def __init__(self, adapter, type kind not None, timer):
         if not issubclass(kind, SendWrapper):
             raise TypeError("kind must be a subclass of SendWrapper")
         self.adapter = adapter
         self.gate = <Gate?>adapter.gate
         self.kind = kind
+        self.timer = timer
         self.receive = kind.receive
         self.send_watched = kind._send_watched
         self.review = kind._review
         self.wait_for_release = kind._wait_for_release
 
-    def admit(self, scope, receive, send):
+    def admit(self, scope, receive, send, /):
         """Pass a request through the gate, and return the wrapper that has its permit."""
         cdef Request request = new_request(scope, True, self.gate.proxies)
         cdef SendWrapper wrapper = <SendWrapper>(<PyTypeObject*>self.kind).tp_new(
@@ -137,7 +141,7 @@ cdef class SendWrapper:
             return False
         self._refusal_log = open_refusal_log(False)
         if (self._permit.has_breaker or self.read_ahead is not None
-                or self._permit.request.method_name() != "GET"):
+                or not equals(self._permit.request.method_name(), b"GET")):
             return PyMethod_New(self.entrance.receive, self)
         self.has_read_body = True  # assumed: a GET hardly ever has a body
         return self._receive
@@ -205,10 +209,13 @@ cdef class SendWrapper:
         if self.held is not None:
             return self.release(message)
         kind = message["type"]
-        if kind == "http.response.body":
+        if equals(kind, b"http.response.body"):
             return self.pass_on(message)
-        if kind in ("http.response.start", "websocket.http.response.start", "websocket.accept"):
-            return self.start(kind, message)
+        if equals(kind, b"http.response.start"):
+            return self.start(message, True)
+        if kind in ("websocket.http.response.start", "websocket.accept"):
+            self.has_open_socket = kind == "websocket.accept"
+            return self.start(message, False)
         if kind == "websocket.close":
             self.status = self.status or 403
             self.has_open_socket = False
@@ -221,12 +228,11 @@ cdef class SendWrapper:
         return self._send(message)
 
     @cython.final
-    cdef object start(self, kind, message):
+    cdef object start(self, message, bint is_http):
         cdef dict start = _copy(message)
         cdef list headers
         self._permit.free_worker()
         self.status = start.get("status", 101)
-        self.has_open_socket = kind == "websocket.accept"
         if self.status >= 500 or self.status >= 400 and self._refusal_log.errors is not None:
             reviewed = self.entrance.review(self, message)
             if hasattr(reviewed, "__await__"):
@@ -236,14 +242,14 @@ cdef class SendWrapper:
         if self._permit.request.has_deposit:
             settle_preflight(self._permit, self.status, headers)
         self._permit.add_headers_to(headers, True)
-        if kind != "http.response.start" or self.status >= 300:
+        if not is_http or self.status >= 300:
             self._refusal_log.close()
             return self.pass_on(start)
         self.held = [start]
         self.context = PyContext_CopyCurrent()
-        self.timer = self._adapter.hold_timer
+        self.timer = self.entrance.timer
         if self.timer.loop is not running_loop():
-            self.timer = self._adapter.timer_of_this_loop()
+            self.timer = self.entrance.timer = self.timer.of_this_loop()
         PySet_Add(self.timer, self)
         return DONE
 

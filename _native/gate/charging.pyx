@@ -46,8 +46,6 @@ cdef int apply_rule(CompiledRule rule, Match match, Permit permit, bint prefligh
     if preflight and not is_repeated:
         own = charge_preflight(permit, rule, rates, bucket.first, cost)
         _set_key(own, key.first, match, results)
-        if request.deferred is not None and request.deferred[0] is rule:
-            request.deferred = request.deferred[:2] + (key.first, match, results)
         return 0
     permit.add_rule(rule, rates, bucket.first, cost, False)
     _set_key(<AppliedRule>permit.last_applied, key.first, match, results)

@@ -17,9 +17,11 @@ cdef class RuleSet:
     cdef tuple rules
     cdef list everywhere  # a Match for each rule that has no path
     cdef Paths paths
+    cdef dict by_path  # each path that a rule spells out: None, or its matches once it has been seen
     cdef bint has_max_wait, has_priority, has_deadline, has_socket_rules
     cdef readonly bint has_conditions  # some rule has `methods` or `when`
 
+    cdef list on_path(self, str path)
     cdef list matches(self, Request request)
 
 

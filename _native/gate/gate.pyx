@@ -5,9 +5,9 @@ from libc.stdint cimport uint64_t
 
 from ..base.clock cimport NEVER, read_clock
 from ..base.deadlines cimport begin_deadline, open_deadlines
-from ..http.keys cimport request_key
 from ..http.timeouts cimport asked_timeout
 from ..overload.shedding cimport queued_at
+from .applied cimport AppliedRule
 from .blocks cimport has_blocks
 from .charging cimport add_rules
 from .matching cimport applies, has_method, is_true_for_every_method, priority_under
@@ -36,6 +36,7 @@ cdef class RuleSet:
         cdef Match match
         self.rules = tuple(rules)
         self.everywhere = []
+        self.by_path = {}
         for index, rule in enumerate(self.rules):
             self.has_max_wait |= rule.max_wait > 0
             self.has_deadline |= rule.deadline != NEVER
@@ -45,19 +46,33 @@ cdef class RuleSet:
             for pattern in rule.patterns:
                 self.paths = self.paths or Paths()
                 self.paths.add(pattern, index)
+                if None not in pattern.segments:
+                    self.by_path["/" + "/".join(pattern.segments)] = None
             if not rule.patterns:
                 match = Match()
                 match.rule = index
                 self.everywhere.append(match)
+
+    cdef list on_path(self, str path):
+        """Return a Match for each rule that fits the path. The list may be shared."""
+        cdef list found
+        known = self.by_path.get(path, False)
+        if type(known) is list:
+            return <list>known
+        found = self.everywhere[:]
+        self.paths.match_loosely(path, found)
+        if known is None:
+            self.by_path[path] = found
+        return found
 
     cdef list matches(self, Request request):
         """Return a Match for each rule that applies, in the order of the rules."""
         cdef list found = self.everywhere
         cdef bint is_socket
         if self.paths is not None:
-            found = found[:]
-            self.paths.match_loosely(request.route(), found)
+            found = self.on_path(request.route())
             if request.other_path is not None:
+                found = found[:]
                 self.paths.match_loosely(request.other_path, found)
         if not self.has_conditions:
             return found
@@ -97,14 +112,14 @@ cdef class RequestContext:
         Return the refusal that it was spared, or None. A refusal returns all its tokens and slots.
         """
         cdef Request request = self.request
-        cdef CompiledRule rule
+        cdef AppliedRule applied
         cdef Permit permit
         request.runs_view = True
         if request.deferred is None:
             return None
-        (rule, refusal, digest, match, results), request.deferred = request.deferred, None
-        count_refusal(rule.record, refusal)
-        rule.lists.note_refused(request, request_key(digest, match, results), refusal)
+        (applied, refusal), request.deferred = request.deferred, None
+        count_refusal(applied.rule.record, refusal)
+        applied.rule.lists.note_refused(request, applied.listed_key, refusal)
         permit = self.gate.enter_view(request, RuleSet(()))
         permit.refusal = refusal
         return refusal

@@ -55,7 +55,7 @@ cdef AppliedRule charge_preflight(
     own = <AppliedRule>permit.last_applied
     own.is_deposit = own.needs_slot = permit.request.has_deposit = True
     if rule.breaker is not None and not rule.shadow and rule.breaker.is_open():
-        permit.request.deferred = rule, rule.breaker.refusal(IS_OPEN)
+        permit.request.deferred = own, rule.breaker.refusal(IS_OPEN)
     if not rates:
         return own
     permit.store.look(permit.charges + own.first, own.last - own.first)
@@ -72,7 +72,7 @@ cdef AppliedRule charge_preflight(
             deposit = rate.shape.burst
             if not rule.shadow:
                 refusal = banned if ban.delay else rate_limited
-                permit.request.deferred = rule, refusal(rule.record.name, as_seconds(delay))
+                permit.request.deferred = own, refusal(rule.record.name, as_seconds(delay))
         _charge(permit, rule, (rate,), rehash(key, PREFLIGHT_DEPOSIT_SALT),
                 deposit).is_deposit = True
     _charge(permit, rule, rates, rehash(key, PREFLIGHT_COUNT_SALT),

@@ -8,7 +8,6 @@ from libc.string cimport memchr, memcpy
 
 cdef extern from "<arpa/inet.h>" nogil:
     enum:
-        AF_INET
         AF_INET6
         INET6_ADDRSTRLEN
     int inet_pton(int family, const char* text, void* packed)
@@ -27,23 +26,29 @@ cdef bint _is_port(const char* at, const char* end) noexcept:
     return at == end
 
 
+cdef inline bint _is_digit(const char* at) noexcept:
+    return <unsigned char>(at[0] - 48) <= 9
+
+
 cdef bint _parse_ipv4(const char* at, const char* end, Address* address) noexcept:
+    """CPython puts a NUL at `end`, so no step needs to look for that."""
     cdef uint64_t value = 0, part
-    cdef const char* start
     cdef int i
     for i in range(4):
-        start = at
-        part = 0
-        while at < end and at - start < 3 and b"0" <= at[0] <= b"9":
+        if not _is_digit(at):
+            return False
+        part = at[0] - 48
+        at += 1
+        if part and _is_digit(at):  # a digit after a leading zero is left, and fails below
             part = part * 10 + (at[0] - 48)
             at += 1
-        if at == start or part > 255 or (at - start > 1 and start[0] == b"0"):
+            if _is_digit(at):
+                part = part * 10 + (at[0] - 48)
+                at += 1
+        if part > 255 or i < 3 and at[0] != b".":
             return False
         value = value << 8 | part
-        if i < 3:
-            if at == end or at[0] != b".":
-                return False
-            at += 1
+        at += i < 3
     address.high = 0
     address.low = 0xFFFF00000000ULL | value
     return _is_port(at, end)
@@ -84,17 +89,32 @@ cdef bint parse_address(str text, Address* address) noexcept:
     return _parse_ipv4(start, start + size, address) or _parse_ipv6(start, start + size, address)
 
 
+cdef str _format_ipv4(uint32_t value):
+    """Every refusal names its client, and `inet_ntop` is slow: it calls `sprintf`."""
+    cdef char[16] text
+    cdef size_t size = 0, part
+    cdef int shift
+    for shift in range(24, -8, -8):
+        part = value >> shift & 0xFF
+        text[size] = 48 + part // 100
+        size += part >= 100
+        text[size] = 48 + part // 10 % 10
+        size += part >= 10
+        text[size], text[size + 1] = 48 + part % 10, b"."
+        size += 2
+    return text[:size - 1].decode("ascii")
+
+
 cdef str format_address(Address address):
     cdef char[INET6_ADDRSTRLEN] text
     cdef unsigned char[16] packed
     cdef int i
+    if is_ipv4(address):
+        return _format_ipv4(<uint32_t>address.low)
     for i in range(8):
         packed[i] = address.high >> (56 - 8 * i) & 0xFF
         packed[8 + i] = address.low >> (56 - 8 * i) & 0xFF
-    if is_ipv4(address):
-        inet_ntop(AF_INET, packed + 12, text, INET6_ADDRSTRLEN)
-    else:
-        inet_ntop(AF_INET6, packed, text, INET6_ADDRSTRLEN)
+    inet_ntop(AF_INET6, packed, text, INET6_ADDRSTRLEN)
     return text.decode("ascii")
 
 

@@ -50,7 +50,7 @@ cdef class Request:
     cdef readonly bint has_deposit
     cdef bint runs_view
     cdef object fleet  # the Redis store to charge if the preflight proves forged
-    cdef tuple deferred  # the rule, refusal and key that apply if the view is about to run
+    cdef tuple deferred  # the `AppliedRule` and the refusal that hold if the view is about to run
 
     cdef bint has(self, str key) except -1
     cdef int put(self, str key, object value) except -1

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport uint32_t
 
+from ..base.text cimport equals
 from .address cimport format_address, parse_address, prefix_mask
 from .methods cimport named_methods
 
@@ -149,7 +150,7 @@ cdef class Request:
 
     cdef str method_name(self):
         cdef str method = _text(self.fields.get("method" if self.asgi else "REQUEST_METHOD"))
-        if method == "GET" or method == "POST":
+        if equals(method, b"GET") or equals(method, b"POST"):
             return method
         return method.upper() or "GET"
 
@@ -259,7 +260,7 @@ cdef class Request:
         if not self.asgi and REQUESTED_METHOD.wsgi not in self.fields:  # the cheapest test
             return False
         return (
-            self.method_name() == "OPTIONS"
+            equals(self.method_name(), b"OPTIONS")
             and self.header(ORIGIN, None) is not None
             and self.header(REQUESTED_METHOD, None) is not None
             and not (self.runs_view or self.has_body() or self.other_methods())
@@ -272,7 +273,10 @@ cdef class Request:
 
 cdef inline str _peer(Request request):
     if request.asgi:
-        return _text((request.fields.get("client") or ("",))[0])
+        client = request.fields.get("client")
+        if type(client) is tuple and len(<tuple>client):
+            return _text((<tuple>client)[0])
+        return _text(client[0]) if client else ""
     return _text(request.fields.get("REMOTE_ADDR"))
 
 

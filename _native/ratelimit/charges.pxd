@@ -105,15 +105,17 @@ cdef inline bint write_debt(
 cdef inline Attempt try_one_token(
     Table* table, uint64_t limit, const Shape* shape, uint64_t digest, uint64_t now
 ) noexcept nogil:
-    """The fast path of `take_all`: a known key has a token, or is far from having one.
+    """The fast path of `take_all`: a key has a token, or is far from having one.
 
     `now` may be early, which can only overstate the debt: by as long as the worker was held up.
     """
     cdef Spot spot
     cdef Drain drain = drain_of(shape, shape.token)
     cdef uint64_t* code = <uint64_t*>&shape.code
-    if not find(table, digest, &spot) or shape.burst == 0:
+    if shape.burst == 0:
         return UNDECIDED
+    if not find(table, digest, &spot):  # a new key, or one whose full bucket has made way
+        return PAID if write_debt(table, limit, drain, code, digest, NULL, now) else UNDECIDED
     if spot.seen.tail > now:
         if not (looks_own(drain, code[0], spot.seen.head) and spot.seen.tail - now <= shape.deepest
                 and has_own_code(table, limit, drain, code[0], 0)):
