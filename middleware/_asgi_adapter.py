@@ -56,15 +56,19 @@ class HoldTimer(set["GuardedSend"]):
     """
 
     loop: object = False  # the loop that it runs on, or False if stopped; None means "no loop"
+    # The hook for async generators that this loop set for its thread when it began to run. It shows
+    # cheaply that the loop is the same: on CPython 3.11, asking for the loop is a system call.
+    hook: object = False
 
     def of_this_loop(self) -> "HoldTimer":
         """This timer if it runs on the current loop, and else a new one that does."""
-        if (loop := loops.running_loop()) is self.loop:
-            return self
-        timer = HoldTimer()
-        timer.loop = loop
-        if loop is not None:
-            loops.call_later(_TICK, timer._tick)
+        timer, loop = self, loops.running_loop()
+        if timer.loop is not loop:
+            timer = HoldTimer()
+            timer.loop = loop
+            if loop is not None:
+                loops.call_later(_TICK, timer._tick)
+        timer.hook = sys.get_asyncgen_hooks().firstiter or False
         return timer
 
     def _tick(self) -> None:
@@ -72,7 +76,7 @@ class HoldTimer(set["GuardedSend"]):
         if self:
             loops.call_later(_TICK, self._tick)
         else:
-            self.loop = False
+            self.loop = self.hook = False
 
 
 class ASGIAdapter(Adapter):

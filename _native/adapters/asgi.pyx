@@ -18,8 +18,6 @@ from ..gate.permit cimport Permit
 from ..gate.preflight cimport settle_preflight
 from .refusal_log cimport RefusalLog, close_refusal_log, open_refusal_log
 
-from asyncio import _get_running_loop
-
 from ..gate.gate import CONTEXT_KEY as _CONTEXT_KEY
 from ..gate.permit import RAISED
 from ..http.methods import WEBSOCKET
@@ -27,10 +25,11 @@ from ..http.methods import WEBSOCKET
 
 cdef extern from "Python.h":
     object PyMethod_New(object function, object self)  # cpython.method has Python 2's
+    # `sys.get_asyncgen_hooks().firstiter`, without the cost of making that tuple.
+    PyObject* LOOPS_HOOK "PyThreadState_Get()->async_gen_firstiter"
 
 
 cdef str CONTEXT_KEY = _CONTEXT_KEY
-cdef object running_loop = _get_running_loop
 cdef HeaderName ORIGIN = HeaderName("Origin")
 cdef tuple NO_ARGUMENTS = ()
 cdef RefusalLog NOT_BEGUN = RefusalLog()
@@ -248,7 +247,8 @@ cdef class SendWrapper:
         self.held = [start]
         self.context = PyContext_CopyCurrent()
         self.timer = self.entrance.timer
-        if self.timer.loop is not running_loop():
+        hook = self.timer.hook
+        if <PyObject*>hook != LOOPS_HOOK:
             self.timer = self.entrance.timer = self.timer.of_this_loop()
         PySet_Add(self.timer, self)
         return DONE

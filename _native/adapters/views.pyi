@@ -5,7 +5,7 @@ from pyguard._native.gate.gate import RequestContext
 
 class ViewCheck:
     identity: object
-    def check(self, context: RequestContext, native: object = None) -> Refused | None: ...
+    def check(self, context: RequestContext, native: object = None, /) -> Refused | None: ...
     def start_check(
-        self, context: RequestContext, native: object = None
+        self, context: RequestContext, native: object = None, /
     ) -> Awaitable[Refused | None] | None: ...

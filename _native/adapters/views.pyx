@@ -10,12 +10,12 @@ cdef class ViewCheck:
     cdef public object identity
     cdef tuple latest  # the gate of the latest request, and this limit's rule in its guard
 
-    def check(self, RequestContext context not None, native=None):
+    def check(self, RequestContext context not None, native=None, /):
         """Apply the limit, waiting if it says so. Return the refusal, or None."""
         permit = self.enter(context, native)
         return None if permit is None else self._settle(context, permit)
 
-    def start_check(self, RequestContext context not None, native=None):
+    def start_check(self, RequestContext context not None, native=None, /):
         """Like `check`, but return an awaitable of the result, or None if the request passes."""
         permit = self.enter(context, native)
         return None if permit is None else self._settle_async(context, permit)
