@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import floodgate
 import limits
+import pytest
 import token_bucket
 
 from benchmarks.report import Row, at_least, at_most
@@ -22,12 +23,20 @@ ROWS = [
         "floodgate-rs, many",
         at_least(1.5),
     ),
+    Row(
+        "The same, while their tokens are in use",
+        "allow, in use",
+        "floodgate-rs, in use",
+        at_least(1.5),
+    ),
     Row("A refusing allow(), against floodgate-rs", "refuse", "floodgate-rs, refuse"),
     Row("check(), against limits", "check", "limits"),
 ]
 
 KEY = "203.0.113.7"
 PER_HOUR = 3_600_000_000  # never reached
+# A bucket that is full again when its key returns has given up its entry, and needs a new one.
+MANY = pytest.mark.parametrize(("name", "per_hour"), [("many", PER_HOUR), ("in use", 1000)])
 EMPTY = """
 # cython: binding=False
 cdef class Empty:
@@ -46,10 +55,12 @@ def test_pyguard_allow(time_statement, make_guard):
     assert limiter.allow(KEY)
 
 
-def test_pyguard_many_keys(time_statement, make_guard):
-    limiter, keys = make_guard().limiter("bench", f"{PER_HOUR}/hour"), many_keys()
+@MANY
+def test_pyguard_many_keys(time_statement, make_guard, name, per_hour):
+    limiter, keys = make_guard().limiter("bench", f"{per_hour}/hour"), many_keys()
     assert all(map(limiter.allow, itertools.islice(keys, 100_000)))
-    time_statement("allow, many", "limiter.allow(next(keys))", limiter=limiter, keys=keys)
+    time_statement(f"allow, {name}", "limiter.allow(next(keys))", limiter=limiter, keys=keys)
+    assert limiter.allow(next(keys))
 
 
 def test_pyguard_refusal(time_statement, make_guard):
@@ -86,10 +97,13 @@ def test_floodgate(time_statement):
     assert limiter.trigger(KEY) is None
 
 
-def test_floodgate_many_keys(time_statement):
-    limiter, keys = floodgate.FixedMapping(PER_HOUR, timedelta(hours=1)), many_keys()
+@MANY
+def test_floodgate_many_keys(time_statement, name, per_hour):
+    limiter, keys = floodgate.FixedMapping(per_hour, timedelta(hours=1)), many_keys()
     assert not any(map(limiter.trigger, itertools.islice(keys, 100_000)))
-    time_statement("floodgate-rs, many", "limiter.trigger(next(keys))", limiter=limiter, keys=keys)
+    statement = "limiter.trigger(next(keys))"
+    time_statement(f"floodgate-rs, {name}", statement, limiter=limiter, keys=keys)
+    assert limiter.trigger(next(keys)) is None
 
 
 def test_floodgate_refusal(time_statement):

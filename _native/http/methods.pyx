@@ -1,5 +1,7 @@
 """Finds what a request may count as besides its method: override methods, and a WebSocket."""
 
+from .lines cimport header_lines, name_size
+
 from urllib.parse import unquote_plus
 
 # Among a rule's methods, this means a handshake. It never means a request that names it.
@@ -32,12 +34,12 @@ cdef frozenset named_methods(dict fields, bint asgi, str query):
     cdef list found = _in_query(query) if _may_name_one(query) else None
     cdef Py_ssize_t size
     if asgi:
-        for name, value in fields.get("headers") or ():
-            size = len(name)
-            if (size in (22, 13, 17) and name[0] in (120, 88)  # "x", in either case
-                    and name.lower().replace(b"_", b"-") in ASGI_NAMES):
+        for line in header_lines(fields):
+            size = name_size(line)
+            if (size in (22, 13, 17) and line[0][0] in (120, 88)  # "x", in either case
+                    and line[0].lower().replace(b"_", b"-") in ASGI_NAMES):
                 found = found or []
-                found.append(value.decode("latin-1"))
+                found.append(line[1].decode("latin-1"))
     else:
         for name in WSGI_NAMES:
             if name in fields:

@@ -5,6 +5,7 @@ from libc.stdint cimport uint32_t
 
 from ..base.text cimport equals
 from .address cimport format_address, parse_address, prefix_mask
+from .lines cimport header_lines, name_size
 from .methods cimport named_methods
 
 from collections.abc import Mapping
@@ -71,6 +72,12 @@ cdef inline str _text(object value):
     if isinstance(value, str):
         return <str>value if type(value) is str else str.__str__(value)
     return (<bytes>value).decode("latin-1") if isinstance(value, bytes) else ""
+
+
+cdef inline bint _has_name(line, bytes name) except -1:
+    if name_size(line) != len(name):
+        return False
+    return line[0] == name or line[0].lower() == name
 
 
 cdef str from_wsgi(str text):
@@ -185,18 +192,21 @@ cdef class Request:
     cdef str header(self, HeaderName name, str separator):
         """Return a header's value, or None. With no separator, return only its first line."""
         cdef list lines = None
-        cdef Py_ssize_t size = len(name.asgi)
+        cdef str first = None
         if not self.asgi:
             value = self.fields.get(name.wsgi)
             return None if value is None else _text(value)
-        for key, value in self.fields.get("headers") or ():
-            if len(key) == size and (key == name.asgi or key.lower() == name.asgi):
+        for line in header_lines(self.fields):
+            if not _has_name(line, name.asgi):
+                continue
+            if first is None:
+                first = _text(line[1])
                 if separator is None:
-                    return _text(value)
-                if lines is None:
-                    lines = []
-                lines.append(_text(value))
-        return None if lines is None else separator.join(lines)
+                    break
+            else:
+                lines = lines or [first]
+                lines.append(_text(line[1]))
+        return first if lines is None else separator.join(lines)
 
     cdef int locate(self) except -1:
         """Find the client's address: the peer, or else whom a trusted proxy names."""
@@ -387,7 +397,7 @@ cdef dict _header_names(Request request):
     if request.asgi:
         # Cached, or iterating over the headers would take quadratic time.
         request.listed = listed = {}
-        for name, value in request.fields.get("headers") or ():
+        for name, value in header_lines(request.fields):
             listed.setdefault(_text(name).lower(), []).append(_text(value))
         return listed
     return {

@@ -1,6 +1,7 @@
 """Reads how long a request's client will wait, from its headers."""
 
 from ..base.clock cimport MILLISECOND, NEVER
+from .lines cimport header_lines, name_size
 from .request cimport HeaderName
 
 TIMEOUT_HEADER = "X-Request-Timeout-Ms"
@@ -14,8 +15,8 @@ cdef bint _may_have_one(Request request) except -1:
     cdef Py_ssize_t size
     if not request.asgi:
         return OURS.wsgi in request.fields or ENVOYS.wsgi in request.fields
-    for header in request.fields.get("headers") or ():
-        size = len((<tuple>header)[0] if type(header) is tuple else header[0])
+    for line in header_lines(request.fields):
+        size = name_size(line)
         if size == len(OURS.asgi) or size == len(ENVOYS.asgi):
             return True
     return False

@@ -19,6 +19,7 @@ from pyguard.middleware._frameworks.starlette_routes import DECORATORS, Dependen
 
 Endpoint = TypeVar("Endpoint", bound=View)
 
+_CONNECTION = "pyguard_connection"  # the parameter that a decorator adds to its endpoint's
 _UNKNOWN = object()
 _WRAPPED_REFERENCES = 3  # `__wrapped__`, the wrapper's closure and the count's own argument
 
@@ -144,11 +145,11 @@ def _with_check(endpoint: View, limit: Limit, is_async: bool) -> View:
     signature = _signature_of(endpoint)
     # FastAPI fills only one parameter of this type.
     own = [each.name for each in signature.parameters.values() if _is_connection(each)]
+    name = own[-1] if own else _CONNECTION
+    take: Callable[..., Any] = dict.get if own else dict.pop
 
-    def find_connection(args: tuple[object, ...], kwargs: dict[str, Any]) -> HTTPConnection:
-        if own and (connection := kwargs.get(own[-1])) is not None:
-            return connection  # type: ignore[no-any-return]
-        for value in (*args, *kwargs.values()):  # Starlette passes it by position
+    def find_connection(*values: object) -> HTTPConnection:
+        for value in values:  # Starlette passes it by position
             if isinstance(value, HTTPConnection):
                 return value
         raise ConfigError(
@@ -156,23 +157,23 @@ def _with_check(endpoint: View, limit: Limit, is_async: bool) -> View:
             "a decorator above it must use functools.wraps"
         )
 
-    async def call_async(*args: Any, pyguard_connection: Any = None, **kwargs: Any) -> Any:
-        if (connection := pyguard_connection) is None:
-            connection = find_connection(args, kwargs)
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if (connection := take(kwargs, name, None)) is None:
+            connection = find_connection(*args, *kwargs.values())
         rest = _start_check(limit, connection)
         if rest is not None and (refusal := await rest):
             raise refusal
         return await endpoint(*args, **kwargs)
 
-    def call(*args: Any, pyguard_connection: Any = None, **kwargs: Any) -> Any:
-        if (connection := pyguard_connection) is None:
-            connection = find_connection(args, kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (connection := take(kwargs, name, None)) is None:
+            connection = find_connection(*args, *kwargs.values())
         if refusal := _start_check(limit, connection, in_thread=True):
             raise refusal
         return endpoint(*args, **kwargs)
 
     if not own:
-        signature = _adding(signature, "pyguard_connection", annotation=HTTPConnection)
+        signature = _adding(signature, name, annotation=HTTPConnection)
     wrapper = _in_place_of(endpoint, call_async if is_async else call, signature)
     setattr(wrapper, DECORATORS, (*getattr(endpoint, DECORATORS, ()), limit))
     return wrapper

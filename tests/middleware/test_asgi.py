@@ -1,6 +1,7 @@
 """The ASGI specification: HTTP, WebSockets and lifespan."""
 
 import asyncio
+import sys
 from contextvars import ContextVar
 from wsgiref.simple_server import demo_app
 
@@ -266,8 +267,11 @@ async def test_event_stream_opens_sooner_than_other_silent_streams(make_guard):
     assert [start["headers"] for start in connection.sent] == [EVENTS]
 
 
-def test_silent_stream_opens_on_each_loop_that_serves_the_app(make_guard):
+@pytest.mark.parametrize("has_hooks", [True, False])
+def test_silent_stream_opens_on_each_loop_that_serves_the_app(make_guard, has_hooks):
     async def app(scope, receive, send):
+        if not has_hooks:  # the loop puts back the earlier ones when it ends
+            sys.set_asyncgen_hooks(None, None)
         await send(START | {"headers": EVENTS})
         await has_headers.wait()
 
@@ -275,7 +279,7 @@ def test_silent_stream_opens_on_each_loop_that_serves_the_app(make_guard):
         has_headers.set()
 
     guarded = ASGIMiddleware(app, make_guard())
-    for library in ("asyncio", "trio", "asyncio"):
+    for library in ("asyncio", "asyncio", "trio", "trio", "asyncio"):
         has_headers = anyio.Event()
         run_on(library, guarded, send)
 

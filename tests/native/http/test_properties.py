@@ -73,8 +73,18 @@ def test_every_spelling_of_an_address_is_read(address):
     assert {client_of(text) for text in spellings} == {by_value(address)}
 
 
+@given(st.lists(st.sampled_from([1, 9, 10, 99, 100, 105, 255]), min_size=4, max_size=4))
+def test_address_is_written_as_it_was_given(parts):
+    address = ipaddress.ip_address(bytes(parts))
+    assert client_of(str(address)) == address  # which would not take a leading zero
+
+
+PARTS = ["0", "1", "00", "01", "10", "255", "256", "1000", "", "a", "1\0"]
+
+
 @given(
-    st.lists(st.sampled_from(["0", "1", "01", "255", "256", "", "a"]), max_size=5).map(".".join)
+    st.lists(st.sampled_from(PARTS), max_size=5).map(".".join)
+    | st.lists(st.sampled_from(PARTS), min_size=4, max_size=4).map(".".join)
     | st.lists(st.sampled_from(["0", "fF", "", "00000", "g", "1.2.3.4"]), max_size=9).map(":".join)
     | st.text().filter(lambda text: not set(text) & set(":%"))
 )
