@@ -64,7 +64,7 @@ SANITIZE_TESTS := tests/native tests/middleware tests/overload tests/quotas \
     tests/control/test_*.py \
     $(patsubst %,tests/breaker/test_%.py,breaker decorators long_calls) \
     $(patsubst %,tests/guard/test_%.py,guard limits reset) tests/test_limiter.py tests/test_metrics.py \
-    $(patsubst %,tests/redis/test_%.py,api bucket leases debits gate_debits inexact_fleet) \
+    $(patsubst %,tests/redis/test_%.py,api bucket leases debits gate_debits inexact_fleet) tests/redis/junk \
     tests/cli/test_explain.py tests/cli/test_top_keys.py \
     tests/upgrade/test_host.py --ignore=tests/native/shm/test_chaos.py \
     --ignore=tests/middleware/servers --ignore=tests/middleware/conformance \

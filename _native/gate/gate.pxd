@@ -17,7 +17,7 @@ cdef class RuleSet:
     cdef tuple rules
     cdef list everywhere  # a Match for each rule that has no path
     cdef Paths paths
-    cdef dict by_path  # each path that a rule spells out: None, or its matches once it has been seen
+    cdef dict by_path  # each path that a rule spells out: its matches, or None until it is seen
     cdef bint has_max_wait, has_priority, has_deadline, has_socket_rules
     cdef readonly bint has_conditions  # some rule has `methods` or `when`
 
