@@ -1,10 +1,16 @@
-"""Calls whole apps in this process, as many clients in turn, and compares them.
+"""Calls whole apps with no server, as many clients in turn, and compares them.
 
-What a limit adds is a hundredth of the request that it is taken from. So a framework's apps take
-turns, in short batches, and the fastest batch of each counts.
+What a limit adds is a small part of the request that it is taken from. So a framework's apps take
+turns, in short batches, and the fastest batch of each counts. Each has a process of its own, as in
+production: the interpreter would otherwise tune the framework's code to each of them in turn.
 """
 
+import asyncio
 import itertools
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from ipaddress import IPv4Address
 
 from werkzeug.test import create_environ
@@ -14,7 +20,7 @@ from benchmarks.report import Added, Row, at_least
 ADDRESSES = [str(IPv4Address("198.18.0.0") + 13 * number) for number in range(10_000)]
 LOOSE, USUAL, TIGHT = "3600000000/hour", "100/minute", "1/day"  # no client makes 100 requests
 HEADERS = {"Host": "localhost", "User-Agent": "bench", "Accept": "*/*"}
-BATCH = 50
+ROUNDS, BATCH = 200, 50
 
 
 def row(framework, ours, peer, theirs, target=None):
@@ -37,10 +43,37 @@ def refusal_row(framework, ours, peer, theirs, target=None):
     )
 
 
-def warm_up(call):
+def _start(make_caller, kind):
+    global _call
+    _call = make_caller(kind)
+
+
+def _warm_up():
     """Lets every client in once. Returns the next status, and whether it has rate-limit headers."""
-    status, headers = call(len(ADDRESSES) + BATCH)
+    status, headers = _call(len(ADDRESSES) + BATCH)
     return status, "ratelimit" in str(headers).lower()
+
+
+def _time_batch():
+    _call(BATCH)  # the other apps have had the processor's caches
+    start = time.perf_counter()
+    _call(BATCH)
+    return (time.perf_counter() - start) / BATCH
+
+
+def time_apps(framework, make_caller, expected):
+    """Each kind of app's seconds a request. ``expected`` has what `_warm_up` must find for it."""
+    fork = multiprocessing.get_context("fork")
+    with ExitStack() as stack:
+        apps = {
+            kind: stack.enter_context(ProcessPoolExecutor(1, fork, _start, (make_caller, kind)))
+            for kind in expected
+        }
+        assert {kind: app.submit(_warm_up).result() for kind, app in apps.items()} == expected
+        rounds = [
+            [app.submit(_time_batch).result() for app in apps.values()] for _ in range(ROUNDS)
+        ]
+    return {f"{framework}: {kind}": min(times) for kind, *times in zip(apps, *rounds, strict=True)}
 
 
 def wsgi_caller(app, target):
@@ -64,7 +97,7 @@ def wsgi_caller(app, target):
     return call
 
 
-def asgi_caller(app, target, loop):
+def asgi_caller(app, target):
     """The same for an ASGI app. All batches run on one loop, as a server's requests do."""
     headers = [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()]
     template = {"type": "http", "method": "GET", "path": target, "query_string": b""}
@@ -84,4 +117,5 @@ def asgi_caller(app, target, loop):
             await app(scope, receive, send)
         return sent["http.response.start"]["status"], sent["http.response.start"]["headers"]
 
+    loop = asyncio.new_event_loop()
     return lambda times: loop.run_until_complete(call(times))

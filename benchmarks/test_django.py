@@ -11,7 +11,7 @@ from django.test import override_settings
 from django.urls import path
 from django_ratelimit.decorators import ratelimit
 
-from benchmarks.callers import BATCH, TIGHT, USUAL, refusal_row, row, warm_up, wsgi_caller
+from benchmarks.callers import TIGHT, USUAL, refusal_row, row, time_apps, wsgi_caller
 from pyguard import Rule
 from pyguard.middleware.django import limit
 
@@ -66,19 +66,11 @@ def django_app(kind, make_guard):
         guard = make_guard(*rules, name=kind.replace(" ", "-"), headers=headers)
         ours = {"PYGUARD": guard, "MIDDLEWARE": middleware}
         view = view if rules else limit(rate)(view)
+    urlpatterns[0].callback = view
     with override_settings(**ours):
-        call = wsgi_caller(WSGIHandler(), "/scan")
-
-    def route_and_call(times):
-        urlpatterns[0].callback = view
-        return call(times)
-
-    return route_and_call
+        return wsgi_caller(WSGIHandler(), "/scan")
 
 
 @pytest.mark.parametrize("kinds", [ADMITTING, REFUSING], ids=["admitted", "refused"])
-def test_cost(time_in_turns, make_guard, kinds):
-    calls = {kind: django_app(kind, make_guard) for kind in kinds}
-    for kind, call in calls.items():
-        assert warm_up(call) == kinds[kind], kind
-    time_in_turns({f"Django: {kind}": call for kind, call in calls.items()}, batch=BATCH)
+def test_cost(figures, make_guard, kinds):
+    figures |= time_apps("Django", lambda kind: django_app(kind, make_guard), kinds)

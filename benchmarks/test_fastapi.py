@@ -1,9 +1,7 @@
 """One limit by address in a FastAPI app, beside slowapi."""
 
-import asyncio
 import logging
 
-import pytest
 import slowapi
 from fastapi import Depends, FastAPI, Request, Response
 from slowapi.errors import RateLimitExceeded
@@ -11,7 +9,7 @@ from slowapi.middleware import SlowAPIASGIMiddleware
 from slowapi.util import get_remote_address
 from starlette.requests import HTTPConnection
 
-from benchmarks.callers import BATCH, LOOSE, TIGHT, asgi_caller, refusal_row, row, warm_up
+from benchmarks.callers import TIGHT, USUAL, asgi_caller, refusal_row, row, time_apps
 from pyguard import Rule
 from pyguard.middleware import ASGIMiddleware
 from pyguard.middleware.fastapi import limit
@@ -48,15 +46,15 @@ def fastapi_app(kind, rate, make_guard):
     async def nothing(connection: HTTPConnection):
         pass
 
-    app, dependencies = FastAPI(), []
+    app, dependencies, name = FastAPI(), [], kind.replace(" ", "-")
     if kind == "path rule":
-        guard = make_guard(Rule("address", path="/scan", rate=rate))
+        guard = make_guard(Rule("address", path="/scan", rate=rate), name=name)
         app.add_middleware(ASGIMiddleware, guard=guard)
     elif kind == "decorator":
-        app.add_middleware(ASGIMiddleware, guard=(guard := make_guard()))
+        app.add_middleware(ASGIMiddleware, guard=(guard := make_guard(name=name)))
         view = limit(guard, rate)(view)
     elif kind == "dependency":
-        app.add_middleware(ASGIMiddleware, guard=(guard := make_guard()))
+        app.add_middleware(ASGIMiddleware, guard=(guard := make_guard(name=name)))
         dependencies = [Depends(limit(guard, rate))]
     elif kind == "empty dependency":
         dependencies = [Depends(nothing)]
@@ -73,22 +71,17 @@ def fastapi_app(kind, rate, make_guard):
     return app
 
 
-@pytest.fixture
-def make_caller(make_guard):
-    with asyncio.Runner() as runner:
-        yield lambda *how: asgi_caller(fastapi_app(*how, make_guard), "/scan", runner.get_loop())
+def test_added_cost(figures, make_guard):
+    def make_caller(kind):
+        return asgi_caller(fastapi_app(kind, USUAL, make_guard), "/scan")
+
+    expected = {kind: (200, kind not in SILENT) for kind in KINDS}
+    figures |= time_apps("FastAPI", make_caller, expected)
 
 
-def test_added_cost(time_in_turns, make_caller):
-    calls = {kind: make_caller(kind, LOOSE) for kind in KINDS}
-    for kind, call in calls.items():
-        assert warm_up(call) == (200, kind not in SILENT), kind
-    time_in_turns({f"FastAPI: {kind}": call for kind, call in calls.items()}, batch=BATCH)
+def test_refusal(figures, make_guard, monkeypatch):
+    def make_caller(name):
+        return asgi_caller(fastapi_app(REFUSALS[name], TIGHT, make_guard), "/scan")
 
-
-def test_refusal(time_in_turns, make_caller, monkeypatch):
     monkeypatch.setattr(logging.getLogger("slowapi"), "disabled", True)  # it logs each refusal
-    calls = {name: make_caller(kind, TIGHT) for name, kind in REFUSALS.items()}
-    for name, call in calls.items():
-        assert warm_up(call) == (429, True), name
-    time_in_turns({f"FastAPI: {name}": call for name, call in calls.items()}, batch=BATCH)
+    figures |= time_apps("FastAPI", make_caller, dict.fromkeys(REFUSALS, (429, True)))

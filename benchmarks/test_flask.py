@@ -4,7 +4,7 @@ import flask
 import flask_limiter
 from flask_limiter.util import get_remote_address
 
-from benchmarks.callers import BATCH, TIGHT, USUAL, refusal_row, row, warm_up, wsgi_caller
+from benchmarks.callers import TIGHT, USUAL, refusal_row, row, time_apps, wsgi_caller
 from pyguard import Rule
 from pyguard.middleware.flask import FlaskGuard
 
@@ -41,15 +41,11 @@ def flask_app(kind, make_guard):
     return wsgi_caller(app, "/scan")
 
 
-def test_added_cost(time_in_turns, make_guard):
-    calls = {kind: flask_app(kind, make_guard) for kind in ADMITTING}
-    for kind, call in calls.items():
-        assert warm_up(call) == (200, kind != "bare"), kind
-    time_in_turns({f"Flask: {kind}": call for kind, call in calls.items()}, batch=BATCH)
+def test_added_cost(figures, make_guard):
+    expected = {kind: (200, kind != "bare") for kind in ADMITTING}
+    figures |= time_apps("Flask", lambda kind: flask_app(kind, make_guard), expected)
 
 
-def test_refusal(time_in_turns, make_guard):
-    calls = {kind: flask_app(kind, make_guard) for kind in REFUSING}
-    for kind, call in calls.items():
-        assert warm_up(call) == (429, True), kind
-    time_in_turns({f"Flask: {kind}": call for kind, call in calls.items()}, batch=BATCH)
+def test_refusal(figures, make_guard):
+    expected = dict.fromkeys(REFUSING, (429, True))
+    figures |= time_apps("Flask", lambda kind: flask_app(kind, make_guard), expected)
