@@ -1,7 +1,7 @@
 """The compiled core: every decision, made in memory that the workers of a host share.
 
 Its modules are linked into one library. A request passes through twenty of them just after the app
-has filled the processor's caches, and twenty libraries made that a fifth slower.
+has filled the processor's caches, and twenty libraries made that up to a fifth slower.
 """
 
 import sys
