@@ -72,7 +72,8 @@ class HoldTimer(set["GuardedSend"]):
         return timer
 
     def _tick(self) -> None:
-        self -= {wrapper for wrapper in self if wrapper.tick()}
+        # Over a copy: an eager task sends the start, and leaves this set, before ``tick`` returns.
+        self -= {wrapper for wrapper in list(self) if wrapper.tick()}
         if self:
             loops.call_later(_TICK, self._tick)
         else:

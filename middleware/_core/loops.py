@@ -36,8 +36,8 @@ def running_loop() -> object:
 
 def start_task(job: Job, context: Context) -> Callable[[], object]:
     """Start a task and return its canceller. The job must not raise: that ends trio's loop."""
-    if on_asyncio():
-        return asyncio.create_task(job(), context=context).cancel
+    if on_asyncio():  # not by ``context=``, which an app's task factory may not take
+        return context.run(asyncio.create_task, job()).cancel
     trio = sys.modules["trio"]
     scope = trio.CancelScope()
 

@@ -284,6 +284,36 @@ def test_silent_stream_opens_on_each_loop_that_serves_the_app(make_guard, has_ho
         run_on(library, guarded, send)
 
 
+def eager_task(loop, coroutine, **_):
+    """As ``asyncio.eager_task_factory`` of Python 3.12, for a coroutine that never waits."""
+    with pytest.raises(StopIteration):
+        coroutine.send(None)
+    return loop.create_future()
+
+
+def task_without_options(loop, coroutine):
+    """As factories that were written before Python 3.11 gave them a ``context``."""
+    return asyncio.Task(coroutine, loop=loop)
+
+
+@pytest.mark.parametrize("factory", [eager_task, task_without_options])
+@in_loop
+async def test_silent_streams_open_under_the_apps_task_factory(make_guard, factory):
+    loop = asyncio.get_running_loop()
+
+    async def app(scope, receive, send):
+        await send(START | {"headers": EVENTS})
+        await wait_until_async(lambda: connection.sent)
+
+    guarded = ASGIMiddleware(app, make_guard())
+    loop.set_task_factory(factory)
+    try:
+        for connection in (Connection(), Connection()):
+            await connection.run(guarded, make_scope())
+    finally:
+        loop.set_task_factory(None)
+
+
 @on_either_loop
 def test_chunk_of_another_task_does_not_overtake_the_headers(make_guard, library):
     sent = []
