@@ -79,8 +79,10 @@ cdef class DjangoFastPath:
                 return finish_response(permit, response)
             return self.adapter.review(permit, request, response, refusal_log.errors)
         except BaseException as error:
-            self.adapter.fail(permit, error)
-            raise
+            response = self.adapter.answer_error(permit, request, error)
+            if response is None:
+                raise
+            return response
         finally:
             close_refusal_log(refusal_log)
             gate_request.drop(CONTEXT_KEY)

@@ -40,8 +40,8 @@ class DjangoAdapter(Adapter):
             with open_refusal_log(False) as log:
                 return self.review(permit, request, get_response(request), log.errors)
         except BaseException as error:
-            if refusal := self.fail(permit, error):
-                return respond(request, self.refuse(permit, refusal))
+            if (answer := self.answer_error(permit, request, error)) is not None:
+                return answer
             raise
         finally:
             permit.request.raw.pop(CONTEXT_KEY, None)
@@ -60,11 +60,16 @@ class DjangoAdapter(Adapter):
         except BaseException as error:
             if not isinstance(error, Exception):
                 _finish_after_view(permit, error)
-            elif refusal := self.fail(permit, error):
-                return respond(request, self.refuse(permit, refusal))
+            elif (answer := self.answer_error(permit, request, error)) is not None:
+                return answer
             raise
         finally:
             permit.request.raw.pop(CONTEXT_KEY, None)
+
+    def answer_error(self, permit: Permit, request: HttpRequest, error: BaseException) -> Any:
+        """Finish a request whose error Django let through. Returns a refusal's answer, or None."""
+        refusal = self.fail(permit, error)
+        return None if refusal is None else respond(request, self.refuse(permit, refusal))
 
     def review(self, permit: Permit, request: HttpRequest, response: Any, errors: Errors) -> Any:
         """Return the response with rate-limit headers, or the answer to the refusal it hides."""

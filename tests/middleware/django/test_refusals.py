@@ -94,6 +94,15 @@ def test_refusal_raised_by_later_middleware(connect, caplog):
     assert_refused(connect(None, FRAGILE, middleware=[f"{__name__}.refusing"]), caplog)
 
 
+@inside_only
+def test_refusal_that_django_lets_through_is_answered_at_every_request(connect, caplog):
+    get = connect(
+        None, FRAGILE, middleware=[f"{__name__}.refusing"], DEBUG_PROPAGATE_EXCEPTIONS=True
+    )
+    for _ in range(2):  # the first request takes another path
+        assert_refused(get, caplog)
+
+
 @each_way
 @pytest.mark.parametrize("has_url_router", [False, True])
 def test_refusal_under_channels_router(
