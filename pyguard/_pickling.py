@@ -187,7 +187,8 @@ def _load_buckets(recipe: Recipe, name: str) -> Limiter:
 def _load_breaker(recipe: Recipe, name: str, given: dict[str, Any]) -> Breaker:
     """``given`` holds parsed settings. Any that the breaker already has in this process win."""
     parts = load_parts(recipe)
-    return parts.breaker(name, given | parts.registry.breaker(name, {})._given)
+    parts.registry.breaker(name, {})._fill_in(given)
+    return parts.breaker(name, {})
 
 
 def _load_semaphore(recipe: Recipe, name: str, given: dict[str, Any]) -> Semaphore:

@@ -5,21 +5,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from pyguard._control.publisher import ReadState
+from pyguard._control.publisher import ReadState, parse_length
 from pyguard._native.breaker.calls import CallPermit
 from pyguard._native.breaker.state_machine import StateMachine
 from pyguard._native.shm.records import Record
 from pyguard._runtime.decorators import decorate, guarded
 from pyguard._runtime.logs import catch_errors, fields, logger
 from pyguard.config import values
-from pyguard.config.breaker import CODE_ONLY, BreakerSettings, Ignored
-from pyguard.config.durations import DAY, MILLISECOND, Duration, duration
+from pyguard.config.breaker import BreakerSettings, Ignored
+from pyguard.config.durations import Duration
 from pyguard.config.errors import ConfigError, read, reject_conflicts, show
 
 F = TypeVar("F", bound=Callable[..., Any])
 Force = Callable[[str, str | None, int | None, ReadState], bool]
-
-_parse_duration = duration(MILLISECOND, 3650 * DAY)
 
 
 class BreakerState(enum.StrEnum):
@@ -83,7 +81,7 @@ class Breaker(StateMachine):
         """
         owner = f"breaker {show(self.name)}"
         state = read(owner, "force", state, values.optional(values.one_of(("open", "closed"))))
-        span = read(owner, "duration", duration, values.optional(_parse_duration))
+        span = read(owner, "duration", duration, values.optional(parse_length))
         if state is None and span is not None:
             raise ConfigError(f'{owner}: a duration needs a state, "open" or "closed"')
         return self._force(self.name, state, span, lambda: self.state)
@@ -104,8 +102,12 @@ class Breaker(StateMachine):
 
     def _adopt(self, given: dict[str, Any]) -> None:
         reject_conflicts("breaker", self.name, self._given, given)
-        if not given.keys() <= self._given.keys():
-            self._given = self._given | given
+        self._fill_in(given)
+
+    def _fill_in(self, defaults: dict[str, Any]) -> None:
+        """Take those of the settings that it does not have yet."""
+        if not defaults.keys() <= self._given.keys():
+            self._given = defaults | self._given
             self._apply()
 
     def _publish(self, published: dict[str, Any] | None) -> None:
@@ -115,8 +117,7 @@ class Breaker(StateMachine):
 
     def _apply(self) -> None:
         given, published = self._given, self._published
-        code_only = {name: given[name] for name in CODE_ONLY if name in given}
-        settings = BreakerSettings(**(given if published is None else code_only | published))
+        settings = BreakerSettings(**(given | (published or {})))
         listener = settings.on_change and catch_errors(
             settings.on_change,
             f"breaker {show(self.name)}: on_change",

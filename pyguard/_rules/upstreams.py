@@ -47,8 +47,7 @@ class UpstreamBreakers:
         breaker = self.for_call(name)
         if breaker is None:
             return None
-        if not defaults.keys() <= breaker._given.keys():
-            breaker._adopt(defaults | breaker._given)
+        breaker._fill_in(defaults)
         # With many upstreams a write takes a millisecond, so those seldom called are left out.
         if len(self._breakers) <= _FEW_UPSTREAMS or breaker._admitted >= _MANY_CALLS:
             manifest.note("breakers", name, breaker._given)

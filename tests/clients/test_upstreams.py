@@ -1,6 +1,8 @@
 """More upstreams than there are records for: the least used is evicted."""
 
 import gc
+import inspect
+import sys
 
 import httpx
 import pytest
@@ -16,8 +18,9 @@ def answer(request):
     return httpx.Response(status, stream=httpx.ByteStream(b""))
 
 
-def connect(guard):
-    return httpx.Client(transport=GuardedTransport(guard, httpx.MockTransport(answer), min_calls=2))
+def connect(guard, min_calls=2):
+    transport = GuardedTransport(guard, httpx.MockTransport(answer), min_calls=min_calls)
+    return httpx.Client(transport=transport)
 
 
 @pytest.fixture
@@ -116,6 +119,29 @@ def test_naming_an_upstream_that_has_been_called_keeps_its_settings(guard, clien
         permit.fail()
     with pytest.raises(BreakerOpen):
         client.get("http://sick.test")
+
+
+def test_clients_settings_fill_in_those_published_before_its_first_call(guard, client):
+    guard.publish('[breakers."http://sick.test:80"]\nconcurrency = 5')
+    assert_opens(client, "http://sick.test")
+
+
+def test_clients_with_different_settings_may_make_their_first_calls_at_once(guard, client):
+    guard.breaker("http://sick.test:80")
+
+    def overtake(frame, event, _):  # as another thread would, once the slow one is in the breaker
+        if frame.f_code.co_filename == inspect.getfile(Breaker):
+            sys.setprofile(before)
+            client.get("http://sick.test")
+
+    before = sys.getprofile()
+    with connect(guard, min_calls=50) as slow:
+        sys.setprofile(overtake)
+        try:
+            assert slow.get("http://sick.test").status_code == 500
+        finally:
+            sys.setprofile(before)
+    assert guard.breaker("http://sick.test:80").state == "open"
 
 
 def test_call_goes_through_while_every_other_breaker_is_open(guard, client, flood, clock, caplog):
