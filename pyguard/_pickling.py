@@ -6,7 +6,6 @@ caches it, so that the next task finds its connections already made.
 
 import copyreg
 import os
-import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from pyguard._runtime.logs import fields, logger
 from pyguard._startup import SERVER_PARSERS, directory_of, open_parts, opened_parts
 from pyguard._state.directory import file_name
 from pyguard._state.file import open_host
-from pyguard._state.logins import with_login, without_secrets
+from pyguard._state.logins import names_a_secret, with_login, without_secrets
 from pyguard._state.manifest import Manifest, to_json
 from pyguard._state.mapped import opening
 from pyguard.breaker import Breaker
@@ -29,8 +28,6 @@ from pyguard.config.guard import GuardSettings, read_setting
 from pyguard.config.published import outline
 from pyguard.limiter import Limiter
 from pyguard.semaphore import Semaphore
-
-_SECRET = r"user|pass|credential|connect_func|auth_data|sasl"  # in the name of an option
 
 _cache: deque[Parts] = deque(maxlen=32)  # keeps the guards that unpickling opened alive
 
@@ -49,7 +46,7 @@ class Recipe(NamedTuple):
 def _is_secret(option: str, value: Any) -> bool:
     if option == "default_acl" and value is not ...:  # a digest is the password's unsalted hash
         return any(each.id.scheme == "digest" for each in value or ())
-    return bool(value and re.search(_SECRET, option))
+    return bool(value) and names_a_secret(option)
 
 
 def _without_secrets(value: Any) -> Any:

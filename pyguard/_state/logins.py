@@ -17,16 +17,20 @@ from pyguard._native.shm.mapping import USES_LINUX
 from pyguard._native.shm.segment import Segment, create_segment, find_segment
 
 CODE = {"$": "code"}  # in a manifest, replaces a callable, a secret, or any other object
-_SECRET = r"user|pass|secret|token|credential"  # in the name of a connection's option
 _MARK_BYTES = 7
 
 Redis = dict[str, Any]  # a ``Deployment``, in its JSON form
 Address = list[int]
 
 
+def names_a_secret(option: str) -> bool:
+    """Whether an option of redis-py or kazoo is part of a login."""
+    return bool(re.search("user|pass|secret|token|credential|connect_func|auth_data|sasl", option))
+
+
 def without_secrets(redis: Redis) -> Redis:
     options, *sentinels = (
-        {name: CODE if re.search(_SECRET, name) else value for name, value in each.items()}
+        {name: CODE if names_a_secret(name) else value for name, value in each.items()}
         for each in (redis["options"], *redis["sentinels"])
     )
     return redis | {"options": options, "sentinels": sentinels}
