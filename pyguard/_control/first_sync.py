@@ -1,11 +1,11 @@
 """A starting host's one brief wait for the live config in ZooKeeper or Redis."""
 
-import sys
 import time
 
 from pyguard._control.publisher import Publisher
 from pyguard._native.gate.waiter import is_first_sync_over, start_first_sync
 from pyguard._native.shm.host import Attachment
+from pyguard._overload.tickers import running_loop
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
 from pyguard._state.live_config import in_sync_loop
@@ -45,7 +45,7 @@ class FirstSync:
 
     def wait(self) -> None:
         """Wait before a guarded call, unless that would block an event loop."""
-        if self._holds_calls() and not _is_on_event_loop():
+        if self._holds_calls() and running_loop() is None:
             waiting.run(lambda _: self._sleeps(self._longest))
 
     async def wait_async(self) -> None:
@@ -78,12 +78,3 @@ class FirstSync:
         if (is_connected and is_applied) or is_over:
             self._attachment.first_sync = None
         return self._attachment.first_sync is None
-
-
-def _is_on_event_loop() -> bool:
-    if "asyncio" in sys.modules and waiting.on_asyncio():
-        return True
-    try:
-        return "trio" in sys.modules and bool(sys.modules["trio"].lowlevel.current_trio_token())
-    except RuntimeError:
-        return False

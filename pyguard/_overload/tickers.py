@@ -10,17 +10,27 @@ from typing import Any
 from pyguard._native.overload.loop_turns import LoopTurns
 from pyguard._runtime.waiting import in_greenlet
 
+# The library is not imported, or another thread is still importing it, or it has no loop here.
+_NOT_RUNNING = KeyError, AttributeError, RuntimeError
+
+
+def running_loop() -> Any:
+    """This thread's asyncio loop or trio token, or ``None``."""
+    with suppress(*_NOT_RUNNING):
+        return sys.modules["asyncio"].get_running_loop()
+    with suppress(*_NOT_RUNNING):
+        return sys.modules["trio"].lowlevel.current_trio_token()
+    return None
+
 
 def current_loop(*, is_asgi: bool) -> Any:
     """The loop that serves this request, or ``None``. For trio and gevent, an object of theirs."""
     if not is_asgi:
         return sys.modules["gevent"].get_hub() if in_greenlet() else None
-    with suppress(KeyError, RuntimeError):
-        return sys.modules["asyncio"].get_running_loop()
-    with suppress(KeyError, RuntimeError):
-        return sys.modules["trio"].lowlevel.current_trio_token()
+    if (loop := running_loop()) is not None:
+        return loop
     # Django runs middleware in a thread, if any below it is synchronous.
-    with suppress(KeyError, AttributeError):
+    with suppress(*_NOT_RUNNING):
         return sys.modules["asgiref.sync"].SyncToAsync.threadlocal.main_event_loop
     return None
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import flask
 import pytest
@@ -133,6 +135,11 @@ async def test_plain_call_on_an_event_loop_does_not_wait(new_host, silent):
     guard = new_host(hosts=silent)
     assert calls(guard.breaker("engine"), 1) == 1
     assert await _waits(guard, "/")
+
+
+def test_first_call_goes_through_while_another_thread_imports_trio(new_host, silent, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trio", ModuleType("trio"))
+    assert calls(new_host(hosts=silent).breaker("engine"), 1) == 1
 
 
 def test_wait_is_too_short_to_get_a_request_shed(new_host):
