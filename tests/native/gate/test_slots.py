@@ -76,6 +76,21 @@ def test_clients_errors_and_refusals_neither_open_nor_close_a_breaker(serve, clo
     assert client.get().status == 200
 
 
+def test_probe_that_is_interrupted_while_its_error_is_judged_comes_back(serve, clock):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupt(error):
+        raise Interrupt
+
+    client = serve(Rule("a", concurrency=1, breaker=BREAKER | {"ignore": interrupt}))
+    client.statuses(4, outcome=500)
+    clock.advance(5)
+    with pytest.raises(Interrupt) as kept:  # its traceback may keep the permit alive
+        client.get(outcome=OSError())
+    assert client.get().status == 200, kept
+
+
 @pytest.mark.parametrize(
     "later", [{"rate": "1/day"}, {"concurrency": 1}, {"breaker": {"concurrency": 1}}]
 )

@@ -1,6 +1,7 @@
 """Which rules apply to a request."""
 
 import asyncio
+from contextlib import closing
 
 import bottle
 import pytest
@@ -9,7 +10,7 @@ import quart
 from pyguard import Rule
 from pyguard.middleware import ASGIMiddleware, WSGIMiddleware
 from tests.native.http.routed_site import routed_site
-from tests.support.clients import Connection, call_wsgi, make_environ, make_scope
+from tests.support.clients import ASGIClient, Connection, call_wsgi, make_environ, make_scope
 
 
 def none(**settings):
@@ -106,6 +107,18 @@ def test_app_sees_the_request_unchanged(serve):
 def test_paths_are_relative_to_the_mount(serve):
     client = serve(none(path="/*"), exempt=["/healthz"])
     assert [client.get(path, mount="/api").status for path in ("/healthz", "/a")] == [200, 429]
+
+
+def test_second_reading_of_one_requests_path_adds_no_rule_to_the_next(make_guard):
+    guard = make_guard(Rule("a", path="/apiary", rate="9/hour"), none(path="/ary"))
+    with closing(ASGIClient(guard)) as client:
+        statuses = [client.get("ary", mount="/api").status, client.get("/apiary").status]
+    assert statuses == [429, 200]
+
+
+def test_rule_that_one_request_does_not_meet_still_applies_to_the_next(serve):
+    client = serve(none(path="/a", methods="POST"))
+    assert [client.get("/a", method=each).status for each in ("GET", "POST") * 2] == [200, 429] * 2
 
 
 @pytest.mark.parametrize(
