@@ -12,6 +12,7 @@ from pyguard._native.adapters.asgi import SendWrapper, SocketSlots, may_have_bod
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
+from pyguard._runtime.libraries import running_loop
 from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer, HeaderList
@@ -62,7 +63,7 @@ class HoldTimer(set["GuardedSend"]):
 
     def of_this_loop(self) -> "HoldTimer":
         """This timer if it runs on the current loop, and else a new one that does."""
-        timer, loop = self, loops.running_loop()
+        timer, loop = self, running_loop()
         if timer.loop is not loop:
             timer = HoldTimer()
             timer.loop = loop

@@ -191,7 +191,8 @@ def _load_breaker(recipe: Recipe, name: str, given: dict[str, Any]) -> Breaker:
 def _load_semaphore(recipe: Recipe, name: str, given: dict[str, Any]) -> Semaphore:
     """Any settings that the semaphore already has in this process win."""
     parts = load_parts(recipe)
-    return parts.semaphore(name, given | parts.semaphore(name, {})._given)
+    parts.semaphore(name, {})._fill_in(given)
+    return parts.semaphore(name, {})
 
 
 def _reduce_limiter(limiter: Limiter) -> tuple[Any, ...]:

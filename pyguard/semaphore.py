@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pyguard._native.shm.records import Record
 from pyguard._native.shm.semaphore import Slot, Slots
 from pyguard._runtime import waiting
+from pyguard._runtime.libraries import in_greenlet
 from pyguard.config.durations import SECOND, Duration
 from pyguard.config.errors import ConfigError, read, reject_conflicts, show
 from pyguard.config.rule import parse_wait
@@ -65,8 +66,11 @@ class Semaphore(Slots):
 
     def _adopt(self, given: Settings) -> None:
         reject_conflicts("semaphore", self.name, self._given, given)
-        if not given.keys() <= self._given.keys():
-            self._given = self._given | given
+        self._fill_in(given)
+
+    def _fill_in(self, defaults: Settings) -> None:
+        if not defaults.keys() <= self._given.keys():
+            self._given = defaults | self._given
 
     def _catch_up(self) -> None:
         """Put the code's settings in force, under any published ones."""
@@ -79,7 +83,7 @@ class Semaphore(Slots):
             self._configure(settings.get("limit"), settings.get("per_key"), latest)
 
     def _wait(self, slot: Slot) -> None:
-        waiting.run(partial(self._take_turn, slot, blocks=not waiting.in_greenlet()))
+        waiting.run(partial(self._take_turn, slot, blocks=not in_greenlet()))
 
     async def _wait_async(self, slot: Slot) -> None:
         await waiting.run_async(partial(self._take_turn, slot, blocks=False))

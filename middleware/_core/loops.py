@@ -27,13 +27,6 @@ async def run_for(seconds: float, job: Job) -> None:
             await job()
 
 
-def running_loop() -> object:
-    """The asyncio loop or trio token, or None if the app is driven without a loop."""
-    with suppress(KeyError, RuntimeError):
-        return asyncio._get_running_loop() or sys.modules["trio"].lowlevel.current_trio_token()
-    return None
-
-
 def start_task(job: Job, context: Context) -> Callable[[], object]:
     """Start a task and return its canceller. The job must not raise: that ends trio's loop."""
     if on_asyncio():  # not by ``context=``, which an app's task factory may not take

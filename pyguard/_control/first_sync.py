@@ -5,9 +5,9 @@ import time
 from pyguard._control.publisher import Publisher
 from pyguard._native.gate.waiter import is_first_sync_over, start_first_sync
 from pyguard._native.shm.host import Attachment
-from pyguard._overload.tickers import running_loop
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
+from pyguard._runtime.libraries import running_loop
 from pyguard._state.live_config import in_sync_loop
 from pyguard.config.durations import MILLISECOND, SECOND
 from pyguard.config.guard import GuardSettings

@@ -8,19 +8,7 @@ from functools import partial
 from typing import Any
 
 from pyguard._native.overload.loop_turns import LoopTurns
-from pyguard._runtime.waiting import in_greenlet
-
-# The library is not imported, or another thread is still importing it, or it has no loop here.
-_NOT_RUNNING = KeyError, AttributeError, RuntimeError
-
-
-def running_loop() -> Any:
-    """This thread's asyncio loop or trio token, or ``None``."""
-    with suppress(*_NOT_RUNNING):
-        return sys.modules["asyncio"].get_running_loop()
-    with suppress(*_NOT_RUNNING):
-        return sys.modules["trio"].lowlevel.current_trio_token()
-    return None
+from pyguard._runtime.libraries import imported, in_greenlet, running_loop
 
 
 def current_loop(*, is_asgi: bool) -> Any:
@@ -30,8 +18,8 @@ def current_loop(*, is_asgi: bool) -> Any:
     if (loop := running_loop()) is not None:
         return loop
     # Django runs middleware in a thread, if any below it is synchronous.
-    with suppress(*_NOT_RUNNING):
-        return sys.modules["asgiref.sync"].SyncToAsync.threadlocal.main_event_loop
+    with suppress(AttributeError):
+        return imported("asgiref.sync", "SyncToAsync").threadlocal.main_event_loop
     return None
 
 

@@ -25,6 +25,7 @@ from pyguard._redis.upkeep import Upkeep
 from pyguard._redis.wire import BUCKET, Call, Reply, Wake, WrongReply
 from pyguard._runtime import waiting
 from pyguard._runtime.background import is_uwsgi_parent
+from pyguard._runtime.libraries import in_greenlet
 from pyguard._runtime.logs import fields, logger
 from pyguard._runtime.threads import start_daemon
 from pyguard.config.errors import show
@@ -97,7 +98,7 @@ class RedisStore(FleetStore):
 
     def call(self, script_call: ScriptCall) -> None:
         # A greenlet must not block its thread.
-        deadline = self._send(script_call, reads=not waiting.in_greenlet(), is_awaited=True)
+        deadline = self._send(script_call, reads=not in_greenlet(), is_awaited=True)
         if script_call.awaited:
             waiting.run(partial(self._until_answered, script_call, deadline))
         if is_uwsgi_parent():

@@ -86,8 +86,6 @@ class Registry:
         self.record("breaker", name)
         breaker = self._breaker(name)
         breaker._adopt(given)
-        if given and self.published.breakers:  # published settings override those just given
-            self._apply_live_config(breaker)
         return breaker
 
     def limiter_table(self, name: str) -> PublishedTable:
@@ -274,7 +272,7 @@ class Registry:
         while seen is not self._config or published is not self.published:  # as for a view
             version, config = seen = self._config
             published = self.published
-            breaker._publish(published.breaker_settings(breaker.name, breaker._given))
+            breaker._publish(published.breaker_settings(breaker.name, {}))
             entry = config.get(OVERRIDE + breaker.name)
             if entry is None or entry.content is None:
                 breaker._override(False, 0, version)

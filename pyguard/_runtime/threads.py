@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from pyguard._runtime.libraries import imported
+
 _TIMEOUT_SECONDS = 1
 _LAST_GREENLET_SECONDS = 30
 _SPARE_DESCRIPTORS = 8
@@ -64,8 +66,8 @@ class Wakeup:
 
 def unpatched(module: str, name: str) -> Any:
     """Return an imported module's attribute as it was before gevent patched it."""
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module, name) if monkey else getattr(sys.modules[module], name)
+    original = imported("gevent.monkey", "get_original")
+    return original(module, name) if original else getattr(sys.modules[module], name)
 
 
 def start_os_thread(work: Callable[[], object]) -> None:
@@ -99,8 +101,8 @@ def start_daemon(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def _is_patched() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey is not None and bool(monkey.is_anything_patched())
+    is_patched = imported("gevent.monkey", "is_anything_patched")
+    return bool(is_patched and is_patched())
 
 
 def _haltable(work: Callable[[], object]) -> Callable[[], object]:
@@ -133,8 +135,8 @@ def using_openssl() -> AbstractContextManager[None]:
 
 def _is_greenlet() -> bool:
     """Whether the caller is a greenlet inside another thread, rather than an OS thread."""
-    greenlet = sys.modules.get("greenlet")
-    return greenlet is not None and greenlet.getcurrent().parent is not None
+    current = imported("greenlet", "getcurrent")
+    return current is not None and current().parent is not None
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from pyguard._native.gate.waiter import Waiter
 from pyguard._native.ratelimit.reservation import Reservation
 from pyguard._native.ratelimit.store import Store
 from pyguard._native.shm.host import Attachment
+from pyguard._runtime.libraries import in_greenlet
 
 Sleeps = Generator[float, None, None]
 Wait = Callable[[Callable[[], object]], Sleeps]  # given a function that cuts a sleep short
@@ -75,15 +76,6 @@ def wait_for_reservation(
     except GeneratorExit:
         reservation.cancel()
         raise
-
-
-def in_greenlet() -> bool:
-    gevent = sys.modules.get("gevent")
-    monkey = sys.modules.get("gevent.monkey")
-    return gevent is not None and (
-        isinstance(gevent.getcurrent(), gevent.Greenlet)
-        or (monkey is not None and monkey.is_module_patched("socket"))
-    )
 
 
 def _new_event() -> Any:
