@@ -49,7 +49,8 @@ class Observers:
             or any(app.teardown_request_funcs.values())
             or app.teardown_appcontext_funcs
             or app.response_class is not Response
-            or _methods_of(app) != self._flasks_own
+            or (methods := _methods_of(app)) != self._flasks_own
+            or {*map(type, methods)} != {MethodType}  # a proxy is equal to what it wraps
         ):
             return True
         for signal in self._signals:

@@ -141,3 +141,17 @@ def test_on_refusal_may_use_flasks_request(make_guard):
     app = guarded(Flask(__name__), make_guard, on_refusal=on_refusal)
     get(app)
     assert get(app).body.startswith(b"http://")
+
+
+@pytest.mark.parametrize("in_class", [False, True])
+def test_proxy_that_is_put_on_a_method_later_is_called(app, monkeypatch, in_class):
+    """A tracer's proxy is equal to the method that it wraps."""
+    wrapt = pytest.importorskip("wrapt", reason="it comes with OpenTelemetry's instrumentation")
+    seen, owner = [], Flask if in_class else app
+
+    def trace(method, instance, args, kwargs):
+        return noting(seen, method)(*args, **kwargs)
+
+    proxy = wrapt.FunctionWrapper(owner.process_response, trace)
+    monkeypatch.setattr(owner, "process_response", proxy)
+    assert (get(app).status, len(seen)) == (429, 1)
