@@ -1,6 +1,5 @@
 import os
 import sys
-import weakref
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -49,9 +48,9 @@ def state_dir(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_views_of_other_tests(monkeypatch):
     """Django's view limits and exemptions are listed for the whole process."""
-    for module, name in [("_decorators", "limits"), ("_exemptions", "_unrouted")]:
+    for module, name in [("_decorators", "_limits"), ("_exemptions", "_unrouted")]:
         if loaded := sys.modules.get(f"pyguard.middleware.django.{module}"):
-            monkeypatch.setattr(loaded, name, weakref.WeakSet())
+            monkeypatch.setattr(loaded, name, type(getattr(loaded, name))())
 
 
 @pytest.fixture

@@ -37,19 +37,23 @@ class NameAllocator:
     """Gives out each label's ``#N`` names. Apps share a name only for equal settings."""
 
     def __init__(self) -> None:
-        self._outlines: defaultdict[str, list[object]] = defaultdict(list)
+        self._outlines: dict[str, object] = {}  # by name
 
     def free_name(self, placement: Placement, taken: set[str]) -> str:
         """The first name that suits the placement's settings and is not ``taken``."""
         label = placement.label.encode()[-_LONGEST_LABEL:].decode(errors="ignore")
-        outlines, wanted, index = self._outlines[label], placement.limit.outline, 0
-        while True:
-            if index == len(outlines):
-                outlines.append(wanted)
-            name = f"{VIEW}{label}#{index + 1}" if index else f"{VIEW}{label}"
-            if name not in taken and outlines[index] == wanted:
-                return name
-            index += 1
+        name, number, wanted = f"{VIEW}{label}", 1, placement.limit.outline
+        while self._outlines.setdefault(name, wanted) != wanted or name in taken:
+            number += 1
+            name = f"{VIEW}{label}#{number}"
+        return name
+
+
+class _AnySettings:
+    """In a limit's identity, it matches the settings of any limit."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
 
 
 class LimitTable:
@@ -63,7 +67,6 @@ class LimitTable:
         self._names: set[str] = set()
         self._unlisted: weakref.WeakKeyDictionary[Placement, dict[Hashable, ViewLimit]]
         self._unlisted = weakref.WeakKeyDictionary()
-        self._latest_unlisted: dict[str, object] = {}  # by name, the identity of the limit
         self._labels: dict[Hashable, str] = {}
         covered: defaultdict[Placement, dict[Hashable, None]] = defaultdict(dict)
         for view, address, label, placements in routes:
@@ -124,10 +127,9 @@ class LimitTable:
             while True:
                 taken.add(name := self.allocator.free_name(placement, taken))
                 name = name if address is None else with_address(name, address)
-                if not context.has_applied(self._latest_unlisted.get(name)):
+                if not context.has_applied((name, _AnySettings())):
                     break
-            limit = known.setdefault(address, ViewLimit(placement.limit, name))
-            self._latest_unlisted[name] = limit.identity
+            known.setdefault(address, ViewLimit(placement.limit, name))
         return known[address]
 
 

@@ -41,8 +41,8 @@ def _check_settings() -> list[CheckMessage]:
     if getattr(settings, "ROOT_URLCONF", None):
         _ = get_resolver().url_patterns  # imports the views
     found: list[CheckMessage] = []
-    named = [limit.named for limit in _decorators.limits if limit.named]
-    for limit in sorted([*named, *_routes.table_for().limits], key=lambda limit: limit.name):
+    limits = [*_decorators.named_limits(), *_routes.table_for().limits]
+    for limit in sorted(limits, key=lambda limit: limit.name):
         try:
             parts_of(guard).registry.check_view(limit.rule)
         except ConfigError as error:

@@ -33,8 +33,16 @@ T = TypeVar("T")
 
 _MAX_ROUTES = 1024
 
-limits: weakref.WeakSet[Limit] = weakref.WeakSet()  # all that are on views
-unbound_views.append(lambda: [each.named.rule for each in list(limits) if each.named])
+# All that are on views. Unlike a WeakSet, it can be listed while another thread adds to it.
+_limits: weakref.WeakKeyDictionary[Limit, None] = weakref.WeakKeyDictionary()
+
+
+def named_limits() -> list[ViewLimit]:
+    """The limits that were given a name, whether or not a route leads to their views."""
+    return [each.named for ref in _limits.keyrefs() if (each := ref()) and each.named]
+
+
+unbound_views.append(lambda: [each.rule for each in named_limits()])
 
 
 def limit(rate: RateSetting = None, **settings: Unpack[ViewSettings]) -> Callable[[T], T]:
@@ -54,7 +62,7 @@ def limit(rate: RateSetting = None, **settings: Unpack[ViewSettings]) -> Callabl
         _check_is_view(target)
         if method := _method_under(target):
             return _on_this_call(wanted, target, method)
-        limits.add(wanted)
+        _limits[wanted] = None
         if getattr(target, "__module__", None) == "django.utils.decorators":
             _routes.mark(target, wanted)  # method_decorator's trial run, whose attributes it copies
             return target
@@ -131,7 +139,7 @@ def _method_under(target: object) -> Any:
 
 def _on_this_call(wanted: Limit, target: Any, method: Any) -> View:
     view_class = type(method.__self__)
-    if wanted not in limits:
+    if wanted not in _limits:
         wanted = _from_trial_run(wanted, target, method)
     placement = wanted.on(view_class, _routes.method_label(view_class, target))
     return _limited(target, placement, method.__self__)

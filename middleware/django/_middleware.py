@@ -76,8 +76,7 @@ class GuardMiddleware(DjangoFastPath):
             _ = get_resolver().url_patterns
             routed = table_for().limits
         # Or the command would not list them, and a rule published for one would be on every path.
-        named = [limit.named for limit in list(_decorators.limits) if limit.named]
-        for limit in (*named, *routed):
+        for limit in (*_decorators.named_limits(), *routed):
             limit.view_rule_in(self.guard)
         self._has_views = True
         self._fast_class = None if self._is_async else WSGIRequest

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import pairwise
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.core.signals import setting_changed
@@ -115,7 +116,8 @@ class URLConfLimits:
         self.limits = self._table.limits
         self._names = {limit.name for limit in self.limits}
         self._covered = {(each, route.view) for route in routes for each in route.placements}
-        self._renamed: dict[tuple[ViewLimit, str], ViewLimit] = {}
+        # By limit and module. It is weak, since a view may make a limit for each request.
+        self._renamed: WeakKeyDictionary[ViewLimit, dict[str, ViewLimit]] = WeakKeyDictionary()
 
     def find(
         self, placement: Placement, decorated: object, callback: object, context: RequestContext
@@ -138,11 +140,12 @@ class URLConfLimits:
         is_inherited = not is_own and (placement, view) in self._covered
         if not (is_generated or is_inherited or limit.name in root._names):
             return limit
-        if (limit, module) not in self._renamed:
+        renamed = self._renamed.setdefault(limit, {})
+        if module not in renamed:
             name, _, address = limit.name.partition("@")
             name = with_address(name, f"{module}:{address}" if address else module)
-            self._renamed.setdefault((limit, module), ViewLimit(placement.limit, name))
-        return self._renamed[limit, module]
+            renamed.setdefault(module, ViewLimit(placement.limit, name))
+        return renamed[module]
 
 
 def table_for(request: HttpRequest | None = None) -> URLConfLimits:

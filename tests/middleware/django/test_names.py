@@ -1,9 +1,12 @@
 """Each view has buckets of its own, and under the name that the last release gave it."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -167,6 +170,19 @@ class TestSeveralURLconfs:
         assert ask("api", "www") == [200, 429]
         assert guard.stats()["rules"][f"view:{__name__}.plain"]["refused"] == 1
 
+    def test_limit_that_each_request_makes_is_not_kept(self, connect_sites):
+        keys = weakref.WeakSet()
+
+        def view(request):
+            keys.add(key := lambda request: "all")
+            return limit("2/day", key=key)(lambda request: HttpResponse("ok"))(request)
+
+        _, ask = connect_sites(api=view)
+        assert ask("api", "api", "api") == [200, 200, 429]
+        while len(keys) > 1 and gc.collect():  # each pass frees one layer of weak dictionaries
+            pass
+        assert len(keys) == 1  # the guard keeps the first rule of each name
+
 
 def view_set():
     class Things(ViewSet):
@@ -237,6 +253,37 @@ def test_two_limits_from_a_helper_that_closes_over_numbers_both_apply(connect, s
     else:
         limits = map(per_day, counts)
     assert statuses(connect(STACKS[stack](*limits)), "/", "/") == [200, 429]
+
+
+@pytest.mark.parametrize("connect", ["wsgi"], indirect=True)
+def test_limits_that_each_request_makes_stay_apart_when_requests_overlap(connect):
+    def between(request):
+        if "overlap" in request.GET:
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(get).result().status == 200
+        return limited(ok, request)
+
+    def limited(view, request):
+        return per_day(3)(lambda request: view(request))(request)
+
+    get = connect(lambda request: limited(between, request))
+    assert statuses(get, "/?overlap", "/", "/") == [200, 200, 429]
+
+
+@pytest.mark.parametrize("connect", ["wsgi"], indirect=True)
+def test_first_request_is_served_while_another_thread_limits_a_view(connect):
+    get, views = connect(once(ok)), []
+
+    def limit_a_view(frame, event, _):  # wherever threads can switch in a weak collection
+        if event == "call" and "weakref" in frame.f_code.co_filename:
+            views.append(once(ok))
+
+    sys.setprofile(limit_a_view)
+    try:
+        assert get().status == 200
+    finally:
+        sys.setprofile(None)
+    assert views
 
 
 def names_in_the_shop(state_dir, **env):
