@@ -253,7 +253,7 @@ class Registry:
 
     def _record(self, kind: str, name: str) -> Record:
         if (kind, name) not in self._records:
-            self._records[kind, name] = Record(self._gate.attachment, kind, name)
+            self._records.setdefault((kind, name), Record(self._gate.attachment, kind, name))
         return self._records[kind, name]
 
     def _breaker(self, name: str) -> Breaker:
