@@ -54,6 +54,8 @@ def _build(target: Target, release: str, prefix: Path) -> None:
         *("--enable-ipv6", "ac_cv_buggy_getaddrinfo=no"),
         *("ac_cv_file__dev_ptmx=yes", "ac_cv_file__dev_ptc=no"),
         f"CC={write_launcher(work / 'cc', *compiler)}",
+        # 3.13 knows musl by this macro of its stdarg.h, and Zig has its own.
+        f"CPP={work / 'cc'} -E -D__DEFINED_va_list",
         f"AR={write_launcher(work / 'ar', *zig.command('ar'))}",
         "READELF=true",
         "OPT=-O1 -g0 -fwrapv -DNDEBUG -fno-sanitize=undefined",
