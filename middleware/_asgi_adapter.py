@@ -12,7 +12,7 @@ from pyguard._native.adapters.asgi import SendWrapper, SocketSlots, may_have_bod
 from pyguard._native.base.refusals import Refused
 from pyguard._native.gate.permit import ANSWERED, is_event_stream
 from pyguard._runtime import waiting
-from pyguard._runtime.libraries import running_loop
+from pyguard._runtime.libraries import loop_run, running_loop
 from pyguard.middleware._core import loops
 from pyguard.middleware._core.adapter import Adapter
 from pyguard.middleware._core.answers import Answer, HeaderList
@@ -57,9 +57,9 @@ class HoldTimer(set["GuardedSend"]):
     """
 
     loop: object = False  # the loop that it runs on, or False if stopped; None means "no loop"
-    # The hook for async generators that this loop set for its thread when it began to run. It shows
-    # cheaply that the loop is the same: on CPython 3.11, asking for the loop is a system call.
-    hook: object = False
+    # Its `loop_run`, which shows cheaply that the loop is the same: on CPython 3.11, asking for the
+    # loop is a system call.
+    run: object = None
 
     def of_this_loop(self) -> "HoldTimer":
         """This timer if it runs on the current loop, and else a new one that does."""
@@ -69,7 +69,7 @@ class HoldTimer(set["GuardedSend"]):
             timer.loop = loop
             if loop is not None:
                 loops.call_later(_TICK, timer._tick)
-        timer.hook = sys.get_asyncgen_hooks().firstiter or False
+        timer.run = loop_run()
         return timer
 
     def _tick(self) -> None:
@@ -78,7 +78,7 @@ class HoldTimer(set["GuardedSend"]):
         if self:
             loops.call_later(_TICK, self._tick)
         else:
-            self.loop = self.hook = False
+            self.loop, self.run = False, None
 
 
 class ASGIAdapter(Adapter):

@@ -247,8 +247,9 @@ cdef class SendWrapper:
         self.held = [start]
         self.context = PyContext_CopyCurrent()
         self.timer = self.entrance.timer
-        hook = self.timer.hook
-        if <PyObject*>hook != LOOPS_HOOK:
+        run = self.timer.run
+        hook = None if run is None else run()
+        if <PyObject*>hook != LOOPS_HOOK:  # which is never None, but may be NULL
             self.timer = self.entrance.timer = self.timer.of_this_loop()
         PySet_Add(self.timer, self)
         return DONE

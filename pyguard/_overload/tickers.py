@@ -1,14 +1,13 @@
 """Runs a ``LoopTurns``' ticker on the current event loop: asyncio's, trio's or gevent's."""
 
 import sys
-import weakref
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any
 
 from pyguard._native.overload.loop_turns import LoopTurns
-from pyguard._runtime.libraries import imported, in_greenlet, running_loop
+from pyguard._runtime.libraries import imported, in_greenlet, loop_run, running_loop
 
 
 def current_loop(*, is_asgi: bool) -> Any:
@@ -33,10 +32,8 @@ def watch(loop: Any, *, runs_in_order: bool) -> LoopTurns:
 
 
 def _note_run(turns: LoopTurns) -> None:
-    """A loop installs new hooks for async generators each time that it is run, and drops them."""
-    if turns.run is None and (hook := sys.get_asyncgen_hooks().firstiter):
-        with suppress(TypeError):
-            turns.run = weakref.ref(hook)
+    if turns.run is None:
+        turns.run = loop_run()
 
 
 def _on_asyncio(loop: Any, turns: LoopTurns) -> None:

@@ -4,6 +4,7 @@ Another thread may be half-way through such an import, so a module may lack any 
 """
 
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,16 @@ def running_loop() -> Any:
         return loop
     with suppress(AttributeError, RuntimeError):
         return imported("trio", "lowlevel").current_trio_token()
+    return None
+
+
+def loop_run() -> weakref.ref[Any] | None:
+    """A reference that dies when the running loop stops, or ``None`` if there can be none.
+
+    A loop installs new hooks for async generators each time that it is run, and drops them after.
+    """
+    with suppress(TypeError):
+        return weakref.ref(sys.get_asyncgen_hooks().firstiter)
     return None
 
 

@@ -20,9 +20,14 @@ forking = multiprocessing.get_context("fork")
 
 
 def fork_without_hooks():
-    """As a server written in C does. A child hangs if a thread was waiting for the GIL."""
-    time.sleep(0.001)  # so any that is gets its turn
-    return _libc_fork()
+    """As a server written in C does. A child hangs if a thread has asked for the GIL."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1)  # so a thread waits for a second before it asks
+    try:
+        time.sleep(0.001)  # and any that has asked already gets its turn
+        return _libc_fork()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def shared_numbers(count):
