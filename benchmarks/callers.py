@@ -8,6 +8,7 @@ production: the interpreter would otherwise tune the framework's code to each of
 import asyncio
 import itertools
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -45,6 +46,7 @@ def refusal_row(framework, ours, peer, theirs, target=None):
 
 def _start(make_caller, kind):
     global _call
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # all on one core: cores differ
     _call = make_caller(kind)
 
 

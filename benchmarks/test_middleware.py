@@ -1,5 +1,6 @@
 """The middlewares with no framework: what one rule by address adds, and what a refusal costs."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -116,9 +117,12 @@ def test_asgi(time_statement, guard, name):
     async def send(message):
         sent[message["type"]] = message
 
-    # Nothing here suspends, so one step runs a request to its end with no event loop to time.
-    statement = "next(app(scope.copy(), receive, send).__await__(), None)"
-    time_statement(name, statement, app=make(guard), scope=scope, receive=receive, send=send)
+    async def time_on_a_loop():
+        # Nothing here suspends, so one step runs a request to its end, and no turn is timed.
+        statement = "next(app(scope.copy(), receive, send).__await__(), None)"
+        time_statement(name, statement, app=make(guard), scope=scope, receive=receive, send=send)
+
+    asyncio.run(time_on_a_loop())
     start = sent["http.response.start"]
     assert start["status"] == status
     assert (b"ratelimit" in dict(start["headers"])) == has_headers
