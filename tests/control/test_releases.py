@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyguard import ConfigError, Guard, Rule
+from pyguard._native.gate.blocks import Blocklist
 from pyguard._state.live_config import RULES, read_live_config
 from tests.control.test_changes import LOGIN, allowed, opens_after, site, table
 from tests.control.test_publish import rule, served
@@ -51,7 +52,8 @@ def pair(request, tmp_path):
         looks = [lambda: old.eval("guard.stats()"), new.stats]
         for look in reversed(looks) if "new leader" in request.param else looks:
             wait_until(lambda look=look: look().get("zookeeper", {"connected": 1})["connected"])
-        yield SimpleNamespace(old=old, new=new, options=own)
+        has_old_leader = "old leader" in request.param
+        yield SimpleNamespace(old=old, new=new, options=own, has_old_leader=has_old_leader)
         assert old.eval("errors") == []
 
 
@@ -169,8 +171,15 @@ def test_damaged_notes_leave_the_rules_in_the_code(make_guard, caplog, notes):
 
 
 def test_blocks_and_an_old_workers_changes_leave_each_other_alone(pair):
-    wait_until(lambda: pair.new.block([f"11.0.{n // 256}.{n % 256}" for n in range(2000)]))
-    wait_until(lambda: pair.old.eval("guard.breaker('later').force('open')"))
-    wait_until(lambda: pair.new.unblock("11.0.0.0") and pair.new.breaker("later").state == "open")
+    blocks = Blocklist(pair.new._parts.attachment.host)
+    pair.new.block([f"11.0.{n // 256}.{n % 256}" for n in range(2000)])
+    if not pair.has_old_leader:  # which sends no blocks, so they wait for the next leader
+        wait_until(lambda: not blocks.read()[1].has_unsent())
+    pair.old.eval("guard.breaker('later').force('open')")
+    pair.new.unblock("11.0.0.0")
+    wait_until(lambda: pair.new.breaker("later").state == "open")
     assert pair.old.eval("guard.breaker('later').state == 'open'")
+    pair.old.eval("guard.close()")
+    wait_until(lambda: not blocks.read()[1].has_unsent())
     assert pair.new.stats()["blocks"]["ranges"] == 1999
+    assert pair.new.breaker("later").state == "open"
