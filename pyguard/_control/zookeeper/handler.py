@@ -50,6 +50,14 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
     ) -> tuple[list[Any], ...]:
         return *sockets.wait_for(readers, writers, timeout), []
 
+    def dispatch_callback(self, callback: Any) -> None:
+        """Run a watch in the connection's thread, so that no later reply overtakes it.
+
+        ZooKeeper sends a watch before any reply that shows its change. kazoo's own thread for
+        watches would lose that order, and the cache could be older than a reply.
+        """
+        callback.func(*callback.args)
+
     def spawn(self, func: Callable[..., object], *args: Any, **kwargs: Any) -> threading.Thread:
         return start_daemon(partial(func, *args, **kwargs), "pyguard-kazoo")
 

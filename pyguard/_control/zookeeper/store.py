@@ -71,7 +71,6 @@ class ZooKeeperStore:
         self._sender = reports.Sender(self._host)
         self._session: Session | None = None
         self._snapshot = Snapshot(None, 0, {})
-        self._cached_root: int | None = None
         self._read_at = -1  # the session's count of changes when the snapshot was begun
         # The snapshot's nodes by path, against which writes are checked.
         self._nodes: dict[str, Node] = {}
@@ -150,18 +149,9 @@ class ZooKeeperStore:
         session = self.session()
         while (changes := session.changes) != self._read_at:
             snapshot = self._read_all(session)
-            cached_root, self._cached_root = self._cached_root, snapshot.root
-            if cached_root not in (None, snapshot.root):
-                # Watches may come later than replies, so the cache may hold the old root's nodes.
-                session.invalidate()
-                continue
-            if snapshot != self._snapshot:
-                session.invalidate(ROOT)
-                if self._root_of(session)[1].ctime != snapshot.root:  # it was lost meanwhile
-                    session.invalidate()
-                    continue
-            self._snapshot, self._read_at = snapshot, changes
-            break
+            if self._root_of(session)[1].ctime == snapshot.root:  # or it was lost meanwhile
+                self._snapshot, self._read_at = snapshot, changes
+                break
         return self._snapshot
 
     def _root_of(self, session: Session) -> Node:
@@ -170,42 +160,51 @@ class ZooKeeperStore:
         return root
 
     def _read_all(self, session: Session) -> Snapshot:
+        """Read the entries, and then the withdrawals. Another host may write between two calls.
+
+        The mark of a restored entry counts only if it is there both before and after. Without its
+        entry it means a withdrawal, so the two must not be from either side of a write.
+        """
         session.children(ROOT)  # for its watch
         self._nodes, self._unreadable, problems = {}, set(), list[str]()
-        root, subjects, parents = self._root_of(session), set[str](), []
+        root, subjects, paths, parents = self._root_of(session), set[str](), list[str](), []
         if session.is_root_exposed():  # in a shared chroot, a stranger may have made it first
             problems.append(
                 f"ZooKeeper node {show(self._root)} is open to clients without this guard's "
                 "login; check who made it, and the ACLs of it and its children"
             )
+        restored = self._marked(session, RESTORED, problems)
         for kind in KINDS:
-            if (parent := kind.rstrip("/")) == kind:
-                subjects.add(kind)
-                self._fetch(session, kind)
-                continue
-            # The first block makes its parent, so a login that cannot create nodes still works.
-            children = session.children_if_any if kind == BLOCKS else session.children
-            names = _parse_all(parent, children(parent), nodes.name_in, problems)
-            listed = [kind + name for name in names][:_MOST_READ]
+            listed = [kind]
+            if (parent := kind.rstrip("/")) != kind:
+                # The first block makes its parent, so a login that cannot create nodes still works.
+                children = session.children_if_any if kind == BLOCKS else session.children
+                names = _parse_all(parent, children(parent), nodes.name_in, problems)
+                listed = [kind + name for name in names][:_MOST_READ]
+                parents.append(session.get(parent))
             subjects.update(listed)
-            session.prefetch(paths := [*map(nodes.path_of, listed)])
-            for path in paths:
-                self._fetch(session, path)
-            parents.append(session.get(parent))
+            paths += map(nodes.path_of, listed)
+        session.prefetch(paths)
+        for path in paths:
+            self._fetch(session, path)
+        withdrawn = self._marked(session, nodes.WITHDRAWN, problems)
+        for parent, marked in (nodes.WITHDRAWN, withdrawn), (RESTORED, restored):
+            subjects.update(marked)
+            for subject in marked:
+                self._fetch(session, f"{parent}/{nodes.segment(subject)}")
         # A parent's pzxid covers its deleted children. Release 0.1 finds the same number, or,
         # as it reads no blocks, a lower one: its claim to restore then gives way to this host's.
         zxids = [node[1].pzxid for node in (root, *parents) if node]
-        zxids += [node[1].mzxid for node in self._nodes.values()]
-        for parent in (nodes.WITHDRAWN, RESTORED):
-            with suppress(NoAuthError):
-                marked = _parse_all(
-                    parent, session.children_if_any(parent), nodes.name_in, problems
-                )
-                for subject in list(marked)[:_MOST_READ]:
-                    subjects.add(subject)
-                    self._fetch(session, f"{parent}/{nodes.segment(subject)}")
+        zxids += [self._nodes[path][1].mzxid for path in paths if path in self._nodes]
         entries = {each: its for each in subjects if (its := self._entry(session, each))}
         return Snapshot(int(root[1].ctime), max(zxids), entries, problems)
+
+    def _marked(self, session: Session, parent: str, problems: list[str]) -> list[str]:
+        """List the subjects that have a node under ``parent``."""
+        with suppress(NoAuthError):
+            children = session.children_if_any(parent)
+            return [*_parse_all(parent, children, nodes.name_in, problems)][:_MOST_READ]
+        return []
 
     def _fetch(self, session: Session, path: str) -> None:
         try:

@@ -1,28 +1,109 @@
-"""The store's cache of nodes, whose watches may be delivered later than replies."""
+"""A read takes many calls and uses a cache, and other hosts write meanwhile."""
 
+import itertools
+import threading
 from contextlib import closing, suppress
+from unittest.mock import patch
 
-from pyguard._control.zookeeper.session import ROOT, Session
+import pytest
+
+from pyguard._control.store import Write
+from pyguard._control.zookeeper.session import ROOT
 from pyguard._control.zookeeper.settings import parse_ensemble
 from pyguard._control.zookeeper.store import ZooKeeperStore
 from tests.support.waiting import wait_until
 
+CONTENTS = {"rules": {"rules": []}, "overrides/engine": {"state": "open"}}
 
-def test_lost_entry_is_not_taken_for_one_of_the_new_root(fleet, monkeypatch):
-    """A host would then take its absence for a deletion, and not write it back."""
 
+def connected_store(fleet):
     def read():
-        with suppress(Exception):  # it is still connecting
+        with suppress(ConnectionError):
             return store.read()
 
-    monkeypatch.setattr(Session, "_on_change", lambda *_: None)
-    fleet.write("rules", b'{"format": 1, "rules": []}')
-    ensemble = parse_ensemble(fleet.hosts + fleet.chroot)
-    with closing(ZooKeeperStore(ensemble, "test", 1, lambda: None)) as store:
-        before = wait_until(read)
-        assert list(before.entries) == ["rules"]
+    store = ZooKeeperStore(parse_ensemble(fleet.hosts + fleet.chroot), "test", 1, lambda: None)
+    fleet.enter_context(closing(store))
+    wait_until(read)
+    return store
+
+
+def write(store, subject, change, version):
+    """With "again", it is written back after a loss, with the version that it had."""
+    store.invalidate()
+    store.read()
+    content = None if "withdraw" in change else CONTENTS[subject]
+    assert store.write([Write(subject, content, version, is_exact="again" in change)]).versions
+    return store.read().entries[subject]
+
+
+def read_around(store, step, change):
+    """Make a change just before the read's step of that number. ``None`` if it has fewer."""
+    session, steps = store.session(), itertools.count()
+    cached = session._cached
+
+    def take_step(*args):
+        if next(steps) == step:
+            change()
+        return cached(*args)
+
+    store.invalidate()
+    with patch.object(session, "_cached", take_step):
+        snapshot = store.read()
+    return snapshot if next(steps) > step else None
+
+
+@pytest.mark.parametrize("subject", CONTENTS)
+@pytest.mark.parametrize(
+    ("earlier", "change"),
+    [
+        *itertools.product([None, "withdraw again"], ["set", "set again"]),
+        *itertools.product(["set", "set again"], ["withdraw", "withdraw again"]),
+    ],
+)
+def test_read_has_an_entry_as_it_was_before_a_write_or_after(fleet, subject, earlier, change):
+    """A restored entry's mark without the entry itself would mean that it is withdrawn."""
+    reader, writer = connected_store(fleet), connected_store(fleet)
+    for step in itertools.count():
+        fleet.lose_tree()
+        states = [earlier and write(writer, subject, earlier, 1000)]
+        if earlier == "withdraw again":  # being absent comes to the same, until the next read
+            states.append(None)
+        fleet.write("withdrawn")
+        fleet.write("restored")
+        snapshot = read_around(
+            reader, step, lambda seen=states: seen.append(write(writer, subject, change, 2000))
+        )
+        if snapshot is None:
+            break
+        assert snapshot.entries.get(subject) in states
+        wait_until(lambda last=states[-1]: reader.read().entries.get(subject) == last)
+    assert step > 8
+
+
+def test_entries_are_all_of_one_root_whenever_the_tree_is_lost(fleet):
+    """Or a host would take an entry's absence for a deletion, and not write it back."""
+
+    def lose():
         fleet.lose_tree()
         fleet.write("hosts")
-        store.session().invalidate(ROOT)  # as any write does
-        after = store.read()
-    assert (after.root > before.root, after.entries) == (True, {})
+
+    store = connected_store(fleet)
+    for step in itertools.count():
+        for subject in CONTENTS:
+            write(store, subject, "set", 1000)
+        before = store.read()
+        if (after := read_around(store, step, lose)) is None:
+            break
+        assert after.entries == (before.entries if after.root == before.root else {})
+    assert step > 8
+
+
+def test_cache_is_no_older_than_a_reply_though_kazoos_callbacks_are_late(fleet):
+    store, may_go_on = connected_store(fleet), threading.Event()
+    write(store, "rules", "set", 1000)
+    before = store.read()
+    fleet.callback(may_go_on.set)
+    store.session()._client.handler.callback_queue.put(may_go_on.wait)
+    fleet.delete("rules")
+    store.session().invalidate(ROOT)  # as any write does
+    assert (list(before.entries), store.read().entries) == (["rules"], {})
