@@ -11,6 +11,7 @@ import pickle
 import sys
 import time
 import weakref
+from array import array
 from contextlib import closing, suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -69,7 +70,7 @@ def collect():
 
 
 def drift(step, watched):
-    """What one spell of calls adds to the blocks in use, or changes in a reference count."""
+    """What one spell of calls adds to the blocks in use, and then to each reference count."""
     counts = memoryview(bytearray(8 * len(watched))).cast("q")  # holding no object itself
     collect()
     for index in range(len(watched)):
@@ -78,23 +79,35 @@ def drift(step, watched):
     for _ in range(ROUNDS):
         step()
     collect()
-    changes = [("blocks", sys.getallocatedblocks() - blocks)]
+    blocks = sys.getallocatedblocks() - blocks
     for index in range(len(watched)):
-        change = sys.getrefcount(watched[index]) - counts[index]
-        if abs(change) >= ROUNDS // 2:
-            changes.append((f"references to {watched[index]!r:.80}", abs(change)))
-    return [(what, change) for what, change in changes if change >= ROUNDS // 2]
+        counts[index] = sys.getrefcount(watched[index]) - counts[index]
+    return array("q", [blocks, *counts])
+
+
+def left_by(spells, watched):
+    blocks, *counts = map(sum, zip(*spells, strict=True))
+    return [("blocks", blocks)] * (blocks >= ROUNDS // 2) + [
+        (f"references to {each!r:.80}", count)
+        for each, count in zip(watched, counts, strict=True)
+        if abs(count) >= ROUNDS // 2
+    ]
 
 
 def assert_flat(step):
-    """A cache fills, and another thread makes noise, for a spell or two. A leak shows in all."""
+    """Without a leak, the counts come back to where they were after some earlier spell.
+
+    That need not be the last. A cache fills, another thread makes noise, and asyncio gathers a
+    hundred cancelled timers before it frees them all.
+    """
     for _ in range(3):
         step()
-    watched = reachable(step)
+    watched, spells = reachable(step), []
     for _ in range(12):
-        if not (changes := drift(step, watched)):
+        spells.append(drift(step, watched))
+        if not all(left_by(spells[first:], watched) for first in range(len(spells))):
             return
-    pytest.fail(f"{ROUNDS} calls left {changes}")
+    pytest.fail(f"{len(spells) * ROUNDS} calls left {left_by(spells, watched)}")
 
 
 def test_check_finds_a_lost_object():
@@ -121,6 +134,19 @@ def test_check_takes_no_cache_of_the_interpreter_for_a_leak():
         setattr(weakref.finalize(set(), int), name, False)
 
     assert_flat(step)
+
+
+def test_check_tells_a_leak_from_a_pile_that_is_cleared_every_other_spell():
+    pile, kept = [], []
+
+    def step():
+        pile.extend([step] for _ in range(3))
+        if len(pile) == 6 * ROUNDS:
+            pile.clear()
+
+    assert_flat(step)
+    with pytest.raises(pytest.fail.Exception, match="blocks"):
+        assert_flat(lambda: (step(), kept.append(object())))
 
 
 def broken(*args):
