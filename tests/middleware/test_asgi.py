@@ -288,7 +288,7 @@ def eager_task(loop, coroutine, **_):
     """As ``asyncio.eager_task_factory`` of Python 3.12, for a coroutine that never waits."""
     with pytest.raises(StopIteration):
         coroutine.send(None)
-    return loop.create_future()
+    return asyncio.Task(asyncio.sleep(0), loop=loop)
 
 
 def task_without_options(loop, coroutine):
