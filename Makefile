@@ -157,7 +157,6 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.made
 
 $(VENV)/.built: setup.py $(NATIVE) $(VENV)/.group-build
 	@echo "Compiling the core"
-	@rm -f _native/*/*.so  # they would hide the library's modules
 	@PYTHONWARNINGS="ignore:Editable installation" \
 	    $(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
