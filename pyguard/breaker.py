@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from pyguard._control.publisher import ReadState, parse_length
@@ -49,7 +49,7 @@ class Breaker(StateMachine):
         self._guard = guard
         self._force = force
         self._given: dict[str, Any] = {}
-        self._published: dict[str, Any] | None = None
+        self._published: Mapping[str, Any] | None = None
         self._apply()
 
     @property
@@ -110,14 +110,14 @@ class Breaker(StateMachine):
             self._given = defaults | self._given
             self._apply()
 
-    def _publish(self, published: dict[str, Any] | None) -> None:
+    def _publish(self, published: Mapping[str, Any] | None) -> None:
         if published != self._published:
             self._published = published
             self._apply()
 
     def _apply(self) -> None:
         given, published = self._given, self._published
-        settings = BreakerSettings(**(given | (published or {})))
+        settings = BreakerSettings(**{**given, **(published or {})})
         listener = settings.on_change and catch_errors(
             settings.on_change,
             f"breaker {show(self.name)}: on_change",

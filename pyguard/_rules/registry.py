@@ -19,7 +19,7 @@ from pyguard._state.live_config import OVERRIDE, LiveConfig
 from pyguard.breaker import Breaker
 from pyguard.config.errors import ConfigError, show
 from pyguard.config.guard import GuardSettings
-from pyguard.config.published import VIEW, Published, outline
+from pyguard.config.published import VIEW, Published, outline, table_for
 from pyguard.config.rule import Rule, check_adaptive, check_names_differ
 from pyguard.limiter import log_ignored_settings
 
@@ -176,7 +176,7 @@ class Registry:
         """A breaker's published settings, over this worker's or else those in the manifest."""
         own = self.breakers.get(name)
         given = (own and own._given) or described
-        return self.published.breaker_settings(name, given) or given
+        return self.published.breaker_settings(name, given)
 
     def poll_breakers(self) -> None:
         """Make the breaker transitions that are due, so that ``on_change`` runs without traffic."""
@@ -272,7 +272,7 @@ class Registry:
         while seen is not self._config or published is not self.published:  # as for a view
             version, config = seen = self._config
             published = self.published
-            breaker._publish(published.breaker_settings(breaker.name, {}))
+            breaker._publish(table_for(published.breakers, breaker.name))
             entry = config.get(OVERRIDE + breaker.name)
             if entry is None or entry.content is None:
                 breaker._override(False, 0, version)

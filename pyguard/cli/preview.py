@@ -74,8 +74,7 @@ def _items(guard: ReadOnlyGuard, published: Published) -> dict[tuple[str, str], 
     known = {*find_records(guard.attachment.host, "breaker", ()), *described}
     known |= {name for (_, name), its in found.items() if its.settings.get("breaker")}
     for name in sorted({*known, *published.breakers}):
-        given = described.get(name, {})
-        settings = comparable("breaker", published.breaker_settings(name, given) or given)
+        settings = comparable("breaker", published.breaker_settings(name, described.get(name, {})))
         found["breaker", name] = _Item(settings, is_used=name in known)
     described = guard.description.get("semaphores", {})
     known = {*find_records(guard.attachment.host, "semaphore", ()), *described}

@@ -49,10 +49,10 @@ class Published(NamedTuple):
         check_view_rule(rule)
         return rule
 
-    def breaker_settings(self, name: str, given: Table) -> dict[str, Any] | None:
-        """Merge published settings over ``given``, without callables. None if there are none."""
+    def breaker_settings(self, name: str, given: Table) -> dict[str, Any]:
+        """``given``, or else the published settings merged over it, without its callables."""
         if (settings := table_for(self.breakers, name)) is None:
-            return None
+            return dict(given)
         return {each: its for each, its in given.items() if each not in CODE_ONLY} | dict(settings)
 
 
