@@ -35,7 +35,6 @@ class CompiledRule:
         on_outage: str,
         exact: bool,
         adaptive: bool,
-        is_global: bool,
         priority: str | Callable[[Request], int] | None,
         max_wait: int,
         per_key: Mapping[int, tuple[Rate, ...]],

@@ -26,7 +26,7 @@ cdef class CompiledRule:
 
     def __init__(self, Record record not None, *, patterns, methods, when, key, rates, cost,
                  charge_when, concurrency, concurrency_per_key, adaptive_limit, wait, queue,
-                 breaker, shadow, on_outage, adaptive, is_global, priority, max_wait, exact,
+                 breaker, shadow, on_outage, adaptive, priority, max_wait, exact,
                  per_key, ban, ban_after, headers, deadline, KeyLists lists not None):
         self.record = record
         self.patterns = tuple(patterns)
@@ -57,7 +57,7 @@ cdef class CompiledRule:
         self.holds = bool(concurrency or concurrency_per_key or adaptive_limit or breaker)
         self.shadow = shadow
         self.adaptive = adaptive and not shadow
-        self.is_global = is_global
+        self.is_global = not self.key
         self.priority = UNSET if shadow or callable(priority) else PRIORITIES.get(priority, UNSET)
         self.find_priority = priority if callable(priority) and not shadow else None
         self.max_wait = 0 if shadow else max_wait

@@ -10,7 +10,6 @@ from .request cimport Proxies, from_wsgi
 
 cdef enum:
     IP
-    GLOBAL
     HEADER
     QUERY
     COOKIE
@@ -18,8 +17,8 @@ cdef enum:
     CALLABLE
 
 cdef dict SOURCES = {
-    "ip": IP, "global": GLOBAL, "header": HEADER, "query": QUERY, "cookie": COOKIE,
-    "param": PARAM, "callable": CALLABLE,
+    "ip": IP, "header": HEADER, "query": QUERY, "cookie": COOKIE, "param": PARAM,
+    "callable": CALLABLE,
 }
 cdef HeaderName COOKIES = HeaderName("Cookie")
 
@@ -125,8 +124,6 @@ cdef list hash_key(
     cdef Py_ssize_t called = 0
     for part in parts:
         same = key.first == key.last
-        if part.source == GLOBAL:
-            continue
         if part.source == IP:
             key.first = _hash_address(secret, key.first, ADDRESS_PART, request)
             key.last = key.first if same else _hash_address(secret, key.last, ADDRESS_PART, request)
@@ -157,8 +154,6 @@ cdef list key_values(tuple parts, Request request, RequestKey key):
     cdef list values = []
     cdef Py_ssize_t called = 0
     for part in parts:
-        if part.source == GLOBAL:
-            continue
         if part.source == IP:
             value = None
         elif part.source == HEADER:

@@ -162,7 +162,6 @@ def compile_rule(
         breaker=breaker,
         shadow=rule.shadow,
         adaptive=rule.adaptive,
-        is_global=parsed.is_global,
         priority=_priority(rule, record),
         max_wait=parsed.max_wait,
         deadline=parsed.deadline,
@@ -172,7 +171,7 @@ def compile_rule(
 
 
 def _shedder(overload: Overload, store: Store) -> Shedder:
-    key = [_key_part(overload, None, each) for each in overload._key if each.source != "global"]
+    key = [_key_part(overload, None, each) for each in overload._key]
     warn = cache(lambda: logger().warning(_NO_SIGNAL, extra=fields("overload.no_signal")))
     # It reads private attributes of servers, which another version may lack.
     find_queue = catch_errors(

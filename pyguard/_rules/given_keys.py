@@ -47,7 +47,7 @@ def hash_key(
     """An empty value counts by address: the key's own, or else ``client``."""
     if isinstance(key, HashedKey):
         return key.digest
-    parts = [part for part in rule._parsed.key if part.source != "global"]
+    parts = rule._parsed.key
     if len(parts) == len(key):  # otherwise a callable gives a tuple, of unknown place and length
         pairs = zip(parts, key, strict=True)
         key = tuple((source, _as_a_view_has_it(part, value)) for part, (source, value) in pairs)

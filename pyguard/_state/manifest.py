@@ -103,10 +103,11 @@ def describe_rule(rule: Rule) -> dict[str, Any]:
     ``per_key`` is only counted, since its keys may be secrets.
     """
     table, parsed = rule._given(), rule._parsed
+    parts = [key.function or f"{key.source}:{key.name}".rstrip(":") for key in parsed.key]
     lists = {
         "path": [_pattern_text(pattern) for pattern in parsed.patterns],
         "methods": sorted(parsed.methods),
-        "key": [key.function or f"{key.source}:{key.name}".rstrip(":") for key in parsed.key],
+        "key": parts or ["global"],
         "per_key": len(parsed.per_key),
     }
     table |= {name: value for name, value in lists.items() if name in table}

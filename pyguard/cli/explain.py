@@ -71,10 +71,9 @@ def _part_text(part: Key, value: str | None, address: str) -> str:
 
 def _key_texts(rule: Rule, keys: list[list[str | None]], address: str) -> list[str]:
     """A repeated query field or cookie has two texts, since the gate charges both values."""
-    parts = [part for part in rule._parsed.key if part.source != "global"]
     return [
         _part_text(part, value, address)
-        for part, *values in zip(parts, *keys, strict=True)
+        for part, *values in zip(rule._parsed.key, *keys, strict=True)
         for value in dict.fromkeys(values)
     ] or ["global"]
 

@@ -65,7 +65,7 @@ def _of_listed_or_given(
 def _of_given(
     guard: ReadOnlyGuard, owner: str, keyed: KeyedRates, key: tuple[str, ...], client: str
 ) -> int:
-    sources = [part.source for part in keyed.rule._parsed.key if part.source != "global"]
+    sources = [part.source for part in keyed.rule._parsed.key]
     if len(sources) == len(key):  # an IPv6 client is listed as its network
         network = rf"(?<=[0-9a-fA-F:])/{guard.settings.ipv6_prefix}$"
         key = tuple(

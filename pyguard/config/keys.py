@@ -40,6 +40,11 @@ def parse_key(value: object) -> Key:
     return Key(source, name and values.name(name))
 
 
+def parse_parts(value: object) -> tuple[Key, ...]:
+    """Parse one key or a list. ``"global"`` tells no clients apart, so it makes no part."""
+    return tuple(key for key in values.one_or_more(parse_key)(value) if key.source != "global")
+
+
 def environ_key(header: str) -> str:
     name = header.upper().replace("-", "_")
     return name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"

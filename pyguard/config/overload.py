@@ -8,7 +8,7 @@ from pyguard.config import values
 from pyguard.config.durations import MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import ConfigError
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
-from pyguard.config.keys import Key, KeySetting, parse_key
+from pyguard.config.keys import Key, KeySetting, parse_parts
 
 parse_max_wait = values.optional(duration(MILLISECOND, 600 * SECOND))
 
@@ -62,12 +62,13 @@ class Overload(Frozen):
         self._read("decay", values.fraction(0.1, 0.5))
         self._read("floor", values.fraction(0.001, 1))
         self._read("sampler", values.optional(values.function()))
-        object.__setattr__(self, "_key", self._read("key", values.one_or_more(_client_key)))
+        object.__setattr__(self, "_key", self._read("key", _client_key))
         object.__setattr__(self, "_parsed", self._read("max_wait", parse_max_wait) or 0)
 
 
-def _client_key(value: object) -> Key:
-    if (key := parse_key(value)).source == "param":
+def _client_key(value: object) -> tuple[Key, ...]:
+    key = parse_parts(value)
+    if any(part.source == "param" for part in key):
         raise ValueError("only a rule has a path with params; give a callable that reads the path")
     return key
 

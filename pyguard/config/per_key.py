@@ -31,7 +31,6 @@ PerKey = Sequence[tuple[GivenKey | HashedKey, tuple[Rate, ...] | None]]
 
 def split_key(keys: Sequence[Key], given: object) -> GivenKey:
     """Pair a key's values with the rule's parts. Raises ``ValueError``, or ``TypeError``."""
-    keys = [key for key in keys if key.source != "global"]
     found = normalize_key(given)
     if isinstance(found, str) and len(keys) > 1:  # as TOML must write it
         found = tuple(shlex.split(found))
@@ -67,7 +66,7 @@ def parse_per_key(
         raise ValueError('must be a table of keys and their rates, as in {"acme": "500/hour"}')
     if len(value) > MAX_ENTRIES:
         raise ValueError(f"give at most {MAX_ENTRIES:,} keys")
-    if all(key.source == "global" for key in keys):
+    if not keys:
         raise ValueError('needs a key that tells clients apart, and "global" does not')
     entries, parse_once = [], cache(parse_plan)
     for number, (given, rate) in enumerate(value.items(), 1):

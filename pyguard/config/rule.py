@@ -16,7 +16,7 @@ from pyguard.config.calendars import read_zone
 from pyguard.config.durations import DAY, MILLISECOND, SECOND, Duration, duration
 from pyguard.config.errors import SECRET, ConfigError, show
 from pyguard.config.frozen import Frozen, rejects_unknown_settings
-from pyguard.config.keys import TOKEN, Key, KeySetting, parse_key
+from pyguard.config.keys import TOKEN, Key, KeySetting, parse_parts
 from pyguard.config.overload import parse_max_wait
 from pyguard.config.patterns import Pattern, parse_pattern
 from pyguard.config.per_key import PerKey, parse_per_key
@@ -58,7 +58,7 @@ class Parsed(NamedTuple):
 
     @property
     def is_global(self) -> bool:
-        return all(key.source == "global" for key in self.key)
+        return not self.key
 
 
 @rejects_unknown_settings
@@ -128,7 +128,7 @@ class Rule(Frozen):
         self._read("show_keys", values.flag)
         self._read("ban_after", values.integer(1, _MAX_BAN_AFTER))
         zone = read_zone(self._owner, self.window, self.timezone, self.burst)
-        key = self._read("key", values.one_or_more(parse_key))
+        key = self._read("key", parse_parts)
 
         def plan(text: object) -> tuple[Rate, ...]:
             return parse_plan(text, self.name, self.burst, zone)

@@ -24,8 +24,8 @@ def client_of(values: list[Any], address: str) -> Client:
 
 
 def describe(rule: Rule, client: Client, *, show_values: bool) -> str:
-    parts, texts = [part for part in rule._parsed.key if part.source != "global"], []
-    for part, found in zip(parts, client, strict=True):
+    texts = []
+    for part, found in zip(rule._parsed.key, client, strict=True):
         if found[0] == "=":
             texts.append(found[1:] if show_values else HIDDEN)
         else:

@@ -31,7 +31,7 @@ class Tally:
     def __init__(self, rule: Rule, most: int) -> None:
         self.rule, self.fields = rule, fields_needed(rule)
         # Whether a request has had a value for the key, or it needs none.
-        self.has_had_value = all(part.source in ("ip", "global") for part in rule._parsed.key)
+        self.has_had_value = all(part.source == "ip" for part in rule._parsed.key)
         self._demands = [_demand(rule, rate.period) for rate in rule._parsed.rates]
         self.sample, self.most_refused = Sample(self._demands, most), MostRefused()
         self.requests = self.refused = 0
