@@ -45,6 +45,7 @@ class Blocks:
         self._publisher = publisher
         self._returned_at = self._waited_at = -math.inf
         self._loop_waited = 0.0
+        self._was_sent = False  # the last change that was waited for
 
     def block(self, ranges: object, length: object = None) -> bool:
         """See ``Guard.block``."""
@@ -123,7 +124,7 @@ class Blocks:
         if self._loop_waited >= _LOOP_WAITS and start - self._waited_at < _LOOP_WAITS:
             self._returned_at = start
             _not_waited_for.add(self)
-            return self._publisher.control.connected
+            return self._was_sent and self._publisher.control.connected
 
         def is_unsent() -> bool:
             table = self._list.read()[1]
@@ -131,7 +132,7 @@ class Blocks:
                 unsent.pop()
             return bool(unsent)
 
-        is_sent = self._publisher.wait_until_sent(is_unsent, "blocks")
+        self._was_sent = is_sent = self._publisher.wait_until_sent(is_unsent, "blocks")
         self._returned_at = self._waited_at = time.monotonic()
         self._loop_waited += self._waited_at - start
         return is_sent

@@ -90,6 +90,18 @@ def test_loop_stops_waiting_for_each_block_and_close_waits_for_all(fleet, monkey
     assert fleet.host().stats()["blocks"]["ranges"] == 301
 
 
+def test_loop_reports_no_success_while_a_connected_store_takes_no_block(fleet, monkeypatch):
+    monkeypatch.setattr(blocks, "_LOOP_GAP", TIMEOUT)
+    monkeypatch.setattr(blocks, "_LOOP_WAITS", 1e-9)
+    guard = fleet.host()
+    with monkeypatch.context() as patch:
+        patch.setattr(block_sync.BlockSync, "_write", lambda *_: set(PAGE_SUBJECTS))
+        patch.setattr(publisher, "_TIMEOUT_SECONDS", 0)
+        assert not guard.block(GOOD)
+        guard._parts.blocks._waited_at = time.monotonic() + TIMEOUT
+        assert not any([*map(guard.block, addresses(3))])
+
+
 def test_script_that_drops_its_guard_and_ends_after_a_loop_has_sent_every_block(fleet):
     script = fleet.worker(prelude=HASTY)
     script.run(f"guard.block({GOOD!r}); guard._parts.blocks._waited_at += {TIMEOUT}")
