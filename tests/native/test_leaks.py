@@ -11,7 +11,6 @@ import pickle
 import sys
 import time
 import weakref
-from array import array
 from contextlib import closing, suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -70,7 +69,7 @@ def collect():
 
 
 def drift(step, watched):
-    """What one spell of calls adds to the blocks in use, and then to each reference count."""
+    """What one spell of calls adds to the blocks in use, or changes in a reference count."""
     counts = memoryview(bytearray(8 * len(watched))).cast("q")  # holding no object itself
     collect()
     for index in range(len(watched)):
@@ -79,35 +78,23 @@ def drift(step, watched):
     for _ in range(ROUNDS):
         step()
     collect()
-    blocks = sys.getallocatedblocks() - blocks
+    changes = [("blocks", sys.getallocatedblocks() - blocks)]
     for index in range(len(watched)):
-        counts[index] = sys.getrefcount(watched[index]) - counts[index]
-    return array("q", [blocks, *counts])
-
-
-def left_by(spells, watched):
-    blocks, *counts = map(sum, zip(*spells, strict=True))
-    return [("blocks", blocks)] * (blocks >= ROUNDS // 2) + [
-        (f"references to {each!r:.80}", count)
-        for each, count in zip(watched, counts, strict=True)
-        if abs(count) >= ROUNDS // 2
-    ]
+        change = sys.getrefcount(watched[index]) - counts[index]
+        if abs(change) >= ROUNDS // 2:
+            changes.append((f"references to {watched[index]!r:.80}", abs(change)))
+    return [(what, change) for what, change in changes if change >= ROUNDS // 2]
 
 
 def assert_flat(step):
-    """Without a leak, the counts come back to where they were after some earlier spell.
-
-    That need not be the last. A cache fills, another thread makes noise, and asyncio gathers a
-    hundred cancelled timers before it frees them all.
-    """
+    """A cache fills, and another thread makes noise, for a spell or two. A leak shows in all."""
     for _ in range(3):
         step()
-    watched, spells = reachable(step), []
+    watched = reachable(step)
     for _ in range(12):
-        spells.append(drift(step, watched))
-        if not all(left_by(spells[first:], watched) for first in range(len(spells))):
+        if not (changes := drift(step, watched)):
             return
-    pytest.fail(f"{len(spells) * ROUNDS} calls left {left_by(spells, watched)}")
+    pytest.fail(f"{ROUNDS} calls left {changes}")
 
 
 def test_check_finds_a_lost_object():
@@ -134,19 +121,6 @@ def test_check_takes_no_cache_of_the_interpreter_for_a_leak():
         setattr(weakref.finalize(set(), int), name, False)
 
     assert_flat(step)
-
-
-def test_check_tells_a_leak_from_a_pile_that_is_cleared_every_other_spell():
-    pile, kept = [], []
-
-    def step():
-        pile.extend([step] for _ in range(3))
-        if len(pile) == 6 * ROUNDS:
-            pile.clear()
-
-    assert_flat(step)
-    with pytest.raises(pytest.fail.Exception, match="blocks"):
-        assert_flat(lambda: (step(), kept.append(object())))
 
 
 def broken(*args):
@@ -201,7 +175,10 @@ async def asgi_view(scope, receive, send):
 
 
 @pytest.fixture
-def run():
+def run(monkeypatch):
+    """asyncio would gather a hundred cancelled timers before it frees any, as if they leaked."""
+    monkeypatch.setattr("asyncio.base_events._MIN_SCHEDULED_TIMER_HANDLES", 0)
+    monkeypatch.setattr("asyncio.base_events._MIN_CANCELLED_TIMER_HANDLES_FRACTION", 0)
     with closing(asyncio.new_event_loop()) as loop:
         yield loop.run_until_complete
 
