@@ -160,11 +160,7 @@ class ZooKeeperStore:
         return root
 
     def _read_all(self, session: Session) -> Snapshot:
-        """Read the entries, and then the withdrawals. Another host may write between two calls.
-
-        The mark of a restored entry counts only if it is there both before and after. Without its
-        entry it means a withdrawal, so the two must not be from either side of a write.
-        """
+        """Read the entries before their marks. Another host may write between any two calls."""
         session.children(ROOT)  # for its watch
         self._nodes, self._unreadable, problems = {}, set(), list[str]()
         root, subjects, paths, parents = self._root_of(session), set[str](), list[str](), []
@@ -173,7 +169,6 @@ class ZooKeeperStore:
                 f"ZooKeeper node {show(self._root)} is open to clients without this guard's "
                 "login; check who made it, and the ACLs of it and its children"
             )
-        restored = self._marked(session, RESTORED, problems)
         for kind in KINDS:
             listed = [kind]
             if (parent := kind.rstrip("/")) != kind:
@@ -187,24 +182,28 @@ class ZooKeeperStore:
         session.prefetch(paths)
         for path in paths:
             self._fetch(session, path)
-        withdrawn = self._marked(session, nodes.WITHDRAWN, problems)
-        for parent, marked in (nodes.WITHDRAWN, withdrawn), (RESTORED, restored):
-            subjects.update(marked)
-            for subject in marked:
-                self._fetch(session, f"{parent}/{nodes.segment(subject)}")
+        for parent in (nodes.WITHDRAWN, RESTORED):
+            with suppress(NoAuthError):
+                marked = _parse_all(
+                    parent, session.children_if_any(parent), nodes.name_in, problems
+                )
+                for subject in list(marked)[:_MOST_READ]:
+                    subjects.add(subject)
+                    self._fetch(session, f"{parent}/{nodes.segment(subject)}")
+        entries = {each: its for each in subjects if (its := self._entry(session, each))}
         # A parent's pzxid covers its deleted children. Release 0.1 finds the same number, or,
         # as it reads no blocks, a lower one: its claim to restore then gives way to this host's.
         zxids = [node[1].pzxid for node in (root, *parents) if node]
         zxids += [self._nodes[path][1].mzxid for path in paths if path in self._nodes]
-        entries = {each: its for each in subjects if (its := self._entry(session, each))}
         return Snapshot(int(root[1].ctime), max(zxids), entries, problems)
 
-    def _marked(self, session: Session, parent: str, problems: list[str]) -> list[str]:
-        """List the subjects that have a node under ``parent``."""
-        with suppress(NoAuthError):
-            children = session.children_if_any(parent)
-            return [*_parse_all(parent, children, nodes.name_in, problems)][:_MOST_READ]
-        return []
+    def _fetch_together(self, session: Session, paths: Sequence[str]) -> None:
+        """Fetch nodes until two rounds agree, so that they are all from one moment."""
+        seen = None
+        while seen != (seen := [*map(self._nodes.get, paths)]):
+            for path in paths:
+                self._nodes.pop(path, None)
+                self._fetch(session, path)
 
     def _fetch(self, session: Session, path: str) -> None:
         try:
@@ -215,10 +214,13 @@ class ZooKeeperStore:
             session.invalidate(path)  # no watch can be set on it, so each pass tries again
 
     def _entry(self, session: Session, subject: str) -> Stored | None:
-        path, *others = nodes.paths_of(subject)
+        path, withdrawal, mark = paths = nodes.paths_of(subject)
+        if mark in self._nodes or self._nodes.keys() >= {path, withdrawal}:
+            # What these nodes mean depends on each other, so no write may come between them.
+            self._fetch_together(session, paths)
         if path in self._unreadable:
             return Stored(0, None, "its ACL forbids reading")
-        node, marks = self._nodes.get(path), [self._nodes.get(each) for each in others]
+        node, marks = self._nodes.get(path), [self._nodes.get(withdrawal), self._nodes.get(mark)]
         if node and marks[0] and nodes.restored_from(node[0]) is not None:
             # A host of release 0.1 has restored it during its withdrawal, which wins.
             with suppress(NoAuthError, NotEmptyError):

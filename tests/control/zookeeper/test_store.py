@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import closing, suppress
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,8 @@ from pyguard._control.zookeeper.store import ZooKeeperStore
 from tests.support.waiting import wait_until
 
 CONTENTS = {"rules": {"rules": []}, "overrides/engine": {"state": "open"}}
+CHANGES = ["set", "set again", "withdraw", "withdraw again"]
+STATES = [[], *([each] for each in CHANGES), ["set again", "withdraw"]]
 
 
 def connected_store(fleet):
@@ -53,30 +56,35 @@ def read_around(store, step, change):
 
 
 @pytest.mark.parametrize("subject", CONTENTS)
-@pytest.mark.parametrize(
-    ("earlier", "change"),
-    [
-        *itertools.product([None, "withdraw again"], ["set", "set again"]),
-        *itertools.product(["set", "set again"], ["withdraw", "withdraw again"]),
-    ],
-)
-def test_read_has_an_entry_as_it_was_before_a_write_or_after(fleet, subject, earlier, change):
+@pytest.mark.parametrize("earlier", STATES, ids=", ".join)
+def test_read_has_an_entry_as_it_was_before_a_write_or_after(fleet, subject, earlier):
     """A restored entry's mark without the entry itself would mean that it is withdrawn."""
+    reader, writer = connected_store(fleet), connected_store(fleet)
+    for change in CHANGES:
+        for step in itertools.count():
+            fleet.lose_tree()
+            fleet.write("withdrawn")
+            fleet.write("restored")
+            before = [None, *(write(writer, subject, each, 1000) for each in earlier)][-1]
+            snapshot = read_around(reader, step, partial(write, writer, subject, change, 2000))
+            if snapshot is None:
+                break
+            after = writer.read().entries[subject]
+            assert snapshot.entries.get(subject) in (before, after), (change, step)
+        assert step > 8
+
+
+def test_read_deletes_no_restored_entry_that_is_withdrawn_meanwhile(fleet):
+    """The entry might be set once more by then, and a new node has the old one's version."""
     reader, writer = connected_store(fleet), connected_store(fleet)
     for step in itertools.count():
         fleet.lose_tree()
-        states = [earlier and write(writer, subject, earlier, 1000)]
-        if earlier == "withdraw again":  # being absent comes to the same, until the next read
-            states.append(None)
-        fleet.write("withdrawn")
-        fleet.write("restored")
-        snapshot = read_around(
-            reader, step, lambda seen=states: seen.append(write(writer, subject, change, 2000))
-        )
+        write(writer, "rules", "set again", 1000)
+        with patch.object(reader.session(), "delete") as delete:
+            snapshot = read_around(reader, step, partial(write, writer, "rules", "withdraw", 2000))
+        assert delete.mock_calls == []
         if snapshot is None:
             break
-        assert snapshot.entries.get(subject) in states
-        wait_until(lambda last=states[-1]: reader.read().entries.get(subject) == last)
     assert step > 8
 
 
