@@ -1,6 +1,7 @@
 """Reconciles the fleet's store with host memory: votes and live config, in both directions."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -54,6 +55,7 @@ class Reconciler:
         self._check_rules = check_rules
         self._blocks = BlockSync(name, store, attachment, pace)
         self._is_voting = False  # as of the last pass
+        self._hosts, self._fewer_since = 1, math.inf
         self._vote_log, self._log = ProblemLog(name), ProblemLog(name)
         self._parsed: dict[tuple[str, bytes], dict[str, Any] | str] = {}  # content, or its problem
         # For changes that the state file calls unsent: what was tried, and what was stored.
@@ -90,12 +92,19 @@ class Reconciler:
         own = [name for name, place in breakers.items() if self._control.is_voting(place, now)]
         self._is_voting = bool(own)
         votes = self._store.exchange_votes(own)
-        self._control.report_hosts(votes.hosts)
+        self._control.report_hosts(self._believed(votes.hosts))
         for name, place in breakers.items():
             self._control.report_votes(place, votes.others.get(name, 0))
         for problem in votes.problems:
             self._vote_log.add(problem)
         self._vote_log.end_pass()
+
+    def _believed(self, hosts: int) -> int:
+        """A lower count must last, or the first voters to rejoin would be a quorum."""
+        self._fewer_since = min(self._fewer_since, now := time.monotonic())
+        if hosts >= self._hosts or now - self._fewer_since > self._store.rejoin_seconds:
+            self._hosts, self._fewer_since = hosts, math.inf
+        return self._hosts
 
     def exchange_config(self) -> None:
         """Send this host's changes, and apply the fleet's."""

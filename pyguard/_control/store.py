@@ -73,6 +73,7 @@ class ControlStore(Protocol):
     name: str  # in logs
     fleet: int  # a checksum of where its root is, never 0
     connect_seconds: float  # a first connection may fail for this long before that is an outage
+    rejoin_seconds: float  # after an outage or a loss of data, all hosts are back within this long
     keeps_local_entries: bool  # whether entries that were made without this store stay in force
 
     def exchange_votes(self, own: Collection[str]) -> Votes:

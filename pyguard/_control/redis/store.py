@@ -3,10 +3,8 @@
 Each call is a script with one key, so it works with any proxy, cluster or ACL that buckets do.
 """
 
-import math
 import re
 import socket
-import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import quote, unquote
@@ -36,7 +34,6 @@ _REPORTS = Script(__package__, "reports.lua")
 _CALL_SECONDS = 3
 _HOST_LIFE_MS = 10_000  # a host and its votes count for this long after its last poll
 _CONFIG_LIFE_MS = 90 * 86_400_000  # the live config expires this long after the fleet's last poll
-_REJOIN_SECONDS = 3  # after an outage or a flush, every host has polled again by then
 _BATCH = 200  # writes in one call
 _REPORT_BATCH = 20  # reports in one reply, so that reading them never holds Redis up
 _LATEST = 10**15 - 1  # the highest version
@@ -77,6 +74,7 @@ class RedisControlStore:
 
     name = "Redis"
     connect_seconds = 0.0
+    rejoin_seconds = 3.0
     keeps_local_entries = True  # release 0.1 keeps its entries on the host, even with Redis
 
     def __init__(self, deployment: Deployment, prefix: bytes, identity: int) -> None:
@@ -90,7 +88,6 @@ class RedisControlStore:
         # The last replies, and what the scripts call them: they do not send the same one again.
         self._snapshot, self._stamp = Snapshot(None, 0, {}), b"-"
         self._votes, self._tally = Votes(1, {}), b"-"
-        self._hosts, self._fewer_since = 1, math.inf
         self._seen: dict[str, bytes] = {}  # the text of each version in the snapshot
         # Its pages of blocks. Sending 10,000 blocks would hold Redis up for several milliseconds.
         self._known: dict[str, bytes] = {}
@@ -128,14 +125,7 @@ class RedisControlStore:
             if re.fullmatch("[0-9]{1,9}", hosts):  # or it is junk, which the next count replaces
                 others = [name for host, *its in voters if host != self._host for name in set(its)]
                 self._votes, self._tally = Votes(int(hosts), Counter(others)), tally
-        return self._votes._replace(hosts=self._believed(self._votes.hosts))
-
-    def _believed(self, hosts: int) -> int:
-        """A lower count must last, or the first voters to rejoin would be a quorum."""
-        self._fewer_since = min(self._fewer_since, now := time.monotonic())
-        if hosts >= self._hosts or now - self._fewer_since > _REJOIN_SECONDS:
-            self._hosts, self._fewer_since = hosts, math.inf
-        return self._hosts
+        return self._votes
 
     def members(self) -> dict[str, Member]:
         lines = [line for line in _lines(self._call_votes(b"list")[1]) if len(line) > 1]

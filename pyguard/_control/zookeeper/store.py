@@ -58,6 +58,7 @@ class ZooKeeperStore:
 
     name = "ZooKeeper"
     connect_seconds = 2.0  # kazoo connects in a thread of its own
+    rejoin_seconds = 10.0  # a host may first have to replace its client, which takes 8 s
     keeps_local_entries = False
 
     def __init__(

@@ -1,7 +1,9 @@
 import pytest
 
 from pyguard import Rule
-from tests.control.fleet.hosts import calls, connected
+from pyguard._control.redis.store import RedisControlStore
+from pyguard._control.zookeeper.store import ZooKeeperStore
+from tests.control.fleet.hosts import calls, connected, control_of
 from tests.support.clients import WSGIClient
 from tests.support.waiting import wait_until
 
@@ -45,6 +47,23 @@ def test_host_that_joins_follows_a_quorum_until_its_own_probes_succeed(fleet, cl
     assert calls(engine, 2) == 2
     fleet.await_votes(2, newcomer)
     assert engine.state == "closed"
+
+
+def test_first_voters_to_rejoin_are_not_a_quorum(fleet, proxy, monkeypatch):
+    store = ZooKeeperStore if fleet.store == "ZooKeeper" else RedisControlStore
+    monkeypatch.setattr(store, "rejoin_seconds", 3600)
+    *voters, healthy = guards = [fleet.host() for _ in range(3)]
+    late = [fleet.host(hosts=proxy.hosts) for _ in range(2)]
+    wait_until(lambda: control_of(healthy).hosts == len(guards + late))
+    engine = healthy.breaker("engine")
+    for guard in voters:
+        calls(guard.breaker("engine"), 20, fail=True)
+    proxy.cut()
+    fleet.lose_tree()
+    fleet.await_votes(2, healthy)
+    assert engine.state == "closed"
+    monkeypatch.setattr(store, "rejoin_seconds", 0)
+    wait_until(lambda: engine.state == "open")
 
 
 def test_vote_lapses_without_a_new_failure(fleet, clock):

@@ -8,7 +8,6 @@ import pytest
 
 from pyguard import Guard
 from pyguard._control import sync_loop
-from pyguard._control.redis import store
 from tests.control.fleet.hosts import RULES, calls, connected, control_of, rule_names
 from tests.control.zookeeper.test_outages import assert_all_flows
 from tests.support import redis as servers
@@ -143,22 +142,6 @@ def test_live_config_and_votes_outlive_a_restart_and_the_outage_is_logged_once(
     assert (rule_names(newcomer), newcomer.breaker("forced").state) == (["kept"], "open")
     wait_until(lambda: newcomer.breaker("engine", quorum=1).state == "open")
     assert logged("Redis's live config") == []
-
-
-def test_first_voters_to_rejoin_are_not_a_quorum(fleet, redis_proxy, monkeypatch):
-    monkeypatch.setattr(store, "_REJOIN_SECONDS", 3600)
-    *voters, healthy = guards = [fleet.host() for _ in range(3)]
-    late = [fleet.host(hosts=redis_proxy.url) for _ in range(2)]
-    wait_until(lambda: control_of(healthy).hosts == len(guards + late))
-    engine = healthy.breaker("engine")
-    for guard in voters:
-        calls(guard.breaker("engine"), 20, fail=True)
-    redis_proxy.cut()
-    fleet.lose_tree()
-    fleet.await_votes(2, healthy)
-    assert engine.state == "closed"
-    monkeypatch.setattr(store, "_REJOIN_SECONDS", 0)
-    wait_until(lambda: engine.state == "open")
 
 
 def test_failure_that_buckets_do_not_share_is_logged(fleet, redis_server, logged, monkeypatch):

@@ -25,5 +25,5 @@ def impostor(redis_server):
 def quick_recovery(monkeypatch):
     monkeypatch.setattr(link, "_MIN_BACKOFF", 0.002)
     monkeypatch.setattr(link, "_MAX_BACKOFF", 0.002)
-    monkeypatch.setattr(store, "_REJOIN_SECONDS", 0)
+    monkeypatch.setattr(store.RedisControlStore, "rejoin_seconds", 0)
     monkeypatch.setattr(sync_loop, "_PASS", 0.005)
