@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     testing.add_argument(
         "--tests",
         choices=suite.SELECTIONS,
-        help="which tests to run (default: full, or quick under emulation)",
+        help="which tests to run (default: full, or quick on musl and under emulation)",
     )
     return parser.parse_args()
 
@@ -45,7 +45,9 @@ def make(target: Target, prepared: source.Source, options: argparse.Namespace) -
     if reason := "--no-test" if options.no_test else environments.obstacle(target):
         outcome = f"audited, not run: {reason}"
     else:
-        selection = options.tests or ("quick" if target.emulated else "full")
+        # The full tests need gevent, and so zope.interface, which has no wheel for musl.
+        is_quick = target.emulated or target.system == "musllinux"
+        selection = options.tests or ("quick" if is_quick else "full")
         where = " under QEMU" * target.emulated
         outcome = f"audited; {selection} tests{where}: {trial.test(target, wheel, selection)}"
     if target.system != "macosx":
