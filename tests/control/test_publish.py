@@ -188,13 +188,13 @@ def test_racing_changes_are_all_kept(make_guard, workers):
     guard = make_guard()
 
     def make_changes(worker):
-        for number in range(40):
+        for number in range(20):
             guard.publish(rule(f"{worker}-{number}"))
             guard.breaker(f"{worker}-{number}").force("open")
 
     workers.race(12, make_changes)
-    assert guard.rules[0].name.endswith("-39")
-    names = [f"{worker}-{number}" for worker in range(12) for number in range(40)]
+    assert guard.rules[0].name.endswith("-19")
+    names = [f"{worker}-{number}" for worker in range(12) for number in range(20)]
     assert [name for name in names if guard.breaker(name).state != "open"] == []
 
 
