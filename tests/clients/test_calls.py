@@ -8,6 +8,7 @@ import pytest
 
 from pyguard import BreakerOpen, ConfigError, Overloaded
 from tests.clients.conftest import Aiohttp, counts
+from tests.support.waiting import wait_until
 
 NEVER_OPENS = {"min_calls": 10**6}
 BUSY = (503, {"Retry-After": "0"})
@@ -166,8 +167,14 @@ def test_streamed_body_holds_its_slot_to_the_end(make_client, make_upstream, gua
     upstream.go_on.set()
     if ending == "forget":
         del response
-        client.send(make_upstream(200).url)  # an event loop keeps its last result
-        gc.collect()
+        other = make_upstream(200)
+
+        def is_free():  # a loop keeps its last result, and aiohttp a response until its body is in
+            client.send(other.url)
+            gc.collect()
+            return guard.stats()["slots"]["breakers"][upstream.url]["in_use"] == 0
+
+        wait_until(is_free)
     else:
         getattr(client, ending)(response)
     assert client.send(upstream.url).status_code == 200
