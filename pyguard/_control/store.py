@@ -7,6 +7,10 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+# A client that has failed for this long is replaced: a ZooKeeper that was restored from older data
+# refuses an old client for ever.
+NEW_CLIENT_SECONDS = 8.0
+
 Content = dict[str, Any] | None  # None is a withdrawal
 
 

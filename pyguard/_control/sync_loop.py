@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 from pyguard._control.reconciler import Reconciler
 from pyguard._control.reporter import Reporter
-from pyguard._control.store import ControlStore, Failure
+from pyguard._control.store import NEW_CLIENT_SECONDS, ControlStore, Failure
 from pyguard._native.gate.waiter import end_first_sync, give_up_first_sync
 from pyguard._native.shm.control import ControlBlock
 from pyguard._runtime.background import run_until
@@ -25,7 +25,6 @@ _REREAD = 60.0  # between full reads that bypass the cache
 _CHECK_IN = 3600.0  # for an idle host with entries: after a day away it could not write them back
 _SOONER = 60.0  # for an idle host that has yet to report that it is idle
 _GRACE = 2.0  # before a lost connection is an outage: ZooKeeper elects a leader in less
-_NEW_CLIENT = 8.0  # a ZooKeeper restored from older data refuses an old client for ever
 _UNREPORTED = 5.0  # the store of buckets takes less to find an outage of Redis
 
 
@@ -125,7 +124,7 @@ class SyncLoop:
     def _serve(self) -> None:
         """Reconcile until the loop is stopped, or the client needs replacing."""
         worked = reread = time.monotonic()
-        while not self._stopped and time.monotonic() - worked < _NEW_CLIENT:
+        while not self._stopped and time.monotonic() - worked < NEW_CLIENT_SECONDS:
             if self._reconciler.is_closed:  # `stop` comes only at the next tick
                 self.stop()
                 return

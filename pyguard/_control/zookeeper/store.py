@@ -18,6 +18,7 @@ from kazoo.exceptions import (
 
 from pyguard._control.entries import BLOCKS, KINDS, RESTORED, encode
 from pyguard._control.store import (
+    NEW_CLIENT_SECONDS,
     Failure,
     Member,
     Snapshot,
@@ -58,7 +59,7 @@ class ZooKeeperStore:
 
     name = "ZooKeeper"
     connect_seconds = 2.0  # kazoo connects in a thread of its own
-    rejoin_seconds = 10.0  # a host may first have to replace its client, which takes 8 s
+    rejoin_seconds = NEW_CLIENT_SECONDS + connect_seconds
     keeps_local_entries = False
 
     def __init__(

@@ -100,7 +100,7 @@ def test_host_whose_session_expired_catches_up(fleet, zookeeper_proxy):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_host_outlives_kazoos_connection_thread(fleet, monkeypatch):
     """kazoo 2.9's dies if the wall clock steps back by 25 days just as it sets a time-out."""
-    monkeypatch.setattr("pyguard._control.sync_loop._NEW_CLIENT", 2)
+    monkeypatch.setattr("pyguard._control.sync_loop.NEW_CLIENT_SECONDS", 2)
     guard, deaths = fleet.host(), []
 
     def select(*_):
@@ -128,7 +128,7 @@ def test_fleet_outlives_the_ensembles_leader(zookeeper_ensemble, bare_fleet):
 
 
 def test_pass_that_takes_long_keeps_its_session(fleet, zookeeper_proxy, monkeypatch):
-    monkeypatch.setattr("pyguard._control.sync_loop._NEW_CLIENT", 2)
+    monkeypatch.setattr("pyguard._control.sync_loop.NEW_CLIENT_SECONDS", 2)
     guard = fleet.host(hosts=zookeeper_proxy.hosts)
     connections = zookeeper_proxy.connections
     engine = guard.breaker("engine", on_change=lambda *_: time.sleep(2.1))
