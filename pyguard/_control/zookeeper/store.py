@@ -218,7 +218,8 @@ class ZooKeeperStore:
     def _entry(self, session: Session, subject: str) -> Stored | None:
         path, withdrawal, mark = paths = nodes.paths_of(subject)
         if mark in self._nodes or self._nodes.keys() >= {path, withdrawal}:
-            # What these nodes mean depends on each other, so no write may come between them.
+            # No write may come between these nodes. What each means depends on the others, and
+            # only the withdrawal shows `commit` that the entry was deleted and made again.
             self._fetch_together(session, paths)
         if path in self._unreadable:
             return Stored(0, None, "its ACL forbids reading")

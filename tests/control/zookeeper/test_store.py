@@ -88,6 +88,25 @@ def test_read_deletes_no_restored_entry_that_is_withdrawn_meanwhile(fleet):
     assert step > 8
 
 
+@pytest.mark.parametrize("earlier", [["set"], ["withdraw", "set"]], ids=", ".join)
+def test_withdrawal_spares_an_entry_that_was_withdrawn_and_set_since_the_read(fleet, earlier):
+    """The new node has the old one's version, so only the withdrawal's node shows the change."""
+    reader, writer, subject = connected_store(fleet), connected_store(fleet), "overrides/engine"
+    for step in itertools.count():
+        fleet.lose_tree()
+        fleet.write("withdrawn")
+        old = [write(writer, subject, each, 1000) for each in earlier][-1]
+        snapshot = read_around(reader, step, partial(write, writer, subject, "withdraw", 2000))
+        if snapshot is None:
+            break
+        new = write(writer, subject, "set", 3000)
+        if snapshot.entries[subject] == old:  # as when an override has ended
+            reader.write([Write(subject, None, old.version + 1)])
+        writer.invalidate()
+        assert writer.read().entries[subject] == new, step
+    assert step > 8
+
+
 def test_entries_are_all_of_one_root_whenever_the_tree_is_lost(fleet):
     """Or a host would take an entry's absence for a deletion, and not write it back."""
 
