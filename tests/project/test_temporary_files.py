@@ -1,4 +1,4 @@
-"""A state file takes 10 MB and the suite makes thousands, so it cannot keep them to the end."""
+"""A state file takes at least 10 MB and the suite makes thousands, so it cannot keep them."""
 
 import subprocess
 import sys
