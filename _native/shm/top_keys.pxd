@@ -19,7 +19,7 @@ Two generations take turns, half an hour each. A reader adds up the current one 
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 
-from ..base.atomics cimport Pair, add, load_relaxed, swap, swap_pair
+from ..base.atomics cimport Pair, add, load_pair, load_relaxed, swap, swap_pair
 from ..base.clock cimport SECOND
 from ..base.siphash cimport siphash
 from .layout cimport RECORDS, TOP_SETS, TOP_WAYS, Extension, KeyLabel, TopKeys
@@ -62,6 +62,7 @@ cdef inline uint32_t count_key(
     """Count one request. Return the key's count, or 0 if it was not let in. `chance` is random."""
     cdef size_t first = ((head >> 32) * TOP_SETS >> 32) * TOP_WAYS, way, lowest
     cdef Pair* entries = &top.entries[first]
+    cdef Pair entry, seen
     cdef float share, least
     cdef uint64_t rank, total = top.totals[head & LIST_MASK]
     for _ in range(4):
@@ -71,13 +72,16 @@ cdef inline uint32_t count_key(
                 return <uint32_t>add(&entries[way].tail, 1ULL << 32 | 1)
         if chance * total >> 32 >= SAMPLED_FROM:
             break
-        lowest, least = 0, _share(top, entries[0])
+        lowest, seen = 0, load_pair(&entries[0])
+        least = _share(top, seen)
         for way in range(1, TOP_WAYS):
-            share = _share(top, entries[way])
-            lowest, least = way if share < least else lowest, min(share, least)
+            entry = load_pair(&entries[way])
+            share = _share(top, entry)
+            if share < least:
+                lowest, seen, least = way, entry, share
         # The cap keeps a key that came once from outranking one that has 1%.
         rank = <uint64_t>(min(least, <float>0.0025) * total + 1.5)
-        if swap_pair(&entries[lowest], entries[lowest], head, rank << 32 | 1):
+        if swap_pair(&entries[lowest], seen, head, rank << 32 | 1):
             place[0] = first + lowest
             return 1
     return 0

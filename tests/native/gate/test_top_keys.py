@@ -1,10 +1,12 @@
 """The heaviest and the most refused keys of each rule."""
 
 import json
+import os
 import pickle
 import random
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from pyguard.guard import parts_of
 from pyguard.middleware import WSGIMiddleware
 from pyguard.testing import FakeClock
 from tests.support.clients import PEER, make_environ
+from tests.support.processes import shared_numbers
 
 SECRET = "sk-live-51Hx"
 PLENTY = "1,000,000/second"
@@ -208,11 +211,29 @@ def test_reset_empties_the_lists(serve):
 
 
 def test_workers_share_the_lists(make_guard, workers):
-    guard = make_guard(Rule("api", rate=PLENTY, show_keys=True, **BY_KEY), clock=None)
+    guard = make_guard(Rule("api", rate=PLENTY, show_keys=True, **BY_KEY))
     send = sender(guard)
     send("first")
     workers.race(4, lambda _: len([send(f"key{number % 3}") for number in range(6000)]))
     assert top(guard)[0] == {"key0": 8000, "key1": 8000, "key2": 8000}
+
+
+def test_workers_that_bring_a_new_key_at_once_lose_none_of_its_count(make_guard, workers, clock):
+    guard = make_guard(Rule("api", rate=PLENTY, show_keys=True, **BY_KEY))
+    send, keys = sender(guard), [f"key{number}" for number in range(100)]
+
+    def send_in_step(me, reached):
+        for number, key in enumerate(keys, 1):
+            reached[me] = number
+            while reached[1 - me] < number:
+                os.sched_yield()
+            send(key)
+
+    for _ in range(20):
+        clock.advance(3600)
+        send(keys[0])  # it empties the lists, and that would race too
+        workers.race(2, partial(send_in_step, reached=shared_numbers(2)))
+        assert top(guard)[0] == dict.fromkeys(keys, 2) | {keys[0]: 3}
 
 
 @pytest.mark.parametrize("key", ["ip", "global"])
